@@ -1,0 +1,69 @@
+"""Adapt a trained image classifier to new domains with adapters of a few kilobytes."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from acclimate.adapters import Norm
+    from acclimate.api.adapting import Adaptation, adapt
+    from acclimate.api.inspecting import angles, inspect
+    from acclimate.api.scoring import Evaluation, Predictions, evaluate, predict
+    from acclimate.api.training import train
+    from acclimate.data.loading import Data
+    from acclimate.data.preprocessing import Preprocessing
+    from acclimate.demo import run_demo
+    from acclimate.engine.loop import fit
+    from acclimate.errors import InputError, TrainingError
+    from acclimate.model import Adaptable, load
+    from acclimate.studies import study
+
+__all__ = [
+    "Adaptable",
+    "Adaptation",
+    "Data",
+    "Evaluation",
+    "InputError",
+    "Norm",
+    "Predictions",
+    "Preprocessing",
+    "TrainingError",
+    "adapt",
+    "angles",
+    "evaluate",
+    "fit",
+    "inspect",
+    "load",
+    "predict",
+    "run_demo",
+    "study",
+    "train",
+]
+
+# Imported on first use, so that `acclimate --help` does not wait for torch.
+_HOMES = {
+    "adapters": ["Norm"],
+    "api.adapting": ["Adaptation", "adapt"],
+    "api.inspecting": ["angles", "inspect"],
+    "api.scoring": ["Evaluation", "Predictions", "evaluate", "predict"],
+    "api.training": ["train"],
+    "data.loading": ["Data"],
+    "data.preprocessing": ["Preprocessing"],
+    "demo": ["run_demo"],
+    "engine.loop": ["fit"],
+    "errors": ["InputError", "TrainingError"],
+    "model": ["Adaptable", "load"],
+    "studies": ["study"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "objectives":
+        return import_module("acclimate.objectives")
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"acclimate.{home}"), name)
+    raise AttributeError(f"module 'acclimate' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "objectives"]

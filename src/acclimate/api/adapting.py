@@ -1,0 +1,120 @@
+"""`adapt`: fit one new domain's adapter, and say what changed."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from acclimate.adapters import Adapter, kind_named
+from acclimate.api.budget import hold_out, steps_for
+from acclimate.api.methods import choose
+from acclimate.core import SOURCE
+from acclimate.data.images import Images
+from acclimate.engine.inference import classify
+from acclimate.engine.loop import History, fit, load_inputs
+from acclimate.engine.runtime import Runtime
+from acclimate.engine.settings import Settings
+from acclimate.engine.statistics import owned_layers
+from acclimate.errors import InputError
+from acclimate.files import PathLike
+from acclimate.model import Adaptable
+
+MIN_UNLABELLED = 8
+SAMPLE = 1000
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """How a domain classifies the checked images. All values run from 0 to 1."""
+
+    accuracy: float | None  # None without labels
+    confidence: float
+    commonest: float  # the share of the most predicted class
+
+
+@dataclass(frozen=True)
+class Adaptation:
+    """What `adapt` did. `before` and `after` describe `checked` images, unseen in training if `held_out`."""
+
+    domain: str
+    method: str
+    parameters: int  # every number that the adapter stores, statistics included
+    images: int
+    seconds: float
+    checked: int
+    held_out: bool
+    before: Snapshot
+    after: Snapshot
+    warnings: list[str]
+    history: History
+
+
+def adapt(
+    model: Adaptable,
+    data: Any,
+    name: str = "target",
+    *,
+    method: str | None = None,
+    unlabelled: bool = False,
+    kind: str | Adapter = "norm",
+    checkpoint: PathLike | None = None,
+    **settings: Any,
+) -> Adaptation:
+    """Add the domain `name` to `model` and fit its adapter to `data`. A failed run adds nothing.
+
+    The default method is "supervised", or "infomax" if `unlabelled`. Methods that need no labels never read
+    them.
+    """
+    start = time.perf_counter()
+    method, recipe = choose(method, unlabelled)
+    given = Settings.parse(settings, "Settings")
+    runtime = Runtime.choose(given.device, given.precision)
+    model.add(name, kind_named(kind)() if isinstance(kind, str) else kind)
+    try:
+        objectives = recipe.objectives(name)
+        if not objectives and not owned_layers(model, name):
+            raise InputError(f"{method} needs batch norm statistics, and this network has none. Use infomax.")
+        images = load_inputs(model, data, labelled=recipe.labelled, seed=given.seed)
+        if not recipe.labelled and len(images) < MIN_UNLABELLED:
+            raise InputError(f"{images.name} has {len(images)} images; {method} needs at least {MIN_UNLABELLED}.")
+        images, held_out = hold_out(images, given.seed) if recipe.labelled else (images, None)
+        checked = images.shuffled(given.seed)[:SAMPLE] if held_out is None else held_out
+
+        before = _snapshot(model, SOURCE, checked, runtime, given.seed)
+        settings = {**recipe.settings, "steps": steps_for(images, recipe.steps), **settings}
+        history = fit(model, {name: images}, objectives, checkpoint=checkpoint, **settings)
+        after = _snapshot(model, name, checked, runtime, given.seed)
+    except BaseException:
+        model.remove(name)
+        raise
+
+    model._training[name]["method"] = method
+    return Adaptation(
+        domain=name,
+        method=method,
+        parameters=sum(tensor.numel() for tensor in model._own(name).values()),
+        images=len(images),
+        seconds=time.perf_counter() - start,
+        checked=len(checked),
+        held_out=held_out is not None,
+        before=before,
+        after=after,
+        warnings=_warnings(before, after, recipe.caution),
+        history=history,
+    )
+
+
+def _snapshot(model: Adaptable, domain: str, images: Images, runtime: Runtime, seed: int) -> Snapshot:
+    confidences, predicted = classify(model, domain, images, runtime, seed=seed)
+    labelled = bool((images.labels >= 0).all())
+    return Snapshot(
+        accuracy=(predicted == images.labels).double().mean().item() if labelled else None,
+        confidence=confidences.mean().item(),
+        commonest=predicted.bincount().max().item() / len(predicted),
+    )
+
+
+def _warnings(before: Snapshot, after: Snapshot, caution: str | None) -> list[str]:
+    if before.accuracy is not None and after.accuracy is not None:
+        worse = after.accuracy < before.accuracy
+        return ["The adapter scores below the base on the checked images."] if worse else []
+    return [f"Without labels, accuracy is unknown. {caution}"] if caution else []

@@ -1,0 +1,65 @@
+"""`inspect` and `angles`: what is in a saved file, and how far apart adapters are."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from acclimate import formats
+from acclimate.errors import InputError
+from acclimate.files import PathLike
+
+PARTS = {"mean": "running_mean", "variance": "running_var", "scale": "weight", "offset": "bias"}
+WHOLE = "whole"
+
+Angles = dict[str, list[list[float | None]]]
+
+
+def inspect(path: PathLike) -> dict[str, Any]:
+    """A saved file's header, with its `format`, `version`, `bytes` and number of stored `parameters`."""
+    header, tensors = formats.read_any(path)
+    return {
+        "file": str(path),
+        "format": header.FORMAT,
+        "version": header.VERSION,
+        "bytes": Path(path).stat().st_size,
+        "parameters": sum(t.numel() for t in tensors.values() if t.is_floating_point()),
+        **header.model_dump(mode="json", exclude={"history"}),
+    }
+
+
+def angles(*paths: PathLike) -> Angles:
+    """Angles in degrees between saved `norm` adapters of one model (Schneider et al. 2018, Eq. 2).
+
+    Returns a matrix, in the order of `paths`, for "mean", "variance", "scale", "offset" and the "whole"
+    adapter. The model's own file may be among them, and stands for the source. Parts that the adapters lack are
+    left out, and the angle to a vector of zeros is None.
+    """
+    files = [formats.read_any(path) for path in paths]
+    adapters = [tensors for header, tensors in files if isinstance(header, formats.AdapterHeader)]
+    if len(files) < 2 or not adapters or not adapters[0]:
+        raise InputError("Angles need two adapters, or an adapter and its model.")
+    bases = [header.base if isinstance(header, formats.AdapterHeader) else header.digest for header, _ in files]
+    for path, base, (header, tensors) in zip(paths, bases, files, strict=True):
+        if base != bases[0]:
+            raise InputError(f"{paths[0]} and {path} belong to different models, so they have no angles.")
+        if isinstance(header, formats.AdapterHeader) and tensors.keys() != adapters[0].keys():
+            raise InputError(f"{path} adapts other tensors than the rest, so they have no angles.")
+    return angles_between([{name: tensors[name] for name in adapters[0]} for _, tensors in files])
+
+
+def angles_between(adapters: list[Mapping[str, Tensor]]) -> Angles:
+    """α_ij = arccos(⟨a_i, a_j⟩ / (‖a_i‖‖a_j‖)), where a joins one kind of vector across layers, uncentred."""
+    names = sorted(adapters[0])
+    groups = {part: [n for n in names if n.rpartition(".")[2] == leaf] for part, leaf in PARTS.items()}
+    result: Angles = {}
+    for part, group in (groups | {WHOLE: names}).items():
+        if group:
+            a = torch.stack([torch.cat([adapter[n].detach().flatten() for n in group]) for adapter in adapters])
+            unit = a.double() / a.double().norm(dim=1, keepdim=True)
+            degrees = (unit @ unit.T).clamp(-1, 1).acos().rad2deg().fill_diagonal_(0)
+            result[part] = [[None if math.isnan(value) else value for value in row] for row in degrees.tolist()]
+    return result

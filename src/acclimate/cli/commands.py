@@ -1,0 +1,238 @@
+"""One function a command."""
+
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import acclimate
+from acclimate.cli import display
+from acclimate.cli import options as o
+from acclimate.errors import InputError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"acclimate {version('acclimate')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _main(
+    version: Annotated[bool, Option("--version", callback=_version, is_eager=True, help="Print the version.")] = False,
+) -> None:
+    """Adapt a trained image classifier to new domains with adapters of a few kilobytes."""
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, Option(metavar="DIR", help="Folder for the files and picture.")] = Path("acclimate-demo"),
+    json: o.Json = False,
+    steps: o.Steps = None,
+    seed: o.Seed = None,
+    device: o.Device = None,
+    precision: o.Precision = None,
+) -> None:
+    """Train on rendered digits, then adapt to handwriting and to noise. Needs no data."""
+    result = acclimate.run_demo(out, **o.given(steps=steps, seed=seed, device=device, precision=precision))
+    display.show(result, json, display.demo)
+
+
+@app.command()
+def train(
+    data: o.DataSpec,
+    out: Annotated[Path, Option(metavar="MODEL", help="The safetensors file to write.")],
+    net: Annotated[
+        str, Option(help="digit, digit-printed, digit-WIDTH, or a saved model to fine-tune.")
+    ] = "digit-32",
+    head_only: Annotated[bool, Option("--head-only", help="Train only a saved model's last layer.")] = False,
+    target: Annotated[
+        list[str] | None,
+        Option(metavar="ADAPTER=DATA", help="Also train this adapter on labelled DATA in the same run. Repeatable."),
+    ] = None,
+    noise: o.NoiseSpec = None,
+    limit: o.Limit = None,
+    json: o.Json = False,
+    steps: o.Steps = None,
+    batch_size: o.BatchSize = None,
+    seed: o.Seed = None,
+    device: o.Device = None,
+    precision: o.Precision = None,
+    config: o.Config = None,
+    resume: o.Resume = False,
+) -> None:
+    """Train a network on labelled images."""
+    start = time.perf_counter()
+    o.check_output(out, data, net)
+    targets = _targets(target or [], [out, data, net])
+    settings = o.settings(config, steps=steps, batch_size=batch_size, seed=seed, device=device, precision=precision)
+    model = acclimate.train(
+        acclimate.Data(data, noise=noise, limit=limit),
+        acclimate.load(net) if net.endswith(".safetensors") or Path(net).is_file() else net,
+        targets={path.stem: acclimate.Data(source, limit=limit) for path, source in targets.items()},
+        head_only=head_only,
+        checkpoint=o.checkpoint_for(out, resume),
+        **settings,
+    )
+    model.save(out)
+    for path in targets:
+        model.save_adapter(path.stem, path)
+    about = acclimate.inspect(out)
+    result = {
+        "model": str(out),
+        **{name: about[name] for name in ("net", "classes", "parameters", "bytes")},
+        "images": about["training"]["images"],
+        "steps": about["training"]["settings"]["steps"],
+        "held_out": about["training"].get("held_out"),
+        "adapters": [str(path) for path in targets],
+        "seconds": time.perf_counter() - start,
+    }
+    display.show(result, json, display.train)
+
+
+def _targets(pairs: list[str], others: list[Path | str]) -> dict[Path, str]:
+    targets: dict[Path, str] = {}
+    for pair in pairs:
+        file, _, data = pair.partition("=")
+        if not file or not data:
+            raise InputError(f"--target {pair}: write ADAPTER=DATA, such as usps.safetensors=usps:train.")
+        if Path(file).stem in (path.stem for path in targets):
+            raise InputError(f"Two targets are named '{Path(file).stem}'; give them different file names.")
+        o.check_output(Path(file), data, *others)
+        targets[Path(file)] = data
+    return targets
+
+
+@app.command()
+def adapt(
+    model: o.ModelFile,
+    data: o.DataSpec,
+    out: Annotated[Path, Option(metavar="ADAPTER", help="The safetensors file to write; its stem names the domain.")],
+    unlabelled: Annotated[bool, Option("--unlabelled", "--unlabeled", help="Never read DATA's labels.")] = False,
+    method: Annotated[
+        str | None, Option(help="With labels: supervised. Without: infomax (the default) or adabn.")
+    ] = None,
+    kind: Annotated[str, Option(help="The kind of adapter.")] = "norm",
+    noise: o.NoiseSpec = None,
+    limit: o.Limit = None,
+    json: o.Json = False,
+    steps: o.Steps = None,
+    batch_size: o.BatchSize = None,
+    seed: o.Seed = None,
+    device: o.Device = None,
+    precision: o.Precision = None,
+    config: o.Config = None,
+    resume: o.Resume = False,
+) -> None:
+    """Fit an adapter for a new domain."""
+    o.check_output(out, model, data)
+    settings = o.settings(config, steps=steps, batch_size=batch_size, seed=seed, device=device, precision=precision)
+    opened = acclimate.load(model)
+    adaptation = acclimate.adapt(
+        opened,
+        acclimate.Data(data, noise=noise, limit=limit),
+        out.stem,
+        method=method,
+        unlabelled=unlabelled,
+        kind=kind,
+        checkpoint=o.checkpoint_for(out, resume),
+        **settings,
+    )
+    opened.save_adapter(out.stem, out)
+    result = {"adapter": str(out), "bytes": out.stat().st_size, **asdict(adaptation)}
+    del result["history"]
+    display.show(result, json, display.adapt)
+
+
+@app.command("eval")
+def evaluate(
+    model: o.ModelFile,
+    data: o.DataSpec,
+    adapter: Annotated[Path | None, Option(metavar="ADAPTER", help="Default: the model alone.")] = None,
+    statistics: Annotated[str, Option(help="stored, or batch for each shuffled batch's own.")] = "stored",
+    noise: o.NoiseSpec = None,
+    limit: o.Limit = None,
+    json: o.Json = False,
+    batch_size: o.BatchSize = None,
+    seed: o.Seed = None,
+    device: o.Device = None,
+    precision: o.Precision = None,
+) -> None:
+    """Measure accuracy on labelled images."""
+    opened = acclimate.load(model)
+    domain = opened.load_adapter(adapter) if adapter else opened.domains[0]
+    flags = o.given(statistics=statistics, batch_size=batch_size, seed=seed, device=device, precision=precision)
+    score = acclimate.evaluate(opened, acclimate.Data(data, noise=noise, limit=limit), domain, **flags)
+    display.show({**asdict(score), "domain": domain, "statistics": statistics}, json, display.evaluate)
+
+
+@app.command()
+def predict(
+    model: o.ModelFile,
+    data: o.DataSpec,
+    out: Annotated[Path, Option(metavar="FILE.csv", help="Gets item, domain, label and confidence.")],
+    adapter: Annotated[list[Path] | None, Option(metavar="ADAPTER", help="Repeatable.")] = None,
+    domain: Annotated[
+        str | None, Option(metavar="NAME", help="An adapter's file stem, or source. Default: the one adapter.")
+    ] = None,
+    noise: o.NoiseSpec = None,
+    limit: o.Limit = None,
+    json: o.Json = False,
+    batch_size: o.BatchSize = None,
+    seed: o.Seed = None,
+    device: o.Device = None,
+    precision: o.Precision = None,
+) -> None:
+    """Classify images into a CSV file."""
+    o.check_output(out, model, data, *adapter or [])
+    opened = acclimate.load(model)
+    names = [opened.load_adapter(path) for path in adapter or []]
+    if domain is None and len(names) > 1:
+        raise InputError(f"Several adapters are loaded; choose one with --domain: {', '.join(opened.domains)}.")
+    domain = opened.domains[-1] if domain is None else domain
+    flags = o.given(batch_size=batch_size, seed=seed, device=device, precision=precision)
+    predictions = acclimate.predict(opened, acclimate.Data(data, noise=noise, limit=limit), domain, **flags)
+    predictions.save(out)
+    display.show({"predictions": str(out), "images": len(predictions.items), "domain": domain}, json, display.predict)
+
+
+@app.command()
+def inspect(
+    files: Annotated[list[Path], Argument(metavar="FILE...", help="Models and adapters.")],
+    json: o.Json = False,
+) -> None:
+    """Describe saved files, and the angles between adapters of one model."""
+    result: dict[str, object] = {"files": [acclimate.inspect(path) for path in files]}
+    if len(files) > 1:
+        try:
+            result["angles"] = acclimate.angles(*files)
+        except InputError as error:
+            # Listing unrelated files is fine; they merely have no angles.
+            result["note"] = str(error)
+    display.show(result, json, display.inspect)
+
+
+@app.command()
+def study(
+    name: Annotated[str, Argument(metavar="digits|noise", help="Which study to run.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Folder for the records, figures and report.")],
+    profile: Annotated[str, Option(help="quick (a smoke test), cpu, or paper (needs a GPU).")] = "cpu",
+    seeds: Annotated[int, Option(min=1, help="Repeat with this many seeds.")] = 1,
+    config: Annotated[Path | None, Option(metavar="FILE.toml", help="Your own domains, net or steps.")] = None,
+    json: o.Json = False,
+    seed: o.Seed = None,
+    device: o.Device = None,
+    precision: o.Precision = None,
+    resume: Annotated[bool, Option("--resume", hidden=True)] = False,  # a study always resumes
+) -> None:
+    """Reproduce a study and write its report. Run it again to continue after an interruption."""
+    flags = o.given(seed=seed, device=device, precision=precision)
+    result = acclimate.study(name, out, profile=profile, seeds=seeds, config=config, **flags)
+    display.show(result, json, display.study)

@@ -1,0 +1,116 @@
+"""Each command's result, for people. The same mapping is what --json prints."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from acclimate.errors import listing
+
+Result = Mapping[str, Any]
+Lines = Iterator[str | Table]
+
+
+def show(result: Result, as_json: bool, lines: Callable[[Result], Lines]) -> None:
+    if as_json:
+        print(json.dumps(result))
+        return
+    # Markup is off because file and class names may hold square brackets.
+    console = Console(markup=False, highlight=False, emoji=False)
+    for line in lines(result):
+        console.print(line, soft_wrap=isinstance(line, str))
+
+
+def demo(r: Result) -> Lines:
+    yield f"Trained {r['net']} on rendered digits: {_percent(r['accuracy'])} on unseen ones, {_size(r['bytes'])}."
+    rows = [(d["domain"], _percent(d["before"]), _percent(d["after"]), _size(d["bytes"])) for d in r["domains"]]
+    yield _table(["New domain", "Before", "After", "Adapter"], rows)
+    yield f"Accuracies are on test images. See {r['picture']}; the model and adapters lie beside it."
+
+
+def train(r: Result) -> Lines:
+    yield f"Trained {r['net']} on {r['images']:,} images for {r['steps']:,} steps in {r['seconds']:.0f} s."
+    if held := r["held_out"]:
+        yield f"Accuracy on {held['images']:,} held-out images: {_percent(held['accuracy'])}"
+    yield f"Saved {r['model']} ({len(r['classes'])} classes, {r['parameters']:,} values, {_size(r['bytes'])})."
+    yield from (f"Saved {path}." for path in r["adapters"])
+
+
+def adapt(r: Result) -> Lines:
+    yield f"Adapted to '{r['domain']}' ({r['method']}, {r['images']:,} images, {r['seconds']:.0f} s)."
+    names = {"accuracy": "Accuracy", "confidence": "Mean confidence", "commonest": "Most predicted class"}
+    rows = [
+        (title, _percent(r["before"][key]), _percent(r["after"][key]))
+        for key, title in names.items()
+        if r["before"][key] is not None
+    ]
+    yield _table([f"On {r['checked']:,} {'held-out' if r['held_out'] else 'training'} images", "Before", "After"], rows)
+    yield from (f"Note: {warning}" for warning in r["warnings"])
+    yield f"Saved {r['adapter']} ({r['parameters']:,} values, {_size(r['bytes'])})."
+
+
+def evaluate(r: Result) -> Lines:
+    yield f"Accuracy: {_percent(r['accuracy'], 2)} on {r['images']:,} images, domain '{r['domain']}'."
+    yield _table(["Class", "Accuracy"], [(name, _percent(value)) for name, value in r["per_class"].items()])
+
+
+def predict(r: Result) -> Lines:
+    yield f"Wrote {r['images']:,} predictions for the domain '{r['domain']}' to {r['predictions']}."
+
+
+def inspect(r: Result) -> Lines:
+    for file in r["files"]:
+        yield f"{file['file']}: {file['format']}, format {file['version']}, {_size(file['bytes'])}"
+        yield from (f"  {name:<14}{value}" for name, value in _facts(file).items())
+    names = [Path(file["file"]).stem for file in r["files"]]
+    for part, matrix in r.get("angles", {}).items():
+        cells = [["-" if angle is None else f"{angle:.1f}°" for angle in row] for row in matrix]
+        yield _table([f"Angle: {part}", *names], [[name, *row] for name, row in zip(names, cells, strict=True)])
+    if "note" in r:
+        yield r["note"]
+
+
+def study(r: Result) -> Lines:
+    yield from (f"{claim['verdict'].capitalize()}: {claim['claim']}" for claim in r["claims"])
+    yield f"{r['records']:,} records are in {r['results']}. Open {r['report']}."
+
+
+def _facts(file: Result) -> dict[str, str]:
+    facts = {"values": f"{file['parameters']:,}"}
+    if file["format"] == "checkpoint":
+        return facts | {"step": f"{file['step']:,} of {file['settings']['steps']:,}"}
+    net = file["net"] or "custom"
+    if file["format"] == "model":
+        facts |= {"net": net, "fingerprint": file["digest"][:12], "classes": listing(file["classes"])}
+        facts["input"] = "×".join(map(str, file["input_shape"]))
+        if scaling := file["preprocessing"]:
+            facts["input"] += f", 0 to 1, then mean {listing(scaling['mean'])} and std {listing(scaling['std'])}"
+    else:
+        facts |= {"kind": file["kind"], "base": f"{net} {file['base'][:12]}"}
+    if training := file["training"]:
+        facts["trained"] = (
+            f"{training.get('method', 'with labels')}, {training['images']:,} images, "
+            f"{training['settings']['steps']:,} steps, seed {training['settings']['seed']}"
+        )
+    return facts
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD)
+    for position, heading in enumerate(headings):
+        table.add_column(heading, justify="right" if position else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    return table
+
+
+def _percent(value: float, digits: int = 1) -> str:
+    return f"{100 * value:.{digits}f} %"
+
+
+def _size(count: int) -> str:
+    return f"{count / 1024:.1f} KiB" if count < 2**20 else f"{count / 2**20:.1f} MiB"

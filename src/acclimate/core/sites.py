@@ -1,0 +1,37 @@
+"""Finding the normalisation layers of any network."""
+
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+STATISTICS = ("running_mean", "running_var")
+AFFINE = ("weight", "bias")
+
+
+def own_tensors(layer: nn.Module) -> dict[str, Tensor]:
+    """Parameters and buffers alike: frozen batch norms keep their scale and offset as buffers."""
+    return {**dict(layer.named_parameters(recurse=False)), **dict(layer.named_buffers(recurse=False))}
+
+
+def all_tensors(net: nn.Module) -> dict[str, Tensor]:
+    return {**dict(net.named_parameters()), **dict(net.named_buffers())}
+
+
+def key(path: str, name: str) -> str:
+    """The state-dict key of tensor `name` in the layer at `path`."""
+    return f"{path}.{name}" if path else name
+
+
+def has_statistics(layer: nn.Module) -> bool:
+    return own_tensors(layer).keys() >= set(STATISTICS)
+
+
+def norm_layers(net: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Known classes first; then look-alikes, by their tensors and class name."""
+    for path, layer in net.named_modules():
+        weight = own_tensors(layer).get("weight")
+        known = isinstance(layer, _NormBase | nn.LayerNorm | nn.GroupNorm | nn.RMSNorm)
+        custom = type(layer).__name__.endswith(("Norm", "Norm2d")) and weight is not None and weight.ndim == 1
+        if known or custom or has_statistics(layer):
+            yield path, layer

@@ -1,0 +1,59 @@
+"""A view is a copy of a network's module tree that copies none of its weights.
+
+Each domain runs through its own view, so no layer needs to know the current domain, the wrapped network is
+never edited, and threads share no state.
+"""
+
+import copy
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from acclimate.core.sites import all_tensors
+from acclimate.errors import InputError, brief
+
+
+def make_view(net: nn.Module, own: Mapping[str, Tensor], trained: Collection[str] = ()) -> nn.Module:
+    """A view of `net` in evaluation mode.
+
+    Tensors named in `own` are replaced. Parameters named in `trained` are the network's own and receive
+    gradients. Every other parameter is a frozen alias: it follows updates of the original, but no gradient
+    is computed for it. Buffers are shared.
+    """
+    memo: dict[int, Any] = {}
+    for name, tensor in all_tensors(net).items():
+        if name in own:
+            memo[id(tensor)] = own[name]
+        elif isinstance(tensor, nn.Parameter) and name not in trained:
+            memo[id(tensor)] = nn.Parameter(tensor.detach(), requires_grad=False)
+        else:
+            memo[id(tensor)] = tensor
+    try:
+        return copy.deepcopy(net, memo).eval()
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f"The network cannot be copied with copy.deepcopy: {brief(error)}") from error
+
+
+def check_viewable(net: nn.Module) -> None:
+    """Refuse networks whose copies would go on reading the original's tensors."""
+    if not isinstance(net, nn.Module):
+        raise InputError(f"Expected a torch.nn.Module, not {type(net).__name__}.")
+    for path, layer in net.named_modules():
+        where = f"Layer '{path}'" if path else "The network"
+        if isinstance(layer, torch.jit.ScriptModule):
+            raise InputError(f"{where} is TorchScript; pass the original Python module.")
+        if ".quantized" in type(layer).__module__:
+            raise InputError(f"{where} is quantised; adapt the float model, fold it, then quantise.")
+        if "forward" in vars(layer):
+            raise InputError(f"{where} has a patched or compiled forward; pass the plain module.")
+    for name, tensor in all_tensors(net).items():
+        if tensor.is_meta or type(tensor).__name__ == "DTensor":
+            raise InputError(f"'{name}' is offloaded or sharded; load the whole network on one device.")
+
+
+def with_scratch_buffers(net: nn.Module, own: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """`own`, plus a throwaway copy of every buffer: a view made from this can update no statistics."""
+    buffers = {name: own.get(name, buffer) for name, buffer in net.named_buffers()}
+    return {**own, **{name: b.clone() for name, b in buffers.items() if not isinstance(b, nn.Parameter)}}

@@ -1,0 +1,50 @@
+"""The two noise families of Schneider et al. (2018), drawn for a whole batch on its device."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from acclimate.errors import InputError
+
+
+def gaussian(images: Tensor, sigma: float) -> Tensor:
+    """x + σn with n ~ N(0, 1) for each pixel and channel, unclipped. σ is a standard deviation."""
+    return images + sigma * torch.randn(images.shape, device=images.device)
+
+
+def salt_pepper(images: Tensor, p: float) -> Tensor:
+    """Each pixel of each channel becomes 0 with probability p/2, and 1 with probability p/2."""
+    u = torch.rand(images.shape, device=images.device)
+    return torch.where(u < p, (u >= p / 2).to(images.dtype), images)
+
+
+FAMILIES = {"gaussian": gaussian, "salt-pepper": salt_pepper}
+
+
+@dataclass(frozen=True)
+class Noise:
+    family: str
+    level: float
+
+    @classmethod
+    def parse(cls, text: str) -> "Noise":
+        family, _, number = text.lower().partition(":")
+        try:
+            level = float(number)
+        except ValueError:
+            level = math.nan
+        if family not in FAMILIES or not 0 <= level <= 1:
+            raise InputError(
+                f"Unknown noise '{text}'. Write gaussian:SIGMA or salt-pepper:FRACTION with a level from "
+                "0 to 1, such as gaussian:0.3."
+            )
+        return cls(family, level)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        """`images` are float32 from 0 to 1; bf16 would round faint noise away."""
+        return FAMILIES[self.family](images, self.level)
+
+    def __str__(self) -> str:
+        return f"{self.family}:{self.level:g}"

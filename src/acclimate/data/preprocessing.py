@@ -1,0 +1,55 @@
+"""The input that a model takes. It is saved with the model."""
+
+from typing import Literal, Self
+
+import torch
+import torch.nn.functional as F
+from pydantic import PositiveFloat, PositiveInt, field_validator, model_validator
+from torch import Tensor
+
+from acclimate.schema import Schema
+
+LUMA = (0.299, 0.587, 0.114)  # ITU-R BT.601
+
+
+class Preprocessing(Schema):
+    """Resize to `size` (height, width), convert to `channels`, then map 0..1 values x to (x − mean) / std."""
+
+    size: tuple[PositiveInt, PositiveInt]
+    channels: Literal[1, 3] = 3
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[PositiveFloat, ...] = (1.0,)
+
+    @field_validator("size", mode="before")
+    @classmethod
+    def _square(cls, size: object) -> object:
+        return (size, size) if isinstance(size, int) else size
+
+    @model_validator(mode="after")
+    def _one_value_a_channel(self) -> Self:
+        if not {len(self.mean), len(self.std)} <= {1, self.channels}:
+            raise ValueError("mean and std take one value, or one a channel")
+        return self
+
+
+def conform(images: Tensor, wanted: Preprocessing) -> Tensor:
+    """N×C×H×W images at the wanted size and channel count, in their own dtype."""
+    x = images
+    if x.shape[1] == 3 and wanted.channels == 1:
+        x = (x.float() * torch.tensor(LUMA, device=x.device).view(3, 1, 1)).sum(1, keepdim=True)
+    if x.shape[2:] != wanted.size:
+        x = F.interpolate(x.float(), size=wanted.size, mode="bilinear", antialias=True)
+    if x.dtype != images.dtype and images.dtype == torch.uint8:
+        x = x.round().to(torch.uint8)
+    return x.expand(-1, wanted.channels, -1, -1)
+
+
+def to_unit(images: Tensor) -> Tensor:
+    return images / 255 if images.dtype == torch.uint8 else images.float()
+
+
+def normalise(images: Tensor, wanted: Preprocessing | None) -> Tensor:
+    if wanted is None or (wanted.mean, wanted.std) == ((0.0,), (1.0,)):
+        return images
+    mean, std = (images.new_tensor(values).view(-1, 1, 1) for values in (wanted.mean, wanted.std))
+    return (images - mean) / std

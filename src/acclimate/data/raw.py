@@ -1,0 +1,49 @@
+"""What a reader returns: names and labels at once, pixels on request."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from acclimate.data.labels import Label
+
+
+@dataclass(frozen=True)
+class Raw:
+    items: Sequence[str]
+    # Called only for labelled runs, so that labels can neither reach nor stop a run without them.
+    labels: Callable[[], list[Label]]
+    # Ascending row numbers to N×C×H×W batches, uint8 or float32.
+    read: Callable[[np.ndarray], Iterator[Tensor]]
+    # Set when decoding is slow enough to cache, and gives uint8. It changes whenever the pixels may have.
+    version: object | None = None
+
+
+def file_version(path: Path) -> tuple[str, int, int, int]:
+    status = path.stat()
+    return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def row_numbers(count: int) -> list[str]:
+    return [str(row) for row in range(count)]
+
+
+def concatenate(parts: dict[str, Raw]) -> Raw:
+    """Several files as one data set. Bare row numbers gain their file's name."""
+    if len(parts) == 1:
+        return next(iter(parts.values()))
+    starts = np.cumsum([0, *(len(part.items) for part in parts.values())])
+
+    def read(rows: np.ndarray) -> Iterator[Tensor]:
+        for part, start, end in zip(parts.values(), starts, starts[1:], strict=False):
+            yield from part.read(rows[(rows >= start) & (rows < end)] - start)
+
+    versions = [part.version for part in parts.values()]
+    return Raw(
+        items=[f"{name}:{i}" if i.isdecimal() else i for name, part in parts.items() for i in part.items],
+        labels=lambda: [label for part in parts.values() for label in part.labels()],
+        read=read,
+        version=None if None in versions else versions,
+    )

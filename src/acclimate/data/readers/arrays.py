@@ -1,0 +1,161 @@
+"""Images held as one array: npz, npy, and the .mat files of SVHN and SYNTH."""
+
+import math
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from acclimate.data.labels import Label, as_label, with_names
+from acclimate.data.raw import Raw, row_numbers
+from acclimate.errors import InputError, brief, listing
+
+MAX_BYTES = 8 * 2**30  # npz and .mat arrays are read whole; npy files are mapped and have no limit
+CHUNK_VALUES = 2**22
+IMAGE_KEYS = ("images", "image", "x", "data", "arr_0")
+LABEL_KEYS = ("labels", "label", "y", "targets", "target", "class", "arr_1")
+
+
+def pick(names: Iterable[str], wanted: Sequence[str]) -> str | None:
+    """The first of `wanted` among `names`, in any letter case."""
+    folded = {name.strip().casefold(): name for name in names}
+    return next((folded[name] for name in wanted if name in folded), None)
+
+
+def read_npz(path: Path) -> Raw:
+    with _reading(path), zipfile.ZipFile(path) as archive:
+        _check_size(path, sum(member.file_size for member in archive.infolist()))
+    with _reading(path), np.load(path, allow_pickle=False) as file:
+        names = file.files
+        name = names[0] if len(names) == 1 else pick(names, IMAGE_KEYS)
+        if name is None:
+            raise InputError(f"{path} needs an array named 'images'. It has {listing(names) or 'none'}.")
+        images = np.asarray(file[name])
+
+    def labels() -> list[Label]:
+        values, classes = pick(names, LABEL_KEYS), pick(names, ("classes", "class_names"))
+        if values is None:
+            return [None] * len(images)
+        with _reading(path), np.load(path, allow_pickle=False) as file:
+            found = label_array(file[values], len(images), str(path))
+            return with_names(found, file[classes].astype(str).tolist(), str(path)) if classes else found
+
+    return _from_file(images, labels, path)
+
+
+def read_npy(path: Path) -> Raw:
+    with _reading(path):
+        images = np.lib.format.open_memmap(path, mode="r")
+    return _from_file(images, lambda: [None] * len(images), path)
+
+
+def read_mat(path: Path) -> Raw:
+    """`X` is H×W×C×N. SVHN writes the digit 0 as 10, so labels from 1 to 10 are read that way."""
+    from scipy.io import loadmat, whosmat
+    from scipy.io.matlab import MatReadError
+
+    with _reading(path, MatReadError, NotImplementedError, IndexError, TypeError):
+        shapes = {name: shape for name, shape, _ in whosmat(path)}
+        if len(shapes.get("X", ())) != 4:
+            raise InputError(f"{path} needs an array X of height × width × channels × images, as SVHN has.")
+        _check_size(path, math.prod(shapes["X"]))
+        file = loadmat(path, variable_names=["X", "y"])
+    images = file["X"].transpose(3, 0, 1, 2)
+
+    def labels() -> list[Label]:
+        if "y" not in file:
+            return [None] * len(images)
+        y = file["y"]
+        return label_array(y % 10 if y.min() >= 1 and y.max() == 10 else y, len(images), str(path))
+
+    return _from_file(images, labels, path)
+
+
+def label_array(values: np.ndarray, count: int, where: str) -> list[Label]:
+    """One label an image, as numbers, names or one-hot rows."""
+    if values.ndim == 2 and values.shape[1] > 1 and len(values) == count:
+        if not np.isin(values, (0, 1)).all() or (values.sum(1) != 1).any():
+            raise InputError(f"{where}: labels of shape {values.shape} are not one-hot; give one an image.")
+        values = values.argmax(1)
+    if values.size != count:
+        raise InputError(f"{where} has {count} images but {values.size} labels.")
+    return [as_label(value, where) for value in values.ravel().tolist()]
+
+
+def channels_first(images: np.ndarray, where: str) -> np.ndarray:
+    """N×C×H×W with one or three channels, from any usual layout. An alpha channel is dropped."""
+    if images.ndim == 2 and (side := math.isqrt(images.shape[1])) ** 2 == images.shape[1]:
+        images = images.reshape(len(images), side, side)
+    if images.ndim == 3:
+        images = images[:, None]
+    elif images.ndim == 4 and images.shape[1] not in (1, 3) and images.shape[3] in (1, 3, 4):
+        images = images.transpose(0, 3, 1, 2)
+    if images.ndim != 4 or images.shape[1] not in (1, 3, 4) or 0 in images.shape[1:]:
+        raise InputError(
+            f"{where}: an array of shape {images.shape} is not a set of images. Use N×H×W, N×H×W×C or N×C×H×W."
+        )
+    return images[:, :3]
+
+
+def chunks(array: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
+    size = min(1024, max(1, CHUNK_VALUES // max(1, math.prod(array.shape[1:]))))
+    return (array[rows[start : start + size]] for start in range(0, len(rows), size))
+
+
+def _from_file(array: np.ndarray, labels: Callable[[], list[Label]], path: Path) -> Raw:
+    if array.dtype.kind not in "buif" or array.size == 0:
+        raise InputError(f"{path} holds no images: its array is {array.dtype} of shape {array.shape}.")
+    images = channels_first(array, str(path))
+    low, high = _value_range(images, path)
+
+    def read(rows: np.ndarray) -> Iterator[Tensor]:
+        for chunk in chunks(images, rows):
+            if high == 255 and images.dtype.kind in "ui":
+                yield torch.from_numpy(chunk.astype(np.uint8))
+            else:
+                yield (torch.from_numpy(chunk.astype(np.float32)) - low) / (high - low)
+
+    return Raw(row_numbers(len(images)), labels, read)
+
+
+def _value_range(images: np.ndarray, path: Path) -> tuple[int, int]:
+    """The values that stand for black and white."""
+    if images.dtype == np.uint8:
+        return 0, 255
+    least, most = float(images.min()), float(images.max())
+    if not math.isfinite(least + most):
+        row = next(row for row, image in enumerate(images) if not np.isfinite(image).all())
+        raise InputError(f"{path}: image {row} has NaN or infinite pixels. Repair or remove it.")
+    # Resampled images overshoot their range a little.
+    for low, high in ((0, 1), (-1, 1), (0, 255), (0, 65535)):
+        if max(low - 0.1 * high, low - 0.25) <= least and most <= 1.1 * high:
+            if high > 1 and images.dtype.kind in "ui" and most > high:
+                continue
+            return low, high
+    raise InputError(
+        f"{path}: pixel values run from {least:.3g} to {most:.3g}. Save them unstandardised: "
+        "0 to 1, -1 to 1, 0 to 255 or 0 to 65535."
+    )
+
+
+def _check_size(path: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise InputError(
+            f"{path} unpacks to {size / 2**30:.1f} GiB, over the limit of {MAX_BYTES // 2**30} GiB. "
+            "Split it into several files, or use parquet."
+        )
+
+
+@contextmanager
+def _reading(path: Path, *also: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error, *also) as error:
+        raise InputError(f"Cannot read {path} as {path.suffix[1:]}: {brief(error)}.") from error

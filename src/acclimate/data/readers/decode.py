@@ -1,0 +1,41 @@
+"""One encoded image to pixels."""
+
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps, UnidentifiedImageError
+from torch import Tensor
+
+from acclimate.errors import InputError, brief
+
+MAX_PIXELS = 80_000_000
+SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
+
+
+def decode(file: Path | BinaryIO, where: str) -> Tensor:
+    """The upright first frame as 1×3×H×W uint8."""
+    try:
+        with Image.open(file, formats=FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise ValueError(f"{image.width}×{image.height} is over the limit of {MAX_PIXELS:,} pixels")
+            ImageOps.exif_transpose(image, in_place=True)
+            return from_pil(image)
+    except UnidentifiedImageError:
+        raise InputError(f"{where} is not a readable image. Repair or remove it.") from None
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"Cannot read {where}: {brief(error)}. Repair or remove it.") from error
+
+
+def from_pil(image: Image.Image) -> Tensor:
+    if image.mode == "F" or image.mode.startswith("I"):
+        # Pillow's own conversion clips deep images at 255 in place of scaling them.
+        values = np.asarray(image, dtype=np.float32) / (1 if image.mode == "F" else 65535)
+        if not ((values >= 0) & (values <= 1)).all():
+            raise ValueError("it has NaN or out-of-range pixels (floats run 0 to 1, integers 0 to 65535)")
+        image = Image.fromarray((values * 255).round().astype(np.uint8))
+    elif image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)[None]

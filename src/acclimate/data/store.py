@@ -1,0 +1,51 @@
+"""Where decoded images live: in mapped files, so that a data set may be larger than memory."""
+
+import hashlib
+import math
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import platformdirs
+import torch
+from torch import Tensor
+
+from acclimate.errors import InputError
+from acclimate.files import atomic
+
+# Raise this whenever decoding or resizing gives other pixels, to retire older cache entries.
+DECODER = 1
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("ACCLIMATE_CACHE") or platformdirs.user_cache_dir("acclimate"))
+
+
+def cached(key: object, shape: tuple[int, ...], batches: Callable[[], Iterable[Tensor]]) -> Tensor:
+    """uint8 images of `shape`, decoded by `batches` only the first time that `key` is seen."""
+    digest = hashlib.sha256(repr((DECODER, key, shape)).encode()).hexdigest()
+    path = cache_folder() / "decoded" / f"{digest[:32]}.uint8"
+    if not path.is_file() or path.stat().st_size != math.prod(shape):
+        with atomic(path) as partial, partial.open("wb") as file:
+            file.writelines(batch.numpy().tobytes() for batch in batches())
+    return torch.from_numpy(np.memmap(path, np.uint8, mode="c", shape=shape))
+
+
+def spool(batches: Iterator[Tensor]) -> Tensor:
+    """Join batches in an unnamed temporary file."""
+    first = next(batches, None)
+    if first is None:
+        raise InputError("The data holds no images.")
+    with tempfile.TemporaryFile() as file:
+        file.write(first.numpy().tobytes())
+        for batch in batches:
+            if (batch.shape[1:], batch.dtype) != (first.shape[1:], first.dtype):
+                raise InputError(
+                    f"The data mixes {first.dtype} inputs of shape {tuple(first.shape[1:])} with "
+                    f"{batch.dtype} ones of shape {tuple(batch.shape[1:])}. Convert them to one kind."
+                )
+            file.write(batch.numpy().tobytes())
+        file.flush()
+        return torch.from_numpy(np.memmap(file, first.numpy().dtype, mode="c")).view(-1, *first.shape[1:])

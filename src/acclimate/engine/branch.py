@@ -1,0 +1,84 @@
+"""One domain's part in a training run."""
+
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import Tensor
+
+from acclimate.core import SOURCE
+from acclimate.core.outputs import Outputs
+from acclimate.core.sites import STATISTICS, has_statistics, key
+from acclimate.core.views import make_view, with_scratch_buffers
+from acclimate.data.images import Images
+from acclimate.data.stream import Stream
+from acclimate.engine.runtime import Network, Runtime
+from acclimate.engine.settings import Settings
+from acclimate.engine.statistics import owned_layers
+from acclimate.model import Adaptable
+from acclimate.seeds import seeded
+
+
+class DomainBranch:
+    """Draws the domain's batches and runs them through its views.
+
+    `shared` names the backbone's parameters that this domain may train; with none, it cannot change any
+    tensor of the backbone. `role` seeds its randomness, so that its name does not matter.
+    """
+
+    images: Tensor
+    labels: Tensor
+
+    def __init__(
+        self,
+        model: Adaptable,
+        domain: str,
+        images: Images,
+        role: int,
+        shared: Collection[str],
+        settings: Settings,
+        runtime: Runtime,
+    ) -> None:
+        self._model, self._shared, self._runtime = model, shared, runtime
+        self._seed = (settings.seed, role)
+        balanced = settings.balance and bool((images.labels >= 0).all())
+        self._stream = Stream(images, settings.batch_size, runtime.device, self._seed, balanced)
+
+        learns = domain != SOURCE or bool(shared)
+        self._dropout = learns and settings.dropout
+        reach = owned_layers(model, SOURCE if shared else domain)
+        self._live = set(reach) if learns and settings.statistics == "batch" else set()
+
+        own = model._own(domain)
+        scratch = with_scratch_buffers(model.net, own)
+        if domain == SOURCE and shared:
+            self._main = self._network(own, shared)
+        else:
+            # Statistics that the adapter leaves shared stay the backbone's, and follow it as it trains.
+            statistics = {key(path, name) for path in owned_layers(model, SOURCE) for name in STATISTICS}
+            self._main = self._network({k: t for k, t in scratch.items() if k not in statistics} | own, shared)
+        scratch |= {k: t for k, t in own.items() if k.rpartition(".")[0] not in self._live}
+        self._scratch = self._network(scratch, shared)
+        self._frozen = self._network({name: tensor.detach() for name, tensor in scratch.items()}, ())
+        self._step = 0
+        self._outputs: Outputs | None = None
+
+    def begin(self, step: int) -> None:
+        self._step, self._outputs = step, None
+        self.images, self.labels = self._stream.batch(step)
+
+    def outputs(self) -> Outputs:
+        if self._outputs is None:
+            # An objective may ask first from inside no_grad; the others still need the graph.
+            with torch.enable_grad(), seeded(self._runtime.device, "dropout", *self._seed, self._step):
+                self._outputs = self._main(self.images)
+        return self._outputs
+
+    def rerun(self, images: Tensor, frozen: bool) -> Outputs:
+        return (self._frozen if frozen else self._scratch)(images)
+
+    def _network(self, own: Mapping[str, Tensor], shared: Collection[str]) -> Network:
+        view = make_view(self._model.net, own, shared).train(self._dropout)
+        for path, layer in view.named_modules():
+            if has_statistics(layer):
+                layer.train(path in self._live)
+        return Network(view, self._model, self._runtime)

@@ -1,0 +1,182 @@
+"""`fit`: every method in the library trains through this function."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, get_args
+
+import torch
+from torch import Tensor
+
+from acclimate import formats, progress
+from acclimate.core import SOURCE
+from acclimate.data.images import Images
+from acclimate.data.loading import load_images
+from acclimate.engine.checkpoint import Checkpoint
+from acclimate.engine.runtime import Runtime
+from acclimate.engine.settings import Backbone, Settings
+from acclimate.engine.statistics import calibrate
+from acclimate.engine.step import Step
+from acclimate.errors import InputError, TrainingError, listing
+from acclimate.files import PathLike
+from acclimate.model import Adaptable
+from acclimate.objectives import Objective
+
+# Reading a loss makes the host wait for a GPU, so losses are summed on the device between readings.
+LOG_EVERY = 10
+
+History = list[dict[str, float]]
+
+
+def fit(
+    model: Adaptable,
+    data: Mapping[str, Any],
+    objectives: Sequence[Objective],
+    *,
+    backbone: Backbone = "frozen",
+    checkpoint: PathLike | None = None,
+    **settings: Any,
+) -> History:
+    """Minimise the sum of `objectives`, drawing one batch a step from each domain in `data`.
+
+    The adapters of those domains always train. The shared weights stay as they are (`backbone="frozen"`),
+    train on source data alone ("source": Eq. 1 of Schneider et al. 2018, where nothing about the targets can
+    affect them), or train on every loss ("joint"). A run that fails leaves the model as it was.
+
+    With `checkpoint`, the run is saved there about twice a minute, continues from that file if it exists, and
+    removes it at the end. Returns the mean losses of every ten steps, each with its "step".
+    """
+    chosen = Settings.parse(settings, "Settings")
+    runtime = Runtime.choose(chosen.device, chosen.precision)
+    _check(model, data, objectives, backbone)
+    labelled = {domain for objective in objectives for domain in objective.labelled}
+    images = {
+        domain: load_inputs(model, source, labelled=domain in labelled, seed=chosen.seed)
+        for domain, source in data.items()
+    }
+
+    history: History = []
+    with runtime.holding(model):
+        step = Step(model, images, objectives, backbone, chosen, runtime)
+        with _rolled_back_on_failure(step):
+            if objectives and chosen.steps:
+                run = _identity(model, images, objectives, backbone) if checkpoint else {}
+                history = _train(step, chosen, runtime, checkpoint, run, list(data))
+            if chosen.statistics == "batch" and chosen.calibration:
+                # Running averages lag behind the weights and include dropout's variance. The source goes
+                # first, since targets may share some of its statistics.
+                for domain in sorted(data, key=lambda domain: domain != SOURCE):
+                    if domain != SOURCE or backbone != "frozen":
+                        sample = images[domain].shuffled(chosen.seed)[: chosen.calibration]
+                        calibrate(model, domain, sample, runtime, chosen.batch_size, frozen_too=not objectives)
+            if not all(tensor.isfinite().all() for tensor in step.state_dict().values()):
+                raise TrainingError("The run ended with non-finite weights and was undone. Lower the rates.")
+
+    for domain in data:
+        if domain != SOURCE or backbone != "frozen":
+            model._training[domain] = {
+                "backbone": backbone,
+                "images": len(images[domain]),
+                "settings": chosen.model_dump(mode="json", exclude={"device"}),
+            }
+    if checkpoint:
+        Path(checkpoint).unlink(missing_ok=True)
+    return history
+
+
+def load_inputs(model: Adaptable, data: Any, *, labelled: bool, seed: int) -> Images:
+    images = load_images(data, model.preprocessing, model.classes, labelled=labelled, seed=seed)
+    if model.preprocessing is None and images.pixels.ndim - 1 != len(model._input_shape):
+        shape = tuple(images.pixels.shape[1:])
+        raise InputError(f"The model takes inputs of shape {model._input_shape}, but the data has {shape}.")
+    return images
+
+
+def _train(
+    step: Step, settings: Settings, runtime: Runtime, path: PathLike | None, run: dict[str, Any], names: list[str]
+) -> History:
+    optimiser = step.optimiser()
+    checkpoint = Checkpoint(path, settings, run, step, optimiser) if path else None
+    done, history = checkpoint.resume() if checkpoint else (0, [])
+    fabric = runtime.fabric()
+    forward, optimiser = fabric.setup(step, optimiser)
+    recent: list[Tensor] = []
+
+    with torch.enable_grad(), progress.bar(f"Training {listing(names, 3)}", settings.steps, done) as advance:
+        for number in range(done, settings.steps):
+            for group in optimiser.param_groups:
+                group["lr"] = group["peak"] * settings.rate_factor(number)
+            optimiser.zero_grad()
+            losses = forward(number)
+            terms = torch.stack(list(losses.values()))
+            if not terms.requires_grad:
+                raise InputError("The objectives depend on nothing that this run trains.")
+            fabric.backward(terms.sum())
+            optimiser.step()
+            recent.append(terms.detach())
+
+            if len(recent) == LOG_EVERY or number + 1 == settings.steps:
+                means = dict(zip(losses, torch.stack(recent).mean(0).tolist(), strict=True))
+                if bad := [name for name, value in means.items() if not math.isfinite(value)]:
+                    raise TrainingError(
+                        f"Training diverged: {listing(bad)} was not finite by step {number + 1}, and the run "
+                        "was undone. Lower the rates, or use --precision fp32."
+                    )
+                history.append({"step": number + 1, **means})
+                recent.clear()
+                advance(0, f"loss {sum(means.values()):.3f}")
+                if checkpoint:
+                    checkpoint.save_if_due(number + 1, history)
+            advance()
+    optimiser.zero_grad()
+    return history
+
+
+@contextmanager
+def _rolled_back_on_failure(step: Step) -> Iterator[None]:
+    before = {name: tensor.to("cpu", copy=True) for name, tensor in step.state_dict().items()}
+    try:
+        yield
+    except BaseException:
+        step.load_state_dict(before)
+        step.zero_grad()
+        raise
+
+
+def _check(model: Adaptable, data: Mapping[str, Any], objectives: Sequence[Objective], backbone: str) -> None:
+    if backbone not in get_args(Backbone):
+        raise InputError(f"Unknown backbone setting '{backbone}'. Use {listing(get_args(Backbone))}.")
+    for domain in data:
+        model._own(domain)
+    if missing := {domain for objective in objectives for domain in objective.domains} - set(data):
+        raise InputError(f"An objective reads {listing(sorted(missing))}, for which there is no data.")
+    if backbone == "source" and SOURCE not in data:
+        raise InputError(f"backbone='source' trains the shared weights on '{SOURCE}' data, and there is none.")
+    if backbone != "frozen" and (stale := set(model.domains) - {SOURCE, *data}):
+        raise InputError(
+            f"Training the shared weights would invalidate the adapters of {listing(sorted(stale))}. "
+            "Give them data in this run, or remove them first."
+        )
+
+
+def _identity(
+    model: Adaptable, images: Mapping[str, Images], objectives: Sequence[Objective], backbone: str
+) -> dict[str, Any]:
+    """What a checkpoint must share with this run, beside the settings. The data is sampled, as it may be huge."""
+
+    def sample(data: Images) -> str:
+        pixels = data.pixels[data.rows[:: 1 + len(data) // 64]]
+        return f"{formats.digest({'pixels': pixels, 'labels': data.labels})} {data.noise}"
+
+    def describe(objective: Objective) -> str:
+        options = {k: v for k, v in vars(objective).items() if isinstance(v, int | float) and k != "training"}
+        return f"{type(objective).__name__}{sorted(options.items())}"
+
+    return {
+        "backbone": backbone,
+        "model": formats.fingerprint(model.net),
+        "adapters": [formats.digest(model._own(domain)) for domain in images],
+        "data": [sample(data) for data in images.values()],
+        "objectives": [describe(objective) for objective in objectives],
+    }

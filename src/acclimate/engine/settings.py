@@ -1,0 +1,43 @@
+"""Everything that shapes a run. docs/settings.md explains each field."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+
+from acclimate.schema import Schema
+
+Backbone = Literal["frozen", "source", "joint"]
+Precision = Literal["auto", "fp32", "bf16"]
+Statistics = Literal["stored", "batch"]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+WARM_UP = 0.1
+
+
+class Settings(Schema):
+    steps: NonNegativeInt = 1000
+    batch_size: int = Field(default=64, ge=2, le=65536)
+    backbone_rate: PositiveFloat = 1e-3
+    adapter_rate: PositiveFloat | None = None
+    schedule: Literal["triangle", "constant"] = "triangle"
+    betas: tuple[Fraction, Fraction] = (0.9, 0.99)
+    amsgrad: bool = False
+    weight_decay: NonNegativeFloat = 0.0
+    layers: tuple[str, ...] = ("*",)
+    dropout: bool = False
+    statistics: Statistics = "batch"
+    calibration: NonNegativeInt = 2048
+    balance: bool = False
+    seed: NonNegativeInt = 0
+    device: str = "auto"
+    precision: Precision = "auto"
+
+    def rate_factor(self, step: int) -> float:
+        """Rises linearly over the first tenth of the run, then falls linearly towards zero."""
+        if self.schedule == "constant":
+            return 1.0
+        return min((step + 1) / (WARM_UP * self.steps), (1 - step / self.steps) / (1 - WARM_UP), 1.0)
+
+    def rate_for(self, parameters: int) -> float:
+        """An adapter's peak rate. Adam moves every parameter alike, so more of them need smaller steps."""
+        return self.adapter_rate or min(0.1, 0.1 * 1000 / max(parameters, 1))

@@ -1,0 +1,72 @@
+"""Estimating a domain's means and variances (AdaBN, Li et al. 2016)."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from acclimate import progress
+from acclimate.core import SOURCE
+from acclimate.core.sites import has_statistics, key
+from acclimate.core.views import make_view
+from acclimate.data.images import Images
+from acclimate.engine.runtime import Network, Runtime
+from acclimate.model import Adaptable
+
+
+class Moments:
+    """A forward pre-hook that sets a layer's statistics to those of every input that it has seen.
+
+    Counts, means and squared deviations are pooled, since an average of batch variances would miss the
+    spread between batches. Setting the buffers by hand also serves frozen batch norms, which never do so.
+    """
+
+    def __init__(self, pool: bool = True) -> None:
+        self._pool = pool
+        self._count = 0
+        self._mean = self._squares = torch.zeros((), dtype=torch.float64)
+
+    def __call__(self, layer: nn.Module, args: tuple[Tensor, ...]) -> None:
+        values = args[0].movedim(1, -1).flatten(0, -2).float()
+        mean = values.mean(0)
+        squares = (values - mean).square_().sum(0)
+        before, new = self._count * self._pool, len(values)
+        self._count = before + new
+        shift = mean.double() - self._mean
+        self._mean = self._mean + shift * new / self._count
+        self._squares = self._squares * self._pool + squares + shift.square() * before * new / self._count
+        layer.get_buffer("running_mean").copy_(self._mean)
+        layer.get_buffer("running_var").copy_(self._squares / self._count)
+
+
+def owned_layers(model: Adaptable, domain: str) -> list[str]:
+    """Paths of the layers whose statistics belong to the domain."""
+    own = model._own(domain)
+    return [
+        path
+        for path, layer in model.net.named_modules()
+        if has_statistics(layer) and (domain == SOURCE or key(path, "running_mean") in own)
+    ]
+
+
+def trainable(layer: nn.Module) -> bool:
+    """Whether training mode makes the layer use, and track, each batch's statistics."""
+    return isinstance(layer, _NormBase)
+
+
+@torch.no_grad()
+def calibrate(
+    model: Adaptable, domain: str, images: Images, runtime: Runtime, batch_size: int, *, frozen_too: bool
+) -> None:
+    """Replace the domain's statistics by those of `images`, which should be shuffled, with dropout off."""
+    view = make_view(model.net, model._own(domain))
+    layers = [view.get_submodule(path) for path in owned_layers(model, domain)]
+    layers = [layer for layer in layers if frozen_too or trainable(layer)]
+    if not layers:
+        return
+    for layer in layers:
+        layer.register_forward_pre_hook(Moments())
+    network = Network(view, model, runtime)
+    with progress.bar(f"Statistics of {domain}", len(images)) as advance:
+        for batch in images.batches(batch_size, runtime.device):
+            network(batch)
+            advance(len(batch))

@@ -1,0 +1,97 @@
+"""One module that holds everything a run trains, and computes one step's losses."""
+
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+
+import torch
+from torch import Tensor, nn
+
+from acclimate.core import SOURCE
+from acclimate.core.passes import Passes
+from acclimate.data.images import Images
+from acclimate.engine.branch import DomainBranch
+from acclimate.engine.runtime import Runtime
+from acclimate.engine.settings import Backbone, Settings
+from acclimate.errors import InputError, listing
+from acclimate.model import Adaptable
+from acclimate.objectives import Objective
+from acclimate.seeds import seeded
+
+
+class Step(nn.Module):
+    """Its state dict is exactly what the run may change, which serves checkpoints and rolling back."""
+
+    def __init__(
+        self,
+        model: Adaptable,
+        data: Mapping[str, Images],
+        objectives: Sequence[Objective],
+        backbone: Backbone,
+        settings: Settings,
+        runtime: Runtime,
+    ) -> None:
+        super().__init__()
+        self._settings, self._device, self._shield = settings, runtime.device, backbone == "source"
+        targets = [domain for domain in data if domain != SOURCE]
+        self._roles = {domain: role for role, domain in enumerate([SOURCE, *targets])}
+        self._shared = {} if backbone == "frozen" else _select(model.net, settings.layers)
+
+        self.net = None if backbone == "frozen" else model.net
+        self.adapters = nn.ModuleList(model._adapter(domain) for domain in targets)
+        self.objectives = nn.ModuleList(objectives)
+        self._objectives = list(objectives)
+        for objective in objectives:
+            with seeded(runtime.device, "build", *self._seed(objective)):
+                objective.build(model._probe.features, len(model.classes))
+            objective.to(runtime.device)
+
+        self._branches = {}
+        for domain, images in data.items():
+            shared = self._shared if domain == SOURCE or backbone == "joint" else ()
+            role = self._roles[domain]
+            self._branches[domain] = DomainBranch(model, domain, images, role, shared, settings, runtime)
+
+    def forward(self, step: int) -> dict[str, Tensor]:
+        """Every loss of the step, keyed "domain/name" by the last domain that its objective reads."""
+        for branch in self._branches.values():
+            branch.begin(step)
+        losses: dict[str, Tensor] = {}
+        for objective in self._objectives:
+            branches = {domain: self._branches[domain] for domain in objective.domains}
+            passes = Passes(branches, objective.labelled, self._shield, step, self._settings.steps)
+            with seeded(self._device, "objective", *self._seed(objective), step):
+                for name, loss in objective(passes).items():
+                    key = f"{objective.domains[-1]}/{name}"
+                    losses[key] = losses[key] + loss if key in losses else loss
+        return losses
+
+    def optimiser(self) -> torch.optim.Optimizer:
+        """Adam treats every tensor alone, so one instance does not couple the domains."""
+        settings, shared = self._settings, self._shared.values()
+        groups = [
+            ([p for p in shared if p.ndim > 1], settings.backbone_rate, settings.weight_decay),
+            ([p for p in shared if p.ndim <= 1], settings.backbone_rate, 0.0),
+            (list(self.objectives.parameters()), settings.backbone_rate, 0.0),
+        ]
+        for adapter in self.adapters:
+            parameters = list(adapter.parameters())
+            groups.append((parameters, settings.rate_for(sum(p.numel() for p in parameters)), 0.0))
+        if not any(parameters for parameters, _, _ in groups):
+            raise InputError("There is nothing to train: the backbone is frozen and no adapter has parameters.")
+        return torch.optim.AdamW(
+            [{"params": p, "peak": rate, "weight_decay": decay} for p, rate, decay in groups if p],
+            betas=settings.betas,
+            amsgrad=settings.amsgrad,
+            fused=True,
+        )
+
+    def _seed(self, objective: Objective) -> tuple[object, ...]:
+        return self._settings.seed, type(objective).__name__, [self._roles[d] for d in objective.domains]
+
+
+def _select(net: nn.Module, patterns: Sequence[str]) -> dict[str, nn.Parameter]:
+    free = {name: p for name, p in net.named_parameters() if p.requires_grad}
+    chosen = {name: p for name, p in free.items() if any(fnmatchcase(name, pattern) for pattern in patterns)}
+    if not chosen:
+        raise InputError(f"layers={listing(patterns)} matches no trainable parameter. They are: {listing(free)}.")
+    return chosen

@@ -1,0 +1,217 @@
+"""One network, many domains."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from acclimate import formats, nets
+from acclimate.adapters import Adapter, Norm, kind_named
+from acclimate.core import SOURCE
+from acclimate.core.outputs import logits_of, probe
+from acclimate.core.sites import all_tensors
+from acclimate.core.views import check_viewable, make_view
+from acclimate.data.labels import numerals
+from acclimate.data.loading import check_finite
+from acclimate.data.preprocessing import Preprocessing, normalise, to_unit
+from acclimate.data.readers.memory import as_inputs
+from acclimate.errors import InputError, listing
+from acclimate.files import PathLike
+
+
+class Adaptable:
+    """A classifier with named domains, each of which owns a small adapter over the shared weights.
+
+    `net` is wrapped, not edited or copied. The domain "source" is `net` itself. Give `preprocessing`, or an
+    `example` batch such as `net` takes, in which case inputs are resized to it but not normalised. `classes`
+    names the outputs in order; the default is "0", "1" and so on.
+    """
+
+    def __init__(
+        self,
+        net: nn.Module,
+        *,
+        example: Tensor | None = None,
+        classes: Sequence[str] | None = None,
+        preprocessing: Preprocessing | None = None,
+    ) -> None:
+        check_viewable(net)
+        if example is None:
+            if preprocessing is None:
+                raise InputError("Give an example batch or a Preprocessing, to say what the network takes.")
+            example = torch.zeros(2, preprocessing.channels, *preprocessing.size)
+        if preprocessing is None and example.ndim == 4 and example.shape[1] in (1, 3):
+            shape = {"channels": example.shape[1], "size": example.shape[2:]}
+            preprocessing = Preprocessing.parse(shape, "The example")
+        self.net = net
+        self.preprocessing = preprocessing
+        self._input_shape = tuple(example.shape[1:])
+        self._probe = probe(make_view(net, {}), to_unit(example[:2]).to(self.device))
+        self.classes = numerals(self._probe.classes) if classes is None else tuple(map(str, classes))
+        if not len(self.classes) == len(set(self.classes)) == self._probe.classes:
+            raise InputError(
+                f"The network has {self._probe.classes} outputs, so it needs as many distinct class names; "
+                f"got {listing(self.classes)}."
+            )
+        self._net_name: str | None = None
+        self._adapters: dict[str, Adapter] = {}
+        self._training: dict[str, dict[str, Any]] = {}  # how each domain was trained; saved with it
+        self._views: dict[str, tuple[list[int], nn.Module]] = {}
+
+    @property
+    def domains(self) -> tuple[str, ...]:
+        return (SOURCE, *self._adapters)
+
+    @property
+    def device(self) -> torch.device:
+        return next((tensor.device for tensor in self.net.parameters()), torch.device("cpu"))
+
+    def add(self, name: str, adapter: Adapter | None = None) -> None:
+        """Add a domain that starts out equal to the source. The default adapter is `Norm()`."""
+        self._check_free(name)
+        # A copy, so that one Norm() given to two domains cannot tie them together.
+        adapter = Norm() if adapter is None else copy.deepcopy(adapter)
+        adapter.build(self.net)
+        self._adapters[name] = adapter
+
+    def remove(self, name: str) -> None:
+        self._adapter(name)
+        for table in (self._adapters, self._training, self._views):
+            table.pop(name, None)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.domains
+
+    def __getitem__(self, name: str) -> nn.Module:
+        """The domain's network, in evaluation mode: the same class, inputs and outputs as `net`."""
+        own = self._own(name)
+        # Moving or casting the network gives it new storage, which older views would not see.
+        storage = [tensor.data_ptr() for tensor in (*self.net.parameters(), *self.net.buffers())]
+        cached = self._views.get(name)
+        if cached is None or cached[0] != storage:
+            cached = self._views[name] = (storage, make_view(self.net, own))
+        return cached[1]
+
+    @torch.no_grad()
+    def predict(self, images: Tensor | np.ndarray, domain: str | Sequence[str] = SOURCE) -> Tensor:
+        """Class probabilities N×K for a batch of uint8 or 0..1 images, with one domain or one an image."""
+        batch = to_unit(as_inputs(images, self.preprocessing))
+        check_finite(batch, "The batch", range(len(batch)))
+        names = [domain] * len(batch) if isinstance(domain, str) else list(domain)
+        if len(names) != len(batch):
+            raise InputError(f"Got {len(names)} domain names for {len(batch)} images.")
+        batch = normalise(batch.to(self.device), self.preprocessing)
+        probabilities = batch.new_empty(len(batch), len(self.classes))
+        for name in dict.fromkeys(names):
+            rows = [row for row, other in enumerate(names) if other == name]
+            probabilities[rows] = logits_of(self[name](batch[rows])).float().softmax(1)
+        return probabilities
+
+    @torch.no_grad()
+    def fold(self, name: str) -> nn.Module:
+        """An independent copy of `net`, in evaluation mode, with the domain's tensors written into it."""
+        own = self._own(name)
+        plain = copy.deepcopy(self.net).eval()
+        for key, tensor in all_tensors(plain).items():
+            # The default layout, which every serialiser takes.
+            tensor.data = own.get(key, tensor).detach().clone(memory_format=torch.contiguous_format)
+        return plain
+
+    def to(self, device: torch.device | str) -> Self:
+        for module in (self.net, *self._adapters.values()):
+            module.to(device)
+        return self
+
+    def save(self, path: PathLike) -> None:
+        """Save the shared weights with the class names and preprocessing. Adapters have their own files."""
+        header = formats.ModelHeader(
+            net=self._net_name,
+            classes=self.classes,
+            input_shape=self._input_shape,
+            preprocessing=self.preprocessing,
+            training=self._training.get(SOURCE, {}),
+        )
+        formats.write(path, header, self.net.state_dict())
+
+    def save_adapter(self, name: str, path: PathLike) -> None:
+        adapter = self._adapter(name)
+        header = formats.AdapterHeader(
+            kind=adapter.kind,
+            options=adapter.options(),
+            base=formats.fingerprint(self.net),
+            net=self._net_name,
+            training=self._training.get(name, {}),
+        )
+        formats.write(path, header, adapter.tensors())
+
+    def load_adapter(self, path: PathLike, name: str | None = None) -> str:
+        """Add a saved adapter as the domain `name`, by default the file's stem, and return that name."""
+        header, tensors = formats.read(path, formats.AdapterHeader)
+        name = Path(path).stem if name is None else name
+        self._check_free(name)
+        mine = formats.fingerprint(self.net)
+        if header.base != mine:
+            raise InputError(
+                f"{path} is an adapter for another base model ({header.net or 'custom'} {header.base[:12]}), not "
+                f"for this one ({self._net_name or 'custom'} {mine[:12]}). Use that model, or adapt this one."
+            )
+        try:
+            adapter = kind_named(header.kind)(**header.options)
+            adapter.build(self.net)
+            adapter.restore(tensors)
+        except (InputError, TypeError) as error:
+            raise InputError(f"Cannot load {path}: {error}") from error
+        self._adapters[name], self._training[name] = adapter, header.training
+        return name
+
+    def __repr__(self) -> str:
+        net = self._net_name or type(self.net).__name__
+        return f"Adaptable({net}, {len(self.classes)} classes, domains: {listing(self.domains)})"
+
+    def _own(self, name: str) -> dict[str, Tensor]:
+        """The tensors that the domain puts in place of the network's."""
+        return {} if name == SOURCE else self._adapter(name).tensors()
+
+    def _adapter(self, name: str) -> Adapter:
+        if name == SOURCE:
+            raise InputError(f"'{SOURCE}' is the network itself and has no adapter of its own.")
+        if name not in self._adapters:
+            raise InputError(f"Unknown domain '{name}'. The domains are: {listing(self.domains)}.")
+        return self._adapters[name]
+
+    def _check_free(self, name: str) -> None:
+        if not name or name == "auto" or name in self:
+            raise InputError(f"The domain name '{name}' is taken or reserved; choose another.")
+
+
+def create(name: str, classes: Sequence[str]) -> Adaptable:
+    """A freshly initialised model from a net's name."""
+    model = Adaptable(nets.build(name, len(classes)), classes=classes, preprocessing=preprocessing_of(name))
+    model._net_name = name
+    return model
+
+
+def preprocessing_of(name: str) -> Preprocessing:
+    return Preprocessing.parse(nets.input_of(name), name)
+
+
+def load(path: PathLike, net: nn.Module | None = None) -> Adaptable:
+    """Open a saved model. One made from your own module needs a fresh `net` to take the weights."""
+    header, tensors = formats.read(path, formats.ModelHeader)
+    if net is None:
+        if header.net is None:
+            raise InputError(f"{path} holds the weights of a custom module. Open it with acclimate.load(path, net).")
+        with torch.random.fork_rng(devices=[]):
+            net = nets.build(header.net, len(header.classes))
+    shapes, saved = ({k: t.shape for k, t in state.items()} for state in (net.state_dict(), tensors))
+    if wrong := sorted({key for key, _ in shapes.items() ^ saved.items()}):
+        raise InputError(f"{path} does not fit this network: they differ in {listing(wrong, most=3)}.")
+    net.load_state_dict(tensors)
+    example = torch.zeros(2, *header.input_shape)
+    model = Adaptable(net, example=example, classes=header.classes, preprocessing=header.preprocessing)
+    model._net_name, model._training[SOURCE] = header.net, header.training
+    return model

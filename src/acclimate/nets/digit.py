@@ -1,0 +1,34 @@
+"""The two digit networks of Schneider et al. (2018), built from stock layers only."""
+
+from collections import OrderedDict
+
+import torch
+from torch import nn
+
+
+def digit_net(classes: int, width: int = 128, printed: bool = False) -> nn.Sequential:
+    """N×3×32×32 to N×classes, through nine convolutions with batch norm.
+
+    The default is the network behind the paper's supervised results. `printed` is the one in its appendix:
+    it drops single elements in place of channels, ends half as wide, and pads its 1×1 convolutions, so that
+    its one 6×6 pooling window covers only 16 of the 36 real positions.
+    """
+    layers: OrderedDict[str, nn.Module] = OrderedDict(standardise=nn.InstanceNorm2d(3))
+    pad = int(printed)
+    last = width if printed else 2 * width
+    # (outputs, kernel, padding)
+    plan = 3 * [(width, 3, 1)] + 3 * [(2 * width, 3, 1)] + [(4 * width, 3, 0), (2 * width, 1, pad), (last, 1, pad)]
+    # The paper's 0.5 at its width of 128; narrower networks have too few channels to lose half.
+    rate = min(0.5, width / 256)
+    inputs = 3
+    for number, (outputs, kernel, padding) in enumerate(plan, start=1):
+        layers[f"conv{number}"] = nn.Conv2d(inputs, outputs, kernel, padding=padding)
+        layers[f"norm{number}"] = nn.BatchNorm2d(outputs)
+        layers[f"relu{number}"] = nn.ReLU(inplace=True)
+        if number in (3, 6):
+            layers[f"pool{number}"] = nn.MaxPool2d(2)
+            layers[f"drop{number}"] = nn.Dropout(rate) if printed else nn.Dropout2d(rate)
+        inputs = outputs
+    layers.update(pool=nn.AvgPool2d(6), flatten=nn.Flatten(), classifier=nn.Linear(last, classes))
+    # Instance norm may hand back the default layout; channels-last weights restore the fast one.
+    return nn.Sequential(layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -1,0 +1,32 @@
+import math
+
+from torch import Tensor
+
+from acclimate.core.passes import Passes
+from acclimate.objectives.base import Objective
+
+
+def entropy(logits: Tensor) -> Tensor:
+    """H(p) = −Σ_k p_k ln p_k over the last axis."""
+    log_p = logits.log_softmax(-1)
+    return -(log_p.exp() * log_p).sum(-1)
+
+
+def spread(logits: Tensor) -> Tensor:
+    """H(mean p) for logits N×K: ln K when the batch uses all classes equally, 0 when it uses one."""
+    return entropy(logits.log_softmax(1).logsumexp(0) - math.log(len(logits)))
+
+
+class InfoMax(Objective):
+    """Confident predictions that use all classes: L = mean H(p) − H(mean p) (SHOT-IM, Liang et al. 2020).
+
+    The second term assumes that the classes are about equally frequent.
+    """
+
+    def __init__(self, domain: str) -> None:
+        super().__init__(domain)
+        self.domain = domain
+
+    def forward(self, passes: Passes) -> dict[str, Tensor]:
+        logits = passes[self.domain].logits
+        return {"entropy": entropy(logits).mean(), "diversity": -spread(logits)}
