@@ -195,6 +195,11 @@ def create(name: str, classes: Sequence[str]) -> Adaptable:
     return model
 
 
+def resolve_net(name: str) -> str | Adaptable:
+    """A NET argument: the model if it is a saved one, else the name."""
+    return load(name) if name.endswith(".safetensors") or Path(name).is_file() else name
+
+
 def preprocessing_of(name: str) -> Preprocessing:
     return Preprocessing.parse(nets.input_of(name), name)
 

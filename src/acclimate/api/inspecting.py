@@ -1,7 +1,7 @@
 """`inspect` and `angles`: what is in a saved file, and how far apart adapters are."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +51,7 @@ def angles(*paths: PathLike) -> Angles:
     return angles_between([{name: tensors[name] for name in adapters[0]} for _, tensors in files])
 
 
-def angles_between(adapters: list[Mapping[str, Tensor]]) -> Angles:
+def angles_between(adapters: Sequence[Mapping[str, Tensor]]) -> Angles:
     """α_ij = arccos(⟨a_i, a_j⟩ / (‖a_i‖‖a_j‖)), where a joins one kind of vector across layers, uncentred."""
     names = sorted(adapters[0])
     groups = {part: [n for n in names if n.rpartition(".")[2] == leaf] for part, leaf in PARTS.items()}

@@ -67,8 +67,7 @@ def evaluate(
     _, predicted = classify(model, domain, images, runtime, batch_size, seed, statistics == "batch")
     right = (predicted == images.labels).double()
     per_class = {
-        model.classes[label]: right[images.labels == label].mean().item()
-        for label in images.labels.unique().tolist()
+        model.classes[label]: right[images.labels == label].mean().item() for label in images.labels.unique().tolist()
     }
     return Evaluation(right.mean().item(), len(images), per_class)
 

@@ -18,7 +18,7 @@ from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Settings
 from acclimate.errors import InputError
 from acclimate.files import PathLike
-from acclimate.model import Adaptable, create, preprocessing_of
+from acclimate.model import Adaptable, create, preprocessing_of, resolve_net
 from acclimate.objectives import Supervised
 from acclimate.seeds import seeded
 
@@ -42,13 +42,14 @@ def train(
 ) -> Adaptable:
     """Train a new model on labelled data.
 
-    `net` is a net's name, trained from scratch with the data's classes, or a model, of which a copy is
-    fine-tuned. `head_only` trains just the last linear layer. `targets` maps domain names to labelled data:
+    `net` is a net's name, trained from scratch with the data's classes, or a model or its file, of which a copy
+    is fine-tuned. `head_only` trains just the last linear layer. `targets` maps domain names to labelled data:
     their adapters are trained in the same run, without any effect on the shared weights.
     """
     given = Settings.parse(settings, "Settings")
+    net = resolve_net(net) if isinstance(net, str) else net
     Runtime.choose(given.device, given.precision)
-    model, images = _start(data, net, given.seed)
+    model, images = untrained(data, net, given.seed)
     recipe: dict[str, Any] = FROM_SCRATCH if isinstance(net, str) else FINE_TUNE
     if head_only:
         if isinstance(net, str) or model._probe.head is None:
@@ -69,7 +70,8 @@ def train(
     return model
 
 
-def _start(data: Any, net: str | Adaptable, seed: int) -> tuple[Adaptable, Images]:
+def untrained(data: Any, net: str | Adaptable, seed: int) -> tuple[Adaptable, Images]:
+    """The model that training starts from, and the data as it takes them."""
     if isinstance(net, Adaptable):
         model = without_adapters(net)
         return model, load_inputs(model, data, labelled=True, seed=seed)

@@ -49,13 +49,14 @@ def demo(
 def train(
     data: o.DataSpec,
     out: Annotated[Path, Option(metavar="MODEL", help="The safetensors file to write.")],
-    net: Annotated[
-        str, Option(help="digit, digit-printed, digit-WIDTH, or a saved model to fine-tune.")
-    ] = "digit-32",
+    net: Annotated[str, Option(help="digit, digit-printed, digit-WIDTH, or a saved model to fine-tune.")] = "digit-32",
     head_only: Annotated[bool, Option("--head-only", help="Train only a saved model's last layer.")] = False,
     target: Annotated[
         list[str] | None,
-        Option(metavar="ADAPTER=DATA", help="Also train this adapter on labelled DATA in the same run. Repeatable."),
+        Option(
+            metavar="ADAPTER=DATA",
+            help="Also train this adapter on labelled DATA in the same run. Repeatable.",
+        ),
     ] = None,
     noise: o.NoiseSpec = None,
     limit: o.Limit = None,
@@ -75,7 +76,7 @@ def train(
     settings = o.settings(config, steps=steps, batch_size=batch_size, seed=seed, device=device, precision=precision)
     model = acclimate.train(
         acclimate.Data(data, noise=noise, limit=limit),
-        acclimate.load(net) if net.endswith(".safetensors") or Path(net).is_file() else net,
+        net,
         targets={path.stem: acclimate.Data(source, limit=limit) for path, source in targets.items()},
         head_only=head_only,
         checkpoint=o.checkpoint_for(out, resume),
@@ -180,7 +181,8 @@ def predict(
     out: Annotated[Path, Option(metavar="FILE.csv", help="Gets item, domain, label and confidence.")],
     adapter: Annotated[list[Path] | None, Option(metavar="ADAPTER", help="Repeatable.")] = None,
     domain: Annotated[
-        str | None, Option(metavar="NAME", help="An adapter's file stem, or source. Default: the one adapter.")
+        str | None,
+        Option(metavar="NAME", help="An adapter's file stem, or source. Default: the one adapter."),
     ] = None,
     noise: o.NoiseSpec = None,
     limit: o.Limit = None,

@@ -12,7 +12,8 @@ RUN = "Run"
 
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A model saved by train.")]
 DataSpec = Annotated[
-    str, Argument(metavar="DATA", help="A file, a folder, a quoted glob, or NAME:SPLIT under $ACCLIMATE_DATA.")
+    str,
+    Argument(metavar="DATA", help="A file, a folder, a quoted glob, or NAME:SPLIT under $ACCLIMATE_DATA."),
 ]
 NoiseSpec = Annotated[str | None, Option("--noise", help="Add noise to DATA: gaussian:0.3 or salt-pepper:0.15.")]
 Limit = Annotated[int | None, Option("--limit", min=1, help="Use a seeded random subset of this many images.")]
@@ -23,7 +24,8 @@ BatchSize = Annotated[int | None, Option("--batch-size", min=1, help="Default: 6
 Device = Annotated[str | None, Option("--device", help="auto (default), cpu, cuda or cuda:N.", rich_help_panel=RUN)]
 Precision = Annotated[str | None, Option("--precision", help="auto (default), fp32 or bf16.", rich_help_panel=RUN)]
 Config = Annotated[
-    Path | None, Option("--config", metavar="FILE.toml", help="Settings; flags override them.", rich_help_panel=RUN)
+    Path | None,
+    Option("--config", metavar="FILE.toml", help="Settings; flags override them.", rich_help_panel=RUN),
 ]
 Resume = Annotated[bool, Option("--resume", help="Continue an interrupted run.", rich_help_panel=RUN)]
 

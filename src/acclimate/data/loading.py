@@ -55,9 +55,7 @@ def load_images(
     return images.labelled() if labelled else images
 
 
-def _load(
-    data: Data, wanted: Preprocessing | None, classes: Sequence[str] | None, labelled: bool, seed: int
-) -> Images:
+def _load(data: Data, wanted: Preprocessing | None, classes: Sequence[str] | None, labelled: bool, seed: int) -> Images:
     if isinstance(data.source, str | os.PathLike):
         name = os.fspath(data.source)
         if wanted is None:

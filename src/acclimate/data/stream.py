@@ -16,7 +16,12 @@ class Stream:
     """
 
     def __init__(
-        self, images: Images, size: int, device: torch.device, seed: tuple[object, ...], balanced: bool = False
+        self,
+        images: Images,
+        size: int,
+        device: torch.device,
+        seed: tuple[object, ...],
+        balanced: bool = False,
     ) -> None:
         if device.type == "cuda" and images.pixels.nbytes < torch.cuda.mem_get_info(device)[0] // 8:
             images = replace(images, pixels=images.pixels.to(device))

@@ -20,7 +20,12 @@ class Checkpoint:
     """`run` identifies the model, data and objectives, as JSON values."""
 
     def __init__(
-        self, path: PathLike, settings: Settings, run: dict[str, Any], step: Step, optimiser: torch.optim.Optimizer
+        self,
+        path: PathLike,
+        settings: Settings,
+        run: dict[str, Any],
+        step: Step,
+        optimiser: torch.optim.Optimizer,
     ) -> None:
         self._path, self._settings, self._run = Path(path), settings, run
         self._step, self._optimiser = step, optimiser

@@ -18,7 +18,13 @@ from acclimate.model import Adaptable
 
 @torch.no_grad()
 def outputs(
-    model: Adaptable, domain: str, images: Images, runtime: Runtime, batch_size: int, seed: int, own_statistics: bool
+    model: Adaptable,
+    domain: str,
+    images: Images,
+    runtime: Runtime,
+    batch_size: int,
+    seed: int,
+    own_statistics: bool,
 ) -> Iterator[Outputs]:
     """Batch after batch, in order. With `own_statistics`, each batch is normalised by its own."""
     if batch_size < 1 + own_statistics:

@@ -94,7 +94,12 @@ def load_inputs(model: Adaptable, data: Any, *, labelled: bool, seed: int) -> Im
 
 
 def _train(
-    step: Step, settings: Settings, runtime: Runtime, path: PathLike | None, run: dict[str, Any], names: list[str]
+    step: Step,
+    settings: Settings,
+    runtime: Runtime,
+    path: PathLike | None,
+    run: dict[str, Any],
+    names: list[str],
 ) -> History:
     optimiser = step.optimiser()
     checkpoint = Checkpoint(path, settings, run, step, optimiser) if path else None

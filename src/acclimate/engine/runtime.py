@@ -36,7 +36,12 @@ class Runtime:
 
         devices = [self.device.index] if self.device.type == "cuda" else 1
         # Fabric's mixed precision would cover the losses too; `Network` casts around the network alone.
-        return Fabric(accelerator=self.device.type, devices=devices, precision="32-true", plugins=[LightningEnvironment()])
+        return Fabric(
+            accelerator=self.device.type,
+            devices=devices,
+            precision="32-true",
+            plugins=[LightningEnvironment()],
+        )
 
     @contextmanager
     def holding(self, model: Adaptable) -> Iterator[None]:

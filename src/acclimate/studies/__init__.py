@@ -1,0 +1,110 @@
+"""Studies: resumable sets of runs that end in a report."""
+
+import platform
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from acclimate.engine.runtime import Runtime
+from acclimate.engine.settings import Precision
+from acclimate.errors import InputError, listing
+from acclimate.files import PathLike, check_writable
+from acclimate.studies import digits, matrix, noise
+from acclimate.studies.config import Config, resolve
+from acclimate.studies.jobs import run_all
+from acclimate.studies.records import REFERENCE, Cell, Folder, Grid, Manifest
+from acclimate.studies.report import write_report
+from acclimate.studies.workspace import Workspace
+
+# Each module gives PROFILES, STATISTICS, layout(config) and describe(manifest, records).
+STUDIES: dict[str, ModuleType] = {"digits": digits, "noise": noise}
+
+
+def study(
+    name: str,
+    out: PathLike,
+    *,
+    profile: str = "cpu",
+    seeds: int = 1,
+    seed: int = 0,
+    config: PathLike | None = None,
+    device: str = "auto",
+    precision: Precision = "auto",
+) -> dict[str, Any]:
+    """Run the cells that `out` does not hold yet, for `seeds` seeds from `seed` on, then write its report.
+
+    Returns the paths of the "report" and "results", the number of "records", and the "claims" with verdicts.
+    """
+    if name not in STUDIES:
+        raise InputError(f"Unknown study '{name}'. The studies are: {listing(STUDIES)}.")
+    if seeds < 1 or seed < 0:
+        raise InputError("A study needs at least one seed, and seeds start at 0.")
+    resolved = resolve(STUDIES[name].PROFILES, profile, config)
+    Runtime.choose(device, precision)
+    out = check_writable(Path(out, "report.html")).parent
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(out / ".lock", timeout=0):
+            folder = Folder(out)
+            run = {"device": device, "precision": precision}
+            manifest = _complete(folder, name, profile, resolved, range(seed, seed + seeds), run)
+            report = STUDIES[name].describe(manifest, folder.records)
+            page = write_report(out, manifest, folder.records, report)
+    except Timeout:
+        raise InputError(f"Another study is running in {out}. Wait for it, or choose another folder.") from None
+    return {
+        "report": str(page),
+        "results": str(folder.results),
+        "records": sum(record.grid != REFERENCE for record in folder.records),
+        "claims": [claim._asdict() for claim in report.claims],
+    }
+
+
+def _complete(folder: Folder, name: str, profile: str, config: Config, seeds: range, run: dict[str, Any]) -> Manifest:
+    module, old = STUDIES[name], folder.manifest
+    elsewhere = "Choose another folder, or delete this one."
+    if old and (old.study, old.profile, old.config) != (name, profile, config):
+        raise InputError(f"{folder.path} holds a {old.study} study with other settings ({old.profile}). {elsewhere}")
+
+    done = {record.cell for record in folder.records}
+
+    def todo(manifest: Manifest) -> list[tuple[Grid, int, list[Cell]]]:
+        return [
+            (
+                grid,
+                seed,
+                [c for c in matrix.cells(grid, seed, module.STATISTICS, config.compare) if c not in done],
+            )
+            for seed in seeds
+            for grid in manifest.grids
+        ]
+
+    if old and not any(cells for _, _, cells in todo(old)):
+        return old  # so a finished study's report can be rebuilt without its data
+
+    domains, grids = module.layout(config)
+    space = Workspace(folder.path, config, domains, run)
+    facts = space.load(grids[0].source)
+    manifest = old or Manifest(
+        study=name, profile=profile, config=config, grids=grids, domains=facts, machine=_machine(run)
+    )
+    if {n: f.digest for n, f in manifest.domains.items()} != {n: f.digest for n, f in facts.items()}:
+        raise InputError(f"The data has changed since the study in {folder.path} began. {elsewhere}")
+    folder.describe(manifest)
+
+    planned: set[Path] = set()
+    jobs = [
+        job for grid, seed, cells in todo(manifest) for job in matrix.GridRun(space, grid, seed).jobs(cells, planned)
+    ]
+    run_all(jobs, space, folder)
+    return folder.manifest or manifest
+
+
+def _machine(run: dict[str, Any]) -> str:
+    runtime = Runtime.choose(**run)
+    cpu = f"{torch.cpu.get_capabilities().get('cpu_name') or platform.machine()}, {torch.get_num_threads()} threads"
+    device = torch.cuda.get_device_name(runtime.device) if runtime.device.type == "cuda" else cpu
+    return f"{device}, {'bf16' if runtime.bf16 else 'float32'}, PyTorch {torch.__version__}"

@@ -1,0 +1,72 @@
+"""From records to matrices and correlations."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from acclimate.studies.matrix import SUPERVISED
+from acclimate.studies.records import Grid, Record
+
+ABOVE, BELOW, BOTH = "above the diagonal", "below the diagonal", "off the diagonal"
+
+
+class Correlation(NamedTuple):
+    angles: np.ndarray
+    accuracies: np.ndarray
+    pearson: float  # NaN where there are too few cells, or nothing varies
+    spearman: float
+
+
+class Results:
+    """One grid's cells, averaged over seeds. Rows are the adapted domain, columns the tested one."""
+
+    def __init__(self, grid: Grid, records: Sequence[Record]) -> None:
+        self.grid = grid
+        self._cells: dict[tuple[str, str, str, str], list[Record]] = defaultdict(list)
+        for r in records:
+            if r.grid == grid.name:
+                self._cells[r.adapted, r.tested, r.method, r.statistics].append(r)
+        self.parts = list(dict.fromkeys(p for cell in self._cells.values() for p in cell[0].angles))
+
+    def seeds(self, adapted: str, tested: str, method: str = SUPERVISED, statistics: str = "stored") -> list[Record]:
+        return self._cells.get((adapted, tested, method, statistics), [])
+
+    def accuracy(self, adapted: str, tested: str, method: str = SUPERVISED, statistics: str = "stored") -> float:
+        """In percent; NaN for a cell that was not run."""
+        return _mean([100 * r.accuracy for r in self.seeds(adapted, tested, method, statistics)])
+
+    def text(self, adapted: str, tested: str, method: str = SUPERVISED) -> str:
+        """The mean, with the sample standard deviation if there are several seeds."""
+        values = [100 * r.accuracy for r in self.seeds(adapted, tested, method)]
+        spread = f" ± {np.std(values, ddof=1):.1f}" if len(values) > 1 else ""
+        return f"{np.mean(values):.1f}{spread}" if values else "–"
+
+    def accuracies(self, statistics: str = "stored") -> np.ndarray:
+        names = self.grid.domains
+        return np.array([[self.accuracy(i, j, statistics=statistics) for j in names] for i in names])
+
+    def angles(self, part: str) -> np.ndarray:
+        names = self.grid.domains
+        return np.array([[_mean([r.angles.get(part) for r in self.seeds(i, j)]) for j in names] for i in names])
+
+    def correlation(self, part: str, cells: str, statistics: str = "stored") -> Correlation:
+        """Between a part's angle and accuracy, over the cells ABOVE (j > i), BELOW or on BOTH sides."""
+        angles, accuracies = self.angles(part), self.accuracies(statistics)
+        i, j = np.indices(angles.shape)
+        chosen = {ABOVE: j > i, BELOW: j < i, BOTH: j != i}[cells] & np.isfinite(angles + accuracies)
+        x, y = angles[chosen], accuracies[chosen]
+        if len(x) < 3 or np.ptp(x) == 0 or np.ptp(y) == 0:
+            return Correlation(x, y, np.nan, np.nan)
+        return Correlation(x, y, float(stats.pearsonr(x, y).statistic), float(stats.spearmanr(x, y).statistic))
+
+
+def coefficient(value: float) -> str:
+    return "–" if np.isnan(value) else f"{value:+.2f}"
+
+
+def _mean(values: Sequence[float | None]) -> float:
+    known = [value for value in values if value is not None]
+    return float(np.mean(known)) if known else np.nan

@@ -1,0 +1,35 @@
+"""The transfer matrix between digit sets (Schneider et al. 2018, Fig. 2 and S7), or between any domains."""
+
+from acclimate.errors import InputError, listing
+from acclimate.studies.config import PAPER_SETTINGS, QUICK, Config, Domain
+from acclimate.studies.digits_report import describe
+from acclimate.studies.records import REFERENCE, Grid
+from acclimate.studies.workspace import unavailable
+
+__all__ = ["PROFILES", "STATISTICS", "describe", "layout"]
+
+# 100 epochs, each as long as the smallest set, USPS.
+PAPER = PAPER_SETTINGS | {"steps": 11_400}
+PROFILES = {
+    "quick": QUICK,
+    "cpu": {"train": {"steps": 1600}, "adapt": {"steps": 500}},
+    "paper": {"net": "digit", "joint": True, "train": PAPER, "adapt": PAPER},
+}
+STATISTICS = ("stored",)
+STRONGEST_NOISE = ("gaussian:0.3", "salt-pepper:0.36")
+
+
+def layout(config: Config) -> tuple[dict[str, Domain], tuple[Grid, ...]]:
+    if len(config.domains) == 1:
+        raise InputError("A transfer matrix needs at least two domains.")
+    synthetic = "rendered" if unavailable("synth:train") and unavailable("synth:test") else "synth"
+    standard = {n: Domain(train=f"{n}:train", test=f"{n}:test") for n in ("mnist", "usps", synthetic, "svhn")}
+    domains = config.domains or standard
+    sources = tuple(dict.fromkeys(config.sources or domains))
+    if unknown := [name for name in sources if name not in domains]:
+        raise InputError(f"The source '{unknown[0]}' is not among the domains: {listing(domains)}.")
+    grids = tuple(Grid(name=f"from {source}", source=source, domains=tuple(domains)) for source in sources)
+    if config.domains or "svhn" not in sources:
+        return domains, grids
+    noisy = {noise: standard["svhn"].model_copy(update={"noise": noise}) for noise in STRONGEST_NOISE}
+    return domains | noisy, (*grids, Grid(name=REFERENCE, source="svhn", domains=("svhn", *noisy)))

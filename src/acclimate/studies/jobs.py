@@ -1,0 +1,81 @@
+"""Running a study's unfinished jobs, and estimating how long that takes."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from acclimate import progress
+from acclimate.api.scoring import evaluate
+from acclimate.core import SOURCE
+from acclimate.engine.loop import fit
+from acclimate.objectives import Supervised
+from acclimate.studies.records import Folder, Record
+from acclimate.studies.workspace import Workspace
+
+# Work is counted in images through each kind of pass.
+FULL, ADAPTER, FORWARD = "full", "adapter", "forward"
+
+
+@dataclass(frozen=True)
+class Job:
+    """`run` saves what it trains and yields records, so a job that is listed again only does what is left."""
+
+    title: str
+    work: Counter[str]
+    run: Callable[[], Iterator[Record]]
+
+
+def run_all(jobs: Sequence[Job], space: Workspace, folder: Folder) -> None:
+    cost = _seconds_an_image(space)
+    seconds = [sum(cost[kind] * images for kind, images in job.work.items()) for job in jobs]
+    finished = f"; {len(folder.records)} cells are already finished" if folder.records else ""
+    progress.console.print(f"Estimated time: {duration(sum(seconds))} for {len(jobs)} jobs{finished}.")
+    with progress.bar("Study", round(sum(seconds)), counted=False) as advance:
+        for number, (job, share) in enumerate(zip(jobs, seconds, strict=True), start=1):
+            advance(0, f"{number}/{len(jobs)}: {job.title}")
+            start = time.monotonic()
+            for record in job.run():
+                folder.add(record)
+            assert folder.manifest is not None
+            spent = folder.manifest.seconds + time.monotonic() - start
+            folder.describe(folder.manifest.model_copy(update={"seconds": spent}))
+            advance(share)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def _seconds_an_image(space: Workspace, steps: int = 8, batch: int = 64) -> dict[str, float]:
+    """Time a few passes of each kind on this machine, with the study's own network and data."""
+    images = next(iter(space.train.values()))[: steps * batch]
+
+    def train(domain: str, steps: int) -> int:
+        model = space.scratch_model()
+        if domain != SOURCE:
+            model.add(domain)
+        settings = {**space.run, "steps": steps, "batch_size": batch, "calibration": 0}
+        fit(
+            model,
+            {domain: images},
+            [Supervised(domain)],
+            backbone="source" if domain == SOURCE else "frozen",
+            **settings,
+        )
+        return steps * batch
+
+    passes: dict[str, Callable[[int], int]] = {
+        FULL: lambda steps: train(SOURCE, steps),
+        ADAPTER: lambda steps: train("target", steps),
+        FORWARD: lambda steps: evaluate(space.scratch_model(), images[: steps * batch], **space.run).images,
+    }
+    cost = {}
+    for kind, run in passes.items():
+        run(1)  # the first call also pays for imports and kernel selection
+        start = time.perf_counter()
+        count = run(steps)
+        cost[kind] = (time.perf_counter() - start) / count
+    return cost

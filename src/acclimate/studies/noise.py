@@ -1,0 +1,50 @@
+"""The noise grids (Schneider et al. 2018, Fig. 3 and S1 to S6)."""
+
+from acclimate.errors import InputError
+from acclimate.studies.config import PAPER_SETTINGS, QUICK, Config, Domain
+from acclimate.studies.noise_report import describe
+from acclimate.studies.records import REFERENCE, Grid
+from acclimate.studies.workspace import unavailable
+
+__all__ = ["PROFILES", "STATISTICS", "describe", "layout"]
+
+PROFILES = {
+    "quick": QUICK | {"compare": False},
+    "cpu": {"compare": False, "test_images": 3000, "train": {"steps": 1600}, "adapt": {"steps": 550}},
+    # The paper reports epoch 90, of 1,145 steps each.
+    "paper": {"compare": False, "net": "digit", "joint": True, "train": PAPER_SETTINGS | {"steps": 103_050}},
+}
+STATISTICS = ("stored", "batch")
+
+# In the authors' code, the first level of either family is faint Gaussian noise.
+FAINT = "gaussian:0.001"
+LEVELS = {
+    "gaussian": (0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.25, 0.3),
+    "salt-pepper": (0.0025, 0.01, 0.05, 0.1, 0.15, 0.2, 0.25, 0.36),
+}
+
+
+def layout(config: Config) -> tuple[dict[str, Domain], tuple[Grid, ...]]:
+    own = list(config.domains.values())
+    if len(own) > 1 or config.sources or config.compare or any(domain.noise for domain in own):
+        raise InputError(
+            "The noise study takes one clean domain, and neither sources nor compare. "
+            "For a list of domains, run the digits study with this file."
+        )
+    clean = own[0] if own else Domain(train="svhn:train", test="svhn:test")
+    domains, grids = {}, []
+    for family, levels in LEVELS.items():
+        names = (FAINT, *(f"{family}:{level}" for level in levels))
+        domains |= {name: clean.model_copy(update={"noise": name}) for name in names}
+        grids += [
+            Grid(name=f"{family} from {end}", source=names[i], domains=names) for end, i in (("low", 0), ("high", -1))
+        ]
+
+    # The first claim compares noise with other digit sets. The grids do not need them, so they are optional.
+    others = (
+        [] if own else [n for n in ("mnist", "usps") if not (unavailable(f"{n}:train") or unavailable(f"{n}:test"))]
+    )
+    if others:
+        domains |= {name: Domain(train=f"{name}:train", test=f"{name}:test") for name in others}
+        grids.append(Grid(name=REFERENCE, source=FAINT, domains=(FAINT, *others)))
+    return domains, tuple(grids)

@@ -1,0 +1,119 @@
+"""A study's folder: a manifest, and a record for each finished cell. Reports read nothing else."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic import Field
+
+from acclimate.errors import InputError, brief
+from acclimate.files import write_text
+from acclimate.schema import Schema
+from acclimate.studies.config import Config
+
+VERSION = 1
+# Cells outside the study's own matrix that a claim needs. They get a file of their own.
+REFERENCE = "reference"
+
+
+class Cell(NamedTuple):
+    grid: str
+    source: str
+    adapted: str
+    tested: str
+    method: str
+    statistics: str
+    seed: int
+
+
+class Record(Schema):
+    version: int = VERSION
+    grid: str
+    source: str
+    adapted: str
+    tested: str
+    method: str
+    statistics: str
+    seed: int
+    accuracy: float
+    images: int
+    parameters: int  # the numbers that `adapted` must store beside the source's model
+    # Degrees between the adapters of `adapted` and `tested`, for each part.
+    angles: dict[str, float | None] = Field(default_factory=dict)
+
+    @property
+    def cell(self) -> Cell:
+        return Cell(*(getattr(self, name) for name in Cell._fields))
+
+
+class Grid(Schema):
+    """One backbone, adapted to and tested on each of `domains`."""
+
+    name: str
+    source: str
+    domains: tuple[str, ...]
+
+
+class DomainFacts(Schema):
+    train_images: int
+    test_images: int
+    digest: str
+    samples: str  # a strip of training images, as base64 PNG
+
+
+class Manifest(Schema):
+    version: int = VERSION
+    study: str
+    profile: str
+    config: Config
+    grids: tuple[Grid, ...]
+    domains: dict[str, DomainFacts]
+    machine: str
+    seconds: float = 0.0
+
+
+S = TypeVar("S", Record, Manifest)
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.results, self._reference = path / "results.jsonl", path / "reference.jsonl"
+        self._manifest = path / "study.json"
+        self.manifest = (
+            _parse(Manifest, _text(self._manifest), str(self._manifest)) if self._manifest.exists() else None
+        )
+        self.records = [
+            _parse(Record, line, f"{file}, line {number}")
+            for file in (self.results, self._reference)
+            if file.exists()
+            for number, line in enumerate(_text(file).split("\n"), start=1)
+            if line.strip()
+        ]
+        if self.records and self.manifest is None:
+            raise InputError(f"{path} has results but no study.json. Choose another folder.")
+
+    def describe(self, manifest: Manifest) -> None:
+        self.manifest = manifest
+        write_text(self._manifest, manifest.model_dump_json(indent=1))
+
+    def add(self, record: Record) -> None:
+        """The file is replaced whole, so a kill can never leave half a line."""
+        self.records.append(record)
+        aside = record.grid == REFERENCE
+        lines = [f"{r.model_dump_json()}\n" for r in self.records if (r.grid == REFERENCE) == aside]
+        write_text(self._reference if aside else self.results, "".join(lines))
+
+
+def _text(path: Path) -> str:
+    return path.read_text(encoding="utf-8", errors="replace")
+
+
+def _parse(schema: type[S], text: str, where: str) -> S:
+    try:
+        fields: dict[str, Any] = dict(json.loads(text))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{where} is damaged: {brief(error)}. Remove it to have it made again.") from None
+    if fields.get("version") != VERSION:
+        raise InputError(f"{where} has format {fields.get('version')}, which this release cannot read.")
+    return schema.parse(fields, where)

@@ -1,0 +1,110 @@
+"""One self-contained HTML page, and its figures as PNG and PDF."""
+
+import base64
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import matplotlib
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib.figure import Figure
+
+from acclimate.files import atomic, write_text
+from acclimate.studies import figures
+from acclimate.studies.analysis import ABOVE, BELOW, Results, coefficient
+from acclimate.studies.claims import Claim
+from acclimate.studies.jobs import duration
+from acclimate.studies.records import Manifest, Record
+
+
+class Picture(NamedTuple):
+    name: str  # of its files
+    caption: str
+    draw: Callable[[], Figure]
+
+
+class Table(NamedTuple):
+    caption: str
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    text: str
+    pictures: Sequence[Picture] = ()
+    tables: Sequence[Table] = ()
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    claims: list[Claim]
+    sections: list[Section]
+    departures: list[str] = field(default_factory=list)
+
+
+def finish(manifest: Manifest, report: Report) -> Report:
+    """Add what holds for any run of the first paper's studies."""
+    config, claims = manifest.config, report.claims
+    if manifest.profile == "quick":
+        smoke = "The quick profile trains too briefly to judge a claim. "
+        claims = [Claim(c.claim, "inconclusive", smoke + c.evidence) for c in claims]
+    notes = ["Scales start at 1; the authors' version of PyTorch probably drew them at random, which widens angles."]
+    if config.net != "digit":
+        notes.append(f"The network is {config.net}; the paper's is digit, 128 wide, with dropout 0.5.")
+    if config.joint:
+        notes.append("Within a step, targets see the shared weights before that step's update, not after it.")
+    else:
+        notes.append(
+            "The backbone is trained first, with label smoothing and weight decay, and each adapter afterwards, "
+            "from the source's, without dropout. Rates rise and fall, a twentieth of the training images (at most "
+            "1,000) is held out, and statistics are estimated again at the end. The paper trains all of them "
+            "together from scratch, at a constant rate, for far longer."
+        )
+    return Report(report.title, claims, report.sections, [*report.departures, *notes])
+
+
+def angle_section(grids: Sequence[Results], text: str, short: Callable[[str], str] = str) -> Section:
+    grids = [results for results in grids if results.parts]
+    pictures = [
+        Picture(f"angles-{number}", f"Angles: {r.grid.name}.", partial(figures.angle_figure, r, short))
+        for number, r in enumerate(grids, start=1)
+    ]
+    rows = []
+    for results in grids:
+        for part in results.parts:
+            found = [results.correlation(part, cells) for cells in (ABOVE, BELOW)]
+            rows.append([results.grid.name, part, *(coefficient(v) for c in found for v in (c.pearson, c.spearman))])
+    headings = ["Grid", "Part", "Pearson above", "Spearman above", "Pearson below", "Spearman below"]
+    table = Table("Correlation of angle with accuracy in each triangle, with stored statistics.", headings, rows)
+    lead = "An angle compares one kind of vector, joined across all layers, between two adapters. "
+    return Section("Parameter angles", lead + text, pictures, [table])
+
+
+def write_report(out: Path, manifest: Manifest, records: Sequence[Record], report: Report) -> Path:
+    pictures = {p.name: _save(p, out / "figures") for section in report.sections for p in section.pictures}
+    templates = Environment(loader=PackageLoader("acclimate.studies", ""), autoescape=True, undefined=StrictUndefined)
+    page = templates.get_template("report.html").render(
+        report=report,
+        manifest=manifest,
+        pictures=pictures,
+        seeds=sorted({record.seed for record in records}),
+        time=duration(manifest.seconds),
+    )
+    write_text(out / "report.html", page)
+    return out / "report.html"
+
+
+def _save(picture: Picture, folder: Path) -> str:
+    """Returns the PNG in base64."""
+    with matplotlib.rc_context(figures.STYLE):  # type: ignore[arg-type]
+        figure = picture.draw()
+        for suffix in ("png", "pdf"):
+            with atomic(folder / f"{picture.name}.{suffix}") as partial_file:
+                figure.savefig(partial_file, format=suffix, dpi=120)
+            figure.set_layout_engine("none")  # solving the layout again would double the time
+    return base64.b64encode((folder / f"{picture.name}.png").read_bytes()).decode()

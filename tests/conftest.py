@@ -1,0 +1,82 @@
+import copy
+import json
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+from sklearn.datasets import load_digits
+
+import acclimate
+from acclimate.cli import main
+from acclimate.data.rendered import render
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ACCLIMATE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        if root := os.environ.get("ACCLIMATE_DATA"):
+            patch.setenv("ACCLIMATE_DATA", str(Path(root).resolve()))  # some tests change directory
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def real_data(_private_cache):
+    root = Path(os.environ.get("ACCLIMATE_DATA", "-"))
+    if not all((root / name).is_dir() for name in ("svhn", "mnist", "usps")):
+        pytest.skip("ACCLIMATE_DATA does not name a folder with svhn, mnist and usps")
+    return root
+
+
+@pytest.fixture(scope="session")
+def printed():
+    return render(4000, "tests")
+
+
+@pytest.fixture(scope="session")
+def handwriting():
+    """Real handwriting that ships with scikit-learn."""
+    digits = load_digits()
+    x, y = (digits.images / 16).astype(np.float32), digits.target
+    return SimpleNamespace(train=(x[:1200], y[:1200]), test=(x[1200:], y[1200:]))
+
+
+@pytest.fixture(scope="session")
+def _trained(printed):
+    return acclimate.train(printed, "digit-8", steps=400, device="cpu")
+
+
+@pytest.fixture
+def model(_trained):
+    """A small network that reads printed digits fairly well."""
+    return copy.deepcopy(_trained)
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, tmp_path):
+    """Runs a command line in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, *more, code=0):
+        monkeypatch.setattr(sys, "argv", ["acclimate", *line.split(), *map(str, more)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main()
+        out, err = capsys.readouterr()
+        assert (stop.value.code or 0) == code, err
+        return SimpleNamespace(out=out, err=err, json=json.loads(out) if "--json" in line and not code else None)
+
+    return run

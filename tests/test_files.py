@@ -1,0 +1,92 @@
+"""Saved files: binding, damage, and the fixtures of every format version."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from helpers import small_model, small_net, toy_data
+
+import acclimate
+from acclimate import InputError, files
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.fixture
+def saved(tmp_path):
+    model = small_model()
+    acclimate.adapt(model, toy_data(), "fog", steps=2)
+    model.save_adapter("fog", tmp_path / "fog.safetensors")
+    return tmp_path / "fog.safetensors"
+
+
+def test_an_adapter_of_another_base_is_refused_naming_both(saved, tmp_path):
+    other = small_model()
+    with torch.no_grad():
+        other.net[0].weight[0, 0, 0, 0] += 1e-6
+    other.save(tmp_path / "other")
+    both = acclimate.inspect(saved)["base"][:12], acclimate.inspect(tmp_path / "other")["digest"][:12]
+    with pytest.raises(InputError, match="another base model.*{}.*{}".format(*both)):
+        other.load_adapter(saved)
+    assert other.domains == ("source",)
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[:-5], lambda b: b[:-1] + bytes([b[-1] ^ 1]), lambda b: b""])
+def test_damage_is_noticed(saved, damage):
+    saved.write_bytes(damage(saved.read_bytes()))
+    with pytest.raises(InputError, match="damaged"):
+        small_model().load_adapter(saved)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"),
+    [(None, "did not write it"), ({"acclimate": json.dumps({"format": "adapter", "version": 99})}, "Upgrade")],
+)
+def test_foreign_and_newer_files(tmp_path, metadata, message):
+    safetensors.torch.save_file({"a": torch.zeros(1)}, tmp_path / "a", metadata)
+    with pytest.raises(InputError, match=message):
+        acclimate.inspect(tmp_path / "a")
+
+
+def test_a_custom_module_must_be_supplied_and_must_fit(tmp_path):
+    small_model().save(tmp_path / "model")
+    with pytest.raises(InputError, match="custom module"):
+        acclimate.load(tmp_path / "model")
+    with pytest.raises(InputError, match=r"differ in 9\.bias"):
+        acclimate.load(tmp_path / "model", small_net(classes=4))
+
+
+def test_a_failed_write_keeps_the_old_file(saved, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    before, model = saved.read_bytes(), small_model()
+    monkeypatch.setattr(files.os, "fsync", full)
+    with pytest.raises(InputError, match="No space left"):
+        model.save(saved)
+    assert saved.read_bytes() == before
+    assert list(saved.parent.iterdir()) == [saved]
+
+
+def test_format_1_model_and_adapter_give_their_recorded_outputs():
+    model = acclimate.load(FIXTURES / "v1" / "model.safetensors")
+    model.load_adapter(FIXTURES / "v1" / "adapter.safetensors")
+    assert model.classes == ("dark", "grey", "light")
+    images = torch.linspace(0, 40, 2 * 3 * 32 * 32).sin().abs().view(2, 3, 32, 32)
+    for domain, expected in json.loads((FIXTURES / "v1" / "outputs.json").read_text()).items():
+        torch.testing.assert_close(model.predict(images, domain), torch.tensor(expected), atol=1e-4, rtol=0)
+
+
+def test_a_format_1_checkpoint_resumes(tmp_path):
+    path = shutil.copy(FIXTURES / "v1" / "adapter.checkpoint", tmp_path)
+    model = acclimate.load(FIXTURES / "v1" / "model.safetensors")
+    data = (torch.arange(6 * 3 * 32 * 32) % 251).byte().view(6, 3, 32, 32), torch.arange(6) % 3
+    model.add("a")
+    objectives = [acclimate.objectives.Supervised("a")]
+    history = acclimate.fit(model, {"a": data}, objectives, steps=20, batch_size=4, checkpoint=path)
+    saved = acclimate.formats.read_any(FIXTURES / "v1" / "adapter.checkpoint")[0]
+    assert [entry["step"] for entry in history] == [10, 20]
+    assert history[:1] == saved.history

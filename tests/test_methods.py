@@ -1,0 +1,56 @@
+"""Each method makes a trained network better on real handwriting."""
+
+import pytest
+import torch
+from helpers import identical, state
+
+import acclimate
+
+
+@pytest.mark.parametrize(("method", "gain"), [("supervised", 0.25), ("adabn", 0.03), ("infomax", 0.1)])
+def test_adapting_helps(model, handwriting, method, gain):
+    result = acclimate.adapt(model, handwriting.train, "pen", method=method, steps=100)
+    before, after = (acclimate.evaluate(model, handwriting.test, domain).accuracy for domain in ("source", "pen"))
+    assert after > before + gain
+    assert (result.after.accuracy is not None) == result.held_out == (method == "supervised")
+
+
+def test_joint_training_fits_source_and_target_at_once(printed, handwriting):
+    model = acclimate.train(printed, "digit-8", targets={"pen": handwriting.train}, steps=200)
+    unadapted, adapted = (acclimate.evaluate(model, handwriting.test, d).accuracy for d in ("source", "pen"))
+    assert adapted > max(0.8, unadapted + 0.1)
+
+
+def test_head_only_changes_just_the_head_of_a_copy(model, handwriting):
+    before = state(model.net)
+    tuned = acclimate.train(handwriting.train, model, head_only=True, steps=100)
+    changed = {name for name, tensor in state(tuned.net).items() if not torch.equal(tensor, before[name])}
+    assert changed == {"classifier.weight", "classifier.bias"}
+    assert identical(state(model.net), before)
+    assert acclimate.evaluate(tuned, handwriting.test).accuracy > acclimate.evaluate(model, handwriting.test).accuracy
+
+
+def test_batch_size_and_order_change_no_prediction(model, handwriting):
+    acclimate.adapt(model, handwriting.train, "pen", method="infomax", steps=20)
+    x, y = (part[:100] for part in handwriting.test)
+    usual = acclimate.predict(model, x, "pen", precision="fp32")
+    order = y.argsort()
+    single = acclimate.predict(model, x[order], "pen", batch_size=1, precision="fp32")
+    assert single.labels == [usual.labels[i] for i in order]
+    assert single.confidences == pytest.approx([usual.confidences[i] for i in order], abs=1e-4)
+
+
+def test_batch_statistics_follow_the_data_even_sorted_and_change_nothing(model, handwriting):
+    x, y = handwriting.test
+    before, order = state(model.net), y.argsort()
+    stored = acclimate.evaluate(model, (x, y)).accuracy
+    assert acclimate.evaluate(model, (x[order], y[order]), statistics="batch").accuracy > stored + 0.02
+    assert identical(state(model.net), before)
+
+
+def test_from_svhn_to_mnist_and_usps(real_data):
+    model = acclimate.train("svhn:test", "digit-16", steps=400)
+    for name in ("mnist", "usps"):
+        acclimate.adapt(model, acclimate.Data(f"{name}:train", limit=4000), name, steps=150)
+        test = acclimate.Data(f"{name}:test", limit=1000)
+        assert acclimate.evaluate(model, test, name).accuracy > max(0.9, acclimate.evaluate(model, test).accuracy)

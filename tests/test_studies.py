@@ -1,0 +1,174 @@
+"""Studies from end to end, and their analysis against values worked out by hand."""
+
+import json
+import math
+import re
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from filelock import FileLock
+
+import acclimate
+from acclimate.api.inspecting import angles_between
+from acclimate.studies import claims, digits, matrix, noise
+from acclimate.studies.analysis import ABOVE, BELOW, Results
+from acclimate.studies.config import Config, resolve
+from acclimate.studies.records import Grid, Record
+
+FIXTURES = Path(__file__).parent / "fixtures"
+ODD = "<b>$pen$/..</b>"
+OWN = f"""
+net = "digit-4"
+[domains."{ODD}"]
+train = "pen.npz"
+[domains.source]
+train = "pen.npz"
+noise = "gaussian:0.2"
+[train]
+steps = 10
+"""
+
+
+def records(folder):
+    return [json.loads(line) for line in Path(folder, "results.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture
+def own(cli, handwriting):
+    np.savez("pen.npz", images=handwriting.train[0], labels=handwriting.train[1])
+    Path("own.toml").write_text(OWN)
+    return "study digits --profile quick --config own.toml --device cpu --out"
+
+
+def test_angles_by_hand():
+    def adapter(scale, offset):
+        return {
+            "a.weight": torch.tensor(scale[:1]),
+            "b.weight": torch.tensor(scale[1:]),
+            "a.bias": torch.tensor(offset),
+        }
+
+    found = angles_between([adapter([1.0, 0.0], [1.0]), adapter([1.0, 1.0], [-1.0]), adapter([0.0, 2.0], [0.0])])
+    assert list(found) == ["scale", "offset", "whole"]
+    assert found["scale"][0] == pytest.approx([0, 45, 90])
+    assert found["offset"][0] == [0, pytest.approx(180), None]
+    assert found["whole"][1] == pytest.approx([90, 0, math.degrees(math.acos(3**-0.5))])
+
+
+def results(accuracies, angles, name="g"):
+    grid = Grid(name=name, source="0", domains=("0", "1", "2"))
+    fixed = {"grid": name, "source": "0", "method": "supervised", "statistics": "stored", "images": 1, "parameters": 1}
+    cells = [
+        Record(**fixed, seed=0, adapted=str(i), tested=str(j), accuracy=a, angles={"scale": angles[i][j]})
+        for (i, j), a in np.ndenumerate(accuracies)
+    ]
+    return Results(grid, cells)
+
+
+def test_correlations_and_verdicts_by_hand():
+    angles = [[0, 1, 2], [1, 0, 3], [2, 3, 0]]
+    good = results([[1, 0.9, 0.8], [0.1, 1, 0.1], [0.3, 0.2, 1]], angles, "good")
+    above, below = good.correlation("scale", ABOVE), good.correlation("scale", BELOW)
+    # Above: angles (1, 2, 3) against (90, 80, 10). Below: against (10, 30, 20).
+    assert (above.pearson, above.spearman) == pytest.approx((-80 / math.sqrt(2 * 3800), -1))
+    assert (below.pearson, below.spearman) == pytest.approx((0.5, 0.5))
+
+    bad = results([[0.5, 0.1, 0.2], [0.1, 0.5, 0.3], [0.3, 0.2, 0.5]], angles, "bad")
+    verdicts = [claims.predictive(grids, ABOVE).verdict for grids in ([good], [good, bad], [bad], [])]
+    assert verdicts == ["supported", "partly supported", "not supported", "not tested"]
+    assert [claims.richer([pair]).verdict for pair in ((good, bad), (bad, good))] == ["supported", "not supported"]
+    assert claims.harder({"noise": 97.5}, {"mnist": 98.0}).verdict == "not supported"
+
+
+def test_your_own_domains(cli, own):
+    first = cli(f"{own} out --json")
+    assert first.err.startswith("Estimated time")
+    assert first.json["records"] == len(records("out")) == 2 * (4 + 2)
+    assert {claim["verdict"] for claim in first.json["claims"]} == {"inconclusive"}
+    page = Path("out/report.html").read_text()
+    assert ODD not in page
+    assert "&lt;b&gt;$pen$" in page
+    assert not re.search(r'(src|href)="(?!data:|#)', page)
+    assert Path("out/figures/transfer-matrix.pdf").read_bytes().startswith(b"%PDF")
+
+    old = records("out")
+    assert "12 cells are already finished" in cli(f"{own} out --seeds 2").err
+    assert records("out")[:12] == old
+    assert "±" in Path("out/report.html").read_text()
+
+    Path("own.toml").write_text(OWN.replace("10", "11"))
+    assert "other settings" in cli(f"{own} out", code=2).err
+    with FileLock("out/.lock"):
+        assert "Another study is running" in cli(f"{own} out", code=2).err
+
+
+def test_a_killed_study_ends_with_the_same_records(cli, own):
+    with subprocess.Popen([sys.executable, "-m", "acclimate", *own.split(), "cut"], stderr=subprocess.DEVNULL) as child:
+        while not Path("cut/results.jsonl").exists():
+            assert child.poll() is None
+            time.sleep(0.01)
+        child.kill()
+    assert len(records("cut")) < 12
+    backbone = next(Path("cut/runs/seed-0").glob("*.safetensors"))
+    written = backbone.stat().st_mtime_ns
+    cli(own, "cut")
+    cli(own, "whole")
+    assert records("cut") == records("whole")
+    assert backbone.stat().st_mtime_ns == written
+
+
+def test_the_paper_profile_trains_jointly(cli, own):
+    Path("own.toml").write_text(f"compare = false\nsources = ['source']\n{OWN}")
+    cli(own.replace("quick", "paper"), "out")
+    assert len(records("out")) == 4
+    for file in Path("out/runs/seed-0").glob("*.safetensors"):
+        training = acclimate.inspect(file)["training"]
+        assert (training["backbone"], training["settings"]["amsgrad"]) == ("source", True)
+
+
+def test_all_missing_data_is_named_before_training(cli, monkeypatch, tmp_path):
+    monkeypatch.setenv("ACCLIMATE_DATA", str(tmp_path))
+    error = cli("study digits --out out", code=2).err
+    assert all(f"{name}:{split}" in error for name in ("mnist", "usps", "svhn") for split in ("train", "test"))
+    assert not Path("out/runs").exists()
+
+
+def test_synth_replaces_rendered_when_present(monkeypatch, tmp_path):
+    from scipy.io import savemat
+
+    monkeypatch.setenv("ACCLIMATE_DATA", str(tmp_path))
+    assert digits.layout(Config())[1][2].source == "rendered"
+    (tmp_path / "synth").mkdir()
+    for split in ("train", "test"):
+        savemat(tmp_path / "synth" / f"synth_{split}_32x32.mat", {"X": np.zeros((32, 32, 3, 2), "u1"), "y": [0, 1]})
+    assert digits.layout(Config())[1][2].source == "synth"
+
+
+@pytest.mark.parametrize("profile", ["quick", "cpu", "paper"])
+def test_every_profile_has_every_cell(profile):
+    for module, count in ((digits, 64 + 24), (noise, 4 * 81 * 2)):
+        config = resolve(module.PROFILES, profile, None)
+        grids = module.layout(config)[1][:4]
+        assert len({c for grid in grids for c in matrix.cells(grid, 0, module.STATISTICS, config.compare)}) == count
+
+
+@pytest.mark.parametrize(("name", "count"), [("digits", 88), ("noise", 648)])
+def test_quick_profile_on_real_data(cli, real_data, name, count):
+    result = cli(f"study {name} --profile quick --out out --json").json
+    found = records("out")
+    assert result["records"] == len(found) == count
+    assert found[0].keys() >= {"source", "adapted", "tested", "method", "statistics", "seed", "accuracy"}
+    assert len(result["claims"]) >= 3
+    assert "Spearman" in Path("out/report.html").read_text()
+
+
+def test_a_format_1_study_gives_its_report_without_data_or_models(cli):
+    shutil.copytree(FIXTURES / "v1" / "study", "out")
+    assert cli("study digits --profile quick --config out/own.toml --out out --json").json["records"] == 6
+    assert f"{100 * records('out')[-1]['accuracy']:.1f}" in Path("out/report.html").read_text()
