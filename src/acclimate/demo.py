@@ -29,7 +29,9 @@ def run_demo(out: PathLike = "acclimate-demo", *, steps: int = 600, seed: int = 
     """Train on rendered digits for `steps`, adapt to handwriting and to noise, and save it all in `out`."""
     out = Path(out)
     picture = check_writable(out / "demo.png")
-    run = {name: settings[name] for name in ("device", "precision") if name in settings} | {"seed": seed}
+    run: dict[str, Any] = {name: settings[name] for name in ("device", "precision") if name in settings} | {
+        "seed": seed
+    }
     rendered, rendered_test = render(min(12_000, 64 * steps), ("demo", seed)), render(1000, "demo test")
     model = train(rendered, NET, steps=steps, seed=seed, **settings)
     model.save(out / "model.safetensors")
@@ -70,7 +72,7 @@ def _draw(model: Adaptable, source: torch.Tensor, tests: dict[str, Images], resu
         f"with an adapter of {row['bytes'] / 1024:.1f} KiB"
         for row in result["domains"]
     ]
-    panels = figure.subfigures(len(titles), 1, height_ratios=[1] + [1.2] * len(tests)).ravel()
+    panels = figure.subfigures(len(titles), 1, height_ratios=[1] + [1.2] * len(tests), squeeze=False).ravel()
     for panel, title, name in zip(panels, titles, [SOURCE, *tests], strict=True):
         panel.suptitle(title, x=0.01, ha="left", fontweight="bold")
         images = source[:SHOWN] / 255 if name == SOURCE else next(tests[name].batches(SHOWN, CPU))

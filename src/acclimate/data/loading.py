@@ -81,7 +81,7 @@ def _load(data: Data, wanted: Preprocessing | None, classes: Sequence[str] | Non
     if data.limit is not None and data.limit < len(rows):
         rows = np.sort(np.random.default_rng(seed).choice(rows, data.limit, replace=False))
 
-    names = [raw.items[row] for row in rows]
+    names = [raw.items[row] for row in rows.tolist()]
     pixels = _decode(raw, rows, wanted, name, names)
     images = Images(name, pixels, torch.arange(len(rows)), names, labels[rows], tuple(classes or ()))
     return replace(images, noise=Noise.parse(data.noise)) if data.noise else images

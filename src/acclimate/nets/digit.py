@@ -31,4 +31,4 @@ def digit_net(classes: int, width: int = 128, printed: bool = False) -> nn.Seque
         inputs = outputs
     layers.update(pool=nn.AvgPool2d(6), flatten=nn.Flatten(), classifier=nn.Linear(last, classes))
     # Instance norm may hand back the default layout; channels-last weights restore the fast one.
-    return nn.Sequential(layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return nn.Sequential(layers).to(memory_format=torch.channels_last)

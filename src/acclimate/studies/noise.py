@@ -10,7 +10,13 @@ __all__ = ["PROFILES", "STATISTICS", "describe", "layout"]
 
 PROFILES = {
     "quick": QUICK | {"compare": False},
-    "cpu": {"compare": False, "test_images": 3000, "train": {"steps": 1600}, "adapt": {"steps": 550}},
+    # Chosen on held-out training images: stronger decay and many small steps adapt furthest in the time.
+    "cpu": {
+        "compare": False,
+        "test_images": 2000,
+        "train": {"steps": 1600, "weight_decay": 0.5},
+        "adapt": {"steps": 1000, "batch_size": 32, "adapter_rate": 0.15, "betas": [0.95, 0.99]},
+    },
     # The paper reports epoch 90, of 1,145 steps each.
     "paper": {"compare": False, "net": "digit", "joint": True, "train": PAPER_SETTINGS | {"steps": 103_050}},
 }
@@ -32,7 +38,8 @@ def layout(config: Config) -> tuple[dict[str, Domain], tuple[Grid, ...]]:
             "For a list of domains, run the digits study with this file."
         )
     clean = own[0] if own else Domain(train="svhn:train", test="svhn:test")
-    domains, grids = {}, []
+    domains: dict[str, Domain] = {}
+    grids = []
     for family, levels in LEVELS.items():
         names = (FAINT, *(f"{family}:{level}" for level in levels))
         domains |= {name: clean.model_copy(update={"noise": name}) for name in names}

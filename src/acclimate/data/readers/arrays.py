@@ -153,9 +153,10 @@ def _check_size(path: Path, size: int) -> None:
 
 @contextmanager
 def _reading(path: Path, *also: type[Exception]) -> Iterator[None]:
+    damage = (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error, *also)
     try:
         yield
     except InputError:
         raise
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error, *also) as error:
+    except damage as error:
         raise InputError(f"Cannot read {path} as {path.suffix[1:]}: {brief(error)}.") from error
