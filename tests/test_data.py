@@ -181,6 +181,8 @@ def with_nan(root):
         (lambda root: truncated(as_folder(root) / "1" / "2.PNG").parents[1], "2.PNG"),
         (with_nan, "image 4 has NaN"),
         (lambda root: as_npz(root, PIXELS / 20 - 4), "unstandardised"),
+        (lambda root: as_npz(root, PIXELS / 160), "unstandardised"),
+        (lambda root: write_images(root, ["train/cat/1.png", "val/cat/1.png"]), "splits, not classes"),
         (lambda root: as_npz(root, labels=LABELS[:5]), "6 images but 5 labels"),
         (lambda root: as_npz(root, labels=LABELS + 0.5), "neither a class name nor a whole number"),
         (lambda root: as_npz(root, np.array([{}] * 6)), "Cannot read .*allow_pickle"),

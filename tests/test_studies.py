@@ -123,6 +123,21 @@ def test_a_killed_study_ends_with_the_same_records(cli, own):
     assert backbone.stat().st_mtime_ns == written
 
 
+def test_your_own_network_in_a_study_and_on_the_command_line(cli, own):
+    Path("my_network.py").write_text(
+        "import acclimate, torch.nn as nn\n"
+        "def make():\n"
+        "    net = nn.Sequential(nn.Flatten(), nn.Linear(64, 9), nn.LayerNorm(9), nn.Linear(9, 10))\n"
+        "    return acclimate.Adaptable(net, preprocessing=acclimate.Preprocessing(size=8, channels=1))\n"
+    )
+    Path("own.toml").write_text("sources = ['source']" + OWN.replace("digit-4", "my_network:make"))
+    cli(own, "out")
+    assert list(records("out")[0]["angles"]) == ["scale", "offset", "whole"]
+    cli("adapt my_network:make pen.npz --out a.safetensors --steps 2")
+    assert cli("eval my_network:make pen.npz --adapter a.safetensors --json").json["images"] == 1200
+    assert "Cannot import" in cli("eval my_network:gone pen.npz", code=2).err
+
+
 def test_the_paper_profile_trains_jointly(cli, own):
     Path("own.toml").write_text(f"compare = false\nsources = ['source']\n{OWN}")
     cli(own.replace("quick", "paper"), "out")

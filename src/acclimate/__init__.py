@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from acclimate.demo import run_demo
     from acclimate.engine.loop import fit
     from acclimate.errors import InputError, TrainingError
-    from acclimate.model import Adaptable, load
+    from acclimate.model import Adaptable
+    from acclimate.opening import load
     from acclimate.studies import study
 
 __all__ = [
@@ -51,7 +52,8 @@ _HOMES = {
     "demo": ["run_demo"],
     "engine.loop": ["fit"],
     "errors": ["InputError", "TrainingError"],
-    "model": ["Adaptable", "load"],
+    "model": ["Adaptable"],
+    "opening": ["load"],
     "studies": ["study"],
 }
 

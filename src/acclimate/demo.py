@@ -78,7 +78,7 @@ def _draw(model: Adaptable, source: torch.Tensor, tests: dict[str, Images], resu
         images = source[:SHOWN] / 255 if name == SOURCE else next(tests[name].batches(SHOWN, CPU))
         axes = panel.subplots(1, SHOWN)
         for axis, image in zip(axes, images, strict=True):
-            axis.imshow(image.permute(1, 2, 0).clamp(0, 1))
+            axis.imshow(image.permute(1, 2, 0).clamp(0, 1).numpy())
             axis.set_axis_off()
         if name == SOURCE:
             continue

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from acclimate import formats, nets
+from acclimate import formats
 from acclimate.adapters import Adapter, Norm, kind_named
 from acclimate.core import SOURCE
 from acclimate.core.outputs import logits_of, probe
@@ -186,37 +186,3 @@ class Adaptable:
     def _check_free(self, name: str) -> None:
         if not name or name == "auto" or name in self:
             raise InputError(f"The domain name '{name}' is taken or reserved; choose another.")
-
-
-def create(name: str, classes: Sequence[str]) -> Adaptable:
-    """A freshly initialised model from a net's name."""
-    model = Adaptable(nets.build(name, len(classes)), classes=classes, preprocessing=preprocessing_of(name))
-    model._net_name = name
-    return model
-
-
-def resolve_net(name: str) -> str | Adaptable:
-    """A NET argument: the model if it is a saved one, else the name."""
-    return load(name) if name.endswith(".safetensors") or Path(name).is_file() else name
-
-
-def preprocessing_of(name: str) -> Preprocessing:
-    return Preprocessing.parse(nets.input_of(name), name)
-
-
-def load(path: PathLike, net: nn.Module | None = None) -> Adaptable:
-    """Open a saved model. One made from your own module needs a fresh `net` to take the weights."""
-    header, tensors = formats.read(path, formats.ModelHeader)
-    if net is None:
-        if header.net is None:
-            raise InputError(f"{path} holds the weights of a custom module. Open it with acclimate.load(path, net).")
-        with torch.random.fork_rng(devices=[]):
-            net = nets.build(header.net, len(header.classes))
-    shapes, saved = ({k: t.shape for k, t in state.items()} for state in (net.state_dict(), tensors))
-    if wrong := sorted({key for key, _ in shapes.items() ^ saved.items()}):
-        raise InputError(f"{path} does not fit this network: they differ in {listing(wrong, most=3)}.")
-    net.load_state_dict(tensors)
-    example = torch.zeros(2, *header.input_shape)
-    model = Adaptable(net, example=example, classes=header.classes, preprocessing=header.preprocessing)
-    model._net_name, model._training[SOURCE] = header.net, header.training
-    return model

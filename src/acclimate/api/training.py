@@ -18,8 +18,9 @@ from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Settings
 from acclimate.errors import InputError
 from acclimate.files import PathLike
-from acclimate.model import Adaptable, create, preprocessing_of, resolve_net
+from acclimate.model import Adaptable
 from acclimate.objectives import Supervised
+from acclimate.opening import create, preprocessing_of, resolve_net
 from acclimate.seeds import seeded
 
 STEPS = 2000
@@ -28,6 +29,8 @@ STEPS = 2000
 FROM_SCRATCH = {"backbone_rate": 6e-3, "weight_decay": 0.2, "dropout": True}
 FINE_TUNE = {"backbone_rate": 1e-3, "dropout": True}
 HEAD_ONLY = {"backbone_rate": 2e-2, "statistics": "stored"}
+# While the backbone still moves, an adapter that strays far from the source's tensors cannot keep up with it.
+JOINT = {"adapter_rate": 0.02}
 SMOOTHING = 0.1
 
 
@@ -60,7 +63,7 @@ def train(
     for name in targets or {}:
         model.add(name)
     objectives = [Supervised(SOURCE, smoothing=SMOOTHING), *(Supervised(name) for name in targets or {})]
-    settings = recipe | {"steps": steps_for(images, STEPS)} | settings
+    settings = recipe | (JOINT if targets else {}) | {"steps": steps_for(images, STEPS)} | settings
     everything = {SOURCE: images, **(targets or {})}
     fit(model, everything, objectives, backbone="source", checkpoint=checkpoint, **settings)
 

@@ -49,7 +49,7 @@ def demo(
 def train(
     data: o.DataSpec,
     out: Annotated[Path, Option(metavar="MODEL", help="The safetensors file to write.")],
-    net: Annotated[str, Option(help="digit, digit-printed, digit-WIDTH, or a saved model to fine-tune.")] = "digit-32",
+    net: Annotated[str, Option(help="digit, digit-printed, digit-WIDTH, or a MODEL to fine-tune.")] = "digit-32",
     head_only: Annotated[bool, Option("--head-only", help="Train only a saved model's last layer.")] = False,
     target: Annotated[
         list[str] | None,
@@ -135,7 +135,7 @@ def adapt(
     """Fit an adapter for a new domain."""
     o.check_output(out, model, data)
     settings = o.settings(config, steps=steps, batch_size=batch_size, seed=seed, device=device, precision=precision)
-    opened = acclimate.load(model)
+    opened = o.open_model(model)
     adaptation = acclimate.adapt(
         opened,
         acclimate.Data(data, noise=noise, limit=limit),
@@ -167,7 +167,7 @@ def evaluate(
     precision: o.Precision = None,
 ) -> None:
     """Measure accuracy on labelled images."""
-    opened = acclimate.load(model)
+    opened = o.open_model(model)
     domain = opened.load_adapter(adapter) if adapter else opened.domains[0]
     flags = o.given(statistics=statistics, batch_size=batch_size, seed=seed, device=device, precision=precision)
     score = acclimate.evaluate(opened, acclimate.Data(data, noise=noise, limit=limit), domain, **flags)
@@ -194,7 +194,7 @@ def predict(
 ) -> None:
     """Classify images into a CSV file."""
     o.check_output(out, model, data, *adapter or [])
-    opened = acclimate.load(model)
+    opened = o.open_model(model)
     names = [opened.load_adapter(path) for path in adapter or []]
     if domain is None and len(names) > 1:
         raise InputError(f"Several adapters are loaded; choose one with --domain: {', '.join(opened.domains)}.")

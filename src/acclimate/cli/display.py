@@ -33,7 +33,8 @@ def demo(r: Result) -> Lines:
 
 
 def train(r: Result) -> Lines:
-    yield f"Trained {r['net']} on {r['images']:,} images for {r['steps']:,} steps in {r['seconds']:.0f} s."
+    net = r["net"] or "your network"
+    yield f"Trained {net} on {r['images']:,} images for {r['steps']:,} steps in {r['seconds']:.0f} s."
     if held := r["held_out"]:
         yield f"Accuracy on {held['images']:,} held-out images: {_percent(held['accuracy'])}"
     yield f"Saved {r['model']} ({len(r['classes'])} classes, {r['parameters']:,} values, {_size(r['bytes'])})."

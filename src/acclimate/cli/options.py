@@ -1,16 +1,19 @@
 """The arguments and flags that several commands share."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from acclimate.errors import InputError
 from acclimate.files import check_writable
 
+if TYPE_CHECKING:
+    from acclimate.model import Adaptable
+
 RUN = "Run"
 
-ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A model saved by train.")]
+ModelFile = Annotated[str, Argument(metavar="MODEL", help="A model saved by train, or package.module:factory.")]
 DataSpec = Annotated[
     str,
     Argument(metavar="DATA", help="A file, a folder, a quoted glob, or NAME:SPLIT under $ACCLIMATE_DATA."),
@@ -41,6 +44,12 @@ def settings(config: Path | None, **flags: Any) -> dict[str, Any]:
     values = read_toml(config) if config else {}
     Settings.parse(values, str(config))
     return values | given(**flags)
+
+
+def open_model(name: str) -> "Adaptable":
+    from acclimate import opening
+
+    return opening.open_model(name)
 
 
 def check_output(out: Path, *inputs: Path | str) -> None:

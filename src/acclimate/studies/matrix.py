@@ -14,8 +14,9 @@ from acclimate.api.training import train, untrained
 from acclimate.core import SOURCE
 from acclimate.engine.loop import fit
 from acclimate.engine.settings import Settings
-from acclimate.model import Adaptable, load
+from acclimate.model import Adaptable
 from acclimate.objectives import Supervised
+from acclimate.opening import load
 from acclimate.studies.jobs import ADAPTER, FORWARD, FULL, Job
 from acclimate.studies.records import REFERENCE, Cell, Grid, Record
 from acclimate.studies.workspace import Workspace

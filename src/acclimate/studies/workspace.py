@@ -20,7 +20,8 @@ from acclimate.data.images import CPU, Images
 from acclimate.data.loading import Data, load_images
 from acclimate.data.noise import Noise
 from acclimate.errors import InputError
-from acclimate.model import Adaptable, resolve_net
+from acclimate.model import Adaptable
+from acclimate.opening import resolve_net
 from acclimate.studies.config import Config, Domain
 from acclimate.studies.records import DomainFacts
 

@@ -131,11 +131,10 @@ def _value_range(images: np.ndarray, path: Path) -> tuple[int, int]:
     if not math.isfinite(least + most):
         row = next(row for row, image in enumerate(images) if not np.isfinite(image).all())
         raise InputError(f"{path}: image {row} has NaN or infinite pixels. Repair or remove it.")
-    # Resampled images overshoot their range a little.
     for low, high in ((0, 1), (-1, 1), (0, 255), (0, 65535)):
-        if max(low - 0.1 * high, low - 0.25) <= least and most <= 1.1 * high:
-            if high > 1 and images.dtype.kind in "ui" and most > high:
-                continue
+        # Resampled floats overshoot their range a little, but values up to 2 are surely not bytes.
+        slack = 0.25 if images.dtype.kind == "f" else 0
+        if low - slack <= least and most <= high * (1 + slack) and (high == 1 or most > 2):
             return low, high
     raise InputError(
         f"{path}: pixel values run from {least:.3g} to {most:.3g}. Save them unstandardised: "

@@ -10,6 +10,7 @@ from acclimate.data.readers.decode import SUFFIXES, decode
 from acclimate.errors import InputError
 
 NO_CLASS = {"unlabelled", "unlabeled"}
+SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 JUNK = (".", "__MACOSX", "@eaDir")
 
 
@@ -38,12 +39,15 @@ def read_images(files: list[Path], root: Path) -> Raw:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
     return Raw(
         items=[path.as_posix() for path in relative],
-        labels=lambda: [_label(path) for path in relative],
+        labels=lambda: _labels(relative, root),
         read=lambda rows: (decode(files[row], str(files[row])) for row in rows),
         version=version,
     )
 
 
-def _label(relative: Path) -> Label:
-    folder = relative.parts[0]
-    return folder if len(relative.parts) > 1 and folder.lower() not in NO_CLASS else None
+def _labels(relative: list[Path], root: Path) -> list[Label]:
+    folders = [p.parts[0] if len(p.parts) > 1 and p.parts[0].lower() not in NO_CLASS else None for p in relative]
+    found = sorted({folder for folder in folders if folder})
+    if found and all(folder.lower() in SPLITS for folder in found):
+        raise InputError(f"{root} holds splits, not classes. Name one of them, such as {root / found[0]}.")
+    return list(folders)
