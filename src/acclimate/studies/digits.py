@@ -12,7 +12,7 @@ __all__ = ["PROFILES", "STATISTICS", "describe", "layout"]
 PAPER = PAPER_SETTINGS | {"steps": 11_400}
 PROFILES = {
     "quick": QUICK,
-    "cpu": {"train": {"steps": 1600}, "adapt": {"steps": 500}},
+    "cpu": {"train": {"steps": 1600}, "adapt": {"steps": 300}},
     "paper": {"net": "digit", "joint": True, "train": PAPER, "adapt": PAPER},
 }
 STATISTICS = ("stored",)
