@@ -136,6 +136,14 @@ def test_the_demo_adapts_and_draws(cli, monkeypatch):
     assert Image.open("here/demo.png").width > 500
 
 
+def test_the_manuals_own_objective(handwriting, printed, model):
+    manual = (README.parent / "docs" / "python.md").read_text(encoding="utf-8")
+    code = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)[-1].replace("steps=200", "steps=30")
+    exec(code, {"acclimate": acclimate, "model": model, "clean": printed, "foggy": handwriting.train})
+    before, after = (acclimate.evaluate(model, handwriting.test, domain).accuracy for domain in ("source", "fog"))
+    assert after > before
+
+
 def test_the_readme_example(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(re.search(r"```python\n(.*?)```", README.read_text(encoding="utf-8"), re.DOTALL)[1], {})

@@ -118,9 +118,18 @@ def adapt(
     out: Annotated[Path, Option(metavar="ADAPTER", help="The safetensors file to write; its stem names the domain.")],
     unlabelled: Annotated[bool, Option("--unlabelled", "--unlabeled", help="Never read DATA's labels.")] = False,
     method: Annotated[
-        str | None, Option(help="With labels: supervised. Without: infomax (the default) or adabn.")
+        str | None,
+        Option(
+            help="With labels: supervised. Without: infomax (the default) or adabn. "
+            "With --source: dann, rman, coral, associative, self-ensembling, vada or dirt-t."
+        ),
     ] = None,
     kind: Annotated[str, Option(help="The kind of adapter.")] = "norm",
+    source: Annotated[str | None, Option(metavar="DATA", help="Labelled images of the model's own domain.")] = None,
+    backbone: Annotated[
+        str, Option(help="The shared weights stay frozen, train on source data alone, or joint on every loss.")
+    ] = "frozen",
+    out_model: Annotated[Path | None, Option(metavar="MODEL", help="Where to save a backbone that trains.")] = None,
     noise: o.NoiseSpec = None,
     limit: o.Limit = None,
     json: o.Json = False,
@@ -133,7 +142,12 @@ def adapt(
     resume: o.Resume = False,
 ) -> None:
     """Fit an adapter for a new domain."""
-    o.check_output(out, model, data)
+    inputs = [model, data, *filter(None, [source])]
+    o.check_output(out, *inputs)
+    if (backbone in ("source", "joint")) != (out_model is not None):
+        raise InputError("--out-model is needed with --backbone source or joint, and only then.")
+    if out_model:
+        o.check_output(out_model, out, *inputs)
     settings = o.settings(config, steps=steps, batch_size=batch_size, seed=seed, device=device, precision=precision)
     opened = o.open_model(model)
     adaptation = acclimate.adapt(
@@ -143,12 +157,17 @@ def adapt(
         method=method,
         unlabelled=unlabelled,
         kind=kind,
+        source=source,
         checkpoint=o.checkpoint_for(out, resume),
+        **o.given(backbone=backbone),
         **settings,
     )
+    if out_model:
+        opened.save(out_model)
     opened.save_adapter(out.stem, out)
     result = {"adapter": str(out), "bytes": out.stat().st_size, **asdict(adaptation)}
     del result["history"]
+    result["model"] = out_model and str(out_model)
     display.show(result, json, display.adapt)
 
 

@@ -52,6 +52,8 @@ def adapt(r: Result) -> Lines:
     yield _table([f"On {r['checked']:,} {'held-out' if r['held_out'] else 'training'} images", "Before", "After"], rows)
     yield from (f"Note: {warning}" for warning in r["warnings"])
     yield f"Saved {r['adapter']} ({r['parameters']:,} values, {_size(r['bytes'])})."
+    if r["model"]:
+        yield f"Saved {r['model']}. The adapter belongs to this new model."
 
 
 def evaluate(r: Result) -> Lines:

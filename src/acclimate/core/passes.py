@@ -20,6 +20,8 @@ class Branch(Protocol):
 
     def rerun(self, images: Tensor, frozen: bool) -> Outputs: ...
 
+    def teacher(self, images: Tensor) -> Outputs: ...
+
 
 class Passes:
     """The current batches of the domains that one objective declared, and the network's outputs for them.
@@ -52,6 +54,10 @@ class Passes:
     def rerun(self, domain: str, images: Tensor, *, frozen: bool = False) -> Outputs:
         """Outputs for other images, leaving statistics alone. With `frozen`, only `images` can get gradients."""
         return self._branch(domain).rerun(images, frozen or domain == self._shielded)
+
+    def teacher(self, domain: str, images: Tensor) -> Outputs:
+        """Outputs under the run's averaged weights, without gradients."""
+        return self._branch(domain).teacher(images)
 
     def _branch(self, domain: str) -> Branch:
         if domain not in self._branches:

@@ -11,9 +11,11 @@ from acclimate.core.sites import STATISTICS, has_statistics, key
 from acclimate.core.views import make_view, with_scratch_buffers
 from acclimate.data.images import Images
 from acclimate.data.stream import Stream
+from acclimate.engine.average import Average
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.engine.settings import Settings
 from acclimate.engine.statistics import owned_layers
+from acclimate.errors import InputError
 from acclimate.model import Adaptable
 from acclimate.seeds import seeded
 
@@ -35,6 +37,7 @@ class DomainBranch:
         images: Images,
         role: int,
         shared: Collection[str],
+        average: Average | None,
         settings: Settings,
         runtime: Runtime,
     ) -> None:
@@ -58,7 +61,10 @@ class DomainBranch:
             self._main = self._network({k: t for k, t in scratch.items() if k not in statistics} | own, shared)
         scratch |= {k: t for k, t in own.items() if k.rpartition(".")[0] not in self._live}
         self._scratch = self._network(scratch, shared)
-        self._frozen = self._network({name: tensor.detach() for name, tensor in scratch.items()}, ())
+        frozen = {name: tensor.detach() for name, tensor in scratch.items()}
+        self._frozen = self._network(frozen, ())
+        trained = dict(model.net.named_parameters()) | own
+        self._teacher = None if average is None else self._network(frozen | average.teacher(trained), ())
         self._step = 0
         self._outputs: Outputs | None = None
 
@@ -75,6 +81,12 @@ class DomainBranch:
 
     def rerun(self, images: Tensor, frozen: bool) -> Outputs:
         return (self._frozen if frozen else self._scratch)(images)
+
+    @torch.no_grad()
+    def teacher(self, images: Tensor) -> Outputs:
+        if self._teacher is None:
+            raise InputError("An objective needs a teacher. Set average, such as average=0.99.")
+        return self._teacher(images)
 
     def _network(self, own: Mapping[str, Tensor], shared: Collection[str]) -> Network:
         view = make_view(self._model.net, own, shared).train(self._dropout)

@@ -1,6 +1,7 @@
 """`fit`: every method in the library trains through this function."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -106,7 +107,7 @@ def _train(
     done, history = checkpoint.resume() if checkpoint else (0, [])
     fabric = runtime.fabric()
     forward, optimiser = fabric.setup(step, optimiser)
-    recent: list[Tensor] = []
+    recent: dict[str, list[Tensor]] = defaultdict(list)
 
     with torch.enable_grad(), progress.bar(f"Training {listing(names, 3)}", settings.steps, done) as advance:
         for number in range(done, settings.steps):
@@ -114,15 +115,17 @@ def _train(
                 group["lr"] = group["peak"] * settings.rate_factor(number)
             optimiser.zero_grad()
             losses = forward(number)
-            terms = torch.stack(list(losses.values()))
-            if not terms.requires_grad:
-                raise InputError("The objectives depend on nothing that this run trains.")
-            fabric.backward(terms.sum())
+            if not any(loss.requires_grad for loss in losses.values()):
+                raise InputError(f"At step {number}, the objectives depend on nothing that this run trains.")
+            fabric.backward(torch.stack(list(losses.values())).sum())
             optimiser.step()
-            recent.append(terms.detach())
+            if step.average is not None:
+                step.average.update(number)
+            for name, loss in losses.items():
+                recent[name].append(loss.detach())
 
-            if len(recent) == LOG_EVERY or number + 1 == settings.steps:
-                means = dict(zip(losses, torch.stack(recent).mean(0).tolist(), strict=True))
+            if (number + 1) % LOG_EVERY == 0 or number + 1 == settings.steps:
+                means = {name: torch.stack(values).mean().item() for name, values in recent.items()}
                 if bad := [name for name, value in means.items() if not math.isfinite(value)]:
                     raise TrainingError(
                         f"Training diverged: {listing(bad)} was not finite by step {number + 1}, and the run "
@@ -135,6 +138,8 @@ def _train(
                     checkpoint.save_if_due(number + 1, history)
             advance()
     optimiser.zero_grad()
+    if step.average is not None:
+        step.average.adopt()
     return history
 
 
@@ -176,7 +181,8 @@ def _identity(
 
     def describe(objective: Objective) -> str:
         options = {k: v for k, v in vars(objective).items() if isinstance(v, int | float) and k != "training"}
-        return f"{type(objective).__name__}{sorted(options.items())}"
+        parts = "".join(describe(part) for part in objective.children() if isinstance(part, Objective))
+        return f"{type(objective).__name__}{sorted(options.items())}{parts}"
 
     return {
         "backbone": backbone,

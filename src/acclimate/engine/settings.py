@@ -28,6 +28,8 @@ class Settings(Schema):
     statistics: Statistics = "batch"
     calibration: NonNegativeInt = 2048
     balance: bool = False
+    average: Fraction = 0.0
+    teacher_every: int = Field(default=1, ge=1)
     seed: NonNegativeInt = 0
     device: str = "auto"
     precision: Precision = "auto"

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from acclimate.core import SOURCE
 from acclimate.core.passes import Passes
 from acclimate.data.images import Images
+from acclimate.engine.average import Average
 from acclimate.engine.branch import DomainBranch
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Backbone, Settings
@@ -45,11 +46,13 @@ class Step(nn.Module):
                 objective.build(model._probe.features, len(model.classes))
             objective.to(runtime.device)
 
+        trained = [*self._shared.values(), *self.adapters.parameters()]
+        self.average = Average(trained, settings.average, settings.teacher_every) if settings.average else None
         self._branches = {}
         for domain, images in data.items():
             shared = self._shared if domain == SOURCE or backbone == "joint" else ()
             role = self._roles[domain]
-            self._branches[domain] = DomainBranch(model, domain, images, role, shared, settings, runtime)
+            self._branches[domain] = DomainBranch(model, domain, images, role, shared, self.average, settings, runtime)
 
     def forward(self, step: int) -> dict[str, Tensor]:
         """Every loss of the step, keyed "domain/name" by the last domain that its objective reads."""
@@ -86,7 +89,8 @@ class Step(nn.Module):
         )
 
     def _seed(self, objective: Objective) -> tuple[object, ...]:
-        return self._settings.seed, type(objective).__name__, [self._roles[d] for d in objective.domains]
+        kinds = [type(part).__name__ for part in objective.modules() if isinstance(part, Objective)]
+        return self._settings.seed, *kinds, [self._roles[domain] for domain in objective.domains]
 
 
 def _select(net: nn.Module, patterns: Sequence[str]) -> dict[str, nn.Parameter]:

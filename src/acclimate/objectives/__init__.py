@@ -1,8 +1,28 @@
 """Losses for `acclimate.fit`. Combine them freely, or subclass `Objective`."""
 
 from acclimate.core.passes import Passes
+from acclimate.objectives.adversarial import Dann, Rman
+from acclimate.objectives.associative import Associative
 from acclimate.objectives.base import Objective
-from acclimate.objectives.entropy import InfoMax
+from acclimate.objectives.coral import Coral
+from acclimate.objectives.during import During
+from acclimate.objectives.ensembling import SelfEnsembling
+from acclimate.objectives.entropy import Entropy, InfoMax
 from acclimate.objectives.supervised import Supervised
+from acclimate.objectives.vat import Anchor, Vat
 
-__all__ = ["InfoMax", "Objective", "Passes", "Supervised"]
+__all__ = [
+    "Anchor",
+    "Associative",
+    "Coral",
+    "Dann",
+    "During",
+    "Entropy",
+    "InfoMax",
+    "Objective",
+    "Passes",
+    "Rman",
+    "SelfEnsembling",
+    "Supervised",
+    "Vat",
+]

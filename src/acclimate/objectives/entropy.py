@@ -17,6 +17,17 @@ def spread(logits: Tensor) -> Tensor:
     return entropy(logits.log_softmax(1).logsumexp(0) - math.log(len(logits)))
 
 
+class Entropy(Objective):
+    """Confident predictions: L = weight·mean H(p). On its own, it is lowest when everything is one class."""
+
+    def __init__(self, domain: str, *, weight: float = 1.0) -> None:
+        super().__init__(domain)
+        self.domain, self.weight = domain, weight
+
+    def forward(self, passes: Passes) -> dict[str, Tensor]:
+        return {"entropy": self.weight * entropy(passes[self.domain].logits).mean()}
+
+
 class InfoMax(Objective):
     """Confident predictions that use all classes: L = mean H(p) − H(mean p) (SHOT-IM, Liang et al. 2020).
 

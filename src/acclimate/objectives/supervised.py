@@ -1,3 +1,5 @@
+from collections.abc import Callable
+
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -11,10 +13,14 @@ class Supervised(Objective):
     L = −mean Σ_k q_k ln p_k, where q = (1 − smoothing)·onehot(y) + smoothing/K.
     """
 
-    def __init__(self, domain: str, *, smoothing: float = 0.0) -> None:
+    def __init__(
+        self, domain: str, *, smoothing: float = 0.0, augment: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
         super().__init__(labelled=[domain])
-        self.domain, self.smoothing = domain, smoothing
+        self.domain, self.smoothing, self.augment = domain, smoothing, augment
 
     def forward(self, passes: Passes) -> dict[str, Tensor]:
-        logits, labels = passes[self.domain].logits, passes.labels(self.domain)
+        domain, change = self.domain, self.augment
+        logits = (passes.rerun(domain, change(passes.images(domain))) if change else passes[domain]).logits
+        labels = passes.labels(domain)
         return {"cross-entropy": F.cross_entropy(logits, labels, label_smoothing=self.smoothing)}

@@ -1,0 +1,22 @@
+from torch import Tensor
+
+from acclimate.core import SOURCE
+from acclimate.core.passes import Passes
+from acclimate.objectives.base import Objective
+
+
+class Coral(Objective):
+    """Deep CORAL (Sun and Saenko 2016): L = weight·‖C_s − C_t‖²_F / (4d²), over covariances of d features.
+
+    That is tiny for wide or small features, so a good weight depends on the network. With `relative`, the
+    divisor is the detached ‖C_s‖²_F instead, and one weight suits any.
+    """
+
+    def __init__(self, target: str, *, weight: float = 1.0, relative: bool = False) -> None:
+        super().__init__(SOURCE, target)
+        self.target, self.weight, self.relative = target, weight, relative
+
+    def forward(self, passes: Passes) -> dict[str, Tensor]:
+        source, target = (passes[domain].features.T.cov() for domain in self.domains)
+        divisor = source.detach().square().sum() + 1e-12 if self.relative else 4 * source.numel()
+        return {"coral": self.weight * (source - target).square().sum() / divisor}

@@ -1,0 +1,46 @@
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from acclimate.core.passes import Passes
+from acclimate.objectives.augment import augment
+from acclimate.objectives.base import Objective
+
+EPSILON = 1e-6
+
+
+class SelfEnsembling(Objective):
+    """Self-ensembling (French et al. 2018): agree with a confident teacher that sees another augmentation.
+
+    With m = 1[max p_teacher > threshold] and p̄ the student's batch mean:
+    consistency = mean(m · mean_k (p − p_teacher)²), over the whole batch, so an empty mask gives 0, and
+    balance = mean(m) · Σ_k −[ln p̄_k / K + (1 − 1/K) ln(1 − p̄_k)].
+    The teacher is the run's weight average, so set `average`, to 0.99 for instance.
+    """
+
+    def __init__(
+        self,
+        target: str,
+        *,
+        weight: float = 3.0,
+        balance: float = 0.005,
+        threshold: float = 0.96837722,
+        augment: Callable[[Tensor], Tensor] = augment,
+    ) -> None:
+        super().__init__(target)
+        self.target, self.augment = target, augment
+        self.weight, self.balance, self.threshold = weight, balance, threshold
+
+    def forward(self, passes: Passes) -> dict[str, Tensor]:
+        images = passes.images(self.target)
+        student = passes.rerun(self.target, self.augment(images)).logits.softmax(1)
+        teacher = passes.teacher(self.target, self.augment(images)).logits.softmax(1)
+        mask = (teacher.amax(1) > self.threshold).float()
+        consistency = (mask * (student - teacher).square().mean(1)).mean()
+        mean, even = student.mean(0), 1 / student.shape[1]
+        imbalance = -(even * torch.log(mean + EPSILON) + (1 - even) * torch.log(1 - mean + EPSILON)).sum()
+        return {
+            "consistency": self.weight * consistency,
+            "balance": self.weight * self.balance * mask.mean() * imbalance,
+        }

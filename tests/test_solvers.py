@@ -1,0 +1,90 @@
+"""The methods that see the source, on the one training loop."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import identical, small_model, state, toy_data
+from torch import nn
+
+import acclimate
+from acclimate import Adaptable, InputError
+from acclimate.api import methods
+from acclimate.objectives import Objective
+
+SOLVERS = [name for name, method in methods.METHODS.items() if method.needs_source]
+RUN = {"steps": 6, "batch_size": 6, "device": "cpu"}
+
+
+def solve(method, backbone, target, **settings):
+    model = small_model()
+    with torch.no_grad():
+        model.net[-1].weight *= 30  # confident enough for a teacher's threshold
+    acclimate.adapt(model, target, "a", method=method, source=toy_data(), backbone=backbone, **RUN | settings)
+    return model
+
+
+@pytest.mark.parametrize("method", SOLVERS)
+def test_frozen_moves_the_adapter_alone_whatever_the_labels(method):
+    x, y = toy_data(13, seed=1)  # one more than two batches
+    plain, mislabelled = (solve(method, "frozen", data, precision="bf16") for data in (x, (x, y + 7)))
+    assert identical(plain._own("a"), mislabelled._own("a"))
+    assert not torch.equal(plain._own("a")["1.weight"], plain.net[1].weight)
+    assert identical(state(plain.net[:-1]), state(small_model().net[:-1]))
+
+
+@pytest.mark.parametrize("method", SOLVERS)
+def test_the_target_reaches_the_backbone_under_joint_only(method):
+    targets = [toy_data(13, seed=1)[0], 1 - toy_data(40, seed=2)[0]]
+    first, second = (solve(method, "source", x, dropout=True).net for x in targets)
+    assert identical(state(first), state(second))
+    assert not torch.equal(first[0].weight, small_model().net[0].weight)
+    first, second = (solve(method, "joint", x).net for x in targets)
+    assert not torch.equal(first[0].weight, second[0].weight)
+
+
+def test_joint_works_without_normalisation_layers():
+    model = Adaptable(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3)), example=torch.zeros(1, 4))
+    data = toy_data(shape=(4,))
+    result = acclimate.adapt(model, data, method="coral", source=data, backbone="joint", **RUN)
+    assert result.parameters == 0
+    assert result.history[-1].keys() == {"step", "source/cross-entropy", "target/coral"}
+
+
+def test_collapse_is_reported(model, handwriting, monkeypatch):
+    class AllZeros(Objective):
+        def forward(self, passes):
+            return {"loss": -passes["target"].logits.log_softmax(1)[:, 0].mean()}
+
+    monkeypatch.setitem(methods.METHODS, "doomed", methods.Method(lambda name: [AllZeros(name)], steps=40))
+    assert "collapsed" in acclimate.adapt(model, handwriting.train, method="doomed").warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"method": "dann"}, "give --source"),
+        ({"source": toy_data()}, "no use for a source"),
+        ({"method": "adabn", "backbone": "joint"}, "cannot train the backbone"),
+        ({"method": "self-ensembling", "source": toy_data(), "average": 0}, "needs a teacher"),
+    ],
+)
+def test_mismatched_options(options, message):
+    with pytest.raises(InputError, match=message):
+        acclimate.adapt(small_model(), toy_data(), **options)
+
+
+def test_a_trained_backbone_is_saved_beside_its_adapter(cli, model, handwriting):
+    model.save("old.safetensors")
+    np.savez("pen.npz", images=handwriting.test[0], labels=handwriting.test[1])
+    line = "adapt old.safetensors pen.npz --source pen.npz --method dann --backbone joint --steps 2 --out a"
+    assert "--out-model" in cli(line, code=2).err
+    cli(line, "--out-model", "new.safetensors")
+    assert "Accuracy" in cli("eval new.safetensors pen.npz --adapter a").out
+    assert "another base" in cli("eval old.safetensors pen.npz --adapter a", code=2).err
+
+
+@pytest.mark.parametrize("method", SOLVERS)
+def test_each_solver_beats_the_source_on_handwriting(model, printed, handwriting, method):
+    before = acclimate.evaluate(model, handwriting.test).accuracy
+    acclimate.adapt(model, handwriting.train[0], "pen", method=method, source=printed, backbone="joint", steps=100)
+    assert acclimate.evaluate(model, handwriting.test, "pen").accuracy > before
