@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from acclimate.adapters import Norm
+    from acclimate.adapters import Norm, Residual, Transfer
     from acclimate.api.adapting import Adaptation, adapt
     from acclimate.api.inspecting import angles, inspect
     from acclimate.api.scoring import Evaluation, Predictions, evaluate, predict
@@ -27,7 +27,9 @@ __all__ = [
     "Norm",
     "Predictions",
     "Preprocessing",
+    "Residual",
     "TrainingError",
+    "Transfer",
     "adapt",
     "angles",
     "evaluate",
@@ -42,7 +44,7 @@ __all__ = [
 
 # Imported on first use, so that `acclimate --help` does not wait for torch.
 _HOMES = {
-    "adapters": ["Norm"],
+    "adapters": ["Norm", "Residual", "Transfer"],
     "api.adapting": ["Adaptation", "adapt"],
     "api.inspecting": ["angles", "inspect"],
     "api.scoring": ["Evaluation", "Predictions", "evaluate", "predict"],

@@ -1,7 +1,7 @@
 """One network, many domains."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from acclimate import formats
-from acclimate.adapters import Adapter, Norm, kind_named
+from acclimate.adapters import Adapter, Norm, make_adapter
 from acclimate.core import SOURCE
 from acclimate.core.outputs import logits_of, probe
 from acclimate.core.sites import all_tensors
@@ -75,7 +75,7 @@ class Adaptable:
         self._check_free(name)
         # A copy, so that one Norm() given to two domains cannot tie them together.
         adapter = Norm() if adapter is None else copy.deepcopy(adapter)
-        adapter.build(self.net)
+        adapter.build(self.net, self._probe.head)
         self._adapters[name] = adapter
 
     def remove(self, name: str) -> None:
@@ -88,12 +88,11 @@ class Adaptable:
 
     def __getitem__(self, name: str) -> nn.Module:
         """The domain's network, in evaluation mode: the same class, inputs and outputs as `net`."""
-        own = self._own(name)
         # Moving or casting the network gives it new storage, which older views would not see.
         storage = [tensor.data_ptr() for tensor in (*self.net.parameters(), *self.net.buffers())]
         cached = self._views.get(name)
         if cached is None or cached[0] != storage:
-            cached = self._views[name] = (storage, make_view(self.net, own))
+            cached = self._views[name] = (storage, self._view(name))
         return cached[1]
 
     @torch.no_grad()
@@ -119,6 +118,8 @@ class Adaptable:
         for key, tensor in all_tensors(plain).items():
             # The default layout, which every serialiser takes.
             tensor.data = own.get(key, tensor).detach().clone(memory_format=torch.contiguous_format)
+        if name != SOURCE:
+            self._adapter(name).fold(plain)
         return plain
 
     def to(self, device: torch.device | str) -> Self:
@@ -146,7 +147,7 @@ class Adaptable:
             net=self._net_name,
             training=self._training.get(name, {}),
         )
-        formats.write(path, header, adapter.tensors())
+        formats.write(path, header, adapter.saved())
 
     def load_adapter(self, path: PathLike, name: str | None = None) -> str:
         """Add a saved adapter as the domain `name`, by default the file's stem, and return that name."""
@@ -160,8 +161,8 @@ class Adaptable:
                 f"for this one ({self._net_name or 'custom'} {mine[:12]}). Use that model, or adapt this one."
             )
         try:
-            adapter = kind_named(header.kind)(**header.options)
-            adapter.build(self.net)
+            adapter = make_adapter(header.kind, header.options)
+            adapter.build(self.net, self._probe.head)
             adapter.restore(tensors)
         except (InputError, TypeError) as error:
             raise InputError(f"Cannot load {path}: {error}") from error
@@ -171,6 +172,14 @@ class Adaptable:
     def __repr__(self) -> str:
         net = self._net_name or type(self.net).__name__
         return f"Adaptable({net}, {len(self.classes)} classes, domains: {listing(self.domains)})"
+
+    def _view(self, name: str, own: Mapping[str, Tensor] | None = None, trained: Collection[str] = ()) -> nn.Module:
+        """A new, private view of the domain. See `make_view`."""
+        own = self._own(name) if own is None else own
+        view = make_view(self.net, own, trained)
+        if name != SOURCE:
+            self._adapter(name).bind(view, own)
+        return view
 
     def _own(self, name: str) -> dict[str, Tensor]:
         """The tensors that the domain puts in place of the network's."""

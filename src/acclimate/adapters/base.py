@@ -1,6 +1,7 @@
 """What every kind of adapter provides."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Any, ClassVar
 
 import torch
@@ -14,24 +15,66 @@ class Adapter(nn.Module):
 
     kind: ClassVar[str]
 
-    def build(self, net: nn.Module) -> None:
-        """Allocate tensors such that the adapted network starts out equal to `net`."""
+    def build(self, net: nn.Module, head: str | None) -> None:
+        """Allocate tensors such that the adapted network starts out equal to `net`, whose last layer is `head`."""
         raise NotImplementedError
 
     def options(self) -> dict[str, Any]:
-        """The constructor's arguments, as JSON values."""
+        """The constructor's arguments, as JSON values, for an adapter that `saved` fits."""
         raise NotImplementedError
 
     def tensors(self) -> dict[str, Tensor]:
-        """The live tensors, keyed by the base network's names for the tensors that they replace."""
+        """The live tensors. Those under the base network's own keys replace its tensors; `bind` places the rest."""
         raise NotImplementedError
+
+    def saved(self) -> dict[str, Tensor]:
+        return self.tensors()
+
+    def bind(self, view: nn.Module, own: Mapping[str, Tensor]) -> None:
+        """Finish a view. `own` stands in for `tensors`: it may hold detached or averaged copies."""
+
+    def fold(self, plain: nn.Module) -> None:
+        """Write into a copy of the network whatever `bind` would add to it."""
+
+    def factors(self) -> list[nn.Parameter]:
+        """The parameters that are not scales or offsets. They have a rate of their own."""
+        return []
+
+    def start(self, net: nn.Module, joint: bool) -> None:
+        """Called before training, under the run's seed. `joint` says that this domain trains `net` too."""
+
+    def penalties(self, net: nn.Module) -> dict[str, Tensor]:
+        """Losses that this kind adds to every step."""
+        return {}
+
+    def after_step(self, net: nn.Module, step: int, steps: int, rate: float) -> None:
+        """Called after each update; `rate` is that of `factors`."""
 
     @torch.no_grad()
     def restore(self, saved: Mapping[str, Tensor]) -> None:
         """Load in place, so that existing views follow."""
-        mine = self.tensors()
+        mine = self.saved()
         wrong = sorted(mine.keys() ^ saved.keys()) or [k for k in mine if mine[k].shape != saved[k].shape]
         if wrong:
             raise InputError(f"its tensors do not fit the network: {listing(wrong, most=3)}")
-        for name, tensor in mine.items():
-            tensor.copy_(saved[name])
+        live = self.tensors()
+        for name, tensor in saved.items():
+            live[name].copy_(tensor)
+
+
+class Patterns:
+    """Shell patterns over layer paths, such as "layer4.*"."""
+
+    def __init__(self, include: Sequence[str], exclude: Sequence[str]) -> None:
+        self.include, self.exclude = ([p] if isinstance(p, str) else list(p) for p in (include, exclude))
+
+    def choose(self, paths: Iterable[str], what: str) -> list[str]:
+        paths = list(paths)
+        for pattern in {*self.include, *self.exclude} - {"*"}:
+            if not any(fnmatchcase(path, pattern) for path in paths):
+                raise InputError(f"'{pattern}' matches no {what}. They are {listing(paths)}.")
+        return [
+            path
+            for path in paths
+            if any(fnmatchcase(path, p) for p in self.include) and not any(fnmatchcase(path, p) for p in self.exclude)
+        ]

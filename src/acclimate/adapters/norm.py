@@ -1,14 +1,12 @@
 """Conditional normalisation (Schneider et al. 2018, Eq. 3)."""
 
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor, nn
 
-from acclimate.adapters.base import Adapter
+from acclimate.adapters.base import Adapter, Patterns
 from acclimate.core.sites import AFFINE, STATISTICS, key, norm_layers, own_tensors
-from acclimate.errors import InputError, listing
 
 
 class Norm(Adapter):
@@ -31,20 +29,15 @@ class Norm(Adapter):
     ) -> None:
         super().__init__()
         self._affine, self._statistics = affine, statistics
-        self._include, self._exclude = ([p] if isinstance(p, str) else list(p) for p in (include, exclude))
+        self._patterns = Patterns(include, exclude)
         self._paths: list[str] = []
         self._layers = nn.ModuleList()
 
-    def build(self, net: nn.Module) -> None:
+    def build(self, net: nn.Module, head: str | None) -> None:
         found = dict(norm_layers(net))
-        for pattern in {*self._include, *self._exclude} - {"*"}:
-            if not any(fnmatchcase(path, pattern) for path in found):
-                raise InputError(f"'{pattern}' matches no normalisation layer. They are {listing(found)}.")
-        for path, layer in found.items():
-            if not _matches(path, self._include) or _matches(path, self._exclude):
-                continue
+        for path in self._patterns.choose(found, "normalisation layer"):
             mine = nn.Module()
-            for name, tensor in own_tensors(layer).items():
+            for name, tensor in own_tensors(found[path]).items():
                 if self._affine and name in AFFINE:
                     mine.register_parameter(name, nn.Parameter(tensor.detach().clone()))
                 elif self._statistics and name in STATISTICS:
@@ -53,12 +46,7 @@ class Norm(Adapter):
             self._layers.append(mine)
 
     def options(self) -> dict[str, Any]:
-        return {
-            "affine": self._affine,
-            "statistics": self._statistics,
-            "include": self._include,
-            "exclude": self._exclude,
-        }
+        return {"affine": self._affine, "statistics": self._statistics, **vars(self._patterns)}
 
     def tensors(self) -> dict[str, Tensor]:
         return {
@@ -66,7 +54,3 @@ class Norm(Adapter):
             for path, layer in zip(self._paths, self._layers, strict=True)
             for name, tensor in own_tensors(layer).items()
         }
-
-
-def _matches(path: str, patterns: Sequence[str]) -> bool:
-    return any(fnmatchcase(path, pattern) for pattern in patterns)

@@ -1,16 +1,17 @@
 """`adapt`: fit one new domain's adapter, and say what changed."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from acclimate.adapters import Adapter, Norm, kind_named
+from acclimate.adapters import Adapter, Transfer, make_adapter
 from acclimate.api.budget import hold_out, steps_for
 from acclimate.api.methods import METHODS, Method, choose
 from acclimate.core import SOURCE
 from acclimate.data.images import Images
 from acclimate.engine.inference import classify
-from acclimate.engine.loop import History, fit, load_inputs
+from acclimate.engine.loop import History, Monitor, fit, load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Backbone, Settings
 from acclimate.engine.statistics import owned_layers
@@ -39,6 +40,7 @@ class Adaptation:
     domain: str
     method: str
     parameters: int  # every number that the adapter stores, statistics included
+    ranks: dict[str, list[int]] | None  # of a transfer adapter
     images: int
     seconds: float
     checked: int
@@ -60,6 +62,7 @@ def adapt(
     source: Any = None,
     backbone: Backbone = "frozen",
     checkpoint: PathLike | None = None,
+    monitor: Monitor | None = None,
     **settings: Any,
 ) -> Adaptation:
     """Add the domain `name` to `model` and fit its adapter to `data`. A failed run adds nothing.
@@ -73,10 +76,7 @@ def adapt(
     given = Settings.parse(settings, "Settings")
     runtime = Runtime.choose(given.device, given.precision)
     objectives = _objectives(method, recipe, name, source is not None, backbone)
-    if kind == Norm.kind and backbone == "joint" and recipe.needs_source:
-        # As published, both domains share every weight. Only the statistics are the target's own.
-        kind = Norm(affine=False)
-    model.add(name, kind_named(kind)() if isinstance(kind, str) else kind)
+    model.add(name, adapter_for(kind, {}, method, backbone) if isinstance(kind, str) else kind)
     try:
         if not objectives and not owned_layers(model, name):
             raise InputError(f"{method} needs batch norm statistics, and this network has none. Use infomax.")
@@ -93,17 +93,21 @@ def adapt(
         everything = {name: images}
         if any(SOURCE in objective.domains for objective in objectives):
             everything[SOURCE] = source
-        history = fit(model, everything, objectives, backbone=backbone, checkpoint=checkpoint, **settings)
+        history = fit(
+            model, everything, objectives, backbone=backbone, checkpoint=checkpoint, monitor=monitor, **settings
+        )
         after = _snapshot(model, name, checked, runtime, given.seed)
     except BaseException:
         model.remove(name)
         raise
 
     model._training[name]["method"] = method
+    adapter = model._adapter(name)
     return Adaptation(
         domain=name,
         method=method,
-        parameters=sum(tensor.numel() for tensor in model._own(name).values()),
+        parameters=sum(tensor.numel() for tensor in adapter.saved().values()),
+        ranks=adapter.ranks if isinstance(adapter, Transfer) else None,
         images=len(images),
         seconds=time.perf_counter() - start,
         checked=len(checked),
@@ -113,6 +117,12 @@ def adapt(
         warnings=_warnings(before, after, recipe.caution),
         history=history,
     )
+
+
+def adapter_for(kind: str, options: Mapping[str, Any], method: str | None, backbone: str) -> Adapter:
+    # As published, a solver's two domains share their scales and offsets.
+    published = backbone == "joint" and method in METHODS and METHODS[method].needs_source
+    return make_adapter(kind, {"affine": not published, **options})
 
 
 def _objectives(method: str, recipe: Method, name: str, has_source: bool, backbone: Backbone) -> list[Objective]:

@@ -46,6 +46,8 @@ def angles(*paths: PathLike) -> Angles:
     for path, base, (header, tensors) in zip(paths, bases, files, strict=True):
         if base != bases[0]:
             raise InputError(f"{paths[0]} and {path} belong to different models, so they have no angles.")
+        if isinstance(header, formats.AdapterHeader) and header.kind != "norm":
+            raise InputError(f"{path} is a {header.kind} adapter; only norm adapters have angles.")
         if isinstance(header, formats.AdapterHeader) and tensors.keys() != adapters[0].keys():
             raise InputError(f"{path} adapts other tensors than the rest, so they have no angles.")
     return angles_between([{name: tensors[name] for name in adapters[0]} for _, tensors in files])

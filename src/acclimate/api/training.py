@@ -16,6 +16,7 @@ from acclimate.data.loading import load_images
 from acclimate.engine.loop import fit, load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Settings
+from acclimate.engine.statistics import owned_layers
 from acclimate.errors import InputError
 from acclimate.files import PathLike
 from acclimate.model import Adaptable
@@ -27,6 +28,7 @@ STEPS = 2000
 # A high rate with strong decay wipes the random start out of the filters, which leaves a backbone that
 # normalisation alone can adapt much further, above all to noise.
 FROM_SCRATCH = {"backbone_rate": 6e-3, "weight_decay": 0.2, "dropout": True}
+UNNORMALISED = {"backbone_rate": 1e-3, "weight_decay": 0.05, "dropout": True}
 FINE_TUNE = {"backbone_rate": 1e-3, "dropout": True}
 HEAD_ONLY = {"backbone_rate": 2e-2, "statistics": "stored"}
 # While the backbone still moves, an adapter that strays far from the source's tensors cannot keep up with it.
@@ -53,7 +55,9 @@ def train(
     net = resolve_net(net) if isinstance(net, str) else net
     Runtime.choose(given.device, given.precision)
     model, images = untrained(data, net, given.seed)
-    recipe: dict[str, Any] = FROM_SCRATCH if isinstance(net, str) else FINE_TUNE
+    recipe: dict[str, Any] = FINE_TUNE
+    if isinstance(net, str):
+        recipe = FROM_SCRATCH if owned_layers(model, SOURCE) else UNNORMALISED
     if head_only:
         if isinstance(net, str) or model._probe.head is None:
             raise InputError("Training only the head needs a trained model that ends in a linear layer.")

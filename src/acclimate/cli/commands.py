@@ -124,7 +124,10 @@ def adapt(
             "With --source: dann, rman, coral, associative, self-ensembling, vada or dirt-t."
         ),
     ] = None,
-    kind: Annotated[str, Option(help="The kind of adapter.")] = "norm",
+    kind: Annotated[str, Option(help="The kind of adapter: norm, transfer or residual.")] = "norm",
+    budget: Annotated[
+        str | None, Option(metavar="SIZE", help="The most that a transfer adapter may take: 200KB.")
+    ] = None,
     source: Annotated[str | None, Option(metavar="DATA", help="Labelled images of the model's own domain.")] = None,
     backbone: Annotated[
         str, Option(help="The shared weights stay frozen, train on source data alone, or joint on every loss.")
@@ -148,7 +151,12 @@ def adapt(
         raise InputError("--out-model is needed with --backbone source or joint, and only then.")
     if out_model:
         o.check_output(out_model, out, *inputs)
-    settings = o.settings(config, steps=steps, batch_size=batch_size, seed=seed, device=device, precision=precision)
+    from acclimate.api.adapting import adapter_for
+
+    settings = o.settings(
+        config, "adapter", steps=steps, batch_size=batch_size, seed=seed, device=device, precision=precision
+    )
+    adapter = adapter_for(kind, settings.pop("adapter", {}) | o.given(budget=budget), method, backbone)
     opened = o.open_model(model)
     adaptation = acclimate.adapt(
         opened,
@@ -156,7 +164,7 @@ def adapt(
         out.stem,
         method=method,
         unlabelled=unlabelled,
-        kind=kind,
+        kind=adapter,
         source=source,
         checkpoint=o.checkpoint_for(out, resume),
         **o.given(backbone=backbone),

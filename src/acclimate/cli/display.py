@@ -50,6 +50,10 @@ def adapt(r: Result) -> Lines:
         if r["before"][key] is not None
     ]
     yield _table([f"On {r['checked']:,} {'held-out' if r['held_out'] else 'training'} images", "Before", "After"], rows)
+    if r["ranks"]:
+        yield _table(
+            ["Layer", "Ranks"], [(k, "{} × {}".format(*v) if v[0] else "shared") for k, v in r["ranks"].items()]
+        )
     yield from (f"Note: {warning}" for warning in r["warnings"])
     yield f"Saved {r['adapter']} ({r['parameters']:,} values, {_size(r['bytes'])})."
     if r["model"]:

@@ -37,12 +37,13 @@ def given(**flags: Any) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
 
 
-def settings(config: Path | None, **flags: Any) -> dict[str, Any]:
+def settings(config: Path | None, *tables: str, **flags: Any) -> dict[str, Any]:
+    """The file's settings under the flags. The file may also hold the named `tables`."""
     from acclimate.engine.settings import Settings
     from acclimate.schema import read_toml
 
     values = read_toml(config) if config else {}
-    Settings.parse(values, str(config))
+    Settings.parse({k: v for k, v in values.items() if k not in tables or not isinstance(v, dict)}, str(config))
     return values | given(**flags)
 
 

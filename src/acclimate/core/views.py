@@ -55,5 +55,5 @@ def check_viewable(net: nn.Module) -> None:
 
 def with_scratch_buffers(net: nn.Module, own: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """`own`, plus a throwaway copy of every buffer: a view made from this can update no statistics."""
-    buffers = {name: own.get(name, buffer) for name, buffer in net.named_buffers()}
-    return {**own, **{name: b.clone() for name, b in buffers.items() if not isinstance(b, nn.Parameter)}}
+    tensors = dict(net.named_buffers()) | dict(own)
+    return {name: t if isinstance(t, nn.Parameter) else t.clone() for name, t in tensors.items()}

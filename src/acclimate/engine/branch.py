@@ -8,7 +8,7 @@ from torch import Tensor
 from acclimate.core import SOURCE
 from acclimate.core.outputs import Outputs
 from acclimate.core.sites import STATISTICS, has_statistics, key
-from acclimate.core.views import make_view, with_scratch_buffers
+from acclimate.core.views import with_scratch_buffers
 from acclimate.data.images import Images
 from acclimate.data.stream import Stream
 from acclimate.engine.average import Average
@@ -41,14 +41,14 @@ class DomainBranch:
         settings: Settings,
         runtime: Runtime,
     ) -> None:
-        self._model, self._shared, self._runtime = model, shared, runtime
+        self._model, self._domain, self._runtime = model, domain, runtime
         self._seed = (settings.seed, role)
         balanced = settings.balance and bool((images.labels >= 0).all())
         self._stream = Stream(images, settings.batch_size, runtime.device, self._seed, balanced)
 
         learns = domain != SOURCE or bool(shared)
         self._dropout = learns and settings.dropout
-        reach = owned_layers(model, SOURCE if shared else domain)
+        reach = owned_layers(model, domain) + (owned_layers(model, SOURCE) if shared else [])
         self._live = set(reach) if learns and settings.statistics == "batch" else set()
 
         own = model._own(domain)
@@ -89,7 +89,7 @@ class DomainBranch:
         return self._teacher(images)
 
     def _network(self, own: Mapping[str, Tensor], shared: Collection[str]) -> Network:
-        view = make_view(self._model.net, own, shared).train(self._dropout)
+        view = self._model._view(self._domain, own, shared).train(self._dropout)
         for path, layer in view.named_modules():
             if has_statistics(layer):
                 layer.train(path in self._live)

@@ -8,7 +8,7 @@ from torch import Tensor
 from acclimate import progress
 from acclimate.core.outputs import Outputs
 from acclimate.core.sites import has_statistics
-from acclimate.core.views import make_view, with_scratch_buffers
+from acclimate.core.views import with_scratch_buffers
 from acclimate.data.images import Images
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.engine.statistics import Moments, trainable
@@ -30,7 +30,7 @@ def outputs(
     if batch_size < 1 + own_statistics:
         raise InputError(f"The batch size must be at least {1 + own_statistics}, not {batch_size}.")
     with runtime.holding(model), progress.bar(f"Scoring {domain}", len(images)) as advance:
-        view = make_view(model.net, with_scratch_buffers(model.net, model._own(domain)))
+        view = model._view(domain, with_scratch_buffers(model.net, model._own(domain)))
         for layer in filter(has_statistics, view.modules() if own_statistics else ()):
             if trainable(layer) and len(images) > 1:
                 layer.train()

@@ -2,13 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, get_args
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from acclimate import formats, progress
 from acclimate.core import SOURCE
@@ -28,6 +28,7 @@ from acclimate.objectives import Objective
 LOG_EVERY = 10
 
 History = list[dict[str, float]]
+Monitor = Callable[[int], Mapping[str, float]]
 
 
 def fit(
@@ -37,6 +38,7 @@ def fit(
     *,
     backbone: Backbone = "frozen",
     checkpoint: PathLike | None = None,
+    monitor: Monitor | None = None,
     **settings: Any,
 ) -> History:
     """Minimise the sum of `objectives`, drawing one batch a step from each domain in `data`.
@@ -46,7 +48,8 @@ def fit(
     affect them), or train on every loss ("joint"). A run that fails leaves the model as it was.
 
     With `checkpoint`, the run is saved there about twice a minute, continues from that file if it exists, and
-    removes it at the end. Returns the mean losses of every ten steps, each with its "step".
+    removes it at the end. Returns the mean losses of every ten steps, each with its "step" and with whatever
+    `monitor` returns for that step.
     """
     chosen = Settings.parse(settings, "Settings")
     runtime = Runtime.choose(chosen.device, chosen.precision)
@@ -58,21 +61,21 @@ def fit(
     }
 
     history: History = []
-    with runtime.holding(model):
+    changing = [model._adapter(domain) for domain in data if domain != SOURCE] + [model.net] * (backbone != "frozen")
+    with runtime.holding(model), _rolled_back_on_failure(nn.ModuleList(changing)):
         step = Step(model, images, objectives, backbone, chosen, runtime)
-        with _rolled_back_on_failure(step):
-            if objectives and chosen.steps:
-                run = _identity(model, images, objectives, backbone) if checkpoint else {}
-                history = _train(step, chosen, runtime, checkpoint, run, list(data))
-            if chosen.statistics == "batch" and chosen.calibration:
-                # Running averages lag behind the weights and include dropout's variance. The source goes
-                # first, since targets may share some of its statistics.
-                for domain in sorted(data, key=lambda domain: domain != SOURCE):
-                    if domain != SOURCE or backbone != "frozen":
-                        sample = images[domain].shuffled(chosen.seed)[: chosen.calibration]
-                        calibrate(model, domain, sample, runtime, chosen.batch_size, frozen_too=not objectives)
-            if not all(tensor.isfinite().all() for tensor in step.state_dict().values()):
-                raise TrainingError("The run ended with non-finite weights and was undone. Lower the rates.")
+        if objectives and chosen.steps:
+            run = _identity(model, images, objectives, backbone) if checkpoint else {}
+            history = _train(step, chosen, runtime, checkpoint, run, list(data), monitor)
+        if chosen.statistics == "batch" and chosen.calibration:
+            # Running averages lag behind the weights and include dropout's variance. The source goes
+            # first, since targets may share some of its statistics.
+            for domain in sorted(data, key=lambda domain: domain != SOURCE):
+                if domain != SOURCE or backbone != "frozen":
+                    sample = images[domain].shuffled(chosen.seed)[: chosen.calibration]
+                    calibrate(model, domain, sample, runtime, chosen.batch_size, frozen_too=not objectives)
+        if not all(tensor.isfinite().all() for tensor in step.state_dict().values()):
+            raise TrainingError("The run ended with non-finite weights and was undone. Lower the rates.")
 
     for domain in data:
         if domain != SOURCE or backbone != "frozen":
@@ -101,6 +104,7 @@ def _train(
     path: PathLike | None,
     run: dict[str, Any],
     names: list[str],
+    monitor: Monitor | None,
 ) -> History:
     optimiser = step.optimiser()
     checkpoint = Checkpoint(path, settings, run, step, optimiser) if path else None
@@ -119,8 +123,7 @@ def _train(
                 raise InputError(f"At step {number}, the objectives depend on nothing that this run trains.")
             fabric.backward(torch.stack(list(losses.values())).sum())
             optimiser.step()
-            if step.average is not None:
-                step.average.update(number)
+            step.after_update(number)
             for name, loss in losses.items():
                 recent[name].append(loss.detach())
 
@@ -131,7 +134,7 @@ def _train(
                         f"Training diverged: {listing(bad)} was not finite by step {number + 1}, and the run "
                         "was undone. Lower the rates, or use --precision fp32."
                     )
-                history.append({"step": number + 1, **means})
+                history.append({"step": number + 1, **means, **(monitor(number + 1) if monitor else {})})
                 recent.clear()
                 advance(0, f"loss {sum(means.values()):.3f}")
                 if checkpoint:
@@ -144,13 +147,14 @@ def _train(
 
 
 @contextmanager
-def _rolled_back_on_failure(step: Step) -> Iterator[None]:
-    before = {name: tensor.to("cpu", copy=True) for name, tensor in step.state_dict().items()}
+def _rolled_back_on_failure(module: nn.Module) -> Iterator[None]:
+    before = {name: tensor.to("cpu", copy=True) for name, tensor in module.state_dict().items()}
     try:
         yield
     except BaseException:
-        step.load_state_dict(before)
-        step.zero_grad()
+        for name, tensor in module.state_dict().items():
+            tensor.copy_(before[name])
+        module.zero_grad()
         raise
 
 

@@ -1,4 +1,4 @@
-"""Everything that shapes a run. docs/settings.md explains each field."""
+"""Everything that shapes a run. docs/methods.md explains each field."""
 
 from typing import Annotated, Literal
 
@@ -19,6 +19,7 @@ class Settings(Schema):
     batch_size: int = Field(default=64, ge=2, le=65536)
     backbone_rate: PositiveFloat = 1e-3
     adapter_rate: PositiveFloat | None = None
+    factor_rate: PositiveFloat | None = None
     schedule: Literal["triangle", "constant"] = "triangle"
     betas: tuple[Fraction, Fraction] = (0.9, 0.99)
     amsgrad: bool = False

@@ -6,8 +6,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from acclimate import progress
 from acclimate.core import SOURCE
-from acclimate.core.sites import has_statistics, key
-from acclimate.core.views import make_view
+from acclimate.core.sites import has_statistics
 from acclimate.data.images import Images
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.model import Adaptable
@@ -40,12 +39,9 @@ class Moments:
 
 def owned_layers(model: Adaptable, domain: str) -> list[str]:
     """Paths of the layers whose statistics belong to the domain."""
-    own = model._own(domain)
-    return [
-        path
-        for path, layer in model.net.named_modules()
-        if has_statistics(layer) and (domain == SOURCE or key(path, "running_mean") in own)
-    ]
+    if domain == SOURCE:
+        return [path for path, layer in model.net.named_modules() if has_statistics(layer)]
+    return [path for path, _, name in (key.rpartition(".") for key in model._own(domain)) if name == "running_mean"]
 
 
 def trainable(layer: nn.Module) -> bool:
@@ -58,7 +54,7 @@ def calibrate(
     model: Adaptable, domain: str, images: Images, runtime: Runtime, batch_size: int, *, frozen_too: bool
 ) -> None:
     """Replace the domain's statistics by those of `images`, which should be shuffled, with dropout off."""
-    view = make_view(model.net, model._own(domain))
+    view = model._view(domain)
     layers = [view.get_submodule(path) for path in owned_layers(model, domain)]
     layers = [layer for layer in layers if frozen_too or trainable(layer)]
     if not layers:

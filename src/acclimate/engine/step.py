@@ -18,9 +18,11 @@ from acclimate.model import Adaptable
 from acclimate.objectives import Objective
 from acclimate.seeds import seeded
 
+FACTOR_RATE, JOINT_FACTOR_RATE = 3e-3, 3e-4
+
 
 class Step(nn.Module):
-    """Its state dict is exactly what the run may change, which serves checkpoints and rolling back."""
+    """Its state dict is exactly what the run may change, which is what a checkpoint holds."""
 
     def __init__(
         self,
@@ -36,6 +38,12 @@ class Step(nn.Module):
         targets = [domain for domain in data if domain != SOURCE]
         self._roles = {domain: role for role, domain in enumerate([SOURCE, *targets])}
         self._shared = {} if backbone == "frozen" else _select(model.net, settings.layers)
+
+        self._model, self._targets = model, targets
+        self._factor_rate = settings.factor_rate or (JOINT_FACTOR_RATE if backbone == "joint" else FACTOR_RATE)
+        for domain in targets if objectives and settings.steps else ():
+            with seeded(runtime.device, "adapter", settings.seed, self._roles[domain]):
+                model._adapter(domain).start(model.net, backbone == "joint")
 
         self.net = None if backbone == "frozen" else model.net
         self.adapters = nn.ModuleList(model._adapter(domain) for domain in targets)
@@ -66,7 +74,17 @@ class Step(nn.Module):
                 for name, loss in objective(passes).items():
                     key = f"{objective.domains[-1]}/{name}"
                     losses[key] = losses[key] + loss if key in losses else loss
+        for domain in self._targets:
+            penalties = self._model._adapter(domain).penalties(self._model.net)
+            losses |= {f"{domain}/{name}": loss for name, loss in penalties.items()}
         return losses
+
+    def after_update(self, step: int) -> None:
+        rate = self._factor_rate * self._settings.rate_factor(step)
+        for domain in self._targets:
+            self._model._adapter(domain).after_step(self._model.net, step, self._settings.steps, rate)
+        if self.average is not None:
+            self.average.update(step)
 
     def optimiser(self) -> torch.optim.Optimizer:
         """Adam treats every tensor alone, so one instance does not couple the domains."""
@@ -76,9 +94,11 @@ class Step(nn.Module):
             ([p for p in shared if p.ndim <= 1], settings.backbone_rate, 0.0),
             (list(self.objectives.parameters()), settings.backbone_rate, 0.0),
         ]
-        for adapter in self.adapters:
-            parameters = list(adapter.parameters())
-            groups.append((parameters, settings.rate_for(sum(p.numel() for p in parameters)), 0.0))
+        for adapter in map(self._model._adapter, self._targets):
+            factors = set(adapter.factors())
+            affine = [p for p in adapter.parameters() if p not in factors]
+            groups.append((affine, settings.rate_for(sum(p.numel() for p in affine)), 0.0))
+            groups.append(([p for p in adapter.factors() if p.numel()], self._factor_rate, 0.0))
         if not any(parameters for parameters, _, _ in groups):
             raise InputError("There is nothing to train: the backbone is frozen and no adapter has parameters.")
         return torch.optim.AdamW(

@@ -6,26 +6,29 @@ from typing import Any
 from torch import nn
 
 from acclimate.errors import InputError
+from acclimate.nets.classic import lenet, svhnet
 from acclimate.nets.digit import digit_net
 
 MAX_WIDTH = 512
+CLASSIC = {"lenet": lenet, "svhnet": svhnet}
 
 
 def input_of(name: str) -> dict[str, Any]:
     """The preprocessing that the net needs."""
-    _digit_options(name)
-    return {"size": 32, "channels": 3}
+    if name not in CLASSIC:
+        _digit_options(name)
+    return {"size": 28, "channels": 1} if name == "lenet" else {"size": 32, "channels": 3}
 
 
 def build(name: str, classes: int) -> nn.Module:
-    return digit_net(classes, **_digit_options(name))
+    return CLASSIC[name](classes) if name in CLASSIC else digit_net(classes, **_digit_options(name))
 
 
 def _digit_options(name: str) -> dict[str, Any]:
     match = re.fullmatch(r"digit(?:-(printed)|-([1-9][0-9]{0,2}))?", name)
     if not match or int(match[2] or 0) > MAX_WIDTH:
         raise InputError(
-            f"Unknown net '{name}'. The nets are digit, digit-printed and digit-WIDTH, such as digit-32, "
+            f"Unknown net '{name}'. The nets are lenet, svhnet, digit, digit-printed and digit-WIDTH, such as digit-32, "
             f"up to a width of {MAX_WIDTH}."
         )
     return {"width": int(match[2] or 128), "printed": bool(match[1])}
