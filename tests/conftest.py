@@ -23,6 +23,7 @@ settings.load_profile("seeded")
 def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ACCLIMATE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("ACCLIMATE_OFFLINE", "1")
         if root := os.environ.get("ACCLIMATE_DATA"):
             patch.setenv("ACCLIMATE_DATA", str(Path(root).resolve()))  # some tests change directory
         yield

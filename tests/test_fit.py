@@ -77,7 +77,7 @@ def test_a_seed_repeats_a_run_whatever_the_domain_is_called():
     assert torch.equal(torch.get_rng_state(), generator)
 
 
-@pytest.mark.parametrize("method", ["adabn", "infomax"])
+@pytest.mark.parametrize("method", ["adabn", "tent", "infomax", "shot", "consistency"])
 def test_labels_cannot_reach_a_method_that_needs_none(method):
     model, (x, y) = small_model(), toy_data()
     for name, data in (("none", x), ("true", (x, y)), ("nonsense", (x, y + 0.5))):
@@ -98,10 +98,14 @@ def test_an_objective_gets_only_what_it_declared():
 
 def test_adabn_pools_the_spread_between_batches():
     model = Adaptable(nn.Sequential(nn.BatchNorm1d(1), nn.Linear(1, 2)), example=torch.zeros(1, 1))
-    acclimate.adapt(model, torch.arange(9.0).view(9, 1), "a", method="adabn", batch_size=2, precision="fp32")
+    acclimate.adapt(model, torch.arange(9.0).view(9, 1), "a", method="adabn", batch_size=2, prior=0, precision="fp32")
     own = model._own("a")
     assert (own["0.running_mean"].item(), own["0.running_var"].item()) == pytest.approx((4, 60 / 9))
     assert (own["0.weight"].item(), own["0.bias"].item()) == (1, 0)
+    # Nine images against a prior of three at mean 0 and variance 1.
+    acclimate.adapt(model, torch.arange(9.0).view(9, 1), "b", method="adabn", prior=3, precision="fp32")
+    own = model._own("b")
+    assert (own["0.running_mean"].item(), own["0.running_var"].item()) == pytest.approx((3, 5.25))
 
 
 def test_adabn_refuses_a_network_without_statistics():

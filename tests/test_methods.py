@@ -7,9 +7,11 @@ from helpers import identical, state
 import acclimate
 
 
-@pytest.mark.parametrize(("method", "gain"), [("supervised", 0.25), ("infomax", 0.1)])
+@pytest.mark.parametrize(
+    ("method", "gain"), [("supervised", 0.25), ("infomax", 0.1), ("tent", 0), ("shot", 0.1), ("consistency", 0.1)]
+)
 def test_adapting_helps(model, handwriting, method, gain):
-    result = acclimate.adapt(model, handwriting.train, "pen", method=method, steps=100)
+    result = acclimate.adapt(model, handwriting.train, "pen", method=method, steps=100, batch_size=32)
     before, after = (acclimate.evaluate(model, handwriting.test, domain).accuracy for domain in ("source", "pen"))
     assert after > before + gain
     assert (result.after.accuracy is not None) == result.held_out == (method == "supervised")

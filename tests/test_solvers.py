@@ -9,6 +9,7 @@ from torch import nn
 import acclimate
 from acclimate import Adaptable, InputError
 from acclimate.api import methods
+from acclimate.api.training import without_adapters
 from acclimate.objectives import Objective
 
 SOLVERS = [name for name, method in methods.METHODS.items() if method.needs_source]
@@ -50,13 +51,18 @@ def test_joint_works_without_normalisation_layers():
     assert result.history[-1].keys() == {"step", "source/cross-entropy", "target/coral"}
 
 
-def test_collapse_is_reported(model, handwriting, monkeypatch):
+def test_collapse_is_reported_and_undone(model, handwriting, monkeypatch):
     class AllZeros(Objective):
         def forward(self, passes):
             return {"loss": -passes["target"].logits.log_softmax(1)[:, 0].mean()}
 
     monkeypatch.setitem(methods.METHODS, "doomed", methods.Method(lambda name: [AllZeros(name)], steps=40))
-    assert "collapsed" in acclimate.adapt(model, handwriting.train, method="doomed").warnings[0]
+    result = acclimate.adapt(model, handwriting.train, method="doomed")
+    assert "collapsed" in result.warnings[0]
+    assert result.verdict == "no-change"
+    assert identical(state(model.fold("target")), state(model.net))
+    result = acclimate.adapt(without_adapters(model), handwriting.train, method="doomed", backbone="joint")
+    assert result.verdict == "hurt"
 
 
 @pytest.mark.parametrize(

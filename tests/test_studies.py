@@ -16,7 +16,7 @@ from filelock import FileLock
 
 import acclimate
 from acclimate.api.inspecting import angles_between
-from acclimate.studies import claims, digits, matrix, noise
+from acclimate.studies import claims, digits, noise, transfer, unsupervised
 from acclimate.studies.analysis import ABOVE, BELOW, Results
 from acclimate.studies.config import Config, resolve
 from acclimate.studies.records import Grid, Record
@@ -167,20 +167,31 @@ def test_synth_replaces_rendered_when_present(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("profile", ["quick", "cpu", "paper"])
 def test_every_profile_has_every_cell(profile):
-    for module, count in ((digits, 64 + 24), (noise, 4 * 81 * 2)):
+    for module, count in ((digits, 64 + 24), (noise, 4 * 81 * 2), (unsupervised, 4 * 16), (transfer, 2 * 4 + 2 * 7)):
         config = resolve(module.PROFILES, profile, None)
         grids = module.layout(config)[1][:4]
-        assert len({c for grid in grids for c in matrix.cells(grid, 0, module.STATISTICS, config.compare)}) == count
+        assert len({c for grid in grids for c in module.RUNS.cells(config, grid, 0)}) == count
 
 
-@pytest.mark.parametrize(("name", "count"), [("digits", 88), ("noise", 648)])
+@pytest.mark.parametrize(("name", "count"), [("digits", 88), ("noise", 648), ("transfer", 22)])
 def test_quick_profile_on_real_data(cli, real_data, name, count):
     result = cli(f"study {name} --profile quick --out out --json").json
     found = records("out")
     assert result["records"] == len(found) == count
     assert found[0].keys() >= {"source", "adapted", "tested", "method", "statistics", "seed", "accuracy"}
-    assert len(result["claims"]) >= 3
-    assert "Spearman" in Path("out/report.html").read_text()
+    assert len(result["claims"]) >= 2
+    assert ("Spearman" if name != "transfer" else "84.6") in Path("out/report.html").read_text()
+
+
+def test_every_solver_on_your_own_domains(cli, own):
+    cli(own.replace("digits", "unsupervised"), "out")
+    found = records("out")
+    assert len({(r["method"], r["backbone"]) for r in found}) == len(found) == 16
+    assert all(r["curve"][-1]["step"] == 4 and r["seconds"] and len(r["points"]) == 200 for r in found[2:])
+    assert len(list(Path("out/runs").glob("*/digit-4-*"))) == 1
+    assert ODD not in Path("out/report.html").read_text()
+    Path("own.toml").write_text("methods = ['magic']" + OWN)
+    assert "no 'magic'" in cli(own.replace("digits", "unsupervised"), "other", code=2).err
 
 
 def test_a_format_1_study_gives_its_report_without_data_or_models(cli):

@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from acclimate.adapters import Norm, Residual, Transfer
-    from acclimate.api.adapting import Adaptation, adapt
+    from acclimate.api.adaptation import Adaptation
+    from acclimate.api.adapting import adapt
+    from acclimate.api.exporting import export
     from acclimate.api.inspecting import angles, inspect
     from acclimate.api.scoring import Evaluation, Predictions, evaluate, predict
     from acclimate.api.training import train
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
     from acclimate.data.preprocessing import Preprocessing
     from acclimate.demo import run_demo
     from acclimate.engine.loop import fit
+    from acclimate.engine.online import Online
     from acclimate.errors import InputError, TrainingError
     from acclimate.model import Adaptable
     from acclimate.opening import load
@@ -25,6 +28,7 @@ __all__ = [
     "Evaluation",
     "InputError",
     "Norm",
+    "Online",
     "Predictions",
     "Preprocessing",
     "Residual",
@@ -33,6 +37,7 @@ __all__ = [
     "adapt",
     "angles",
     "evaluate",
+    "export",
     "fit",
     "inspect",
     "load",
@@ -45,7 +50,9 @@ __all__ = [
 # Imported on first use, so that `acclimate --help` does not wait for torch.
 _HOMES = {
     "adapters": ["Norm", "Residual", "Transfer"],
-    "api.adapting": ["Adaptation", "adapt"],
+    "api.adaptation": ["Adaptation"],
+    "api.adapting": ["adapt"],
+    "api.exporting": ["export"],
     "api.inspecting": ["angles", "inspect"],
     "api.scoring": ["Evaluation", "Predictions", "evaluate", "predict"],
     "api.training": ["train"],
@@ -53,6 +60,7 @@ _HOMES = {
     "data.preprocessing": ["Preprocessing"],
     "demo": ["run_demo"],
     "engine.loop": ["fit"],
+    "engine.online": ["Online"],
     "errors": ["InputError", "TrainingError"],
     "model": ["Adaptable"],
     "opening": ["load"],

@@ -1,6 +1,8 @@
 """The errors that acclimate raises on purpose."""
 
 from collections.abc import Iterable
+from importlib import import_module
+from typing import Any
 
 
 class InputError(ValueError):
@@ -9,6 +11,14 @@ class InputError(ValueError):
 
 class TrainingError(RuntimeError):
     """A run diverged and was rolled back. The command line exits with 1."""
+
+
+def require(module: str, extra: str) -> Any:
+    """Import an optional dependency."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise InputError(f"This needs {module}. In acclimate's clone, run: pip install '.[{extra}]'") from error
 
 
 def listing(names: Iterable[object], most: int = 12) -> str:

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from acclimate.data.preprocessing import Preprocessing
+from acclimate.data.signature import Signature
 from acclimate.errors import InputError, brief
 from acclimate.files import PathLike, atomic
 from acclimate.schema import Schema
@@ -33,10 +34,13 @@ class ModelHeader(Header):
     FORMAT = "model"
 
     net: str | None  # None for the user's own module
+    config: dict[str, Any] | None = None  # of a Hugging Face net
+    factory: str | None = None  # only ever shown, never imported
     classes: tuple[str, ...] = Field(min_length=1)
     input_shape: tuple[PositiveInt, ...]
     preprocessing: Preprocessing | None
     training: dict[str, Any]
+    signature: Signature | None = None
 
 
 class AdapterHeader(Header):
@@ -47,6 +51,7 @@ class AdapterHeader(Header):
     base: str  # the fingerprint of the model that it belongs to
     net: str | None
     training: dict[str, Any]
+    signature: Signature | None = None
 
 
 class CheckpointHeader(Header):

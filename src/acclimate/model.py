@@ -1,6 +1,7 @@
 """One network, many domains."""
 
 import copy
+import math
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from acclimate import formats
 from acclimate.adapters import Adapter, Norm, make_adapter
 from acclimate.core import SOURCE
+from acclimate.core.mixed import Mixed, mix
 from acclimate.core.outputs import logits_of, probe
 from acclimate.core.sites import all_tensors
 from acclimate.core.views import check_viewable, make_view
@@ -19,8 +21,11 @@ from acclimate.data.labels import numerals
 from acclimate.data.loading import check_finite
 from acclimate.data.preprocessing import Preprocessing, normalise, to_unit
 from acclimate.data.readers.memory import as_inputs
+from acclimate.data.signature import Signature, route
 from acclimate.errors import InputError, listing
 from acclimate.files import PathLike
+
+AUTO = "auto"
 
 
 class Adaptable:
@@ -58,6 +63,11 @@ class Adaptable:
                 f"got {listing(self.classes)}."
             )
         self._net_name: str | None = None
+        self._net_config: dict[str, Any] | None = None
+        self._factory: str | None = None
+        self._generic = False  # whether the head is a hub's, and says nothing about the user's classes
+        self._signatures: dict[str, Signature] = {}
+        self._mixes: dict[tuple[str, ...], tuple[object, Mixed | None]] = {}
         self._adapters: dict[str, Adapter] = {}
         self._training: dict[str, dict[str, Any]] = {}  # how each domain was trained; saved with it
         self._views: dict[str, tuple[list[int], nn.Module]] = {}
@@ -80,8 +90,9 @@ class Adaptable:
 
     def remove(self, name: str) -> None:
         self._adapter(name)
-        for table in (self._adapters, self._training, self._views):
+        for table in (self._adapters, self._training, self._signatures, self._views):
             table.pop(name, None)
+        self._mixes.clear()
 
     def __contains__(self, name: object) -> bool:
         return name in self.domains
@@ -97,18 +108,13 @@ class Adaptable:
 
     @torch.no_grad()
     def predict(self, images: Tensor | np.ndarray, domain: str | Sequence[str] = SOURCE) -> Tensor:
-        """Class probabilities N×K for a batch of uint8 or 0..1 images, with one domain or one an image."""
-        batch = to_unit(as_inputs(images, self.preprocessing))
-        check_finite(batch, "The batch", range(len(batch)))
-        names = [domain] * len(batch) if isinstance(domain, str) else list(domain)
-        if len(names) != len(batch):
-            raise InputError(f"Got {len(names)} domain names for {len(batch)} images.")
-        batch = normalise(batch.to(self.device), self.preprocessing)
-        probabilities = batch.new_empty(len(batch), len(self.classes))
-        for name in dict.fromkeys(names):
-            rows = [row for row, other in enumerate(names) if other == name]
-            probabilities[rows] = logits_of(self[name](batch[rows])).float().softmax(1)
-        return probabilities
+        """Class probabilities N×K for a batch of uint8 or 0..1 images, with one domain, one an image, or "auto"."""
+        batch = self._batch(images)
+        return self._logits(batch.to(self.device), self._names(batch, domain)).softmax(1)
+
+    def route(self, images: Tensor | np.ndarray) -> list[str]:
+        """The domain that each image looks most like, or "source" if it looks like none."""
+        return self._names(self._batch(images), AUTO)
 
     @torch.no_grad()
     def fold(self, name: str) -> nn.Module:
@@ -131,10 +137,13 @@ class Adaptable:
         """Save the shared weights with the class names and preprocessing. Adapters have their own files."""
         header = formats.ModelHeader(
             net=self._net_name,
+            config=self._net_config,
+            factory=self._factory,
             classes=self.classes,
             input_shape=self._input_shape,
             preprocessing=self.preprocessing,
             training=self._training.get(SOURCE, {}),
+            signature=self._signatures.get(SOURCE),
         )
         formats.write(path, header, self.net.state_dict())
 
@@ -146,6 +155,7 @@ class Adaptable:
             base=formats.fingerprint(self.net),
             net=self._net_name,
             training=self._training.get(name, {}),
+            signature=self._signatures.get(name),
         )
         formats.write(path, header, adapter.saved())
 
@@ -167,11 +177,67 @@ class Adaptable:
         except (InputError, TypeError) as error:
             raise InputError(f"Cannot load {path}: {error}") from error
         self._adapters[name], self._training[name] = adapter, header.training
+        if header.signature:
+            self._signatures[name] = header.signature
         return name
 
     def __repr__(self) -> str:
         net = self._net_name or type(self.net).__name__
         return f"Adaptable({net}, {len(self.classes)} classes, domains: {listing(self.domains)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_views": {}, "_mixes": {}}
+
+    def _put(self, name: str, adapter: Adapter, training: dict[str, Any]) -> None:
+        """Replace the domain's adapter by a copy of another, which is built if it is new."""
+        adapter = copy.deepcopy(adapter)
+        if not adapter.tensors():
+            adapter.build(self.net, self._probe.head)
+        self._adapters[name], self._training[name] = adapter, training
+        self._views.pop(name, None)
+        self._mixes.clear()
+
+    def _batch(self, images: Tensor | np.ndarray) -> Tensor:
+        batch = to_unit(as_inputs(images, self.preprocessing))
+        check_finite(batch, "The batch", range(len(batch)))
+        return batch
+
+    def _names(self, batch: Tensor, domain: str | Sequence[str]) -> list[str]:
+        if isinstance(domain, str) and domain == AUTO:
+            if unsigned := [name for name in self._adapters if name not in self._signatures]:
+                raise InputError(f"Routing needs to know each domain's images, and {listing(unsigned)} has seen none.")
+            return route(batch, self._signatures, SOURCE) if self._adapters else [SOURCE] * len(batch)
+        names = [domain] * len(batch) if isinstance(domain, str) else list(domain)
+        if len(names) != len(batch):
+            raise InputError(f"Got {len(names)} domain names for {len(batch)} images.")
+        return names
+
+    def _logits(self, images: Tensor, names: Sequence[str]) -> Tensor:
+        present = dict.fromkeys(names)
+        for name in present.keys() - {SOURCE}:
+            self._adapter(name)
+        batch = normalise(images, self.preprocessing)
+        if self._probe.channels_last:
+            batch = batch.contiguous(memory_format=torch.channels_last)
+        domains = self.domains
+        if len(present) > 1 and (mixed := self._mixed(domains)) is not None:
+            positions = {name: position for position, name in enumerate(domains)}
+            return mixed(batch, torch.tensor([positions[name] for name in names], device=batch.device)).float()
+        logits = batch.new_empty(len(batch), len(self.classes))
+        for name in present:
+            rows = [row for row, other in enumerate(names) if other == name]
+            logits[rows] = logits_of(self[name](batch if len(present) == 1 else batch[rows])).float()
+        return logits
+
+    def _mixed(self, domains: Sequence[str]) -> Mixed | None:
+        """The domains as one network, if they allow it. It copies their tensors, so training must clear `_mixes`."""
+        state = [(tensor.data_ptr(), tensor._version) for tensor in (*self.net.parameters(), *self.net.buffers())]
+        cached = self._mixes.get(tuple(domains))
+        if cached is None or cached[0] != state:
+            example = torch.linspace(0, 1, math.prod(self._input_shape), device=self.device).view(1, *self._input_shape)
+            cached = (state, mix(self.net, [self._own(name) for name in domains], example))
+            self._mixes = {tuple(domains): cached}
+        return cached[1]
 
     def _view(self, name: str, own: Mapping[str, Tensor] | None = None, trained: Collection[str] = ()) -> nn.Module:
         """A new, private view of the domain. See `make_view`."""
@@ -193,5 +259,5 @@ class Adaptable:
         return self._adapters[name]
 
     def _check_free(self, name: str) -> None:
-        if not name or name == "auto" or name in self:
+        if not name or name == AUTO or name in self:
             raise InputError(f"The domain name '{name}' is taken or reserved; choose another.")

@@ -92,7 +92,7 @@ def _subclass(mixin: type, host: type) -> type:
 
 def compute(layer: nn.Module, rule: Rule, mixin: type[Computed] = Computed) -> None:
     """Make a view's layer follow `rule`."""
-    layer.__class__ = _subclass(mixin, type(layer))
+    layer.__class__ = _subclass(mixin, type(layer))  # type: ignore[arg-type]
     vars(layer)["rule"] = rule
 
 

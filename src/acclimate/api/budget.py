@@ -3,15 +3,22 @@
 import math
 
 from acclimate.data.images import Images
+from acclimate.objectives.augment import is_photo
 
 MIN_STEPS = 100
-MAX_EPOCHS = 30
+MAX_EPOCHS, PHOTO_EPOCHS = 30, 3
 MIN_FOR_HOLDOUT = 200
 
 
-def steps_for(images: Images, most: int) -> int:
-    """`most` steps of 64 images, or fewer where they would only memorise a small set."""
-    return min(most, max(MIN_STEPS, math.ceil(MAX_EPOCHS * len(images) / 64)))
+def length_for(images: Images, most: int) -> dict[str, int]:
+    """`most` steps, or fewer where they would only memorise a small set.
+
+    A photo costs some forty times as much as a digit, and its network is nearly always pretrained.
+    """
+    if is_photo(images.pixels):
+        steps = min(most // 4, max(MIN_STEPS // 2, math.ceil(PHOTO_EPOCHS * len(images) / 32)))
+        return {"steps": steps, "batch_size": 32}
+    return {"steps": min(most, max(MIN_STEPS, math.ceil(MAX_EPOCHS * len(images) / 64)))}
 
 
 def hold_out(images: Images, seed: int) -> tuple[Images, Images | None]:

@@ -9,6 +9,7 @@ from acclimate.errors import InputError, listing
 from acclimate.objectives import (
     Anchor,
     Associative,
+    Consistency,
     Coral,
     Dann,
     During,
@@ -17,12 +18,14 @@ from acclimate.objectives import (
     Objective,
     Rman,
     SelfEnsembling,
+    Shot,
     Supervised,
     Vat,
 )
 from acclimate.objectives.augment import augment
 
-EVEN_CLASSES = "It does harm where some classes are rare or absent."
+SAME_CLASSES = "This method does harm where the class mix differs from the source's."
+EVEN_CLASSES = "This method does harm where some classes are rare or absent."
 
 
 @dataclass(frozen=True)
@@ -65,10 +68,13 @@ def dirt_t(target: str, switch: float = 0.7) -> list[Objective]:
 ADVERSARIAL = (0.5, 0.99)  # Adam's betas: less momentum, as the opponent keeps moving
 METHODS = {
     "supervised": Method(lambda t: [Supervised(t)], steps=1100, labelled=True),
-    "adabn": Method(
-        lambda t: [], 0, {"calibration": 8192}, caution="It does harm where the class mix differs from the source's."
-    ),
-    "infomax": Method(lambda t: [InfoMax(t)], steps=600),
+    "auto": Method(lambda t: [], 0, caution=""),  # a search among others: see auto.py
+    "adabn": Method(lambda t: [], 0, {"calibration": 8192, "prior": 16}, caution=SAME_CLASSES),
+    "infer": Method(lambda t: [], 0, {"prior": 16}, caution=SAME_CLASSES),
+    "tent": Method(lambda t: [Entropy(t)], 300, {"adapter_rate": 5e-3}, caution=SAME_CLASSES),
+    "infomax": Method(lambda t: [InfoMax(t)], 600),
+    "shot": Method(lambda t: [InfoMax(t), Shot(t)], 600),
+    "consistency": Method(lambda t: [Consistency(t)], 1000, {"batch_size": 32}),
     "dann": solver(lambda t: [Supervised(SOURCE), Dann(t)], 1200, betas=ADVERSARIAL),
     "rman": solver(lambda t: [Supervised(SOURCE), Rman(t)], 1200, betas=ADVERSARIAL),
     "coral": solver(lambda t: [Supervised(SOURCE), Coral(t, relative=True)], 1200),
@@ -79,10 +85,7 @@ METHODS = {
 }
 
 
-def choose(name: str | None, unlabelled: bool) -> tuple[str, Method]:
-    name = name or ("infomax" if unlabelled else "supervised")
+def method_named(name: str) -> Method:
     if name not in METHODS:
-        raise InputError(f"Unknown method '{name}'. The methods are: {listing(METHODS)}.")
-    if unlabelled and METHODS[name].labelled:
-        raise InputError(f"The method '{name}' needs labels, so it cannot run unlabelled.")
-    return name, METHODS[name]
+        raise InputError(f"Unknown method '{name}'. The methods are: {listing(METHODS, most=20)}.")
+    return METHODS[name]

@@ -3,17 +3,24 @@
 import csv
 import io
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from acclimate import progress
 from acclimate.core import SOURCE
-from acclimate.engine.inference import classify
+from acclimate.data.images import Images
+from acclimate.engine import online as online_methods
+from acclimate.engine.inference import classify, classify_mixed
 from acclimate.engine.loop import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision, Statistics
 from acclimate.errors import InputError
 from acclimate.files import PathLike, write_text
-from acclimate.model import Adaptable
+from acclimate.model import AUTO, Adaptable
 
 
 @dataclass(frozen=True)
@@ -60,7 +67,7 @@ def evaluate(
         raise InputError(f"Unknown statistics '{statistics}'. Use stored or batch.")
     model._own(domain)
     runtime = Runtime.choose(device, precision)
-    images = load_inputs(model, data, labelled=True, seed=seed)
+    images = load_inputs(model, data, labelled=True, seed=seed, split="test")
     if statistics == "batch":
         # Folders come sorted by class, and one class's statistics are not the domain's.
         images = images.shuffled(seed)
@@ -75,20 +82,44 @@ def evaluate(
 def predict(
     model: Adaptable,
     data: Any,
-    domain: str = SOURCE,
+    domain: str | Sequence[str] = SOURCE,
     *,
+    online: online_methods.Method | None = None,
     batch_size: int = 64,
     seed: int = 0,
     device: str = "auto",
     precision: Precision = "auto",
 ) -> Predictions:
-    """Classify a whole data set. `Adaptable.predict` serves single batches."""
-    model._own(domain)
+    """Classify a whole data set, with one domain, one an image, or "auto". `Adaptable.predict` serves batches."""
     runtime = Runtime.choose(device, precision)
-    images = load_inputs(model, data, labelled=False, seed=seed)
-    confidences, predicted = classify(model, domain, images, runtime, batch_size, seed)
+    single = isinstance(domain, str) and domain != AUTO
+    if single:
+        model._own(str(domain))
+    elif online:
+        raise InputError("Adapting online follows one domain. Name it.")
+    stream = online and online_methods.Online(model, str(domain), method=online, device=device, precision=precision)
+    images = load_inputs(model, data, labelled=False, seed=seed, split="test")
+    if stream:
+        names = [str(domain)] * len(images)
+        confidences, predicted = _follow(stream, images, seed)
+    elif single:
+        names = [str(domain)] * len(images)
+        confidences, predicted = classify(model, str(domain), images, runtime, batch_size, seed)
+    else:
+        names, confidences, predicted = classify_mixed(model, domain, images, runtime, batch_size, seed)
     labels = [model.classes[label] for label in predicted.tolist()]
-    return Predictions(images.items, [domain] * len(images), labels, confidences.tolist())
+    return Predictions(images.items, names, labels, confidences.tolist())
+
+
+def _follow(stream: online_methods.Online, images: Images, seed: int) -> tuple[Tensor, Tensor]:
+    best = []
+    with progress.bar("Adapting online", len(images)) as advance:
+        for batch in images.batches(online_methods.BLOCK, seed=seed):
+            best.append(stream(batch).cpu().max(1))
+            advance(len(batch))
+    if stream.resets:
+        progress.console.print(f"Predictions collapsed {stream.resets} times, and the model was reset each time.")
+    return torch.cat([b.values for b in best]), torch.cat([b.indices for b in best])
 
 
 def _as_text(cell: str) -> str:

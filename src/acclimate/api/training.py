@@ -1,26 +1,31 @@
 """`train`: fit a network's shared weights, and optionally targets' adapters beside them."""
 
+import contextlib
 import copy
-import glob
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
-from acclimate.api.budget import hold_out, steps_for
+from acclimate.api.budget import hold_out, length_for
 from acclimate.api.scoring import evaluate
 from acclimate.core import SOURCE
-from acclimate.core.sites import key
 from acclimate.data.images import CPU, Images
+from acclimate.data.labels import encode, numerals
 from acclimate.data.loading import load_images
-from acclimate.engine.loop import fit, load_inputs
+from acclimate.engine.inference import outputs
+from acclimate.engine.loop import fit, load_inputs, sign
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Settings
 from acclimate.engine.statistics import owned_layers
 from acclimate.errors import InputError
 from acclimate.files import PathLike
 from acclimate.model import Adaptable
+from acclimate.nets.weights import replace_head
 from acclimate.objectives import Supervised
+from acclimate.objectives.augment import augment, is_photo
 from acclimate.opening import create, preprocessing_of, resolve_net
 from acclimate.seeds import seeded
 
@@ -30,7 +35,8 @@ STEPS = 2000
 FROM_SCRATCH = {"backbone_rate": 6e-3, "weight_decay": 0.2, "dropout": True}
 UNNORMALISED = {"backbone_rate": 1e-3, "weight_decay": 0.05, "dropout": True}
 FINE_TUNE = {"backbone_rate": 1e-3, "dropout": True}
-HEAD_ONLY = {"backbone_rate": 2e-2, "statistics": "stored"}
+FINE_TUNE_PHOTOS = {"backbone_rate": 1e-4, "dropout": True, "calibration": 512}
+HEAD_ONLY = {"backbone_rate": 2e-2, "steps": 1000}
 # While the backbone still moves, an adapter that strays far from the source's tensors cannot keep up with it.
 JOINT = {"adapter_rate": 0.02}
 SMOOTHING = 0.1
@@ -47,29 +53,37 @@ def train(
 ) -> Adaptable:
     """Train a new model on labelled data.
 
-    `net` is a net's name, trained from scratch with the data's classes, or a model or its file, of which a copy
-    is fine-tuned. `head_only` trains just the last linear layer. `targets` maps domain names to labelled data:
-    their adapters are trained in the same run, without any effect on the shared weights.
+    `net` is a net's name, trained from scratch with the data's classes, or a model or its name, of which a copy is
+    fine-tuned. `head_only` trains just the last linear layer. A hub's network gets a new head for the data's
+    classes, as does any model with `head_only` if it lacks some of them. `targets` maps domain names to labelled
+    data: their adapters are trained in the same run, without any effect on the shared weights.
     """
     given = Settings.parse(settings, "Settings")
     net = resolve_net(net) if isinstance(net, str) else net
     Runtime.choose(given.device, given.precision)
-    model, images = untrained(data, net, given.seed)
-    recipe: dict[str, Any] = FINE_TUNE
-    if isinstance(net, str):
-        recipe = FROM_SCRATCH if owned_layers(model, SOURCE) else UNNORMALISED
-    if head_only:
-        if isinstance(net, str) or model._probe.head is None:
-            raise InputError("Training only the head needs a trained model that ends in a linear layer.")
-        recipe = HEAD_ONLY | {"layers": [key(glob.escape(model._probe.head), "*")]}
-
+    if head_only and (isinstance(net, str) or targets):
+        raise InputError("Training only the head needs a trained model, and no targets.")
+    model, images = untrained(data, net, given.seed, new_classes=head_only)
     images, held_out = hold_out(images, given.seed)
-    for name in targets or {}:
-        model.add(name)
-    objectives = [Supervised(SOURCE, smoothing=SMOOTHING), *(Supervised(name) for name in targets or {})]
-    settings = recipe | (JOINT if targets else {}) | {"steps": steps_for(images, STEPS)} | settings
-    everything = {SOURCE: images, **(targets or {})}
-    fit(model, everything, objectives, backbone="source", checkpoint=checkpoint, **settings)
+
+    if head_only:
+        _fit_head(model, images, HEAD_ONLY | settings)
+    else:
+        photos = is_photo(images.pixels)
+        recipe: dict[str, Any] = FINE_TUNE_PHOTOS if photos else FINE_TUNE
+        if isinstance(net, str):
+            recipe = FROM_SCRATCH if owned_layers(model, SOURCE) else UNNORMALISED
+        elif net._generic:
+            # The gradients from an untrained head would undo the pretraining.
+            _fit_head(model, images, HEAD_ONLY | given.model_dump(include={"seed", "device", "precision"}))
+        for name in targets or {}:
+            model.add(name)
+        objectives = [Supervised(SOURCE, smoothing=SMOOTHING, augment=augment if photos else None)]
+        objectives += [Supervised(name) for name in targets or {}]
+        settings = recipe | (JOINT if targets else {}) | length_for(images, STEPS) | settings
+        fit(
+            model, {SOURCE: images, **(targets or {})}, objectives, backbone="source", checkpoint=checkpoint, **settings
+        )
 
     if held_out is not None:
         score = evaluate(model, held_out, seed=given.seed, device=given.device, precision=given.precision)
@@ -77,21 +91,68 @@ def train(
     return model
 
 
-def untrained(data: Any, net: str | Adaptable, seed: int) -> tuple[Adaptable, Images]:
+def _fit_head(model: Adaptable, images: Images, settings: Mapping[str, Any]) -> None:
+    """The rest of the network is fixed, so each image passes through it once."""
+    given = Settings.parse(settings, "Settings")
+    runtime, head = Runtime.choose(given.device, given.precision), model.net.get_submodule(_head_of(model))
+    used = images.shuffled(given.seed)[: max(1, given.steps) * given.batch_size]
+    features = torch.cat(
+        [batch.features.cpu() for batch in outputs(model, SOURCE, used, runtime, 32, given.seed, False)]
+    )
+    alone = Adaptable(head.requires_grad_(), example=features, classes=numerals(len(model.classes)))
+    objectives = [Supervised(SOURCE, smoothing=SMOOTHING)]
+    fit(alone, {SOURCE: (features, used.labels)}, objectives, backbone="source", **{**settings, "precision": "fp32"})
+    model._training[SOURCE] = alone._training[SOURCE] | {"method": "head only"}
+    sign(model, SOURCE, images)
+
+
+def _head_of(model: Adaptable) -> str:
+    path = model._probe.head
+    head = None if path is None else model.net.get_submodule(path)
+    if not path or not isinstance(head, nn.Linear) or head.weight.shape != (len(model.classes), model._probe.features):
+        raise InputError("Fitting a head needs a network that ends in one linear layer.")
+    return path
+
+
+def _for_classes(model: Adaptable, data: Any, seed: int, new_classes: bool) -> tuple[Adaptable, Images]:
+    """Give a copied model the data's classes, where its own are unknown or may go."""
+    nameless = model.classes == numerals(len(model.classes))
+    if not (model._generic or new_classes or (nameless and not model._net_name)):
+        return model, load_inputs(model, data, labelled=True, seed=seed)
+    images = load_images(data, model.preprocessing, None, labelled=True, seed=seed)
+    if not model._generic:
+        with contextlib.suppress(InputError):
+            if isinstance(data, Images) or all(name.isdecimal() for name in images.classes):
+                return model, load_inputs(model, data, labelled=True, seed=seed)
+            labels = encode(images.classes, model.classes, images.name)[images.labels]
+            return model, replace(images, labels=labels, classes=model.classes)
+    _check_classes(images)
+    # Outputs without names are taken to follow the sorted class folders, as torchvision's loader has them.
+    if model._generic or not nameless or len(images.classes) != len(model.classes):
+        replace_head(model.net, _head_of(model), len(images.classes))
+    model.classes, model._generic = images.classes, False
+    model._probe = replace(model._probe, classes=len(images.classes))
+    return model, images
+
+
+def _check_classes(images: Images) -> None:
+    if len(images.classes) < 2:
+        raise InputError(f"{images.name} has only the class '{images.classes[0]}'; training needs at least two.")
+
+
+def untrained(data: Any, net: str | Adaptable, seed: int, new_classes: bool = False) -> tuple[Adaptable, Images]:
     """The model that training starts from, and the data as it takes them."""
     if isinstance(net, Adaptable):
-        model = without_adapters(net)
-        return model, load_inputs(model, data, labelled=True, seed=seed)
+        return _for_classes(without_adapters(net), data, seed, new_classes)
     if not isinstance(net, str):
         hint = " Wrap it first: Adaptable(net, example=batch)." if isinstance(net, nn.Module) else ""
         raise InputError(f"net must be a net's name or an Adaptable, not a {type(net).__name__}.{hint}")
     images = load_images(data, preprocessing_of(net), None, labelled=True, seed=seed)
-    if len(images.classes) < 2:
-        raise InputError(f"{images.name} has only the class '{images.classes[0]}'; training needs at least two.")
+    _check_classes(images)
     with seeded(CPU, "weights", seed):
         return create(net, images.classes), images
 
 
 def without_adapters(model: Adaptable) -> Adaptable:
     """An independent copy of the shared weights."""
-    return copy.deepcopy(model, {id(model._adapters): {}, id(model._views): {}, id(model._training): {}})
+    return copy.deepcopy(model, {id(table): {} for table in (model._adapters, model._training, model._signatures)})

@@ -1,6 +1,7 @@
 """One function a command."""
 
 import time
+from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -49,8 +50,14 @@ def demo(
 def train(
     data: o.DataSpec,
     out: Annotated[Path, Option(metavar="MODEL", help="The safetensors file to write.")],
-    net: Annotated[str, Option(help="digit, digit-printed, digit-WIDTH, or a MODEL to fine-tune.")] = "digit-32",
-    head_only: Annotated[bool, Option("--head-only", help="Train only a saved model's last layer.")] = False,
+    net: Annotated[
+        str,
+        Option(
+            help="digit, digit-WIDTH, digit-printed, lenet, svhnet; or to fine-tune: timm:NAME, "
+            "torchvision:NAME, hf:REPO, package.module:factory or a MODEL."
+        ),
+    ] = "digit-32",
+    head_only: Annotated[bool, Option("--head-only", help="Train only the last layer.")] = False,
     target: Annotated[
         list[str] | None,
         Option(
@@ -58,8 +65,13 @@ def train(
             help="Also train this adapter on labelled DATA in the same run. Repeatable.",
         ),
     ] = None,
+    labels: o.Labels = None,
     noise: o.NoiseSpec = None,
     limit: o.Limit = None,
+    skip_unreadable: o.Skip = False,
+    weights: o.Weights = None,
+    classes: o.Classes = None,
+    preprocessing: o.Inputs = None,
     json: o.Json = False,
     steps: o.Steps = None,
     batch_size: o.BatchSize = None,
@@ -71,13 +83,20 @@ def train(
 ) -> None:
     """Train a network on labelled images."""
     start = time.perf_counter()
-    o.check_output(out, data, net)
+    o.check_output(out, data, net, weights, labels)
     targets = _targets(target or [], [out, data, net])
     settings = o.settings(config, steps=steps, batch_size=batch_size, seed=seed, device=device, precision=precision)
+    from acclimate.opening import names_model
+
+    images = acclimate.Data(data, noise=noise, limit=limit, labels=labels, skip_unreadable=skip_unreadable)
+    trained = weights or classes or preprocessing or names_model(net)
     model = acclimate.train(
-        acclimate.Data(data, noise=noise, limit=limit),
-        net,
-        targets={path.stem: acclimate.Data(source, limit=limit) for path, source in targets.items()},
+        images,
+        o.open_model(net, None, weights, classes, preprocessing, images) if trained else net,
+        targets={
+            path.stem: acclimate.Data(source, limit=limit, skip_unreadable=skip_unreadable)
+            for path, source in targets.items()
+        },
         head_only=head_only,
         checkpoint=o.checkpoint_for(out, resume),
         **settings,
@@ -120,7 +139,7 @@ def adapt(
     method: Annotated[
         str | None,
         Option(
-            help="With labels: supervised. Without: infomax (the default) or adabn. "
+            help="With labels: supervised. Without: auto (default), adabn, tent, infomax, shot, consistency, infer. "
             "With --source: dann, rman, coral, associative, self-ensembling, vada or dirt-t."
         ),
     ] = None,
@@ -133,8 +152,18 @@ def adapt(
         str, Option(help="The shared weights stay frozen, train on source data alone, or joint on every loss.")
     ] = "frozen",
     out_model: Annotated[Path | None, Option(metavar="MODEL", help="Where to save a backbone that trains.")] = None,
+    bank: Annotated[
+        list[Path] | None, Option("--from", metavar="ADAPTER", help="For infer to mix. Repeatable.")
+    ] = None,
+    report: Annotated[Path | None, Option(metavar="FILE.html", help="Write a page on what changed.")] = None,
+    labels: o.Labels = None,
     noise: o.NoiseSpec = None,
     limit: o.Limit = None,
+    skip_unreadable: o.Skip = False,
+    net: o.Net = None,
+    weights: o.Weights = None,
+    classes: o.Classes = None,
+    preprocessing: o.Inputs = None,
     json: o.Json = False,
     steps: o.Steps = None,
     batch_size: o.BatchSize = None,
@@ -145,27 +174,32 @@ def adapt(
     resume: o.Resume = False,
 ) -> None:
     """Fit an adapter for a new domain."""
-    inputs = [model, data, *filter(None, [source])]
+    inputs = [model, data, source, weights, labels, *(bank or [])]
     o.check_output(out, *inputs)
     if (backbone in ("source", "joint")) != (out_model is not None):
         raise InputError("--out-model is needed with --backbone source or joint, and only then.")
     if out_model:
         o.check_output(out_model, out, *inputs)
+    if report:
+        o.check_output(report, out, out_model, *inputs)
     from acclimate.api.adapting import adapter_for
 
     settings = o.settings(
         config, "adapter", steps=steps, batch_size=batch_size, seed=seed, device=device, precision=precision
     )
     adapter = adapter_for(kind, settings.pop("adapter", {}) | o.given(budget=budget), method, backbone)
-    opened = o.open_model(model)
+    images = acclimate.Data(data, noise=noise, limit=limit, labels=labels, skip_unreadable=skip_unreadable)
+    opened = o.open_model(model, net, weights, classes, preprocessing, images)
     adaptation = acclimate.adapt(
         opened,
-        acclimate.Data(data, noise=noise, limit=limit),
+        images,
         out.stem,
         method=method,
         unlabelled=unlabelled,
         kind=adapter,
-        source=source,
+        bank=[opened.load_adapter(path) for path in bank or []],
+        report=report,
+        source=source and acclimate.Data(source, skip_unreadable=skip_unreadable),
         checkpoint=o.checkpoint_for(out, resume),
         **o.given(backbone=backbone),
         **settings,
@@ -185,8 +219,14 @@ def evaluate(
     data: o.DataSpec,
     adapter: Annotated[Path | None, Option(metavar="ADAPTER", help="Default: the model alone.")] = None,
     statistics: Annotated[str, Option(help="stored, or batch for each shuffled batch's own.")] = "stored",
+    labels: o.Labels = None,
     noise: o.NoiseSpec = None,
     limit: o.Limit = None,
+    skip_unreadable: o.Skip = False,
+    net: o.Net = None,
+    weights: o.Weights = None,
+    classes: o.Classes = None,
+    preprocessing: o.Inputs = None,
     json: o.Json = False,
     batch_size: o.BatchSize = None,
     seed: o.Seed = None,
@@ -194,10 +234,11 @@ def evaluate(
     precision: o.Precision = None,
 ) -> None:
     """Measure accuracy on labelled images."""
-    opened = o.open_model(model)
+    images = acclimate.Data(data, noise=noise, limit=limit, labels=labels, skip_unreadable=skip_unreadable)
+    opened = o.open_model(model, net, weights, classes, preprocessing, images)
     domain = opened.load_adapter(adapter) if adapter else opened.domains[0]
     flags = o.given(statistics=statistics, batch_size=batch_size, seed=seed, device=device, precision=precision)
-    score = acclimate.evaluate(opened, acclimate.Data(data, noise=noise, limit=limit), domain, **flags)
+    score = acclimate.evaluate(opened, images, domain, **flags)
     display.show({**asdict(score), "domain": domain, "statistics": statistics}, json, display.evaluate)
 
 
@@ -209,10 +250,16 @@ def predict(
     adapter: Annotated[list[Path] | None, Option(metavar="ADAPTER", help="Repeatable.")] = None,
     domain: Annotated[
         str | None,
-        Option(metavar="NAME", help="An adapter's file stem, or source. Default: the one adapter."),
+        Option(metavar="NAME", help="An adapter's file stem, source, or auto. Default: the one adapter."),
     ] = None,
+    online: Annotated[str | None, Option(metavar="tent|eata|sar", help="Adapt to the images as they come.")] = None,
     noise: o.NoiseSpec = None,
     limit: o.Limit = None,
+    skip_unreadable: o.Skip = False,
+    net: o.Net = None,
+    weights: o.Weights = None,
+    classes: o.Classes = None,
+    preprocessing: o.Inputs = None,
     json: o.Json = False,
     batch_size: o.BatchSize = None,
     seed: o.Seed = None,
@@ -221,15 +268,35 @@ def predict(
 ) -> None:
     """Classify images into a CSV file."""
     o.check_output(out, model, data, *adapter or [])
-    opened = o.open_model(model)
+    images = acclimate.Data(data, noise=noise, limit=limit, skip_unreadable=skip_unreadable)
+    opened = o.open_model(model, net, weights, classes, preprocessing, images)
     names = [opened.load_adapter(path) for path in adapter or []]
     if domain is None and len(names) > 1:
-        raise InputError(f"Several adapters are loaded; choose one with --domain: {', '.join(opened.domains)}.")
+        raise InputError(f"Several adapters are loaded; choose with --domain: auto, {', '.join(opened.domains)}.")
     domain = opened.domains[-1] if domain is None else domain
-    flags = o.given(batch_size=batch_size, seed=seed, device=device, precision=precision)
-    predictions = acclimate.predict(opened, acclimate.Data(data, noise=noise, limit=limit), domain, **flags)
+    flags = o.given(online=online, batch_size=batch_size, seed=seed, device=device, precision=precision)
+    predictions = acclimate.predict(opened, images, domain, **flags)
     predictions.save(out)
-    display.show({"predictions": str(out), "images": len(predictions.items), "domain": domain}, json, display.predict)
+    result = {"predictions": str(out), "images": len(predictions.items), "domain": domain}
+    display.show(result | {"domains": Counter(predictions.domains)}, json, display.predict)
+
+
+@app.command()
+def export(
+    model: o.ModelFile,
+    out: Annotated[Path, Option(metavar="FILE", help="Ends with .onnx, .safetensors or .pt2.")],
+    adapter: Annotated[list[Path] | None, Option(metavar="ADAPTER", help="Repeatable for .onnx.")] = None,
+    net: o.Net = None,
+    weights: o.Weights = None,
+    classes: o.Classes = None,
+    preprocessing: o.Inputs = None,
+    json: o.Json = False,
+) -> None:
+    """Write a file that runs without acclimate, and check it."""
+    o.check_output(out, model, weights, *adapter or [])
+    opened = o.open_model(model, net, weights, classes, preprocessing)
+    result = acclimate.export(opened, out, [opened.load_adapter(path) for path in adapter or []])
+    display.show(result, json, display.export)
 
 
 @app.command()
@@ -250,7 +317,7 @@ def inspect(
 
 @app.command()
 def study(
-    name: Annotated[str, Argument(metavar="digits|noise", help="Which study to run.")],
+    name: Annotated[str, Argument(metavar="digits|noise|unsupervised|transfer", help="Which study to run.")],
     out: Annotated[Path, Option(metavar="DIR", help="Folder for the records, figures and report.")],
     profile: Annotated[str, Option(help="quick (a smoke test), cpu, or paper (needs a GPU).")] = "cpu",
     seeds: Annotated[int, Option(min=1, help="Repeat with this many seeds.")] = 1,

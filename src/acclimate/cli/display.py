@@ -49,7 +49,19 @@ def adapt(r: Result) -> Lines:
         for key, title in names.items()
         if r["before"][key] is not None
     ]
+    if evidence := r["evidence"]:
+        rows.append(("Steady under a small warp", *map(_percent, evidence["steadiness"])))  # type: ignore[arg-type]
     yield _table([f"On {r['checked']:,} {'held-out' if r['held_out'] else 'training'} images", "Before", "After"], rows)
+    if r["chosen"]:
+        marks = {name: " (chosen)" * (name == r["chosen"]) for name in r["candidates"]}
+        yield _table(["Candidate", "Verdict"], [(name + marks[name], v) for name, v in r["candidates"].items()])
+    if r["weights"]:
+        yield f"Mixed from: {listing(f'{name} {_percent(w, 0)}' for name, w in r['weights'].items())}."
+    if evidence:
+        yield f"Verdict: {r['verdict']}. {_percent(evidence['changed'])} of the predictions changed."
+    if evidence and evidence["interval"]:
+        gain, low, high = (f"{100 * value:+.1f}" for value in (evidence["gain"], *evidence["interval"]))
+        yield f"On {evidence['labels']} labelled images: {gain} points (95 % interval: {low} to {high})."
     if r["ranks"]:
         yield _table(
             ["Layer", "Ranks"], [(k, "{} × {}".format(*v) if v[0] else "shared") for k, v in r["ranks"].items()]
@@ -67,6 +79,14 @@ def evaluate(r: Result) -> Lines:
 
 def predict(r: Result) -> Lines:
     yield f"Wrote {r['images']:,} predictions for the domain '{r['domain']}' to {r['predictions']}."
+    if r["domain"] == "auto":
+        yield _table(["Routed to", "Images"], [(name, f"{count:,}") for name, count in r["domains"].items()])
+
+
+def export(r: Result) -> Lines:
+    names = [f"{index} = {name}" if len(r["domains"]) > 1 else name for index, name in enumerate(r["domains"])]
+    yield f"Saved {r['file']} ({_size(r['bytes'])}) for: {listing(names)}."
+    yield f"Checked: its logits are within {r['difference']:.1e} of the model's."
 
 
 def inspect(r: Result) -> Lines:
@@ -103,6 +123,8 @@ def _facts(file: Result) -> dict[str, str]:
             f"{training.get('method', 'with labels')}, {training['images']:,} images, "
             f"{training['settings']['steps']:,} steps, seed {training['settings']['seed']}"
         )
+    if training.get("verdict"):
+        facts["verdict"] = training["verdict"]
     return facts
 
 

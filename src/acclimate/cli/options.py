@@ -11,15 +11,32 @@ from acclimate.files import check_writable
 if TYPE_CHECKING:
     from acclimate.model import Adaptable
 
-RUN = "Run"
+RUN, OWN, DATA = "Run", "Your own network", "Data"
 
-ModelFile = Annotated[str, Argument(metavar="MODEL", help="A model saved by train, or package.module:factory.")]
+ModelFile = Annotated[str, Argument(metavar="MODEL", help="A file from train, or a NET that has weights.")]
 DataSpec = Annotated[
     str,
     Argument(metavar="DATA", help="A file, a folder, a quoted glob, or NAME:SPLIT under $ACCLIMATE_DATA."),
 ]
-NoiseSpec = Annotated[str | None, Option("--noise", help="Add noise to DATA: gaussian:0.3 or salt-pepper:0.15.")]
-Limit = Annotated[int | None, Option("--limit", min=1, help="Use a seeded random subset of this many images.")]
+NoiseSpec = Annotated[
+    str | None, Option("--noise", help="Add gaussian:0.3 or salt-pepper:0.15 to DATA.", rich_help_panel=DATA)
+]
+Limit = Annotated[int | None, Option("--limit", min=1, help="Use a seeded random subset.", rich_help_panel=DATA)]
+Labels = Annotated[Path | None, Option("--labels", metavar="FILE", help="A label list for DATA.", rich_help_panel=DATA)]
+Skip = Annotated[bool, Option("--skip-unreadable", help="Name unreadable images and go on.", rich_help_panel=DATA)]
+Net = Annotated[
+    str | None, Option("--net", metavar="MODULE:FACTORY", help="The code for MODEL's file.", rich_help_panel=OWN)
+]
+Weights = Annotated[
+    Path | None, Option("--weights", metavar="FILE", help="Safetensors or a state dict for NET.", rich_help_panel=OWN)
+]
+Classes = Annotated[
+    Path | None, Option("--classes", metavar="FILE", help="NET's classes in order, one a line.", rich_help_panel=OWN)
+]
+Inputs = Annotated[
+    Path | None,
+    Option("--preprocessing", metavar="FILE.toml", help="NET's size, channels, mean, std.", rich_help_panel=OWN),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Steps = Annotated[int | None, Option("--steps", min=1, help="Training steps.", rich_help_panel=RUN)]
 Seed = Annotated[int | None, Option("--seed", min=0, help="Default: 0.", rich_help_panel=RUN)]
@@ -47,15 +64,21 @@ def settings(config: Path | None, *tables: str, **flags: Any) -> dict[str, Any]:
     return values | given(**flags)
 
 
-def open_model(name: str) -> "Adaptable":
+def open_model(
+    name: str, net: str | None, weights: Path | None, classes: Path | None, preprocessing: Path | None, like: Any = None
+) -> "Adaptable":
     from acclimate import opening
+    from acclimate.data.preprocessing import Preprocessing
+    from acclimate.data.readers.lists import read_lines
+    from acclimate.schema import read_toml
 
-    return opening.open_model(name)
+    wanted = Preprocessing.parse(read_toml(preprocessing), str(preprocessing)) if preprocessing else None
+    return opening.open_model(name, net, weights, read_lines(classes) if classes else None, wanted, like)
 
 
-def check_output(out: Path, *inputs: Path | str) -> None:
+def check_output(out: Path, *inputs: Path | str | None) -> None:
     check_writable(out)
-    if any(out.resolve() == Path(path).resolve() for path in inputs):
+    if any(out.resolve() == Path(path).resolve() for path in inputs if path):
         raise InputError(f"{out} is also an input of this command; write to another file.")
 
 

@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 import torch
 import torch.nn.functional as F
-from pydantic import PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 from torch import Tensor
 
 from acclimate.schema import Schema
@@ -13,12 +13,18 @@ LUMA = (0.299, 0.587, 0.114)  # ITU-R BT.601
 
 
 class Preprocessing(Schema):
-    """Resize to `size` (height, width), convert to `channels`, then map 0..1 values x to (x − mean) / std."""
+    """Resize to `size` (height, width), convert to `channels`, then map 0..1 values x to (x − mean) / std.
+
+    With `crop`, the image keeps its proportions: the largest centred window of that shape is found, and this share
+    of its sides is taken.
+    """
 
     size: tuple[PositiveInt, PositiveInt]
     channels: Literal[1, 3] = 3
     mean: tuple[float, ...] = (0.0,)
     std: tuple[PositiveFloat, ...] = (1.0,)
+    crop: float | None = Field(default=None, gt=0, le=1)
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
 
     @field_validator("size", mode="before")
     @classmethod
@@ -32,15 +38,22 @@ class Preprocessing(Schema):
         return self
 
 
-def conform(images: Tensor, wanted: Preprocessing) -> Tensor:
+def conform(images: Tensor, wanted: Preprocessing, crop: bool = True) -> Tensor:
     """N×C×H×W images at the wanted size and channel count, in their own dtype."""
     x = images
+    if wanted.crop and crop:
+        scale = wanted.crop * min(have / want for have, want in zip(x.shape[2:], wanted.size, strict=True))
+        for axis, want in zip((2, 3), wanted.size, strict=True):
+            length = max(1, round(want * scale))
+            x = x.narrow(axis, (x.shape[axis] - length) // 2, length)
+    if x.shape[2:] != wanted.size:
+        # Photos are resized as bytes, which is many times faster and needs a quarter of the memory.
+        large = x.dtype == torch.uint8 and x.is_cpu and max(x.shape[2:]) > 128
+        x = F.interpolate(x if large else x.float(), size=wanted.size, mode=wanted.interpolation, antialias=True)
     if x.shape[1] == 3 and wanted.channels == 1:
         x = (x.float() * torch.tensor(LUMA, device=x.device).view(3, 1, 1)).sum(1, keepdim=True)
-    if x.shape[2:] != wanted.size:
-        x = F.interpolate(x.float(), size=wanted.size, mode="bilinear", antialias=True)
     if x.dtype != images.dtype and images.dtype == torch.uint8:
-        x = x.round().to(torch.uint8)
+        x = x.round().clamp(0, 255).to(torch.uint8)
     return x.expand(-1, wanted.channels, -1, -1)
 
 

@@ -10,13 +10,17 @@ from torch import Tensor
 from acclimate.data.labels import Label
 
 
+class Unreadable(str):
+    """Stands for one image that cannot be decoded, and says why."""
+
+
 @dataclass(frozen=True)
 class Raw:
     items: Sequence[str]
     # Called only for labelled runs, so that labels can neither reach nor stop a run without them.
     labels: Callable[[], list[Label]]
     # Ascending row numbers to N×C×H×W batches, uint8 or float32.
-    read: Callable[[np.ndarray], Iterator[Tensor]]
+    read: Callable[[np.ndarray], Iterator[Tensor | Unreadable]]
     # Set when decoding is slow enough to cache, and gives uint8. It changes whenever the pixels may have.
     version: object | None = None
 
@@ -36,7 +40,7 @@ def concatenate(parts: dict[str, Raw]) -> Raw:
         return next(iter(parts.values()))
     starts = np.cumsum([0, *(len(part.items) for part in parts.values())])
 
-    def read(rows: np.ndarray) -> Iterator[Tensor]:
+    def read(rows: np.ndarray) -> Iterator[Tensor | Unreadable]:
         for part, start, end in zip(parts.values(), starts, starts[1:], strict=False):
             yield from part.read(rows[(rows >= start) & (rows < end)] - start)
 

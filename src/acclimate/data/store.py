@@ -1,6 +1,7 @@
 """Where decoded images live: in mapped files, so that a data set may be larger than memory."""
 
 import hashlib
+import json
 import math
 import os
 import tempfile
@@ -12,8 +13,9 @@ import platformdirs
 import torch
 from torch import Tensor
 
+from acclimate.data.raw import Unreadable
 from acclimate.errors import InputError
-from acclimate.files import atomic
+from acclimate.files import atomic, write_text
 
 # Raise this whenever decoding or resizing gives other pixels, to retire older cache entries.
 DECODER = 1
@@ -23,14 +25,25 @@ def cache_folder() -> Path:
     return Path(os.environ.get("ACCLIMATE_CACHE") or platformdirs.user_cache_dir("acclimate"))
 
 
-def cached(key: object, shape: tuple[int, ...], batches: Callable[[], Iterable[Tensor]]) -> Tensor:
-    """uint8 images of `shape`, decoded by `batches` only the first time that `key` is seen."""
+def cached(
+    key: object, shape: tuple[int, ...], batches: Callable[[], Iterable[Tensor | Unreadable]]
+) -> tuple[Tensor, dict[int, str]]:
+    """uint8 images of `shape`, decoded by `batches` only the first time that `key` is seen.
+
+    Also returns why some rows, which are left black, could not be read.
+    """
     digest = hashlib.sha256(repr((DECODER, key, shape)).encode()).hexdigest()
     path = cache_folder() / "decoded" / f"{digest[:32]}.uint8"
-    if not path.is_file() or path.stat().st_size != math.prod(shape):
+    notes, row_bytes = path.with_suffix(".json"), math.prod(shape[1:])
+    if not notes.is_file() or not path.is_file() or path.stat().st_size != math.prod(shape):
         with atomic(path) as partial, partial.open("wb") as file:
-            file.writelines(batch.numpy().tobytes() for batch in batches())
-    return torch.from_numpy(np.memmap(path, np.uint8, mode="c", shape=shape))
+            unreadable = []
+            for batch in batches():
+                if isinstance(batch, Unreadable):
+                    unreadable.append((file.tell() // row_bytes, batch))
+                file.write(bytes(row_bytes) if isinstance(batch, Unreadable) else batch.numpy().tobytes())
+            write_text(notes, json.dumps(unreadable))
+    return torch.from_numpy(np.memmap(path, np.uint8, mode="c", shape=shape)), dict(json.loads(notes.read_bytes()))
 
 
 def spool(batches: Iterator[Tensor]) -> Tensor:

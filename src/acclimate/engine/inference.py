@@ -1,6 +1,6 @@
 """A domain's outputs for a whole data set."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -55,3 +55,24 @@ def classify(
     batches = outputs(model, domain, images, runtime, batch_size, seed, own_statistics)
     best = [batch.logits.softmax(1).max(1) for batch in batches]
     return torch.cat([b.values for b in best]).cpu(), torch.cat([b.indices for b in best]).cpu()
+
+
+@torch.no_grad()
+def classify_mixed(
+    model: Adaptable, domain: str | Sequence[str], images: Images, runtime: Runtime, batch_size: int, seed: int
+) -> tuple[list[str], Tensor, Tensor]:
+    """Each image's domain, confidence and class, for "auto" or a name an image."""
+    if batch_size < 1:
+        raise InputError(f"The batch size must be at least 1, not {batch_size}.")
+    if not isinstance(domain, str) and len(domain) != len(images):
+        raise InputError(f"Got {len(domain)} domain names for {len(images)} images.")
+    names: list[str] = []
+    best = []
+    with runtime.holding(model), progress.bar("Classifying", len(images)) as advance:
+        for batch in images.batches(batch_size, runtime.device, seed):
+            given = domain if isinstance(domain, str) else domain[len(names) : len(names) + len(batch)]
+            names += model._names(batch, given)
+            with torch.autocast(runtime.device.type, torch.bfloat16, enabled=runtime.bf16):
+                best.append(model._logits(batch, names[-len(batch) :]).softmax(1).max(1))
+            advance(len(batch))
+    return names, torch.cat([b.values for b in best]).cpu(), torch.cat([b.indices for b in best]).cpu()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from acclimate import formats, progress
 from acclimate.core import SOURCE
+from acclimate.data import signature
 from acclimate.data.images import Images
 from acclimate.data.loading import load_images
 from acclimate.engine.checkpoint import Checkpoint
@@ -73,12 +74,16 @@ def fit(
             for domain in sorted(data, key=lambda domain: domain != SOURCE):
                 if domain != SOURCE or backbone != "frozen":
                     sample = images[domain].shuffled(chosen.seed)[: chosen.calibration]
-                    calibrate(model, domain, sample, runtime, chosen.batch_size, frozen_too=not objectives)
+                    calibrate(
+                        model, domain, sample, runtime, chosen.batch_size, prior=chosen.prior, frozen_too=not objectives
+                    )
         if not all(tensor.isfinite().all() for tensor in step.state_dict().values()):
             raise TrainingError("The run ended with non-finite weights and was undone. Lower the rates.")
 
+    model._mixes.clear()
     for domain in data:
         if domain != SOURCE or backbone != "frozen":
+            sign(model, domain, images[domain])
             model._training[domain] = {
                 "backbone": backbone,
                 "images": len(images[domain]),
@@ -89,8 +94,15 @@ def fit(
     return history
 
 
-def load_inputs(model: Adaptable, data: Any, *, labelled: bool, seed: int) -> Images:
-    images = load_images(data, model.preprocessing, model.classes, labelled=labelled, seed=seed)
+def sign(model: Adaptable, domain: str, images: Images) -> None:
+    """Remember what the domain's images look like, for routing."""
+    if model.preprocessing and min(model.preprocessing.size) >= signature.MIN_SIDE and len(images) > 1:
+        batches = images.shuffled("signature")[: signature.SAMPLE].batches(32)
+        model._signatures[domain] = signature.Signature.of(torch.cat([signature.traits(batch) for batch in batches]))
+
+
+def load_inputs(model: Adaptable, data: Any, *, labelled: bool | None, seed: int, split: str = "train") -> Images:
+    images = load_images(data, model.preprocessing, model.classes, labelled=labelled, seed=seed, usual_split=split)
     if model.preprocessing is None and images.pixels.ndim - 1 != len(model._input_shape):
         shape = tuple(images.pixels.shape[1:])
         raise InputError(f"The model takes inputs of shape {model._input_shape}, but the data has {shape}.")

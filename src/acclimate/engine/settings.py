@@ -28,6 +28,7 @@ class Settings(Schema):
     dropout: bool = False
     statistics: Statistics = "batch"
     calibration: NonNegativeInt = 2048
+    prior: NonNegativeInt = 0
     balance: bool = False
     average: Fraction = 0.0
     teacher_every: int = Field(default=1, ge=1)

@@ -6,7 +6,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from acclimate import progress
 from acclimate.core import SOURCE
-from acclimate.core.sites import has_statistics
+from acclimate.core.sites import STATISTICS, has_statistics
 from acclimate.data.images import Images
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.model import Adaptable
@@ -17,11 +17,13 @@ class Moments:
 
     Counts, means and squared deviations are pooled, since an average of batch variances would miss the
     spread between batches. Setting the buffers by hand also serves frozen batch norms, which never do so.
+    The statistics that the layer starts with count as `prior` images (Schneider et al. 2020).
     """
 
-    def __init__(self, pool: bool = True) -> None:
-        self._pool = pool
-        self._count = 0
+    def __init__(self, pool: bool = True, prior: int = 0) -> None:
+        self._pool, self._prior = pool, prior
+        self._count = self._images = 0
+        self._start: dict[str, Tensor] = {}
         self._mean = self._squares = torch.zeros((), dtype=torch.float64)
 
     def __call__(self, layer: nn.Module, args: tuple[Tensor, ...]) -> None:
@@ -33,8 +35,10 @@ class Moments:
         shift = mean.double() - self._mean
         self._mean = self._mean + shift * new / self._count
         self._squares = self._squares * self._pool + squares + shift.square() * before * new / self._count
-        layer.get_buffer("running_mean").copy_(self._mean)
-        layer.get_buffer("running_var").copy_(self._squares / self._count)
+        self._images += len(args[0])
+        self._start = self._start or {name: layer.get_buffer(name).double() for name in STATISTICS}
+        for name, value in zip(STATISTICS, (self._mean, self._squares / self._count), strict=True):
+            layer.get_buffer(name).copy_(value.lerp(self._start[name], self._prior / (self._prior + self._images)))
 
 
 def owned_layers(model: Adaptable, domain: str) -> list[str]:
@@ -51,7 +55,7 @@ def trainable(layer: nn.Module) -> bool:
 
 @torch.no_grad()
 def calibrate(
-    model: Adaptable, domain: str, images: Images, runtime: Runtime, batch_size: int, *, frozen_too: bool
+    model: Adaptable, domain: str, images: Images, runtime: Runtime, batch_size: int, *, prior: int, frozen_too: bool
 ) -> None:
     """Replace the domain's statistics by those of `images`, which should be shuffled, with dropout off."""
     view = model._view(domain)
@@ -60,7 +64,7 @@ def calibrate(
     if not layers:
         return
     for layer in layers:
-        layer.register_forward_pre_hook(Moments())
+        layer.register_forward_pre_hook(Moments(prior=prior))
     network = Network(view, model, runtime)
     with progress.bar(f"Statistics of {domain}", len(images)) as advance:
         for batch in images.batches(batch_size, runtime.device):

@@ -10,7 +10,12 @@ from acclimate.nets.classic import lenet, svhnet
 from acclimate.nets.digit import digit_net
 
 MAX_WIDTH = 512
+DIGIT = re.compile(r"digit(?:-(printed)|-([1-9][0-9]{0,2}))?")
 CLASSIC = {"lenet": lenet, "svhnet": svhnet}
+
+
+def is_named(name: str) -> bool:
+    return name in CLASSIC or bool(DIGIT.fullmatch(name))
 
 
 def input_of(name: str) -> dict[str, Any]:
@@ -25,10 +30,10 @@ def build(name: str, classes: int) -> nn.Module:
 
 
 def _digit_options(name: str) -> dict[str, Any]:
-    match = re.fullmatch(r"digit(?:-(printed)|-([1-9][0-9]{0,2}))?", name)
+    match = DIGIT.fullmatch(name)
     if not match or int(match[2] or 0) > MAX_WIDTH:
         raise InputError(
-            f"Unknown net '{name}'. The nets are lenet, svhnet, digit, digit-printed and digit-WIDTH, such as digit-32, "
-            f"up to a width of {MAX_WIDTH}."
+            f"Unknown net '{name}'. The nets are digit, digit-printed, digit-WIDTH up to {MAX_WIDTH} "
+            "(such as digit-32), lenet, svhnet, timm:NAME, torchvision:NAME, hf:REPO and package.module:factory."
         )
     return {"width": int(match[2] or 128), "printed": bool(match[1])}

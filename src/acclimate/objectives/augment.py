@@ -4,21 +4,46 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acclimate.errors import InputError
+PHOTO_SIDE = 96
+
+
+def is_photo(images: Tensor) -> bool:
+    """Larger inputs are taken for photos, and the rest for glyphs, which must not be mirrored."""
+    return images.ndim == 4 and min(images.shape[2:]) >= PHOTO_SIDE
 
 
 def augment(images: Tensor) -> Tensor:
-    """The augmentation of French et al. (2018) for N×C×H×W images from 0 to 1. It never mirrors.
+    """`perturb`, and half of the glyphs are inverted too, as French et al. (2018) do between digit sets."""
+    images = perturb(images)
+    if images.ndim != 4 or is_photo(images):
+        return images
+    return torch.where(torch.rand(len(images), 1, 1, 1, device=images.device) < 0.5, 1 - images, images)
 
-    Half the images are inverted. Each is warped by I + N(0, 0.1²) and shifted by up to a sixteenth of its side
-    (2 of 32 pixels), and gets noise of a tenth of its own standard deviation.
-    """
+
+def perturb(images: Tensor) -> Tensor:
+    """N×C×H×W images from 0 to 1, changed in the way that suits their size. Other inputs get noise."""
     if images.ndim != 4:
-        raise InputError("Augmentation needs images of shape N×C×H×W.")
+        return images + 0.1 * images.std(0) * torch.randn_like(images)
+    return _photos(images) if is_photo(images) else _glyphs(images)
+
+
+def _photos(images: Tensor) -> Tensor:
+    """A crop of 0.6 to 1 of each side, mirrored half of the time, with other brightness and contrast."""
+    n, device = len(images), images.device
+    sides = 0.6 + 0.4 * torch.rand(n, 2, device=device)
+    shift = (1 - sides) * (2 * torch.rand(n, 2, device=device) - 1)
+    sides[:, 0] *= torch.randint(2, (n,), device=device) * 2 - 1
+    grid = F.affine_grid(torch.cat([sides.diag_embed(), shift[..., None]], 2), list(images.shape), align_corners=False)
+    cropped = F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+    gain, contrast = 0.7 + 0.6 * torch.rand(2, n, 1, 1, 1, device=device)
+    return (gain * cropped.mean((1, 2, 3), keepdim=True).lerp(cropped, contrast)).clamp(0, 1)
+
+
+def _glyphs(images: Tensor) -> Tensor:
+    """A warp by I + N(0, 0.1²), a shift of up to a sixteenth of the side, and noise of a tenth of the spread."""
     n, device = len(images), images.device
     matrix = torch.eye(2, device=device) + 0.1 * torch.randn(n, 2, 2, device=device)
     shift = (2 * torch.rand(n, 2, 1, device=device) - 1) / 8  # coordinates span 2
     grid = F.affine_grid(torch.cat([matrix, shift], dim=2), list(images.shape), align_corners=False)
     warped = F.grid_sample(images, grid, padding_mode="border", align_corners=False)
-    warped = torch.where(torch.rand(n, 1, 1, 1, device=device) < 0.5, 1 - warped, warped)
     return warped + 0.1 * warped.std((1, 2, 3), keepdim=True) * torch.randn_like(warped)

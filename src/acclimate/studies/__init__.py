@@ -12,15 +12,15 @@ from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision
 from acclimate.errors import InputError, listing
 from acclimate.files import PathLike, check_writable
-from acclimate.studies import digits, matrix, noise
+from acclimate.studies import digits, noise, transfer, unsupervised
 from acclimate.studies.config import Config, resolve
 from acclimate.studies.jobs import run_all
 from acclimate.studies.records import REFERENCE, Cell, Folder, Grid, Manifest
 from acclimate.studies.report import write_report
 from acclimate.studies.workspace import Workspace
 
-# Each module gives PROFILES, STATISTICS, layout(config) and describe(manifest, records).
-STUDIES: dict[str, ModuleType] = {"digits": digits, "noise": noise}
+# Each module gives PROFILES, RUNS (its cells and their jobs), layout(config) and describe(manifest, records).
+STUDIES: dict[str, ModuleType] = {"digits": digits, "noise": noise, "unsupervised": unsupervised, "transfer": transfer}
 
 
 def study(
@@ -76,7 +76,7 @@ def _complete(folder: Folder, name: str, profile: str, config: Config, seeds: ra
             (
                 grid,
                 seed,
-                [c for c in matrix.cells(grid, seed, module.STATISTICS, config.compare) if c not in done],
+                [c for c in module.RUNS.cells(config, grid, seed) if c not in done],
             )
             for seed in seeds
             for grid in manifest.grids
@@ -96,10 +96,8 @@ def _complete(folder: Folder, name: str, profile: str, config: Config, seeds: ra
     folder.describe(manifest)
 
     planned: set[Path] = set()
-    jobs = [
-        job for grid, seed, cells in todo(manifest) for job in matrix.GridRun(space, grid, seed).jobs(cells, planned)
-    ]
-    run_all(jobs, space, folder)
+    jobs = [job for grid, seed, cells in todo(manifest) for job in module.RUNS.jobs(space, grid, seed, cells, planned)]
+    run_all(jobs, folder)
     return folder.manifest or manifest
 
 

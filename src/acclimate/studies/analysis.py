@@ -39,10 +39,7 @@ class Results:
         return _mean([100 * r.accuracy for r in self.seeds(adapted, tested, method, statistics)])
 
     def text(self, adapted: str, tested: str, method: str = SUPERVISED) -> str:
-        """The mean, with the sample standard deviation if there are several seeds."""
-        values = [100 * r.accuracy for r in self.seeds(adapted, tested, method)]
-        spread = f" ± {np.std(values, ddof=1):.1f}" if len(values) > 1 else ""
-        return f"{np.mean(values):.1f}{spread}" if values else "–"
+        return _text(self.seeds(adapted, tested, method))
 
     def accuracies(self, statistics: str = "stored") -> np.ndarray:
         names = self.grid.domains
@@ -61,6 +58,32 @@ class Results:
         if len(x) < 3 or np.ptp(x) == 0 or np.ptp(y) == 0:
             return Correlation(x, y, np.nan, np.nan)
         return Correlation(x, y, float(stats.pearsonr(x, y).statistic), float(stats.spearmanr(x, y).statistic))
+
+
+class Runs:
+    """The records of one task, found by method, backbone, kind and variant."""
+
+    def __init__(self, grid: Grid, records: Sequence[Record]) -> None:
+        self.grid, self.records = grid, [record for record in records if record.grid == grid.name]
+        self.methods = list(dict.fromkeys(record.method for record in self.records))
+
+    def find(self, method: str, backbone: str = "frozen", kind: str = "norm", variant: str = "") -> list[Record]:
+        return [
+            r for r in self.records if (r.method, r.backbone, r.kind, r.variant) == (method, backbone, kind, variant)
+        ]
+
+    def accuracy(self, *key: str) -> float:
+        return _mean([100 * record.accuracy for record in self.find(*key)])
+
+    def text(self, *key: str) -> str:
+        return _text(self.find(*key))
+
+
+def _text(records: Sequence[Record]) -> str:
+    """The mean, with the sample standard deviation if there are several seeds."""
+    values = [100 * record.accuracy for record in records]
+    spread = f" ± {np.std(values, ddof=1):.1f}" if len(values) > 1 else ""
+    return f"{np.mean(values):.1f}{spread}" if values else "–"
 
 
 def coefficient(value: float) -> str:

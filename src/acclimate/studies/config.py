@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Field, PositiveInt
 
-from acclimate.engine.settings import Settings
+from acclimate.engine.settings import Backbone, Settings
 from acclimate.errors import InputError, listing
 from acclimate.files import PathLike
 from acclimate.schema import Schema, read_toml
@@ -35,6 +35,10 @@ class Domain(Schema):
     test: str | None = None  # None sets a fifth of `train` aside
     noise: str | None = None
 
+    @classmethod
+    def named(cls, name: str, noise: str | None = None) -> "Domain":
+        return cls(train=f"{name}:train", test=f"{name}:test", noise=noise)
+
 
 class Config(Schema):
     net: str = "digit-32"
@@ -42,6 +46,10 @@ class Config(Schema):
     compare: bool = True
     domains: dict[str, Domain] = Field(default_factory=dict)
     sources: tuple[str, ...] = ()
+    tasks: tuple[str, ...] = ()
+    methods: tuple[str, ...] = ()
+    backbones: tuple[Backbone, ...] = ()
+    repeated: tuple[str, ...] = ()
     train_images: PositiveInt | None = None
     test_images: PositiveInt | None = None
     train: dict[str, Any] = Field(default_factory=dict)

@@ -3,10 +3,11 @@
 from acclimate.errors import InputError, listing
 from acclimate.studies.config import PAPER_SETTINGS, QUICK, Config, Domain
 from acclimate.studies.digits_report import describe
+from acclimate.studies.matrix import Matrix
 from acclimate.studies.records import REFERENCE, Grid
-from acclimate.studies.workspace import unavailable
+from acclimate.studies.workspace import synthetic
 
-__all__ = ["PROFILES", "STATISTICS", "describe", "layout"]
+__all__ = ["PROFILES", "RUNS", "describe", "layout"]
 
 # 100 epochs, each as long as the smallest set, USPS.
 PAPER = PAPER_SETTINGS | {"steps": 11_400}
@@ -15,15 +16,14 @@ PROFILES = {
     "cpu": {"train": {"steps": 1600}, "adapt": {"steps": 300}},
     "paper": {"net": "digit", "joint": True, "train": PAPER, "adapt": PAPER},
 }
-STATISTICS = ("stored",)
+RUNS = Matrix(("stored",))
 STRONGEST_NOISE = ("gaussian:0.3", "salt-pepper:0.36")
 
 
 def layout(config: Config) -> tuple[dict[str, Domain], tuple[Grid, ...]]:
     if len(config.domains) == 1:
         raise InputError("A transfer matrix needs at least two domains.")
-    synthetic = "rendered" if unavailable("synth:train") and unavailable("synth:test") else "synth"
-    standard = {n: Domain(train=f"{n}:train", test=f"{n}:test") for n in ("mnist", "usps", synthetic, "svhn")}
+    standard = {name: Domain.named(name) for name in ("mnist", "usps", synthetic(), "svhn")}
     domains = config.domains or standard
     sources = tuple(dict.fromkeys(config.sources or domains))
     if unknown := [name for name in sources if name not in domains]:

@@ -15,7 +15,8 @@ STYLE = {
     "text.parse_math": False,  # users' names may hold dollar signs
     "pdf.fonttype": 42,
 }
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")  # Okabe and Ito: safe for colour blindness
+# Okabe and Ito: safe for colour blindness.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 
 
 def panels(rows: int, columns: int, width: float, height: float) -> tuple[Figure, np.ndarray]:

@@ -1,5 +1,6 @@
 """Running a study's unfinished jobs, and estimating how long that takes."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -24,11 +25,12 @@ class Job:
     title: str
     work: Counter[str]
     run: Callable[[], Iterator[Record]]
+    space: Workspace
 
 
-def run_all(jobs: Sequence[Job], space: Workspace, folder: Folder) -> None:
-    cost = _seconds_an_image(space)
-    seconds = [sum(cost[kind] * images for kind, images in job.work.items()) for job in jobs]
+def run_all(jobs: Sequence[Job], folder: Folder) -> None:
+    cost = {space: _seconds_an_image(space) for space in dict.fromkeys(job.space for job in jobs)}
+    seconds = [sum(cost[job.space][kind] * images for kind, images in job.work.items()) for job in jobs]
     finished = f"; {len(folder.records)} cells are already finished" if folder.records else ""
     progress.console.print(f"Estimated time: {duration(sum(seconds))} for {len(jobs)} jobs{finished}.")
     with progress.bar("Study", round(sum(seconds)), counted=False) as advance:
@@ -51,6 +53,8 @@ def duration(seconds: float) -> str:
 
 def _seconds_an_image(space: Workspace, steps: int = 8, batch: int = 64) -> dict[str, float]:
     """Time a few passes of each kind on this machine, with the study's own network and data."""
+    if space.config.adapt.get("steps", math.inf) <= 2 * steps:
+        steps, batch = 2, 16  # or the estimate would take longer than the runs
     images = next(iter(space.train.values()))[: steps * batch]
 
     def train(domain: str, steps: int) -> int:

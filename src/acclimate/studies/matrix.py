@@ -14,9 +14,11 @@ from acclimate.api.training import train, untrained
 from acclimate.core import SOURCE
 from acclimate.engine.loop import fit
 from acclimate.engine.settings import Settings
+from acclimate.errors import InputError
 from acclimate.model import Adaptable
 from acclimate.objectives import Supervised
 from acclimate.opening import load
+from acclimate.studies.config import Config
 from acclimate.studies.jobs import ADAPTER, FORWARD, FULL, Job
 from acclimate.studies.records import REFERENCE, Cell, Grid, Record
 from acclimate.studies.workspace import Workspace
@@ -26,13 +28,23 @@ SUPERVISED, LAST_LAYER, FINE_TUNE = "supervised", "last-layer", "fine-tune"
 BATCH_STATISTICS_SIZE = 128
 
 
-def cells(grid: Grid, seed: int, statistics: Sequence[str], compare: bool) -> list[Cell]:
-    cell = partial(Cell, grid.name, grid.source, seed=seed)
-    others = [name for name in grid.domains if name != grid.source]
-    if grid.name == REFERENCE:
-        return [cell(name, name, SUPERVISED, "stored") for name in others]
-    matrix = [cell(i, j, SUPERVISED, kind) for i in grid.domains for j in grid.domains for kind in statistics]
-    return matrix + [cell(i, i, method, "stored") for i in others for method in (LAST_LAYER, FINE_TUNE) if compare]
+@dataclass(frozen=True)
+class Matrix:
+    statistics: tuple[str, ...]
+
+    def cells(self, config: Config, grid: Grid, seed: int) -> list[Cell]:
+        if config.tasks or config.methods or config.backbones or config.repeated:
+            raise InputError("tasks, methods, backbones and repeated belong to the unsupervised and transfer studies.")
+        cell = partial(Cell, grid.name, grid.source, seed=seed)
+        others = [name for name in grid.domains if name != grid.source]
+        if grid.name == REFERENCE:
+            return [cell(name, name, SUPERVISED, "stored") for name in others]
+        matrix = [cell(i, j, SUPERVISED, kind) for i in grid.domains for j in grid.domains for kind in self.statistics]
+        tuned = [cell(i, i, method, "stored") for i in others for method in (LAST_LAYER, FINE_TUNE)]
+        return matrix + tuned * config.compare
+
+    def jobs(self, space: Workspace, grid: Grid, seed: int, todo: Sequence[Cell], planned: set[Path]) -> Iterator[Job]:
+        return GridRun(space, grid, seed).jobs(todo, planned)
 
 
 @dataclass(frozen=True)
@@ -58,7 +70,7 @@ class GridRun:
                 action()
                 yield from ()
 
-            return Job(title, Counter(work), run)
+            return Job(title, Counter(work), run, self.space)
 
         if missing(self._file()):
             work = {FULL: training, ADAPTER: training * len(self._targets) * config.joint}
@@ -69,12 +81,17 @@ class GridRun:
         for name in self.grid.domains:
             if row := [cell for cell in todo if cell.adapted == name and cell.method == SUPERVISED]:
                 tests = sum(len(self.space.test[cell.tested]) for cell in row)
-                yield Job(f"score {source} adapted to {name}", Counter({FORWARD: tests}), partial(self._score, row))
+                yield Job(
+                    f"score {source} adapted to {name}",
+                    Counter({FORWARD: tests}),
+                    partial(self._score, row),
+                    self.space,
+                )
         for cell in todo:
             if cell.method != SUPERVISED:
                 counted = Counter({FULL if cell.method == FINE_TUNE else FORWARD: tuning})
                 counted[FORWARD] += len(self.space.test[cell.tested])
-                yield Job(f"{cell.method} {source} to {cell.adapted}", counted, partial(self._tune, cell))
+                yield Job(f"{cell.method} {source} to {cell.adapted}", counted, partial(self._tune, cell), self.space)
 
     @property
     def _targets(self) -> list[str]:

@@ -2,11 +2,12 @@
 
 from acclimate.errors import InputError
 from acclimate.studies.config import PAPER_SETTINGS, QUICK, Config, Domain
+from acclimate.studies.matrix import Matrix
 from acclimate.studies.noise_report import describe
 from acclimate.studies.records import REFERENCE, Grid
 from acclimate.studies.workspace import unavailable
 
-__all__ = ["PROFILES", "STATISTICS", "describe", "layout"]
+__all__ = ["PROFILES", "RUNS", "describe", "layout"]
 
 PROFILES = {
     "quick": QUICK | {"compare": False},
@@ -20,7 +21,7 @@ PROFILES = {
     # The paper reports epoch 90, of 1,145 steps each.
     "paper": {"compare": False, "net": "digit", "joint": True, "train": PAPER_SETTINGS | {"steps": 103_050}},
 }
-STATISTICS = ("stored", "batch")
+RUNS = Matrix(("stored", "batch"))
 
 # In the authors' code, the first level of either family is faint Gaussian noise.
 FAINT = "gaussian:0.001"
@@ -37,7 +38,7 @@ def layout(config: Config) -> tuple[dict[str, Domain], tuple[Grid, ...]]:
             "The noise study takes one clean domain, and neither sources nor compare. "
             "For a list of domains, run the digits study with this file."
         )
-    clean = own[0] if own else Domain(train="svhn:train", test="svhn:test")
+    clean = own[0] if own else Domain.named("svhn")
     domains: dict[str, Domain] = {}
     grids = []
     for family, levels in LEVELS.items():
@@ -52,6 +53,6 @@ def layout(config: Config) -> tuple[dict[str, Domain], tuple[Grid, ...]]:
         [] if own else [n for n in ("mnist", "usps") if not (unavailable(f"{n}:train") or unavailable(f"{n}:test"))]
     )
     if others:
-        domains |= {name: Domain(train=f"{name}:train", test=f"{name}:test") for name in others}
+        domains |= {name: Domain.named(name) for name in others}
         grids.append(Grid(name=REFERENCE, source=FAINT, domains=(FAINT, *others)))
     return domains, tuple(grids)

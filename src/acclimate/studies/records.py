@@ -24,6 +24,9 @@ class Cell(NamedTuple):
     method: str
     statistics: str
     seed: int
+    backbone: str = "frozen"
+    kind: str = "norm"
+    variant: str = ""
 
 
 class Record(Schema):
@@ -35,11 +38,20 @@ class Record(Schema):
     method: str
     statistics: str
     seed: int
+    backbone: str = "frozen"
+    kind: str = "norm"
+    variant: str = ""
     accuracy: float
     images: int
     parameters: int  # the numbers that `adapted` must store beside the source's model
     # Degrees between the adapters of `adapted` and `tested`, for each part.
     angles: dict[str, float | None] = Field(default_factory=dict)
+    seconds: float = 0.0
+    bytes: int = 0
+    ranks: dict[str, tuple[int, int]] = Field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+    curve: tuple[dict[str, float], ...] = ()
+    points: tuple[tuple[float, float, int, int], ...] = ()
 
     @property
     def cell(self) -> Cell:
@@ -47,11 +59,12 @@ class Record(Schema):
 
 
 class Grid(Schema):
-    """One backbone, adapted to and tested on each of `domains`."""
+    """One backbone, adapted to and tested on each of `domains`. `net` replaces the study's."""
 
     name: str
     source: str
     domains: tuple[str, ...]
+    net: str | None = None
 
 
 class DomainFacts(Schema):

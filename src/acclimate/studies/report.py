@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from acclimate.files import atomic, write_text
 from acclimate.studies import figures
 from acclimate.studies.analysis import ABOVE, BELOW, Results, coefficient
 from acclimate.studies.claims import Claim
+from acclimate.studies.config import Config
 from acclimate.studies.jobs import duration
 from acclimate.studies.records import Manifest, Record
 
@@ -45,14 +46,22 @@ class Report:
     claims: list[Claim]
     sections: list[Section]
     departures: list[str] = field(default_factory=list)
+    paper: str = (
+        "Schneider, Ecker, Macke and Bethge (2018), “Multi-Task Generalization and Adaptation between Noisy Digit "
+        "Datasets: An Empirical Study”"
+    )
 
 
 def finish(manifest: Manifest, report: Report) -> Report:
-    """Add what holds for any run of the first paper's studies."""
-    config, claims = manifest.config, report.claims
-    if manifest.profile == "quick":
-        smoke = "The quick profile trains too briefly to judge a claim. "
-        claims = [Claim(c.claim, "inconclusive", smoke + c.evidence) for c in claims]
+    """A smoke test judges nothing."""
+    if manifest.profile != "quick":
+        return report
+    smoke = "The quick profile trains too briefly to judge a claim. "
+    return replace(report, claims=[Claim(c.claim, "inconclusive", smoke + c.evidence) for c in report.claims])
+
+
+def matrix_departures(config: Config) -> list[str]:
+    """What holds for the digit and the noise study alike."""
     notes = ["Scales start at 1; the authors' version of PyTorch probably drew them at random, which widens angles."]
     if config.net != "digit":
         notes.append(f"The network is {config.net}; the paper's is digit, 128 wide, with dropout 0.5.")
@@ -65,7 +74,7 @@ def finish(manifest: Manifest, report: Report) -> Report:
             "1,000) is held out, and statistics are estimated again at the end. The paper trains all of them "
             "together from scratch, at a constant rate, for far longer."
         )
-    return Report(report.title, claims, report.sections, [*report.departures, *notes])
+    return notes
 
 
 def angle_section(grids: Sequence[Results], text: str, short: Callable[[str], str] = str) -> Section:

@@ -15,10 +15,10 @@ from PIL import Image
 
 from acclimate import formats
 from acclimate.api.training import untrained, without_adapters
-from acclimate.data import readers
 from acclimate.data.images import CPU, Images
 from acclimate.data.loading import Data, load_images
 from acclimate.data.noise import Noise
+from acclimate.data.readers import Reader
 from acclimate.errors import InputError
 from acclimate.model import Adaptable
 from acclimate.opening import resolve_net
@@ -37,6 +37,7 @@ class Workspace:
         self._folder, self._domains = folder, domains
         self.train: dict[str, Images] = {}
         self.test: dict[str, Images] = {}
+        self._others: dict[str, Workspace] = {}
 
     @cached_property
     def net(self) -> str | Adaptable:
@@ -70,6 +71,17 @@ class Workspace:
             self.train[name], self.test[name] = replace(train, noise=noise), replace(test, noise=noise)
         return {name: _facts(self.train[name], self.test[name]) for name in self._domains}
 
+    def with_net(self, net: str | None) -> "Workspace":
+        """The same domains, as another net takes them."""
+        if net is None:
+            return self
+        if net not in self._others:
+            self._others[net] = Workspace(
+                self._folder, self.config.model_copy(update={"net": net}), self._domains, self.run
+            )
+            self._others[net].load(next(iter(self._domains)))
+        return self._others[net]
+
     def scratch_model(self) -> Adaptable:
         return without_adapters(self._template)
 
@@ -87,10 +99,15 @@ class Workspace:
 def unavailable(spec: str) -> str | None:
     """Why the data cannot be opened, if it cannot."""
     try:
-        readers.read(spec)
+        Reader().read(spec)
     except InputError as error:
         return str(error)
     return None
+
+
+def synthetic() -> str:
+    """SYNTH if any of it is present."""
+    return "rendered" if unavailable("synth:train") and unavailable("synth:test") else "synth"
 
 
 def _facts(train: Images, test: Images) -> DomainFacts:

@@ -1,11 +1,14 @@
 """Images held as one array: npz, npy, and the .mat files of SVHN and SYNTH."""
 
+import bz2
+import gzip
 import math
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -28,9 +31,9 @@ def pick(names: Iterable[str], wanted: Sequence[str]) -> str | None:
 
 
 def read_npz(path: Path) -> Raw:
-    with _reading(path), zipfile.ZipFile(path) as archive:
-        _check_size(path, sum(member.file_size for member in archive.infolist()))
-    with _reading(path), np.load(path, allow_pickle=False) as file:
+    with reading(path), zipfile.ZipFile(path) as archive:
+        check_size(path, sum(member.file_size for member in archive.infolist()))
+    with reading(path), np.load(path, allow_pickle=False) as file:
         names = file.files
         name = names[0] if len(names) == 1 else pick(names, IMAGE_KEYS)
         if name is None:
@@ -41,17 +44,17 @@ def read_npz(path: Path) -> Raw:
         values, classes = pick(names, LABEL_KEYS), pick(names, ("classes", "class_names"))
         if values is None:
             return [None] * len(images)
-        with _reading(path), np.load(path, allow_pickle=False) as file:
+        with reading(path), np.load(path, allow_pickle=False) as file:
             found = label_array(file[values], len(images), str(path))
             return with_names(found, file[classes].astype(str).tolist(), str(path)) if classes else found
 
-    return _from_file(images, labels, path)
+    return from_array(images, labels, path)
 
 
 def read_npy(path: Path) -> Raw:
-    with _reading(path):
+    with reading(path):
         images = np.lib.format.open_memmap(path, mode="r")
-    return _from_file(images, lambda: [None] * len(images), path)
+    return from_array(images, lambda: [None] * len(images), path)
 
 
 def read_mat(path: Path) -> Raw:
@@ -59,11 +62,11 @@ def read_mat(path: Path) -> Raw:
     from scipy.io import loadmat, whosmat
     from scipy.io.matlab import MatReadError
 
-    with _reading(path, MatReadError, NotImplementedError, IndexError, TypeError):
+    with reading(path, MatReadError, NotImplementedError, IndexError, TypeError):
         shapes = {name: shape for name, shape, _ in whosmat(path)}
         if len(shapes.get("X", ())) != 4:
             raise InputError(f"{path} needs an array X of height × width × channels × images, as SVHN has.")
-        _check_size(path, math.prod(shapes["X"]))
+        check_size(path, math.prod(shapes["X"]))
         file = loadmat(path, variable_names=["X", "y"])
     images = file["X"].transpose(3, 0, 1, 2)
 
@@ -73,7 +76,7 @@ def read_mat(path: Path) -> Raw:
         y = file["y"]
         return label_array(y % 10 if y.min() >= 1 and y.max() == 10 else y, len(images), str(path))
 
-    return _from_file(images, labels, path)
+    return from_array(images, labels, path)
 
 
 def label_array(values: np.ndarray, count: int, where: str) -> list[Label]:
@@ -107,7 +110,7 @@ def chunks(array: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
     return (array[rows[start : start + size]] for start in range(0, len(rows), size))
 
 
-def _from_file(array: np.ndarray, labels: Callable[[], list[Label]], path: Path) -> Raw:
+def from_array(array: np.ndarray, labels: Callable[[], list[Label]], path: Path) -> Raw:
     if array.dtype.kind not in "buif" or array.size == 0:
         raise InputError(f"{path} holds no images: its array is {array.dtype} of shape {array.shape}.")
     images = channels_first(array, str(path))
@@ -142,7 +145,7 @@ def _value_range(images: np.ndarray, path: Path) -> tuple[int, int]:
     )
 
 
-def _check_size(path: Path, size: int) -> None:
+def check_size(path: Path, size: int) -> None:
     if size > MAX_BYTES:
         raise InputError(
             f"{path} unpacks to {size / 2**30:.1f} GiB, over the limit of {MAX_BYTES // 2**30} GiB. "
@@ -150,12 +153,25 @@ def _check_size(path: Path, size: int) -> None:
         )
 
 
+def opened(path: Path) -> BinaryIO:
+    openers: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open}
+    return openers.get(path.suffix.lower(), open)(path, "rb")
+
+
 @contextmanager
-def _reading(path: Path, *also: type[Exception]) -> Iterator[None]:
-    damage = (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error, *also)
+def reading(path: Path, *also: type[Exception]) -> Iterator[None]:
+    damage: tuple[type[Exception], ...] = (
+        OSError,
+        ValueError,
+        EOFError,
+        MemoryError,
+        zipfile.BadZipFile,
+        zlib.error,
+        *also,
+    )
     try:
         yield
     except InputError:
         raise
     except damage as error:
-        raise InputError(f"Cannot read {path} as {path.suffix[1:]}: {brief(error)}.") from error
+        raise InputError(f"Cannot read {path}: {brief(error)}.") from error

@@ -4,31 +4,25 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
+import pi_heif
 import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
-from acclimate.errors import InputError, brief
+from acclimate.data.raw import Unreadable
+from acclimate.errors import brief
 
 MAX_PIXELS = 80_000_000
 SUFFIXES = {
-    ".avif",
-    ".bmp",
-    ".gif",
-    ".jfif",
-    ".jpeg",
-    ".jpg",
-    ".pgm",
-    ".png",
-    ".ppm",
-    ".tif",
-    ".tiff",
-    ".webp",
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".jp2", ".png", ".webp", ".avif", ".heic", ".heif", ".hif"),
+    *(".tif", ".tiff", ".bmp", ".gif", ".pbm", ".pgm", ".ppm", ".pnm"),
 }
-FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000", "HEIF")
+
+pi_heif.register_heif_opener()
 
 
-def decode(file: Path | BinaryIO, where: str) -> Tensor:
+def decode(file: Path | BinaryIO, where: str) -> Tensor | Unreadable:
     """The upright first frame as 1×3×H×W uint8."""
     try:
         with Image.open(file, formats=FORMATS) as image:
@@ -37,9 +31,9 @@ def decode(file: Path | BinaryIO, where: str) -> Tensor:
             ImageOps.exif_transpose(image, in_place=True)
             return from_pil(image)
     except UnidentifiedImageError:
-        raise InputError(f"{where} is not a readable image. Repair or remove it.") from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"Cannot read {where}: {brief(error)}. Repair or remove it.") from error
+        return Unreadable(f"{where} is not a readable image")
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
+        return Unreadable(f"Cannot read {where}: {brief(error)}")
 
 
 def from_pil(image: Image.Image) -> Tensor:

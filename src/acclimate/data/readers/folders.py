@@ -11,7 +11,7 @@ from acclimate.errors import InputError
 
 NO_CLASS = {"unlabelled", "unlabeled"}
 SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
-JUNK = (".", "__MACOSX", "@eaDir")
+JUNK = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 
 def find_images(paths: list[Path]) -> list[Path]:
@@ -48,6 +48,8 @@ def read_images(files: list[Path], root: Path) -> Raw:
 def _labels(relative: list[Path], root: Path) -> list[Label]:
     folders = [p.parts[0] if len(p.parts) > 1 and p.parts[0].lower() not in NO_CLASS else None for p in relative]
     found = sorted({folder for folder in folders if folder})
+    if len(found) == 1 and found[0].lower() in SPLITS and all(folders):
+        return _labels([path.relative_to(found[0]) for path in relative], root / found[0])
     if found and all(folder.lower() in SPLITS for folder in found):
         raise InputError(f"{root} holds splits, not classes. Name one of them, such as {root / found[0]}.")
     return list(folders)

@@ -12,9 +12,10 @@ import pyarrow.parquet as pq
 from torch import Tensor
 
 from acclimate.data.labels import Label, as_label, with_names
-from acclimate.data.raw import Raw, file_version, row_numbers
-from acclimate.data.readers.arrays import LABEL_KEYS, pick
+from acclimate.data.raw import Raw, Unreadable, file_version, row_numbers
+from acclimate.data.readers.arrays import LABEL_KEYS, check_size, pick
 from acclimate.data.readers.decode import decode
+from acclimate.data.readers.tables import MIN_PIXELS, from_columns
 from acclimate.errors import InputError, brief, listing
 
 
@@ -23,8 +24,17 @@ def read_parquet(path: Path) -> Raw:
         schema = file.schema_arrow
         encoded = [field.name for field in schema if _holds_images(field.type)]
         column = encoded[0] if len(encoded) == 1 else pick(encoded, ("image", "img"))
+        numeric = [
+            field.name for field in schema if pa.types.is_integer(field.type) or pa.types.is_floating(field.type)
+        ]
+        if column is None and len(numeric) >= MIN_PIXELS:
+            check_size(path, 4 * len(numeric) * file.metadata.num_rows)
+            values = np.stack([np.asarray(values, np.float32) for values in file.read(numeric).columns], axis=1)
+            return from_columns(values, numeric, path)
         if column is None:
-            raise InputError(f"{path} needs one column of encoded images. It has {listing(schema.names)}.")
+            raise InputError(
+                f"{path} needs one column of encoded images, or a column a pixel. It has {listing(schema.names)}."
+            )
         items = row_numbers(file.metadata.num_rows)
         kind = schema.field(column).type
         if pa.types.is_struct(kind) and kind.get_field_index("path") >= 0:
@@ -41,7 +51,7 @@ def read_parquet(path: Path) -> Raw:
         declared = about.get("info", {}).get("features", {}).get(name, {}).get("names")
         return with_names(values, declared, str(path)) if declared else values
 
-    def read(rows: np.ndarray) -> Iterator[Tensor]:
+    def read(rows: np.ndarray) -> Iterator[Tensor | Unreadable]:
         start = 0
         with _opened(path) as file:
             for batch in file.iter_batches(256, columns=[column]):

@@ -1,0 +1,127 @@
+"""`auto`: try a few adapters, and keep one only if images that it never saw speak for it."""
+
+import glob
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from acclimate.adapters import Adapter, Norm
+from acclimate.api.budget import length_for
+from acclimate.api.evidence import MIN_IMAGES, Evidence, Observation, Verdict, observe, prefers, weigh
+from acclimate.core.sites import norm_layers
+from acclimate.data.images import Images
+from acclimate.data.labels import UNLABELLED
+from acclimate.engine.loop import History, fit
+from acclimate.engine.runtime import Runtime
+from acclimate.engine.settings import Settings
+from acclimate.engine.statistics import owned_layers
+from acclimate.files import PathLike
+from acclimate.model import Adaptable
+from acclimate.objectives import Consistency, Objective, Supervised
+from acclimate.objectives.augment import is_photo, perturb
+
+UNCHANGED = "unchanged"
+CAUTIOUS_STEPS, EVEN_STEPS, LABELLED_STEPS = 400, 1600, 100
+WEAK_BALANCE = 0.2
+EVEN_ENOUGH = 0.6  # the effective number of predicted classes, as a share of all
+# Times the usual rate. Batch statistics absorb part of every step; stored ones do not.
+RATES = {"batch": 0.4, "stored": 0.1}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    adapter: Adapter
+    training: dict[str, Any]
+    history: History
+    seen: Observation
+    verdict: Verdict
+    evidence: Evidence
+
+
+def split(images: Images, most: int, seed: int) -> tuple[Images, Images]:
+    """Images to train on, and images to check: half of those with labels, and a quarter of all."""
+    images = images.shuffled("held out", seed)
+    known = images.labels != UNLABELLED
+    checked = known & (known.cumsum(0) % 2 == 1) & (known.cumsum(0) <= 2 * most)
+    wanted = min(most, max(MIN_IMAGES, len(images) // 4), len(images) // 2) - int(checked.sum())
+    checked |= ~known & ((~known).cumsum(0) <= wanted)
+    return images[~checked], images[checked]
+
+
+@dataclass
+class Search:
+    model: Adaptable
+    domain: str
+    images: Images
+    checked: Images
+    before: Observation
+    settings: Mapping[str, Any]
+    checkpoint: PathLike | None
+
+    def __post_init__(self) -> None:
+        self._given = Settings.parse(self.settings, "Settings")
+        self._whole = self.model._adapter(self.domain)
+        self.tried: list[Candidate] = []
+
+    def run(self) -> Candidate:
+        """Leaves the best candidate as the domain's adapter.
+
+        Early layers see light, grain and contrast, whatever the classes are, so adapting only them is safe under
+        any class mix. Adapting all layers towards an even mix gains far more where the mix is even, and ruins the
+        model where it is not, so it has to beat the cautious candidate on the images where the two differ.
+        """
+        best = self._try(UNCHANGED, self._whole, [], {"calibration": 0})
+        paths = [glob.escape(path) for path, _ in norm_layers(self.model.net)]
+        if len(self.checked) >= MIN_IMAGES:
+            early = Norm(include=paths[: (len(paths) + 2) // 3]) if paths else self._whole
+            cautious = self._consistency("early layers", early, WEAK_BALANCE, CAUTIOUS_STEPS)
+            best = cautious if cautious.verdict == "helped" else best
+            if max(self.before.variety, cautious.seen.variety) >= EVEN_ENOUGH * len(self.model.classes):
+                even = self._consistency("all layers", self._whole, 1.0, EVEN_STEPS)
+                best = even if even.verdict == "helped" and prefers(cautious.seen, even.seen) else best
+        if len(self.images.labelled()):
+            best = self._with_labels(best)
+        self.model._put(self.domain, best.adapter, best.training)
+        return best
+
+    def _consistency(self, name: str, start: Adapter, balance: float, steps: int) -> Candidate:
+        # New statistics do harm if the stored ones were never the source's, as in a frozen pretrained network.
+        self.model._put(self.domain, start, {})
+        statistics = "batch" if owned_layers(self.model, self.domain) else "stored"
+        calibration = 256 if is_photo(self.images.pixels) else 1024
+        if statistics == "batch":
+            alone = self._try(f"statistics of {name}", start, [], {"calibration": calibration})
+            statistics = "stored" if alone.verdict == "hurt" else "batch"
+        settings = length_for(self.images, steps) | {"batch_size": 32, "calibration": calibration}
+        settings |= {"adapter_rate": self._rate(statistics), "statistics": statistics}  # type: ignore[dict-item]
+        return self._try(name, start, [Consistency(self.domain, balance=balance)], settings | dict(self.settings))
+
+    def _with_labels(self, best: Candidate) -> Candidate:
+        """Go on from the best candidate. The labels that were held out decide, and must show a gain over the base."""
+        settings = {"steps": LABELLED_STEPS, "batch_size": 32, "statistics": "stored"}
+        settings |= {"adapter_rate": self._rate("stored"), **self.settings}
+        tuned = self._try(
+            f"{best.name}, then labels", best.adapter, [Supervised(self.domain, augment=perturb)], settings
+        )
+        better = tuned.verdict == "helped" and (tuned.evidence.gain or 0) > (best.evidence.gain or 0)
+        return tuned if better else best
+
+    def _rate(self, statistics: str) -> float:
+        return RATES[statistics] * Settings().rate_for(sum(p.numel() for p in self._whole.parameters()))
+
+    def _try(
+        self, name: str, start: Adapter, objectives: Sequence[Objective], settings: Mapping[str, Any]
+    ) -> Candidate:
+        given, model = self._given, self.model
+        model._put(self.domain, start, {})
+        path = self.checkpoint and Path(self.checkpoint).with_suffix(f".{len(self.tried)}.checkpoint")
+        run: dict[str, Any] = given.model_dump(include={"seed", "device", "precision"}) | {"steps": 0} | dict(settings)
+        history = fit(model, {self.domain: self.images}, objectives, checkpoint=path, **run)
+        runtime = Runtime.choose(given.device, given.precision)
+        seen = self.before if name == UNCHANGED else observe(model, self.domain, self.checked, runtime, given.seed)
+        judged = weigh(self.before, seen, self.checked.labels)
+        adapter, training = model._adapter(self.domain), model._training[self.domain]
+        self.tried.append(Candidate(name, adapter, training, history, seen, *judged))
+        return self.tried[-1]

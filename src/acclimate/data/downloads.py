@@ -1,0 +1,97 @@
+"""The public digit sets, fetched once into the cache and checked against their checksums."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from filelock import FileLock
+
+from acclimate import progress
+from acclimate.data.store import cache_folder
+from acclimate.errors import InputError, brief, listing
+
+# The addresses and checksums of the first three are those that torchvision publishes. MNIST-M is its authors'
+# archive, which they offer on a file-sharing page only, at the address that pytorch-adapt publishes.
+MNIST = "https://ossci-datasets.s3.amazonaws.com/mnist/"
+USPS = "https://www.csie.ntu.edu.tw/~cjlin/libsvmtools/datasets/multiclass/"
+SVHN = "http://ufldl.stanford.edu/housenumbers/"
+MNIST_M = "https://cornell.box.com/shared/static/jado7quprg6hzzdubvwzh9umr75damwi"
+ARCHIVE = {"mnist_m.tar.gz": "859df31c91afe82e80e5012ba928f279"}
+# An address, and each split's files with their MD5. The first file holds the images.
+SETS: dict[str, tuple[str, dict[str, dict[str, str]]]] = {
+    "mnist": (
+        MNIST,
+        {
+            "train": {
+                "train-images-idx3-ubyte.gz": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+                "train-labels-idx1-ubyte.gz": "d53e105ee54ea40749a09fcbcd1e9432",
+            },
+            "test": {
+                "t10k-images-idx3-ubyte.gz": "9fb629c4189551a2d022fa330f9573f3",
+                "t10k-labels-idx1-ubyte.gz": "ec29112dd5afa0611ce80d1b7f02629c",
+            },
+        },
+    ),
+    "usps": (
+        USPS,
+        {
+            "train": {"usps.bz2": "ec16c51db3855ca6c91edd34d0e9b197"},
+            "test": {"usps.t.bz2": "8ea070ee2aca1ac39742fdd1ef5ed118"},
+        },
+    ),
+    "svhn": (
+        SVHN,
+        {
+            "train": {"train_32x32.mat": "e26dedcc434d2e4c54c9b2d4a06d8373"},
+            "test": {"test_32x32.mat": "eb5a983be6a315427106f1b164d9cef3"},
+        },
+    ),
+    "mnist-m": (MNIST_M, {"train": ARCHIVE, "test": ARCHIVE}),
+}
+
+
+def fetch(name: str, split: str) -> Path:
+    """The file or folder that holds the split."""
+    address, splits = SETS[name]
+    if split not in splits:
+        raise InputError(f"{name}:{split} not found. The splits that can be downloaded are {listing(splits)}.")
+    folder = cache_folder() / "downloads" / name
+    folder.mkdir(parents=True, exist_ok=True)
+    mirror = os.environ.get("ACCLIMATE_MIRROR", "").rstrip("/")
+    urls = {f: f"{mirror}/{name}/{f}" if mirror else address + f * address.endswith("/") for f in splits[split]}
+    with FileLock(folder / ".lock"):
+        try:
+            for file, md5 in splits[split].items():
+                _retrieve(urls[file], md5, folder / file)
+        except (OSError, ValueError) as error:
+            wanted = " and ".join(f"{url} as {folder / file}" for file, url in urls.items())
+            raise InputError(
+                f"{name}:{split} not found, and it cannot be downloaded ({brief(error)[:120]}). Save {wanted}, or "
+                f"set ACCLIMATE_DATA to a folder that holds {name}/{split}*."
+            ) from error
+        first = folder / next(iter(urls))
+        return _unpacked(first) / f"mnist_m_{split}" if name == "mnist-m" else first
+
+
+def _retrieve(url: str, md5: str, path: Path) -> None:
+    import pooch
+
+    def download(url: str, output: str, _: object) -> None:
+        if os.environ.get("ACCLIMATE_OFFLINE"):
+            raise OSError("ACCLIMATE_OFFLINE is set")
+        progress.console.print(f"Downloading {url}")
+        pooch.HTTPDownloader(timeout=30)(url, output, None)
+
+    pooch.get_logger().setLevel("WARNING")
+    pooch.retrieve(url, f"md5:{md5}", path.name, path.parent, downloader=download)
+
+
+def _unpacked(archive: Path) -> Path:
+    folder = archive.with_name("mnist_m")
+    if not folder.is_dir():
+        # Renamed only when whole, so that a kill cannot leave half of a data set.
+        with tempfile.TemporaryDirectory(dir=archive.parent) as partial:
+            shutil.unpack_archive(archive, partial, filter="data")
+            Path(partial, folder.name).rename(folder)
+    return folder

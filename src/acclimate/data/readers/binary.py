@@ -1,0 +1,74 @@
+"""MNIST's IDX files, and HDF5."""
+
+import math
+import re
+import struct
+from pathlib import Path
+
+import numpy as np
+
+from acclimate import progress
+from acclimate.data.labels import Label
+from acclimate.data.raw import Raw
+from acclimate.data.readers.arrays import (
+    IMAGE_KEYS,
+    LABEL_KEYS,
+    check_size,
+    from_array,
+    label_array,
+    opened,
+    pick,
+    reading,
+)
+from acclimate.errors import InputError, listing
+
+IDX = re.compile(r"idx(\d)[-.]ubyte(\.gz)?$", re.IGNORECASE)
+
+
+def idx_array(path: Path) -> np.ndarray:
+    with reading(path, struct.error), opened(path) as file:
+        magic, axes = struct.unpack(">3sB", file.read(4))
+        if magic != b"\0\0\x08":
+            raise ValueError("it is not an IDX file of bytes")
+        shape = struct.unpack(f">{axes}I", file.read(4 * axes))
+        check_size(path, math.prod(shape))
+        return np.frombuffer(file.read(math.prod(shape)), np.uint8).reshape(shape)
+
+
+def read_idx(path: Path) -> Raw:
+    """The labels are in the file of the same name with "labels-idx1" for "images-idx3"."""
+    images = idx_array(path)
+    beside = path.with_name(re.sub(r"images(.)idx\d", r"labels\1idx1", path.name))
+
+    def labels() -> list[Label]:
+        if beside == path or not beside.is_file():
+            return [None] * len(images)
+        return label_array(idx_array(beside), len(images), str(beside))
+
+    return from_array(images, labels, path)
+
+
+def read_hdf5(path: Path, group: str | None, usual: str) -> Raw:
+    """Without a `group`, the arrays lie at the top, in the only group, or in the one named `usual`."""
+    import h5py
+
+    with reading(path, KeyError), h5py.File(path) as file:
+        groups = [name for name in file if isinstance(file[name], h5py.Group)]
+        if group is None and groups and not pick(file, IMAGE_KEYS):
+            group = groups[0] if len(groups) == 1 else usual
+            if group in groups and len(groups) > 1:
+                progress.console.print(f"Reading {path}:{group}. It also has {listing(set(groups) - {group})}.")
+        if group is not None and group not in groups:
+            raise InputError(f"{path} has the groups: {listing(groups)}. Name one, as in {path}:GROUP.")
+        arrays = file[group] if group else file
+        name, label = pick(arrays, IMAGE_KEYS), pick(arrays, LABEL_KEYS)
+        if name is None or not isinstance(arrays[name], h5py.Dataset):
+            raise InputError(f"{path} needs an array named 'images' or 'data'. It has {listing(arrays) or 'none'}.")
+        check_size(path, arrays[name].nbytes)
+        images, label_key = np.asarray(arrays[name]), label and arrays[label].name
+
+    def labels() -> list[Label]:
+        with reading(path), h5py.File(path) as file:
+            return label_array(np.asarray(file[label_key]), len(images), str(path)) if label else [None] * len(images)
+
+    return from_array(images, labels, path)

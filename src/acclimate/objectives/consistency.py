@@ -1,0 +1,34 @@
+from collections.abc import Callable
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from acclimate.core.passes import Passes
+from acclimate.objectives.augment import perturb
+from acclimate.objectives.base import Objective
+from acclimate.objectives.entropy import spread
+
+
+class Consistency(Objective):
+    """Confident predictions for plain images label changed copies (as in FixMatch, Sohn et al. 2020).
+
+    L = mean(1[max p(x) > threshold] · CE(p(augment(x)), argmax p(x))) − balance·H(mean p(augment(x))).
+    Without the second term classes may merge; with it, they are assumed to be about equally frequent.
+    """
+
+    def __init__(
+        self,
+        domain: str,
+        *,
+        threshold: float = 0.6,
+        balance: float = 1.0,
+        augment: Callable[[Tensor], Tensor] = perturb,
+    ) -> None:
+        super().__init__(domain)
+        self.domain, self.threshold, self.balance, self.augment = domain, threshold, balance, augment
+
+    def forward(self, passes: Passes) -> dict[str, Tensor]:
+        confidence, labels = passes[self.domain].logits.detach().softmax(1).max(1)
+        logits = passes.rerun(self.domain, self.augment(passes.images(self.domain))).logits
+        losses = F.cross_entropy(logits, labels, reduction="none") * (confidence > self.threshold)
+        return {"consistency": losses.mean(), "diversity": -self.balance * spread(logits)}

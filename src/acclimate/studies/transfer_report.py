@@ -1,0 +1,131 @@
+"""The report of residual parameter transfer."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from acclimate.studies import claims
+from acclimate.studies.analysis import Runs
+from acclimate.studies.figures import COLOURS, panels
+from acclimate.studies.records import Manifest, Record
+from acclimate.studies.report import Picture, Report, Section, Table, finish
+from acclimate.studies.trials import SOURCE_ONLY
+
+UNPRUNED = "unpruned"
+PAPER = "Rozantsev, Salzmann and Fua (2018), “Residual Parameter Transfer for Deep Domain Adaptation”"
+# Source only, shared weights, transfer. The second row is known to us only from a summary of the paper.
+PUBLISHED = {"svhnet": ("–", "81.0 ± 0.77", "84.6 ± 1.26"), "lenet": ("60.1", "80.7 ± 1.58", "84.7 ± 0.17")}
+BETTER = "Transferring parameters beats sharing them."
+SMALLER = "The ranks shrink at little cost."
+
+
+def describe(manifest: Manifest, records: Sequence[Record]) -> Report:
+    tasks = [Runs(grid, records) for grid in manifest.grids]
+    tasks = [task for task in tasks if len(task.methods) > 1]
+    pairs, sizes = [t for t in tasks if t.grid.net], [t for t in tasks if not t.grid.net]
+    sections = [_pairs(pairs)] if pairs else []
+    if sizes:
+        sections.append(_sizes(sizes, manifest.config.net))
+    departures = [
+        "The paper's rates, batch size, length, initialisation and pruning threshold are unknown; these are ours.",
+        "The shared weights are constants inside the transform's core, and the row weight of the penalty is √C.",
+        "The discriminator is 256 wide, and steps together with the network. RMAN fuses scaled features with "
+        "probabilities.",
+        "Each net's source is trained once, with seed 0.",
+    ]
+    return finish(manifest, Report("Residual parameter transfer", _claims(pairs), sections, departures, PAPER))
+
+
+def _keys(task: Runs) -> list[tuple[str, ...]]:
+    method = task.methods[-1]
+    return [(SOURCE_ONLY,), (method, "joint"), (method, "joint", "transfer"), (method, "joint", "transfer", UNPRUNED)]
+
+
+def _rank_sum(records: Sequence[Record]) -> float:
+    return float(np.mean([sum(map(sum, record.ranks.values())) for record in records]))
+
+
+def _claims(tasks: Sequence[Runs]) -> list[claims.Claim]:
+    leads, kept, costs = {}, {}, {}
+    for task in tasks:
+        name, (_, shared, pruned, whole) = task.grid.name, _keys(task)
+        leads[name] = task.accuracy(*pruned) - task.accuracy(*shared)
+        costs[name] = task.accuracy(*whole) - task.accuracy(*pruned)
+        kept[name] = _rank_sum(task.find(*pruned)) / max(1, _rank_sum(task.find(*whole)))
+    gains = "; ".join(f"{name}: {lead:+.1f}" for name, lead in leads.items())
+    shrunk = "; ".join(f"{name} keeps {kept[name]:.0%} of its ranks and gives up {costs[name]:+.1f}" for name in kept)
+    return [
+        claims.judge(BETTER, [v > claims.MARGIN for v in leads.values()], f"{gains}. Rule: more than a point."),
+        claims.judge(
+            SMALLER,
+            [kept[name] <= 0.5 and costs[name] <= claims.MARGIN for name in kept],
+            f"{shrunk}. Rule: at most half, for at most a point.",
+        ),
+    ]
+
+
+def _pairs(tasks: Sequence[Runs]) -> Section:
+    rows = []
+    for task in tasks:
+        rows.append([f"{task.grid.name} with {task.methods[-1]}", *(task.text(*key) for key in _keys(task))])
+        rows.append(["published", *PUBLISHED[task.grid.name], "–"])
+    headings = ["Net and loss", "Source only", "Shared weights", "Transfer", "Transfer, unpruned"]
+    troubles = [f" {t.grid.name}, seed {r.seed}: {warning}" for t in tasks for r in t.records for warning in r.warnings]
+    return Section(
+        "SVHN to MNIST without target labels",
+        "Both streams train together, and the target's weights are a function of the source's." + "".join(troubles),
+        [Picture("ranks", "Each layer's ranks, as in the supplement's Fig. 1.", partial(_ranks, tasks))],
+        [Table("As in the supplement's Table 2.", headings, rows)],
+    )
+
+
+def _ranks(tasks: Sequence[Runs]) -> Figure:
+    figure, [axes] = panels(1, len(tasks), 5, 3.2)
+    for axis, task in zip(axes, tasks, strict=True):
+        after, before = ([r.ranks for r in task.find(*key) if r.ranks] for key in _keys(task)[2:])
+        layers = list(before[0]) if after and before else []
+        for side, name in enumerate(("rows, l", "columns, r")):
+            x = np.arange(len(layers)) + 0.4 * side - 0.2
+            axis.bar(x, [before[0][layer][side] for layer in layers], 0.36, color="#e4e4e4", label="before" * side)
+            means = [np.mean([ranks[layer][side] for ranks in after]) for layer in layers]
+            axis.bar_label(axis.bar(x, means, 0.36, color=COLOURS[side], label=f"after: {name}"), fmt="%.0f")
+        axis.set_xticks(range(len(layers)), layers)
+        axis.set(title=task.grid.name, ylabel="rank, mean over seeds")
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
+    return figure
+
+
+def _sizes(tasks: Sequence[Runs], net: str) -> Section:
+    keys = list(dict.fromkeys((r.kind, r.variant) for r in tasks[0].records if r.method != SOURCE_ONLY))
+
+    def size(task: Runs, key: tuple[str, str]) -> float:
+        return float(np.mean([r.bytes for r in task.find("supervised", "frozen", *key)])) / 1000
+
+    def draw() -> Figure:
+        figure, [axes] = panels(1, len(tasks), 5, 3.5)
+        for axis, task in zip(axes, tasks, strict=True):
+            for kind, colour, style in zip(("norm", "residual", "transfer"), COLOURS, ("o", "s", "^-"), strict=False):
+                points = {
+                    k[1]: (size(task, k), task.accuracy("supervised", "frozen", *k)) for k in keys if k[0] == kind
+                }
+                axis.plot(*zip(*points.values(), strict=True), style, color=colour, label=kind)
+                for variant, point in points.items():
+                    axis.annotate(variant, point, xytext=(4, -9), textcoords="offset points", size=8, color=colour)
+            title = f"{task.grid.domains[-1]} (unadapted: {task.text(SOURCE_ONLY)})"
+            axis.set(title=title, xscale="log", xlabel="adapter file (KB)", ylabel="accuracy (%)")
+            axis.margins(0.15)
+        axes[0].legend(frameon=False)
+        return figure
+
+    rows = [
+        [" ".join(key), *(v for t in tasks for v in (t.text("supervised", "frozen", *key), f"{size(t, key):.0f}"))]
+        for key in keys
+    ]
+    return Section(
+        "Accuracy against size",
+        f"Each adapter is fitted with labels, over one frozen {net} from SVHN.",
+        [Picture("sizes", "Accuracy against the size of the adapter's file.", draw)],
+        [Table("Accuracy and size.", ["Adapter", *(v for t in tasks for v in (t.grid.domains[-1], "KB"))], rows)],
+    )

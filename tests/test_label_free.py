@@ -1,0 +1,139 @@
+"""auto, the verdict, infer and adapting online."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import identical, state
+from torch import nn
+
+import acclimate
+from acclimate import Adaptable, Data, InputError, Online
+from acclimate.api.evidence import Observation, paired_gain, weigh
+from acclimate.api.infer import convex_weights
+from acclimate.objectives.shot import cluster
+
+
+def seen(predicted, steady):
+    """Two-class predictions, whose copies keep them or flip."""
+    plain = nn.functional.one_hot(torch.tensor(predicted), 2).float()
+    return Observation(plain, torch.where(torch.tensor(steady)[:, None], plain, 1 - plain)[None])
+
+
+def test_verdicts_by_hand():
+    none = torch.full((100,), -1)
+    shaky, firm = seen([0, 1] * 50, [False] * 20 + [True] * 80), seen([1, 0] * 10 + [0, 1] * 40, [True] * 100)
+    verdict, evidence = weigh(shaky, firm, none)
+    assert verdict == "helped"
+    assert (evidence.changed, *evidence.steadiness, evidence.score) == pytest.approx((0.2, 0.8, 1, 0.2))
+    assert weigh(firm, shaky, none)[0] == "hurt"
+    assert weigh(firm, firm, none)[0] == "no-change"
+    assert weigh(firm, seen([0, 1] * 50, [True] * 100), none)[0] != "helped"
+    assert weigh(shaky, firm, shaky.predicted)[0] == "hurt"  # labels overrule
+
+
+def test_the_interval_of_a_gain_by_hand():
+    before, after = torch.arange(18) < 10, torch.arange(18) >= 2  # 8 won, 2 lost
+    width = 1.96 * math.sqrt(11 - 36 / 20) / 20
+    assert paired_gain(before, after) == (pytest.approx(1 / 3), pytest.approx((0.3 - width, 0.3 + width)))
+
+
+def test_shots_clusters_correct_a_stray_prediction():
+    features = torch.tensor([[9.0, 0], [9, 1], [8, 0], [0, 9], [1, 9]])
+    probabilities = torch.tensor([[0.9, 0.1], [0.9, 0.1], [0.4, 0.6], [0.1, 0.9], [0.1, 0.9]])
+    assert cluster(features, probabilities).tolist() == [0, 0, 0, 1, 1]
+
+
+def test_auto_helps_says_so_and_shows_why(cli, model, handwriting):
+    model.classes = ("<b>0</b>", *model.classes[1:])
+    model.save("base.safetensors")
+    np.savez("pen.npz", images=handwriting.train[0])
+    result = cli("adapt base.safetensors pen.npz --out pen.safetensors --steps 120 --report pen.html --json").json
+    assert (result["method"], result["verdict"], result["held_out"]) == ("auto", "helped", True)
+    model.load_adapter("pen.safetensors")
+    before, after = (acclimate.evaluate(model, handwriting.test, domain).accuracy for domain in model.domains)
+    assert after > before + 0.05
+    page = Path("pen.html").read_text(encoding="utf-8")
+    assert all(text in page for text in ("Verdict: helped", "norm1", "&lt;b&gt;0", "data:image/png"))
+    assert "<b>0" not in page
+
+
+def test_auto_does_no_harm_where_infomax_does(model, printed):
+    x, y = (part[(printed[1] == 3) | (printed[1] == 7)] for part in printed)
+    results = {m: acclimate.adapt(model, x, f"by {m}", method=m, steps=40) for m in ("auto", "infomax")}
+    base, careful, careless = (acclimate.evaluate(model, (x, y), domain).accuracy for domain in model.domains)
+    assert careless < base - 0.1 < base - 0.01 < careful
+    assert results["infomax"].verdict != "helped"
+
+
+def test_too_few_images_give_an_adapter_that_changes_nothing(model, handwriting):
+    result = acclimate.adapt(model, handwriting.train[0][:40], "few")
+    assert (result.chosen, result.verdict) == ("unchanged", "no-change")
+    assert "too few images" in result.warnings[0]
+    assert identical(state(model.fold("few")), state(model.net))
+
+
+def test_a_few_labels_give_an_interval_unless_they_are_ruled_out(model, handwriting):
+    x, y = (part[:400] for part in handwriting.train)
+    few = np.where(np.arange(400) < 120, y, -1)
+    result = acclimate.adapt(model, (x, few), "some", steps=30)
+    assert (result.method, result.evidence.labels) == ("auto", 60)
+    assert result.evidence.interval[0] <= result.evidence.gain <= result.evidence.interval[1]
+    assert any(name.endswith("then labels") for name in result.candidates)
+    for name, data in (("a", (x, few)), ("b", x)):
+        assert acclimate.adapt(model, data, name, unlabelled=True, steps=3).evidence.labels == 0
+    assert identical(model._own("a"), model._own("b"))
+
+
+def test_auto_without_batch_norm():
+    net = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.Linear(8, 2))
+    result = acclimate.adapt(Adaptable(net, example=torch.zeros(1, 4)), torch.randn(200, 4), steps=3)
+    assert list(result.candidates)[:2] == ["unchanged", "early layers"]
+
+
+def test_convex_weights_by_hand():
+    assert convex_weights(np.array([[0.0], [4.0]]), np.array([1.0])) == pytest.approx([0.75, 0.25], abs=0.01)
+    assert convex_weights(np.array([[0.0], [4.0]]), np.array([9.0])) == pytest.approx([0, 1])
+
+
+def test_infer_mixes_the_neighbouring_noise_levels(cli, model, printed):
+    model.save("base.safetensors")
+    for level in (0.1, 0.3):
+        acclimate.adapt(model, Data(printed, noise=f"gaussian:{level}"), str(level), steps=60, batch_size=32)
+        model.save_adapter(str(level), f"{level}.safetensors")
+    np.savez("new.npz", images=printed[0][:64])
+    line = "adapt base.safetensors new.npz --noise gaussian:0.2 --method infer --out new.safetensors --json"
+    assert "--from" in cli(line, code=2).err
+    weights = cli(line, "--from", "0.1.safetensors", "--from", "0.3.safetensors").json["weights"]
+    assert min(weights["0.1"], weights["0.3"]) > 0.2
+    model.load_adapter("new.safetensors")
+    test = Data(printed, noise="gaussian:0.2", limit=1000)
+    assert acclimate.evaluate(model, test, "new").accuracy > acclimate.evaluate(model, test).accuracy + 0.05
+
+
+def accuracy(predictions, labels):
+    return np.mean(np.array(predictions.labels, dtype=int) == np.asarray(labels))
+
+
+@pytest.mark.parametrize("method", ["tent", "eata", "sar"])
+def test_online_helps_at_any_batch_size_and_leaves_the_model(model, printed, method):
+    x, y = (part[:1500] for part in printed)
+    x, before = x / 255 + 0.1 * torch.randn(x.shape), state(model.net)
+    assert accuracy(acclimate.predict(model, x, online=method), y) > accuracy(acclimate.predict(model, x), y)
+    assert identical(state(model.net), before)
+    assert model.domains == ("source",)
+    whole, pieces = (Online(model, method=method, precision="fp32") for _ in range(2))
+    parts = torch.cat([pieces(part) for part in x[:140].split([1, 1, 70, 68])])
+    torch.testing.assert_close(parts, whole(x[:140]), atol=1e-3, rtol=0)
+
+
+def test_online_survives_sorted_input_and_a_collapse(model, printed):
+    x, y = (part[printed[1][:1500].argsort()] for part in printed)
+    assert accuracy(acclimate.predict(model, x, online="tent"), y) > accuracy(acclimate.predict(model, x), y) - 0.02
+    stream = Online(model, rate=50)
+    stream(printed[0][:640])
+    assert stream.resets
+    with pytest.raises(InputError, match="Unknown online method"):
+        Online(model, method="magic")
