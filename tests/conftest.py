@@ -15,6 +15,10 @@ import acclimate
 from acclimate.cli import main
 from acclimate.data.rendered import render
 
+# Two workers share the cores, and a run repeats bit for bit only with the same number of threads.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 

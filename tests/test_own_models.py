@@ -49,8 +49,8 @@ def test_from_a_hub_to_onnx_without_code(cli, office):
 
 @pytest.mark.parametrize("name", ["hf:microsoft/resnet-50", "hf:google/vit-base-patch16-224"])
 def test_hugging_face_classifiers(office, name):
-    model, mugs = pretrained(name), office / "amazon" / "mug"
-    assert any("mug" in label or "cup" in label for label in acclimate.predict(model, mugs).labels)
+    model, bikes = pretrained(name), office / "amazon" / "bike"
+    assert any("bicycle" in label or "bike" in label for label in acclimate.predict(model, bikes).labels)
     x = torch.rand(2, 3, 224, 224)
     model.add("site")
     base = model.predict(x)

@@ -6,9 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import platformdirs
+
 from acclimate.errors import InputError
 
 PathLike = str | os.PathLike[str]
+PARTIAL_NAME = ".{}.{}.partial"
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("ACCLIMATE_CACHE") or platformdirs.user_cache_dir("acclimate"))
 
 
 def check_writable(path: PathLike) -> Path:
@@ -26,7 +33,7 @@ def check_writable(path: PathLike) -> Path:
 def atomic(path: PathLike) -> Iterator[Path]:
     """Yield a temporary path that replaces `path` only if the block succeeds."""
     path = check_writable(path)
-    partial = path.with_name(f".{uuid.uuid4().hex[:12]}.partial")
+    partial = path.with_name(PARTIAL_NAME.format(path.name[:80], uuid.uuid4().hex[:12]))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial

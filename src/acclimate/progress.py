@@ -1,5 +1,6 @@
 """Progress bars on standard error; silent off a terminal."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -15,6 +16,7 @@ from rich.progress import (
 
 # Markup is off because file and class names may hold square brackets.
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+console.quiet = "WORLD_SIZE" in os.environ and os.environ.get("RANK", "0") != "0"  # one process speaks for all
 
 
 @contextmanager

@@ -47,8 +47,9 @@ class Adapter(nn.Module):
         """Losses that this kind adds to every step."""
         return {}
 
-    def after_step(self, net: nn.Module, step: int, steps: int, rate: float) -> None:
-        """Called after each update; `rate` is that of `factors`."""
+    def after_step(self, net: nn.Module, step: int, steps: int, rate: float) -> bool:
+        """Called after each update; `rate` is that of `factors`. Returns whether it changed any tensor."""
+        return False
 
     @torch.no_grad()
     def restore(self, saved: Mapping[str, Tensor]) -> None:

@@ -146,18 +146,21 @@ class Transfer(Weighted):
         return {"stream": self._stream * lowrank.stream_loss(energy) * (energy > 0)}
 
     @torch.no_grad()
-    def after_step(self, net: nn.Module, step: int, steps: int, rate: float) -> None:
+    def after_step(self, net: nn.Module, step: int, steps: int, rate: float) -> bool:
         o = self._options
-        if self._penalty and (step + 1) % o.every == 0:
+        proximal, share = bool(self._penalty) and (step + 1) % o.every == 0, scheduled(step, steps)
+        if proximal:
             for _, t, theta in self._live(net):
                 goal = self._shrunk(t, _masked_core(t, theta), 2 * rate * o.every * self._penalty)
                 i, j = t.rows.clone(), t.columns.clone()
                 matrix = lowrank.as_matrix(*theta)
                 t.a1[:, i], t.a2[:, j] = lowrank.refit(matrix, t.a1[:, i], t.a2[:, j], (goal - t.d)[i][:, j])
                 _prune(t, goal)
-        if o.budget is not None and (share := scheduled(step, steps)) is not None:
+        if o.budget is not None and share is not None:
             full = self._bytes({path: t.d.shape for path, t in self._transforms()})
             self._fit_into(net, o.budget + share * max(0, full - o.budget))
+            return True
+        return proximal
 
     def _fit_into(self, net: nn.Module, size: float) -> None:
         """Find the least penalty whose proximal step fits `size`, and prune what that step would.

@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from acclimate import parallel
 from acclimate.adapters import Adapter, Transfer, make_adapter
 from acclimate.api import auto
 from acclimate.api.adaptation import Adaptation, Snapshot
@@ -82,7 +83,7 @@ def adapt(
         if method == "auto":
             best = search.run()
             chosen, history, after = best.name, best.history, best.seen
-            warnings += _nothing_helped(checked) if chosen == auto.UNCHANGED else []
+            warnings += _nothing_helped(checked, best.adapter) if chosen == auto.UNCHANGED else []
         else:
             fresh = copy.deepcopy(model._adapter(name))
             weights = blend(model, name, images, bank) if method == "infer" else {}
@@ -132,7 +133,7 @@ def adapt(
             warnings=warnings,
             history=history,
         )
-        if report is not None:
+        if report is not None and parallel.rank() == 0:
             from acclimate.api.page import write_page
 
             write_page(report, model, result, checked, before, after, given.seed)
@@ -180,6 +181,7 @@ def _objectives(method: str, recipe: Method, name: str, has_source: bool, backbo
     return [Supervised(SOURCE), *objectives] if has_source and not recipe.needs_source else objectives
 
 
-def _nothing_helped(checked: Images) -> list[str]:
-    few = f" There are too few images to tell: auto needs {2 * MIN_IMAGES}." if len(checked) < MIN_IMAGES else ""
-    return [f"Nothing was shown to help, so this adapter changes nothing.{few}"]
+def _nothing_helped(checked: Images, adapter: Adapter) -> list[str]:
+    few = f" There are too few images to tell: auto needs {2 * MIN_IMAGES}." * (len(checked) < MIN_IMAGES)
+    empty = " The network has no normalisation layers: try --kind transfer." * (not list(adapter.parameters()))
+    return [f"Nothing was shown to help, so this adapter changes nothing.{few}{empty}"]

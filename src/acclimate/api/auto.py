@@ -24,6 +24,7 @@ from acclimate.objectives.augment import is_photo, perturb
 UNCHANGED = "unchanged"
 CAUTIOUS_STEPS, EVEN_STEPS, LABELLED_STEPS = 400, 1600, 100
 WEAK_BALANCE = 0.2
+UNFIT = 0.05  # the loss of steadiness at which new statistics are given up
 EVEN_ENOUGH = 0.6  # the effective number of predicted classes, as a share of all
 # Times the usual rate. Batch statistics absorb part of every step; stored ones do not.
 RATES = {"batch": 0.4, "stored": 0.1}
@@ -74,14 +75,14 @@ class Search:
         """
         best = self._try(UNCHANGED, self._whole, [], {"calibration": 0})
         paths = [glob.escape(path) for path, _ in norm_layers(self.model.net)]
-        if len(self.checked) >= MIN_IMAGES:
+        if len(self.checked) >= MIN_IMAGES and list(self._whole.parameters()):
             early = Norm(include=paths[: (len(paths) + 2) // 3]) if paths else self._whole
             cautious = self._consistency("early layers", early, WEAK_BALANCE, CAUTIOUS_STEPS)
             best = cautious if cautious.verdict == "helped" else best
             if max(self.before.variety, cautious.seen.variety) >= EVEN_ENOUGH * len(self.model.classes):
                 even = self._consistency("all layers", self._whole, 1.0, EVEN_STEPS)
                 best = even if even.verdict == "helped" and prefers(cautious.seen, even.seen) else best
-        if len(self.images.labelled()):
+        if len(self.images.labelled()) and list(self._whole.parameters()):
             best = self._with_labels(best)
         self.model._put(self.domain, best.adapter, best.training)
         return best
@@ -93,7 +94,7 @@ class Search:
         calibration = 256 if is_photo(self.images.pixels) else 1024
         if statistics == "batch":
             alone = self._try(f"statistics of {name}", start, [], {"calibration": calibration})
-            statistics = "stored" if alone.verdict == "hurt" else "batch"
+            statistics = "stored" if alone.evidence.steadiness[1] < alone.evidence.steadiness[0] - UNFIT else "batch"
         settings = length_for(self.images, steps) | {"batch_size": 32, "calibration": calibration}
         settings |= {"adapter_rate": self._rate(statistics), "statistics": statistics}  # type: ignore[dict-item]
         return self._try(name, start, [Consistency(self.domain, balance=balance)], settings | dict(self.settings))
@@ -109,7 +110,8 @@ class Search:
         return tuned if better else best
 
     def _rate(self, statistics: str) -> float:
-        return RATES[statistics] * Settings().rate_for(sum(p.numel() for p in self._whole.parameters()))
+        affine = set(self._whole.parameters()) - set(self._whole.factors())
+        return RATES[statistics] * Settings().rate_for(sum(p.numel() for p in affine))
 
     def _try(
         self, name: str, start: Adapter, objectives: Sequence[Objective], settings: Mapping[str, Any]

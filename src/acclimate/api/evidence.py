@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from acclimate import progress
+from acclimate import parallel, progress
 from acclimate.data.images import Images
 from acclimate.data.labels import UNLABELLED
 from acclimate.engine.online import variety
@@ -21,7 +21,8 @@ Verdict = Literal["helped", "no-change", "hurt", "unsure"]
 COPIES = 2
 NOTABLE = 0.01
 MIN_CHANGED = 0.06  # with fewer, the evidence cannot tell a gain from a loss
-FLATTER = 1.15
+FLATTER = 1.15  # times the effective number of classes
+FORCED = 0.03  # the gain in steadiness that a wrongly even mix has been seen to reach
 MIN_IMAGES = 48
 Z = 1.96
 
@@ -70,6 +71,7 @@ def observe(
             parts.append(torch.stack([network(view).logits.softmax(1).cpu() for view in views]))
             advance(len(batch))
     joined = torch.cat(parts, dim=1)
+    parallel.follow_leader([joined])  # all processes must reach one verdict
     return Observation(joined[0], joined[1:])
 
 
@@ -96,7 +98,8 @@ def weigh(before: Observation, after: Observation, labels: Tensor) -> tuple[Verd
     scores = changed * ((1 - before.support) * after.support - before.support)
     (score_low, score_high), (low, high) = _interval(scores), _interval(after.steadiness - before.steadiness)
     # Forcing an even mix on an uneven site also makes predictions steadier, so a flatter mix needs more proof.
-    agrees = score_low > NOTABLE if after.variety > FLATTER * before.variety else score_high > 0
+    flatter = after.variety > FLATTER * before.variety
+    agrees = (score_low > 0 and low > FORCED) if flatter else (score_high > 0 and low > 0)
     share, enough = float(changed.float().mean()), len(changed) >= MIN_IMAGES
 
     verdict: Verdict = "unsure"
@@ -104,7 +107,7 @@ def weigh(before: Observation, after: Observation, labels: Tensor) -> tuple[Verd
         verdict = "no-change"
     elif collapsed(before, after) or (enough and (high < 0 or (score_high < -NOTABLE and low <= 0))):
         verdict = "hurt"
-    elif enough and share >= MIN_CHANGED and low > 0 and agrees:
+    elif enough and share >= MIN_CHANGED and agrees:
         verdict = "helped"
 
     known, gain, interval = labels != UNLABELLED, None, None

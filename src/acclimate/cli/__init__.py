@@ -5,6 +5,7 @@ import platform
 import sys
 
 from acclimate.cli.commands import app
+from acclimate.cli.processes import stop_on_sigterm
 from acclimate.errors import InputError, TrainingError
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
@@ -12,6 +13,7 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 def main() -> None:
     _keep_freed_memory()
+    stop_on_sigterm()
     try:
         app(prog_name="acclimate")
     except (InputError, TrainingError, OSError) as error:

@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 import acclimate
-from acclimate.cli import display
+from acclimate.cli import display, processes
 from acclimate.cli import options as o
 from acclimate.errors import InputError
 
@@ -48,6 +48,7 @@ def demo(
 
 @app.command()
 def train(
+    context: typer.Context,
     data: o.DataSpec,
     out: Annotated[Path, Option(metavar="MODEL", help="The safetensors file to write.")],
     net: Annotated[
@@ -77,6 +78,7 @@ def train(
     batch_size: o.BatchSize = None,
     seed: o.Seed = None,
     device: o.Device = None,
+    devices: o.Devices = 1,
     precision: o.Precision = None,
     config: o.Config = None,
     resume: o.Resume = False,
@@ -85,6 +87,8 @@ def train(
     start = time.perf_counter()
     o.check_output(out, data, net, weights, labels)
     targets = _targets(target or [], [out, data, net])
+    processes.spread(devices)
+    checkpoint = context.with_resource(processes.training(out, resume))
     settings = o.settings(config, steps=steps, batch_size=batch_size, seed=seed, device=device, precision=precision)
     from acclimate.opening import names_model
 
@@ -98,9 +102,11 @@ def train(
             for path, source in targets.items()
         },
         head_only=head_only,
-        checkpoint=o.checkpoint_for(out, resume),
+        checkpoint=checkpoint,
         **settings,
     )
+    if not processes.leads():
+        return
     model.save(out)
     for path in targets:
         model.save_adapter(path.stem, path)
@@ -132,6 +138,7 @@ def _targets(pairs: list[str], others: list[Path | str]) -> dict[Path, str]:
 
 @app.command()
 def adapt(
+    context: typer.Context,
     model: o.ModelFile,
     data: o.DataSpec,
     out: Annotated[Path, Option(metavar="ADAPTER", help="The safetensors file to write; its stem names the domain.")],
@@ -169,6 +176,7 @@ def adapt(
     batch_size: o.BatchSize = None,
     seed: o.Seed = None,
     device: o.Device = None,
+    devices: o.Devices = 1,
     precision: o.Precision = None,
     config: o.Config = None,
     resume: o.Resume = False,
@@ -182,6 +190,8 @@ def adapt(
         o.check_output(out_model, out, *inputs)
     if report:
         o.check_output(report, out, out_model, *inputs)
+    processes.spread(devices)
+    checkpoint = context.with_resource(processes.training(out, resume))
     from acclimate.api.adapting import adapter_for
 
     settings = o.settings(
@@ -200,10 +210,12 @@ def adapt(
         bank=[opened.load_adapter(path) for path in bank or []],
         report=report,
         source=source and acclimate.Data(source, skip_unreadable=skip_unreadable),
-        checkpoint=o.checkpoint_for(out, resume),
+        checkpoint=checkpoint,
         **o.given(backbone=backbone),
         **settings,
     )
+    if not processes.leads():
+        return
     if out_model:
         opened.save(out_model)
     opened.save_adapter(out.stem, out)
@@ -325,10 +337,13 @@ def study(
     json: o.Json = False,
     seed: o.Seed = None,
     device: o.Device = None,
+    devices: o.Devices = 1,
     precision: o.Precision = None,
     resume: Annotated[bool, Option("--resume", hidden=True)] = False,  # a study always resumes
 ) -> None:
     """Reproduce a study and write its report. Run it again to continue after an interruption."""
+    processes.spread(devices)
     flags = o.given(seed=seed, device=device, precision=precision)
     result = acclimate.study(name, out, profile=profile, seeds=seeds, config=config, **flags)
-    display.show(result, json, display.study)
+    if processes.leads():
+        display.show(result, json, display.study)

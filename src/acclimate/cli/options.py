@@ -42,6 +42,7 @@ Steps = Annotated[int | None, Option("--steps", min=1, help="Training steps.", r
 Seed = Annotated[int | None, Option("--seed", min=0, help="Default: 0.", rich_help_panel=RUN)]
 BatchSize = Annotated[int | None, Option("--batch-size", min=1, help="Default: 64.", rich_help_panel=RUN)]
 Device = Annotated[str | None, Option("--device", help="auto (default), cpu, cuda or cuda:N.", rich_help_panel=RUN)]
+Devices = Annotated[int, Option("--devices", min=1, max=64, help="Run this many processes.", rich_help_panel=RUN)]
 Precision = Annotated[str | None, Option("--precision", help="auto (default), fp32 or bf16.", rich_help_panel=RUN)]
 Config = Annotated[
     Path | None,
@@ -80,10 +81,3 @@ def check_output(out: Path, *inputs: Path | str | None) -> None:
     check_writable(out)
     if any(out.resolve() == Path(path).resolve() for path in inputs if path):
         raise InputError(f"{out} is also an input of this command; write to another file.")
-
-
-def checkpoint_for(out: Path, resume: bool) -> Path:
-    path = out.with_name(f"{out.name}.checkpoint")
-    if path.exists() and not resume:
-        raise InputError(f"{path} holds an interrupted run. Add --resume to continue it, or delete the file.")
-    return path

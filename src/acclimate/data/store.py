@@ -1,28 +1,22 @@
 """Where decoded images live: in mapped files, so that a data set may be larger than memory."""
 
+import errno
 import hashlib
 import json
 import math
-import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 
 import numpy as np
-import platformdirs
 import torch
 from torch import Tensor
 
 from acclimate.data.raw import Unreadable
 from acclimate.errors import InputError
-from acclimate.files import atomic, write_text
+from acclimate.files import atomic, cache_folder, write_text
 
 # Raise this whenever decoding or resizing gives other pixels, to retire older cache entries.
 DECODER = 1
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("ACCLIMATE_CACHE") or platformdirs.user_cache_dir("acclimate"))
 
 
 def cached(
@@ -48,6 +42,15 @@ def cached(
 
 def spool(batches: Iterator[Tensor]) -> Tensor:
     """Join batches in an unnamed temporary file."""
+    try:
+        return _spool(batches)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise InputError(f"Cannot write to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR.") from error
+
+
+def _spool(batches: Iterator[Tensor]) -> Tensor:
     first = next(batches, None)
     if first is None:
         raise InputError("The data holds no images.")

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from acclimate import parallel
 from acclimate.data.images import Images
 from acclimate.seeds import derive, seeded
 
@@ -12,7 +13,7 @@ from acclimate.seeds import derive, seeded
 class Stream:
     """Shuffled epochs joined end to end, so that every batch is full, however small the data set.
 
-    `balanced` draws every class equally often instead.
+    `balanced` draws every class equally often instead. Several processes each take a share of every batch.
     """
 
     def __init__(
@@ -37,8 +38,8 @@ class Stream:
             epoch, offset = divmod(position, len(self._images))
             parts.append(self._order_of(epoch)[offset : offset + end - position])
             position += len(parts[-1])
-        which = torch.cat(parts)
-        with seeded(self._device, "noise", *self._seed, step):
+        which = torch.cat(parts)[parallel.rank() :: parallel.size()]
+        with seeded(self._device, "noise", *self._seed, step, own=True):
             return self._images.take(which, self._device), self._images.labels[which].to(self._device)
 
     def _order_of(self, epoch: int) -> Tensor:

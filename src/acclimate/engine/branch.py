@@ -75,7 +75,7 @@ class DomainBranch:
     def outputs(self) -> Outputs:
         if self._outputs is None:
             # An objective may ask first from inside no_grad; the others still need the graph.
-            with torch.enable_grad(), seeded(self._runtime.device, "dropout", *self._seed, self._step):
+            with torch.enable_grad(), seeded(self._runtime.device, "dropout", *self._seed, self._step, own=True):
                 self._outputs = self._main(self.images)
         return self._outputs
 

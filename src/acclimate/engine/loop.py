@@ -10,7 +10,7 @@ from typing import Any, get_args
 import torch
 from torch import Tensor, nn
 
-from acclimate import formats, progress
+from acclimate import formats, parallel, progress
 from acclimate.core import SOURCE
 from acclimate.data import signature
 from acclimate.data.images import Images
@@ -18,7 +18,7 @@ from acclimate.data.loading import load_images
 from acclimate.engine.checkpoint import Checkpoint
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Backbone, Settings
-from acclimate.engine.statistics import calibrate
+from acclimate.engine.statistics import calibrate, pool
 from acclimate.engine.step import Step
 from acclimate.errors import InputError, TrainingError, listing
 from acclimate.files import PathLike
@@ -55,6 +55,8 @@ def fit(
     chosen = Settings.parse(settings, "Settings")
     runtime = Runtime.choose(chosen.device, chosen.precision)
     _check(model, data, objectives, backbone)
+    if chosen.batch_size < 2 * parallel.size():
+        raise InputError(f"{parallel.size()} processes share each batch, so it needs {2 * parallel.size()} images.")
     labelled = {domain for objective in objectives for domain in objective.labelled}
     images = {
         domain: load_inputs(model, source, labelled=domain in labelled, seed=chosen.seed)
@@ -68,6 +70,8 @@ def fit(
         if objectives and chosen.steps:
             run = _identity(model, images, objectives, backbone) if checkpoint else {}
             history = _train(step, chosen, runtime, checkpoint, run, list(data), monitor)
+            if chosen.statistics == "batch":
+                pool(step)
         if chosen.statistics == "batch" and chosen.calibration:
             # Running averages lag behind the weights and include dropout's variance. The source goes
             # first, since targets may share some of its statistics.
@@ -77,6 +81,7 @@ def fit(
                     calibrate(
                         model, domain, sample, runtime, chosen.batch_size, prior=chosen.prior, frozen_too=not objectives
                     )
+        parallel.follow_leader(step.state_dict().values())
         if not all(tensor.isfinite().all() for tensor in step.state_dict().values()):
             raise TrainingError("The run ended with non-finite weights and was undone. Lower the rates.")
 
@@ -89,7 +94,7 @@ def fit(
                 "images": len(images[domain]),
                 "settings": chosen.model_dump(mode="json", exclude={"device"}),
             }
-    if checkpoint:
+    if checkpoint and parallel.rank() == 0:
         Path(checkpoint).unlink(missing_ok=True)
     return history
 
@@ -122,7 +127,7 @@ def _train(
     checkpoint = Checkpoint(path, settings, run, step, optimiser) if path else None
     done, history = checkpoint.resume() if checkpoint else (0, [])
     fabric = runtime.fabric()
-    forward, optimiser = fabric.setup(step, optimiser)
+    forward, optimiser = fabric.setup(runtime.shared(step), optimiser)
     recent: dict[str, list[Tensor]] = defaultdict(list)
 
     with torch.enable_grad(), progress.bar(f"Training {listing(names, 3)}", settings.steps, done) as advance:
@@ -140,7 +145,7 @@ def _train(
                 recent[name].append(loss.detach())
 
             if (number + 1) % LOG_EVERY == 0 or number + 1 == settings.steps:
-                means = {name: torch.stack(values).mean().item() for name, values in recent.items()}
+                means = {name: parallel.mean(torch.stack(values).mean()).item() for name, values in recent.items()}
                 if bad := [name for name, value in means.items() if not math.isfinite(value)]:
                     raise TrainingError(
                         f"Training diverged: {listing(bad)} was not finite by step {number + 1}, and the run "
@@ -149,7 +154,7 @@ def _train(
                 history.append({"step": number + 1, **means, **(monitor(number + 1) if monitor else {})})
                 recent.clear()
                 advance(0, f"loss {sum(means.values()):.3f}")
-                if checkpoint:
+                if checkpoint and parallel.rank() == 0:
                     checkpoint.save_if_due(number + 1, history)
             advance()
     optimiser.zero_grad()

@@ -1,5 +1,6 @@
 """Where and in which precision a network runs. This is the only module that imports Fabric."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,7 +8,9 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
+from acclimate import parallel
 from acclimate.core.outputs import Outputs, Tap
 from acclimate.data.preprocessing import normalise
 from acclimate.errors import InputError
@@ -43,6 +46,16 @@ class Runtime:
             plugins=[LightningEnvironment()],
         )
 
+    def shared(self, step: torch.nn.Module) -> torch.nn.Module:
+        """`step`, with its gradients averaged over the processes."""
+        if parallel.size() == 1:
+            return step
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        parallel.join()
+        # An objective may apply to part of a run only. Each process keeps its own statistics until the end.
+        return DistributedDataParallel(step, find_unused_parameters=True, forward_sync_buffers=False)
+
     @contextmanager
     def holding(self, model: Adaptable) -> Iterator[None]:
         """Move the model to this device, and back afterwards."""
@@ -76,9 +89,10 @@ def _device(name: str) -> torch.device:
     kind, _, index = name.partition(":")
     if kind != "cuda" or not (index or "0").isdecimal():
         raise InputError(f"Unknown device '{name}'. Use auto, cpu, cuda or cuda:N.")
+    index = index or os.environ.get("LOCAL_RANK", "")
     found = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if int(index or 0) >= found:
-        raise InputError(f"Cannot use {name}: PyTorch sees {found} CUDA devices. Use --device cpu.")
+        raise InputError(f"Cannot use cuda:{index or 0}: PyTorch sees {found} CUDA devices. Use --device cpu.")
     return torch.device("cuda", int(index) if index else torch.cuda.current_device())
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from acclimate import progress
+from acclimate import parallel, progress
 from acclimate.core import SOURCE
 from acclimate.core.sites import STATISTICS, has_statistics
 from acclimate.data.images import Images
@@ -46,6 +46,15 @@ def owned_layers(model: Adaptable, domain: str) -> list[str]:
     if domain == SOURCE:
         return [path for path, layer in model.net.named_modules() if has_statistics(layer)]
     return [path for path, _, name in (key.rpartition(".") for key in model._own(domain)) if name == "running_mean"]
+
+
+def pool(module: nn.Module) -> None:
+    """Give every process the running statistics of all their batches."""
+    for layer in filter(has_statistics, module.modules() if parallel.size() > 1 else ()):
+        mean, variance = map(layer.get_buffer, STATISTICS)
+        pooled = parallel.mean(mean)
+        variance.copy_(parallel.mean(variance + (mean - pooled).square()))
+        mean.copy_(pooled)
 
 
 def trainable(layer: nn.Module) -> bool:

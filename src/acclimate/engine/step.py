@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 import torch
 from torch import Tensor, nn
 
+from acclimate import parallel
 from acclimate.core import SOURCE
 from acclimate.core.passes import Passes
 from acclimate.data.images import Images
@@ -70,7 +71,7 @@ class Step(nn.Module):
         for objective in self._objectives:
             branches = {domain: self._branches[domain] for domain in objective.domains}
             passes = Passes(branches, objective.labelled, self._shield, step, self._settings.steps)
-            with seeded(self._device, "objective", *self._seed(objective), step):
+            with seeded(self._device, "objective", *self._seed(objective), step, own=True):
                 for name, loss in objective(passes).items():
                     key = f"{objective.domains[-1]}/{name}"
                     losses[key] = losses[key] + loss if key in losses else loss
@@ -81,8 +82,9 @@ class Step(nn.Module):
 
     def after_update(self, step: int) -> None:
         rate = self._factor_rate * self._settings.rate_factor(step)
-        for domain in self._targets:
-            self._model._adapter(domain).after_step(self._model.net, step, self._settings.steps, rate)
+        for adapter in map(self._model._adapter, self._targets):
+            if adapter.after_step(self._model.net, step, self._settings.steps, rate):
+                parallel.follow_leader(adapter.tensors().values())
         if self.average is not None:
             self.average.update(step)
 

@@ -1,6 +1,7 @@
 """Studies: resumable sets of runs that end in a report."""
 
 import platform
+from contextlib import nullcontext
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
+from acclimate import parallel
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision
 from acclimate.errors import InputError, listing
@@ -47,23 +49,25 @@ def study(
     out = check_writable(Path(out, "report.html")).parent
     out.mkdir(parents=True, exist_ok=True)
     try:
-        with FileLock(out / ".lock", timeout=0):
-            folder = Folder(out)
+        with FileLock(out / ".lock", timeout=0) if parallel.rank() == 0 else nullcontext():
             run = {"device": device, "precision": precision}
-            manifest = _complete(folder, name, profile, resolved, range(seed, seed + seeds), run)
-            report = STUDIES[name].describe(manifest, folder.records)
-            page = write_report(out, manifest, folder.records, report)
+            _complete(Folder(out), name, profile, resolved, range(seed, seed + seeds), run)
+            folder = Folder(out)
+            assert folder.manifest is not None
+            report = STUDIES[name].describe(folder.manifest, folder.records)
+            if parallel.rank() == 0:
+                write_report(out, folder.manifest, folder.records, report)
     except Timeout:
         raise InputError(f"Another study is running in {out}. Wait for it, or choose another folder.") from None
     return {
-        "report": str(page),
+        "report": str(out / "report.html"),
         "results": str(folder.results),
         "records": sum(record.grid != REFERENCE for record in folder.records),
         "claims": [claim._asdict() for claim in report.claims],
     }
 
 
-def _complete(folder: Folder, name: str, profile: str, config: Config, seeds: range, run: dict[str, Any]) -> Manifest:
+def _complete(folder: Folder, name: str, profile: str, config: Config, seeds: range, run: dict[str, Any]) -> None:
     module, old = STUDIES[name], folder.manifest
     elsewhere = "Choose another folder, or delete this one."
     if old and (old.study, old.profile, old.config) != (name, profile, config):
@@ -83,7 +87,7 @@ def _complete(folder: Folder, name: str, profile: str, config: Config, seeds: ra
         ]
 
     if old and not any(cells for _, _, cells in todo(old)):
-        return old  # so a finished study's report can be rebuilt without its data
+        return  # so a finished study's report can be rebuilt without its data
 
     domains, grids = module.layout(config)
     space = Workspace(folder.path, config, domains, run)
@@ -98,7 +102,6 @@ def _complete(folder: Folder, name: str, profile: str, config: Config, seeds: ra
     planned: set[Path] = set()
     jobs = [job for grid, seed, cells in todo(manifest) for job in module.RUNS.jobs(space, grid, seed, cells, planned)]
     run_all(jobs, folder)
-    return folder.manifest or manifest
 
 
 def _machine(run: dict[str, Any]) -> str:

@@ -7,10 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
+from acclimate.api.methods import METHODS
 from acclimate.studies.matrix import SUPERVISED
 from acclimate.studies.records import Grid, Record
+from acclimate.studies.trials import SOURCE_ONLY
 
 ABOVE, BELOW, BOTH = "above the diagonal", "below the diagonal", "off the diagonal"
+ORDER = [SOURCE_ONLY, *METHODS]
 
 
 class Correlation(NamedTuple):
@@ -65,6 +68,8 @@ class Runs:
 
     def __init__(self, grid: Grid, records: Sequence[Record]) -> None:
         self.grid, self.records = grid, [record for record in records if record.grid == grid.name]
+        # Processes finish in any order.
+        self.records.sort(key=lambda r: (ORDER.index(r.method), r.backbone != "joint", r.kind, r.bytes, r.seed))
         self.methods = list(dict.fromkeys(record.method for record in self.records))
 
     def find(self, method: str, backbone: str = "frozen", kind: str = "norm", variant: str = "") -> list[Record]:

@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from acclimate import progress
+from acclimate import parallel, progress
 from acclimate.api.scoring import evaluate
 from acclimate.core import SOURCE
+from acclimate.core.sites import norm_layers
 from acclimate.engine.loop import fit
 from acclimate.objectives import Supervised
 from acclimate.studies.records import Folder, Record
@@ -26,23 +27,38 @@ class Job:
     work: Counter[str]
     run: Callable[[], Iterator[Record]]
     space: Workspace
+    stage: int  # a job needs files from earlier stages only
 
 
 def run_all(jobs: Sequence[Job], folder: Folder) -> None:
-    cost = {space: _seconds_an_image(space) for space in dict.fromkeys(job.space for job in jobs)}
-    seconds = [sum(cost[job.space][kind] * images for kind, images in job.work.items()) for job in jobs]
+    """Several processes share each stage's jobs, and wait for each other between stages."""
+    with parallel.alone():
+        cost = {space: _seconds_an_image(space) for space in dict.fromkeys(job.space for job in jobs)}
     finished = f"; {len(folder.records)} cells are already finished" if folder.records else ""
-    progress.console.print(f"Estimated time: {duration(sum(seconds))} for {len(jobs)} jobs{finished}.")
-    with progress.bar("Study", round(sum(seconds)), counted=False) as advance:
-        for number, (job, share) in enumerate(zip(jobs, seconds, strict=True), start=1):
-            advance(0, f"{number}/{len(jobs)}: {job.title}")
-            start = time.monotonic()
-            for record in job.run():
-                folder.add(record)
-            assert folder.manifest is not None
-            spent = folder.manifest.seconds + time.monotonic() - start
-            folder.describe(folder.manifest.model_copy(update={"seconds": spent}))
-            advance(share)
+    stages = [list(jobs)]
+    if parallel.size() > 1:
+        ordered = sorted(jobs, key=lambda job: -job.work.total())
+        stages = [
+            [job for job in ordered if job.stage == stage][parallel.rank() :: parallel.size()] for stage in range(3)
+        ]
+
+    def seconds(job: Job) -> float:
+        return sum(cost[job.space][kind] * images for kind, images in job.work.items())
+
+    total = sum(seconds(job) for stage in stages for job in stage)
+    progress.console.print(f"Estimated time: {duration(total)} for {len(jobs)} jobs{finished}.")
+    parallel.wait()  # everyone has planned from the same files
+    with progress.bar("Study", round(total), counted=False) as advance:
+        for stage in stages:
+            for job in stage:
+                advance(0, job.title)
+                start = time.monotonic()
+                with parallel.alone():
+                    for record in job.run():
+                        folder.add(record)
+                folder.spend(time.monotonic() - start)
+                advance(seconds(job))
+            parallel.wait()
 
 
 def duration(seconds: float) -> str:
@@ -59,6 +75,7 @@ def _seconds_an_image(space: Workspace, steps: int = 8, batch: int = 64) -> dict
 
     def train(domain: str, steps: int) -> int:
         model = space.scratch_model()
+        domain = domain if any(norm_layers(model.net)) else SOURCE
         if domain != SOURCE:
             model.add(domain)
         settings = {**space.run, "steps": steps, "batch_size": batch, "calibration": 0}

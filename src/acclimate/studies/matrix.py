@@ -65,19 +65,19 @@ class GridRun:
             planned.add(file)
             return new
 
-        def job(title: str, work: dict[str, int], action: Callable[[], None]) -> Job:
+        def job(title: str, work: dict[str, int], action: Callable[[], None], stage: int) -> Job:
             def run() -> Iterator[Record]:
                 action()
                 yield from ()
 
-            return Job(title, Counter(work), run, self.space)
+            return Job(title, Counter(work), run, self.space, stage)
 
         if missing(self._file()):
             work = {FULL: training, ADAPTER: training * len(self._targets) * config.joint}
-            yield job(f"train on {source}", work, self._train_jointly if config.joint else self._train)
+            yield job(f"train on {source}", work, self._train_jointly if config.joint else self._train, 0)
         for name in self._targets:
             if not config.joint and missing(self._file(name)):
-                yield job(f"adapt {source} to {name}", {ADAPTER: tuning, FORWARD: 4000}, partial(self._adapt, name))
+                yield job(f"adapt {source} to {name}", {ADAPTER: tuning, FORWARD: 4000}, partial(self._adapt, name), 1)
         for name in self.grid.domains:
             if row := [cell for cell in todo if cell.adapted == name and cell.method == SUPERVISED]:
                 tests = sum(len(self.space.test[cell.tested]) for cell in row)
@@ -86,12 +86,15 @@ class GridRun:
                     Counter({FORWARD: tests}),
                     partial(self._score, row),
                     self.space,
+                    2,
                 )
         for cell in todo:
             if cell.method != SUPERVISED:
                 counted = Counter({FULL if cell.method == FINE_TUNE else FORWARD: tuning})
                 counted[FORWARD] += len(self.space.test[cell.tested])
-                yield Job(f"{cell.method} {source} to {cell.adapted}", counted, partial(self._tune, cell), self.space)
+                yield Job(
+                    f"{cell.method} {source} to {cell.adapted}", counted, partial(self._tune, cell), self.space, 1
+                )
 
     @property
     def _targets(self) -> list[str]:

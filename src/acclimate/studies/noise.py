@@ -14,7 +14,7 @@ PROFILES = {
     # Chosen on held-out training images: stronger decay and many small steps adapt furthest in the time.
     "cpu": {
         "compare": False,
-        "test_images": 2000,
+        "test_images": 1000,
         "train": {"steps": 1600, "weight_decay": 0.5},
         "adapt": {"steps": 1000, "batch_size": 32, "adapter_rate": 0.15, "betas": [0.95, 0.99]},
     },

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from filelock import FileLock
 from pydantic import Field
 
 from acclimate.errors import InputError, brief
@@ -93,6 +94,7 @@ class Folder:
         self.path = path
         self.results, self._reference = path / "results.jsonl", path / "reference.jsonl"
         self._manifest = path / "study.json"
+        self._turn = FileLock(path / ".records.lock")  # several processes may add to the files
         self.manifest = (
             _parse(Manifest, _text(self._manifest), str(self._manifest)) if self._manifest.exists() else None
         )
@@ -110,12 +112,17 @@ class Folder:
         self.manifest = manifest
         write_text(self._manifest, manifest.model_dump_json(indent=1))
 
+    def spend(self, seconds: float) -> None:
+        with self._turn:
+            manifest = _parse(Manifest, _text(self._manifest), str(self._manifest))
+            self.describe(manifest.model_copy(update={"seconds": manifest.seconds + seconds}))
+
     def add(self, record: Record) -> None:
         """The file is replaced whole, so a kill can never leave half a line."""
-        self.records.append(record)
-        aside = record.grid == REFERENCE
-        lines = [f"{r.model_dump_json()}\n" for r in self.records if (r.grid == REFERENCE) == aside]
-        write_text(self._reference if aside else self.results, "".join(lines))
+        file = self._reference if record.grid == REFERENCE else self.results
+        with self._turn:
+            lines = _text(file).strip().split("\n") if file.exists() else []
+            write_text(file, "".join(f"{line}\n" for line in [*lines, record.model_dump_json()] if line))
 
 
 def _text(path: Path) -> str:

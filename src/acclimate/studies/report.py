@@ -94,7 +94,7 @@ def angle_section(grids: Sequence[Results], text: str, short: Callable[[str], st
     return Section("Parameter angles", lead + text, pictures, [table])
 
 
-def write_report(out: Path, manifest: Manifest, records: Sequence[Record], report: Report) -> Path:
+def write_report(out: Path, manifest: Manifest, records: Sequence[Record], report: Report) -> None:
     pictures = {p.name: _save(p, out / "figures") for section in report.sections for p in section.pictures}
     templates = Environment(loader=PackageLoader("acclimate.studies", ""), autoescape=True, undefined=StrictUndefined)
     page = templates.get_template("report.html").render(
@@ -105,7 +105,6 @@ def write_report(out: Path, manifest: Manifest, records: Sequence[Record], repor
         time=duration(manifest.seconds),
     )
     write_text(out / "report.html", page)
-    return out / "report.html"
 
 
 def _save(picture: Picture, folder: Path) -> str:

@@ -80,11 +80,11 @@ class Trials:
         if todo and not source.exists() and source not in planned:
             planned.add(source)
             work = Counter({FULL: table.get("steps", STEPS) * table.get("batch_size", 64)})
-            yield Job(f"train {space.config.net} on {grid.source}", work, train_source, space)
+            yield Job(f"train {space.config.net} on {grid.source}", work, train_source, space, 0)
         for trial in self.of(grid):
             if trial.cell(grid, seed) in todo:
                 title = f"{grid.name}: {trial.method}, {trial.backbone}, {trial.kind} {trial.variant}".strip()
-                yield Job(title, _work(space, grid, trial), partial(_run, space, grid, trial, seed, source), space)
+                yield Job(title, _work(space, grid, trial), partial(_run, space, grid, trial, seed, source), space, 1)
 
 
 def selected(config: Config, grids: Sequence[Grid]) -> tuple[Grid, ...]:

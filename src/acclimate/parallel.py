@@ -1,0 +1,62 @@
+"""Several processes in one run, as started by `torchrun` or `--devices`. With one, everything here does nothing."""
+
+import atexit
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_alone = ContextVar("alone", default=False)
+
+
+def size() -> int:
+    return 1 if _alone.get() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", 0)) if size() > 1 else 0
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Inside, this process trains by itself, whatever the others do."""
+    token = _alone.set(True)
+    try:
+        yield
+    finally:
+        _alone.reset(token)
+
+
+def join() -> None:
+    if size() > 1 and not dist.is_initialized():
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(days=7))  # a study's process may wait for a long job
+        atexit.register(dist.destroy_process_group)
+
+
+def mean(tensor: Tensor) -> Tensor:
+    """Over all processes, each of which waits here for the others."""
+    if size() == 1:
+        return tensor
+    join()
+    total = tensor.detach().clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total)
+    return total / size()
+
+
+def wait() -> None:
+    mean(torch.zeros(1))
+
+
+def follow_leader(tensors: Iterable[Tensor]) -> None:
+    """Overwrite `tensors` with those of process 0, so that rounding cannot set the processes apart."""
+    for tensor in tensors if size() > 1 else ():
+        join()
+        shared = tensor.detach().contiguous()
+        dist.broadcast(shared, 0)
+        tensor.detach().copy_(shared)

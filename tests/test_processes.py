@@ -1,0 +1,112 @@
+"""Real processes: several in one run, and ones that are stopped, killed or out of disk."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import identical
+from test_studies import OWN, records
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux signals and limits")
+
+ADAPT = "adapt base.safetensors pen.npz --device cpu --batch-size 8 --steps 150 --out"
+EVERY_KIND = """
+import os, sys, torch, acclimate
+from helpers import small_model, toy_data
+from acclimate.api.methods import METHODS
+
+results = {}
+for kind in ("norm", acclimate.Transfer(rank=4, every=2, budget=6000), acclimate.Residual(form="series")):
+    for method, recipe in METHODS.items():
+        if method != "infer":
+            model = small_model()
+            options = {"source": toy_data(), "backbone": "joint", "calibration": 0} if recipe.needs_source else {}
+            options |= {"steps": 4, "batch_size": 8, "device": "cpu"}
+            acclimate.adapt(model, toy_data(96, 1), method=method, kind=kind, **options)
+            results |= {f"{len(results)} {name}": t for name, t in model.fold("target").state_dict().items()}
+torch.save(results, f"rank{os.environ['RANK']}.pt")
+"""
+
+
+@pytest.fixture
+def files(cli, model, handwriting):
+    model.save("base.safetensors")
+    np.savez("pen.npz", images=handwriting.train[0], labels=handwriting.train[1])
+
+
+def start(line, before=""):
+    """The command in a process of its own, checkpointing as often as it can."""
+    code = "from acclimate.engine import checkpoint as c; c.INTERVAL, c.MAX_COST = 0, 1; from acclimate.cli import main"
+    command = [sys.executable, "-c", f"{code}\n{before}\nmain()", *line.split()]
+    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+
+
+@pytest.mark.usefixtures("files")
+def test_stopped_killed_and_crowded_runs_end_bit_identical(cli):
+    cli(ADAPT, "whole")
+    checkpoint, seen = Path("cut.checkpoint"), None
+    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
+        with start(f"{ADAPT} cut --resume", "import signal; signal.signal(2, signal.default_int_handler)") as child:
+            while not checkpoint.exists() or checkpoint.stat().st_mtime_ns == seen:
+                assert child.poll() is None
+                time.sleep(0.01)
+            child.send_signal(signal.SIGSTOP)
+            assert "Another run is writing cut" in cli(ADAPT, "cut", "--resume", code=2).err
+            child.send_signal(stop)
+            child.send_signal(signal.SIGCONT)
+            assert child.stderr.read() == ("" if stop == signal.SIGKILL else "Stopped. Add --resume to continue.\n")
+        seen = checkpoint.stat().st_mtime_ns
+    assert "differ in seed" in cli(ADAPT, "cut", "--resume", "--seed", 1, code=2).err
+    cli(ADAPT, "cut", "--resume")
+    assert Path("cut").read_bytes() == Path("whole").read_bytes()
+    assert sorted(path.name for path in Path().iterdir()) == ["base.safetensors", "cut", "pen.npz", "whole"]
+
+
+@pytest.mark.usefixtures("files")
+def test_a_full_disk_and_a_truncated_checkpoint_damage_nothing(cli):
+    Path("keep").write_text("precious")
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))"
+    with start(ADAPT.replace("pen.npz", "pen.npz --limit 20") + " keep", limit) as child:
+        assert child.stderr.read().startswith("Error: Cannot write")
+    assert child.returncode == 2
+    Path("keep.checkpoint").write_bytes(Path("base.safetensors").read_bytes()[:-9])
+    assert "keep.checkpoint is damaged" in cli(ADAPT, "keep", "--resume", code=2).err
+    assert Path("keep").read_text() == "precious"
+
+
+def test_two_processes_agree_for_every_kind_and_method(tmp_path):
+    (tmp_path / "run.py").write_text(EVERY_KIND)
+    launch = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent), "GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, *launch.split(), "--local-addr", "127.0.0.1", "run.py"]
+    subprocess.run(command, cwd=tmp_path, env=environment, check=True, timeout=600)
+    assert identical(*(torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2)))
+
+
+@pytest.mark.usefixtures("files")
+def test_two_devices_learn_as_one_does(cli):
+    line = ADAPT.replace("8", "64").replace("150", "100")
+    command = [sys.executable, "-m", "acclimate", *line.split(), "two", "--json", "--devices", "2"]
+    assert json.loads(subprocess.run(command, check=True, capture_output=True).stdout)["adapter"] == "two"
+    cli(line, "one")
+    one, two = (cli("eval base.safetensors pen.npz --json --adapter", name).json["accuracy"] for name in ("one", "two"))
+    assert two == pytest.approx(one, abs=0.01)
+    failed = subprocess.run([*command, "--method", "magic"], capture_output=True, text=True)
+    assert (failed.returncode, failed.stderr.count("Unknown method")) == (2, 1)
+
+
+@pytest.mark.usefixtures("files")
+def test_a_study_is_shared_between_processes(tmp_path):
+    Path("own.toml").write_text(OWN)
+    line = "-m acclimate study digits --profile quick --config own.toml --device cpu --out out --devices 2"
+    subprocess.run([sys.executable, *line.split()], check=True)
+    found = records("out")
+    assert len({(r["source"], r["adapted"], r["tested"], r["method"]) for r in found}) == len(found) == 12
+    assert Path("out/report.html").exists()
