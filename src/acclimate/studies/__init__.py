@@ -106,6 +106,6 @@ def _complete(folder: Folder, name: str, profile: str, config: Config, seeds: ra
 
 def _machine(run: dict[str, Any]) -> str:
     runtime = Runtime.choose(**run)
-    cpu = f"{torch.cpu.get_capabilities().get('cpu_name') or platform.machine()}, {torch.get_num_threads()} threads"
+    cpu = f"{torch.cpu.get_capabilities().get('cpu_name') or platform.machine()}, threads: {torch.get_num_threads()}"
     device = torch.cuda.get_device_name(runtime.device) if runtime.device.type == "cuda" else cpu
     return f"{device}, {'bf16' if runtime.bf16 else 'float32'}, PyTorch {torch.__version__}"

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from acclimate.files import atomic, write_text
 from acclimate.studies import figures
-from acclimate.studies.analysis import ABOVE, BELOW, Results, coefficient
+from acclimate.studies.analysis import ABOVE, BELOW, Results, Runs, coefficient
 from acclimate.studies.claims import Claim
 from acclimate.studies.config import Config
 from acclimate.studies.jobs import duration
@@ -92,6 +92,16 @@ def angle_section(grids: Sequence[Results], text: str, short: Callable[[str], st
     table = Table("Correlation of angle with accuracy in each triangle, with stored statistics.", headings, rows)
     lead = "An angle compares one kind of vector, joined across all layers, between two adapters. "
     return Section("Parameter angles", lead + text, pictures, [table])
+
+
+def troubles(tasks: Sequence[Runs]) -> list[Table]:
+    rows = [
+        [f"{r.grid}: {r.method}, {r.backbone}, {r.kind}", str(r.seed), warning]
+        for task in tasks
+        for r in task.records
+        for warning in r.warnings
+    ]
+    return [Table("Runs that collapsed or diverged.", ["Run", "Seed", "What happened"], rows)] if rows else []
 
 
 def write_report(out: Path, manifest: Manifest, records: Sequence[Record], report: Report) -> None:

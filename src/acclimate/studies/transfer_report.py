@@ -10,7 +10,7 @@ from acclimate.studies import claims
 from acclimate.studies.analysis import Runs
 from acclimate.studies.figures import COLOURS, panels
 from acclimate.studies.records import Manifest, Record
-from acclimate.studies.report import Picture, Report, Section, Table, finish
+from acclimate.studies.report import Picture, Report, Section, Table, finish, troubles
 from acclimate.studies.trials import SOURCE_ONLY
 
 UNPRUNED = "unpruned"
@@ -72,12 +72,11 @@ def _pairs(tasks: Sequence[Runs]) -> Section:
         rows.append([f"{task.grid.name} with {task.methods[-1]}", *(task.text(*key) for key in _keys(task))])
         rows.append(["published", *PUBLISHED[task.grid.name], "–"])
     headings = ["Net and loss", "Source only", "Shared weights", "Transfer", "Transfer, unpruned"]
-    troubles = [f" {t.grid.name}, seed {r.seed}: {warning}" for t in tasks for r in t.records for warning in r.warnings]
     return Section(
         "SVHN to MNIST without target labels",
-        "Both streams train together, and the target's weights are a function of the source's." + "".join(troubles),
+        "Both streams train together, and the target's weights are a function of the source's.",
         [Picture("ranks", "Each layer's ranks, as in the supplement's Fig. 1.", partial(_ranks, tasks))],
-        [Table("As in the supplement's Table 2.", headings, rows)],
+        [Table("As in the supplement's Table 2.", headings, rows), *troubles(tasks)],
     )
 
 

@@ -10,7 +10,7 @@ from acclimate.studies import claims
 from acclimate.studies.analysis import Runs
 from acclimate.studies.figures import COLOURS, panels
 from acclimate.studies.records import Manifest, Record
-from acclimate.studies.report import Picture, Report, Section, Table, finish
+from acclimate.studies.report import Picture, Report, Section, Table, finish, troubles
 from acclimate.studies.trials import CURVE_IMAGES, SOURCE_ONLY
 
 # The first row is from each method's own paper, with its own network; the rest are from Schneider et al. 2018.
@@ -74,7 +74,6 @@ def _section(number: int, task: Runs, standard: bool) -> Section:
         scores = [task.text(method, backbone) for backbone in FORMS]
         rows.append([method, *scores, str(published.get(method, "–")), str(max(map(len, runs))), " / ".join(times)])
     headings = ["Method", "All weights (joint)", "Adapter only (frozen)", "Published", "Seeds", "Seconds"]
-    troubles = [f"{r.method}, {r.backbone}, seed {r.seed}: {warning}" for r in task.records for warning in r.warnings]
     pictures = []
     if any(record.curve for record in task.records):
         caption = f"Accuracy on up to {CURVE_IMAGES} test images with batch statistics, and each run's total loss."
@@ -82,8 +81,10 @@ def _section(number: int, task: Runs, standard: bool) -> Section:
     if any(record.points for record in task.records):
         caption = "t-SNE of test features, seed 0. Grey is the source; the target is coloured by its true class."
         pictures.append(Picture(f"features-{number}", caption, partial(_features, task)))
-    text = " ".join(troubles) or "No run collapsed or diverged."
-    return Section(task.grid.name, text, pictures, [Table("Accuracy on the target.", headings, rows)])
+    text = f"The source is {task.grid.source}. No label of {task.grid.domains[-1]} reaches a run."
+    return Section(
+        task.grid.name, text, pictures, [Table("Accuracy on the target.", headings, rows), *troubles([task])]
+    )
 
 
 def _curves(task: Runs) -> Figure:
