@@ -25,7 +25,7 @@ from acclimate.api.methods import METHODS
 results = {}
 for kind in ("norm", acclimate.Transfer(rank=4, every=2, budget=6000), acclimate.Residual(form="series")):
     for method, recipe in METHODS.items():
-        if method != "infer":
+        if method != "infer" and (method != "adabn" or kind == "norm"):
             model = small_model()
             options = {"source": toy_data(), "backbone": "joint", "calibration": 0} if recipe.needs_source else {}
             options |= {"steps": 4, "batch_size": 8, "device": "cpu"}

@@ -1,12 +1,11 @@
 """`adapt`: fit one new domain's adapter, and say what changed."""
 
-import copy
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from acclimate import parallel
-from acclimate.adapters import Adapter, Transfer, make_adapter
+from acclimate.adapters import Adapter, Norm, Transfer, make_adapter
 from acclimate.api import auto
 from acclimate.api.adaptation import Adaptation, Snapshot
 from acclimate.api.budget import hold_out, length_for
@@ -26,6 +25,7 @@ from acclimate.objectives import Objective, Supervised
 from acclimate.objectives.augment import is_photo
 
 MIN_UNLABELLED = 8
+PLENTY = 30  # labels a class
 CHECKED, CHECKED_PHOTOS = 1000, 200
 LIMITS = "Without labels, the verdict rests on how steady the predictions are, and a steady one can still be wrong."
 
@@ -48,7 +48,7 @@ def adapt(
 ) -> Adaptation:
     """Add the domain `name` to `model` and fit its adapter to `data`. A failed run adds nothing.
 
-    The default method is "supervised" if most images have labels, else "auto". `source` is labelled data of the
+    The default method is "supervised" if many images have labels, else "auto". `source` is labelled data of the
     model's own domain. Unless `backbone` is "frozen", the shared weights train too, in place: see `fit`. `bank`
     names the domains that "infer" mixes, by default all. `report` is an HTML file to write.
     """
@@ -68,6 +68,8 @@ def adapt(
     try:
         if method == "adabn" and not owned_layers(model, name):
             raise InputError("adabn needs batch norm statistics, and this network has none. Use auto.")
+        if method in ("adabn", "infer") and not isinstance(model._adapter(name), Norm):
+            raise InputError(f"{method} trains nothing, so it gives a norm adapter only.")
         most = CHECKED_PHOTOS if is_photo(images.pixels) else CHECKED
         held_out: Images | None = None
         if method == "auto":
@@ -83,9 +85,8 @@ def adapt(
         if method == "auto":
             best = search.run()
             chosen, history, after = best.name, best.history, best.seen
-            warnings += _nothing_helped(checked, best.adapter) if chosen == auto.UNCHANGED else []
+            warnings += _nothing_helped(checked, len(search.tried)) if chosen == auto.UNCHANGED else []
         else:
-            fresh = copy.deepcopy(model._adapter(name))
             weights = blend(model, name, images, bank) if method == "infer" else {}
             everything = {name: images}
             if any(SOURCE in objective.domains for objective in objectives):
@@ -102,7 +103,7 @@ def adapt(
                     f"The run collapsed: one class grew from {before.mix.max():.0%} to {after.mix.max():.0%}."
                 )
                 if backbone == "frozen":
-                    model._put(name, fresh, model._training[name])
+                    model._put(name, Norm(), model._training[name])
                     warnings[-1] += " It was undone, so this adapter changes nothing."
                     after = before
 
@@ -159,7 +160,7 @@ def _method_and_images(
     may_read = not unlabelled and method in (None, "auto")
     images = load_inputs(model, data, labelled=None if may_read else needs_labels, seed=seed)
     known = images.labelled()
-    if needs_labels or (method is None and 2 * len(known) >= len(images)):
+    if needs_labels or (method is None and len(known) >= min(len(images) / 2, PLENTY * len(model.classes))):
         return method or "supervised", known
     if len(images) < MIN_UNLABELLED:
         raise InputError(f"{images.name} has {len(images)} images; {method or 'auto'} needs at least {MIN_UNLABELLED}.")
@@ -181,7 +182,7 @@ def _objectives(method: str, recipe: Method, name: str, has_source: bool, backbo
     return [Supervised(SOURCE), *objectives] if has_source and not recipe.needs_source else objectives
 
 
-def _nothing_helped(checked: Images, adapter: Adapter) -> list[str]:
+def _nothing_helped(checked: Images, tried: int) -> list[str]:
     few = f" There are too few images to tell: auto needs {2 * MIN_IMAGES}." * (len(checked) < MIN_IMAGES)
-    empty = " The network has no normalisation layers: try --kind transfer." * (not list(adapter.parameters()))
+    empty = " The network has no normalisation layers: try --kind transfer." * (tried == 1 and not few)
     return [f"Nothing was shown to help, so this adapter changes nothing.{few}{empty}"]

@@ -73,7 +73,7 @@ class Search:
         any class mix. Adapting all layers towards an even mix gains far more where the mix is even, and ruins the
         model where it is not, so it has to beat the cautious candidate on the images where the two differ.
         """
-        best = self._try(UNCHANGED, self._whole, [], {"calibration": 0})
+        best = self._try(UNCHANGED, Norm(), [], {"calibration": 0})
         paths = [glob.escape(path) for path, _ in norm_layers(self.model.net)]
         if len(self.checked) >= MIN_IMAGES and list(self._whole.parameters()):
             early = Norm(include=paths[: (len(paths) + 2) // 3]) if paths else self._whole

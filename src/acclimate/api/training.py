@@ -114,10 +114,11 @@ def _head_of(model: Adaptable) -> str:
     return path
 
 
-def _for_classes(model: Adaptable, data: Any, seed: int, new_classes: bool) -> tuple[Adaptable, Images]:
-    """Give a copied model the data's classes, where its own are unknown or may go."""
-    nameless = model.classes == numerals(len(model.classes))
-    if not (model._generic or new_classes or (nameless and not model._net_name)):
+def _for_classes(original: Adaptable, data: Any, seed: int, new_classes: bool) -> tuple[Adaptable, Images]:
+    """A copy of the model with the data's classes, where its own are unknown or may go."""
+    model = without_adapters(original)
+    nameless = model.classes == numerals(len(model.classes)) and not original._training.get(SOURCE)
+    if not (model._generic or new_classes or nameless):
         return model, load_inputs(model, data, labelled=True, seed=seed)
     images = load_images(data, model.preprocessing, None, labelled=True, seed=seed)
     if not model._generic:
@@ -143,7 +144,7 @@ def _check_classes(images: Images) -> None:
 def untrained(data: Any, net: str | Adaptable, seed: int, new_classes: bool = False) -> tuple[Adaptable, Images]:
     """The model that training starts from, and the data as it takes them."""
     if isinstance(net, Adaptable):
-        return _for_classes(without_adapters(net), data, seed, new_classes)
+        return _for_classes(net, data, seed, new_classes)
     if not isinstance(net, str):
         hint = " Wrap it first: Adaptable(net, example=batch)." if isinstance(net, nn.Module) else ""
         raise InputError(f"net must be a net's name or an Adaptable, not a {type(net).__name__}.{hint}")

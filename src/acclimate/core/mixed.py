@@ -27,7 +27,7 @@ class Gathered(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         shape = (-1, x.shape[1], *[1] * (x.ndim - 2))
         scale, shift = (table.index_select(0, self._call.domains).view(shape) for table in (self.scales, self.shifts))
-        return self.rest((x * scale.to(x.dtype)).add_(shift.to(x.dtype)))
+        return self.rest(torch.addcmul(shift, x, scale).to(x.dtype))
 
 
 class Mixed(nn.Module):

@@ -64,9 +64,10 @@ def encode(labels: Sequence[Label], classes: Sequence[str], where: str) -> Tenso
     table = {label: find(label) for label in set(labels)}
     unknown = classes_of(label for label, position in table.items() if position is None)
     if unknown:
+        hint = ", or name your own net's outputs with --classes" * numbered
         raise InputError(
             f"{where}: unknown class {listing(repr(name) for name in unknown)}. The model's classes are "
-            f"{listing(classes)}. Rename or remove the others."
+            f"{listing(classes)}. Rename or remove the others{hint}."
         )
     return torch.tensor([table[label] for label in labels], dtype=torch.int64)
 

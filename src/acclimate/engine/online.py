@@ -57,7 +57,8 @@ class Online:
         self._parameters = [p for p in mine._adapter(STREAM).parameters() if p not in factors]
         if not self._parameters:
             raise InputError("Adapting online needs normalisation layers with scales and offsets of the domain's own.")
-        self._start = {name: tensor.detach().clone() for name, tensor in own.items()}
+        self._live = with_scratch_buffers(mine.net, own) | own
+        self._start = {name: tensor.detach().clone() for name, tensor in self._live.items()}
         self._origin = [parameter.detach().clone() for parameter in self._parameters]
 
         def network(tensors: dict[str, Tensor], learning: bool) -> Network:
@@ -66,8 +67,7 @@ class Online:
                 layer.train(learning)
             return Network(view, mine, runtime)
 
-        live = with_scratch_buffers(mine.net, own) | own
-        self._predictor, self._learner = network(live, False), network(live, True)
+        self._predictor, self._learner = network(self._live, False), network(self._live, True)
         self._unadapted = network(self._start, False)
         self._method, self._rate, self._waiting = method, rate, list[tuple[Tensor, Tensor]]()
         self._reliable = 0.4 * math.log(len(model.classes))
@@ -143,7 +143,7 @@ class Online:
             parameter.detach().copy_(value)
 
     def _reset(self) -> None:
-        for name, tensor in self._model._own(STREAM).items():
+        for name, tensor in self._live.items():
             tensor.detach().copy_(self._start[name])
         self._optimiser = torch.optim.Adam(self._parameters, self._rate)
         self._fisher = self._recent = None
