@@ -1,10 +1,12 @@
 """Accuracy, time and peak memory of the main job with default settings. Needs Linux and $ACCLIMATE_DATA.
 
-Prints the table in docs/results.md. Each command runs as a process of its own, with an empty cache at the start.
+Prints the table in docs/results.md. Each command runs as a process of its own, with an empty cache at the start. Give a
+path to keep the trained model there.
 """
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -46,6 +48,8 @@ def main() -> None:
             before, after = ["", *scores][-2:]
             costs = f"{seconds:.0f} | {memory:.1f} | {result['bytes'] / 1024:.0f}"
             print(f"| `{line}` | {before} | {after} | {costs} |", flush=True)
+        for path in sys.argv[1:]:
+            shutil.copy(Path(folder, "base"), path)
 
 
 if __name__ == "__main__":

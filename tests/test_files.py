@@ -71,12 +71,14 @@ def test_a_failed_write_keeps_the_old_file(saved, monkeypatch):
     assert list(saved.parent.iterdir()) == [saved]
 
 
-def test_format_1_model_and_adapter_give_their_recorded_outputs():
+@pytest.mark.parametrize("recorded", ["outputs.json", "kinds.json"])
+def test_format_1_model_and_adapters_give_their_recorded_outputs(recorded):
     model = acclimate.load(FIXTURES / "v1" / "model.safetensors")
-    model.load_adapter(FIXTURES / "v1" / "adapter.safetensors")
     assert model.classes == ("dark", "grey", "light")
     images = torch.linspace(0, 40, 2 * 3 * 32 * 32).sin().abs().view(2, 3, 32, 32)
-    for domain, expected in json.loads((FIXTURES / "v1" / "outputs.json").read_text()).items():
+    for domain, expected in json.loads((FIXTURES / "v1" / recorded).read_text()).items():
+        if domain != "source":
+            model.load_adapter(FIXTURES / "v1" / f"{domain}.safetensors")
         torch.testing.assert_close(model.predict(images, domain), torch.tensor(expected), atol=1e-4, rtol=0)
 
 

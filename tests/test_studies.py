@@ -194,7 +194,8 @@ def test_every_solver_on_your_own_domains(cli, own):
     assert "no 'magic'" in cli(own.replace("digits", "unsupervised"), "other", code=2).err
 
 
-def test_a_format_1_study_gives_its_report_without_data_or_models(cli):
-    shutil.copytree(FIXTURES / "v1" / "study", "out")
-    assert cli("study digits --profile quick --config out/own.toml --out out --json").json["records"] == 6
+@pytest.mark.parametrize(("name", "folder", "count"), [("digits", "study", 6), ("unsupervised", "trials", 2)])
+def test_a_format_1_study_gives_its_report_without_data_or_models(cli, name, folder, count):
+    shutil.copytree(FIXTURES / "v1" / folder, "out")
+    assert cli(f"study {name} --profile quick --config out/own.toml --out out --json").json["records"] == count
     assert f"{100 * records('out')[-1]['accuracy']:.1f}" in Path("out/report.html").read_text()
