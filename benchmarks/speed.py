@@ -1,8 +1,11 @@
 """Images a second and peak memory, each case in a process of its own, as ratios within one run. Needs Linux.
 
-python benchmarks/speed.py [digit-32] [digit] [torchvision:resnet18] [transfer] [serving]
+    python benchmarks/speed.py [digit-32] [digit] [torchvision:resnet18] [transfer] [serving] [MODEL.safetensors]
+
+A MODEL trained on SVHN races to 97 % on MNIST, which needs $ACCLIMATE_DATA. peers.py says how to install the peers.
 """
 
+import importlib.util
 import multiprocessing
 import resource
 import statistics
@@ -10,16 +13,20 @@ import sys
 import time
 from functools import partial
 
+import peers
 import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import acclimate
 from acclimate import cli, nets
+from acclimate.data.stream import Stream
+from acclimate.engine.loop import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.nets import hubs
-from acclimate.objectives import Rman, Supervised
+from acclimate.objectives import Dann, Rman, Supervised
 
+GOAL, MOST_STEPS = 0.97, 500
 BATCH = 64
 
 
@@ -45,25 +52,17 @@ def rate(call, images=BATCH, repeats=7):
 
 
 def fit_rate(model, data, objectives, backbone, **settings):
-    """From step 10 to step 30, data pipeline included."""
-    clock = {"monitor": lambda _: {"time": time.perf_counter()}, "steps": 30, "calibration": 0}
+    """From step 10 to step 20, data pipeline included. With two domains, a pair of images counts as one."""
+    clock = {"monitor": lambda _: {"time": time.perf_counter()}, "steps": 20, "calibration": 0}
     history = acclimate.fit(model, data, objectives, backbone=backbone, **clock, **settings)
-    return 20 * settings.get("batch_size", BATCH) / (history[-1]["time"] - history[0]["time"])
+    return 10 * settings.get("batch_size", BATCH) / (history[-1]["time"] - history[0]["time"])
 
 
-def plain_loop(name):
-    """Float32 in the default layout. It computes every gradient, and steps only the adapter."""
+def peer_step(make, name):
     model, (x, y) = setup(name)
     device = Runtime.choose().device
-    net = model.net.to(device, memory_format=torch.contiguous_format).train()
-    optimiser = torch.optim.Adam([p for p in net.parameters() if p.ndim == 1])
-
-    def step():
-        net.zero_grad()
-        F.cross_entropy(net(x[:BATCH].to(device) / 255), y[:BATCH].to(device)).backward()
-        optimiser.step()
-
-    return rate(step)
+    step = make(model.net.to(device, memory_format=torch.contiguous_format).train())
+    return rate(lambda: step(x[:BATCH].to(device) / 255, y[:BATCH].to(device)), repeats=5)
 
 
 def adapter_step(name):
@@ -75,6 +74,12 @@ def adapter_step(name):
 def full_step(name):
     model, data = setup(name)
     return fit_rate(model, {"source": data}, [Supervised("source")], "source")
+
+
+def dann_step(name):
+    model, data = setup(name)
+    model.add("a", acclimate.Norm(affine=False))
+    return fit_rate(model, {"source": data, "a": data}, [Supervised("source"), Dann("a")], "joint")
 
 
 def evaluation(name):
@@ -109,6 +114,65 @@ def serving(domains):
     return rate(lambda: model.predict(x[:BATCH], model.domains[1:] or "source"), repeats=31)
 
 
+class Reached(Exception):
+    pass
+
+
+def race(make, path):
+    """Training seconds until GOAL, under one recipe. Scoring, after every ten steps, is not counted."""
+    model, device = acclimate.load(path), Runtime.choose().device
+    train, test = (load_inputs(model, f"mnist:{split}", labelled=True, seed=0) for split in ("train", "test"))
+    test, spent, last = test.shuffled(0)[:1000], 0.0, 0.0
+
+    def check(score):
+        nonlocal spent, last
+        spent += time.perf_counter() - last
+        if score() >= GOAL:
+            raise Reached
+        last = time.perf_counter()
+        return {}
+
+    def ours():
+        return acclimate.evaluate(model, test, "a").accuracy
+
+    @torch.no_grad()
+    def theirs():
+        guesses = torch.cat([net.eval()(batch).argmax(1).cpu() for batch in test.batches(BATCH, device)])
+        return (guesses == test.labels).float().mean()
+
+    try:
+        if make is None:
+            model.add("a")
+            recipe = {"adapter_rate": peers.RATE, "schedule": "constant", "betas": (0.9, 0.999), "steps": MOST_STEPS}
+            acclimate.fit(model, {"a": train}, [Supervised("a")], steps=1, adapter_rate=1e-9, calibration=0)  # imports
+            last = time.perf_counter()
+            acclimate.fit(model, {"a": train}, [Supervised("a")], monitor=lambda _: check(ours), **recipe)
+        else:
+            net, stream = (
+                model.net.to(device, memory_format=torch.contiguous_format),
+                Stream(train, BATCH, device, (0, 1)),
+            )
+            step, last = make(net), time.perf_counter()
+            for number in range(MOST_STEPS):
+                for layer in net.modules():
+                    layer.training = not isinstance(layer, torch.nn.Dropout2d)
+                step(*stream.batch(number))
+                if number % 10 == 9:
+                    check(theirs)
+    except Reached:
+        return spent
+    return float("inf")
+
+
+def contenders():
+    found = {"plain loop": peers.plain}
+    if importlib.util.find_spec("peft"):
+        found["peft"] = peers.peft
+        if Runtime.choose().bf16:
+            found["peft, with bf16 and channels-last added"] = partial(peers.peft, by_hand=True)
+    return found
+
+
 def cases(name):
     """The first is what the others are compared with."""
     if name == "transfer":
@@ -116,8 +180,15 @@ def cases(name):
         return {f"svhnet with RMAN, {title}": partial(two_streams, kind) for title, kind in kinds.items()}
     if name == "serving":
         return {"digit-32, one domain": partial(serving, 0), "digit-32, 64 domains a batch": partial(serving, BATCH)}
-    steps = (plain_loop, adapter_step, full_step, evaluation, forward_limit)
-    return {f"{name}, {case.__name__.replace('_', ' ')}": partial(case, name) for case in steps}
+    if name.endswith(".safetensors"):
+        racers = contenders() | {"acclimate": None}
+        return {f"seconds to {GOAL:.0%}, {title}": partial(race, make, name) for title, make in racers.items()}
+    steps = {title: partial(peer_step, make) for title, make in contenders().items()}
+    steps |= {"adapter step": adapter_step, "full step": full_step}
+    if importlib.util.find_spec("pytorch_adapt"):
+        steps["pytorch-adapt's DANN"] = partial(peer_step, peers.pytorch_adapt)
+    steps |= {"DANN": dann_step, "eval": evaluation, "forward limit": forward_limit}
+    return {f"{name}, {title}": partial(case, name) for title, case in steps.items()}
 
 
 def measure(case):
@@ -126,14 +197,14 @@ def measure(case):
 
 
 def main():
-    print("| Case | Images a second | Ratio | Peak GB |\n|---|---|---|---|")
+    print("| Case | Images a second, or seconds | Ratio | Peak GB |\n|---|---|---|---|")
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for name in sys.argv[1:] or ["digit-32", "digit", "torchvision:resnet18", "transfer", "serving"]:
             first = None
             for title, case in cases(name).items():
-                speed, memory = pool.apply(measure, [case])
-                first = first or speed
-                print(f"| {title} | {speed:,.0f} | {speed / first:.2f} | {memory:.1f} |", flush=True)
+                value, memory = pool.apply(measure, [case])
+                first = first or value
+                print(f"| {title} | {value:,.{int(value < 100)}f} | {value / first:.2f} | {memory:.1f} |", flush=True)
 
 
 if __name__ == "__main__":
