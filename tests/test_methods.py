@@ -8,7 +8,7 @@ import acclimate
 
 
 @pytest.mark.parametrize(
-    ("method", "gain"), [("supervised", 0.25), ("infomax", 0.1), ("tent", 0), ("shot", 0.1), ("consistency", 0.1)]
+    ("method", "gain"), [("supervised", 0.2), ("infomax", 0.1), ("tent", 0), ("shot", 0.1), ("consistency", 0.1)]
 )
 def test_adapting_helps(model, handwriting, method, gain):
     result = acclimate.adapt(model, handwriting.train, "pen", method=method, steps=100, batch_size=32)

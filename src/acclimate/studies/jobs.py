@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from acclimate import parallel, progress
 from acclimate.api.scoring import evaluate
 from acclimate.core import SOURCE
-from acclimate.core.sites import norm_layers
 from acclimate.engine.loop import fit
 from acclimate.objectives import Supervised
 from acclimate.studies.records import Folder, Record
@@ -75,9 +74,9 @@ def _seconds_an_image(space: Workspace, steps: int = 8, batch: int = 64) -> dict
 
     def train(domain: str, steps: int) -> int:
         model = space.scratch_model()
-        domain = domain if any(norm_layers(model.net)) else SOURCE
         if domain != SOURCE:
             model.add(domain)
+            domain = domain if list(model._adapter(domain).parameters()) else SOURCE
         settings = {**space.run, "steps": steps, "batch_size": batch, "calibration": 0}
         fit(
             model,
