@@ -101,6 +101,9 @@ def test_associative():
     source = branch(features=math.log(3) * torch.eye(2), labels=[0, 1])
     found = losses(Associative("a"), source=source, a=branch(features=torch.eye(2)))
     assert found == pytest.approx({"walker": -math.log(10 / 16), "visit": 0.2 * LN2})
+    # Cosines ignore the features' lengths, and this temperature gives the same steps.
+    cosine = Associative("a", temperature=1 / math.log(3))
+    assert losses(cosine, source=source, a=branch(features=7 * torch.eye(2))) == pytest.approx(found)
 
 
 def test_self_ensembling_counts_confident_images_only():

@@ -43,6 +43,10 @@ def solver(objectives: Callable[[str], list[Objective]], steps: int, **settings:
     return Method(objectives, steps, {"balance": True, **settings}, needs_source=True)
 
 
+def associative(target: str) -> list[Objective]:
+    return [Supervised(SOURCE), Associative(target, visit=0.5, temperature=0.1)]
+
+
 def self_ensembling(target: str) -> list[Objective]:
     # Short runs need more weight and a lower threshold than the published 300 epochs.
     return [Supervised(SOURCE, augment=augment), SelfEnsembling(target, weight=30, balance=0.02, threshold=0.8)]
@@ -78,7 +82,7 @@ METHODS = {
     "dann": solver(lambda t: [Supervised(SOURCE), Dann(t)], 1200, betas=ADVERSARIAL),
     "rman": solver(lambda t: [Supervised(SOURCE), Rman(t)], 1200, betas=ADVERSARIAL),
     "coral": solver(lambda t: [Supervised(SOURCE), Coral(t, relative=True)], 1200),
-    "associative": solver(lambda t: [Supervised(SOURCE), Associative(t)], 600, batch_size=128),
+    "associative": solver(associative, 600, batch_size=100),
     "self-ensembling": solver(self_ensembling, 1000, average=0.99),
     "vada": solver(vada, 800, batch_size=32, betas=ADVERSARIAL, average=0.99),
     "dirt-t": solver(dirt_t, 900, batch_size=32, betas=ADVERSARIAL, average=0.99, teacher_every=50),

@@ -76,7 +76,8 @@ def _seconds_an_image(space: Workspace, steps: int = 8, batch: int = 64) -> dict
         model = space.scratch_model()
         if domain != SOURCE:
             model.add(domain)
-            domain = domain if list(model._adapter(domain).parameters()) else SOURCE
+            if not list(model._adapter(domain).parameters()):
+                return train(SOURCE, steps)  # no normalisation layers, so there is no cheaper step to time
         settings = {**space.run, "steps": steps, "batch_size": batch, "calibration": 0}
         fit(
             model,
