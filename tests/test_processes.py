@@ -14,6 +14,8 @@ import torch
 from helpers import identical
 from test_studies import OWN, records
 
+import acclimate
+
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux signals and limits")
 
 ADAPT = "adapt base.safetensors pen.npz --device cpu --batch-size 8 --steps 150 --out"
@@ -79,6 +81,26 @@ def test_a_full_disk_and_a_truncated_checkpoint_damage_nothing(cli):
     Path("keep.checkpoint").write_bytes(Path("base.safetensors").read_bytes()[:-9])
     assert "keep.checkpoint is damaged" in cli(ADAPT, "keep", "--resume", code=2).err
     assert Path("keep").read_text() == "precious"
+
+
+@pytest.mark.usefixtures("files")
+@pytest.mark.parametrize(("flags", "checkpoints"), [("", 1), ("--unlabelled --limit 200", 2)])
+def test_checkpoints_outlive_a_failure_to_save_the_result(cli, monkeypatch, flags, checkpoints):
+    def no_room(*_):
+        raise acclimate.InputError("No space left on device.")
+
+    line = f"{ADAPT.replace('150', '25')} out {flags}"
+    cli(line)
+    whole = Path("out").read_bytes()
+    Path("out").unlink()
+    monkeypatch.setattr("acclimate.engine.checkpoint.INTERVAL", 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(acclimate.Adaptable, "save_adapter", no_room)
+        cli(line, code=2)
+    assert len(list(Path().glob("*.checkpoint"))) == checkpoints
+    cli(line, "--resume")
+    assert Path("out").read_bytes() == whole
+    assert not list(Path().glob("*.checkpoint"))
 
 
 def test_two_processes_agree_for_every_kind_and_method(tmp_path):

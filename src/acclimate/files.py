@@ -4,6 +4,7 @@ import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import platformdirs
@@ -12,6 +13,7 @@ from acclimate.errors import InputError
 
 PathLike = str | os.PathLike[str]
 PARTIAL_NAME = ".{}.{}.partial"
+_spent: ContextVar[list[Path] | None] = ContextVar("spent", default=None)
 
 
 def cache_folder() -> Path:
@@ -49,3 +51,24 @@ def atomic(path: PathLike) -> Iterator[Path]:
 def write_text(path: PathLike, text: str) -> None:
     with atomic(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+
+
+def discard(path: PathLike) -> None:
+    """Remove a file that has served its purpose: now, or when `discarding_last` ends."""
+    if (spent := _spent.get()) is None:
+        Path(path).unlink(missing_ok=True)
+    else:
+        spent.append(Path(path))
+
+
+@contextmanager
+def discarding_last() -> Iterator[None]:
+    """Keep discarded files until the block succeeds, so that a checkpoint outlives a failure to save the result."""
+    spent: list[Path] = []
+    token = _spent.set(spent)
+    try:
+        yield
+    finally:
+        _spent.reset(token)
+    for path in spent:
+        discard(path)

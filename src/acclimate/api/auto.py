@@ -16,7 +16,7 @@ from acclimate.engine.loop import History, fit
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Settings
 from acclimate.engine.statistics import owned_layers
-from acclimate.files import PathLike
+from acclimate.files import PathLike, discarding_last
 from acclimate.model import Adaptable
 from acclimate.objectives import Consistency, Objective, Supervised
 from acclimate.objectives.augment import is_photo, perturb
@@ -66,6 +66,7 @@ class Search:
         self._whole = self.model._adapter(self.domain)
         self.tried: list[Candidate] = []
 
+    @discarding_last()
     def run(self) -> Candidate:
         """Leaves the best candidate as the domain's adapter.
 

@@ -17,7 +17,7 @@ import typer
 from filelock import FileLock, Timeout
 
 from acclimate.errors import InputError
-from acclimate.files import PARTIAL_NAME, cache_folder
+from acclimate.files import PARTIAL_NAME, cache_folder, discarding_last
 
 
 def leads() -> bool:
@@ -76,7 +76,8 @@ def training(out: Path, resume: bool) -> Iterator[Path]:
         if saved() and not resume:
             raise InputError(f"{saved()[0]} holds an interrupted run. Add --resume to continue it, or delete the file.")
         try:
-            yield checkpoint
+            with discarding_last():
+                yield checkpoint
         except KeyboardInterrupt:
             if leads():
                 print("Stopped." + " Add --resume to continue." * bool(saved()), file=sys.stderr)

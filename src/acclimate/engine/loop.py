@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, get_args
 
 import torch
@@ -21,7 +20,7 @@ from acclimate.engine.settings import Backbone, Settings
 from acclimate.engine.statistics import calibrate, pool
 from acclimate.engine.step import Step
 from acclimate.errors import InputError, TrainingError, listing
-from acclimate.files import PathLike
+from acclimate.files import PathLike, discard
 from acclimate.model import Adaptable
 from acclimate.objectives import Objective
 
@@ -95,7 +94,7 @@ def fit(
                 "settings": chosen.model_dump(mode="json", exclude={"device"}),
             }
     if checkpoint and parallel.rank() == 0:
-        Path(checkpoint).unlink(missing_ok=True)
+        discard(checkpoint)
     return history
 
 
