@@ -1,4 +1,3 @@
-import copy
 import json
 import os
 import sys
@@ -64,15 +63,14 @@ def handwriting():
     return SimpleNamespace(train=(x[:1200], y[:1200]), test=(x[1200:], y[1200:]))
 
 
-@pytest.fixture(scope="session")
-def _trained(printed):
-    return acclimate.train(printed, "digit-8", steps=400, device="cpu")
-
-
 @pytest.fixture
-def model(_trained):
-    """A small network that reads printed digits fairly well."""
-    return copy.deepcopy(_trained)
+def model(monkeypatch):
+    """A small network that reads printed digits fairly well: `train(printed, "digit-8", steps=400)`.
+
+    It is stored, and runs in float32, so that a test's margin does not depend on the processor.
+    """
+    monkeypatch.setattr("acclimate.engine.runtime._native_bf16", lambda device: False)
+    return acclimate.load(Path(__file__).parent / "fixtures" / "printed.safetensors")
 
 
 @pytest.fixture

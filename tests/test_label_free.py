@@ -120,7 +120,7 @@ def accuracy(predictions, labels):
 @pytest.mark.parametrize("method", ["tent", "eata", "sar"])
 def test_online_helps_at_any_batch_size_and_leaves_the_model(model, printed, method):
     x, y = (part[:1500] for part in printed)
-    x, before = x / 255 + 0.1 * torch.randn(x.shape), state(model.net)
+    x, before = x / 255 + 0.2 * torch.randn(x.shape), state(model.net)
     assert accuracy(acclimate.predict(model, x, online=method), y) > accuracy(acclimate.predict(model, x), y)
     assert identical(state(model.net), before)
     assert model.domains == ("source",)

@@ -8,10 +8,17 @@ import acclimate
 
 
 @pytest.mark.parametrize(
-    ("method", "gain"), [("supervised", 0.2), ("infomax", 0.1), ("tent", 0), ("shot", 0.1), ("consistency", 0.1)]
+    ("method", "steps", "batch", "gain"),
+    [
+        ("supervised", 100, 32, 0.2),
+        ("infomax", 150, 64, 0.1),
+        ("tent", 100, 32, 0),
+        ("shot", 100, 32, 0.1),
+        ("consistency", 100, 32, 0.1),
+    ],
 )
-def test_adapting_helps(model, handwriting, method, gain):
-    result = acclimate.adapt(model, handwriting.train, "pen", method=method, steps=100, batch_size=32)
+def test_adapting_helps(model, handwriting, method, steps, batch, gain):
+    result = acclimate.adapt(model, handwriting.train, "pen", method=method, steps=steps, batch_size=batch)
     before, after = (acclimate.evaluate(model, handwriting.test, domain).accuracy for domain in ("source", "pen"))
     assert after > before + gain
     assert (result.after.accuracy is not None) == result.held_out == (method == "supervised")

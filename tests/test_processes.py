@@ -18,7 +18,7 @@ import acclimate
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux signals and limits")
 
-ADAPT = "adapt base.safetensors pen.npz --device cpu --batch-size 8 --steps 150 --out"
+ADAPT = "adapt base.safetensors pen.npz --device cpu --precision fp32 --batch-size 8 --steps 150 --out"
 EVERY_KIND = """
 import os, sys, torch, acclimate
 from helpers import small_model, toy_data

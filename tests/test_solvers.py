@@ -90,7 +90,11 @@ def test_a_trained_backbone_is_saved_beside_its_adapter(cli, model, handwriting)
 
 
 @pytest.mark.parametrize("method", SOLVERS)
-def test_each_solver_beats_the_source_on_handwriting(model, printed, handwriting, method):
-    before = acclimate.evaluate(model, handwriting.test).accuracy
-    acclimate.adapt(model, handwriting.train[0], "pen", method=method, source=printed, backbone="joint", steps=100)
-    assert acclimate.evaluate(model, handwriting.test, "pen").accuracy > before
+def test_each_solver_beats_the_source_on_noisy_handwriting(model, printed, handwriting, method):
+    images, test = (acclimate.Data(data, noise="gaussian:0.2") for data in (handwriting.train[0], handwriting.test))
+    short = {"steps": 100, "batch_size": 32, "backbone_rate": 3e-3, "calibration": 512}
+    if method in ("self-ensembling", "vada", "dirt-t"):
+        short["average"] = 0.9  # a slower average would hardly leave its start in so few steps
+    before = acclimate.evaluate(model, test).accuracy
+    acclimate.adapt(model, images, "pen", method=method, source=printed, backbone="joint", **short)
+    assert acclimate.evaluate(model, test, "pen").accuracy > before

@@ -32,6 +32,18 @@ train = "pen.npz"
 noise = "gaussian:0.2"
 [train]
 steps = 10
+batch_size = 16
+[adapt]
+steps = 4
+batch_size = 16
+calibration = 32
+"""
+# Every cell of a profile, each barely trained.
+BRIEF = """
+train_images = 200
+test_images = 20
+train = {steps = 5, batch_size = 16, calibration = 32}
+adapt = {steps = 2, batch_size = 8, calibration = 32}
 """
 
 
@@ -175,7 +187,8 @@ def test_every_profile_has_every_cell(profile):
 
 @pytest.mark.parametrize(("name", "count"), [("digits", 88), ("noise", 648), ("transfer", 22)])
 def test_quick_profile_on_real_data(cli, real_data, name, count):
-    result = cli(f"study {name} --profile quick --out out --json").json
+    Path("brief.toml").write_text(BRIEF)
+    result = cli(f"study {name} --profile quick --config brief.toml --out out --json").json
     found = records("out")
     assert result["records"] == len(found) == count
     assert found[0].keys() >= {"source", "adapted", "tested", "method", "statistics", "seed", "accuracy"}
