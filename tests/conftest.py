@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from helpers import FIXTURES
 from hypothesis import settings
 from sklearn.datasets import load_digits
 
@@ -70,7 +71,7 @@ def model(monkeypatch):
     It is stored, and runs in float32, so that a test's margin does not depend on the processor.
     """
     monkeypatch.setattr("acclimate.engine.runtime._native_bf16", lambda device: False)
-    return acclimate.load(Path(__file__).parent / "fixtures" / "printed.safetensors")
+    return acclimate.load(FIXTURES / "printed.safetensors")
 
 
 @pytest.fixture

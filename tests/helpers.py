@@ -1,9 +1,13 @@
+from pathlib import Path
+
 import numpy as np
 import torch
 from PIL import Image
 from torch import nn
 
 from acclimate import Adaptable
+
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def small_net(classes=3):

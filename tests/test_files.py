@@ -2,17 +2,14 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
-from helpers import small_model, small_net, toy_data
+from helpers import FIXTURES, small_model, small_net, toy_data
 
 import acclimate
 from acclimate import InputError, files
-
-FIXTURES = Path(__file__).parent / "fixtures"
 
 
 @pytest.fixture

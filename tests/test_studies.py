@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from filelock import FileLock
+from helpers import FIXTURES
 
 import acclimate
 from acclimate.api.inspecting import angles_between
@@ -21,7 +22,6 @@ from acclimate.studies.analysis import ABOVE, BELOW, Results
 from acclimate.studies.config import Config, resolve
 from acclimate.studies.records import Grid, Record
 
-FIXTURES = Path(__file__).parent / "fixtures"
 ODD = "<b>$pen$/..</b>"
 OWN = f"""
 net = "digit-4"

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import write_images
+from helpers import FIXTURES, write_images
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -123,7 +123,7 @@ def test_public_formats_as_they_lie(real_data, tmp_path):
 
 def test_unreadable_images_are_named_or_skipped(tmp_path, capsys):
     write_images(tmp_path, ["0/a.png", "1/c.png"])
-    shutil.copy(Path(__file__).parent / "fixtures" / "red.heic", tmp_path / "1" / "d.HEIC")
+    shutil.copy(FIXTURES / "red.heic", tmp_path / "1" / "d.HEIC")
     (tmp_path / "0" / "b.jpg").write_text("not an image")
     for _ in ("decoded", "cached"):
         with pytest.raises(InputError, match=r"b\.jpg.*--skip-unreadable"):
