@@ -23,6 +23,7 @@ from acclimate.objectives import (
     Supervised,
     Vat,
 )
+from acclimate.objectives.augment import distort
 
 LN2 = math.log(2)
 
@@ -74,6 +75,12 @@ def test_dann_with_unequal_batches_and_opposite_detaches():
     assert torch.autograd.grad(found["confusion"], both, allow_unused=True)[1] is None
 
 
+def test_dann_on_logits_ignores_the_features():
+    dann, logits = Dann("a", logits=True), torch.randn(4, 2)
+    dann.build(features=3, classes=2)
+    assert dann.discriminator(dann.represent(Outputs(logits, torch.full((4, 3), torch.nan)))).isfinite().all()
+
+
 def test_rman_fusion_keeps_the_product_of_inner_products():
     rman = Rman("a", width=50_000, raw=True)
     rman.build(features=3, classes=2)
@@ -81,12 +88,12 @@ def test_rman_fusion_keeps_the_product_of_inner_products():
     assert (f[0] @ f[1]).item() == pytest.approx(3 * 2, rel=0.05)
 
 
-def test_rman_by_default_ignores_scale_and_leaves_predictions_alone():
+def test_rman_by_default_ignores_scale_and_reaches_the_predictions():
     rman, logits, z = Rman("a"), torch.randn(4, 2, requires_grad=True), torch.randn(4, 3)
     rman.build(features=3, classes=2)
     fused = rman.represent(Outputs(logits, z))
     torch.testing.assert_close(rman.represent(Outputs(logits, 100 * z)), fused)
-    assert not fused.requires_grad
+    assert torch.autograd.grad(fused.square().sum(), logits)[0].any()
 
 
 def test_coral():
@@ -94,6 +101,13 @@ def test_coral():
     domains = {"source": branch(features=[[1.0, 0], [-1, 0]]), "a": branch(features=[[1.0, 1], [0, 0], [-1, -1]])}
     assert losses(Coral("a"), **domains) == pytest.approx({"coral": 4 / 16})
     assert losses(Coral("a", relative=True), **domains) == pytest.approx({"coral": 4 / 4})
+
+
+def test_relative_coral_gains_nothing_by_shrinking_the_features():
+    scale = torch.ones((), requires_grad=True)
+    domains = {name: branch(features=scale * torch.randn(6, 3)) for name in ("source", "a")}
+    run(Coral("a", relative=True), **domains)["coral"].backward()
+    assert scale.grad.item() == pytest.approx(0, abs=1e-4)
 
 
 def test_associative():
@@ -112,6 +126,21 @@ def test_self_ensembling_counts_confident_images_only():
     found = losses(objective, a=branch(student, teacher=[[0.98, 0.02], [0.9, 0.1]]))
     assert found == pytest.approx({"consistency": 0.2**2 / 2, "balance": 2 * LN2 / 2}, abs=1e-5)
     assert losses(objective, a=branch(student, teacher=student)) == {"consistency": 0, "balance": 0}
+
+
+def test_self_ensembling_against_a_sharpened_teacher():
+    # At a temperature of ½, the teacher's (¾, ¼) becomes (0.9, 0.1).
+    objective = SelfEnsembling("a", weight=1, threshold=0, temperature=0.5, augment=lambda images: images)
+    found = losses(objective, a=branch([[0.5, 0.25, 0.25]], teacher=[[0.75, 0.25, 0]]))
+    assert found["consistency"] == pytest.approx(0.9 * LN2 + 0.1 * 2 * LN2)
+
+
+def test_distort_keeps_pixel_values_unless_asked_for_noise():
+    images = (torch.rand(8, 1, 16, 16) < 0.3).float()
+    warped = distort(images, warp=2)
+    assert set(warped.unique().tolist()) == {0, 1}
+    assert not torch.equal(warped, images)
+    assert len(distort(images, noise=1).unique()) > 1000
 
 
 def test_vat_finds_the_worst_direction_for_each_image():

@@ -48,7 +48,16 @@ def test_joint_works_without_normalisation_layers():
     data = toy_data(shape=(4,))
     result = acclimate.adapt(model, data, method="coral", source=data, backbone="joint", **RUN)
     assert result.parameters == 0
+    assert model._training["target"]["settings"]["backbone_rate"] == 1e-4
     assert result.history[-1].keys() == {"step", "source/cross-entropy", "target/coral"}
+
+
+@pytest.mark.parametrize(("method", "rates"), [("tent", (5e-3, 1e-3)), ("dann", (0.02, 3e-3))])
+def test_a_method_keeps_its_own_rates(method, rates):
+    model = small_model()
+    acclimate.adapt(model, toy_data(), "a", method=method, source=toy_data() if method == "dann" else None, **RUN)
+    used = model._training["a"]["settings"]
+    assert (used["adapter_rate"], used["backbone_rate"]) == pytest.approx(rates)
 
 
 def test_collapse_is_reported_and_undone(model, handwriting, monkeypatch):

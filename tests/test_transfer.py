@@ -100,6 +100,24 @@ def test_adapter_contract(kind, make, tmp_path):
     torch.testing.assert_close(plain(x).softmax(1), adapted)
 
 
+@pytest.mark.parametrize("detach", [True, False])
+def test_a_step_computes_each_core_once_and_loses_no_gradient(monkeypatch, detach):
+    calls, core = [], lowrank.Transform.core
+    monkeypatch.setattr(lowrank.Transform, "core", lambda *args: calls.append(1) or core(*args))
+
+    def solve():
+        model, kind = small_model(), Transfer(rank=2, penalty=0, detach=detach)
+        options = {"method": "coral", "source": toy_data(), "backbone": "joint", "precision": "fp32"}
+        acclimate.adapt(model, toy_data(seed=1)[0], "a", kind=kind, **RUN | options | {"steps": 3})
+        return model.fold("a")[0].weight, len(calls)
+
+    reused, few = solve()
+    monkeypatch.setattr(Transfer, "one_step", acclimate.Norm.one_step)
+    recomputed, both = solve()
+    torch.testing.assert_close(reused, recomputed, atol=1e-5, rtol=1e-3)
+    assert few < both - few
+
+
 def test_factors_start_where_the_stream_loss_is_least():
     model = small_model()
     result = acclimate.adapt(model, toy_data(), kind=Transfer(stream=1), **RUN | {"steps": 1})

@@ -1,6 +1,7 @@
 """What every kind of adapter provides."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from fnmatch import fnmatchcase
 from typing import Any, ClassVar
 
@@ -42,6 +43,10 @@ class Adapter(nn.Module):
 
     def start(self, net: nn.Module, joint: bool) -> None:
         """Called before training, under the run's seed. `joint` says that this domain trains `net` too."""
+
+    def one_step(self) -> AbstractContextManager[None]:
+        """Spans the passes and penalties of a step. No tensor changes meanwhile, so results may be reused."""
+        return nullcontext()
 
     def penalties(self, net: nn.Module) -> dict[str, Tensor]:
         """Losses that this kind adds to every step."""

@@ -7,8 +7,9 @@ A layer is a matrix Θ of shape C×N: a row for each output, with the bias as th
 with A₁, B₁ of shape C×l, A₂, B₂ of shape N×r, and D of shape l×r.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +20,26 @@ EPSILON = 1e-4  # rows and columns of T with a smaller norm are pruned
 
 def as_matrix(weight: Tensor, bias: Tensor | None) -> Tensor:
     return weight.flatten(1) if bias is None else torch.cat([weight.flatten(1), bias[:, None]], dim=1)
+
+
+class Memo:
+    """While `active`, each result is computed once. T reads all of Θ, which is most of a transform's cost."""
+
+    _results: dict[object, Tensor] | None = None
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        self._results = {}
+        try:
+            yield
+        finally:
+            self._results = None
+
+    def get(self, key: object, compute: Callable[[], Tensor]) -> Tensor:
+        results = {} if self._results is None else self._results
+        if key not in results:
+            results[key] = compute()
+        return results[key]
 
 
 @dataclass(frozen=True)
@@ -34,6 +55,7 @@ class Transform:
     columns: Tensor
     activation: Callable[[Tensor], Tensor] = torch.tanh
     detach: bool = True  # whether Θ is a constant inside T
+    memo: Memo = field(default_factory=Memo)
 
     def core(self, weight: Tensor, bias: Tensor | None) -> Tensor:
         """T. Θ is never assembled, as it may be very large."""
@@ -44,7 +66,9 @@ class Transform:
 
     def inner(self, weight: Tensor, bias: Tensor | None) -> Tensor:
         """σ(T), masked."""
-        return self.activation(self.core(weight, bias)) * self.rows[:, None] * self.columns
+        key = id(self.a1), torch.is_grad_enabled()  # a teacher's or a frozen view has factors of its own
+        core = self.memo.get(key, lambda: self.core(weight, bias))
+        return self.activation(core) * self.rows[:, None] * self.columns
 
     def weight(self, weight: Tensor, bias: Tensor | None) -> Tensor:
         with torch.autocast(weight.device.type, enabled=False):

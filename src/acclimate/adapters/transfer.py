@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 import torch
@@ -19,7 +20,7 @@ MAX_RANK = 1024
 # The axes of each factor that belong to T's rows and to its columns.
 AXES = {"a1": (1, None), "b1": (1, None), "a2": (None, 1), "b2": (None, 1), "d": (0, 1)}
 # (λ_s, λ_r). A frozen backbone leaves all the work to the residuals, so nothing may hold them small.
-JOINT, ALONE = (1.0, 0.6), (0.0, 0.05)
+JOINT, ALONE = (1.0, 0.8), (0.0, 0.05)
 
 
 class Options(Schema):
@@ -69,6 +70,7 @@ class Transfer(Weighted):
         training = {"penalty": penalty, "stream": stream, "every": every, "weights": weights, "detach": detach}
         self._options = Options.parse({**sizes, **training, "activation": activation}, "Transfer")
         self._joint, self._stream, self._penalty = False, 0.0, 0.0
+        self._memo = lowrank.Memo()
 
     def build(self, net: nn.Module, head: str | None) -> None:
         self._norm.build(net, head)
@@ -137,6 +139,9 @@ class Transfer(Weighted):
                 for factor, scale in zip((t.b1, t.b2), 2 * [t.energy(*theta) * len(live)], strict=True):
                     factor.mul_(scale.clamp(min=1.0) ** -0.25)
 
+    def one_step(self) -> AbstractContextManager[None]:
+        return self._memo.active()
+
     def penalties(self, net: nn.Module) -> dict[str, Tensor]:
         if not self._stream:
             return {}
@@ -201,7 +206,7 @@ class Transfer(Weighted):
         activation = torch.tanh if self._options.activation == "tanh" else torch.relu
         for path, layer in zip(self._paths, self._layers, strict=True):
             tensors = dict((*layer.named_parameters(), *layer.named_buffers())) if own is None else self._of(path, own)
-            yield path, Transform(**tensors, activation=activation, detach=self._options.detach)
+            yield path, Transform(**tensors, activation=activation, detach=self._options.detach, memo=self._memo)
 
     def _theta(self, net: nn.Module, path: str) -> tuple[Tensor, Tensor | None]:
         weight, bias = stored(net.get_submodule(path))

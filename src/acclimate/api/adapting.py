@@ -8,7 +8,7 @@ from acclimate import parallel
 from acclimate.adapters import Adapter, Norm, Transfer, make_adapter
 from acclimate.api import auto
 from acclimate.api.adaptation import Adaptation, Snapshot
-from acclimate.api.budget import hold_out, length_for
+from acclimate.api.budget import GENTLE_RATE, hold_out, is_delicate, length_for, rate_for
 from acclimate.api.evidence import COPIES, MIN_IMAGES, collapsed, observe, weigh
 from acclimate.api.infer import blend
 from acclimate.api.methods import METHODS, Method, method_named
@@ -93,7 +93,10 @@ def adapt(
                 everything[SOURCE] = load_inputs(model, source, labelled=True, seed=given.seed)
             # A backbone that trains on the source alone must not learn even the size of the target.
             length = length_for(everything.get(SOURCE, images) if backbone == "source" else images, recipe.steps)
-            settings = {**recipe.settings, **length, **settings}
+            usual = {"adapter_rate": rate_for(model._adapter(name), recipe.rate), **recipe.settings, **length}
+            if backbone != "frozen" and is_delicate(model, images):
+                usual["backbone_rate"] = GENTLE_RATE
+            settings = usual | settings
             history = fit(
                 model, everything, objectives, backbone=backbone, checkpoint=checkpoint, monitor=monitor, **settings
             )
@@ -170,7 +173,7 @@ def _method_and_images(
 def _objectives(method: str, recipe: Method, name: str, has_source: bool, backbone: Backbone) -> list[Objective]:
     if recipe.needs_source and not has_source:
         raise InputError(f"{method} needs labelled images of the model's own domain: give --source DATA.")
-    objectives = recipe.objectives(name)
+    objectives = ((backbone != "joint" and recipe.adapter_only) or recipe.objectives)(name)
     if backbone == "frozen":
         if has_source and not recipe.needs_source:
             solvers = listing(key for key, other in METHODS.items() if other.needs_source)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from acclimate.adapters import Adapter, Norm
-from acclimate.api.budget import length_for
+from acclimate.api.budget import length_for, rate_for
 from acclimate.api.evidence import MIN_IMAGES, Evidence, Observation, Verdict, observe, prefers, weigh
 from acclimate.core.sites import norm_layers
 from acclimate.data.images import Images
@@ -111,8 +111,7 @@ class Search:
         return tuned if better else best
 
     def _rate(self, statistics: str) -> float:
-        affine = set(self._whole.parameters()) - set(self._whole.factors())
-        return RATES[statistics] * Settings().rate_for(sum(p.numel() for p in affine))
+        return rate_for(self._whole, RATES[statistics])
 
     def _try(
         self, name: str, start: Adapter, objectives: Sequence[Objective], settings: Mapping[str, Any]

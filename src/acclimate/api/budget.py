@@ -1,10 +1,16 @@
-"""Defaults that follow from the size of the data, never from its name."""
+"""Defaults that follow from the data and the network, never from their names."""
 
 import math
 
+from acclimate.adapters import Adapter
+from acclimate.core import SOURCE
 from acclimate.data.images import Images
+from acclimate.engine.settings import Settings
+from acclimate.engine.statistics import owned_layers
+from acclimate.model import Adaptable
 from acclimate.objectives.augment import is_photo
 
+GENTLE_RATE = 1e-4
 MIN_STEPS = 100
 MAX_EPOCHS, PHOTO_EPOCHS = 30, 3
 MIN_FOR_HOLDOUT = 200
@@ -19,6 +25,17 @@ def length_for(images: Images, most: int) -> dict[str, int]:
         steps = min(most // 4, max(MIN_STEPS // 2, math.ceil(PHOTO_EPOCHS * len(images) / 32)))
         return {"steps": steps, "batch_size": 32}
     return {"steps": min(most, max(MIN_STEPS, math.ceil(MAX_EPOCHS * len(images) / 64)))}
+
+
+def rate_for(adapter: Adapter, share: float) -> float:
+    """A share of the rate that the adapter's scales and offsets get by default."""
+    affine = set(adapter.parameters()) - set(adapter.factors())
+    return share * Settings().rate_for(sum(parameter.numel() for parameter in affine))
+
+
+def is_delicate(model: Adaptable, images: Images) -> bool:
+    """Networks for photos are pretrained, and a high rate would undo that. Those without batch norm cannot take one."""
+    return is_photo(images.pixels) or not owned_layers(model, SOURCE)
 
 
 def hold_out(images: Images, seed: int) -> tuple[Images, Images | None]:

@@ -8,7 +8,7 @@ from acclimate.cli.commands import app
 from acclimate.cli.processes import stop_on_sigterm
 from acclimate.errors import InputError, TrainingError
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 def main() -> None:
@@ -27,4 +27,4 @@ def _keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(M_TRIM_THRESHOLD, 2**30)
-        libc.mallopt(M_MMAP_THRESHOLD, 2**25)  # the most that older releases accept
+        libc.mallopt(M_MMAP_MAX, 0)

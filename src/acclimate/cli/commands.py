@@ -147,7 +147,7 @@ def adapt(
         str | None,
         Option(
             help="With labels: supervised. Without: auto (default), adabn, tent, infomax, shot, consistency, infer. "
-            "With --source: dann, rman, coral, associative, self-ensembling, vada or dirt-t."
+            "With --source: dann, dann-logits, rman, coral, associative, self-ensembling, vada or dirt-t."
         ),
     ] = None,
     kind: Annotated[str, Option(help="The kind of adapter: norm, transfer or residual.")] = "norm",

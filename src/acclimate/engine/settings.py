@@ -20,6 +20,7 @@ class Settings(Schema):
     backbone_rate: PositiveFloat = 1e-3
     adapter_rate: PositiveFloat | None = None
     factor_rate: PositiveFloat | None = None
+    objective_rate: PositiveFloat = 3e-3
     schedule: Literal["triangle", "constant"] = "triangle"
     betas: tuple[Fraction, Fraction] = (0.9, 0.99)
     amsgrad: bool = False

@@ -1,6 +1,7 @@
 """One module that holds everything a run trains, and computes one step's losses."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from fnmatch import fnmatchcase
 
 import torch
@@ -67,6 +68,12 @@ class Step(nn.Module):
         """Every loss of the step, keyed "domain/name" by the last domain that its objective reads."""
         for branch in self._branches.values():
             branch.begin(step)
+        with ExitStack() as stack:
+            for adapter in map(self._model._adapter, self._targets):
+                stack.enter_context(adapter.one_step())
+            return self._losses(step)
+
+    def _losses(self, step: int) -> dict[str, Tensor]:
         losses: dict[str, Tensor] = {}
         for objective in self._objectives:
             branches = {domain: self._branches[domain] for domain in objective.domains}
@@ -94,7 +101,7 @@ class Step(nn.Module):
         groups = [
             ([p for p in shared if p.ndim > 1], settings.backbone_rate, settings.weight_decay),
             ([p for p in shared if p.ndim <= 1], settings.backbone_rate, 0.0),
-            (list(self.objectives.parameters()), settings.backbone_rate, 0.0),
+            (list(self.objectives.parameters()), settings.objective_rate, 0.0),
         ]
         for adapter in map(self._model._adapter, self._targets):
             factors = set(adapter.factors())

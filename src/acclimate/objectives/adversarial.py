@@ -31,19 +31,22 @@ class Dann(Objective):
     The discriminator d minimises L_d = ½[BCE(d(z_s), 1) + BCE(d(z_t), 0)]. The network minimises `weight`·λ times
     the same with the labels swapped, which unlike −L_d keeps a gradient while d is winning. Opposite detaches
     let one backward pass serve both, in place of alternating steps.
+
+    z is the features, or the `logits`. Wide features can fool d along directions that the classifier ignores.
     """
 
-    def __init__(self, target: str, *, weight: float = 1.0) -> None:
+    def __init__(self, target: str, *, weight: float = 1.0, logits: bool = False) -> None:
         super().__init__(SOURCE, target)
-        self.target, self.weight = target, weight
+        self.target, self.weight, self.logits = target, weight, logits
 
     def build(self, features: int, classes: int) -> None:
+        width = classes if self.logits else features
         self.discriminator = nn.Sequential(
-            nn.Linear(features, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, 1)
+            nn.Linear(width, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, 1)
         )
 
     def represent(self, outputs: Outputs) -> Tensor:
-        return outputs.features
+        return outputs.logits if self.logits else outputs.features
 
     def forward(self, passes: Passes) -> dict[str, Tensor]:
         source, target = self.represent(passes[SOURCE]), self.represent(passes[self.target])
@@ -60,14 +63,14 @@ class Rman(Dann):
 
     f = (R₁ᵀz ⊙ R₂ᵀg) / √D, with fixed N(0, 1) matrices, so that E⟨f, f′⟩ = ⟨z, z′⟩⟨g, g′⟩. With `raw`, z and g are
     the features and logits, as in the supplement of Rozantsev et al. (2018). Otherwise z is scaled to unit RMS and
-    g is the detached probabilities: f then has a fixed scale, and the network cannot fool the discriminator by
-    changing its predictions.
+    g is the probabilities, so f has a fixed scale. They keep their gradient, or nothing would stop one class from
+    taking over.
     """
 
     features_map: Tensor
     classes_map: Tensor
 
-    def __init__(self, target: str, *, weight: float = 1.0, width: int = 128, raw: bool = False) -> None:
+    def __init__(self, target: str, *, weight: float = 1.0, width: int = 1024, raw: bool = False) -> None:
         super().__init__(target, weight=weight)
         self.width, self.raw = width, raw
 
@@ -79,5 +82,5 @@ class Rman(Dann):
     def represent(self, outputs: Outputs) -> Tensor:
         g, z = outputs
         if not self.raw:
-            g, z = g.detach().softmax(1), F.rms_norm(z, z.shape[1:])
+            g, z = g.softmax(1), F.rms_norm(z, z.shape[1:])
         return (z @ self.features_map) * (g @ self.classes_map) / math.sqrt(self.width)

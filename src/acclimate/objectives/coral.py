@@ -9,7 +9,8 @@ class Coral(Objective):
     """Deep CORAL (Sun and Saenko 2016): L = weight·‖C_s − C_t‖²_F / (4d²), over covariances of d features.
 
     That is tiny for wide or small features, so a good weight depends on the network. With `relative`, the
-    divisor is the detached ‖C_s‖²_F instead, and one weight suits any.
+    divisor is ‖C_s‖²_F instead, and one weight suits any. It must keep its gradient, or the features would
+    shrink to nothing to lower the loss.
     """
 
     def __init__(self, target: str, *, weight: float = 1.0, relative: bool = False) -> None:
@@ -18,5 +19,5 @@ class Coral(Objective):
 
     def forward(self, passes: Passes) -> dict[str, Tensor]:
         source, target = (passes[domain].features.T.cov() for domain in self.domains)
-        divisor = source.detach().square().sum() + 1e-12 if self.relative else 4 * source.numel()
+        divisor = source.square().sum() + 1e-12 if self.relative else 4 * source.numel()
         return {"coral": self.weight * (source - target).square().sum() / divisor}

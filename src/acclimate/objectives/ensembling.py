@@ -1,6 +1,7 @@
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.core.passes import Passes
@@ -17,6 +18,9 @@ class SelfEnsembling(Objective):
     consistency = mean(m · mean_k (p − p_teacher)²), over the whole batch, so an empty mask gives 0, and
     balance = mean(m) · Σ_k −[ln p̄_k / K + (1 − 1/K) ln(1 − p̄_k)].
     The teacher is the run's weight average, so set `average`, to 0.99 for instance.
+
+    Squares give almost no gradient where the two disagree most, and need hundreds of epochs. With a `temperature`,
+    the cross-entropy against softmax(teacher's logits / temperature) takes their place.
     """
 
     def __init__(
@@ -26,21 +30,26 @@ class SelfEnsembling(Objective):
         weight: float = 3.0,
         balance: float = 0.005,
         threshold: float = 0.96837722,
+        temperature: float | None = None,
         augment: Callable[[Tensor], Tensor] = augment,
+        teacher_augment: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         super().__init__(target)
-        self.target, self.augment = target, augment
-        self.weight, self.balance, self.threshold = weight, balance, threshold
+        self.target, self.augment, self.teacher_augment = target, augment, teacher_augment or augment
+        self.weight, self.balance, self.threshold, self.temperature = weight, balance, threshold, temperature
 
     def forward(self, passes: Passes) -> dict[str, Tensor]:
         images = passes.images(self.target)
-        student = passes.rerun(self.target, self.augment(images)).logits.softmax(1)
-        teacher = passes.teacher(self.target, self.augment(images)).logits.softmax(1)
-        mask = (teacher.amax(1) > self.threshold).float()
-        consistency = (mask * (student - teacher).square().mean(1)).mean()
-        mean, even = student.mean(0), 1 / student.shape[1]
+        student = passes.rerun(self.target, self.augment(images)).logits
+        teacher = passes.teacher(self.target, self.teacher_augment(images)).logits
+        mask = (teacher.softmax(1).amax(1) > self.threshold).float()
+        if self.temperature:
+            gaps = F.cross_entropy(student, (teacher / self.temperature).softmax(1), reduction="none")
+        else:
+            gaps = (student.softmax(1) - teacher.softmax(1)).square().mean(1)
+        mean, even = student.softmax(1).mean(0), 1 / student.shape[1]
         imbalance = -(even * torch.log(mean + EPSILON) + (1 - even) * torch.log(1 - mean + EPSILON)).sum()
         return {
-            "consistency": self.weight * consistency,
+            "consistency": self.weight * (mask * gaps).mean(),
             "balance": self.weight * self.balance * mask.mean() * imbalance,
         }

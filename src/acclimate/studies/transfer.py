@@ -10,21 +10,21 @@ __all__ = ["PROFILES", "RUNS", "describe", "layout"]
 
 PROFILES = {
     "quick": QUICK | {"train": {"steps": 10, "batch_size": 16}, "adapt": {"steps": 2, "batch_size": 8}},
-    "cpu": {},
+    "cpu": {"repeated": ["svhnet", "lenet"]},
     "paper": {"net": "digit", "train": {"steps": 20_000}, "adapt": {"steps": 20_000, "batch_size": 64}},
 }
 NOISE = "salt-pepper:0.36"
 # Each net's loss and settings.
 PAIRS: dict[str, tuple[str, dict[str, float]]] = {
-    "svhnet": ("rman", {"steps": 1000, "batch_size": 32, "backbone_rate": 2e-4}),
-    "lenet": ("dann", {"steps": 3000, "batch_size": 32}),
+    "svhnet": ("rman", {"steps": 800}),
+    "lenet": ("dann-logits", {"steps": 3000, "backbone_rate": 3e-4}),
 }
 RANKS = (2, 8, 32)
 
 
 def trials(grid: Grid) -> list[Trial]:
     if grid.net is None:
-        short = {"steps": 600}
+        short = {"steps": 400}
         return [
             Trial(SOURCE_ONLY),
             Trial("supervised", settings=short),

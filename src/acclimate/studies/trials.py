@@ -33,7 +33,7 @@ TARGET = "target"
 CURVE_POINTS, CURVE_IMAGES = 10, 512
 PLOTTED = 300  # images of each domain in a feature plot
 # The cost of a step, in training passes over one batch. Other solvers take two.
-PASSES = {"supervised": 1, "self-ensembling": 2.4, "vada": 5.3, "dirt-t": 4.6}
+PASSES = {"supervised": 1, "self-ensembling": 2.4, "vada": 5.3, "dirt-t": 4.2}
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Every solver under one protocol (Schneider et al. 2018, Fig. 4), in its published form and as an adapter."""
 
-from acclimate.api.methods import METHODS
 from acclimate.errors import InputError, listing
 from acclimate.studies.config import QUICK, Config, Domain
 from acclimate.studies.records import Grid
@@ -10,6 +9,7 @@ from acclimate.studies.workspace import synthetic
 
 __all__ = ["PROFILES", "RUNS", "describe", "layout"]
 
+PAPER_RATES = {"backbone_rate": 3e-4, "objective_rate": 3e-4}
 PROFILES = {
     "quick": QUICK | {"adapt": {"steps": 4, "batch_size": 16, "calibration": 64}},
     "cpu": {"repeated": ["svhn to mnist"]},
@@ -17,11 +17,11 @@ PROFILES = {
     "paper": {
         "net": "digit-printed",
         "train": {"steps": 11_450},
-        "adapt": {"steps": 22_900, "batch_size": 32, "backbone_rate": 3e-4, "schedule": "constant"},
+        "adapt": {"steps": 22_900, "batch_size": 32, "schedule": "constant"} | PAPER_RATES,
     },
 }
 NOISE = "salt-pepper:0.15"
-SOLVERS = [name for name, method in METHODS.items() if method.needs_source]
+SOLVERS = ("dann", "rman", "coral", "associative", "self-ensembling", "vada", "dirt-t")
 TRIALS = [Trial(SOURCE_ONLY), Trial("adabn"), *(Trial(name, b) for name in SOLVERS for b in ("joint", "frozen"))]
 RUNS = Trials(lambda grid: TRIALS)
 
