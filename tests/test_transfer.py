@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import identical, small_model, small_net, state, toy_data
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import acclimate
 from acclimate import Adaptable, InputError, Residual, Transfer, nets
@@ -106,10 +107,18 @@ def test_a_step_computes_each_core_once_and_loses_no_gradient(monkeypatch, detac
     monkeypatch.setattr(lowrank.Transform, "core", lambda *args: calls.append(1) or core(*args))
 
     def solve():
+        # Gradients, not weights: Adam turns the rounding error in a gradient of zero into a whole step.
+        gradients = []
+
+        def record(optimiser, *_):
+            gradients.extend(p.grad.clone() for group in optimiser.param_groups for p in group["params"])
+
         model, kind = small_model(), Transfer(rank=2, penalty=0, detach=detach)
         options = {"method": "coral", "source": toy_data(), "backbone": "joint", "precision": "fp32"}
-        acclimate.adapt(model, toy_data(seed=1)[0], "a", kind=kind, **RUN | options | {"steps": 3})
-        return model.fold("a")[0].weight, len(calls)
+        with register_optimizer_step_pre_hook(record):
+            acclimate.adapt(model, toy_data(seed=1)[0], "a", kind=kind, **RUN | options | {"steps": 1})
+        assert sum(bool(gradient.abs().max() > 1e-3) for gradient in gradients) > 10
+        return gradients, len(calls)
 
     reused, few = solve()
     monkeypatch.setattr(Transfer, "one_step", acclimate.Norm.one_step)
