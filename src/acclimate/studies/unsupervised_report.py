@@ -76,7 +76,10 @@ def _section(number: int, task: Runs, standard: bool) -> Section:
     headings = ["Method", "All weights (joint)", "Adapter only (frozen)", "Published", "Seeds", "Seconds"]
     pictures = []
     if any(record.curve for record in task.records):
-        caption = f"Accuracy on up to {CURVE_IMAGES} test images with batch statistics, and each run's total loss."
+        caption = (
+            f"Accuracy on up to {CURVE_IMAGES} test images with batch statistics, and each run's total loss. "
+            "The dashed line, like the table, is for the whole test set with stored statistics."
+        )
         pictures.append(Picture(f"curves-{number}", caption, partial(_curves, task)))
     if any(record.points for record in task.records):
         caption = "t-SNE of test features, seed 0. Grey is the source; the target is coloured by its true class."
@@ -88,9 +91,10 @@ def _section(number: int, task: Runs, standard: bool) -> Section:
 
 
 def _curves(task: Runs) -> Figure:
-    figure, axes = panels(2, len(FORMS), 5, 2.9)
+    forms = {form: title for form, title in FORMS.items() if any(r.curve and r.backbone == form for r in task.records)}
+    figure, axes = panels(2, len(forms), 10 / len(forms), 2.9)
     methods = [method for method in task.methods if any(r.curve for r in task.records if r.method == method)]
-    for (top, bottom), (backbone, title) in zip(axes.T, FORMS.items(), strict=True):
+    for (top, bottom), (backbone, title) in zip(axes.T, forms.items(), strict=True):
         top.axhline(task.accuracy(SOURCE_ONLY), color="grey", ls="--", lw=1)
         for method, colour in zip(methods, COLOURS, strict=False):
             for record in task.find(method, backbone):
@@ -100,7 +104,8 @@ def _curves(task: Runs) -> Figure:
                 bottom.plot(steps, losses, ".-", color=colour, lw=1)
         top.set(title=title, ylabel="accuracy (%)")
         bottom.set(xlabel="step", ylabel="loss")
-    axes[0, 1].sharey(axes[0, 0])
+    for axis in axes[0, 1:]:
+        axis.sharey(axes[0, 0])
     lines = [axes[0, 0].plot([], [], color=c, label=m)[0] for m, c in zip(methods, COLOURS, strict=False)]
     lines += axes[0, 0].plot([], [], "--", color="grey", lw=1, label=SOURCE_ONLY)
     figure.legend(handles=lines, loc="outside upper center", ncols=len(lines), frameon=False)
