@@ -41,6 +41,10 @@ class Adapter(nn.Module):
         """The parameters that are not scales or offsets. They have a rate of their own."""
         return []
 
+    def scales_and_offsets(self) -> list[nn.Parameter]:
+        factors = set(self.factors())
+        return [parameter for parameter in self.parameters() if parameter not in factors]
+
     def start(self, net: nn.Module, joint: bool) -> None:
         """Called before training, under the run's seed. `joint` says that this domain trains `net` too."""
 

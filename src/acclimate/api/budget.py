@@ -29,8 +29,7 @@ def length_for(images: Images, most: int) -> dict[str, int]:
 
 def rate_for(adapter: Adapter, share: float) -> float:
     """A share of the rate that the adapter's scales and offsets get by default."""
-    affine = set(adapter.parameters()) - set(adapter.factors())
-    return share * Settings().rate_for(sum(parameter.numel() for parameter in affine))
+    return share * Settings().rate_for(sum(parameter.numel() for parameter in adapter.scales_and_offsets()))
 
 
 def is_delicate(model: Adaptable, images: Images) -> bool:

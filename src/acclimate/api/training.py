@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from acclimate.api.budget import hold_out, length_for
+from acclimate.api.budget import GENTLE_RATE, hold_out, length_for
 from acclimate.api.scoring import evaluate
 from acclimate.core import SOURCE
 from acclimate.data.images import CPU, Images
@@ -35,7 +35,7 @@ STEPS = 2000
 FROM_SCRATCH = {"backbone_rate": 6e-3, "weight_decay": 0.2, "dropout": True}
 UNNORMALISED = {"backbone_rate": 1e-3, "weight_decay": 0.05, "dropout": True}
 FINE_TUNE = {"backbone_rate": 1e-3, "dropout": True}
-FINE_TUNE_PHOTOS = {"backbone_rate": 1e-4, "dropout": True, "calibration": 512}
+FINE_TUNE_PHOTOS = {"backbone_rate": GENTLE_RATE, "dropout": True, "calibration": 512}
 HEAD_ONLY = {"backbone_rate": 2e-2, "steps": 1000}
 # While the backbone still moves, an adapter that strays far from the source's tensors cannot keep up with it.
 JOINT = {"adapter_rate": 0.02}

@@ -104,8 +104,7 @@ class Step(nn.Module):
             (list(self.objectives.parameters()), settings.objective_rate, 0.0),
         ]
         for adapter in map(self._model._adapter, self._targets):
-            factors = set(adapter.factors())
-            affine = [p for p in adapter.parameters() if p not in factors]
+            affine = adapter.scales_and_offsets()
             groups.append((affine, settings.rate_for(sum(p.numel() for p in affine)), 0.0))
             groups.append(([p for p in adapter.factors() if p.numel()], self._factor_rate, 0.0))
         if not any(parameters for parameters, _, _ in groups):
