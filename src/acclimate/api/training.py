@@ -9,18 +9,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from acclimate import progress
 from acclimate.api.budget import GENTLE_RATE, hold_out, length_for
 from acclimate.api.scoring import evaluate
 from acclimate.core import SOURCE
 from acclimate.data.images import CPU, Images
-from acclimate.data.labels import encode, numerals
+from acclimate.data.labels import encode, lookalikes, numerals
 from acclimate.data.loading import load_images
 from acclimate.engine.inference import outputs
 from acclimate.engine.loop import fit, load_inputs, sign
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Settings
 from acclimate.engine.statistics import owned_layers
-from acclimate.errors import InputError
+from acclimate.errors import InputError, listing
 from acclimate.files import PathLike
 from acclimate.model import Adaptable
 from acclimate.nets.weights import replace_head
@@ -139,6 +140,8 @@ def _for_classes(original: Adaptable, data: Any, seed: int, new_classes: bool) -
 def _check_classes(images: Images) -> None:
     if len(images.classes) < 2:
         raise InputError(f"{images.name} has only the class '{images.classes[0]}'; training needs at least two.")
+    for names in lookalikes(images.classes):
+        progress.console.print(f"Note: {listing(map(repr, names))} are separate classes. If they are one, rename them.")
 
 
 def untrained(data: Any, net: str | Adaptable, seed: int, new_classes: bool = False) -> tuple[Adaptable, Images]:

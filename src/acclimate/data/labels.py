@@ -1,6 +1,7 @@
 """Matching a data set's labels to a model's classes, by name."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -41,16 +42,14 @@ def numerals(count: int) -> tuple[str, ...]:
 
 def classes_of(labels: Iterable[Label]) -> tuple[str, ...]:
     """The classes for a new model: numbers in numeric order, then names in code-point order."""
-    names = {str(label) for label in set(labels) if label is not None}
+    names = {_composed(str(label)) for label in set(labels) if label is not None}
     return tuple(sorted(names, key=lambda name: (0, int(name), name) if name.isdecimal() else (1, 0, name)))
 
 
 def encode(labels: Sequence[Label], classes: Sequence[str], where: str) -> Tensor:
     """Each label's position in `classes`. Bare numbers count as positions unless the classes are numbers."""
-    exact = {name: position for position, name in enumerate(classes)}
-    loose: dict[str, list[int]] = {}
-    for position, name in enumerate(classes):
-        loose.setdefault(_loose(name), []).append(position)
+    exact = {_composed(name): position for position, name in enumerate(classes)}
+    loose = _by_spelling(classes)
     numbered = all(name.isdecimal() for name in classes)
 
     def find(label: Label) -> int | None:
@@ -59,7 +58,7 @@ def encode(labels: Sequence[Label], classes: Sequence[str], where: str) -> Tenso
         if isinstance(label, int) and not numbered:
             return label if label < len(classes) else None
         near = loose.get(_loose(str(label)), [])
-        return exact.get(str(label), near[0] if len(near) == 1 else None)
+        return exact.get(_composed(str(label)), near[0] if len(near) == 1 else None)
 
     table = {label: find(label) for label in set(labels)}
     unknown = classes_of(label for label, position in table.items() if position is None)
@@ -72,5 +71,23 @@ def encode(labels: Sequence[Label], classes: Sequence[str], where: str) -> Tenso
     return torch.tensor([table[label] for label in labels], dtype=torch.int64)
 
 
+def lookalikes(classes: Sequence[str]) -> list[list[str]]:
+    """Groups of names that may be one class, typed in several ways. They may also be two, as "a" and "A" are."""
+    return [[classes[position] for position in group] for group in _by_spelling(classes).values() if len(group) > 1]
+
+
+def _by_spelling(classes: Sequence[str]) -> dict[str, list[int]]:
+    groups: dict[str, list[int]] = {}
+    for position, name in enumerate(classes):
+        groups.setdefault(_loose(name), []).append(position)
+    return groups
+
+
+def _composed(name: str) -> str:
+    """macOS stores an accent as a character of its own."""
+    return unicodedata.normalize("NFC", name)
+
+
 def _loose(name: str) -> str:
+    name = unicodedata.normalize("NFKC", name)
     return str(int(name)) if name.isdecimal() else re.sub(r"[\s_-]+", " ", name.casefold()).strip()
