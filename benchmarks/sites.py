@@ -1,11 +1,13 @@
 """Label-free methods on 48 sites: accuracy against the base, and whether the verdict was right.
 
-Change `auto` only in the light of the design half, and quote only the report half. Each finished run is kept in
-OUT, so the same command continues after a stop. Needs $ACCLIMATE_DATA; Office-31 sites also need --office.
+Change `auto` only in the light of the design half, which is scored on training splits, and quote only the report half.
+Each finished run is kept in OUT, so the same command continues after a stop. Needs $ACCLIMATE_DATA; Office-31 sites
+also need --office.
 """
 
 import argparse
 import json
+import multiprocessing
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +15,7 @@ from pathlib import Path
 import torch
 
 import acclimate
+from acclimate import cli
 from acclimate.data.noise import Noise
 from acclimate.engine.loop import load_inputs
 
@@ -35,22 +38,39 @@ OFFICE = ("amazon", "dslr", "webcam")
 TESTED = 2000
 
 
-def site(model, text):
-    """Images to adapt on and to test on. Office-31 has no split, so there they are the same, as is usual."""
+def site(model, text, half):
+    """Images to adapt on and to score on. Office-31 has no split, so there they are the same, as is usual."""
     name, noise, mix, count = text.split()
-    office = Path(os.environ["ACCLIMATE_DATA"], "office31", name)
-    parts = []
-    for split, size in (("train", int(count)), ("test", TESTED)):
-        images = load_inputs(model, office if name in OFFICE else f"{name}:{split}", labelled=True, seed=0)
-        images, classes = images.shuffled(text), len(model.classes)
+
+    def read(split):
+        data = Path(os.environ["ACCLIMATE_DATA"], "office31", name) if name in OFFICE else f"{name}:{split}"
+        images, classes = load_inputs(model, data, labelled=True, seed=0).shuffled(text), len(model.classes)
         if mix == "tail":
             share = 0.02 ** (torch.arange(classes) * 3 % classes / (classes - 1))
             images = images[torch.rand(len(images), generator=torch.Generator().manual_seed(0)) < share[images.labels]]
         elif mix.isdecimal():
             images = images[torch.isin(images.labels, torch.tensor([int(digit) for digit in mix]))]
-        images = replace(images[:size], noise=None if noise == "-" else Noise.parse(noise))
-        parts.append(images[images.labels.argsort(stable=True)] if mix == "sorted" else images)
-    return parts
+        return replace(images, noise=None if noise == "-" else Noise.parse(noise))
+
+    pool = read("train")
+    train = pool[: int(count)]
+    scored = train if name in OFFICE else pool[int(count) :] if half == "design" else read("test")
+    return train[train.labels.argsort(stable=True)] if mix == "sorted" else train, scored[:TESTED]
+
+
+def measure(job):
+    path, text, half, method = job
+    model = acclimate.load(path)
+    train, scored = site(model, text, half)
+    result = acclimate.adapt(model, train, method=method, unlabelled=True)
+    before, after = (100 * acclimate.evaluate(model, scored, domain).accuracy for domain in model.domains)
+    facts = {"before": before, "after": after, "verdict": result.verdict, "chosen": result.chosen}
+    return {"site": text, "method": method, **facts, "seconds": result.seconds}
+
+
+def prepare(threads):
+    cli._keep_freed_memory()  # as the commands do
+    torch.set_num_threads(threads)
 
 
 def main():
@@ -61,22 +81,26 @@ def main():
     parser.add_argument("--half", choices=HALVES, default="report")
     parser.add_argument("--methods", nargs="+", default=["auto", "adabn", "tent", "infomax"])
     parser.add_argument("--most", type=int, default=10_000, help="leave out sites with more images")
+    parser.add_argument("--processes", type=int, default=1, help="runs at a time")
     args = parser.parse_args()
 
     runs = [json.loads(line) for line in args.out.read_text().splitlines()] if args.out.exists() else []
     sites = [text.strip() for text in HALVES[args.half].split(",")]
-    for text in sites:
-        path = args.office if text.startswith(OFFICE) else args.model
-        for method in args.methods if path and int(text.split()[-1]) <= args.most else ():
-            if not any((run["site"], run["method"]) == (text, method) for run in runs):
-                model = acclimate.load(path)
-                train, test = site(model, text)
-                result = acclimate.adapt(model, train, method=method, unlabelled=True)
-                before, after = (100 * acclimate.evaluate(model, test, domain).accuracy for domain in model.domains)
-                facts = {"before": before, "after": after, "verdict": result.verdict, "seconds": result.seconds}
-                runs.append({"site": text, "method": method, **facts})
-                with args.out.open("a") as file:
-                    print(json.dumps(runs[-1]), file=file)
+    done = {(run["site"], run["method"]) for run in runs}
+    jobs = [
+        (path, text, args.half, method)
+        for method in args.methods
+        for text in sites
+        if (path := args.office if text.startswith(OFFICE) else args.model)
+        and int(text.split()[-1]) <= args.most
+        and (text, method) not in done
+    ]
+    threads = max(1, torch.get_num_threads() // args.processes)
+    with multiprocessing.get_context("spawn").Pool(args.processes, prepare, [threads]) as pool:
+        for run in pool.imap_unordered(measure, jobs):
+            runs.append(run)
+            with args.out.open("a") as file:
+                print(json.dumps(run), file=file)
 
     print("| Method | Sites | Mean gain | Worst | Helped, of a loss | Helped, of gains over 5 |\n" + "|---" * 6 + "|")
     for method in args.methods:

@@ -13,6 +13,10 @@ import acclimate
 from acclimate import Adaptable, Data, InputError, Online
 from acclimate.api.evidence import Observation, paired_gain, weigh
 from acclimate.api.infer import convex_weights
+from acclimate.api.neighbours import nearest, propagate, relabel
+from acclimate.engine.loop import load_inputs
+from acclimate.engine.runtime import Runtime
+from acclimate.objectives.filtered import blur, median
 from acclimate.objectives.shot import cluster
 
 
@@ -44,6 +48,42 @@ def test_shots_clusters_correct_a_stray_prediction():
     features = torch.tensor([[9.0, 0], [9, 1], [8, 0], [0, 9], [1, 9]])
     probabilities = torch.tensor([[0.9, 0.1], [0.9, 0.1], [0.4, 0.6], [0.1, 0.9], [0.1, 0.9]])
     assert cluster(features, probabilities).tolist() == [0, 0, 0, 1, 1]
+
+
+def test_filters_by_hand():
+    spike = torch.zeros(1, 1, 5, 5)
+    spike[0, 0, 2, 2] = 16
+    assert blur(spike)[0, 0, 1:4, 1:4].tolist() == [[1, 2, 1], [2, 4, 2], [1, 2, 1]]
+    assert not median(spike).any()
+    images = torch.rand(2, 3, 6, 7)
+    windows = images.unfold(2, 3, 1).unfold(3, 3, 1).flatten(-2)
+    assert torch.equal(median(images)[..., 1:-1, 1:-1], windows.median(-1).values)
+
+
+def test_labels_spread_to_neighbours_by_hand():
+    near = nearest(torch.tensor([[9.0, 0], [9, 1], [9, 2], [0, 9], [1, 9], [2, 9]]), 2)
+    assert near.sort().values.tolist() == [[1, 2], [0, 2], [0, 1], [4, 5], [3, 5], [3, 4]]
+    first = torch.tensor([0.25, 0.9, 0.9, 0.1, 0.1, 0.1])
+    probabilities = torch.stack([first, 1 - first], dim=1)
+    assert propagate(probabilities, near, rounds=1)[0, 0] == pytest.approx((0.95 * 0.9 + 0.05 * 0.25) * 0.25**0.25)
+    assert propagate(probabilities, near).argmax(1).tolist() == [0, 0, 0, 1, 1, 1]
+
+
+def test_auto_learns_from_a_filter_on_a_noisy_site_with_two_classes(model, printed):
+    site = Data(tuple(part[(printed[1] == 3) | (printed[1] == 7)] for part in printed), noise="salt-pepper:0.2")
+    result = acclimate.adapt(model, site, unlabelled=True, steps=80)
+    assert result.candidates["median filter"] == result.verdict == "helped"
+    before, after = (acclimate.evaluate(model, site, domain).accuracy for domain in model.domains)
+    assert after > before + 0.1
+
+
+def test_neighbours_improve_labels_unless_they_disagree_with_the_network(model, handwriting):
+    images = load_inputs(model, handwriting.train, labelled=True, seed=0)
+    arguments = images.without_labels(), "norm5", Runtime.choose()
+    assert relabel(model, "source", *arguments) is None
+    acclimate.adapt(model, images, "pen", steps=100)
+    labels = relabel(model, "pen", *arguments).labels
+    assert (labels == images.labels).float().mean() > acclimate.evaluate(model, images, "pen").accuracy
 
 
 def test_auto_helps_says_so_and_shows_why(cli, model, handwriting):

@@ -24,6 +24,7 @@ from acclimate.objectives import (
     Vat,
 )
 from acclimate.objectives.augment import distort
+from acclimate.objectives.filtered import Filtered
 
 LN2 = math.log(2)
 
@@ -59,6 +60,12 @@ def test_entropy_and_infomax():
     a = branch([[0.9, 0.1], [0.1, 0.9]])
     assert losses(InfoMax("a"), a=a) == pytest.approx({"entropy": 0.325083, "diversity": -LN2}, abs=1e-6)
     assert losses(Entropy("a", weight=2), a=a) == pytest.approx({"entropy": 0.650166}, abs=1e-6)
+
+
+def test_a_filtered_teacher_is_sharpened():
+    # At a temperature of 0.5, the source's (0.75, 0.25) becomes (0.9, 0.1).
+    found = losses(Filtered("a", lambda images: images), a=branch([[0.8, 0.2]]), source=branch([[0.75, 0.25]]))
+    assert found == pytest.approx({"filtered": -0.9 * math.log(0.8) - 0.1 * math.log(0.2)})
 
 
 def test_dann_with_unequal_batches_and_opposite_detaches():

@@ -9,6 +9,8 @@ from typing import Any
 from acclimate.adapters import Adapter, Norm
 from acclimate.api.budget import length_for, rate_for
 from acclimate.api.evidence import MIN_IMAGES, Evidence, Observation, Verdict, observe, prefers, weigh
+from acclimate.api.neighbours import relabel
+from acclimate.core import SOURCE
 from acclimate.core.sites import norm_layers
 from acclimate.data.images import Images
 from acclimate.data.labels import UNLABELLED
@@ -20,14 +22,17 @@ from acclimate.files import PathLike, discarding_last
 from acclimate.model import Adaptable
 from acclimate.objectives import Consistency, Objective, Supervised
 from acclimate.objectives.augment import is_photo, perturb
+from acclimate.objectives.filtered import FILTERS, Filtered
 
 UNCHANGED = "unchanged"
-CAUTIOUS_STEPS, EVEN_STEPS, LABELLED_STEPS = 400, 1600, 100
+EARLY_STEPS, EVEN_STEPS, FILTERED_STEPS, NEIGHBOUR_STEPS, LABELLED_STEPS = 400, 800, 1000, 1600, 100
 WEAK_BALANCE = 0.2
 UNFIT = 0.05  # the loss of steadiness at which new statistics are given up
 EVEN_ENOUGH = 0.6  # the effective number of predicted classes, as a share of all
+CLEARER = 0.03  # the gain in the base's mean confidence that shows a filter to help
 # Times the usual rate. Batch statistics absorb part of every step; stored ones do not.
 RATES = {"batch": 0.4, "stored": 0.1}
+TAUGHT = 2.0  # times those, where the teacher is fixed and so cannot drift
 
 
 @dataclass(frozen=True)
@@ -64,41 +69,74 @@ class Search:
     def __post_init__(self) -> None:
         self._given = Settings.parse(self.settings, "Settings")
         self._whole = self.model._adapter(self.domain)
+        self._runtime = Runtime.choose(self._given.device, self._given.precision)
+        self._calibration = 256 if is_photo(self.images.pixels) else 1024
         self.tried: list[Candidate] = []
 
     @discarding_last()
     def run(self) -> Candidate:
-        """Leaves the best candidate as the domain's adapter.
-
-        Early layers see light, grain and contrast, whatever the classes are, so adapting only them is safe under
-        any class mix. Adapting all layers towards an even mix gains far more where the mix is even, and ruins the
-        model where it is not, so it has to beat the cautious candidate on the images where the two differ.
-        """
+        """Leaves the best candidate as the domain's adapter."""
         best = self._try(UNCHANGED, Norm(), [], {"calibration": 0})
-        paths = [glob.escape(path) for path, _ in norm_layers(self.model.net)]
         if len(self.checked) >= MIN_IMAGES and list(self._whole.parameters()):
-            early = Norm(include=paths[: (len(paths) + 2) // 3]) if paths else self._whole
-            cautious = self._consistency("early layers", early, WEAK_BALANCE, CAUTIOUS_STEPS)
-            best = cautious if cautious.verdict == "helped" else best
-            if max(self.before.variety, cautious.seen.variety) >= EVEN_ENOUGH * len(self.model.classes):
-                even = self._consistency("all layers", self._whole, 1.0, EVEN_STEPS)
-                best = even if even.verdict == "helped" and prefers(cautious.seen, even.seen) else best
+            best = self._without_labels(best)
         if len(self.images.labelled()) and list(self._whole.parameters()):
             best = self._with_labels(best)
         self.model._put(self.domain, best.adapter, best.training)
         return best
 
+    def _without_labels(self, unchanged: Candidate) -> Candidate:
+        """The cautious candidates are safe under any class mix. Adapting all layers towards an even mix gains far more
+        where the mix is even, and ruins the model where it is not, so it has to beat them where their answers differ.
+        """
+        paths = [path for path, _ in norm_layers(self.model.net)]
+        early = Norm(include=[glob.escape(path) for path in paths[: (len(paths) + 2) // 3]]) if paths else self._whole
+        cautious = [self._consistency("early layers", early, WEAK_BALANCE, EARLY_STEPS), *self._filtered()]
+        cautious = [candidate for candidate in cautious if candidate.verdict != "hurt"]
+        if max(c.seen.variety for c in (unchanged, *cautious)) >= EVEN_ENOUGH * len(self.model.classes):
+            even = self._consistency("all layers", self._whole, 1.0, EVEN_STEPS)
+            if even.verdict == "helped" and all(prefers(rival.seen, even.seen) for rival in cautious):
+                return self._with_neighbours(even, paths[len(paths) // 2]) if paths else even
+        helped = [candidate for candidate in cautious if candidate.verdict == "helped"]
+        return max(helped, key=lambda candidate: candidate.evidence.steadiness[1], default=unchanged)
+
     def _consistency(self, name: str, start: Adapter, balance: float, steps: int) -> Candidate:
         # New statistics do harm if the stored ones were never the source's, as in a frozen pretrained network.
         self.model._put(self.domain, start, {})
         statistics = "batch" if owned_layers(self.model, self.domain) else "stored"
-        calibration = 256 if is_photo(self.images.pixels) else 1024
         if statistics == "batch":
-            alone = self._try(f"statistics of {name}", start, [], {"calibration": calibration})
+            alone = self._try(f"statistics of {name}", start, [], {"calibration": self._calibration})
             statistics = "stored" if alone.evidence.steadiness[1] < alone.evidence.steadiness[0] - UNFIT else "batch"
-        settings = length_for(self.images, steps) | {"batch_size": 32, "calibration": calibration}
-        settings |= {"adapter_rate": self._rate(statistics), "statistics": statistics}  # type: ignore[dict-item]
-        return self._try(name, start, [Consistency(self.domain, balance=balance)], settings | dict(self.settings))
+        return self._try(name, start, [Consistency(self.domain, balance=balance)], self._usual(steps, statistics))
+
+    def _filtered(self) -> list[Candidate]:
+        """A candidate for the filter under which the base is most confident, if clearly more so than without."""
+        gains = {}
+        for name, clean in FILTERS.items() if self.images.pixels.ndim == 4 else ():
+            seen = observe(self.model, SOURCE, self.checked, self._runtime, self._given.seed, 0, clean)
+            gains[name] = float((seen.plain.amax(1) - self.before.plain.amax(1)).mean())
+        if max(gains.values(), default=0) < CLEARER:
+            return []
+        name = max(gains, key=gains.__getitem__)
+        settings = self._usual(FILTERED_STEPS, self.tried[-1].training["settings"]["statistics"], TAUGHT)
+        return [self._try(f"{name} filter", self._whole, [Filtered(self.domain, FILTERS[name])], settings)]
+
+    def _with_neighbours(self, best: Candidate, layer: str) -> Candidate:
+        if is_photo(self.images.pixels):
+            return best
+        self.model._put(self.domain, best.adapter, {})
+        images = relabel(self.model, self.domain, self.images, layer, self._runtime)
+        if images is None:
+            return best
+        settings = self._usual(NEIGHBOUR_STEPS, best.training["settings"]["statistics"], TAUGHT)
+        objective = Supervised(self.domain, augment=perturb)
+        tuned = self._try(f"{best.name}, then neighbours", best.adapter, [objective], settings, images)
+        return tuned if tuned.verdict == "helped" else best
+
+    def _usual(self, steps: int, statistics: str, boost: float = 1.0) -> dict[str, Any]:
+        usual = {"batch_size": 32, "calibration": self._calibration, "statistics": statistics}
+        return (
+            length_for(self.images, steps) | usual | {"adapter_rate": boost * self._rate(statistics), **self.settings}
+        )
 
     def _with_labels(self, best: Candidate) -> Candidate:
         """Go on from the best candidate. The labels that were held out decide, and must show a gain over the base."""
@@ -114,15 +152,22 @@ class Search:
         return rate_for(self._whole, RATES[statistics])
 
     def _try(
-        self, name: str, start: Adapter, objectives: Sequence[Objective], settings: Mapping[str, Any]
+        self,
+        name: str,
+        start: Adapter,
+        objectives: Sequence[Objective],
+        settings: Mapping[str, Any],
+        images: Images | None = None,
     ) -> Candidate:
         given, model = self._given, self.model
         model._put(self.domain, start, {})
         path = self.checkpoint and Path(self.checkpoint).with_suffix(f".{len(self.tried)}.checkpoint")
         run: dict[str, Any] = given.model_dump(include={"seed", "device", "precision"}) | {"steps": 0} | dict(settings)
-        history = fit(model, {self.domain: self.images}, objectives, checkpoint=path, **run)
-        runtime = Runtime.choose(given.device, given.precision)
-        seen = self.before if name == UNCHANGED else observe(model, self.domain, self.checked, runtime, given.seed)
+        read = [self.domain, *(domain for objective in objectives for domain in objective.domains)]
+        history = fit(model, dict.fromkeys(read, images or self.images), objectives, checkpoint=path, **run)
+        seen = (
+            self.before if name == UNCHANGED else observe(model, self.domain, self.checked, self._runtime, given.seed)
+        )
         judged = weigh(self.before, seen, self.checked.labels)
         adapter, training = model._adapter(self.domain), model._training[self.domain]
         self.tried.append(Candidate(name, adapter, training, history, seen, *judged))

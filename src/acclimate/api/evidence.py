@@ -14,6 +14,7 @@ from acclimate.engine.online import variety
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.model import Adaptable
 from acclimate.objectives.augment import perturb
+from acclimate.objectives.filtered import Filter
 from acclimate.seeds import seeded
 
 Verdict = Literal["helped", "no-change", "hurt", "unsure"]
@@ -59,15 +60,21 @@ class Observation:
 
 @torch.no_grad()
 def observe(
-    model: Adaptable, domain: str, images: Images, runtime: Runtime, seed: int, copies: int = COPIES
+    model: Adaptable,
+    domain: str,
+    images: Images,
+    runtime: Runtime,
+    seed: int,
+    copies: int = COPIES,
+    clean: Filter | None = None,
 ) -> Observation:
-    """Every domain sees the same copies."""
+    """Every domain sees the same copies. `clean` filters the plain images."""
     parts = []
     with runtime.holding(model), progress.bar("Checking", len(images)) as advance:
         network = Network(model._view(domain), model, runtime)
         for number, batch in enumerate(images.batches(32, runtime.device, seed)):
             with seeded(runtime.device, "copies", seed, number):
-                views = [batch, *(perturb(batch) for _ in range(copies))]
+                views = [clean(batch) if clean else batch, *(perturb(batch) for _ in range(copies))]
             parts.append(torch.stack([network(view).logits.softmax(1).cpu() for view in views]))
             advance(len(batch))
     joined = torch.cat(parts, dim=1)

@@ -1,0 +1,68 @@
+"""Labels that spread among similar images (Zhou et al. 2004).
+
+Self-training leaves whole styles wrong, such as every crossed 7, and is sure of them. Early layers know nothing of
+classes, so there those images still lie beside others of their own class, whose labels can reach them.
+"""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from acclimate import parallel, progress
+from acclimate.data.images import Images
+from acclimate.engine.runtime import Network, Runtime
+from acclimate.model import Adaptable
+
+MOST = 20_000  # images, as the search is quadratic
+GRID, NEIGHBOURS, ROUNDS = 5, 7, 20
+SPREAD, OWN = 0.95, 0.25
+AGREEMENT = 0.85  # below it, looking alike says too little about the class
+
+
+def relabel(model: Adaptable, domain: str, images: Images, layer: str, runtime: Runtime) -> Images | None:
+    """Some of the images, labelled by the domain and their neighbours at `layer`; None if those two disagree."""
+    images = images[:MOST]
+    looks, probabilities = _describe(model, domain, images, layer, runtime)
+    near, predicted = nearest(looks, NEIGHBOURS), probabilities.argmax(1)
+    labels = propagate(probabilities, near).argmax(1)
+    agreement = (predicted[near] == predicted[:, None]).float().mean()
+    parallel.follow_leader([labels, agreement])
+    return replace(images, labels=labels) if agreement >= AGREEMENT else None
+
+
+def nearest(looks: Tensor, count: int) -> Tensor:
+    """For each of N rows, the `count` others with the largest cosine about the mean: N×count."""
+    unit = F.normalize(looks - looks.mean(0))
+    return torch.cat([(rows @ unit.T).topk(count + 1).indices[:, 1:] for rows in unit.split(512)])
+
+
+def propagate(probabilities: Tensor, near: Tensor, rounds: int = ROUNDS) -> Tensor:
+    """Repeats q ← SPREAD·mean(q of the neighbours) + (1 − SPREAD)·p, and returns q·p^OWN, which is N×K.
+
+    The last factor lets an image that the network is sure of stand against its neighbours.
+    """
+    spread = probabilities
+    for _ in range(rounds):
+        spread = probabilities.lerp(F.embedding_bag(near, spread, mode="mean"), SPREAD)
+    return spread * probabilities**OWN
+
+
+@torch.no_grad()
+def _describe(model: Adaptable, domain: str, images: Images, layer: str, runtime: Runtime) -> tuple[Tensor, Tensor]:
+    """The layer's activations on a coarse grid, and the probabilities."""
+    looks, probabilities = [], []
+
+    def keep(_: object, __: object, output: Tensor) -> None:
+        maps = output.relu()
+        looks.append((F.adaptive_avg_pool2d(maps, GRID) if maps.ndim == 4 else maps).flatten(1).float().cpu())
+
+    with runtime.holding(model), progress.bar("Finding neighbours", len(images)) as advance:
+        view = model._view(domain)
+        view.get_submodule(layer).register_forward_hook(keep)
+        network = Network(view, model, runtime)
+        for batch in images.batches(64, runtime.device):
+            probabilities.append(network(batch).logits.softmax(1).cpu())
+            advance(len(batch))
+    return torch.cat(looks), torch.cat(probabilities)
