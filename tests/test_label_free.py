@@ -11,6 +11,7 @@ from torch import nn
 
 import acclimate
 from acclimate import Adaptable, Data, InputError, Online
+from acclimate.api.clusters import regroup
 from acclimate.api.evidence import Observation, paired_gain, weigh
 from acclimate.api.infer import convex_weights
 from acclimate.api.neighbours import nearest, propagate, relabel
@@ -67,6 +68,14 @@ def test_labels_spread_to_neighbours_by_hand():
     probabilities = torch.stack([first, 1 - first], dim=1)
     assert propagate(probabilities, near, rounds=1)[0, 0] == pytest.approx((0.95 * 0.9 + 0.05 * 0.25) * 0.25**0.25)
     assert propagate(probabilities, near).argmax(1).tolist() == [0, 0, 0, 1, 1, 1]
+
+
+def test_a_group_overrules_its_strays_under_an_uneven_mix():
+    groups = torch.tensor([0] * 30 + [1] * 8)
+    features = 5 * torch.eye(16)[groups] + 0.3 * torch.randn(38, 16)
+    predicted = groups.clone()
+    predicted[[0, 1, 2, 3, 30]] = torch.tensor([2, 2, 1, 1, 0])  # class 2 is absent
+    assert regroup(features, (2 * torch.eye(3)[predicted]).softmax(1)).tolist() == groups.tolist()
 
 
 def test_auto_learns_from_a_filter_on_a_noisy_site_with_two_classes(model, printed):

@@ -47,6 +47,18 @@ def test_from_a_hub_to_onnx_without_code(cli, office):
     assert cli("export base.safetensors --adapter webcam.safetensors --out webcam.onnx --json").json["bytes"] > 4e7
 
 
+@pytest.mark.usefixtures("office")
+def test_auto_learns_the_clusters_of_photos(real_data):
+    hub = pretrained("timm:resnet18.a1_in1k")
+    small = Adaptable(hub.net, preprocessing=hub.preprocessing.model_copy(update={"size": (96, 96)}))
+    source, site = Data(real_data / "office31" / "amazon", limit=600), real_data / "office31" / "dslr"
+    model = acclimate.train(source, small, head_only=True, steps=300)
+    result = acclimate.adapt(model, site, unlabelled=True, steps=60)
+    assert (result.chosen, result.verdict) == ("clusters", "helped")
+    before, after = (acclimate.evaluate(model, site, domain).accuracy for domain in model.domains)
+    assert after > before + 0.03
+
+
 @pytest.mark.parametrize("name", ["hf:microsoft/resnet-50", "hf:google/vit-base-patch16-224"])
 def test_hugging_face_classifiers(office, name):
     model, bikes = pretrained(name), office / "amazon" / "bike"

@@ -8,6 +8,7 @@ from typing import Any
 
 from acclimate.adapters import Adapter, Norm
 from acclimate.api.budget import length_for, rate_for
+from acclimate.api.clusters import by_clusters
 from acclimate.api.evidence import MIN_IMAGES, Evidence, Observation, Verdict, observe, prefers, weigh
 from acclimate.api.neighbours import relabel
 from acclimate.core import SOURCE
@@ -26,6 +27,7 @@ from acclimate.objectives.filtered import FILTERS, Filtered
 
 UNCHANGED = "unchanged"
 EARLY_STEPS, EVEN_STEPS, FILTERED_STEPS, NEIGHBOUR_STEPS, LABELLED_STEPS = 400, 800, 1000, 1600, 100
+CLUSTER_STEPS, CLUSTER_RATE = 400, 3.0
 WEAK_BALANCE = 0.2
 UNFIT = 0.05  # the loss of steadiness at which new statistics are given up
 EVEN_ENOUGH = 0.6  # the effective number of predicted classes, as a share of all
@@ -70,7 +72,9 @@ class Search:
         self._given = Settings.parse(self.settings, "Settings")
         self._whole = self.model._adapter(self.domain)
         self._runtime = Runtime.choose(self._given.device, self._given.precision)
-        self._calibration = 256 if is_photo(self.images.pixels) else 1024
+        self._photos = is_photo(self.images.pixels)
+        self._calibration = 256 if self._photos else 1024
+        self._statistics = "stored"  # as the latest consistency fit had them
         self.tried: list[Candidate] = []
 
     @discarding_last()
@@ -89,24 +93,44 @@ class Search:
         where the mix is even, and ruins the model where it is not, so it has to beat them where their answers differ.
         """
         paths = [path for path, _ in norm_layers(self.model.net)]
-        early = Norm(include=[glob.escape(path) for path in paths[: (len(paths) + 2) // 3]]) if paths else self._whole
-        cautious = [self._consistency("early layers", early, WEAK_BALANCE, EARLY_STEPS), *self._filtered()]
+        early = self._only(paths[: (len(paths) + 2) // 3])
+        cautious = [*self._consistency("early layers", early, WEAK_BALANCE, EARLY_STEPS), *self._filtered()]
+        if self._photos:
+            cautious.append(self._clustered(paths[-((len(paths) + 3) // 4) :]))
         cautious = [candidate for candidate in cautious if candidate.verdict != "hurt"]
         if max(c.seen.variety for c in (unchanged, *cautious)) >= EVEN_ENOUGH * len(self.model.classes):
-            even = self._consistency("all layers", self._whole, 1.0, EVEN_STEPS)
-            if even.verdict == "helped" and all(prefers(rival.seen, even.seen) for rival in cautious):
-                return self._with_neighbours(even, paths[len(paths) // 2]) if paths else even
+            for even in self._consistency("all layers", self._whole, 1.0, EVEN_STEPS):
+                if even.verdict == "helped" and all(prefers(rival.seen, even.seen) for rival in cautious):
+                    return self._with_neighbours(even, paths[len(paths) // 2]) if paths and not self._photos else even
         helped = [candidate for candidate in cautious if candidate.verdict == "helped"]
         return max(helped, key=lambda candidate: candidate.evidence.steadiness[1], default=unchanged)
 
-    def _consistency(self, name: str, start: Adapter, balance: float, steps: int) -> Candidate:
-        # New statistics do harm if the stored ones were never the source's, as in a frozen pretrained network.
+    def _only(self, paths: Sequence[str]) -> Adapter:
+        return Norm(include=[glob.escape(path) for path in paths]) if paths else self._whole
+
+    def _consistency(self, name: str, start: Adapter, balance: float, steps: int) -> list[Candidate]:
+        """New statistics do harm if the stored ones were never the source's, as in a frozen pretrained network.
+
+        On photos, the fit is then left out: it takes minutes, and gains little without new statistics.
+        """
         self.model._put(self.domain, start, {})
         statistics = "batch" if owned_layers(self.model, self.domain) else "stored"
         if statistics == "batch":
             alone = self._try(f"statistics of {name}", start, [], {"calibration": self._calibration})
             statistics = "stored" if alone.evidence.steadiness[1] < alone.evidence.steadiness[0] - UNFIT else "batch"
-        return self._try(name, start, [Consistency(self.domain, balance=balance)], self._usual(steps, statistics))
+            if statistics == "stored" and self._photos:
+                return []
+        self._statistics = statistics
+        return [self._try(name, start, [Consistency(self.domain, balance=balance)], self._usual(steps, statistics))]
+
+    def _clustered(self, late: Sequence[str]) -> Candidate:
+        """The last layers learn the clusters as well as all would, and spare most of the backward pass."""
+        images = by_clusters(self.model, SOURCE, self.images, self._runtime)
+        self.model._put(self.domain, self._only(late) if isinstance(self._whole, Norm) else self._whole, {})
+        start = self.model._adapter(self.domain)
+        settings = {"steps": 4 * length_for(images, CLUSTER_STEPS)["steps"], "batch_size": 16, "statistics": "stored"}
+        settings |= {"adapter_rate": rate_for(start, CLUSTER_RATE), **self.settings}
+        return self._try("clusters", start, [Supervised(self.domain, augment=perturb)], settings, images)
 
     def _filtered(self) -> list[Candidate]:
         """A candidate for the filter under which the base is most confident, if clearly more so than without."""
@@ -117,17 +141,15 @@ class Search:
         if max(gains.values(), default=0) < CLEARER:
             return []
         name = max(gains, key=gains.__getitem__)
-        settings = self._usual(FILTERED_STEPS, self.tried[-1].training["settings"]["statistics"], TAUGHT)
+        settings = self._usual(FILTERED_STEPS, self._statistics, TAUGHT)
         return [self._try(f"{name} filter", self._whole, [Filtered(self.domain, FILTERS[name])], settings)]
 
     def _with_neighbours(self, best: Candidate, layer: str) -> Candidate:
-        if is_photo(self.images.pixels):
-            return best
         self.model._put(self.domain, best.adapter, {})
         images = relabel(self.model, self.domain, self.images, layer, self._runtime)
         if images is None:
             return best
-        settings = self._usual(NEIGHBOUR_STEPS, best.training["settings"]["statistics"], TAUGHT)
+        settings = self._usual(NEIGHBOUR_STEPS, self._statistics, TAUGHT)
         objective = Supervised(self.domain, augment=perturb)
         tuned = self._try(f"{best.name}, then neighbours", best.adapter, [objective], settings, images)
         return tuned if tuned.verdict == "helped" else best

@@ -38,15 +38,15 @@ def nearest(looks: Tensor, count: int) -> Tensor:
     return torch.cat([(rows @ unit.T).topk(count + 1).indices[:, 1:] for rows in unit.split(512)])
 
 
-def propagate(probabilities: Tensor, near: Tensor, rounds: int = ROUNDS) -> Tensor:
-    """Repeats q ← SPREAD·mean(q of the neighbours) + (1 − SPREAD)·p, and returns q·p^OWN, which is N×K.
+def propagate(probabilities: Tensor, near: Tensor, rounds: int = ROUNDS, spread: float = SPREAD) -> Tensor:
+    """Repeats q ← spread·mean(q of the neighbours) + (1 − spread)·p, and returns q·p^OWN, which is N×K.
 
     The last factor lets an image that the network is sure of stand against its neighbours.
     """
-    spread = probabilities
+    scores = probabilities
     for _ in range(rounds):
-        spread = probabilities.lerp(F.embedding_bag(near, spread, mode="mean"), SPREAD)
-    return spread * probabilities**OWN
+        scores = probabilities.lerp(F.embedding_bag(near, scores, mode="mean"), spread)
+    return scores * probabilities**OWN
 
 
 @torch.no_grad()
