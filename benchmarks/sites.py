@@ -1,7 +1,7 @@
 """Label-free methods on 48 sites: accuracy against the base, and whether the verdict was right.
 
 Change `auto` only in the light of the design half, which is scored on training splits, and quote only the report half.
-Each finished run is kept in OUT, so the same command continues after a stop. Needs $ACCLIMATE_DATA; Office-31 sites
+Each finished site is kept in OUT, so the same command continues after a stop. Needs $ACCLIMATE_DATA; Office-31 sites
 also need --office.
 """
 
@@ -59,13 +59,17 @@ def site(model, text, half):
 
 
 def measure(job):
-    path, text, half, method = job
+    path, text, half, methods, steps = job
     model = acclimate.load(path)
     train, scored = site(model, text, half)
-    result = acclimate.adapt(model, train, method=method, unlabelled=True)
-    before, after = (100 * acclimate.evaluate(model, scored, domain).accuracy for domain in model.domains)
-    facts = {"before": before, "after": after, "verdict": result.verdict, "chosen": result.chosen}
-    return {"site": text, "method": method, **facts, "seconds": result.seconds}
+    before, runs = 100 * acclimate.evaluate(model, scored).accuracy, []
+    for method in methods:
+        length = {"steps": steps} if steps and method in ("tent", "infomax") else {}
+        result = acclimate.adapt(model, train, method, method=method, unlabelled=True, **length)
+        after = before if result.chosen == "unchanged" else 100 * acclimate.evaluate(model, scored, method).accuracy
+        facts = {"before": before, "after": after, "verdict": result.verdict, "chosen": result.chosen}
+        runs.append({"site": text, "method": method, **facts, "seconds": result.seconds})
+    return runs
 
 
 def prepare(threads):
@@ -80,6 +84,7 @@ def main():
     parser.add_argument("--office", help="a model with a head for Office-31's amazon")
     parser.add_argument("--half", choices=HALVES, default="report")
     parser.add_argument("--methods", nargs="+", default=["auto", "adabn", "tent", "infomax"])
+    parser.add_argument("--steps", type=int, help="for tent and infomax, in place of their defaults")
     parser.add_argument("--most", type=int, default=10_000, help="leave out sites with more images")
     parser.add_argument("--processes", type=int, default=1, help="runs at a time")
     args = parser.parse_args()
@@ -88,19 +93,18 @@ def main():
     sites = [text.strip() for text in HALVES[args.half].split(",")]
     done = {(run["site"], run["method"]) for run in runs}
     jobs = [
-        (path, text, args.half, method)
-        for method in args.methods
+        (path, text, args.half, methods, args.steps)
         for text in sites
         if (path := args.office if text.startswith(OFFICE) else args.model)
         and int(text.split()[-1]) <= args.most
-        and (text, method) not in done
+        and (methods := [method for method in args.methods if (text, method) not in done])
     ]
     threads = max(1, torch.get_num_threads() // args.processes)
     with multiprocessing.get_context("spawn").Pool(args.processes, prepare, [threads]) as pool:
-        for run in pool.imap_unordered(measure, jobs):
-            runs.append(run)
+        for finished in pool.imap_unordered(measure, jobs):
+            runs += finished
             with args.out.open("a") as file:
-                print(json.dumps(run), file=file)
+                file.writelines(json.dumps(run) + "\n" for run in finished)
 
     print("| Method | Sites | Mean gain | Worst | Helped, of a loss | Helped, of gains over 5 |\n" + "|---" * 6 + "|")
     for method in args.methods:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -110,10 +111,16 @@ def _sizes(tasks: Sequence[Runs], net: str) -> Section:
                     k[1]: (size(task, k), task.accuracy("supervised", "frozen", *k)) for k in keys if k[0] == kind
                 }
                 axis.plot(*zip(*points.values(), strict=True), style, color=colour, label=kind)
+                # The kinds' points lie close together, so their names go to opposite sides.
+                place: dict[str, Any] = (
+                    {"xytext": (-2, 6), "ha": "right"} if kind == "residual" else {"xytext": (4, -10)}
+                )
                 for variant, point in points.items():
-                    axis.annotate(variant, point, xytext=(4, -9), textcoords="offset points", size=8, color=colour)
+                    axis.annotate(variant, point, textcoords="offset points", size=8, color=colour, **place)
             title = f"{task.grid.domains[-1]} (unadapted: {task.text(SOURCE_ONLY)})"
             axis.set(title=title, xscale="log", xlabel="adapter file (KB)", ylabel="accuracy (%)")
+            axis.xaxis.set_major_formatter("{x:g}")  # the default needs mathtext, which is off
+            axis.xaxis.set_minor_formatter("")
             axis.margins(0.15)
         axes[0].legend(frameon=False)
         return figure
