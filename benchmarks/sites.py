@@ -65,8 +65,10 @@ def measure(job):
     before, runs = 100 * acclimate.evaluate(model, scored).accuracy, []
     for method in methods:
         length = {"steps": steps} if steps and method in ("tent", "infomax") else {}
-        result = acclimate.adapt(model, train, method, method=method, unlabelled=True, **length)
-        after = before if result.chosen == "unchanged" else 100 * acclimate.evaluate(model, scored, method).accuracy
+        result = acclimate.adapt(model, train, f"by {method}", method=method, unlabelled=True, **length)
+        after = (
+            before if result.chosen == "unchanged" else 100 * acclimate.evaluate(model, scored, result.domain).accuracy
+        )
         facts = {"before": before, "after": after, "verdict": result.verdict, "chosen": result.chosen}
         runs.append({"site": text, "method": method, **facts, "seconds": result.seconds})
     return runs
