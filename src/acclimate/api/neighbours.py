@@ -16,7 +16,7 @@ from acclimate.engine.runtime import Network, Runtime
 from acclimate.model import Adaptable
 
 MOST = 20_000  # images, as the search is quadratic
-GRID, NEIGHBOURS, ROUNDS = 5, 7, 20
+GRID, NEIGHBOURS, ROUNDS, BLOCK = 5, 7, 20, 512
 SPREAD, OWN = 0.95, 0.25
 AGREEMENT = 0.85  # below it, looking alike says too little about the class
 
@@ -35,7 +35,11 @@ def relabel(model: Adaptable, domain: str, images: Images, layer: str, runtime: 
 def nearest(looks: Tensor, count: int) -> Tensor:
     """For each of N rows, the `count` others with the largest cosine about the mean: N×count."""
     unit = F.normalize(looks - looks.mean(0))
-    return torch.cat([(rows @ unit.T).topk(count + 1).indices[:, 1:] for rows in unit.split(512)])
+    # Both are allocated once: small results kept between large temporaries fragment the heap, by gigabytes.
+    near, cosines = unit.new_empty(len(unit), count, dtype=torch.long), unit.new_empty(BLOCK, len(unit))
+    for rows, found in zip(unit.split(BLOCK), near.split(BLOCK), strict=True):
+        found.copy_(torch.mm(rows, unit.T, out=cosines[: len(rows)]).topk(count + 1).indices[:, 1:])
+    return near
 
 
 def propagate(probabilities: Tensor, near: Tensor, rounds: int = ROUNDS, spread: float = SPREAD) -> Tensor:
@@ -51,18 +55,23 @@ def propagate(probabilities: Tensor, near: Tensor, rounds: int = ROUNDS, spread:
 
 @torch.no_grad()
 def _describe(model: Adaptable, domain: str, images: Images, layer: str, runtime: Runtime) -> tuple[Tensor, Tensor]:
-    """The layer's activations on a coarse grid, and the probabilities."""
-    looks, probabilities = [], []
+    """The layer's activations on a coarse grid, and the probabilities. Both are filled in place, as in `nearest`."""
+    latest: list[Tensor] = []
 
     def keep(_: object, __: object, output: Tensor) -> None:
         maps = output.relu()
-        looks.append((F.adaptive_avg_pool2d(maps, GRID) if maps.ndim == 4 else maps).flatten(1).float().cpu())
+        latest[:] = [(F.adaptive_avg_pool2d(maps, GRID) if maps.ndim == 4 else maps).flatten(1)]
 
+    looks, probabilities, done = torch.empty(0), torch.empty(len(images), len(model.classes)), 0
     with runtime.holding(model), progress.bar("Finding neighbours", len(images)) as advance:
         view = model._view(domain)
         view.get_submodule(layer).register_forward_hook(keep)
         network = Network(view, model, runtime)
         for batch in images.batches(64, runtime.device):
-            probabilities.append(network(batch).logits.softmax(1).cpu())
+            rows = slice(done, done + len(batch))
+            probabilities[rows] = network(batch).logits.softmax(1)
+            if not done:
+                looks = torch.empty(len(images), latest[0].shape[1])
+            looks[rows], done = latest[0], rows.stop
             advance(len(batch))
-    return torch.cat(looks), torch.cat(probabilities)
+    return looks, probabilities
