@@ -6,14 +6,13 @@ the source, cuts through the group.
 
 from dataclasses import replace
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate import parallel
 from acclimate.api.neighbours import nearest, propagate
 from acclimate.data.images import Images
-from acclimate.engine.inference import outputs
+from acclimate.engine.inference import collect, outputs
 from acclimate.engine.runtime import Runtime
 from acclimate.model import Adaptable
 
@@ -25,9 +24,7 @@ CLOSENESS, SHARE = 10.0, 0.5
 def by_clusters(model: Adaptable, domain: str, images: Images, runtime: Runtime) -> Images:
     """Some of the images, labelled by `regroup` of the domain's outputs."""
     images = images[:MOST]
-    logits, features = (
-        torch.cat(part).cpu() for part in zip(*outputs(model, domain, images, runtime, 32, 0, False), strict=True)
-    )
+    logits, features = collect(outputs(model, domain, images, runtime, 32, 0, False), len(images))
     labels = regroup(features, logits.softmax(1))
     parallel.follow_leader([labels])
     return replace(images, labels=labels)

@@ -7,9 +7,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from acclimate import parallel, progress
+from acclimate import parallel
 from acclimate.data.images import Images
 from acclimate.data.labels import UNLABELLED
+from acclimate.engine.inference import counted
 from acclimate.engine.online import variety
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.model import Adaptable
@@ -70,13 +71,12 @@ def observe(
 ) -> Observation:
     """Every domain sees the same copies. `clean` filters the plain images."""
     parts = []
-    with runtime.holding(model), progress.bar("Checking", len(images)) as advance:
+    with runtime.holding(model), counted("Checking", images, 32, runtime.device, seed) as batches:
         network = Network(model._view(domain), model, runtime)
-        for number, batch in enumerate(images.batches(32, runtime.device, seed)):
+        for number, batch in enumerate(batches):
             with seeded(runtime.device, "copies", seed, number):
                 views = [clean(batch) if clean else batch, *(perturb(batch) for _ in range(copies))]
             parts.append(torch.stack([network(view).logits.softmax(1).cpu() for view in views]))
-            advance(len(batch))
     joined = torch.cat(parts, dim=1)
     parallel.follow_leader([joined])  # all processes must reach one verdict
     return Observation(joined[0], joined[1:])

@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acclimate import parallel, progress
+from acclimate import parallel
 from acclimate.data.images import Images
+from acclimate.engine.inference import collect, counted
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.model import Adaptable
 
@@ -54,24 +55,20 @@ def propagate(probabilities: Tensor, near: Tensor, rounds: int = ROUNDS, spread:
 
 
 @torch.no_grad()
-def _describe(model: Adaptable, domain: str, images: Images, layer: str, runtime: Runtime) -> tuple[Tensor, Tensor]:
-    """The layer's activations on a coarse grid, and the probabilities. Both are filled in place, as in `nearest`."""
+def _describe(model: Adaptable, domain: str, images: Images, layer: str, runtime: Runtime) -> list[Tensor]:
+    """The layer's activations on a coarse grid, and the probabilities."""
     latest: list[Tensor] = []
 
     def keep(_: object, __: object, output: Tensor) -> None:
         maps = output.relu()
         latest[:] = [(F.adaptive_avg_pool2d(maps, GRID) if maps.ndim == 4 else maps).flatten(1)]
 
-    looks, probabilities, done = torch.empty(0), torch.empty(len(images), len(model.classes)), 0
-    with runtime.holding(model), progress.bar("Finding neighbours", len(images)) as advance:
+    def describe(batch: Tensor) -> tuple[Tensor, Tensor]:
+        probabilities = network(batch).logits.softmax(1)
+        return latest[0].float(), probabilities
+
+    with runtime.holding(model), counted("Finding neighbours", images, 64, runtime.device) as batches:
         view = model._view(domain)
         view.get_submodule(layer).register_forward_hook(keep)
         network = Network(view, model, runtime)
-        for batch in images.batches(64, runtime.device):
-            rows = slice(done, done + len(batch))
-            probabilities[rows] = network(batch).logits.softmax(1)
-            if not done:
-                looks = torch.empty(len(images), latest[0].shape[1])
-            looks[rows], done = latest[0], rows.stop
-            advance(len(batch))
-    return looks, probabilities
+        return collect(map(describe, batches), len(images))

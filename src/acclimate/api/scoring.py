@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from acclimate import progress
 from acclimate.core import SOURCE
-from acclimate.data.images import Images
+from acclimate.data.images import CPU, Images
 from acclimate.engine import online as online_methods
-from acclimate.engine.inference import classify, classify_mixed
+from acclimate.engine.inference import classify, classify_mixed, collect, counted
 from acclimate.engine.loop import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision, Statistics
@@ -112,14 +111,11 @@ def predict(
 
 
 def _follow(stream: online_methods.Online, images: Images, seed: int) -> tuple[Tensor, Tensor]:
-    best = []
-    with progress.bar("Adapting online", len(images)) as advance:
-        for batch in images.batches(online_methods.BLOCK, seed=seed):
-            best.append(stream(batch).cpu().max(1))
-            advance(len(batch))
+    with counted("Adapting online", images, online_methods.BLOCK, CPU, seed) as batches:
+        confidences, classes = collect((stream(batch).max(1) for batch in batches), len(images))
     if stream.resets:
         progress.console.print(f"Predictions collapsed {stream.resets} times, and the model was reset each time.")
-    return torch.cat([b.values for b in best]), torch.cat([b.indices for b in best])
+    return confidences, classes
 
 
 def _as_text(cell: str) -> str:

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import nn
 
 from acclimate import progress
@@ -16,7 +15,7 @@ from acclimate.core import SOURCE
 from acclimate.data.images import CPU, Images
 from acclimate.data.labels import encode, lookalikes, numerals
 from acclimate.data.loading import load_images
-from acclimate.engine.inference import outputs
+from acclimate.engine.inference import collect, outputs
 from acclimate.engine.loop import fit, load_inputs, sign
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Settings
@@ -97,9 +96,8 @@ def _fit_head(model: Adaptable, images: Images, settings: Mapping[str, Any]) -> 
     given = Settings.parse(settings, "Settings")
     runtime, head = Runtime.choose(given.device, given.precision), model.net.get_submodule(_head_of(model))
     used = images.shuffled(given.seed)[: max(1, given.steps) * given.batch_size]
-    features = torch.cat(
-        [batch.features.cpu() for batch in outputs(model, SOURCE, used, runtime, 32, given.seed, False)]
-    )
+    batches = outputs(model, SOURCE, used, runtime, 32, given.seed, False)
+    (features,) = collect(([batch.features] for batch in batches), len(used))
     alone = Adaptable(head.requires_grad_(), example=features, classes=numerals(len(model.classes)))
     objectives = [Supervised(SOURCE, smoothing=SMOOTHING)]
     fit(alone, {SOURCE: (features, used.labels)}, objectives, backbone="source", **{**settings, "precision": "fp32"})

@@ -1,6 +1,7 @@
 """A domain's outputs for a whole data set."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -16,6 +17,35 @@ from acclimate.errors import InputError
 from acclimate.model import Adaptable
 
 
+def collect(batches: Iterable[Sequence[Tensor]], count: int) -> list[Tensor]:
+    """Join each part of the batches into `count` rows, which end on the CPU.
+
+    Nothing of a batch is kept. A small result may be a slice of a large tensor, as a ViT's features are, and small
+    tensors left between large temporaries fragment the heap. Either costs gigabytes over a long data set.
+    """
+    joined: list[Tensor] = []
+    done = 0
+    for parts in batches:
+        joined = joined or [part.new_empty(count, *part.shape[1:]) for part in parts]
+        for whole, part in zip(joined, parts, strict=True):
+            whole[done : done + len(part)] = part
+        done += len(parts[0])
+    return [whole.cpu() for whole in joined]
+
+
+@contextmanager
+def counted(title: str, images: Images, size: int, device: torch.device, seed: int = 0) -> Iterator[Iterator[Tensor]]:
+    """The images' batches, under a progress bar."""
+
+    def batches() -> Iterator[Tensor]:
+        for batch in images.batches(size, device, seed):
+            yield batch
+            advance(len(batch))
+
+    with progress.bar(title, len(images)) as advance:
+        yield batches()
+
+
 @torch.no_grad()
 def outputs(
     model: Adaptable,
@@ -29,17 +59,14 @@ def outputs(
     """Batch after batch, in order. With `own_statistics`, each batch is normalised by its own."""
     if batch_size < 1 + own_statistics:
         raise InputError(f"The batch size must be at least {1 + own_statistics}, not {batch_size}.")
-    with runtime.holding(model), progress.bar(f"Scoring {domain}", len(images)) as advance:
+    with runtime.holding(model), counted(f"Scoring {domain}", images, batch_size, runtime.device, seed) as batches:
         view = model._view(domain, with_scratch_buffers(model.net, model._own(domain)))
         for layer in filter(has_statistics, view.modules() if own_statistics else ()):
             if trainable(layer) and len(images) > 1:
                 layer.train()
             else:
                 layer.register_forward_pre_hook(Moments(pool=False))
-        network = Network(view, model, runtime)
-        for batch in images.batches(batch_size, runtime.device, seed):
-            yield network(batch)
-            advance(len(batch))
+        yield from map(Network(view, model, runtime), batches)
 
 
 def classify(
@@ -53,8 +80,8 @@ def classify(
 ) -> tuple[Tensor, Tensor]:
     """Each image's confidence and class."""
     batches = outputs(model, domain, images, runtime, batch_size, seed, own_statistics)
-    best = [batch.logits.softmax(1).max(1) for batch in batches]
-    return torch.cat([b.values for b in best]).cpu(), torch.cat([b.indices for b in best]).cpu()
+    confidences, classes = collect((batch.logits.softmax(1).max(1) for batch in batches), len(images))
+    return confidences, classes
 
 
 @torch.no_grad()
@@ -67,12 +94,13 @@ def classify_mixed(
     if not isinstance(domain, str) and len(domain) != len(images):
         raise InputError(f"Got {len(domain)} domain names for {len(images)} images.")
     names: list[str] = []
-    best = []
-    with runtime.holding(model), progress.bar("Classifying", len(images)) as advance:
-        for batch in images.batches(batch_size, runtime.device, seed):
-            given = domain if isinstance(domain, str) else domain[len(names) : len(names) + len(batch)]
-            names += model._names(batch, given)
-            with torch.autocast(runtime.device.type, torch.bfloat16, enabled=runtime.bf16):
-                best.append(model._logits(batch, names[-len(batch) :]).softmax(1).max(1))
-            advance(len(batch))
-    return names, torch.cat([b.values for b in best]).cpu(), torch.cat([b.indices for b in best]).cpu()
+
+    def best(batch: Tensor) -> tuple[Tensor, Tensor]:
+        given = domain if isinstance(domain, str) else domain[len(names) : len(names) + len(batch)]
+        names.extend(model._names(batch, given))
+        with torch.autocast(runtime.device.type, torch.bfloat16, enabled=runtime.bf16):
+            return model._logits(batch, names[-len(batch) :]).softmax(1).max(1)
+
+    with runtime.holding(model), counted("Classifying", images, batch_size, runtime.device, seed) as batches:
+        confidences, classes = collect(map(best, batches), len(images))
+    return names, confidences, classes
