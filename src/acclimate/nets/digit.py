@@ -24,9 +24,11 @@ def digit_net(classes: int, width: int = 128, printed: bool = False) -> nn.Seque
     for number, (outputs, kernel, padding) in enumerate(plan, start=1):
         layers[f"conv{number}"] = nn.Conv2d(inputs, outputs, kernel, padding=padding)
         layers[f"norm{number}"] = nn.BatchNorm2d(outputs)
+        if number in (3, 6):
+            # Pooling commutes with ReLU, which then has a quarter of the values to see.
+            layers[f"pool{number}"] = nn.MaxPool2d(2)
         layers[f"relu{number}"] = nn.ReLU(inplace=True)
         if number in (3, 6):
-            layers[f"pool{number}"] = nn.MaxPool2d(2)
             layers[f"drop{number}"] = nn.Dropout(rate) if printed else nn.Dropout2d(rate)
         inputs = outputs
     layers.update(pool=nn.AvgPool2d(6), flatten=nn.Flatten(), classifier=nn.Linear(last, classes))
