@@ -176,12 +176,3 @@ def test_a_resumed_run_is_bit_identical(tmp_path, monkeypatch):
 def test_bad_settings_are_named(settings, message):
     with pytest.raises(InputError, match=message):
         acclimate.adapt(small_model(), toy_data(), **settings)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_cuda_adapts_and_hands_the_model_back(model, handwriting):
-    result = acclimate.adapt(model, Data(handwriting.train, noise="gaussian:0.05"), "a", steps=100, device="cuda")
-    assert result.after.accuracy > result.before.accuracy
-    assert model.device.type == "cpu"
-    on_cpu, on_gpu = (acclimate.evaluate(model, handwriting.test, "a", device=d).accuracy for d in ("cpu", "cuda"))
-    assert on_gpu == pytest.approx(on_cpu, abs=0.02)

@@ -49,7 +49,9 @@ class Images:
 
     def take(self, which: Tensor | slice, device: torch.device) -> Tensor:
         """Float images from 0 to 1 on `device`, with noise from the global generator."""
-        images = to_unit(self.pixels[self.rows[which]].to(device))
+        # A blocking copy to a GPU would first wait for all the work that is queued there.
+        rows = self.rows[which].to(self.pixels.device, non_blocking=True)
+        images = to_unit(self.pixels[rows].to(device, non_blocking=True))
         return self.noise(images) if self.noise else images
 
     def batches(self, size: int, device: torch.device = CPU, seed: int = 0) -> Iterator[Tensor]:

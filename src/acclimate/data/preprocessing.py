@@ -64,5 +64,7 @@ def to_unit(images: Tensor) -> Tensor:
 def normalise(images: Tensor, wanted: Preprocessing | None) -> Tensor:
     if wanted is None or (wanted.mean, wanted.std) == ((0.0,), (1.0,)):
         return images
-    mean, std = (images.new_tensor(values).view(-1, 1, 1) for values in (wanted.mean, wanted.std))
+    mean, std = (
+        torch.tensor(values).to(images, non_blocking=True).view(-1, 1, 1) for values in (wanted.mean, wanted.std)
+    )
     return (images - mean) / std

@@ -5,6 +5,12 @@ from acclimate.core.passes import Passes
 from acclimate.objectives.base import Objective
 
 
+def covariance(features: Tensor) -> Tensor:
+    """N×D to D×D, unbiased. `torch.cov` checks its divisor, which makes the host wait for a GPU."""
+    centred = features - features.mean(0)
+    return centred.T @ centred / (len(features) - 1)
+
+
 class Coral(Objective):
     """Deep CORAL (Sun and Saenko 2016): L = weight·‖C_s − C_t‖²_F / (4d²), over covariances of d features.
 
@@ -18,6 +24,6 @@ class Coral(Objective):
         self.target, self.weight, self.relative = target, weight, relative
 
     def forward(self, passes: Passes) -> dict[str, Tensor]:
-        source, target = (passes[domain].features.T.cov() for domain in self.domains)
+        source, target = (covariance(passes[domain].features) for domain in self.domains)
         divisor = source.square().sum() + 1e-12 if self.relative else 4 * source.numel()
         return {"coral": self.weight * (source - target).square().sum() / divisor}
