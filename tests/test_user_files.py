@@ -85,6 +85,10 @@ PIXELS = np.arange(32).reshape(2, 16) * 8
             ["Scans", "", ";".join([*(f"p{n}" for n in range(16)), "Label"])]
             + [";".join([*(f"{v / 255:.5f}".replace(".", ",") for v in x), str(y)]) for y, x in rows]
         ),
+        lambda rows: (
+            [",".join(map(str, ["file", "label", *range(16), "Remarks"]))]
+            + [",".join(map(str, [f"scan {y}", y, *x, "checked" * (y == 3)])) for y, x in rows]
+        ),
         lambda rows: [" ".join([str(y), *(f"{n + 1}:{v}" for n, v in enumerate(x) if v)]) for y, x in rows],
     ],
 )

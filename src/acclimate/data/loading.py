@@ -101,7 +101,8 @@ def _load(
     if labelled:
         rows = rows[labels.numpy() != UNLABELLED]
         if not len(rows):
-            raise InputError(f"{name} has no labels. Put the images in a folder for each class, or give --labels FILE.")
+            remedy = "Put the images in a folder for each class, or give --labels FILE."
+            raise InputError(f"{name} has no labels. {f'Those in {data.labels} are empty.' if data.labels else remedy}")
     if data.limit is not None and data.limit < len(rows):
         rows = np.sort(np.random.default_rng(seed).choice(rows, data.limit, replace=False))
 

@@ -30,12 +30,15 @@ def read_text(path: Path) -> Raw | None:
                 return _read_libsvm(path)
             separator = next((s for s in ";\t|," if line.count(s) >= MIN_PIXELS - 1), None)
             cells = _cells(line, separator)
-            if len(cells) >= MIN_PIXELS and all(re.fullmatch(NUMBER, cell, re.IGNORECASE) for cell in cells[1:]):
-                if header or cells[-MIN_PIXELS:] != [str(n) for n in range(len(cells))[-MIN_PIXELS:]]:
-                    values = _values(path, itertools.chain([(number, line)], lines), separator, len(cells))
-                    return from_columns(values, header if len(header) == len(cells) else [], path)
-                header = cells  # pandas numbers its columns
-            elif len(cells) >= MIN_PIXELS:
+            numbers = [cell for cell in cells if _is_number(cell)]
+            if len(numbers) >= MIN_PIXELS and (header or not _counts_up(numbers)):
+                names = header if len(header) == len(cells) else []
+                # Under a header, text that is not the label is a name or a remark.
+                label = pick(names, LABEL_KEYS)
+                kept = [c for c, cell in enumerate(cells) if not names or names[c] == label or _is_number(cell)]
+                values = _values(path, itertools.chain([(number, line)], lines), separator, len(cells), kept)
+                return from_columns(values, names and [names[column] for column in kept], path)
+            if len(cells) >= MIN_PIXELS:
                 header = cells
     return None
 
@@ -82,15 +85,26 @@ def _cells(line: str, separator: str | None) -> list[str]:
     return [cell.strip().strip('"') for cell in line.rstrip(" \t\n,;|").split(separator)]
 
 
-def _values(path: Path, lines: Iterator[tuple[int, str]], separator: str | None, width: int) -> np.ndarray:
+def _is_number(cell: str) -> bool:
+    return re.fullmatch(NUMBER, cell, re.IGNORECASE) is not None
+
+
+def _counts_up(numbers: list[str]) -> bool:
+    """As a header does whose columns pandas has numbered."""
+    return any(numbers == [str(first + n) for n in range(len(numbers))] for first in (0, 1))
+
+
+def _values(
+    path: Path, lines: Iterator[tuple[int, str]], separator: str | None, width: int, kept: list[int]
+) -> np.ndarray:
     rows = []
     for number, line in lines:
         # Where commas do not separate, they are decimal marks.
         cells = _cells(line if separator == "," else line.replace(",", "."), separator)
         try:
-            if len(cells) != width:
+            if not kept[-1] < len(cells) <= width:
                 raise ValueError(f"it has {len(cells)} values, not {width}")
-            rows.append(np.array([cells[0] or "nan", *cells[1:]], dtype=np.float32))
+            rows.append(np.array([cells[kept[0]] or "nan", *(cells[c] for c in kept[1:])], dtype=np.float32))
         except ValueError as error:
             raise InputError(f"{path}, line {number}: {error}.") from None
         check_size(path, 4 * width * len(rows))
