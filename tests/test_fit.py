@@ -168,6 +168,13 @@ def test_a_resumed_run_is_bit_identical(tmp_path, monkeypatch):
     assert resumed[2] == expected[2]
     assert not path.exists()
 
+    # Slow steps are saved between the history's entries too.
+    monkeypatch.setattr(checkpoint, "SLOW", 0)
+    with pytest.raises(KeyboardInterrupt):
+        run(stop_at=7)
+    assert 0 < acclimate.inspect(path)["step"] <= 7
+    assert identical(run(stop_at=0)[0], expected[0])
+
 
 @pytest.mark.parametrize(
     ("settings", "message"),

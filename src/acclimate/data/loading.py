@@ -128,7 +128,7 @@ def _decode(
 ) -> tuple[Tensor, dict[int, str]]:
     def batches(skip: bool = skip) -> Iterator[Any]:
         done = 0
-        with progress.bar(f"Reading {name}", len(rows)) as advance:
+        with progress.bar("Reading images", len(rows)) as advance:
             for batch in raw.read(rows):
                 count = 1 if isinstance(batch, Unreadable) else len(batch)
                 if isinstance(batch, Unreadable):

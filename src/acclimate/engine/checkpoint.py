@@ -1,19 +1,21 @@
 """Saving a run part-way. Batches and dropout follow from the step number, so no random state is needed."""
 
 import time
+from collections import deque
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from acclimate import formats
-from acclimate.engine.settings import Settings
+from acclimate.engine.settings import LOG_EVERY, Settings
 from acclimate.engine.step import Step
 from acclimate.errors import InputError, listing
 from acclimate.files import PathLike
 
 INTERVAL = 30.0  # seconds
 MAX_COST = 0.02  # of the run's time
+SLOW = 1.0  # seconds a step
 
 
 class Checkpoint:
@@ -29,7 +31,9 @@ class Checkpoint:
     ) -> None:
         self._path, self._settings, self._run = Path(path), settings, run
         self._step, self._optimiser = step, optimiser
-        self._due = time.monotonic() + INTERVAL
+        self._asked = time.monotonic()
+        self._due = self._asked + INTERVAL
+        self._seconds = deque([0.0], maxlen=2)  # of the last steps; the first alone is slow for other reasons
 
     def resume(self) -> tuple[int, list[dict[str, float]]]:
         """Load the file if there is one. Returns the steps already taken and their history."""
@@ -57,8 +61,15 @@ class Checkpoint:
         return header.step, list(header.history)
 
     def save_if_due(self, done: int, history: list[dict[str, float]]) -> None:
+        """Called after each step. It saves if the next chance would come too late.
+
+        Between two entries of the history, a save loses part of a mean loss, so only slow steps are saved there.
+        """
         start = time.monotonic()
-        if start < self._due:
+        self._seconds.append(start - self._asked)
+        self._asked, pace = start, min(self._seconds)
+        every = 1 if pace > SLOW else LOG_EVERY
+        if done % every or start + every * pace < self._due:
             return
         tensors = {f"step/{name}": tensor for name, tensor in self._step.state_dict().items()}
         for index, moments in self._optimiser.state_dict()["state"].items():
@@ -66,4 +77,5 @@ class Checkpoint:
         settings = self._settings.model_dump(mode="json")
         header = formats.CheckpointHeader(step=done, settings=settings, run=self._run, history=history)
         formats.write(self._path, header, tensors)
-        self._due = start + max(INTERVAL, (time.monotonic() - start) / MAX_COST)
+        self._asked = time.monotonic()
+        self._due = start + max(INTERVAL, (self._asked - start) / MAX_COST)

@@ -16,16 +16,13 @@ from acclimate.data.images import Images
 from acclimate.data.loading import load_images
 from acclimate.engine.checkpoint import Checkpoint
 from acclimate.engine.runtime import Runtime
-from acclimate.engine.settings import Backbone, Settings
+from acclimate.engine.settings import LOG_EVERY, Backbone, Settings
 from acclimate.engine.statistics import calibrate, pool
 from acclimate.engine.step import Step
 from acclimate.errors import InputError, TrainingError, listing
 from acclimate.files import PathLike, discard
 from acclimate.model import Adaptable
 from acclimate.objectives import Objective
-
-# Reading a loss makes the host wait for a GPU, so losses are summed on the device between readings.
-LOG_EVERY = 10
 
 History = list[dict[str, float]]
 Monitor = Callable[[int], Mapping[str, float]]
@@ -153,8 +150,8 @@ def _train(
                 history.append({"step": number + 1, **means, **(monitor(number + 1) if monitor else {})})
                 recent.clear()
                 advance(0, f"loss {sum(means.values()):.3f}")
-                if checkpoint and parallel.rank() == 0:
-                    checkpoint.save_if_due(number + 1, history)
+            if checkpoint and parallel.rank() == 0:
+                checkpoint.save_if_due(number + 1, history)
             advance()
     optimiser.zero_grad()
     if step.average is not None:

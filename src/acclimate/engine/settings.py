@@ -12,6 +12,8 @@ Statistics = Literal["stored", "batch"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 WARM_UP = 0.1
+# Reading a loss makes the host wait for a GPU, so losses are summed on the device between readings.
+LOG_EVERY = 10
 
 
 class Settings(Schema):

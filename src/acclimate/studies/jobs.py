@@ -10,6 +10,7 @@ from acclimate import parallel, progress
 from acclimate.api.scoring import evaluate
 from acclimate.core import SOURCE
 from acclimate.engine.loop import fit
+from acclimate.files import discarding_last
 from acclimate.objectives import Supervised
 from acclimate.studies.records import Folder, Record
 from acclimate.studies.workspace import Workspace
@@ -52,7 +53,7 @@ def run_all(jobs: Sequence[Job], folder: Folder) -> None:
             for job in stage:
                 advance(0, job.title)
                 start = time.monotonic()
-                with parallel.alone():
+                with parallel.alone(), discarding_last():
                     for record in job.run():
                         folder.add(record)
                 folder.spend(time.monotonic() - start)
