@@ -5,10 +5,11 @@
 A MODEL trained on SVHN races to 97 % on MNIST, which needs $ACCLIMATE_DATA. peers.py says how to install the peers.
 """
 
+import contextlib
 import importlib.util
+import itertools
 import multiprocessing
 import resource
-import statistics
 import sys
 import time
 from functools import partial
@@ -24,10 +25,16 @@ from acclimate.data.stream import Stream
 from acclimate.engine.loop import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.nets import hubs
-from acclimate.objectives import Dann, Rman, Supervised
+from acclimate.objectives import Dann, Objective, Rman, Supervised
 
 GOAL, MOST_STEPS = 0.97, 500
-BATCH = 64
+BATCH, PHOTO_BATCH = 64, 16
+LEAST_CALLS, LEAST_SECONDS, ROUNDS = 3, 4.0, 2
+AS_IT_COMES = "plain loop"  # the one case that runs without the commands' allocator setting
+
+
+def batch_of(name):
+    return PHOTO_BATCH if hubs.is_named(name) else BATCH
 
 
 def setup(name):
@@ -36,55 +43,79 @@ def setup(name):
     else:
         net, wanted = nets.build(name, 10), nets.input_of(name)
     model = acclimate.Adaptable(net, preprocessing=acclimate.Preprocessing(**wanted))
-    images = torch.randint(256, (4 * BATCH, 3, *model.preprocessing.size), dtype=torch.uint8)
+    images = torch.randint(256, (4 * batch_of(name), 3, *model.preprocessing.size), dtype=torch.uint8)
     return model, (images, torch.arange(len(images)) % 10)
 
 
-def rate(call, images=BATCH, repeats=7):
-    seconds = []
-    for _ in range(repeats + 1):
-        start = time.perf_counter()
-        call()
+class Reached(Exception):
+    pass
+
+
+class Clock(Objective):
+    """Ends a case once it has had its time. As an objective without losses, it ticks once in each step of `fit`."""
+
+    def __init__(self):
+        super().__init__()
+        self.ticks = []
+
+    def forward(self, _=None):
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
-    return images / statistics.median(seconds[1:])
+        self.ticks.append(time.perf_counter())
+        if len(self.ticks) > LEAST_CALLS and self.ticks[-1] - self.ticks[1] > LEAST_SECONDS:
+            raise Reached
+        return {}
+
+    def fastest(self):
+        """Other work on the machine only ever slows a call, so the fastest varies least between runs."""
+        return min(later - earlier for earlier, later in itertools.pairwise(self.ticks))
 
 
-def fit_rate(model, data, objectives, backbone, **settings):
-    """From step 10 to step 20, data pipeline included. With two domains, a pair of images counts as one."""
-    clock = {"monitor": lambda _: {"time": time.perf_counter()}, "steps": 20, "calibration": 0}
-    history = acclimate.fit(model, data, objectives, backbone=backbone, **clock, **settings)
-    return 10 * settings.get("batch_size", BATCH) / (history[-1]["time"] - history[0]["time"])
+def rate(call, images=BATCH):
+    clock = Clock()
+    with contextlib.suppress(Reached):
+        while True:
+            clock()
+            call()
+    return images / clock.fastest()
+
+
+def fit_rate(model, data, objectives, backbone, batch_size):
+    """Whole steps, data pipeline included. With two domains, a pair of images counts as one."""
+    clock = Clock()
+    with contextlib.suppress(Reached):
+        acclimate.fit(model, data, [clock, *objectives], backbone=backbone, steps=10**6, batch_size=batch_size)
+    return batch_size / clock.fastest()
 
 
 def peer_step(make, name):
     model, (x, y) = setup(name)
     device = Runtime.choose().device
     step = make(model.net.to(device, memory_format=torch.contiguous_format).train())
-    return rate(lambda: step(x[:BATCH].to(device) / 255, y[:BATCH].to(device)), repeats=5)
+    size = batch_of(name)
+    return rate(lambda: step(x[:size].to(device) / 255, y[:size].to(device)), size)
 
 
 def adapter_step(name):
     model, data = setup(name)
     model.add("a")
-    return fit_rate(model, {"a": data}, [Supervised("a")], "frozen")
+    return fit_rate(model, {"a": data}, [Supervised("a")], "frozen", batch_of(name))
 
 
 def full_step(name):
     model, data = setup(name)
-    return fit_rate(model, {"source": data}, [Supervised("source")], "source")
+    return fit_rate(model, {"source": data}, [Supervised("source")], "source", batch_of(name))
 
 
 def dann_step(name):
     model, data = setup(name)
     model.add("a", acclimate.Norm(affine=False))
-    return fit_rate(model, {"source": data, "a": data}, [Supervised("source"), Dann("a")], "joint")
+    return fit_rate(model, {"source": data, "a": data}, [Supervised("source"), Dann("a")], "joint", batch_of(name))
 
 
 def evaluation(name):
     model, data = setup(name)
-    return rate(lambda: acclimate.evaluate(model, data), 4 * BATCH, 3)
+    return rate(lambda: acclimate.evaluate(model, data, batch_size=batch_of(name)), len(data[0]))
 
 
 def forward_limit(name):
@@ -111,11 +142,7 @@ def serving(domains):
     for number in range(domains):
         model.add(str(number))
     model.to(Runtime.choose().device)
-    return rate(lambda: model.predict(x[:BATCH], model.domains[1:] or "source"), repeats=31)
-
-
-class Reached(Exception):
-    pass
+    return rate(lambda: model.predict(x[:BATCH], model.domains[1:] or "source"))
 
 
 def race(make, path):
@@ -165,7 +192,7 @@ def race(make, path):
 
 
 def contenders():
-    found = {"plain loop": peers.plain}
+    found = {AS_IT_COMES: peers.plain, "plain loop, freed memory kept": peers.plain}
     if importlib.util.find_spec("peft"):
         found["peft"] = peers.peft
         if Runtime.choose().bf16:
@@ -191,8 +218,9 @@ def cases(name):
     return {f"{name}, {title}": partial(case, name) for title, case in steps.items()}
 
 
-def measure(case):
-    cli._keep_freed_memory()  # as the commands do, and for every case alike
+def measure(title, case):
+    if not title.endswith(AS_IT_COMES):
+        cli._keep_freed_memory()
     return case(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
@@ -200,11 +228,13 @@ def main():
     print("| Case | Images a second, or seconds | Ratio | Peak GB |\n|---|---|---|---|")
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for name in sys.argv[1:] or ["digit-32", "digit", "torchvision:resnet18", "transfer", "serving"]:
-            first = None
-            for title, case in cases(name).items():
-                value, memory = pool.apply(measure, [case])
-                first = first or value
-                print(f"| {title} | {value:,.{int(value < 100)}f} | {value / first:.2f} | {memory:.1f} |", flush=True)
+            group, best = cases(name), min if name.endswith(".safetensors") else max
+            # The cases take turns, so that a slow minute cannot fall on one of them alone.
+            rounds = [[pool.apply(measure, case) for case in group.items()] for _ in range(ROUNDS)]
+            results = [best(tries) for tries in zip(*rounds, strict=True)]
+            for title, (value, memory) in zip(group, results, strict=True):
+                ratio = value / results[0][0]
+                print(f"| {title} | {value:,.{int(value < 100)}f} | {ratio:.2f} | {memory:.1f} |", flush=True)
 
 
 if __name__ == "__main__":
