@@ -14,6 +14,7 @@ import sys
 import time
 from functools import partial
 
+import numpy as np
 import peers
 import torch
 import torch.nn.functional as F
@@ -27,7 +28,7 @@ from acclimate.engine.runtime import Runtime
 from acclimate.nets import hubs
 from acclimate.objectives import Dann, Objective, Rman, Supervised
 
-GOAL, MOST_STEPS = 0.97, 500
+GOAL, MOST_STEPS, SEEDS = 0.97, 500, 5
 BATCH, PHOTO_BATCH = 64, 16
 LEAST_CALLS, LEAST_SECONDS, ROUNDS = 3, 4.0, 2
 AS_IT_COMES = "plain loop"  # the one case that runs without the commands' allocator setting
@@ -145,7 +146,7 @@ def serving(domains):
     return rate(lambda: model.predict(x[:BATCH], model.domains[1:] or "source"))
 
 
-def race(make, path):
+def race(make, path, seed):
     """Training seconds until GOAL, under one recipe. Scoring, after every ten steps, is not counted."""
     model, device = acclimate.load(path), Runtime.choose().device
     train, test = (load_inputs(model, f"mnist:{split}", labelled=True, seed=0) for split in ("train", "test"))
@@ -173,11 +174,11 @@ def race(make, path):
             recipe = {"adapter_rate": peers.RATE, "schedule": "constant", "betas": (0.9, 0.999), "steps": MOST_STEPS}
             acclimate.fit(model, {"a": train}, [Supervised("a")], steps=1, adapter_rate=1e-9, calibration=0)  # imports
             last = time.perf_counter()
-            acclimate.fit(model, {"a": train}, [Supervised("a")], monitor=lambda _: check(ours), **recipe)
+            acclimate.fit(model, {"a": train}, [Supervised("a")], monitor=lambda _: check(ours), seed=seed, **recipe)
         else:
             net, stream = (
                 model.net.to(device, memory_format=torch.contiguous_format),
-                Stream(train, BATCH, device, (0, 1)),
+                Stream(train, BATCH, device, (seed, 1)),
             )
             step, last = make(net), time.perf_counter()
             for number in range(MOST_STEPS):
@@ -218,20 +219,22 @@ def cases(name):
     return {f"{name}, {title}": partial(case, name) for title, case in steps.items()}
 
 
-def measure(title, case):
+def measure(title, case, *seed):
     if not title.endswith(AS_IT_COMES):
         cli._keep_freed_memory()
-    return case(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    return case(*seed), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
 def main():
     print("| Case | Images a second, or seconds | Ratio | Peak GB |\n|---|---|---|---|")
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for name in sys.argv[1:] or ["digit-32", "digit", "torchvision:resnet18", "transfer", "serving"]:
-            group, best = cases(name), min if name.endswith(".safetensors") else max
+            group, racing = cases(name), name.endswith(".safetensors")
+            # Near GOAL, rounding alone can move the first crossing by 40 steps, so a race is a mean over seeds.
+            turns = [(seed,) for seed in range(SEEDS)] if racing else [()] * ROUNDS
             # The cases take turns, so that a slow minute cannot fall on one of them alone.
-            rounds = [[pool.apply(measure, case) for case in group.items()] for _ in range(ROUNDS)]
-            results = [best(tries) for tries in zip(*rounds, strict=True)]
+            rounds = [[pool.apply(measure, (*case, *turn)) for case in group.items()] for turn in turns]
+            results = [np.mean(tries, axis=0) if racing else max(tries) for tries in zip(*rounds, strict=True)]
             for title, (value, memory) in zip(group, results, strict=True):
                 ratio = value / results[0][0]
                 print(f"| {title} | {value:,.{int(value < 100)}f} | {ratio:.2f} | {memory:.1f} |", flush=True)
