@@ -219,10 +219,14 @@ def cases(name):
     return {f"{name}, {title}": partial(case, name) for title, case in steps.items()}
 
 
-def measure(title, case, *seed):
+def with_seed(group, seed):
+    return {title: partial(case, seed=seed) for title, case in group.items()}
+
+
+def measure(title, case):
     if not title.endswith(AS_IT_COMES):
         cli._keep_freed_memory()
-    return case(*seed), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    return case(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
 def main():
@@ -231,9 +235,9 @@ def main():
         for name in sys.argv[1:] or ["digit-32", "digit", "torchvision:resnet18", "transfer", "serving"]:
             group, racing = cases(name), name.endswith(".safetensors")
             # Near GOAL, rounding alone can move the first crossing by 40 steps, so a race is a mean over seeds.
-            turns = [(seed,) for seed in range(SEEDS)] if racing else [()] * ROUNDS
+            turns = [with_seed(group, seed) for seed in range(SEEDS)] if racing else [group] * ROUNDS
             # The cases take turns, so that a slow minute cannot fall on one of them alone.
-            rounds = [[pool.apply(measure, (*case, *turn)) for case in group.items()] for turn in turns]
+            rounds = [[pool.apply(measure, case) for case in turn.items()] for turn in turns]
             results = [np.mean(tries, axis=0) if racing else max(tries) for tries in zip(*rounds, strict=True)]
             for title, (value, memory) in zip(group, results, strict=True):
                 ratio = value / results[0][0]
