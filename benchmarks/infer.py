@@ -9,7 +9,7 @@ import sys
 
 import acclimate
 from acclimate import Data
-from acclimate.engine.loop import load_inputs
+from acclimate.engine.inputs import load_inputs
 
 LEVELS = {"gaussian": (0.1, 0.2, 0.3), "salt-pepper": (0.05, 0.15, 0.25)}
 STEPS, TESTED = 300, 5000

@@ -10,7 +10,7 @@ from collections import Counter
 
 import acclimate
 from acclimate import Data
-from acclimate.engine.loop import load_inputs
+from acclimate.engine.inputs import load_inputs
 
 WANTED = {
     "svhn": ("source", Data("svhn:test")),

@@ -17,7 +17,7 @@ import torch
 import acclimate
 from acclimate import cli
 from acclimate.data.noise import Noise
-from acclimate.engine.loop import load_inputs
+from acclimate.engine.inputs import load_inputs
 
 # A site is DATA, its noise, its class mix, and its number of images. A mix is "all", "sorted", "tail" or digits.
 HALVES = {

@@ -23,7 +23,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import acclimate
 from acclimate import cli, nets
 from acclimate.data.stream import Stream
-from acclimate.engine.loop import load_inputs
+from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.nets import hubs
 from acclimate.objectives import Dann, Objective, Rman, Supervised

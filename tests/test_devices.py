@@ -8,13 +8,16 @@ from helpers import small_net, toy_data
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import acclimate
-from acclimate import Adaptable, Data, Preprocessing, Transfer
+from acclimate import Adaptable, Data, Preprocessing
 from acclimate.adapters import make_adapter
-from acclimate.api.methods import METHODS
-from acclimate.engine.loop import load_inputs
+from acclimate.engine.inference import outputs
+from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Settings
 from acclimate.engine.step import Step
+from acclimate.methods import METHODS
+from acclimate.methods.base import Recipe
+from acclimate.methods.site import Site
 
 META, aten = torch.device("meta"), torch.ops.aten
 
@@ -32,21 +35,46 @@ class NoWaiting(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("kind", ["norm", "residual", "transfer"])
-@pytest.mark.parametrize("method", [name for name, recipe in METHODS.items() if recipe.objectives("a")])
+@pytest.mark.parametrize("method", [name for name, method in METHODS.items() if isinstance(method.run, Recipe)])
 def test_a_step_never_waits_for_the_device(method, kind, monkeypatch):
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
-    monkeypatch.setattr(Transfer, "start", lambda self, *_: setattr(self, "_stream", 1.0))
-    model, recipe = Adaptable(small_net(), preprocessing=Preprocessing(size=8, mean=(0.5,))), METHODS[method]
+    """The step is built and started on the CPU, as real values decide its start, and then runs on the meta device."""
+    model, recipe = Adaptable(small_net(), preprocessing=Preprocessing(size=8, mean=(0.5,))), METHODS[method].run
     model.add("a", make_adapter(kind, {}))
     images = load_inputs(model, Data(toy_data(), noise="salt-pepper:0.1"), labelled=True, seed=0)
     settings = Settings.parse({**recipe.settings, "steps": 2, "batch_size": 8}, "Settings")
-    data = {"source": images, "a": images}
-    step = Step(model.to(META), data, recipe.objectives("a"), "joint", settings, Runtime(META, False))
+    objectives = recipe.objectives(Site(model, "a", model.adapter("a"), images, images, backbone="joint"))
+    model.adapter("a").start(model.net, joint=True)
+    monkeypatch.setattr(type(model.adapter("a")), "start", lambda *_: None)
+    step = Step(model.to(META), {"source": images, "a": images}, objectives, "joint", settings, Runtime(META, False))
+    autocast = torch.autocast  # it knows no meta device
+    monkeypatch.setattr(torch, "autocast", lambda _, *args, **options: autocast("cpu", *args, **options))
     with NoWaiting():
         for number in range(2):
-            sum(step(number).values()).backward()
+            losses = step(number)
+            sum(losses.values()).backward()
             step.after_update(number)
-    assert any(parameter.grad is not None for parameter in step.adapters.parameters())
+    assert all(loss.is_meta for loss in losses.values())
+    assert ("a/stream" in losses) == (kind == "transfer")
+    assert all(parameter.grad is not None for parameter in step.adapters.parameters())
+
+
+@pytest.mark.parametrize(
+    "waits", [lambda x: x.sum().item(), lambda x: x[torch.tensor([0])], lambda x: x + torch.ones(2).to(META)]
+)
+def test_each_way_of_waiting_is_noticed(waits):
+    with pytest.raises((AssertionError, RuntimeError)), NoWaiting():
+        waits(torch.ones(2, device=META))
+
+
+def test_scoring_on_another_device_leaves_the_shared_model_where_it_is(model):
+    model.add("a")
+    pointers = [tensor.data_ptr() for tensor in model.net.state_dict().values()]
+    images = load_inputs(model, torch.rand(4, 3, 32, 32), labelled=False, seed=0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
+        for batch in outputs(model, "a", images, Runtime(META, False), 2, 0, False):
+            assert batch.logits.is_meta
+            assert [tensor.data_ptr() for tensor in model.net.state_dict().values()] == pointers
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

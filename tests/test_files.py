@@ -9,7 +9,8 @@ import torch
 from helpers import FIXTURES, small_model, small_net, toy_data
 
 import acclimate
-from acclimate import InputError, files
+from acclimate import InputError
+from acclimate.support import files
 
 
 @pytest.fixture
@@ -86,6 +87,6 @@ def test_a_format_1_checkpoint_resumes(tmp_path):
     model.add("a")
     objectives = [acclimate.objectives.Supervised("a")]
     history = acclimate.fit(model, {"a": data}, objectives, steps=20, batch_size=4, checkpoint=path)
-    saved = acclimate.formats.read_any(FIXTURES / "v1" / "adapter.checkpoint")[0]
+    saved = acclimate.model.formats.read_any(FIXTURES / "v1" / "adapter.checkpoint")[0]
     assert [entry["step"] for entry in history] == [10, 20]
     assert history[:1] == saved.history

@@ -60,7 +60,7 @@ def test_the_backbone_is_bit_identical_whatever_the_targets_hold(objective, prec
         model = joint_run(targets, [objective(name) for name in targets], precision=precision)
         # The state holds the source's own scales, offsets and statistics too.
         assert identical(state(model.net), alone)
-        assert not torch.equal(model._own("a")["1.weight"], torch.ones(4))
+        assert not torch.equal(model.domain("a").tensors()["1.weight"], torch.ones(4))
 
 
 def test_a_joint_backbone_does_learn_from_targets():
@@ -72,8 +72,8 @@ def test_a_seed_repeats_a_run_whatever_the_domain_is_called():
     model, generator = small_model(), torch.get_rng_state()
     for name, seed in (("a", 1), ("b", 1), ("c", 2)):
         acclimate.adapt(model, Data(toy_data(), noise="gaussian:0.2"), name, seed=seed, **RUN)
-    assert identical(model._own("a"), model._own("b"))
-    assert not identical(model._own("a"), model._own("c"))
+    assert identical(model.domain("a").tensors(), model.domain("b").tensors())
+    assert not identical(model.domain("a").tensors(), model.domain("c").tensors())
     assert torch.equal(torch.get_rng_state(), generator)
 
 
@@ -82,7 +82,7 @@ def test_labels_cannot_reach_a_method_that_needs_none(method):
     model, (x, y) = small_model(), toy_data()
     for name, data in (("none", x), ("true", (x, y)), ("nonsense", (x, y + 0.5))):
         acclimate.adapt(model, data, name, method=method, **RUN)
-        assert identical(model._own(name), model._own("none"))
+        assert identical(model.domain(name).tensors(), model.domain("none").tensors())
 
 
 def test_an_objective_gets_only_what_it_declared():
@@ -99,12 +99,12 @@ def test_an_objective_gets_only_what_it_declared():
 def test_adabn_pools_the_spread_between_batches():
     model = Adaptable(nn.Sequential(nn.BatchNorm1d(1), nn.Linear(1, 2)), example=torch.zeros(1, 1))
     acclimate.adapt(model, torch.arange(9.0).view(9, 1), "a", method="adabn", batch_size=2, prior=0, precision="fp32")
-    own = model._own("a")
+    own = model.domain("a").tensors()
     assert (own["0.running_mean"].item(), own["0.running_var"].item()) == pytest.approx((4, 60 / 9))
     assert (own["0.weight"].item(), own["0.bias"].item()) == (1, 0)
     # Nine images against a prior of three at mean 0 and variance 1.
     acclimate.adapt(model, torch.arange(9.0).view(9, 1), "b", method="adabn", prior=3, precision="fp32")
-    own = model._own("b")
+    own = model.domain("b").tensors()
     assert (own["0.running_mean"].item(), own["0.running_var"].item()) == pytest.approx((3, 5.25))
 
 
@@ -118,12 +118,12 @@ def test_adabn_refuses_a_network_without_statistics():
 def test_stored_statistics_stay_as_they_are():
     model = small_model()
     acclimate.adapt(model, toy_data(), "a", statistics="stored", **RUN)
-    assert torch.equal(model._own("a")["1.running_mean"], model.net[1].running_mean)
-    assert not torch.equal(model._own("a")["1.bias"], model.net[1].bias)
+    assert torch.equal(model.domain("a").tensors()["1.running_mean"], model.net[1].running_mean)
+    assert not torch.equal(model.domain("a").tensors()["1.bias"], model.net[1].bias)
 
 
 def test_the_schedule_rises_then_falls():
-    factors = [Settings(steps=100).rate_factor(step) for step in (0, 4, 9, 55, 99)]
+    factors = [Settings(steps=100).schedule_at(step) for step in (0, 4, 9, 55, 99)]
     assert factors == pytest.approx([0.1, 0.5, 1, 0.5, 1 / 90])
 
 
@@ -155,7 +155,7 @@ def test_a_resumed_run_is_bit_identical(tmp_path, monkeypatch):
         data = {"source": toy_data(), "a": Data(toy_data(seed=1), noise="gaussian:0.1")}
         objectives = [Supervised("source"), InfoMax("a"), stopper]
         history = fit(model, data, objectives, backbone="joint", checkpoint=path, **RUN | {"steps": 25} | settings)
-        return state(model.net) | model._own("a"), state(model.net), history
+        return state(model.net) | model.domain("a").tensors(), state(model.net), history
 
     expected = run()
     with pytest.raises(KeyboardInterrupt):

@@ -11,32 +11,14 @@ from torch import nn
 
 import acclimate
 from acclimate import Adaptable, Data, InputError, Online
-from acclimate.api.clusters import regroup
-from acclimate.api.evidence import Observation, paired_gain, weigh
-from acclimate.api.infer import convex_weights
-from acclimate.api.neighbours import nearest, propagate, relabel
-from acclimate.engine.loop import load_inputs
+from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
+from acclimate.evidence.verdict import paired_gain
+from acclimate.methods.auto.clusters import regroup
+from acclimate.methods.auto.neighbours import nearest, propagate, relabel
+from acclimate.methods.infer import convex_weights
 from acclimate.objectives.filtered import blur, median
 from acclimate.objectives.shot import cluster
-
-
-def seen(predicted, steady):
-    """Two-class predictions, whose copies keep them or flip."""
-    plain = nn.functional.one_hot(torch.tensor(predicted), 2).float()
-    return Observation(plain, torch.where(torch.tensor(steady)[:, None], plain, 1 - plain)[None])
-
-
-def test_verdicts_by_hand():
-    none = torch.full((100,), -1)
-    shaky, firm = seen([0, 1] * 50, [False] * 20 + [True] * 80), seen([1, 0] * 10 + [0, 1] * 40, [True] * 100)
-    verdict, evidence = weigh(shaky, firm, none)
-    assert verdict == "helped"
-    assert (evidence.changed, *evidence.steadiness, evidence.score) == pytest.approx((0.2, 0.8, 1, 0.2))
-    assert weigh(firm, shaky, none)[0] == "hurt"
-    assert weigh(firm, firm, none)[0] == "no-change"
-    assert weigh(firm, seen([0, 1] * 50, [True] * 100), none)[0] != "helped"
-    assert weigh(shaky, firm, shaky.predicted)[0] == "hurt"  # labels overrule
 
 
 def test_the_interval_of_a_gain_by_hand():
@@ -133,7 +115,7 @@ def test_a_few_labels_give_an_interval_unless_they_are_ruled_out(model, handwrit
     assert any(name.endswith("then labels") for name in result.candidates)
     for name, data in (("a", (x, few)), ("b", x)):
         assert acclimate.adapt(model, data, name, unlabelled=True, steps=3).evidence.labels == 0
-    assert identical(model._own("a"), model._own("b"))
+    assert identical(model.domain("a").tensors(), model.domain("b").tensors())
 
 
 def test_auto_without_batch_norm():

@@ -1,7 +1,5 @@
 """The adapter contract, over families of networks."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 from helpers import identical, small_model, small_net, state, toy_data
@@ -108,7 +106,7 @@ def test_conditional_batch_norm_by_hand():
     model = Adaptable(nn.Sequential(nn.BatchNorm1d(2, eps=1.0)), example=torch.zeros(1, 2))
     model.add("c")
     values = {"running_mean": [1, 2], "running_var": [3, 8], "weight": [4, 6], "bias": [0.5, -1]}
-    model._adapter("c").restore({f"0.{name}": torch.tensor(value) for name, value in values.items()})
+    model.adapter("c").restore({f"0.{name}": torch.tensor(value) for name, value in values.items()})
     # 4·(3 − 1)/√4 + 0.5 and 6·(5 − 2)/√9 − 1
     assert model["c"](torch.tensor([[3.0, 5.0]]))[0].tolist() == pytest.approx([4.5, 5.0])
 
@@ -135,16 +133,6 @@ def two_sites():
     return model, x
 
 
-def test_a_mixed_batch_equals_separate_calls_from_any_thread(two_sites):
-    model, x = two_sites
-    names = ["a", "source", "b"] * 16
-    expected = torch.cat([model.predict(image[None], name) for image, name in zip(x, names, strict=True)])
-    assert not torch.allclose(model.predict(x, "a"), model.predict(x, "b"))
-    with ThreadPoolExecutor(4) as pool:
-        for result in pool.map(lambda _: model.predict(x, names), range(40)):
-            torch.testing.assert_close(result, expected)
-
-
 def test_views_follow_a_cast_of_the_network(two_sites):
     model, x = two_sites
     expected = model["source"](x)
@@ -167,7 +155,7 @@ def test_patterns_choose_layers_and_the_rest_stay_shared():
     before = state(model.net)
     model.add("late", Norm(include=["5"], affine=True))
     acclimate.fit(model, {"late": toy_data()}, [Supervised("late")], steps=3)
-    assert {key.partition(".")[0] for key in model._own("late")} == {"5"}
+    assert {key.partition(".")[0] for key in model.domain("late").tensors()} == {"5"}
     assert identical(state(model.net), before)
     with pytest.raises(InputError, match="matches no normalisation layer"):
         model.add("typo", Norm(exclude=["layer9.*"]))

@@ -23,10 +23,14 @@ from acclimate.objectives import (
     Supervised,
     Vat,
 )
-from acclimate.objectives.augment import distort
 from acclimate.objectives.filtered import Filtered
+from acclimate.tasks import Classification, Inputs
 
 LN2 = math.log(2)
+
+
+GLYPHS = Inputs.of((1, 8, 8))
+distort = GLYPHS.distort
 
 
 def branch(p=((0.5, 0.5),), features=((0.0,),), labels=(), teacher=((0.5, 0.5),)):
@@ -41,7 +45,9 @@ def branch(p=((0.5, 0.5),), features=((0.0,),), labels=(), teacher=((0.5, 0.5),)
 
 
 def run(objective, step=0, **branches):
-    return objective(Passes(branches, objective.labelled, shield=False, step=step, steps=10))
+    return objective(
+        Passes(branches, objective.labelled, shield=False, step=step, steps=10, task=Classification(), inputs=GLYPHS)
+    )
 
 
 def losses(objective, step=0, **branches):

@@ -22,14 +22,14 @@ ADAPT = "adapt base.safetensors pen.npz --device cpu --precision fp32 --batch-si
 EVERY_KIND = """
 import os, sys, torch, acclimate
 from helpers import small_model, toy_data
-from acclimate.api.methods import METHODS
+from acclimate.methods import METHODS
 
 results = {}
 for kind in ("norm", acclimate.Transfer(rank=4, every=2, budget=6000), acclimate.Residual(form="series")):
     for method, recipe in METHODS.items():
         if method != "infer" and (method != "adabn" or kind == "norm"):
             model = small_model()
-            options = {"source": toy_data(), "backbone": "joint", "calibration": 0} if recipe.needs_source else {}
+            options = {"source": toy_data(), "backbone": "joint", "calibration": 0} if recipe.source == "required" else {}
             options |= {"steps": 4, "batch_size": 8, "device": "cpu"}
             acclimate.adapt(model, toy_data(96, 1), method=method, kind=kind, **options)
             results |= {f"{len(results)} {name}": t for name, t in model.fold("target").state_dict().items()}

@@ -50,7 +50,7 @@ def random_model(blocks, kind, seed, classes=None):
     torch.manual_seed(seed)
     model = Adaptable(build(blocks), example=torch.zeros(1, 3, 8, 8), classes=classes)
     model.add("site", kind)
-    for tensor in model._own("site").values():
+    for tensor in model.domain("site").tensors().values():
         if tensor.is_floating_point():
             tensor.uniform_(0.1, 0.6)
     return model
@@ -73,7 +73,7 @@ def test_what_is_saved_loads_the_same(tmp_path_factory, blocks, kind, seed, clas
     model.save_adapter("site", folder / "site")
     reopened, x = acclimate.load(folder / "base", build(blocks)), torch.rand(3, 3, 8, 8)
     assert (reopened.load_adapter(folder / "site"), reopened.classes) == ("site", tuple(classes))
-    assert identical(reopened._own("site"), model._own("site"))
+    assert identical(reopened.domain("site").tensors(), model.domain("site").tensors())
     assert torch.equal(reopened.predict(x, "site"), model.predict(x, "site"))
 
 

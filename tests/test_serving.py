@@ -34,7 +34,7 @@ def test_a_mixed_batch_equals_separate_calls_also_after_more_training(family):
         acclimate.fit(model, {"a": (x, y)}, [acclimate.objectives.Supervised("a")], **RUN)
         separate = torch.cat([model.predict(image[None], name) for image, name in zip(x, names, strict=True)])
         torch.testing.assert_close(model.predict(x, names), separate)
-    assert (model._mixed(model.domains) is None) == (family in ("group", "layer", "transformer"))
+    assert (model.mixed(model.domains) is None) == (family in ("group", "layer", "transformer"))
 
 
 def test_routing_finds_each_domain_and_falls_back(cli, model, printed, handwriting):
@@ -58,7 +58,7 @@ def test_routing_finds_each_domain_and_falls_back(cli, model, printed, handwriti
 def test_routing_between_real_digit_sets(model, real_data):
     for name in ("svhn", "mnist", "usps"):
         acclimate.adapt(model, Data(f"{name}:train", limit=1024), name, method="adabn", calibration=64)
-    model._signatures.pop("source")  # the rendered digits imitate SVHN
+    model.update("source", signature=None)  # the rendered digits imitate SVHN
     for name in ("svhn", "mnist", "usps"):
         assert acclimate.predict(model, Data(f"{name}:test", limit=1000), "auto").domains.count(name) >= 990
 

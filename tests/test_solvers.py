@@ -7,12 +7,11 @@ from helpers import identical, small_model, state, toy_data
 from torch import nn
 
 import acclimate
-from acclimate import Adaptable, InputError
-from acclimate.api import methods
-from acclimate.api.training import without_adapters
+from acclimate import Adaptable, InputError, methods
+from acclimate.methods.base import Method, Recipe
 from acclimate.objectives import Objective
 
-SOLVERS = [name for name, method in methods.METHODS.items() if method.needs_source]
+SOLVERS = [name for name, method in methods.METHODS.items() if method.source == "required"]
 RUN = {"steps": 6, "batch_size": 6, "device": "cpu"}
 
 
@@ -28,8 +27,8 @@ def solve(method, backbone, target, **settings):
 def test_frozen_moves_the_adapter_alone_whatever_the_labels(method):
     x, y = toy_data(13, seed=1)  # one more than two batches
     plain, mislabelled = (solve(method, "frozen", data, precision="bf16") for data in (x, (x, y + 7)))
-    assert identical(plain._own("a"), mislabelled._own("a"))
-    assert not torch.equal(plain._own("a")["1.weight"], plain.net[1].weight)
+    assert identical(plain.domain("a").tensors(), mislabelled.domain("a").tensors())
+    assert not torch.equal(plain.domain("a").tensors()["1.weight"], plain.net[1].weight)
     assert identical(state(plain.net[:-1]), state(small_model().net[:-1]))
 
 
@@ -48,7 +47,7 @@ def test_joint_works_without_normalisation_layers():
     data = toy_data(shape=(4,))
     result = acclimate.adapt(model, data, method="coral", source=data, backbone="joint", **RUN)
     assert result.parameters == 0
-    assert model._training["target"]["settings"]["backbone_rate"] == 1e-4
+    assert model.domain("target").training["settings"]["backbone_rate"] == 1e-4
     assert result.history[-1].keys() == {"step", "source/cross-entropy", "target/coral"}
 
 
@@ -56,7 +55,7 @@ def test_joint_works_without_normalisation_layers():
 def test_a_method_keeps_its_own_rates(method, rates):
     model = small_model()
     acclimate.adapt(model, toy_data(), "a", method=method, source=toy_data() if method == "dann" else None, **RUN)
-    used = model._training["a"]["settings"]
+    used = model.domain("a").training["settings"]
     assert (used["adapter_rate"], used["backbone_rate"]) == pytest.approx(rates)
 
 
@@ -65,12 +64,12 @@ def test_collapse_is_reported_and_undone(model, handwriting, monkeypatch):
         def forward(self, passes):
             return {"loss": -passes["target"].logits.log_softmax(1)[:, 0].mean()}
 
-    monkeypatch.setitem(methods.METHODS, "doomed", methods.Method(lambda name: [AllZeros(name)], steps=40))
+    monkeypatch.setitem(methods.METHODS, "doomed", Method(Recipe(lambda site: [AllZeros(site.name)], steps=40)))
     result = acclimate.adapt(model, handwriting.train, method="doomed")
     assert "collapsed" in result.warnings[0]
     assert result.verdict == "no-change"
     assert identical(state(model.fold("target")), state(model.net))
-    result = acclimate.adapt(without_adapters(model), handwriting.train, method="doomed", backbone="joint")
+    result = acclimate.adapt(model.bare(), handwriting.train, method="doomed", backbone="joint")
     assert result.verdict == "hurt"
 
 
@@ -102,7 +101,7 @@ def test_a_trained_backbone_is_saved_beside_its_adapter(cli, model, handwriting)
 def test_each_solver_beats_the_source_on_noisy_handwriting(model, printed, handwriting, method):
     images, test = (acclimate.Data(data, noise="gaussian:0.2") for data in (handwriting.train[0], handwriting.test))
     short = {"steps": 100, "batch_size": 32, "backbone_rate": 3e-3, "calibration": 512}
-    if "average" in methods.METHODS[method].settings:
+    if "average" in methods.METHODS[method].run.settings:
         short["average"] = 0.9  # a slower average would hardly leave its start in so few steps
     before = acclimate.evaluate(model, test).accuracy
     acclimate.adapt(model, images, "pen", method=method, source=printed, backbone="joint", **short)

@@ -11,10 +11,9 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import acclimate
-from acclimate import Adaptable, InputError, Residual, Transfer, nets
+from acclimate import Adaptable, InputError, Residual, Transfer, methods, nets
 from acclimate.adapters import lowrank
 from acclimate.adapters.sizes import parse_size
-from acclimate.api import methods
 
 RUN = {"steps": 20, "batch_size": 8, "device": "cpu", "precision": "fp32"}
 KINDS = {"transfer": Transfer(rank=3), "parallel": Residual(), "series": Residual(form="series")}
@@ -174,7 +173,7 @@ def test_tied_weights_are_refused():
         Adaptable(net, example=torch.zeros(1, 3)).add("a", Transfer())
 
 
-@pytest.mark.parametrize("method", [name for name, method in methods.METHODS.items() if method.needs_source])
+@pytest.mark.parametrize("method", [name for name, method in methods.METHODS.items() if method.source == "required"])
 @pytest.mark.parametrize("kind", [Transfer(rank=2, stream=1, every=2, detach=False), Residual(form="series")])
 def test_every_solver_trains_them_and_only_joint_reaches_the_backbone(kind, method):
     def solve(backbone, seed):

@@ -1,25 +1,26 @@
-"""Adapt a trained image classifier to new domains with adapters of a few kilobytes."""
+"""Adapt a trained vision network to new domains with adapters of a few kilobytes."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from acclimate.adapters import Norm, Residual, Transfer
-    from acclimate.api.adaptation import Adaptation
     from acclimate.api.adapting import adapt
-    from acclimate.api.exporting import export
     from acclimate.api.inspecting import angles, inspect
     from acclimate.api.scoring import Evaluation, Predictions, evaluate, predict
     from acclimate.api.training import train
     from acclimate.data.loading import Data
     from acclimate.data.preprocessing import Preprocessing
-    from acclimate.demo import run_demo
     from acclimate.engine.loop import fit
-    from acclimate.engine.online import Online
-    from acclimate.errors import InputError, TrainingError
+    from acclimate.evidence.adaptation import Adaptation
+    from acclimate.methods.online import Online
     from acclimate.model import Adaptable
-    from acclimate.opening import load
+    from acclimate.model.opening import load
+    from acclimate.serving.exporting import export
     from acclimate.studies import study
+    from acclimate.studies.demo import run_demo
+    from acclimate.support.errors import InputError, TrainingError
+    from acclimate.tasks import Task
 
 __all__ = [
     "Adaptable",
@@ -32,6 +33,7 @@ __all__ = [
     "Predictions",
     "Preprocessing",
     "Residual",
+    "Task",
     "TrainingError",
     "Transfer",
     "adapt",
@@ -50,21 +52,22 @@ __all__ = [
 # Imported on first use, so that `acclimate --help` does not wait for torch.
 _HOMES = {
     "adapters": ["Norm", "Residual", "Transfer"],
-    "api.adaptation": ["Adaptation"],
+    "evidence.adaptation": ["Adaptation"],
     "api.adapting": ["adapt"],
-    "api.exporting": ["export"],
+    "serving.exporting": ["export"],
     "api.inspecting": ["angles", "inspect"],
     "api.scoring": ["Evaluation", "Predictions", "evaluate", "predict"],
     "api.training": ["train"],
     "data.loading": ["Data"],
     "data.preprocessing": ["Preprocessing"],
-    "demo": ["run_demo"],
+    "studies.demo": ["run_demo"],
     "engine.loop": ["fit"],
-    "engine.online": ["Online"],
-    "errors": ["InputError", "TrainingError"],
+    "methods.online": ["Online"],
+    "support.errors": ["InputError", "TrainingError"],
     "model": ["Adaptable"],
-    "opening": ["load"],
+    "model.opening": ["load"],
     "studies": ["study"],
+    "tasks": ["Task"],
 }
 
 

@@ -8,7 +8,7 @@ from acclimate.adapters.base import Adapter
 from acclimate.adapters.norm import Norm
 from acclimate.adapters.residual import Residual
 from acclimate.adapters.transfer import Transfer
-from acclimate.errors import InputError, listing
+from acclimate.support.errors import InputError, listing
 
 KINDS: dict[str, type[Adapter]] = {kind.kind: kind for kind in (Norm, Transfer, Residual)}
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from acclimate.errors import InputError, listing
+from acclimate.support.errors import InputError, listing
 
 
 class Adapter(nn.Module):
@@ -22,6 +22,10 @@ class Adapter(nn.Module):
 
     def options(self) -> dict[str, Any]:
         """The constructor's arguments, as JSON values, for an adapter that `saved` fits."""
+        raise NotImplementedError
+
+    def narrowed(self, paths: Sequence[str]) -> "Adapter":
+        """An unbuilt adapter that keeps to this built one's options, and to the normalisation layers at `paths`."""
         raise NotImplementedError
 
     def tensors(self) -> dict[str, Tensor]:
@@ -38,7 +42,7 @@ class Adapter(nn.Module):
         """Write into a copy of the network whatever `bind` would add to it."""
 
     def factors(self) -> list[nn.Parameter]:
-        """The parameters that are not scales or offsets. They have a rate of their own."""
+        """The parameters that are not scales or offsets. They have a learning rate of their own."""
         return []
 
     def scales_and_offsets(self) -> list[nn.Parameter]:
@@ -56,8 +60,8 @@ class Adapter(nn.Module):
         """Losses that this kind adds to every step."""
         return {}
 
-    def after_step(self, net: nn.Module, step: int, steps: int, rate: float) -> bool:
-        """Called after each update; `rate` is that of `factors`. Returns whether it changed any tensor."""
+    def after_step(self, net: nn.Module, step: int, steps: int, learning_rate: float) -> bool:
+        """Called after each update, with the learning rate of `factors`. Returns whether it changed any tensor."""
         return False
 
     @torch.no_grad()

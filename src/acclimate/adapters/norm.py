@@ -1,12 +1,13 @@
 """Conditional normalisation (Schneider et al. 2018, Eq. 3)."""
 
+import glob
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from acclimate.adapters.base import Adapter, Patterns
-from acclimate.core.sites import AFFINE, STATISTICS, key, norm_layers, own_tensors
+from acclimate.core.layers import AFFINE, STATISTICS, key, norm_layers, own_tensors
 
 
 class Norm(Adapter):
@@ -47,6 +48,10 @@ class Norm(Adapter):
 
     def options(self) -> dict[str, Any]:
         return {"affine": self._affine, "statistics": self._statistics, **vars(self._patterns)}
+
+    def narrowed(self, paths: Sequence[str]) -> "Norm":
+        kept = [glob.escape(path) for path in paths if path in self._paths]
+        return Norm(affine=self._affine, statistics=self._statistics, include=kept)
 
     def tensors(self) -> dict[str, Tensor]:
         return {

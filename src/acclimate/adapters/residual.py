@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from acclimate.adapters.weighted import Weighted, compute, stored, write
 from acclimate.core.views import make_view
-from acclimate.errors import InputError
+from acclimate.support.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from acclimate.errors import InputError
+from acclimate.support.errors import InputError
 
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 HEADER = 3200  # more than the metadata takes, with its settings and signature

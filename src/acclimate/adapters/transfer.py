@@ -13,8 +13,8 @@ from acclimate.adapters import lowrank
 from acclimate.adapters.lowrank import Transform
 from acclimate.adapters.sizes import file_bytes, parse_size, scheduled
 from acclimate.adapters.weighted import CONVOLUTIONS, Computed, Weighted, compute, stored, write
-from acclimate.errors import InputError
-from acclimate.schema import Schema
+from acclimate.support.errors import InputError
+from acclimate.support.schema import Schema
 
 MAX_RANK = 1024
 # The axes of each factor that belong to T's rows and to its columns.
@@ -151,12 +151,12 @@ class Transfer(Weighted):
         return {"stream": self._stream * lowrank.stream_loss(energy) * (energy > 0)}
 
     @torch.no_grad()
-    def after_step(self, net: nn.Module, step: int, steps: int, rate: float) -> bool:
+    def after_step(self, net: nn.Module, step: int, steps: int, learning_rate: float) -> bool:
         o = self._options
         proximal, share = bool(self._penalty) and (step + 1) % o.every == 0, scheduled(step, steps)
         if proximal:
             for _, t, theta in self._live(net):
-                goal = self._shrunk(t, _masked_core(t, theta), 2 * rate * o.every * self._penalty)
+                goal = self._shrunk(t, _masked_core(t, theta), 2 * learning_rate * o.every * self._penalty)
                 i, j = t.rows.clone(), t.columns.clone()
                 matrix = lowrank.as_matrix(*theta)
                 t.a1[:, i], t.a2[:, j] = lowrank.refit(matrix, t.a1[:, i], t.a2[:, j], (goal - t.d)[i][:, j])

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from acclimate.adapters.base import Adapter, Patterns
 from acclimate.adapters.norm import Norm
-from acclimate.core.sites import key, own_tensors
-from acclimate.errors import InputError
+from acclimate.core.layers import key, own_tensors
+from acclimate.support.errors import InputError
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -27,6 +27,9 @@ class Weighted(Adapter):
 
     def options(self) -> dict[str, Any]:
         return {"affine": self._norm.options()["affine"], **vars(self._patterns)}
+
+    def narrowed(self, paths: Sequence[str]) -> Adapter:
+        return self._norm.narrowed(paths)
 
     def tensors(self) -> dict[str, Tensor]:
         return self._norm.tensors() | {

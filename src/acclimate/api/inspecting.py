@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from acclimate import formats
-from acclimate.errors import InputError
-from acclimate.files import PathLike
+from acclimate.model import formats
+from acclimate.support.errors import InputError
+from acclimate.support.files import PathLike
 
 PARTS = {"mean": "running_mean", "variance": "running_var", "scale": "weight", "offset": "bias"}
 WHOLE = "whole"
@@ -24,7 +24,7 @@ def inspect(path: PathLike) -> dict[str, Any]:
     return {
         "file": str(path),
         "format": header.FORMAT,
-        "version": header.VERSION,
+        "version": header.version,
         "bytes": Path(path).stat().st_size,
         "parameters": sum(t.numel() for t in tensors.values() if t.is_floating_point()),
         **header.model_dump(mode="json", exclude={"history"}),

@@ -1,53 +1,61 @@
 """`evaluate` and `predict`."""
 
-import csv
-import io
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
-from acclimate import progress
 from acclimate.core import SOURCE
 from acclimate.data.images import CPU, Images
-from acclimate.engine import online as online_methods
-from acclimate.engine.inference import classify, classify_mixed, collect, counted
-from acclimate.engine.loop import load_inputs
+from acclimate.data.text import write_table
+from acclimate.engine.inference import collect, counted, mixed_predictions, predictions
+from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision, Statistics
-from acclimate.errors import InputError
-from acclimate.files import PathLike, write_text
+from acclimate.methods import online as streams
 from acclimate.model import AUTO, Adaptable
+from acclimate.support import progress
+from acclimate.support.errors import InputError, listing
+from acclimate.support.files import PathLike
+from acclimate.tasks import scores
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Accuracies from 0 to 1 over the labelled `images`. `per_class` has the classes that occur."""
+    """The task's `metrics` over the labelled `images`. `per_class` has the first of them for each class that occurs.
 
-    accuracy: float
+    Shares run from 0 to 1. `accuracy` is None for a task without one, and so is a metric that the labels leave
+    undefined, such as AUROC with one class.
+    """
+
+    accuracy: Any
     images: int
     per_class: dict[str, float]
+    metrics: dict[str, float | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """One entry an image in each list, in input order."""
+    """One entry an image in each list, in input order.
+
+    Where the answer is not one class, `values` has each output's probabilities or numbers. Only tasks with
+    probabilities have confidences, and the others NaN.
+    """
 
     items: list[str]
     domains: list[str]
     labels: list[str]
     confidences: list[float]
+    values: dict[str, list[float]] = field(default_factory=dict)
 
     def save(self, path: PathLike) -> None:
-        """Write a CSV with the columns item, domain, label and confidence."""
-        text = io.StringIO()
-        writer = csv.writer(text)
-        writer.writerow(["item", "domain", "label", "confidence"])
-        for *names, confidence in zip(self.items, self.domains, self.labels, self.confidences, strict=True):
-            writer.writerow([*map(_as_text, names), f"{confidence:.4f}"])
-        write_text(path, text.getvalue())
+        """Write a CSV with the columns item, domain, label and confidence, and one for each of `values`."""
+        confidences = ["" if math.isnan(value) else f"{value:.4f}" for value in self.confidences]
+        values = [[f"{value:.6g}" for value in column] for column in self.values.values()]
+        header = ["item", "domain", "label", "confidence", *(f"output {name}" for name in self.values)]
+        write_table(path, header, zip(self.items, self.domains, self.labels, confidences, *values, strict=True))
 
 
 def evaluate(
@@ -64,18 +72,17 @@ def evaluate(
     """Score a domain on labelled data. `statistics="batch"` normalises each shuffled batch by its own."""
     if statistics not in ("stored", "batch"):
         raise InputError(f"Unknown statistics '{statistics}'. Use stored or batch.")
-    model._own(domain)
+    model.domain(domain)
     runtime = Runtime.choose(device, precision)
     images = load_inputs(model, data, labelled=True, seed=seed, split="test")
     if statistics == "batch":
         # Folders come sorted by class, and one class's statistics are not the domain's.
         images = images.shuffled(seed)
-    _, predicted = classify(model, domain, images, runtime, batch_size, seed, statistics == "batch")
-    right = (predicted == images.labels).double()
-    per_class = {
-        model.classes[label]: right[images.labels == label].mean().item() for label in images.labels.unique().tolist()
-    }
-    return Evaluation(right.mean().item(), len(images), per_class)
+    batches = predictions(model, domain, images, runtime, batch_size, seed, statistics == "batch")
+    (predicted,) = collect(([batch] for batch in _finite(batches, domain)), len(images))
+    metrics = scores(model.task, predicted, images.labels)
+    per_class = {model.classes[k]: value for k, value in model.task.per_class(predicted, images.labels).items()}
+    return Evaluation(metrics.get("accuracy"), len(images), per_class, metrics)
 
 
 def predict(
@@ -83,41 +90,53 @@ def predict(
     data: Any,
     domain: str | Sequence[str] = SOURCE,
     *,
-    online: online_methods.Method | None = None,
+    online: streams.Method | None = None,
     batch_size: int = 64,
     seed: int = 0,
     device: str = "auto",
     precision: Precision = "auto",
 ) -> Predictions:
-    """Classify a whole data set, with one domain, one an image, or "auto". `Adaptable.predict` serves batches."""
+    """Predict for a whole data set, with one domain, one an image, or "auto". `Adaptable.predict` serves batches."""
     runtime = Runtime.choose(device, precision)
     single = isinstance(domain, str) and domain != AUTO
     if single:
-        model._own(str(domain))
+        model.domain(str(domain))
     elif online:
         raise InputError("Adapting online follows one domain. Name it.")
-    stream = online and online_methods.Online(model, str(domain), method=online, device=device, precision=precision)
+    stream = online and streams.Online(model, str(domain), method=online, device=device, precision=precision)
     images = load_inputs(model, data, labelled=False, seed=seed, split="test")
-    if stream:
-        names = [str(domain)] * len(images)
-        confidences, predicted = _follow(stream, images, seed)
-    elif single:
-        names = [str(domain)] * len(images)
-        confidences, predicted = classify(model, str(domain), images, runtime, batch_size, seed)
+    if not single:
+        named = mixed_predictions(model, domain, images, runtime, batch_size, seed)
     else:
-        names, confidences, predicted = classify_mixed(model, domain, images, runtime, batch_size, seed)
-    labels = [model.classes[label] for label in predicted.tolist()]
-    return Predictions(images.items, names, labels, confidences.tolist())
+        batches = (
+            _follow(stream, images, seed)
+            if stream
+            else predictions(model, str(domain), images, runtime, batch_size, seed)
+        )
+        named = (([str(domain)] * len(batch), batch) for batch in batches)
+
+    task, result = model.task, Predictions(images.items, [], [], [])
+    for names, batch in named:
+        (batch,) = _finite([batch.cpu()], listing(dict.fromkeys(names)))
+        confidences = task.confidence(batch)
+        result.domains.extend(names)
+        result.labels.extend(task.answers(batch, model.classes))
+        result.confidences.extend([math.nan] * len(batch) if confidences is None else confidences.tolist())
+        if not task.categorical and batch.shape[1:] == (len(model.classes),):
+            for name, column in zip(model.classes, batch.T.tolist(), strict=True):
+                result.values.setdefault(name, []).extend(column)
+    return result
 
 
-def _follow(stream: online_methods.Online, images: Images, seed: int) -> tuple[Tensor, Tensor]:
-    with counted("Adapting online", images, online_methods.BLOCK, CPU, seed) as batches:
-        confidences, classes = collect((stream(batch).max(1) for batch in batches), len(images))
+def _finite(batches: Iterable[Tensor], domain: str) -> Iterator[Tensor]:
+    for batch in batches:
+        if not batch.isfinite().all():
+            raise InputError(f"The network gives NaN or infinite outputs for '{domain}'. Check its weights for NaN.")
+        yield batch
+
+
+def _follow(stream: streams.Online, images: Images, seed: int) -> Iterator[Tensor]:
+    with counted("Adapting online", images, streams.BLOCK, CPU, seed) as batches:
+        yield from map(stream, batches)
     if stream.resets:
         progress.console.print(f"Predictions collapsed {stream.resets} times, and the model was reset each time.")
-    return confidences, classes
-
-
-def _as_text(cell: str) -> str:
-    """A leading apostrophe stops a spreadsheet from running a file or class name as a formula."""
-    return f"'{cell}" if re.match(r"\s*[=+@-]|[\t\r]", cell) and not re.fullmatch(r"[+-][\d.]+", cell) else cell

@@ -1,33 +1,35 @@
 """`train`: fit a network's shared weights, and optionally targets' adapters beside them."""
 
-import contextlib
 import copy
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
-from acclimate import progress
-from acclimate.api.budget import GENTLE_RATE, hold_out, length_for
 from acclimate.api.scoring import evaluate
 from acclimate.core import SOURCE
 from acclimate.data.images import CPU, Images
-from acclimate.data.labels import encode, lookalikes, numerals
+from acclimate.data.labels import UnknownClassError, encode, lookalikes, numerals
 from acclimate.data.loading import load_images
+from acclimate.data.targets import AsGiven
 from acclimate.engine.inference import collect, outputs
-from acclimate.engine.loop import fit, load_inputs, sign
+from acclimate.engine.inputs import load_inputs, signature_of
+from acclimate.engine.loop import fit
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Settings
 from acclimate.engine.statistics import owned_layers
-from acclimate.errors import InputError, listing
-from acclimate.files import PathLike
+from acclimate.methods.budget import GENTLE_RATE, hold_out, length_for
 from acclimate.model import Adaptable
+from acclimate.model.opening import create, load, names_model, preprocessing_of, task_named
 from acclimate.nets.weights import replace_head
 from acclimate.objectives import Supervised
-from acclimate.objectives.augment import augment, is_photo
-from acclimate.opening import create, preprocessing_of, resolve_net
-from acclimate.seeds import seeded
+from acclimate.support import progress
+from acclimate.support.errors import InputError, listing
+from acclimate.support.files import PathLike
+from acclimate.support.seeds import seeded
+from acclimate.tasks import Task
 
 STEPS = 2000
 # A high rate with strong decay wipes the random start out of the filters, which leaves a backbone that
@@ -35,7 +37,7 @@ STEPS = 2000
 FROM_SCRATCH = {"backbone_rate": 6e-3, "weight_decay": 0.2, "dropout": True}
 UNNORMALISED = {"backbone_rate": 1e-3, "weight_decay": 0.05, "dropout": True}
 FINE_TUNE = {"backbone_rate": 1e-3, "dropout": True}
-FINE_TUNE_PHOTOS = {"backbone_rate": GENTLE_RATE, "dropout": True, "calibration": 512}
+FINE_TUNE_LARGE = {"backbone_rate": GENTLE_RATE, "dropout": True, "calibration": 512}
 HEAD_ONLY = {"backbone_rate": 2e-2, "steps": 1000}
 # While the backbone still moves, an adapter that strays far from the source's tensors cannot keep up with it.
 JOINT = {"adapter_rate": 0.02}
@@ -49,6 +51,8 @@ def train(
     targets: Mapping[str, Any] | None = None,
     head_only: bool = False,
     checkpoint: PathLike | None = None,
+    task: str | Task | None = None,
+    inputs: str | None = None,
     **settings: Any,
 ) -> Adaptable:
     """Train a new model on labelled data.
@@ -56,38 +60,43 @@ def train(
     `net` is a net's name, trained from scratch with the data's classes, or a model or its name, of which a copy is
     fine-tuned. `head_only` trains just the last linear layer. A hub's network gets a new head for the data's
     classes, as does any model with `head_only` if it lacks some of them. `targets` maps domain names to labelled
-    data: their adapters are trained in the same run, without any effect on the shared weights.
+    data: their adapters are trained in the same run, without any effect on the shared weights. `task` and
+    `inputs` go with a net's name, and are as for `Adaptable`.
     """
     given = Settings.parse(settings, "Settings")
-    net = resolve_net(net) if isinstance(net, str) else net
+    if isinstance(net, str) and names_model(net):
+        net = load(net, task=task, inputs=inputs)
+    elif isinstance(net, Adaptable) and (task or inputs):
+        raise InputError("A model has its task and inputs already. Give them to Adaptable or load.")
     Runtime.choose(given.device, given.precision)
     if head_only and (isinstance(net, str) or targets):
         raise InputError("Training only the head needs a trained model, and no targets.")
-    model, images = untrained(data, net, given.seed, new_classes=head_only)
+    model, images = untrained(data, net, given.seed, head_only, task, inputs)
     images, held_out = hold_out(images, given.seed)
 
     if head_only:
         _fit_head(model, images, HEAD_ONLY | settings)
     else:
-        photos = is_photo(images.pixels)
-        recipe: dict[str, Any] = FINE_TUNE_PHOTOS if photos else FINE_TUNE
+        large = model.inputs.large
+        recipe: dict[str, Any] = FINE_TUNE_LARGE if large else FINE_TUNE
         if isinstance(net, str):
             recipe = FROM_SCRATCH if owned_layers(model, SOURCE) else UNNORMALISED
-        elif net._generic:
+        elif net.origin.generic:
             # The gradients from an untrained head would undo the pretraining.
             _fit_head(model, images, HEAD_ONLY | given.model_dump(include={"seed", "device", "precision"}))
         for name in targets or {}:
             model.add(name)
-        objectives = [Supervised(SOURCE, smoothing=SMOOTHING, augment=augment if photos else None)]
+        objectives = [Supervised(SOURCE, smoothing=SMOOTHING, augment=model.inputs.perturb if large else None)]
         objectives += [Supervised(name) for name in targets or {}]
-        settings = recipe | (JOINT if targets else {}) | length_for(images, STEPS) | settings
+        settings = recipe | (JOINT if targets else {}) | length_for(model, images, STEPS) | settings
         fit(
             model, {SOURCE: images, **(targets or {})}, objectives, backbone="source", checkpoint=checkpoint, **settings
         )
 
     if held_out is not None:
         score = evaluate(model, held_out, seed=given.seed, device=given.device, precision=given.precision)
-        model._training[SOURCE]["held_out"] = {"accuracy": score.accuracy, "images": score.images}
+        scored = {"accuracy": score.accuracy, "images": score.images, "metrics": score.metrics}
+        model.update(SOURCE, training={**model.domain(SOURCE).training, "held_out": scored})
     return model
 
 
@@ -96,65 +105,88 @@ def _fit_head(model: Adaptable, images: Images, settings: Mapping[str, Any]) -> 
     given = Settings.parse(settings, "Settings")
     runtime, head = Runtime.choose(given.device, given.precision), model.net.get_submodule(_head_of(model))
     used = images.shuffled(given.seed)[: max(1, given.steps) * given.batch_size]
-    batches = outputs(model, SOURCE, used, runtime, 32, given.seed, False)
+    by_head = copy.copy(model)
+    by_head.probe = replace(model.probe, feature_layer=None)
+    batches = outputs(by_head, SOURCE, used, runtime, 32, given.seed, False)
     (features,) = collect(([batch.features] for batch in batches), len(used))
-    alone = Adaptable(head.requires_grad_(), example=features, classes=numerals(len(model.classes)))
+    alone = Adaptable(head.requires_grad_(), example=features, task=model.task)
+    rows = torch.arange(len(used))
+    data = replace(used, pixels=features, rows=rows, names=used.items, noise=None)
     objectives = [Supervised(SOURCE, smoothing=SMOOTHING)]
-    fit(alone, {SOURCE: (features, used.labels)}, objectives, backbone="source", **{**settings, "precision": "fp32"})
-    model._training[SOURCE] = alone._training[SOURCE] | {"method": "head only"}
-    sign(model, SOURCE, images)
+    fit(alone, {SOURCE: data}, objectives, backbone="source", **{**settings, "precision": "fp32"})
+    training = {**alone.domain(SOURCE).training, "method": "head only"}
+    model.update(SOURCE, training=training, signature=signature_of(model, images))
 
 
 def _head_of(model: Adaptable) -> str:
-    path = model._probe.head
+    path = model.probe.head
     head = None if path is None else model.net.get_submodule(path)
-    if not path or not isinstance(head, nn.Linear) or head.weight.shape != (len(model.classes), model._probe.features):
+    if not path or not isinstance(head, nn.Linear) or head.out_features != model.probe.outputs:
         raise InputError("Fitting a head needs a network that ends in one linear layer.")
     return path
 
 
 def _for_classes(original: Adaptable, data: Any, seed: int, new_classes: bool) -> tuple[Adaptable, Images]:
     """A copy of the model with the data's classes, where its own are unknown or may go."""
-    model = without_adapters(original)
-    nameless = model.classes == numerals(len(model.classes)) and not original._training.get(SOURCE)
-    if not (model._generic or new_classes or nameless):
+    model, generic = original.bare(), original.origin.generic
+    nameless = model.classes == numerals(len(model.classes)) and not original.domain(SOURCE).training
+    if not (generic or new_classes or nameless) or isinstance(model.task.coding, AsGiven):
         return model, load_inputs(model, data, labelled=True, seed=seed)
-    images = load_images(data, model.preprocessing, None, labelled=True, seed=seed)
-    if not model._generic:
-        with contextlib.suppress(InputError):
-            if isinstance(data, Images) or all(name.isdecimal() for name in images.classes):
-                return model, load_inputs(model, data, labelled=True, seed=seed)
-            labels = encode(images.classes, model.classes, images.name)[images.labels]
-            return model, replace(images, labels=labels, classes=model.classes)
-    _check_classes(images)
+    images = load_images(data, model.preprocessing, None, labelled=True, seed=seed, coding=model.task.coding)
+    if not generic and (matched := _under_own_classes(model, data, images, seed)) is not None:
+        return model, matched
+    _check_classes(model.task, images)
     # Outputs without names are taken to follow the sorted class folders, as torchvision's loader has them.
-    if model._generic or not nameless or len(images.classes) != len(model.classes):
-        replace_head(model.net, _head_of(model), len(images.classes))
-    model.classes, model._generic = images.classes, False
-    model._probe = replace(model._probe, classes=len(images.classes))
+    if generic or not nameless or len(images.classes) != len(model.classes):
+        count = model.task.outputs_for(images.classes)
+        replace_head(model.net, _head_of(model), count)
+        model.probe = replace(model.probe, outputs=count)
+    model.classes, model.origin = images.classes, replace(model.origin, generic=False)
     return model, images
 
 
-def _check_classes(images: Images) -> None:
-    if len(images.classes) < 2:
+def _under_own_classes(model: Adaptable, data: Any, images: Images, seed: int) -> Images | None:
+    """The images with the model's own classes, unless they have others."""
+    numbered = all(name.isdecimal() for name in images.classes)
+    if not model.task.categorical and numbered and len(images.classes) != len(model.classes):
+        return None
+    try:
+        if isinstance(data, Images) or numbered:
+            return load_inputs(model, data, labelled=True, seed=seed)
+        positions = encode(images.classes, model.classes, images.name)
+    except UnknownClassError as error:
+        if model.classes != numerals(len(model.classes)):
+            progress.console.print(f"Note: the model gets a new head, as it lacks {listing(map(repr, error.names))}.")
+        return None
+    if model.task.categorical:
+        return replace(images, labels=positions[images.labels], classes=model.classes)
+    labels = images.labels.new_full((len(images), len(model.classes)), torch.nan)
+    return replace(images, labels=labels.index_copy_(1, positions, images.labels), classes=model.classes)
+
+
+def _check_classes(task: Task, images: Images) -> None:
+    if task.categorical and len(images.classes) < 2:
         raise InputError(f"{images.name} has only the class '{images.classes[0]}'; training needs at least two.")
     for names in lookalikes(images.classes):
         progress.console.print(f"Note: {listing(map(repr, names))} are separate classes. If they are one, rename them.")
 
 
-def untrained(data: Any, net: str | Adaptable, seed: int, new_classes: bool = False) -> tuple[Adaptable, Images]:
+def untrained(
+    data: Any,
+    net: str | Adaptable,
+    seed: int,
+    new_classes: bool = False,
+    task: str | Task | None = None,
+    inputs: str | None = None,
+) -> tuple[Adaptable, Images]:
     """The model that training starts from, and the data as it takes them."""
     if isinstance(net, Adaptable):
         return _for_classes(net, data, seed, new_classes)
     if not isinstance(net, str):
         hint = " Wrap it first: Adaptable(net, example=batch)." if isinstance(net, nn.Module) else ""
         raise InputError(f"net must be a net's name or an Adaptable, not a {type(net).__name__}.{hint}")
-    images = load_images(data, preprocessing_of(net), None, labelled=True, seed=seed)
-    _check_classes(images)
+    task = task_named(task or "classification")
+    images = load_images(data, preprocessing_of(net), None, labelled=True, seed=seed, coding=task.coding)
+    _check_classes(task, images)
     with seeded(CPU, "weights", seed):
-        return create(net, images.classes), images
-
-
-def without_adapters(model: Adaptable) -> Adaptable:
-    """An independent copy of the shared weights."""
-    return copy.deepcopy(model, {id(table): {} for table in (model._adapters, model._training, model._signatures)})
+        return create(net, images.classes, task, inputs=inputs), images

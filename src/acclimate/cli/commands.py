@@ -12,7 +12,7 @@ from typer import Argument, Option
 import acclimate
 from acclimate.cli import display, processes
 from acclimate.cli import options as o
-from acclimate.errors import InputError
+from acclimate.support.errors import InputError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -28,8 +28,9 @@ def _version(asked: bool) -> None:
 @app.callback()
 def _main(
     version: Annotated[bool, Option("--version", callback=_version, is_eager=True, help="Print the version.")] = False,
+    traceback: Annotated[bool, Option("--traceback", help="Show where an error came from.")] = False,
 ) -> None:
-    """Adapt a trained image classifier to new domains with adapters of a few kilobytes."""
+    """Adapt a trained vision network to new domains with adapters of a few kilobytes."""
 
 
 @app.command()
@@ -72,7 +73,10 @@ def train(
     skip_unreadable: o.Skip = False,
     weights: o.Weights = None,
     classes: o.Classes = None,
-    preprocessing: o.Inputs = None,
+    preprocessing: o.PreprocessingFile = None,
+    task: o.TaskName = None,
+    inputs: o.InputKind = None,
+    features: o.Features = None,
     json: o.Json = False,
     steps: o.Steps = None,
     batch_size: o.BatchSize = None,
@@ -87,22 +91,23 @@ def train(
     start = time.perf_counter()
     o.check_output(out, data, net, weights, labels)
     targets = _targets(target or [], [out, data, net])
-    processes.spread(devices)
+    processes.launch(devices)
     checkpoint = context.with_resource(processes.training(out, resume))
     settings = o.settings(config, steps=steps, batch_size=batch_size, seed=seed, device=device, precision=precision)
-    from acclimate.opening import names_model
+    from acclimate.model.opening import names_model
 
     images = acclimate.Data(data, noise=noise, limit=limit, labels=labels, skip_unreadable=skip_unreadable)
-    trained = weights or classes or preprocessing or names_model(net)
+    trained = weights or classes or preprocessing or features or names_model(net)
     model = acclimate.train(
         images,
-        o.open_model(net, None, weights, classes, preprocessing, images) if trained else net,
+        o.open_model(context, net, images) if trained else net,
         targets={
             path.stem: acclimate.Data(source, limit=limit, skip_unreadable=skip_unreadable)
             for path, source in targets.items()
         },
         head_only=head_only,
         checkpoint=checkpoint,
+        **({} if trained else o.given(task=task, inputs=inputs)),
         **settings,
     )
     if not processes.leads():
@@ -170,7 +175,10 @@ def adapt(
     net: o.Net = None,
     weights: o.Weights = None,
     classes: o.Classes = None,
-    preprocessing: o.Inputs = None,
+    preprocessing: o.PreprocessingFile = None,
+    task: o.TaskName = None,
+    inputs: o.InputKind = None,
+    features: o.Features = None,
     json: o.Json = False,
     steps: o.Steps = None,
     batch_size: o.BatchSize = None,
@@ -182,15 +190,15 @@ def adapt(
     resume: o.Resume = False,
 ) -> None:
     """Fit an adapter for a new domain."""
-    inputs = [model, data, source, weights, labels, *(bank or [])]
-    o.check_output(out, *inputs)
+    read = [model, data, source, weights, labels, *(bank or [])]
+    o.check_output(out, *read)
     if (backbone in ("source", "joint")) != (out_model is not None):
         raise InputError("--out-model is needed with --backbone source or joint, and only then.")
     if out_model:
-        o.check_output(out_model, out, *inputs)
+        o.check_output(out_model, out, *read)
     if report:
-        o.check_output(report, out, out_model, *inputs)
-    processes.spread(devices)
+        o.check_output(report, out, out_model, *read)
+    processes.launch(devices)
     checkpoint = context.with_resource(processes.training(out, resume))
     from acclimate.api.adapting import adapter_for
 
@@ -199,7 +207,7 @@ def adapt(
     )
     adapter = adapter_for(kind, settings.pop("adapter", {}) | o.given(budget=budget), method, backbone)
     images = acclimate.Data(data, noise=noise, limit=limit, labels=labels, skip_unreadable=skip_unreadable)
-    opened = o.open_model(model, net, weights, classes, preprocessing, images)
+    opened = o.open_model(context, model, images)
     adaptation = acclimate.adapt(
         opened,
         images,
@@ -227,6 +235,7 @@ def adapt(
 
 @app.command("eval")
 def evaluate(
+    context: typer.Context,
     model: o.ModelFile,
     data: o.DataSpec,
     adapter: Annotated[Path | None, Option(metavar="ADAPTER", help="Default: the model alone.")] = None,
@@ -238,24 +247,30 @@ def evaluate(
     net: o.Net = None,
     weights: o.Weights = None,
     classes: o.Classes = None,
-    preprocessing: o.Inputs = None,
+    preprocessing: o.PreprocessingFile = None,
+    task: o.TaskName = None,
+    inputs: o.InputKind = None,
+    features: o.Features = None,
     json: o.Json = False,
     batch_size: o.BatchSize = None,
     seed: o.Seed = None,
     device: o.Device = None,
     precision: o.Precision = None,
 ) -> None:
-    """Measure accuracy on labelled images."""
+    """Score a model or an adapter on labelled images."""
     images = acclimate.Data(data, noise=noise, limit=limit, labels=labels, skip_unreadable=skip_unreadable)
-    opened = o.open_model(model, net, weights, classes, preprocessing, images)
+    opened = o.open_model(context, model, images)
     domain = opened.load_adapter(adapter) if adapter else opened.domains[0]
     flags = o.given(statistics=statistics, batch_size=batch_size, seed=seed, device=device, precision=precision)
     score = acclimate.evaluate(opened, images, domain, **flags)
-    display.show({**asdict(score), "domain": domain, "statistics": statistics}, json, display.evaluate)
+    display.show(
+        {**asdict(score), "task": opened.task.name, "domain": domain, "statistics": statistics}, json, display.evaluate
+    )
 
 
 @app.command()
 def predict(
+    context: typer.Context,
     model: o.ModelFile,
     data: o.DataSpec,
     out: Annotated[Path, Option(metavar="FILE.csv", help="Gets item, domain, label and confidence.")],
@@ -271,17 +286,20 @@ def predict(
     net: o.Net = None,
     weights: o.Weights = None,
     classes: o.Classes = None,
-    preprocessing: o.Inputs = None,
+    preprocessing: o.PreprocessingFile = None,
+    task: o.TaskName = None,
+    inputs: o.InputKind = None,
+    features: o.Features = None,
     json: o.Json = False,
     batch_size: o.BatchSize = None,
     seed: o.Seed = None,
     device: o.Device = None,
     precision: o.Precision = None,
 ) -> None:
-    """Classify images into a CSV file."""
+    """Write predictions for images into a CSV file."""
     o.check_output(out, model, data, *adapter or [])
     images = acclimate.Data(data, noise=noise, limit=limit, skip_unreadable=skip_unreadable)
-    opened = o.open_model(model, net, weights, classes, preprocessing, images)
+    opened = o.open_model(context, model, images)
     names = [opened.load_adapter(path) for path in adapter or []]
     if domain is None and len(names) > 1:
         raise InputError(f"Several adapters are loaded; choose with --domain: auto, {', '.join(opened.domains)}.")
@@ -295,18 +313,22 @@ def predict(
 
 @app.command()
 def export(
+    context: typer.Context,
     model: o.ModelFile,
     out: Annotated[Path, Option(metavar="FILE", help="Ends with .onnx, .safetensors or .pt2.")],
     adapter: Annotated[list[Path] | None, Option(metavar="ADAPTER", help="Repeatable for .onnx.")] = None,
     net: o.Net = None,
     weights: o.Weights = None,
     classes: o.Classes = None,
-    preprocessing: o.Inputs = None,
+    preprocessing: o.PreprocessingFile = None,
+    task: o.TaskName = None,
+    inputs: o.InputKind = None,
+    features: o.Features = None,
     json: o.Json = False,
 ) -> None:
     """Write a file that runs without acclimate, and check it."""
     o.check_output(out, model, weights, *adapter or [])
-    opened = o.open_model(model, net, weights, classes, preprocessing)
+    opened = o.open_model(context, model)
     result = acclimate.export(opened, out, [opened.load_adapter(path) for path in adapter or []])
     display.show(result, json, display.export)
 
@@ -342,7 +364,7 @@ def study(
     resume: Annotated[bool, Option("--resume", hidden=True)] = False,  # a study always resumes
 ) -> None:
     """Reproduce a study and write its report. Run it again to continue after an interruption."""
-    processes.spread(devices)
+    processes.launch(devices)
     flags = o.given(seed=seed, device=device, precision=precision)
     result = acclimate.study(name, out, profile=profile, seeds=seeds, config=config, **flags)
     if processes.leads():

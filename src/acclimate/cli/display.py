@@ -9,10 +9,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from acclimate.errors import listing
+from acclimate.reports.words import figure, title
+from acclimate.support.errors import listing
 
 Result = Mapping[str, Any]
 Lines = Iterator[str | Table]
+SHOWN = ("confidence", "commonest")
 
 
 def show(result: Result, as_json: bool, lines: Callable[[Result], Lines]) -> None:
@@ -36,18 +38,17 @@ def train(r: Result) -> Lines:
     net = r["net"] or "your network"
     yield f"Trained {net} on {r['images']:,} images for {r['steps']:,} steps in {r['seconds']:.0f} s."
     if held := r["held_out"]:
-        yield f"Accuracy on {held['images']:,} held-out images: {_percent(held['accuracy'])}"
+        name, value = next(iter(held["metrics"].items()))
+        yield f"{title(name)} on {held['images']:,} held-out images: {figure(name, value)}"
     yield f"Saved {r['model']} ({len(r['classes'])} classes, {r['parameters']:,} values, {_size(r['bytes'])})."
     yield from (f"Saved {path}." for path in r["adapters"])
 
 
 def adapt(r: Result) -> Lines:
     yield f"Adapted to '{r['domain']}' ({r['method']}, {r['images']:,} images, {r['seconds']:.0f} s)."
-    names = {"accuracy": "Accuracy", "confidence": "Mean confidence", "commonest": "Most predicted class"}
+    before, after = ({**r[when]["metrics"], **{key: r[when][key] for key in SHOWN}} for when in ("before", "after"))
     rows = [
-        (title, _percent(r["before"][key]), _percent(r["after"][key]))
-        for key, title in names.items()
-        if r["before"][key] is not None
+        (title(key), figure(key, before[key]), figure(key, after[key])) for key in before if before[key] is not None
     ]
     if evidence := r["evidence"]:
         rows.append(("Steady under a small warp", *map(_percent, evidence["steadiness"])))  # type: ignore[arg-type]
@@ -73,8 +74,12 @@ def adapt(r: Result) -> Lines:
 
 
 def evaluate(r: Result) -> Lines:
-    yield f"Accuracy: {_percent(r['accuracy'], 2)} on {r['images']:,} images, domain '{r['domain']}'."
-    yield _table(["Class", "Accuracy"], [(name, _percent(value)) for name, value in r["per_class"].items()])
+    (first, value), *others = r["metrics"].items()
+    yield f"{title(first)}: {figure(first, value, 2)} on {r['images']:,} images, domain '{r['domain']}'."
+    yield from (f"{title(name)}: {figure(name, value, 2)}" for name, value in others)
+    if r["per_class"]:
+        rows = [(name, figure(first, value)) for name, value in r["per_class"].items()]
+        yield _table(["Output" if r["task"] == "regression" else "Class", title(first).removeprefix("Mean ")], rows)
 
 
 def predict(r: Result) -> Lines:
@@ -113,6 +118,7 @@ def _facts(file: Result) -> dict[str, str]:
     net = file["net"] or "custom"
     if file["format"] == "model":
         facts |= {"net": net, "fingerprint": file["digest"][:12], "classes": listing(file["classes"])}
+        facts |= {key: file[key] for key in ("task", "inputs", "features") if file[key]}
         facts["input"] = "×".join(map(str, file["input_shape"]))
         if scaling := file["preprocessing"]:
             facts["input"] += f", 0 to 1, then mean {listing(scaling['mean'])} and std {listing(scaling['std'])}"

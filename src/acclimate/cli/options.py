@@ -1,14 +1,16 @@
 """The arguments and flags that several commands share."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
-from acclimate.errors import InputError
-from acclimate.files import check_writable
+from acclimate.support.errors import InputError
+from acclimate.support.files import check_writable
 
 if TYPE_CHECKING:
+    from acclimate.data.loading import Data
     from acclimate.model import Adaptable
 
 RUN, OWN, DATA = "Run", "Your own network", "Data"
@@ -33,9 +35,23 @@ Weights = Annotated[
 Classes = Annotated[
     Path | None, Option("--classes", metavar="FILE", help="NET's classes in order, one a line.", rich_help_panel=OWN)
 ]
-Inputs = Annotated[
+PreprocessingFile = Annotated[
     Path | None,
     Option("--preprocessing", metavar="FILE.toml", help="NET's size, channels, mean, std.", rich_help_panel=OWN),
+]
+TaskName = Annotated[
+    str | None,
+    Option(
+        "--task",
+        help="classification, binary, multi-label, regression or module:Class. Default: the file's.",
+        rich_help_panel=OWN,
+    ),
+]
+InputKind = Annotated[
+    str | None, Option("--inputs", help="photos, glyphs, spectrograms or signals.", rich_help_panel=OWN)
+]
+Features = Annotated[
+    str | None, Option("--features", metavar="LAYER", help="The layer that describes an image.", rich_help_panel=OWN)
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Steps = Annotated[int | None, Option("--steps", min=1, help="Training steps.", rich_help_panel=RUN)]
@@ -58,23 +74,32 @@ def given(**flags: Any) -> dict[str, Any]:
 def settings(config: Path | None, *tables: str, **flags: Any) -> dict[str, Any]:
     """The file's settings under the flags. The file may also hold the named `tables`."""
     from acclimate.engine.settings import Settings
-    from acclimate.schema import read_toml
+    from acclimate.support.schema import read_toml
 
     values = read_toml(config) if config else {}
     Settings.parse({k: v for k, v in values.items() if k not in tables or not isinstance(v, dict)}, str(config))
     return values | given(**flags)
 
 
-def open_model(
-    name: str, net: str | None, weights: Path | None, classes: Path | None, preprocessing: Path | None, like: Any = None
-) -> "Adaptable":
-    from acclimate import opening
+def open_model(context: Context, name: str, like: "Data | None" = None) -> "Adaptable":
+    """The model, under the command's flags for the user's own network."""
+    from acclimate.data.loading import first_shape
     from acclimate.data.preprocessing import Preprocessing
-    from acclimate.data.readers.lists import read_lines
-    from acclimate.schema import read_toml
+    from acclimate.data.text import read_lines
+    from acclimate.model import opening
+    from acclimate.support.schema import read_toml
 
-    wanted = Preprocessing.parse(read_toml(preprocessing), str(preprocessing)) if preprocessing else None
-    return opening.open_model(name, net, weights, read_lines(classes) if classes else None, wanted, like)
+    flags = context.params
+    file, classes = flags["preprocessing"], flags["classes"]
+    return opening.open_model(
+        name,
+        None if flags["net"] == name else flags["net"],
+        flags["weights"],
+        read_lines(Path(classes)) if classes else None,
+        Preprocessing.parse(read_toml(file), str(file)) if file else None,
+        {key: flags.get(key) for key in ("task", "inputs", "features")},
+        partial(first_shape, like) if like else None,
+    )
 
 
 def check_output(out: Path, *inputs: Path | str | None) -> None:

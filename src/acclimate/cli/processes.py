@@ -3,12 +3,10 @@
 import contextlib
 import glob
 import hashlib
+import logging
 import os
 import signal
-import socket
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,8 +14,8 @@ from pathlib import Path
 import typer
 from filelock import FileLock, Timeout
 
-from acclimate.errors import InputError
-from acclimate.files import PARTIAL_NAME, cache_folder, discarding_last
+from acclimate.support.errors import InputError
+from acclimate.support.files import PARTIAL_NAME, cache_folder, discarding_last
 
 
 def leads() -> bool:
@@ -25,33 +23,35 @@ def leads() -> bool:
     return "WORLD_SIZE" not in os.environ or os.environ.get("RANK", "0") == "0"
 
 
-def spread(devices: int) -> None:
+def launch(devices: int) -> None:
     """Run this command line once for each device, and exit as they do. The copies return from here."""
     if devices == 1 or "WORLD_SIZE" in os.environ:
         return
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    defaults = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // devices))}
-    defaults |= {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-    shared = defaults | dict(os.environ) | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    with tempfile.TemporaryFile("w+") as others, contextlib.ExitStack() as stack:
-        children = []
-        for rank in range(devices):
-            place = {"WORLD_SIZE": str(devices), "RANK": str(rank), "LOCAL_RANK": str(rank)}
-            command, log = [sys.executable, "-m", "acclimate", *sys.argv[1:]], others if rank else None
-            children.append(stack.enter_context(subprocess.Popen(command, env=shared | place, stdout=log, stderr=log)))
-            stack.callback(children[-1].terminate)
-        while children[0].poll() is None and not any(child.poll() for child in children):
-            time.sleep(0.1)
-        # Bad input stops every process, and the first one says why.
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            children[0].wait(10)
-        code = children[0].returncode
-        if code is None:
-            others.seek(0)
-            print(others.read(), end="", file=sys.stderr)
-            code = next(child.returncode for child in children if child.returncode)
-    raise typer.Exit(code if code >= 0 else 128 - code)
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // devices)))
+    if sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # the copies explain themselves
+    local = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
+    config = LaunchConfig(1, 1, devices, run_id="acclimate", max_restarts=0, **local)  # type: ignore[arg-type]
+    try:
+        elastic_launch(config, sys.executable)("-m", "acclimate", *sys.argv[1:])
+    except ChildFailedError as error:
+        code = error.get_first_failure()[1].exitcode
+        raise typer.Exit(code if code >= 0 else 128 - code) from None
+    except SignalException:
+        raise typer.Exit(130) from None
+    raise typer.Exit
+
+
+def let_leader_speak() -> None:
+    """Bad input stops every process. The first says why, and the launcher then ends the others while they wait here."""
+    if not leads():
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        time.sleep(10)
 
 
 @contextlib.contextmanager

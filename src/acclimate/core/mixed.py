@@ -7,67 +7,80 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from acclimate.core.outputs import logits_of
-from acclimate.core.sites import AFFINE, STATISTICS, has_statistics, key, own_tensors
+from acclimate.core.layers import AFFINE, STATISTICS, has_statistics, key, own_tensors
+from acclimate.core.outputs import Probe
 from acclimate.core.views import make_view
+
+Tensors = Mapping[str, Tensor]
+Tables = dict[str, Tensor]  # for each layer, m and b of every domain: 2×domains×channels
 
 
 class Gathered(nn.Module):
     """Looks up each image's m and b. `rest` is whatever else the original layer does, such as an activation."""
 
-    scales: Tensor
-    shifts: Tensor
-
-    def __init__(self, scales: Tensor, shifts: Tensor, rest: nn.Module, call: threading.local) -> None:
+    def __init__(self, path: str, rest: nn.Module, call: threading.local) -> None:
         super().__init__()
-        self.register_buffer("scales", scales)
-        self.register_buffer("shifts", shifts)
-        self.rest, self._call = rest, call
+        self.rest, self._path, self._call = rest, path, call
 
     def forward(self, x: Tensor) -> Tensor:
         shape = (-1, x.shape[1], *[1] * (x.ndim - 2))
-        scale, shift = (table.index_select(0, self._call.domains).view(shape) for table in (self.scales, self.shifts))
+        scale, shift = (table.index_select(0, self._call.rows).view(shape) for table in self._call.tables[self._path])
         return self.rest(torch.addcmul(shift, x, scale).to(x.dtype))
 
 
 class Mixed(nn.Module):
-    """(inputs, each one's position in `domains`) to logits. It holds a snapshot of the domains' tensors."""
+    """A view whose batch norms take each image's tensors from tables. It keeps none, so none can go stale."""
 
     @torch.no_grad()
-    def __init__(self, net: nn.Module, domains: Sequence[Mapping[str, Tensor]]) -> None:
+    def __init__(self, net: nn.Module, probe: Probe) -> None:
         super().__init__()
-        self.view, self._call = make_view(net, {}), threading.local()
+        self.view, self._probe, self._call = make_view(net, {}), probe, threading.local()
+        self._shared: dict[str, tuple[dict[str, Tensor], float]] = {}
         for path, layer in list(self.view.named_modules()):
-            if not has_statistics(layer):
-                continue
-            shared, eps = own_tensors(layer), getattr(layer, "eps", 1e-5)
-            ones = torch.ones_like(shared["running_mean"])
-            neutral = {"weight": ones, "bias": 0 * ones, "running_mean": 0 * ones, "running_var": ones - eps}
-            weight, bias, mean, variance = (
-                torch.stack([own.get(key(path, name), shared.get(name, neutral[name])) for own in domains])
-                for name in (*AFFINE, *STATISTICS)
-            )
-            scales = weight * (variance + eps).rsqrt()
-            rest = nn.Identity() if type(layer).forward is _BatchNorm.forward else make_view(layer, neutral)
-            self.view.set_submodule(path, Gathered(scales, bias - mean * scales, rest, self._call))
+            if path and has_statistics(layer):
+                shared, eps = own_tensors(layer), getattr(layer, "eps", 1e-5)
+                ones = torch.ones_like(shared["running_mean"])
+                neutral = {"weight": ones, "bias": 0 * ones, "running_mean": 0 * ones, "running_var": ones - eps}
+                rest = nn.Identity() if type(layer).forward is _BatchNorm.forward else make_view(layer, neutral)
+                self._shared[path] = (neutral | shared, eps)
+                self.view.set_submodule(path, Gathered(path, rest, self._call))
+        self._keys = {key(path, name) for path in self._shared for name in (*AFFINE, *STATISTICS)}
 
-    def forward(self, inputs: Tensor, domains: Tensor) -> Tensor:
-        self._call.domains = domains
-        return logits_of(self.view(inputs))
+    def covers(self, domains: Sequence[Tensors]) -> bool:
+        """Whether the domains differ in batch norms alone."""
+        return all(self._keys.issuperset(own) for own in domains)
+
+    def tables(self, domains: Sequence[Tensors]) -> Tables:
+        tables = {}
+        for path, (shared, eps) in self._shared.items():
+            keys = {name: key(path, name) for name in (*AFFINE, *STATISTICS)}
+            stacked = torch.stack([own.get(full, shared[name]) for name, full in keys.items() for own in domains])
+            weight, bias, mean, variance = stacked.detach().chunk(len(keys))
+            scale = weight * (variance + eps).rsqrt()
+            tables[path] = torch.stack([scale, bias - mean * scale])
+        return tables
+
+    def forward(self, inputs: Tensor, rows: Tensor, tables: Tables) -> Tensor:
+        """Logits for inputs that each belong to the domain in one of the tables' `rows`."""
+        self._call.rows, self._call.tables = rows, tables
+        return self._probe.logits(self.view(inputs))
 
 
 @torch.no_grad()
-def mix(net: nn.Module, domains: Sequence[Mapping[str, Tensor]], example: Tensor) -> Mixed | None:
-    """None unless the domains differ in batch norms alone, and these see one image in each row."""
-    layers = [path for path, layer in net.named_modules() if path and has_statistics(layer)]
-    allowed = {key(path, name) for path in layers for name in (*AFFINE, *STATISTICS)}
-    if not layers or not all(allowed.issuperset(own) for own in domains):
+def mix(net: nn.Module, probe: Probe, example: Tensor) -> Mixed | None:
+    """None unless the network has batch norms, and these see one image in each row. `example` is one input."""
+    changed = {
+        key(path, "running_mean"): layer.get_buffer("running_mean") + 0.1
+        for path, layer in net.named_modules()
+        if path and has_statistics(layer)
+    }
+    if not changed:
         return None
-    mixed, last = Mixed(net, domains), len(domains) - 1
+    mixed, domains = Mixed(net, probe), [{}, changed]
     with torch.autocast(example.device.type, enabled=False):
         try:
-            found = mixed(example.expand(2, *example.shape[1:]), torch.tensor([0, last], device=example.device))
+            found = mixed(torch.cat([example, example]), torch.arange(2, device=example.device), mixed.tables(domains))
         except (RuntimeError, AttributeError):
             return None
-        wanted = torch.cat([logits_of(make_view(net, domains[row])(example)) for row in (0, last)])
+        wanted = torch.cat([probe.logits(make_view(net, own)(example.clone())) for own in domains])
     return mixed if (found - wanted).abs().max() <= 1e-2 * (1 + wanted.abs().max()) else None

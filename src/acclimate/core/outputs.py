@@ -1,17 +1,19 @@
-"""Reading logits and features from any classifier."""
+"""Reading outputs and features from any network."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from acclimate.errors import InputError, brief
+Key = str | int | None
+Activation = Literal["softmax", "sigmoid"]
+TINY = 1e-30
 
 
 class Outputs(NamedTuple):
-    """Logits N×K, and the features N×D that the classifier read. Both are float32."""
+    """The network's raw outputs N×K, which are logits unless it regresses, and its features N×D. Both are float32."""
 
     logits: Tensor
     features: Tensor
@@ -20,67 +22,76 @@ class Outputs(NamedTuple):
         return Outputs(self.logits.detach(), self.features.detach())
 
 
-def logits_of(output: Any) -> Tensor:
-    """Accepts a tensor, an object or mapping with `logits`, or a sequence that starts with them."""
-    if isinstance(output, Mapping):
-        output = output.get("logits")
-    output = getattr(output, "logits", output)
-    if isinstance(output, tuple | list):
-        output = output[0]
-    if not isinstance(output, Tensor) or output.ndim != 2:
-        raise InputError("The network must return logits of shape images × classes.")
-    return output
+def tensors_in(result: Any) -> dict[Key, Tensor]:
+    """The tensors that a `forward` returned: alone, or in a mapping, a sequence or an object."""
+    parts: Mapping[Any, Any]
+    if isinstance(result, Tensor):
+        parts = {None: result}
+    elif isinstance(result, Mapping):
+        parts = result
+    elif hasattr(result, "logits"):
+        parts = {"logits": result.logits}
+    elif isinstance(result, tuple | list):
+        parts = dict(enumerate(result))
+    elif dataclasses.is_dataclass(result):
+        parts = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    else:
+        parts = {}
+    return {key: part for key, part in parts.items() if isinstance(part, Tensor)}
 
 
 @dataclass(frozen=True)
 class Probe:
-    """What one forward pass reveals about a network."""
+    """What a forward pass has revealed about a network, and so how to read it."""
 
-    classes: int
+    key: Key  # of the outputs, among what `forward` returns
+    outputs: int
+    spatial: bool  # whether there are outputs for each position, N×K×H×W
+    activation: Activation | None  # one that the network ends in, and that `logits` undoes
+    head: str | None  # the layer that gives the outputs
+    last_linear: str | None
+    feature_layer: str | None  # named by the user; otherwise the features are the head's input
     features: int
-    head: str | None  # the last linear layer to run
     channels_last: bool
 
-
-@torch.no_grad()
-def probe(view: nn.Module, example: Tensor) -> Probe:
-    """`view` must be private: it keeps the hooks."""
-    linears: list[tuple[str, int]] = []
-    for path, layer in view.named_modules():
-        if isinstance(layer, nn.Linear):
-            layer.register_forward_pre_hook(lambda _, args, path=path: linears.append((path, args[0][0].numel())))
-    try:
-        output = view(example)
-    except (RuntimeError, TypeError, ValueError) as error:
-        shape = tuple(example.shape)
-        raise InputError(f"The network fails on an input of shape {shape}: {brief(error)}") from error
-    classes = logits_of(output).shape[1]
-    head, features = linears[-1] if linears else (None, classes)
-    return Probe(classes, features, head, _takes_channels_last(view, example))
+    def logits(self, result: Any) -> Tensor:
+        found = tensors_in(result)
+        # Some networks return a tuple while they train, and a bare tensor otherwise.
+        outputs = found[self.key if self.key in found else next(iter(found))].float()
+        if not self.spatial:
+            outputs = outputs.reshape(-1, self.outputs)  # `squeeze` drops the axis of one output, or of one image
+        if self.activation == "softmax":
+            return outputs.clamp(min=TINY).log()
+        return outputs.logit(eps=1e-7) if self.activation == "sigmoid" else outputs
 
 
-def _takes_channels_last(view: nn.Module, example: Tensor) -> bool:
-    """Many hand-written networks flatten with `.view`, which only works in the default memory layout."""
-    if example.ndim != 4:
-        return False
-    try:
-        view(torch.cat([example, example]).to(memory_format=torch.channels_last))
-    except RuntimeError:
-        return False
-    return True
+def pooled(activations: Tensor) -> Tensor:
+    """N×D, as the mean over the tokens of N×T×D or over the positions of N×D×H×W."""
+    if activations.ndim == 3:
+        return activations.mean(1)
+    return activations.flatten(2).mean(2) if activations.ndim > 3 else activations.reshape(len(activations), -1)
 
 
 class Tap:
-    """Runs a private view and also returns the input of its head. It holds per-call state."""
+    """Runs a private view and also returns its features. It holds per-call state."""
 
-    def __init__(self, view: nn.Module, head: str | None) -> None:
-        self.view = view
+    def __init__(self, view: nn.Module, probe: Probe) -> None:
+        self.view, self._probe = view, probe
         self._seen: list[Tensor] = []
-        if head is not None:
-            view.get_submodule(head).register_forward_pre_hook(lambda _, args: self._seen.append(args[0]))
+        if probe.feature_layer is not None:
+            view.get_submodule(probe.feature_layer).register_forward_hook(self._keep_output)
+        elif probe.head is not None:
+            view.get_submodule(probe.head).register_forward_pre_hook(self._keep_input)
 
     def __call__(self, inputs: Tensor) -> Outputs:
         self._seen.clear()
-        logits = logits_of(self.view(inputs)).float()
-        features = self._seen.pop().float().flatten(1) if self._seen else logits
-        return Outputs(logits, features)
+        logits = self._probe.logits(self.view(inputs))
+        return Outputs(logits, self._seen.pop() if self._seen else pooled(logits))
+
+    def _keep_input(self, layer: nn.Module, args: tuple[Tensor, ...]) -> None:
+        inputs = args[0].float()
+        self._seen.append(inputs.flatten(1) if isinstance(layer, nn.Linear) else pooled(inputs))
+
+    def _keep_output(self, layer: nn.Module, args: object, result: Any) -> None:
+        # A copy, or an in-place ReLU further on would rewrite them.
+        self._seen.append(pooled(next(iter(tensors_in(result).values())).float()).clone())

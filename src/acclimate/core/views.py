@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from acclimate.core.sites import all_tensors
-from acclimate.errors import InputError, brief
+from acclimate.core.layers import all_tensors
+from acclimate.support.errors import InputError, brief
 
 
+@torch.inference_mode(False)  # views are kept, and one made in that mode could never be trained
 def make_view(net: nn.Module, own: Mapping[str, Tensor], trained: Collection[str] = ()) -> nn.Module:
     """A view of `net` in evaluation mode.
 
@@ -30,8 +31,22 @@ def make_view(net: nn.Module, own: Mapping[str, Tensor], trained: Collection[str
             memo[id(tensor)] = nn.Parameter(tensor.detach(), requires_grad=False)
         else:
             memo[id(tensor)] = tensor
+    view = copied(net, memo)
+    view.eval()  # not chained: a user's own `train` may return nothing
+    return view
+
+
+def copied(net: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
+    """A deep copy, with the objects that `memo` gives by their ids."""
+    # Pruning and weight norm leave computed tensors on a layer, which deepcopy refuses. Each pass makes them anew.
+    computed = {
+        id(value): value.detach()
+        for layer in net.modules()
+        for value in list(vars(layer).values())
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
     try:
-        return copy.deepcopy(net, memo).eval()
+        return copy.deepcopy(net, computed | (memo or {}))
     except (RuntimeError, TypeError) as error:
         raise InputError(f"The network cannot be copied with copy.deepcopy: {brief(error)}") from error
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from acclimate import progress
-from acclimate.errors import InputError, brief, listing
-from acclimate.files import cache_folder
+from acclimate.support import progress
+from acclimate.support.errors import InputError, brief, listing
+from acclimate.support.files import cache_folder
 
 # The addresses and checksums of the first three are those that torchvision publishes. MNIST-M is its authors'
 # archive, which they offer on a file-sharing page only, at the address that pytorch-adapt publishes.

@@ -9,7 +9,7 @@ from torch import Tensor
 from acclimate.data.labels import UNLABELLED
 from acclimate.data.noise import Noise
 from acclimate.data.preprocessing import to_unit
-from acclimate.seeds import derive, seeded
+from acclimate.support.seeds import derive
 
 CPU = torch.device("cpu")
 NOISE_BLOCK = 64
@@ -21,9 +21,10 @@ class Images:
     pixels: Tensor  # uint8 or float32; subsets share it
     rows: Tensor  # this set's rows of `pixels`
     names: Sequence[str]  # one for each row of `pixels`
-    labels: Tensor  # one for each of `rows`: a position in `classes`, or UNLABELLED
+    labels: Tensor  # one for each of `rows`: such as a position in `classes`, or a row of values
     classes: tuple[str, ...]
     noise: Noise | None = None
+    blank: float = UNLABELLED  # what stands in `labels` where there is none
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -35,11 +36,17 @@ class Images:
     def __getitem__(self, which: Tensor | slice) -> "Images":
         return replace(self, rows=self.rows[which], labels=self.labels[which])
 
+    @property
+    def known(self) -> Tensor:
+        """Which images have a label, or at least a part of one."""
+        missing = self.labels.isnan() if self.labels.is_floating_point() else self.labels == self.blank
+        return ~missing.flatten(1).all(1) if missing.ndim > 1 else ~missing
+
     def labelled(self) -> "Images":
-        return self[self.labels != UNLABELLED]
+        return self[self.known]
 
     def without_labels(self) -> "Images":
-        return replace(self, labels=torch.full_like(self.labels, UNLABELLED))
+        return replace(self, labels=torch.full((len(self),), UNLABELLED), blank=UNLABELLED)
 
     def permutation(self, *seed: object) -> Tensor:
         return torch.randperm(len(self), generator=torch.Generator().manual_seed(derive("order", *seed)))
@@ -47,24 +54,31 @@ class Images:
     def shuffled(self, *seed: object) -> "Images":
         return self[self.permutation(*seed)]
 
-    def take(self, which: Tensor | slice, device: torch.device) -> Tensor:
-        """Float images from 0 to 1 on `device`, with noise from the global generator."""
+    def take(self, which: Tensor | slice, device: torch.device, generator: torch.Generator | None = None) -> Tensor:
+        """Float images from 0 to 1 on `device`, with noise from `generator` or the global one."""
         # A blocking copy to a GPU would first wait for all the work that is queued there.
         rows = self.rows[which].to(self.pixels.device, non_blocking=True)
         images = to_unit(self.pixels[rows].to(device, non_blocking=True))
-        return self.noise(images) if self.noise else images
+        return self.noise(images, generator) if self.noise else images
 
     def batches(self, size: int, device: torch.device = CPU, seed: int = 0) -> Iterator[Tensor]:
         """Every image once, in order. A last batch of one joins its neighbour, as batch statistics need two.
 
         Noise is seeded by fixed blocks of images, so it does not depend on `size`.
         """
+        blocks = (self._block(start, device, seed) for start in range(0, len(self), NOISE_BLOCK))
+        sizes = [min(size, len(self) - start) for start in range(0, len(self), size)]
+        if size > 1 and len(sizes) > 1 and sizes[-1] == 1:
+            sizes[-2:] = [size + 1]
         waiting: list[Tensor] = []
-        left = len(self)
-        for start in range(0, len(self), NOISE_BLOCK):
-            with seeded(device, "noise", seed, start):
-                waiting.append(self.take(slice(start, start + NOISE_BLOCK), device))
-            while left and sum(map(len, waiting)) >= (count := left if left == size + 1 > 2 else min(size, left)):
-                joined = torch.cat(waiting) if len(waiting) > 1 else waiting[0]
-                yield joined[:count]
-                waiting, left = [joined[count:]], left - count
+        for count in sizes:
+            while sum(map(len, waiting)) < count:
+                waiting.append(next(blocks))
+            joined = torch.cat(waiting) if len(waiting) > 1 else waiting[0]
+            yield joined[:count]
+            waiting = [joined[count:]] if count < len(joined) else []
+
+    def _block(self, start: int, device: torch.device, seed: int) -> Tensor:
+        # A generator of its own, since scoring must leave the global one to the user's other threads.
+        generator = torch.Generator(device).manual_seed(derive("noise", seed, start)) if self.noise else None
+        return self.take(slice(start, start + NOISE_BLOCK), device, generator)

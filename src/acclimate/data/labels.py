@@ -2,21 +2,71 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from acclimate.errors import InputError, listing
+from acclimate.support import progress
+from acclimate.support.errors import InputError, listing
 
 UNLABELLED = -1
+MISSING = {"na", "n/a", "#n/a", "nan", "null"}  # how R, spreadsheets and databases write an empty cell
 
+# An image's label as its file has it: text, a number, a list of them, named columns, or None.
+Cell = Any
 # A name, a number whose name the data set does not give, or nothing.
 Label = str | int | None
 
 
+class UnknownClassError(InputError):
+    names: tuple[str, ...] = ()
+
+
+class Coding(Protocol):
+    """How a task turns cells into a tensor with a row an image."""
+
+    @property
+    def blank(self) -> float:
+        """What stands in that tensor where there is no label."""
+
+    def classes_in(self, cells: Sequence[Cell], where: str) -> tuple[str, ...]:
+        """The classes, or names of outputs, for a new model."""
+
+    def encode(self, cells: Sequence[Cell], classes: Sequence[str], where: str) -> Tensor: ...
+
+
+class OneClass:
+    """A class an image: its name, its number or a one-hot row."""
+
+    blank = UNLABELLED
+
+    def classes_in(self, cells: Sequence[Cell], where: str) -> tuple[str, ...]:
+        classes = classes_of(as_label(cell, where) for cell in cells)
+        named = tuple(name for name in classes if name.casefold() not in MISSING)
+        if all(name.isdecimal() for name in named):
+            return named
+        for name in set(classes) - set(named):
+            progress.console.print(f"Note: '{name}' is taken for a class. If it means no label, empty those cells.")
+        return classes
+
+    def encode(self, cells: Sequence[Cell], classes: Sequence[str], where: str) -> Tensor:
+        return encode([as_label(cell, where) for cell in cells], classes, where)
+
+
 def as_label(value: object, where: str) -> Label:
     """Negative numbers, NaN and empty text mark an unlabelled image."""
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, list) and set(map(repr, value)) <= {"0", "1", "0.0", "1.0", "False", "True"}:
+        if sum(value) != 1:
+            raise InputError(f"{where}: the label {value!r:.40} is not one-hot. Is the task multi-label?")
+        return value.index(1)
+    if isinstance(value, list | dict):
+        raise InputError(
+            f"{where}: cannot tell which column of {value!r:.60} holds the class. Head it 'label', or set the task."
+        )
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
     if isinstance(value, str):
@@ -24,16 +74,26 @@ def as_label(value: object, where: str) -> Label:
     if value is None or value != value:
         return None
     if not isinstance(value, int | float) or value % 1:
-        raise InputError(f"{where}: the label {value!r:.40} is neither a class name nor a whole number.")
+        raise InputError(
+            f"{where}: the label {value!r:.40} is neither a class name nor a whole number. Is it regression?"
+        )
     return int(value) if value >= 0 else None
 
 
-def with_names(labels: list[Label], names: Sequence[str], where: str) -> list[Label]:
-    """Replace numbers by the names that the data set declares for them."""
-    for label in set(labels):
+def with_names(cells: list[Cell], names: Sequence[str], where: str) -> list[Cell]:
+    """Replace numbers by the names that the data set declares for them. A row of flags gives those that are set."""
+
+    def named(cell: Cell) -> Cell:
+        if isinstance(cell, list):
+            if len(cell) == len(names) and all(value in (0, 1) for value in cell):
+                return [name for name, flag in zip(names, cell, strict=True) if flag]
+            return [named(value) for value in cell]
+        label = as_label(cell, where)
         if isinstance(label, int) and label >= len(names):
             raise InputError(f"{where}: has the label {label}, but names only {len(names)} classes.")
-    return [names[label] if isinstance(label, int) else label for label in labels]
+        return names[label] if isinstance(label, int) else label
+
+    return [named(cell) for cell in cells]
 
 
 def numerals(count: int) -> tuple[str, ...]:
@@ -47,6 +107,11 @@ def classes_of(labels: Iterable[Label]) -> tuple[str, ...]:
 
 
 def encode(labels: Sequence[Label], classes: Sequence[str], where: str) -> Tensor:
+    table = positions(set(labels), classes, where)
+    return torch.tensor([table[label] for label in labels], dtype=torch.int64)
+
+
+def positions(labels: Collection[Any], classes: Sequence[str], where: str, strict: bool = True) -> dict[Any, int]:
     """Each label's position in `classes`. Bare numbers count as positions unless the classes are numbers."""
     exact = {_composed(name): position for position, name in enumerate(classes)}
     loose = _by_spelling(classes)
@@ -56,19 +121,21 @@ def encode(labels: Sequence[Label], classes: Sequence[str], where: str) -> Tenso
         if label is None:
             return UNLABELLED
         if isinstance(label, int) and not numbered:
-            return label if label < len(classes) else None
+            return label if 0 <= label < len(classes) else None
         near = loose.get(_loose(str(label)), [])
-        return exact.get(_composed(str(label)), near[0] if len(near) == 1 else None)
+        fallback = near[0] if len(near) == 1 else UNLABELLED if str(label).casefold() in MISSING else None
+        return exact.get(_composed(str(label)), fallback)
 
-    table = {label: find(label) for label in set(labels)}
-    unknown = classes_of(label for label, position in table.items() if position is None)
-    if unknown:
+    table = {label: find(label) for label in labels}
+    if strict and (unknown := classes_of(label for label, position in table.items() if position is None)):
         hint = ", or name your own net's outputs with --classes" * numbered
-        raise InputError(
+        error = UnknownClassError(
             f"{where}: unknown class {listing(repr(name) for name in unknown)}. The model's classes are "
             f"{listing(classes)}. Rename or remove the others{hint}."
         )
-    return torch.tensor([table[label] for label in labels], dtype=torch.int64)
+        error.names = unknown
+        raise error
+    return {label: position for label, position in table.items() if position is not None}
 
 
 def lookalikes(classes: Sequence[str]) -> list[list[str]]:

@@ -1,8 +1,8 @@
-"""From a DATA argument to decoded images with a model's size and classes."""
+"""From a DATA argument to decoded images with a model's size and classes: find, decode, label."""
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from acclimate import progress
-from acclimate.data import store
+from acclimate.data import readers, store
+from acclimate.data.batches import check_finite
+from acclimate.data.finding import find
 from acclimate.data.images import Images
-from acclimate.data.labels import UNLABELLED, classes_of, encode
+from acclimate.data.labels import UNLABELLED, Coding, OneClass
+from acclimate.data.lists import labels_from
 from acclimate.data.noise import Noise
 from acclimate.data.preprocessing import Preprocessing, conform
-from acclimate.data.raw import Raw, Unreadable
-from acclimate.data.readers import Reader
+from acclimate.data.raw import Raw, Unreadable, pass_over
 from acclimate.data.readers.memory import read_object
-from acclimate.errors import InputError
-from acclimate.files import PathLike
+from acclimate.support import progress
+from acclimate.support.errors import InputError
+from acclimate.support.files import PathLike
 
 
 @dataclass(frozen=True)
@@ -55,21 +57,24 @@ def load_images(
     labelled: bool | None,
     seed: int = 0,
     usual_split: str = "train",
+    coding: Coding | None = None,
 ) -> Images:
     """With `labelled`, keep only the images that have a label; with False, never read one; with None, keep all.
 
-    `classes` None takes them from the data. `wanted` None means inputs that are not images.
+    `classes` None takes them from the data. `wanted` None means inputs that are not images. `coding` is the
+    task's, and by default reads one class an image.
     """
     if isinstance(data, Images):
         images = data.without_labels() if labelled is False else data
     else:
-        images = _load(data if isinstance(data, Data) else Data(data), wanted, classes, labelled, seed, usual_split)
+        data = data if isinstance(data, Data) else Data(data)
+        images = _load(data, wanted, classes, coding or OneClass(), labelled, seed, usual_split)
     return images.labelled() if labelled else images
 
 
 def first_shape(data: Data) -> tuple[int, int]:
     """The height and width of the first readable image in files."""
-    raw = Reader(skip_missing=data.skip_unreadable).read(os.fspath(data.source))
+    raw = readers.read(find(os.fspath(data.source), data.skip_unreadable), "train")
     for batch in raw.read(np.arange(len(raw.items))):
         if isinstance(batch, Tensor):
             return batch.shape[2], batch.shape[3]
@@ -80,47 +85,46 @@ def _load(
     data: Data,
     wanted: Preprocessing | None,
     classes: Sequence[str] | None,
+    coding: Coding,
     labelled: bool | None,
     seed: int,
     split: str,
 ) -> Images:
-    reader, from_files = Reader(split, data.skip_unreadable), isinstance(data.source, str | os.PathLike)
+    from_files = isinstance(data.source, str | os.PathLike)
     name = os.fspath(data.source) if from_files else "The data"
     if from_files and wanted is None:
         raise InputError(f"Cannot feed {name} to a model that does not take images; pass tensors.")
-    raw = reader.read(name) if from_files else read_object(data.source, wanted, classes)
-    rows = np.arange(len(raw.items))
-    if not len(rows):
+    found = find(name, data.skip_unreadable) if from_files else None
+    raw = readers.read(found, split) if found else read_object(data.source, wanted, classes)
+    count = len(raw.items)
+    if not count:
         raise InputError(f"{name} holds no images.")
 
-    labels = torch.full((len(rows),), UNLABELLED)
+    # Labels come before pixels, so that only the images that are wanted get decoded.
+    images = Images(name, torch.empty(0), torch.arange(count), raw.items, torch.full((count,), UNLABELLED), ())
     if labelled is not False:
-        found = (raw if data.labels is None else reader.with_list(raw, Path(data.labels))).labels()
-        classes = classes_of(found) if classes is None else classes
-        labels = encode(found, classes, str(data.labels or name))
-    if labelled:
-        rows = rows[labels.numpy() != UNLABELLED]
-        if not len(rows):
-            remedy = "Put the images in a folder for each class, or give --labels FILE."
-            raise InputError(f"{name} has no labels. {f'Those in {data.labels} are empty.' if data.labels else remedy}")
-    if data.limit is not None and data.limit < len(rows):
-        rows = np.sort(np.random.default_rng(seed).choice(rows, data.limit, replace=False))
+        label_list = data.labels or (found and found.label_list)
+        cells = labels_from(Path(label_list), raw.items, data.skip_unreadable) if label_list else raw.labels()
+        where = str(data.labels or name)
+        classes = coding.classes_in(cells, where) if classes is None else classes
+        images = replace(images, labels=coding.encode(cells, classes, where), blank=coding.blank)
+    if labelled and not len(images := images.labelled()):
+        remedy = "Put the images in a folder for each class, or give --labels FILE."
+        raise InputError(f"{name} has no labels. {f'Those in {data.labels} are empty.' if data.labels else remedy}")
+    if data.limit is not None and data.limit < len(images):
+        chosen = np.random.default_rng(seed).choice(len(images), data.limit, replace=False)
+        images = images[torch.from_numpy(np.sort(chosen))]
 
-    names = [raw.items[row] for row in rows.tolist()]
-    pixels, unreadable = _decode(raw, rows, wanted if from_files else None, name, names, data.skip_unreadable)
+    names, skip = images.items, data.skip_unreadable
+    pixels, unreadable = _decode(raw, images.rows.numpy(), wanted if from_files else None, name, names, skip)
     noise = Noise.parse(data.noise) if data.noise else None
-    images = Images(name, pixels, torch.arange(len(rows)), names, labels[rows], tuple(classes or ()), noise)
+    rows = torch.arange(len(images))
+    images = replace(images, pixels=pixels, rows=rows, names=names, classes=tuple(classes or ()), noise=noise)
     for problem in unreadable.values():
-        _pass_over(problem, data.skip_unreadable)
-        progress.console.print(f"Skipped: {problem}.")
+        pass_over(problem, skip)
     if len(unreadable) == len(images):
         raise InputError(f"{name} holds no readable images.")
     return images[~torch.isin(images.rows, torch.tensor(list(unreadable)))] if unreadable else images
-
-
-def _pass_over(problem: str, skip: bool) -> None:
-    if not skip:
-        raise InputError(f"{problem}. Repair or remove it, or add --skip-unreadable.")
 
 
 def _decode(
@@ -132,7 +136,8 @@ def _decode(
             for batch in raw.read(rows):
                 count = 1 if isinstance(batch, Unreadable) else len(batch)
                 if isinstance(batch, Unreadable):
-                    _pass_over(batch, skip)
+                    if not skip:
+                        pass_over(batch, skip)
                     yield batch
                 else:
                     check_finite(batch, name, items[done : done + count])
@@ -144,9 +149,3 @@ def _decode(
         return store.spool(batches(skip=False)), {}
     key = (raw.version, rows.tobytes(), wanted.crop, wanted.interpolation)
     return store.cached(key, (len(rows), wanted.channels, *wanted.size), batches)
-
-
-def check_finite(batch: Tensor, name: str, items: Sequence[object]) -> None:
-    if batch.is_floating_point() and not batch.isfinite().all():
-        item = items[int((~batch.isfinite()).reshape(len(batch), -1).any(1).nonzero()[0])]
-        raise InputError(f"{name}: image {item} has NaN or infinite pixels. Repair or remove it.")

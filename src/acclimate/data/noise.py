@@ -6,17 +6,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from acclimate.errors import InputError
+from acclimate.support.errors import InputError
 
 
-def gaussian(images: Tensor, sigma: float) -> Tensor:
+def gaussian(images: Tensor, sigma: float, generator: torch.Generator | None = None) -> Tensor:
     """x + σn with n ~ N(0, 1) for each pixel and channel, unclipped. σ is a standard deviation."""
-    return images + sigma * torch.randn(images.shape, device=images.device)
+    return images + sigma * torch.randn(images.shape, generator=generator, device=images.device)
 
 
-def salt_pepper(images: Tensor, p: float) -> Tensor:
+def salt_pepper(images: Tensor, p: float, generator: torch.Generator | None = None) -> Tensor:
     """Each pixel of each channel becomes 0 with probability p/2, and 1 with probability p/2."""
-    u = torch.rand(images.shape, device=images.device)
+    u = torch.rand(images.shape, generator=generator, device=images.device)
     return torch.where(u < p, (u >= p / 2).to(images.dtype), images)
 
 
@@ -42,9 +42,9 @@ class Noise:
             )
         return cls(family, level)
 
-    def __call__(self, images: Tensor) -> Tensor:
+    def __call__(self, images: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """`images` are float32 from 0 to 1; bf16 would round faint noise away."""
-        return FAMILIES[self.family](images, self.level)
+        return FAMILIES[self.family](images, self.level, generator)
 
     def __str__(self) -> str:
         return f"{self.family}:{self.level:g}"

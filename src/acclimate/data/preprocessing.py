@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 from torch import Tensor
 
-from acclimate.schema import Schema
+from acclimate.support.schema import Schema
 
 LUMA = (0.299, 0.587, 0.114)  # ITU-R BT.601
 

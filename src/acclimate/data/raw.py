@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from acclimate.data.labels import Label
+from acclimate.data.labels import Cell
+from acclimate.support import progress
+from acclimate.support.errors import InputError
 
 
 class Unreadable(str):
@@ -18,15 +20,25 @@ class Unreadable(str):
 class Raw:
     items: Sequence[str]
     # Called only for labelled runs, so that labels can neither reach nor stop a run without them.
-    labels: Callable[[], list[Label]]
+    labels: Callable[[], list[Cell]]
     # Ascending row numbers to N×C×H×W batches, uint8 or float32.
     read: Callable[[np.ndarray], Iterator[Tensor | Unreadable]]
     # Set when decoding is slow enough to cache, and gives uint8. It changes whenever the pixels may have.
     version: object | None = None
 
 
-def file_version(path: Path) -> tuple[str, int, int, int]:
-    status = path.stat()
+def pass_over(problem: str, skip: bool, remedy: str = "Repair or remove it") -> None:
+    """Name something that cannot be read: as a note if it may be skipped, and otherwise as an error."""
+    if not skip:
+        raise InputError(f"{problem}. {remedy}, or add --skip-unreadable.")
+    progress.console.print(f"Skipped: {problem}.")
+
+
+def file_version(path: Path) -> tuple[object, ...]:
+    try:
+        status = path.stat()
+    except OSError:
+        return (str(path),)  # decoding will name the fault
     return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 

@@ -18,8 +18,8 @@ from torch import Tensor
 
 from acclimate.data.preprocessing import LUMA
 from acclimate.data.raw import Raw, row_numbers
-from acclimate.errors import InputError
-from acclimate.seeds import seeded
+from acclimate.support.errors import InputError
+from acclimate.support.seeds import seeded
 
 GENERATOR = 1  # raise it whenever the images change
 SPLITS = {"train": 60_000, "test": 10_000}

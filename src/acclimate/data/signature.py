@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from pydantic import PositiveFloat, model_validator
 from torch import Tensor
 
-from acclimate.schema import Schema
+from acclimate.support.schema import Schema
 
 TRAITS = 16
 SAMPLE = 1024

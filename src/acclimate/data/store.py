@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from acclimate.data.raw import Unreadable
-from acclimate.errors import InputError
-from acclimate.files import atomic, cache_folder, write_text
+from acclimate.support.errors import InputError
+from acclimate.support.files import atomic, cache_folder, write_text
 
 # Raise this whenever decoding or resizing gives other pixels, to retire older cache entries.
 DECODER = 1

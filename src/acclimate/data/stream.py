@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from acclimate import parallel
 from acclimate.data.images import Images
-from acclimate.seeds import derive, seeded
+from acclimate.support import parallel
+from acclimate.support.seeds import derive, seeded
 
 
 class Stream:

@@ -1,13 +1,14 @@
 """One domain's part in a training run."""
 
 from collections.abc import Collection, Mapping
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from acclimate.core import SOURCE
+from acclimate.core.layers import STATISTICS, has_statistics, key
 from acclimate.core.outputs import Outputs
-from acclimate.core.sites import STATISTICS, has_statistics, key
 from acclimate.core.views import with_scratch_buffers
 from acclimate.data.images import Images
 from acclimate.data.stream import Stream
@@ -15,9 +16,14 @@ from acclimate.engine.average import Average
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.engine.settings import Settings
 from acclimate.engine.statistics import owned_layers
-from acclimate.errors import InputError
 from acclimate.model import Adaptable
-from acclimate.seeds import seeded
+from acclimate.support.errors import InputError
+from acclimate.support.seeds import seeded
+
+
+class Feed(Protocol):
+    def batch(self, step: int) -> tuple[Tensor, Tensor]:
+        """Images from 0 to 1, and their labels."""
 
 
 class DomainBranch:
@@ -34,7 +40,7 @@ class DomainBranch:
         self,
         model: Adaptable,
         domain: str,
-        images: Images,
+        images: Images | Feed,
         role: int,
         shared: Collection[str],
         average: Average | None,
@@ -43,15 +49,17 @@ class DomainBranch:
     ) -> None:
         self._model, self._domain, self._runtime = model, domain, runtime
         self._seed = (settings.seed, role)
-        balanced = settings.balance and bool((images.labels >= 0).all())
-        self._stream = Stream(images, settings.batch_size, runtime.device, self._seed, balanced)
+        if isinstance(images, Images):
+            balanced = settings.balance and model.task.categorical and bool(images.known.all())
+            images = Stream(images, settings.batch_size, runtime.device, self._seed, balanced)
+        self._feed = images
 
         learns = domain != SOURCE or bool(shared)
         self._dropout = learns and settings.dropout
         reach = owned_layers(model, domain) + (owned_layers(model, SOURCE) if shared else [])
         self._live = set(reach) if learns and settings.statistics == "batch" else set()
 
-        own = model._own(domain)
+        own = model.domain(domain).tensors()
         scratch = with_scratch_buffers(model.net, own)
         if domain == SOURCE and shared:
             self._main = self._network(own, shared)
@@ -70,7 +78,7 @@ class DomainBranch:
 
     def begin(self, step: int) -> None:
         self._step, self._outputs = step, None
-        self.images, self.labels = self._stream.batch(step)
+        self.images, self.labels = self._feed.batch(step)
 
     def outputs(self) -> Outputs:
         if self._outputs is None:
@@ -89,7 +97,8 @@ class DomainBranch:
         return self._teacher(images)
 
     def _network(self, own: Mapping[str, Tensor], shared: Collection[str]) -> Network:
-        view = self._model._view(self._domain, own, shared).train(self._dropout)
+        view = self._model.view(self._domain, own, shared)
+        view.train(self._dropout)
         for path, layer in view.named_modules():
             if has_statistics(layer):
                 layer.train(path in self._live)

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from acclimate import formats
 from acclimate.engine.settings import LOG_EVERY, Settings
 from acclimate.engine.step import Step
-from acclimate.errors import InputError, listing
-from acclimate.files import PathLike
+from acclimate.model import formats
+from acclimate.support.errors import InputError, listing
+from acclimate.support.files import PathLike
 
 INTERVAL = 30.0  # seconds
 MAX_COST = 0.02  # of the run's time
@@ -42,7 +42,8 @@ class Checkpoint:
         header, tensors = formats.read(self._path, formats.CheckpointHeader)
         then = Settings.parse(header.settings, str(self._path)).model_dump() | header.run
         now = self._settings.model_dump() | self._run
-        if changed := [name for name in now if name != "device" and now[name] != then.get(name)]:
+        # A checkpoint of an earlier release records less, and is held to what it does record.
+        if changed := [name for name in now if name != "device" and now[name] != then.get(name, now[name])]:
             raise InputError(
                 f"{self._path} is a checkpoint of another run: they differ in {listing(changed)}. "
                 "Repeat the first command, or start afresh."

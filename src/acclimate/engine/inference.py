@@ -6,15 +6,15 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from acclimate import progress
+from acclimate.core.layers import has_statistics
 from acclimate.core.outputs import Outputs
-from acclimate.core.sites import has_statistics
 from acclimate.core.views import with_scratch_buffers
 from acclimate.data.images import Images
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.engine.statistics import Moments, trainable
-from acclimate.errors import InputError
 from acclimate.model import Adaptable
+from acclimate.support import progress
+from acclimate.support.errors import InputError
 
 
 def collect(batches: Iterable[Sequence[Tensor]], count: int) -> list[Tensor]:
@@ -59,8 +59,9 @@ def outputs(
     """Batch after batch, in order. With `own_statistics`, each batch is normalised by its own."""
     if batch_size < 1 + own_statistics:
         raise InputError(f"The batch size must be at least {1 + own_statistics}, not {batch_size}.")
-    with runtime.holding(model), counted(f"Scoring {domain}", images, batch_size, runtime.device, seed) as batches:
-        view = model._view(domain, with_scratch_buffers(model.net, model._own(domain)))
+    model = model.on(runtime.device)
+    with counted(f"Scoring {domain}", images, batch_size, runtime.device, seed) as batches:
+        view = model.view(domain, with_scratch_buffers(model.net, model.domain(domain).tensors()))
         for layer in filter(has_statistics, view.modules() if own_statistics else ()):
             if trainable(layer) and len(images) > 1:
                 layer.train()
@@ -69,7 +70,7 @@ def outputs(
         yield from map(Network(view, model, runtime), batches)
 
 
-def classify(
+def predictions(
     model: Adaptable,
     domain: str,
     images: Images,
@@ -77,30 +78,25 @@ def classify(
     batch_size: int = 64,
     seed: int = 0,
     own_statistics: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """Each image's confidence and class."""
-    batches = outputs(model, domain, images, runtime, batch_size, seed, own_statistics)
-    confidences, classes = collect((batch.logits.softmax(1).max(1) for batch in batches), len(images))
-    return confidences, classes
+) -> Iterator[Tensor]:
+    for batch in outputs(model, domain, images, runtime, batch_size, seed, own_statistics):
+        yield model.task.predict(batch.logits)
 
 
 @torch.no_grad()
-def classify_mixed(
+def mixed_predictions(
     model: Adaptable, domain: str | Sequence[str], images: Images, runtime: Runtime, batch_size: int, seed: int
-) -> tuple[list[str], Tensor, Tensor]:
-    """Each image's domain, confidence and class, for "auto" or a name an image."""
+) -> Iterator[tuple[list[str], Tensor]]:
+    """Each batch's domains and predictions, for "auto" or a name an image."""
     if batch_size < 1:
         raise InputError(f"The batch size must be at least 1, not {batch_size}.")
     if not isinstance(domain, str) and len(domain) != len(images):
         raise InputError(f"Got {len(domain)} domain names for {len(images)} images.")
-    names: list[str] = []
-
-    def best(batch: Tensor) -> tuple[Tensor, Tensor]:
-        given = domain if isinstance(domain, str) else domain[len(names) : len(names) + len(batch)]
-        names.extend(model._names(batch, given))
-        with torch.autocast(runtime.device.type, torch.bfloat16, enabled=runtime.bf16):
-            return model._logits(batch, names[-len(batch) :]).softmax(1).max(1)
-
-    with runtime.holding(model), counted("Classifying", images, batch_size, runtime.device, seed) as batches:
-        confidences, classes = collect(map(best, batches), len(images))
-    return names, confidences, classes
+    model, done = model.on(runtime.device), 0
+    with counted("Predicting", images, batch_size, runtime.device, seed) as batches:
+        for batch in batches:
+            names = model.names_for(batch, domain if isinstance(domain, str) else domain[done : done + len(batch)])
+            with torch.autocast(runtime.device.type, torch.bfloat16, enabled=runtime.bf16):
+                logits = model.outputs(batch, names)
+            yield names, model.task.predict(logits)
+            done += len(batch)

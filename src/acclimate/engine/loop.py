@@ -1,5 +1,6 @@
 """`fit`: every method in the library trains through this function."""
 
+import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,25 +10,26 @@ from typing import Any, get_args
 import torch
 from torch import Tensor, nn
 
-from acclimate import formats, parallel, progress
 from acclimate.core import SOURCE
-from acclimate.data import signature
 from acclimate.data.images import Images
-from acclimate.data.loading import load_images
 from acclimate.engine.checkpoint import Checkpoint
+from acclimate.engine.inputs import load_inputs, signature_of
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import LOG_EVERY, Backbone, Settings
 from acclimate.engine.statistics import calibrate, pool
 from acclimate.engine.step import Step
-from acclimate.errors import InputError, TrainingError, listing
-from acclimate.files import PathLike, discard
-from acclimate.model import Adaptable
+from acclimate.engine.trainer import Trainer
+from acclimate.model import Adaptable, formats
 from acclimate.objectives import Objective
+from acclimate.support import parallel, progress
+from acclimate.support.errors import InputError, TrainingError, listing
+from acclimate.support.files import PathLike, discard
 
 History = list[dict[str, float]]
 Monitor = Callable[[int], Mapping[str, float]]
 
 
+@torch.inference_mode(False)
 def fit(
     model: Adaptable,
     data: Mapping[str, Any],
@@ -60,8 +62,8 @@ def fit(
     }
 
     history: History = []
-    changing = [model._adapter(domain) for domain in data if domain != SOURCE] + [model.net] * (backbone != "frozen")
-    with runtime.holding(model), _rolled_back_on_failure(nn.ModuleList(changing)):
+    changing = [model.adapter(domain) for domain in data if domain != SOURCE] + [model.net] * (backbone != "frozen")
+    with runtime.holding(model), rolled_back_on_failure(nn.ModuleList(changing)):
         step = Step(model, images, objectives, backbone, chosen, runtime)
         if objectives and chosen.steps:
             run = _identity(model, images, objectives, backbone) if checkpoint else {}
@@ -81,33 +83,14 @@ def fit(
         if not all(tensor.isfinite().all() for tensor in step.state_dict().values()):
             raise TrainingError("The run ended with non-finite weights and was undone. Lower the rates.")
 
-    model._mixes.clear()
     for domain in data:
         if domain != SOURCE or backbone != "frozen":
-            sign(model, domain, images[domain])
-            model._training[domain] = {
-                "backbone": backbone,
-                "images": len(images[domain]),
-                "settings": chosen.model_dump(mode="json", exclude={"device"}),
-            }
+            used = chosen.model_dump(mode="json", exclude={"device"})
+            training = {"backbone": backbone, "images": len(images[domain]), "settings": used}
+            model.update(domain, training=training, signature=signature_of(model, images[domain]))
     if checkpoint and parallel.rank() == 0:
         discard(checkpoint)
     return history
-
-
-def sign(model: Adaptable, domain: str, images: Images) -> None:
-    """Remember what the domain's images look like, for routing."""
-    if model.preprocessing and min(model.preprocessing.size) >= signature.MIN_SIDE and len(images) > 1:
-        batches = images.shuffled("signature")[: signature.SAMPLE].batches(32)
-        model._signatures[domain] = signature.Signature.of(torch.cat([signature.traits(batch) for batch in batches]))
-
-
-def load_inputs(model: Adaptable, data: Any, *, labelled: bool | None, seed: int, split: str = "train") -> Images:
-    images = load_images(data, model.preprocessing, model.classes, labelled=labelled, seed=seed, usual_split=split)
-    if model.preprocessing is None and images.pixels.ndim - 1 != len(model._input_shape):
-        shape = tuple(images.pixels.shape[1:])
-        raise InputError(f"The model takes inputs of shape {model._input_shape}, but the data has {shape}.")
-    return images
 
 
 def _train(
@@ -119,24 +102,16 @@ def _train(
     names: list[str],
     monitor: Monitor | None,
 ) -> History:
-    optimiser = step.optimiser()
-    checkpoint = Checkpoint(path, settings, run, step, optimiser) if path else None
+    trainer = Trainer(step, settings, runtime.shared(step))
+    checkpoint = Checkpoint(path, settings, run, step, trainer.optimiser) if path else None
     done, history = checkpoint.resume() if checkpoint else (0, [])
-    fabric = runtime.fabric()
-    forward, optimiser = fabric.setup(runtime.shared(step), optimiser)
     recent: dict[str, list[Tensor]] = defaultdict(list)
 
-    with torch.enable_grad(), progress.bar(f"Training {listing(names, 3)}", settings.steps, done) as advance:
+    with progress.bar(f"Training {listing(names, 3)}", settings.steps, done) as advance:
         for number in range(done, settings.steps):
-            for group in optimiser.param_groups:
-                group["lr"] = group["peak"] * settings.rate_factor(number)
-            optimiser.zero_grad()
-            losses = forward(number)
+            losses = trainer.update(number)
             if not any(loss.requires_grad for loss in losses.values()):
                 raise InputError(f"At step {number}, the objectives depend on nothing that this run trains.")
-            fabric.backward(torch.stack(list(losses.values())).sum())
-            optimiser.step()
-            step.after_update(number)
             for name, loss in losses.items():
                 recent[name].append(loss.detach())
 
@@ -153,14 +128,14 @@ def _train(
             if checkpoint and parallel.rank() == 0:
                 checkpoint.save_if_due(number + 1, history)
             advance()
-    optimiser.zero_grad()
+    trainer.optimiser.zero_grad()
     if step.average is not None:
         step.average.adopt()
     return history
 
 
 @contextmanager
-def _rolled_back_on_failure(module: nn.Module) -> Iterator[None]:
+def rolled_back_on_failure(module: nn.Module) -> Iterator[None]:
     before = {name: tensor.to("cpu", copy=True) for name, tensor in module.state_dict().items()}
     try:
         yield
@@ -175,7 +150,7 @@ def _check(model: Adaptable, data: Mapping[str, Any], objectives: Sequence[Objec
     if backbone not in get_args(Backbone):
         raise InputError(f"Unknown backbone setting '{backbone}'. Use {listing(get_args(Backbone))}.")
     for domain in data:
-        model._own(domain)
+        model.domain(domain)
     if missing := {domain for objective in objectives for domain in objective.domains} - set(data):
         raise InputError(f"An objective reads {listing(sorted(missing))}, for which there is no data.")
     if backbone == "source" and SOURCE not in data:
@@ -204,7 +179,9 @@ def _identity(
     return {
         "backbone": backbone,
         "model": formats.fingerprint(model.net),
-        "adapters": [formats.digest(model._own(domain)) for domain in images],
+        "adapters": [formats.digest(model.domain(domain).tensors()) for domain in images],
+        "adapter options": json.loads(json.dumps([model.adapter(d).options() for d in images if d != SOURCE])),
+        "task": [model.task.name, model.inputs.kind, model.probe.feature_layer],
         "data": [sample(data) for data in images.values()],
         "objectives": [describe(objective) for objective in objectives],
     }

@@ -1,23 +1,22 @@
-"""Where and in which precision a network runs. This is the only module that imports Fabric."""
+"""Where and in which precision a network runs."""
 
+import inspect
 import os
-from collections.abc import Iterator
+import platform
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from acclimate import parallel
 from acclimate.core.outputs import Outputs, Tap
 from acclimate.data.preprocessing import normalise
-from acclimate.errors import InputError
 from acclimate.model import Adaptable
-
-if TYPE_CHECKING:
-    from lightning_fabric import Fabric
+from acclimate.support import parallel
+from acclimate.support.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -32,20 +31,6 @@ class Runtime:
         chosen = _device(str(device))
         return cls(chosen, _native_bf16(chosen) if precision == "auto" else precision == "bf16")
 
-    def fabric(self) -> "Fabric":
-        # Imported late: it takes seconds, and inference does not need it.
-        from lightning_fabric import Fabric
-        from lightning_fabric.plugins.environments import LightningEnvironment
-
-        devices = [self.device.index] if self.device.type == "cuda" else 1
-        # Fabric's mixed precision would cover the losses too; `Network` casts around the network alone.
-        return Fabric(
-            accelerator=self.device.type,
-            devices=devices,
-            precision="32-true",
-            plugins=[LightningEnvironment()],
-        )
-
     def shared(self, step: torch.nn.Module) -> torch.nn.Module:
         """`step`, with its gradients averaged over the processes."""
         if parallel.size() == 1:
@@ -54,11 +39,20 @@ class Runtime:
             torch.cuda.set_device(self.device)
         parallel.join()
         # An objective may apply to part of a run only. Each process keeps its own statistics until the end.
-        return DistributedDataParallel(step, find_unused_parameters=True, forward_sync_buffers=False)
+        known = inspect.signature(DistributedDataParallel).parameters
+        sync = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"  # before torch 2.13
+        options: dict[str, Any] = {"find_unused_parameters": True, sync: False}
+        return DistributedDataParallel(step, **options)
+
+    def describe(self) -> str:
+        processor = _capabilities().get("cpu_name") or platform.machine()
+        cpu = f"{processor}, threads: {torch.get_num_threads()}"
+        device = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else cpu
+        return f"{device}, {'bf16' if self.bf16 else 'float32'}, PyTorch {torch.__version__}"
 
     @contextmanager
     def holding(self, model: Adaptable) -> Iterator[None]:
-        """Move the model to this device, and back afterwards."""
+        """Move the model to this device, and back afterwards. Only training does so; see `Adaptable.on`."""
         home = model.device
         try:
             model.to(self.device)
@@ -71,9 +65,9 @@ class Network:
     """A private view on the fast path: images from 0 to 1 go in, float32 outputs come out."""
 
     def __init__(self, view: torch.nn.Module, model: Adaptable, runtime: Runtime) -> None:
-        self._tap = Tap(view, model._probe.head)
+        self._tap = Tap(view, model.probe)
         self._preprocessing, self._runtime = model.preprocessing, runtime
-        self._layout = torch.channels_last if model._probe.channels_last else torch.contiguous_format
+        self._layout = torch.channels_last if model.probe.channels_last else torch.contiguous_format
 
     def __call__(self, images: Tensor) -> Outputs:
         inputs = normalise(images, self._preprocessing).contiguous(memory_format=self._layout)
@@ -100,5 +94,10 @@ def _native_bf16(device: torch.device) -> bool:
     """Emulated bf16 is slower than float32, so only real instructions count."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    capabilities = torch.cpu.get_capabilities()
-    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+    return bool(_capabilities().get("avx512_bf16") or _capabilities().get("amx_bf16"))
+
+
+def _capabilities() -> Mapping[str, Any]:
+    if hasattr(torch.cpu, "get_capabilities"):
+        return torch.cpu.get_capabilities()
+    return {"avx512_bf16": getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()}  # older releases, such as 2.9

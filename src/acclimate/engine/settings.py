@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from acclimate.schema import Schema
+from acclimate.support.schema import Schema
 
 Backbone = Literal["frozen", "source", "joint"]
 Precision = Literal["auto", "fp32", "bf16"]
@@ -39,12 +39,12 @@ class Settings(Schema):
     device: str = "auto"
     precision: Precision = "auto"
 
-    def rate_factor(self, step: int) -> float:
-        """Rises linearly over the first tenth of the run, then falls linearly towards zero."""
+    def schedule_at(self, step: int) -> float:
+        """The share of the peak learning rates: it rises over the first tenth of the run, then falls to zero."""
         if self.schedule == "constant":
             return 1.0
         return min((step + 1) / (WARM_UP * self.steps), (1 - step / self.steps) / (1 - WARM_UP), 1.0)
 
-    def rate_for(self, parameters: int) -> float:
-        """An adapter's peak rate. Adam moves every parameter alike, so more of them need smaller steps."""
+    def adapter_rate_for(self, parameters: int) -> float:
+        """An adapter's peak learning rate. Adam moves every parameter alike, so more of them need smaller steps."""
         return self.adapter_rate or min(0.1, 0.1 * 1000 / max(parameters, 1))

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from acclimate import parallel, progress
 from acclimate.core import SOURCE
-from acclimate.core.sites import STATISTICS, has_statistics
+from acclimate.core.layers import STATISTICS, has_statistics
 from acclimate.data.images import Images
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.model import Adaptable
+from acclimate.support import parallel, progress
 
 
 class Moments:
@@ -45,7 +45,11 @@ def owned_layers(model: Adaptable, domain: str) -> list[str]:
     """Paths of the layers whose statistics belong to the domain."""
     if domain == SOURCE:
         return [path for path, layer in model.net.named_modules() if has_statistics(layer)]
-    return [path for path, _, name in (key.rpartition(".") for key in model._own(domain)) if name == "running_mean"]
+    return [
+        path
+        for path, _, name in (key.rpartition(".") for key in model.domain(domain).tensors())
+        if name == "running_mean"
+    ]
 
 
 def pool(module: nn.Module) -> None:
@@ -67,7 +71,7 @@ def calibrate(
     model: Adaptable, domain: str, images: Images, runtime: Runtime, batch_size: int, *, prior: int, frozen_too: bool
 ) -> None:
     """Replace the domain's statistics by those of `images`, which should be shuffled, with dropout off."""
-    view = model._view(domain)
+    view = model.view(domain)
     layers = [view.get_submodule(path) for path in owned_layers(model, domain)]
     layers = [layer for layer in layers if frozen_too or trainable(layer)]
     if not layers:

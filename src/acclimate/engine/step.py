@@ -7,18 +7,18 @@ from fnmatch import fnmatchcase
 import torch
 from torch import Tensor, nn
 
-from acclimate import parallel
 from acclimate.core import SOURCE
-from acclimate.core.passes import Passes
 from acclimate.data.images import Images
 from acclimate.engine.average import Average
-from acclimate.engine.branch import DomainBranch
+from acclimate.engine.branch import DomainBranch, Feed
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Backbone, Settings
-from acclimate.errors import InputError, listing
 from acclimate.model import Adaptable
 from acclimate.objectives import Objective
-from acclimate.seeds import seeded
+from acclimate.objectives.passes import Passes
+from acclimate.support import parallel
+from acclimate.support.errors import InputError, listing
+from acclimate.support.seeds import seeded
 
 FACTOR_RATE, JOINT_FACTOR_RATE = 3e-3, 3e-4
 
@@ -29,7 +29,7 @@ class Step(nn.Module):
     def __init__(
         self,
         model: Adaptable,
-        data: Mapping[str, Images],
+        data: Mapping[str, Images | Feed],
         objectives: Sequence[Objective],
         backbone: Backbone,
         settings: Settings,
@@ -45,15 +45,15 @@ class Step(nn.Module):
         self._factor_rate = settings.factor_rate or (JOINT_FACTOR_RATE if backbone == "joint" else FACTOR_RATE)
         for domain in targets if objectives and settings.steps else ():
             with seeded(runtime.device, "adapter", settings.seed, self._roles[domain]):
-                model._adapter(domain).start(model.net, backbone == "joint")
+                model.adapter(domain).start(model.net, backbone == "joint")
 
         self.net = None if backbone == "frozen" else model.net
-        self.adapters = nn.ModuleList(model._adapter(domain) for domain in targets)
+        self.adapters = nn.ModuleList(model.adapter(domain) for domain in targets)
         self.objectives = nn.ModuleList(objectives)
         self._objectives = list(objectives)
         for objective in objectives:
             with seeded(runtime.device, "build", *self._seed(objective)):
-                objective.build(model._probe.features, len(model.classes))
+                objective.build(model.probe.features, len(model.classes))
             objective.to(runtime.device)
 
         trained = [*self._shared.values(), *self.adapters.parameters()]
@@ -69,33 +69,34 @@ class Step(nn.Module):
         for branch in self._branches.values():
             branch.begin(step)
         with ExitStack() as stack:
-            for adapter in map(self._model._adapter, self._targets):
+            for adapter in map(self._model.adapter, self._targets):
                 stack.enter_context(adapter.one_step())
             return self._losses(step)
 
     def _losses(self, step: int) -> dict[str, Tensor]:
         losses: dict[str, Tensor] = {}
+        model, steps = self._model, self._settings.steps
         for objective in self._objectives:
             branches = {domain: self._branches[domain] for domain in objective.domains}
-            passes = Passes(branches, objective.labelled, self._shield, step, self._settings.steps)
+            passes = Passes(branches, objective.labelled, self._shield, step, steps, model.task, model.inputs)
             with seeded(self._device, "objective", *self._seed(objective), step, own=True):
                 for name, loss in objective(passes).items():
                     key = f"{objective.domains[-1]}/{name}"
                     losses[key] = losses[key] + loss if key in losses else loss
         for domain in self._targets:
-            penalties = self._model._adapter(domain).penalties(self._model.net)
+            penalties = self._model.adapter(domain).penalties(self._model.net)
             losses |= {f"{domain}/{name}": loss for name, loss in penalties.items()}
         return losses
 
     def after_update(self, step: int) -> None:
-        rate = self._factor_rate * self._settings.rate_factor(step)
-        for adapter in map(self._model._adapter, self._targets):
-            if adapter.after_step(self._model.net, step, self._settings.steps, rate):
+        learning_rate = self._factor_rate * self._settings.schedule_at(step)
+        for adapter in map(self._model.adapter, self._targets):
+            if adapter.after_step(self._model.net, step, self._settings.steps, learning_rate):
                 parallel.follow_leader(adapter.tensors().values())
         if self.average is not None:
             self.average.update(step)
 
-    def optimiser(self) -> torch.optim.Optimizer:
+    def optimiser(self, fused: bool) -> torch.optim.Optimizer:
         """Adam treats every tensor alone, so one instance does not couple the domains."""
         settings, shared = self._settings, self._shared.values()
         groups = [
@@ -103,9 +104,9 @@ class Step(nn.Module):
             ([p for p in shared if p.ndim <= 1], settings.backbone_rate, 0.0),
             (list(self.objectives.parameters()), settings.objective_rate, 0.0),
         ]
-        for adapter in map(self._model._adapter, self._targets):
+        for adapter in map(self._model.adapter, self._targets):
             affine = adapter.scales_and_offsets()
-            groups.append((affine, settings.rate_for(sum(p.numel() for p in affine)), 0.0))
+            groups.append((affine, settings.adapter_rate_for(sum(p.numel() for p in affine)), 0.0))
             groups.append(([p for p in adapter.factors() if p.numel()], self._factor_rate, 0.0))
         if not any(parameters for parameters, _, _ in groups):
             raise InputError("There is nothing to train: the backbone is frozen and no adapter has parameters.")
@@ -113,7 +114,7 @@ class Step(nn.Module):
             [{"params": p, "peak": rate, "weight_decay": decay} for p, rate, decay in groups if p],
             betas=settings.betas,
             amsgrad=settings.amsgrad,
-            fused=True,
+            fused=fused,
         )
 
     def _seed(self, objective: Objective) -> tuple[object, ...]:

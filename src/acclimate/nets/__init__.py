@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from acclimate.errors import InputError
 from acclimate.nets.classic import lenet, svhnet
 from acclimate.nets.digit import digit_net
+from acclimate.support.errors import InputError
 
 MAX_WIDTH = 512
 DIGIT = re.compile(r"digit(?:-(printed)|-([1-9][0-9]{0,2}))?")

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from acclimate.errors import InputError, brief, require
+from acclimate.support.errors import InputError, require, with_place
+
+PIL_BICUBIC = 3
 
 
 class Described(NamedTuple):
@@ -23,7 +25,8 @@ def fetch(name: str, pretrained: bool) -> Described:
     except InputError:
         raise
     except Exception as error:  # each library raises its own kinds, and those of its HTTP client
-        raise InputError(f"Cannot get {name}: {brief(error)[:200]} Check the name and the connection.") from error
+        hint = " Check the name and the connection." * isinstance(error, OSError)
+        raise InputError(f"Cannot get {name}: {with_place(error)}.{hint}") from error
 
 
 def _timm(name: str, pretrained: bool) -> Described:
@@ -68,7 +71,8 @@ def _hugging_face(name: str, pretrained: bool) -> Described:
         wanted |= {"mean": steps["image_mean"], "std": steps["image_std"]}
     classes = _distinct([config.id2label[row] for row in range(config.num_labels)])
     rebuild = {k: v for k, v in config.to_dict().items() if k not in ("id2label", "label2id")}
-    return Described(net, wanted | _filter("bicubic" * (steps.get("resample") == 3)), classes, rebuild)
+    interpolation = "bicubic" if steps.get("resample") == PIL_BICUBIC else "bilinear"
+    return Described(net, wanted | _filter(interpolation), classes, rebuild)
 
 
 def from_config(config: Mapping[str, Any], classes: int | None = None) -> nn.Module:

@@ -9,8 +9,8 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from acclimate.errors import InputError, brief, listing
-from acclimate.files import PathLike
+from acclimate.support.errors import InputError, brief, listing
+from acclimate.support.files import PathLike
 
 NESTED = ("state_dict", "model_state_dict", "model", "net")
 WRAPPERS = ("module.", "_orig_mod.", "model.", "net.")  # what DDP, torch.compile and training wrappers prefix
@@ -35,13 +35,13 @@ def read_weights(path: PathLike) -> dict[str, Tensor]:
     return dict(state)
 
 
-def load_weights(net: nn.Module, state: Mapping[str, Tensor], where: PathLike, resize_head: bool) -> None:
-    """Strictly. With `resize_head`, the last linear layer takes the number of outputs that `state` has."""
+def load_weights(net: nn.Module, state: Mapping[str, Tensor], where: PathLike, any_head: bool) -> None:
+    """Strictly. With `any_head`, the last linear layer takes the number of outputs that `state` has."""
     for prefix in WRAPPERS:
         if all(name.startswith(prefix) for name in state) and not state.keys() & net.state_dict().keys():
             state = {name.removeprefix(prefix): tensor for name, tensor in state.items()}
-    linears = [path for path, layer in net.named_modules() if path and isinstance(layer, nn.Linear)]
-    if resize_head and linears and (weight := state.get(f"{linears[-1]}.weight")) is not None and weight.ndim == 2:
+    linears = _linear_layers(net)
+    if any_head and linears and (weight := state.get(f"{linears[-1]}.weight")) is not None and weight.ndim == 2:
         replace_head(net, linears[-1], len(weight))
     mine, theirs = (
         {name: t.shape for name, t in tensors.items() if not name.endswith("num_batches_tracked")}
@@ -50,6 +50,16 @@ def load_weights(net: nn.Module, state: Mapping[str, Tensor], where: PathLike, r
     if wrong := sorted({name for name, _ in mine.items() ^ theirs.items()}):
         raise InputError(f"{where} does not fit this network: they differ in {listing(wrong, most=3)}.")
     net.load_state_dict(state, strict=False)
+
+
+def resize_head(net: nn.Module, outputs: int) -> None:
+    """Replace the last linear layer by an untrained one."""
+    if linears := _linear_layers(net):
+        replace_head(net, linears[-1], outputs)
+
+
+def _linear_layers(net: nn.Module) -> list[str]:
+    return [path for path, layer in net.named_modules() if path and isinstance(layer, nn.Linear)]
 
 
 def replace_head(net: nn.Module, path: str, classes: int) -> None:

@@ -9,8 +9,8 @@ from torch.func import functional_call
 
 from acclimate.core import SOURCE
 from acclimate.core.outputs import Outputs
-from acclimate.core.passes import Passes
 from acclimate.objectives.base import Objective
+from acclimate.objectives.passes import Passes
 
 HIDDEN = 256
 
@@ -49,7 +49,10 @@ class Dann(Objective):
         return outputs.logits if self.logits else outputs.features
 
     def forward(self, passes: Passes) -> dict[str, Tensor]:
-        source, target = self.represent(passes[SOURCE]), self.represent(passes[self.target])
+        both = [passes[SOURCE], passes[self.target]]
+        if passes.task.categorical:
+            both = [outputs._replace(logits=passes.class_logits(outputs)) for outputs in both]
+        source, target = map(self.represent, both)
         fixed = {name: parameter.detach() for name, parameter in self.discriminator.named_parameters()}
         fooled = domain_loss(*(functional_call(self.discriminator, fixed, z) for z in (target, source)))
         return {

@@ -2,8 +2,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.core import SOURCE
-from acclimate.core.passes import Passes
 from acclimate.objectives.base import Objective
+from acclimate.objectives.passes import Passes
 
 EPSILON = 1e-8
 

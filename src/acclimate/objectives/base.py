@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from acclimate.core.passes import Passes
+from acclimate.objectives.passes import Passes
 
 
 class Objective(nn.Module):

@@ -3,10 +3,9 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor
 
-from acclimate.core.passes import Passes
-from acclimate.objectives.augment import perturb
 from acclimate.objectives.base import Objective
-from acclimate.objectives.entropy import spread
+from acclimate.objectives.entropy import diversity
+from acclimate.objectives.passes import Passes
 
 
 class Consistency(Objective):
@@ -14,6 +13,7 @@ class Consistency(Objective):
 
     L = mean(1[max p(x) > threshold] · CE(p(augment(x)), argmax p(x))) − balance·H(mean p(augment(x))).
     Without the second term classes may merge; with it, they are assumed to be about equally frequent.
+    `augment` is by default the small change that suits the model's inputs.
     """
 
     def __init__(
@@ -22,13 +22,14 @@ class Consistency(Objective):
         *,
         threshold: float = 0.6,
         balance: float = 1.0,
-        augment: Callable[[Tensor], Tensor] = perturb,
+        augment: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         super().__init__(domain)
         self.domain, self.threshold, self.balance, self.augment = domain, threshold, balance, augment
 
     def forward(self, passes: Passes) -> dict[str, Tensor]:
-        confidence, labels = passes[self.domain].logits.detach().softmax(1).max(1)
-        logits = passes.rerun(self.domain, self.augment(passes.images(self.domain))).logits
+        augment = self.augment or passes.inputs.perturb
+        confidence, labels = passes.class_logits(passes[self.domain]).detach().softmax(1).max(1)
+        logits = passes.class_logits(passes.rerun(self.domain, augment(passes.images(self.domain))))
         losses = F.cross_entropy(logits, labels, reduction="none") * (confidence > self.threshold)
-        return {"consistency": losses.mean(), "diversity": -self.balance * spread(logits)}
+        return {"consistency": losses.mean(), "diversity": -self.balance * diversity(logits)}

@@ -1,7 +1,7 @@
 from torch import Tensor
 
-from acclimate.core.passes import Passes
 from acclimate.objectives.base import Objective
+from acclimate.objectives.passes import Passes
 
 
 class During(Objective):

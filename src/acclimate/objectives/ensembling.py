@@ -4,9 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acclimate.core.passes import Passes
-from acclimate.objectives.augment import augment
 from acclimate.objectives.base import Objective
+from acclimate.objectives.passes import Passes
 
 EPSILON = 1e-6
 
@@ -31,7 +30,7 @@ class SelfEnsembling(Objective):
         balance: float = 0.005,
         threshold: float = 0.96837722,
         temperature: float | None = None,
-        augment: Callable[[Tensor], Tensor] = augment,
+        augment: Callable[[Tensor], Tensor] | None = None,
         teacher_augment: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         super().__init__(target)
@@ -39,9 +38,9 @@ class SelfEnsembling(Objective):
         self.weight, self.balance, self.threshold, self.temperature = weight, balance, threshold, temperature
 
     def forward(self, passes: Passes) -> dict[str, Tensor]:
-        images = passes.images(self.target)
-        student = passes.rerun(self.target, self.augment(images)).logits
-        teacher = passes.teacher(self.target, self.teacher_augment(images)).logits
+        images, usual = passes.images(self.target), passes.inputs.augment
+        student = passes.class_logits(passes.rerun(self.target, (self.augment or usual)(images)))
+        teacher = passes.class_logits(passes.teacher(self.target, (self.teacher_augment or usual)(images)))
         mask = (teacher.softmax(1).amax(1) > self.threshold).float()
         if self.temperature:
             gaps = F.cross_entropy(student, (teacher / self.temperature).softmax(1), reduction="none")

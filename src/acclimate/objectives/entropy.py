@@ -2,17 +2,12 @@ import math
 
 from torch import Tensor
 
-from acclimate.core.passes import Passes
 from acclimate.objectives.base import Objective
+from acclimate.objectives.passes import Passes
+from acclimate.tasks.classification import entropy
 
 
-def entropy(logits: Tensor) -> Tensor:
-    """H(p) = −Σ_k p_k ln p_k over the last axis."""
-    log_p = logits.log_softmax(-1)
-    return -(log_p.exp() * log_p).sum(-1)
-
-
-def spread(logits: Tensor) -> Tensor:
+def diversity(logits: Tensor) -> Tensor:
     """H(mean p) for logits N×K: ln K when the batch uses all classes equally, 0 when it uses one."""
     return entropy(logits.log_softmax(1).logsumexp(0) - math.log(len(logits)))
 
@@ -25,7 +20,7 @@ class Entropy(Objective):
         self.domain, self.weight = domain, weight
 
     def forward(self, passes: Passes) -> dict[str, Tensor]:
-        return {"entropy": self.weight * entropy(passes[self.domain].logits).mean()}
+        return {"entropy": self.weight * passes.task.uncertainty(passes[self.domain].logits).mean()}
 
 
 class InfoMax(Objective):
@@ -39,5 +34,5 @@ class InfoMax(Objective):
         self.domain = domain
 
     def forward(self, passes: Passes) -> dict[str, Tensor]:
-        logits = passes[self.domain].logits
-        return {"entropy": entropy(logits).mean(), "diversity": -spread(logits)}
+        logits = passes.class_logits(passes[self.domain])
+        return {"entropy": entropy(logits).mean(), "diversity": -diversity(logits)}

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.core import SOURCE
-from acclimate.core.passes import Passes
 from acclimate.objectives.base import Objective
+from acclimate.objectives.passes import Passes
 
 Filter = Callable[[Tensor], Tensor]
 
@@ -56,5 +56,6 @@ class Filtered(Objective):
         self.domain, self.clean, self.temperature = domain, clean, temperature
 
     def forward(self, passes: Passes) -> dict[str, Tensor]:
-        teacher = passes.rerun(SOURCE, self.clean(passes.images(self.domain)), frozen=True).logits
-        return {"filtered": F.cross_entropy(passes[self.domain].logits, (teacher / self.temperature).softmax(1))}
+        teacher = passes.class_logits(passes.rerun(SOURCE, self.clean(passes.images(self.domain)), frozen=True))
+        student = passes.class_logits(passes[self.domain])
+        return {"filtered": F.cross_entropy(student, (teacher / self.temperature).softmax(1))}

@@ -2,8 +2,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acclimate.core.passes import Passes
 from acclimate.objectives.base import Objective
+from acclimate.objectives.passes import Passes
 
 MEMORY = 2048
 
@@ -35,7 +35,7 @@ class Shot(Objective):
         self.register_buffer("probabilities", torch.zeros(MEMORY, classes))
 
     def forward(self, passes: Passes) -> dict[str, Tensor]:
-        logits, features = passes[self.domain]
+        logits, features = passes.class_logits(passes[self.domain]), passes[self.domain].features
         z = torch.cat([features.detach(), self.features])
         p = torch.cat([logits.detach().softmax(1), self.probabilities])
         self.features.copy_(z[:MEMORY])

@@ -1,17 +1,13 @@
 from collections.abc import Callable
 
-import torch.nn.functional as F
 from torch import Tensor
 
-from acclimate.core.passes import Passes
 from acclimate.objectives.base import Objective
+from acclimate.objectives.passes import Passes
 
 
 class Supervised(Objective):
-    """Cross-entropy on a domain's labels (Schneider et al. 2018, Eq. 1).
-
-    L = −mean Σ_k q_k ln p_k, where q = (1 − smoothing)·onehot(y) + smoothing/K.
-    """
+    """The task's loss on a domain's labels: for classes, cross-entropy (Schneider et al. 2018, Eq. 1)."""
 
     def __init__(
         self, domain: str, *, smoothing: float = 0.0, augment: Callable[[Tensor], Tensor] | None = None
@@ -22,5 +18,5 @@ class Supervised(Objective):
     def forward(self, passes: Passes) -> dict[str, Tensor]:
         domain, change = self.domain, self.augment
         logits = (passes.rerun(domain, change(passes.images(domain))) if change else passes[domain]).logits
-        labels = passes.labels(domain)
-        return {"cross-entropy": F.cross_entropy(logits, labels, label_smoothing=self.smoothing)}
+        name = "cross-entropy" if passes.task.takes_logits else "loss"
+        return {name: passes.task.smoothed_loss(logits, passes.labels(domain), self.smoothing)}

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acclimate.core.passes import Passes
 from acclimate.objectives.base import Objective
+from acclimate.objectives.passes import Passes
 
 # The search starts this far out, as a share of the radius. The published 1e-6 vanishes in float32, and anything
 # much below this in bf16.
@@ -36,12 +36,12 @@ class Vat(Objective):
         self.domain, self.weight, self.radius = domain, weight, radius
 
     def forward(self, passes: Passes) -> dict[str, Tensor]:
-        images, clean = passes.images(self.domain), passes[self.domain].logits
+        images, clean = passes.images(self.domain), passes.class_logits(passes[self.domain])
         norm = self.radius * math.sqrt(images[0].numel())
         start = (PROBE * norm * unit(torch.randn_like(images))).requires_grad_()
-        probed = passes.rerun(self.domain, images + start, frozen=True).logits
+        probed = passes.class_logits(passes.rerun(self.domain, images + start, frozen=True))
         (gradient,) = torch.autograd.grad(divergence(clean, probed), start)
-        attacked = passes.rerun(self.domain, images + norm * unit(gradient)).logits
+        attacked = passes.class_logits(passes.rerun(self.domain, images + norm * unit(gradient)))
         return {"vat": self.weight * divergence(clean, attacked)}
 
 
@@ -53,5 +53,5 @@ class Anchor(Objective):
         self.domain, self.weight = domain, weight
 
     def forward(self, passes: Passes) -> dict[str, Tensor]:
-        teacher = passes.teacher(self.domain, passes.images(self.domain)).logits
-        return {"anchor": self.weight * divergence(teacher, passes[self.domain].logits)}
+        teacher = passes.class_logits(passes.teacher(self.domain, passes.images(self.domain)))
+        return {"anchor": self.weight * divergence(teacher, passes.class_logits(passes[self.domain]))}

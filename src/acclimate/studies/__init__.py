@@ -1,25 +1,23 @@
 """Studies: resumable sets of runs that end in a report."""
 
-import platform
 from contextlib import nullcontext
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import torch
 from filelock import FileLock, Timeout
 
-from acclimate import parallel
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision
-from acclimate.errors import InputError, listing
-from acclimate.files import PathLike, check_writable
 from acclimate.studies import digits, noise, transfer, unsupervised
 from acclimate.studies.config import Config, resolve
 from acclimate.studies.jobs import run_all
 from acclimate.studies.records import REFERENCE, Cell, Folder, Grid, Manifest
 from acclimate.studies.report import write_report
 from acclimate.studies.workspace import Workspace
+from acclimate.support import parallel
+from acclimate.support.errors import InputError, listing
+from acclimate.support.files import PathLike, check_writable
 
 # Each module gives PROFILES, RUNS (its cells and their jobs), layout(config) and describe(manifest, records).
 STUDIES: dict[str, ModuleType] = {"digits": digits, "noise": noise, "unsupervised": unsupervised, "transfer": transfer}
@@ -93,7 +91,7 @@ def _complete(folder: Folder, name: str, profile: str, config: Config, seeds: ra
     space = Workspace(folder.path, config, domains, run)
     facts = space.load(grids[0].source)
     manifest = old or Manifest(
-        study=name, profile=profile, config=config, grids=grids, domains=facts, machine=_machine(run)
+        study=name, profile=profile, config=config, grids=grids, domains=facts, machine=Runtime.choose(**run).describe()
     )
     if {n: f.digest for n, f in manifest.domains.items()} != {n: f.digest for n, f in facts.items()}:
         raise InputError(f"The data has changed since the study in {folder.path} began. {elsewhere}")
@@ -102,10 +100,3 @@ def _complete(folder: Folder, name: str, profile: str, config: Config, seeds: ra
     planned: set[Path] = set()
     jobs = [job for grid, seed, cells in todo(manifest) for job in module.RUNS.jobs(space, grid, seed, cells, planned)]
     run_all(jobs, folder)
-
-
-def _machine(run: dict[str, Any]) -> str:
-    runtime = Runtime.choose(**run)
-    cpu = f"{torch.cpu.get_capabilities().get('cpu_name') or platform.machine()}, threads: {torch.get_num_threads()}"
-    device = torch.cuda.get_device_name(runtime.device) if runtime.device.type == "cuda" else cpu
-    return f"{device}, {'bf16' if runtime.bf16 else 'float32'}, PyTorch {torch.__version__}"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from acclimate.api.methods import METHODS
+from acclimate.methods import METHODS
 from acclimate.studies.matrix import SUPERVISED
 from acclimate.studies.records import Grid, Record
 from acclimate.studies.trials import SOURCE_ONLY

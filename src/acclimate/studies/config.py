@@ -6,9 +6,9 @@ from typing import Any
 from pydantic import Field, PositiveInt
 
 from acclimate.engine.settings import Backbone, Settings
-from acclimate.errors import InputError, listing
-from acclimate.files import PathLike
-from acclimate.schema import Schema, read_toml
+from acclimate.support.errors import InputError, listing
+from acclimate.support.files import PathLike
+from acclimate.support.schema import Schema, read_toml
 
 # Schneider et al. 2018: one constant rate for everything, dropout on, and running averages as statistics.
 PAPER_SETTINGS = {

@@ -1,11 +1,11 @@
 """The transfer matrix between digit sets (Schneider et al. 2018, Fig. 2 and S7), or between any domains."""
 
-from acclimate.errors import InputError, listing
 from acclimate.studies.config import PAPER_SETTINGS, QUICK, Config, Domain
 from acclimate.studies.digits_report import describe
 from acclimate.studies.matrix import Matrix
 from acclimate.studies.records import REFERENCE, Grid
 from acclimate.studies.workspace import synthetic
+from acclimate.support.errors import InputError, listing
 
 __all__ = ["PROFILES", "RUNS", "describe", "layout"]
 

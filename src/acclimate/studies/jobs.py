@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from acclimate import parallel, progress
 from acclimate.api.scoring import evaluate
 from acclimate.core import SOURCE
 from acclimate.engine.loop import fit
-from acclimate.files import discarding_last
 from acclimate.objectives import Supervised
 from acclimate.studies.records import Folder, Record
 from acclimate.studies.workspace import Workspace
+from acclimate.support import parallel, progress
+from acclimate.support.files import discarding_last
 
 # Work is counted in images through each kind of pass.
 FULL, ADAPTER, FORWARD = "full", "adapter", "forward"
@@ -77,7 +77,7 @@ def _seconds_an_image(space: Workspace, steps: int = 8, batch: int = 64) -> dict
         model = space.scratch_model()
         if domain != SOURCE:
             model.add(domain)
-            if not list(model._adapter(domain).parameters()):
+            if not list(model.adapter(domain).parameters()):
                 return train(SOURCE, steps)  # no normalisation layers, so there is no cheaper step to time
         settings = {**space.run, "steps": steps, "batch_size": batch, "calibration": 0}
         fit(

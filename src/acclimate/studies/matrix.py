@@ -14,14 +14,14 @@ from acclimate.api.training import train, untrained
 from acclimate.core import SOURCE
 from acclimate.engine.loop import fit
 from acclimate.engine.settings import Settings
-from acclimate.errors import InputError
 from acclimate.model import Adaptable
+from acclimate.model.opening import load
 from acclimate.objectives import Supervised
-from acclimate.opening import load
 from acclimate.studies.config import Config
 from acclimate.studies.jobs import ADAPTER, FORWARD, FULL, Job
 from acclimate.studies.records import REFERENCE, Cell, Grid, Record
 from acclimate.studies.workspace import Workspace
+from acclimate.support.errors import InputError
 
 SUPERVISED, LAST_LAYER, FINE_TUNE = "supervised", "last-layer", "fine-tune"
 # The paper's code normalised test batches of this size by their own statistics.
@@ -143,7 +143,7 @@ class GridRun:
                 model.add(str(number))
             else:
                 model.load_adapter(self._file(name), str(number))
-        adapters = [model._own(domain) for domain in model.domains[1:]]
+        adapters = [model.domain(domain).tensors() for domain in model.domains[1:]]
         angles = angles_between(adapters)
         for cell in row:
             i, j = self.grid.domains.index(cell.adapted), self.grid.domains.index(cell.tested)
@@ -154,7 +154,7 @@ class GridRun:
         base, head_only = self._open(), cell.method == LAST_LAYER
         options = self.space.options(self.space.config.adapt, self.seed, self._file(cell.adapted, cell.method))
         model = train(self.space.train[cell.adapted], base, head_only=head_only, **options)
-        changed = model.net.get_submodule(model._probe.head or "") if head_only else model.net
+        changed = model.net.get_submodule(model.probe.head or "") if head_only else model.net
         size = sum(tensor.numel() for tensor in changed.state_dict().values() if tensor.is_floating_point())
         yield self._record(cell, model, SOURCE, size, {})
 

@@ -1,11 +1,11 @@
 """The noise grids (Schneider et al. 2018, Fig. 3 and S1 to S6)."""
 
-from acclimate.errors import InputError
 from acclimate.studies.config import PAPER_SETTINGS, QUICK, Config, Domain
 from acclimate.studies.matrix import Matrix
 from acclimate.studies.noise_report import describe
 from acclimate.studies.records import REFERENCE, Grid
 from acclimate.studies.workspace import unavailable
+from acclimate.support.errors import InputError
 
 __all__ = ["PROFILES", "RUNS", "describe", "layout"]
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, TypeVar
 from filelock import FileLock
 from pydantic import Field
 
-from acclimate.errors import InputError, brief
-from acclimate.files import write_text
-from acclimate.schema import Schema
 from acclimate.studies.config import Config
+from acclimate.support.errors import InputError, brief
+from acclimate.support.files import write_text
+from acclimate.support.schema import Schema
 
 VERSION = 1
 # Cells outside the study's own matrix that a claim needs. They get a file of their own.

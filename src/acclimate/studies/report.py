@@ -11,13 +11,13 @@ import matplotlib
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
-from acclimate.files import atomic, write_text
 from acclimate.studies import figures
 from acclimate.studies.analysis import ABOVE, BELOW, Results, Runs, coefficient
 from acclimate.studies.claims import Claim
 from acclimate.studies.config import Config
 from acclimate.studies.jobs import duration
 from acclimate.studies.records import Manifest, Record
+from acclimate.support.files import atomic, write_text
 
 
 class Picture(NamedTuple):

@@ -1,10 +1,10 @@
 """Residual parameter transfer against shared weights (Rozantsev et al. 2018), and accuracy against adapter size."""
 
-from acclimate.errors import InputError
 from acclimate.studies.config import QUICK, Config, Domain
 from acclimate.studies.records import Grid
 from acclimate.studies.transfer_report import UNPRUNED, describe
 from acclimate.studies.trials import SOURCE_ONLY, Trial, Trials, selected
+from acclimate.support.errors import InputError
 
 __all__ = ["PROFILES", "RUNS", "describe", "layout"]
 

@@ -12,7 +12,6 @@ import torch
 from sklearn.manifold import TSNE
 
 from acclimate.api.adapting import adapt, adapter_for
-from acclimate.api.methods import METHODS
 from acclimate.api.scoring import evaluate
 from acclimate.api.training import STEPS, train
 from acclimate.core import SOURCE
@@ -20,13 +19,15 @@ from acclimate.engine.inference import outputs
 from acclimate.engine.loop import LOG_EVERY
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Backbone
-from acclimate.errors import InputError, TrainingError, listing
+from acclimate.methods import METHODS
+from acclimate.methods.base import Recipe
 from acclimate.model import Adaptable
-from acclimate.opening import load
+from acclimate.model.opening import load
 from acclimate.studies.config import Config
 from acclimate.studies.jobs import ADAPTER, FORWARD, FULL, Job
 from acclimate.studies.records import Cell, Grid, Record
 from acclimate.studies.workspace import Workspace
+from acclimate.support.errors import InputError, TrainingError, listing
 
 SOURCE_ONLY = "source-only"
 TARGET = "target"
@@ -96,8 +97,9 @@ def selected(config: Config, grids: Sequence[Grid]) -> tuple[Grid, ...]:
 
 
 def _settings(space: Workspace, trial: Trial) -> dict[str, Any]:
-    recipe = METHODS[trial.method]
-    return {"steps": recipe.steps, "batch_size": 64, **recipe.settings, **trial.settings, **space.config.adapt}
+    recipe = METHODS[trial.method].run
+    usual = {"steps": recipe.steps, **recipe.settings} if isinstance(recipe, Recipe) else {"steps": 0}
+    return {"batch_size": 64, **usual, **trial.settings, **space.config.adapt}
 
 
 def _work(space: Workspace, grid: Grid, trial: Trial) -> Counter[str]:
@@ -125,7 +127,7 @@ def _run(space: Workspace, grid: Grid, trial: Trial, seed: int, source: Path) ->
 
 def _adapt(space: Workspace, model: Adaptable, trial: Trial, cell: Cell) -> dict[str, Any]:
     file = space.file(cell.seed, cell.grid, *filter(None, (trial.method, trial.backbone, trial.kind, trial.variant)))
-    recipe, steps = METHODS[trial.method], _settings(space, trial)["steps"]
+    steps = _settings(space, trial)["steps"]
     watched = space.test[cell.tested].shuffled("curve")[:CURVE_IMAGES]
 
     def monitor(step: int) -> dict[str, float]:
@@ -140,7 +142,7 @@ def _adapt(space: Workspace, model: Adaptable, trial: Trial, cell: Cell) -> dict
         TARGET,
         method=trial.method,
         kind=adapter_for(trial.kind, trial.options, trial.method, trial.backbone),
-        source=space.train[cell.source] if recipe.needs_source else None,
+        source=space.train[cell.source] if METHODS[trial.method].source == "required" else None,
         backbone=trial.backbone,
         monitor=monitor,
         **space.options({**trial.settings, **space.config.adapt}, cell.seed, file),

@@ -1,11 +1,11 @@
 """Every solver under one protocol (Schneider et al. 2018, Fig. 4), in its published form and as an adapter."""
 
-from acclimate.errors import InputError, listing
 from acclimate.studies.config import QUICK, Config, Domain
 from acclimate.studies.records import Grid
 from acclimate.studies.trials import SOURCE_ONLY, Trial, Trials, selected
 from acclimate.studies.unsupervised_report import describe
 from acclimate.studies.workspace import synthetic
+from acclimate.support.errors import InputError, listing
 
 __all__ = ["PROFILES", "RUNS", "describe", "layout"]
 

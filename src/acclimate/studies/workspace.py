@@ -13,17 +13,18 @@ from typing import Any
 import torch
 from PIL import Image
 
-from acclimate import formats
-from acclimate.api.training import untrained, without_adapters
+from acclimate.api.training import untrained
+from acclimate.data import readers
+from acclimate.data.finding import find
 from acclimate.data.images import CPU, Images
-from acclimate.data.loading import Data, load_images
+from acclimate.data.loading import Data
 from acclimate.data.noise import Noise
-from acclimate.data.readers import Reader
-from acclimate.errors import InputError
-from acclimate.model import Adaptable
-from acclimate.opening import resolve_net
+from acclimate.engine.inputs import load_inputs
+from acclimate.model import Adaptable, formats
+from acclimate.model.opening import resolve_net
 from acclimate.studies.config import Config, Domain
 from acclimate.studies.records import DomainFacts
+from acclimate.support.errors import InputError
 
 SAMPLES = 12
 SAMPLE_HEIGHT = 96
@@ -49,13 +50,15 @@ class Workspace:
         if problems := [problem for spec in sorted(specs) if (problem := unavailable(spec))]:
             raise InputError("The study lacks data.\n" + "\n".join(f"  {problem}" for problem in problems))
         self._template, _ = untrained(Data(self._domains[first].train, limit=1), self.net, seed=0)
+        if not self._template.task.categorical:
+            raise InputError(f"The studies compare accuracies, and this net's task is '{self._template.task.name}'.")
         loaded: dict[tuple[str, int | None], Images] = {}
 
         def read(spec: str, limit: int | None) -> Images:
             if (spec, limit) not in loaded:
                 model = self._template
                 data = Data(spec, limit=limit)
-                loaded[spec, limit] = load_images(data, model.preprocessing, model.classes, labelled=True)
+                loaded[spec, limit] = load_inputs(model, data, labelled=True, seed=0)
             return loaded[spec, limit]
 
         for name, domain in self._domains.items():
@@ -83,7 +86,7 @@ class Workspace:
         return self._others[net]
 
     def scratch_model(self) -> Adaptable:
-        return without_adapters(self._template)
+        return self._template.bare()
 
     def file(self, seed: int, *names: str) -> Path:
         """A readable path that is safe for any names, and differs whenever they do."""
@@ -99,7 +102,7 @@ class Workspace:
 def unavailable(spec: str) -> str | None:
     """Why the data cannot be opened, if it cannot."""
     try:
-        Reader().read(spec)
+        readers.read(find(spec), "train")
     except InputError as error:
         return str(error)
     return None

@@ -14,9 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from acclimate.data.labels import Label, as_label, with_names
+from acclimate.data.batches import channels_first
+from acclimate.data.labels import Cell, with_names
 from acclimate.data.raw import Raw, row_numbers
-from acclimate.errors import InputError, brief, listing
+from acclimate.support.errors import InputError, brief, listing
 
 MAX_BYTES = 8 * 2**30  # npz and .mat arrays are read whole; npy files are mapped and have no limit
 CHUNK_VALUES = 2**22
@@ -40,7 +41,7 @@ def read_npz(path: Path) -> Raw:
             raise InputError(f"{path} needs an array named 'images'. It has {listing(names) or 'none'}.")
         images = np.asarray(file[name])
 
-    def labels() -> list[Label]:
+    def labels() -> list[Cell]:
         values, classes = pick(names, LABEL_KEYS), pick(names, ("classes", "class_names"))
         if values is None:
             return [None] * len(images)
@@ -70,7 +71,7 @@ def read_mat(path: Path) -> Raw:
         file = loadmat(path, variable_names=["X", "y"])
     images = file["X"].transpose(3, 0, 1, 2)
 
-    def labels() -> list[Label]:
+    def labels() -> list[Cell]:
         if "y" not in file:
             return [None] * len(images)
         y = file["y"]
@@ -79,30 +80,13 @@ def read_mat(path: Path) -> Raw:
     return from_array(images, labels, path)
 
 
-def label_array(values: np.ndarray, count: int, where: str) -> list[Label]:
-    """One label an image, as numbers, names or one-hot rows."""
-    if values.ndim == 2 and values.shape[1] > 1 and len(values) == count:
-        if not np.isin(values, (0, 1)).all() or (values.sum(1) != 1).any():
-            raise InputError(f"{where}: labels of shape {values.shape} are not one-hot; give one an image.")
-        values = values.argmax(1)
-    if values.size != count:
-        raise InputError(f"{where} has {count} images but {values.size} labels.")
-    return [as_label(value, where) for value in values.ravel().tolist()]
-
-
-def channels_first(images: np.ndarray, where: str) -> np.ndarray:
-    """N×C×H×W with one or three channels, from any usual layout. An alpha channel is dropped."""
-    if images.ndim == 2 and (side := math.isqrt(images.shape[1])) ** 2 == images.shape[1]:
-        images = images.reshape(len(images), side, side)
-    if images.ndim == 3:
-        images = images[:, None]
-    elif images.ndim == 4 and images.shape[1] not in (1, 3) and images.shape[3] in (1, 3, 4):
-        images = images.transpose(0, 3, 1, 2)
-    if images.ndim != 4 or images.shape[1] not in (1, 3, 4) or 0 in images.shape[1:]:
-        raise InputError(
-            f"{where}: an array of shape {images.shape} is not a set of images. Use N×H×W, N×H×W×C or N×C×H×W."
-        )
-    return images[:, :3]
+def label_array(values: np.ndarray, count: int, where: str) -> list[Cell]:
+    """A cell for each image, from an array with a row each, or with them all in one row."""
+    if values.size == count:
+        values = values.ravel()
+    if values.shape[:1] != (count,):
+        raise InputError(f"{where} has {count} images but {len(values) if values.ndim else 1} labels.")
+    return (np.char.decode(values, errors="replace") if values.dtype.kind == "S" else values).tolist()
 
 
 def chunks(array: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
@@ -110,7 +94,7 @@ def chunks(array: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
     return (array[rows[start : start + size]] for start in range(0, len(rows), size))
 
 
-def from_array(array: np.ndarray, labels: Callable[[], list[Label]], path: Path) -> Raw:
+def from_array(array: np.ndarray, labels: Callable[[], list[Cell]], path: Path) -> Raw:
     if array.dtype.kind not in "buif" or array.size == 0:
         raise InputError(f"{path} holds no images: its array is {array.dtype} of shape {array.shape}.")
     images = channels_first(array, str(path))

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from acclimate import progress
-from acclimate.data.labels import Label
+from acclimate.data.labels import Cell
 from acclimate.data.raw import Raw
 from acclimate.data.readers.arrays import (
     IMAGE_KEYS,
@@ -20,7 +19,8 @@ from acclimate.data.readers.arrays import (
     pick,
     reading,
 )
-from acclimate.errors import InputError, listing
+from acclimate.support import progress
+from acclimate.support.errors import InputError, listing
 
 IDX = re.compile(r"idx(\d)[-.]ubyte(\.gz)?$", re.IGNORECASE)
 
@@ -40,7 +40,7 @@ def read_idx(path: Path) -> Raw:
     images = idx_array(path)
     beside = path.with_name(re.sub(r"images(.)idx\d", r"labels\1idx1", path.name))
 
-    def labels() -> list[Label]:
+    def labels() -> list[Cell]:
         if beside == path or not beside.is_file():
             return [None] * len(images)
         return label_array(idx_array(beside), len(images), str(beside))
@@ -67,7 +67,7 @@ def read_hdf5(path: Path, group: str | None, usual: str) -> Raw:
         check_size(path, arrays[name].nbytes)
         images, label_key = np.asarray(arrays[name]), label and arrays[label].name
 
-    def labels() -> list[Label]:
+    def labels() -> list[Cell]:
         with reading(path), h5py.File(path) as file:
             return label_array(np.asarray(file[label_key]), len(images), str(path)) if label else [None] * len(images)
 

@@ -1,16 +1,16 @@
 """One encoded image to pixels."""
 
+import functools
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-import pi_heif
 import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from acclimate.data.raw import Unreadable
-from acclimate.errors import brief
+from acclimate.support.errors import brief
 
 MAX_PIXELS = 80_000_000
 SUFFIXES = {
@@ -19,11 +19,17 @@ SUFFIXES = {
 }
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000", "HEIF")
 
-pi_heif.register_heif_opener()
+
+@functools.cache
+def _register_heif() -> None:
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
 
 
 def decode(file: Path | BinaryIO, where: str) -> Tensor | Unreadable:
     """The upright first frame as 1×3×H×W uint8."""
+    _register_heif()
     try:
         with Image.open(file, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:

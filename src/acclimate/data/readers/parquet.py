@@ -11,12 +11,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from torch import Tensor
 
-from acclimate.data.labels import Label, as_label, with_names
+from acclimate.data.labels import Cell, with_names
 from acclimate.data.raw import Raw, Unreadable, file_version, row_numbers
 from acclimate.data.readers.arrays import LABEL_KEYS, check_size, pick
 from acclimate.data.readers.decode import decode
 from acclimate.data.readers.tables import MIN_PIXELS, from_columns
-from acclimate.errors import InputError, brief, listing
+from acclimate.support.errors import InputError, brief, listing
 
 
 def read_parquet(path: Path) -> Raw:
@@ -41,14 +41,16 @@ def read_parquet(path: Path) -> Raw:
             names = file.read([f"{column}.path"]).flatten().column(0).to_pylist()
             items = [name or row for name, row in zip(names, items, strict=True)]
 
-    def labels() -> list[Label]:
+    def labels() -> list[Cell]:
         name = pick(schema.names, LABEL_KEYS)
         if name is None:
             return [None] * len(items)
         with _opened(path) as file:
-            values = [as_label(value, str(path)) for value in file.read([name]).column(0).to_pylist()]
+            values = file.read([name]).column(0).to_pylist()
             about = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
-        declared = about.get("info", {}).get("features", {}).get(name, {}).get("names")
+        feature = about.get("info", {}).get("features", {}).get(name, {})
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)  # of a list of classes
+        declared = feature.get("names")
         return with_names(values, declared, str(path)) if declared else values
 
     def read(rows: np.ndarray) -> Iterator[Tensor | Unreadable]:

@@ -6,13 +6,16 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from acclimate.data.labels import Label
+from acclimate.data.labels import Cell
 from acclimate.data.raw import Raw
 from acclimate.data.readers.arrays import LABEL_KEYS, check_size, from_array, label_array, opened, pick, reading
-from acclimate.errors import InputError
+from acclimate.data.readers.decode import SUFFIXES
+from acclimate.data.text import separator_of
+from acclimate.support.errors import InputError
 
 MIN_PIXELS = 16
 MAX_LINE = 2**24
@@ -20,27 +23,57 @@ NUMBER = r'"?[-+]?[\d.][\d.,e+-]*"?'
 NOT_PIXELS = {"", "id", "index", "unnamed: 0", "__index_level_0__"}
 
 
-def read_text(path: Path) -> Raw | None:
+class Layout(NamedTuple):
+    first: int  # the number of the first line of pixels
+    separator: str | None  # None for any white space
+    width: int
+    kept: list[int]  # the columns of pixels and of the label
+    names: list[str]  # of those, if there is a header
+    sparse: bool = False  # LIBSVM's index:value
+
+
+def holds_pixels(path: Path) -> bool:
+    return _layout(path) is not None
+
+
+def read_pixels(path: Path) -> Raw:
+    layout = _layout(path)
+    assert layout is not None
+    with reading(path):
+        if layout.sparse:
+            return _read_libsvm(path)
+        lines = ((number, line) for number, line in _lines(path) if number >= layout.first)
+        return from_columns(_values(path, lines, layout.separator, layout.width, layout.kept), layout.names, path)
+
+
+def _layout(path: Path) -> Layout | None:
     """None if the file does not start with rows of pixels."""
     with reading(path):
-        header: list[str] = []
-        lines = _lines(path)
-        for number, line in itertools.islice(lines, 20):
-            if len(re.findall(r" \d+:\S", line)) >= MIN_PIXELS:
-                return _read_libsvm(path)
-            separator = next((s for s in ";\t|," if line.count(s) >= MIN_PIXELS - 1), None)
-            cells = _cells(line, separator)
-            numbers = [cell for cell in cells if _is_number(cell)]
-            if len(numbers) >= MIN_PIXELS and (header or not _counts_up(numbers)):
-                names = header if len(header) == len(cells) else []
-                # Under a header, text that is not the label is a name or a remark.
-                label = pick(names, LABEL_KEYS)
-                kept = [c for c, cell in enumerate(cells) if not names or names[c] == label or _is_number(cell)]
-                values = _values(path, itertools.chain([(number, line)], lines), separator, len(cells), kept)
-                return from_columns(values, names and [names[column] for column in kept], path)
-            if len(cells) >= MIN_PIXELS:
-                header = cells
+        lines = list(itertools.islice(_lines(path), 20))
+    # A few long lines show the separator, free of any title.
+    sample = [line[:2000].strip() for _, line in lines if len(line) >= 2 * MIN_PIXELS - 1][-5:]
+    separator = separator_of("\n".join(sample)).strip(" ") or None
+    header: list[str] = []
+    for number, line in lines:
+        if len(re.findall(r" \d+:\S", line)) >= MIN_PIXELS:
+            return Layout(number, None, 0, [], [], sparse=True)
+        cells = _cells(line, separator)
+        numbers = [cell for cell in cells if _is_number(cell)]
+        if len(numbers) >= MIN_PIXELS and (header or not _counts_up(numbers)):
+            if any(cell.lower().endswith(tuple(SUFFIXES)) for cell in cells) and not _are_pixels(numbers):
+                return None  # a label list with a column for each of many classes
+            names = header if len(header) == len(cells) else []
+            # Under a header, text that is not the label is a name or a remark.
+            label = pick(names, LABEL_KEYS)
+            kept = [c for c, cell in enumerate(cells) if not names or names[c] == label or _is_number(cell)]
+            return Layout(number, separator, len(cells), kept, names and [names[column] for column in kept])
+        if len(cells) >= MIN_PIXELS:
+            header = cells
     return None
+
+
+def _are_pixels(numbers: list[str]) -> bool:
+    return not set(numbers) <= {"0", "1", "-1"} and (_square(len(numbers)) or _square(len(numbers) - 1))
 
 
 def from_columns(values: np.ndarray, names: Sequence[str], path: Path) -> Raw:
@@ -67,7 +100,7 @@ def _read_libsvm(path: Path) -> Raw:
     check_size(path, 4 * len(y) * side**2)
     sparse.resize(len(y), side**2)
 
-    def labels() -> list[Label]:
+    def labels() -> list[Cell]:
         is_usps = side == 16 and y.min() >= 1 and y.max() <= 10  # it stores the digit + 1
         return label_array(y - is_usps, len(y), str(path))
 
@@ -106,7 +139,7 @@ def _values(
                 raise ValueError(f"it has {len(cells)} values, not {width}")
             rows.append(np.array([cells[kept[0]] or "nan", *(cells[c] for c in kept[1:])], dtype=np.float32))
         except ValueError as error:
-            raise InputError(f"{path}, line {number}: {error}.") from None
+            raise InputError(f"{path}, line {number}: {error}.") from error
         check_size(path, 4 * width * len(rows))
     return np.stack(rows)
 

@@ -1,0 +1,120 @@
+"""Finding the files that a DATA argument means."""
+
+import glob
+import os
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from acclimate.data import downloads, lists
+from acclimate.data.labels import Cell
+from acclimate.data.readers import ARRAY_SUFFIXES, HDF5, binary, holds_arrays, tables
+from acclimate.data.walking import find_images
+from acclimate.support import progress
+from acclimate.support.errors import InputError, listing
+
+TEXT = (".csv", ".tsv", ".txt", ".gz", ".bz2")
+NAMED = re.compile(r"([\w.-]{2,}):([\w.-]+)")
+WILDCARD = re.compile(r"[*?[]")
+
+
+@dataclass(frozen=True)
+class Found:
+    """Either `images`, a file each, or `tables`, which hold many, or the split of `rendered` digits."""
+
+    root: Path
+    images: tuple[Path, ...] = ()
+    tables: tuple[Path, ...] = ()
+    rendered: str | None = None
+    group: str | None = None  # within an HDF5 file
+    class_depth: int = 0  # which folder below `root` names an image's class
+    label_list: Path | None = None  # lies beside the images
+    listed: tuple[Cell, ...] | None = None  # the labels of `images`, if a list named them
+
+
+def find(text: str, skip_unreadable: bool = False) -> Found:
+    """A file, a folder, a glob, FILE.h5:GROUP or NAME:SPLIT."""
+    path = Path(text).expanduser()
+    if text and os.path.exists(path):  # noqa: PTH110 (unlike Path.exists, it never raises)
+        return _folder(path, skip_unreadable) if path.is_dir() else _among([path], path.parent, skip_unreadable)
+    file, _, group = str(path).rpartition(":")
+    if file.lower().endswith(HDF5):
+        return Found(Path(file).parent, tables=(Path(file),), group=group)
+    if named := NAMED.fullmatch(text):
+        return _named(named[1], named[2], skip_unreadable)
+    if not WILDCARD.search(text):
+        raise InputError(f"'{text}' does not exist. Give a file, a folder, a quoted glob or NAME:SPLIT.")
+    return _matching(path, skip_unreadable)
+
+
+def _matching(pattern: Path, skip: bool) -> Found:
+    """In sites/*/train/*/*.jpg, the last folder with a wildcard is the class."""
+    matches = sorted(Path(match) for match in glob.glob(str(pattern), recursive=True))  # noqa: PTH207
+    if not matches:
+        raise InputError(f"No file matches '{pattern}'.")
+    root = next(parent for parent in pattern.parents if not WILDCARD.search(str(parent)))
+    folders = pattern.relative_to(root).parts[: None if all(match.is_dir() for match in matches) else -1]
+    depths = [depth for depth, name in enumerate(folders) if WILDCARD.search(name)]
+    depth = -1 if "**" in folders[:-1] else depths[-1] if depths and "**" not in folders else 0
+    found = _among(matches, root, skip)
+    if depth and found.images:
+        example = found.images[0].relative_to(root)
+        progress.console.print(f"If labels are read, the class of {example} is '{example.parent.parts[depth]}'.")
+    return replace(found, class_depth=depth)
+
+
+def _named(name: str, split: str, skip: bool) -> Found:
+    if name == "rendered":
+        return Found(Path(), rendered=split)
+    root = os.environ.get("ACCLIMATE_DATA")
+    folder = Path(root or "$ACCLIMATE_DATA").expanduser() / name
+    if (folder / split).is_dir():
+        return _folder(folder / split, skip)
+    matches = sorted(folder.glob(f"{split}*"))
+    if name == "synth":
+        # The official archive prefixes its files, and holds "_small" subsets that would repeat images.
+        matches += folder.glob(f"synth_{split}_32x32.mat")
+    if len(matches) == 1:
+        return find(str(matches[0]), skip)
+    if matches:
+        return _among(matches, folder, skip)
+    if name in downloads.SETS:
+        return find(str(downloads.fetch(name, split)), skip)
+    remedy = "" if root else " Set ACCLIMATE_DATA."
+    raise InputError(f"{name}:{split} not found: nothing matches {folder / split}*.{remedy}")
+
+
+def _folder(folder: Path, skip: bool) -> Found:
+    """A flat folder X takes its labels from X_labels.txt beside it, as in MNIST-M."""
+    found = _among([folder], folder, skip)
+    inner = {image.relative_to(folder).parts[0] for image in found.images}
+    for images in [folder.resolve(), *(folder / name for name in inner if len(inner) == 1)]:
+        if (beside := images.parent / f"{images.name}_labels.txt").is_file():
+            return replace(found, label_list=beside)
+    return found
+
+
+def _among(paths: list[Path], root: Path, skip: bool) -> Found:
+    files = [path for path in paths if path.is_file()]
+    if arrays := tuple(filter(holds_arrays, files)):
+        return Found(root, tables=arrays)
+    if images := find_images(paths, skip):
+        return Found(root, images=tuple(images))
+    if not files:
+        inside = sorted(p.name for p in paths[0].glob("*") if holds_arrays(p) or p.suffix.lower() in TEXT)
+        hint = f" It holds {listing(inside, most=4)}: name one of them, or several with a glob." if inside else ""
+        raise InputError(f"{paths[0]} holds no image files.{hint}")
+    if all(binary.IDX.search(file.name) or tables.holds_pixels(file) for file in files):
+        return Found(root, tables=tuple(files))
+    parts = [_listed(file, skip) for file in files]
+    images, labels = [image for part in parts for image in part], [cell for part in parts for cell in part.values()]
+    return Found(root, images=tuple(images), listed=tuple(labels))
+
+
+def _listed(path: Path, skip: bool) -> dict[Path, Cell]:
+    near = find_images([path.parent], skip) if path.suffix.lower() in TEXT else []
+    if not near:
+        kinds = listing([*ARRAY_SUFFIXES, "IDX", "rows of pixels", "a list of images that lie beside it"])
+        raise InputError(f"{path} is not an image or one of these: {kinds}.")
+    listed = lists.read_list(path, [file.relative_to(path.parent).as_posix() for file in near], skip)
+    return {near[row]: cell for row, cell in listed.items()}

@@ -1,0 +1,45 @@
+"""The image files under a folder. Whatever cannot be entered is named, since it may hold a whole class."""
+
+import os
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+
+from acclimate.data.raw import pass_over
+from acclimate.data.readers.decode import SUFFIXES
+
+JUNK = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
+
+
+def find_images(paths: list[Path], skip_unreadable: bool) -> list[Path]:
+    files = [path for path in paths if not path.is_dir()]
+    files += _walk([path for path in paths if path.is_dir()], skip_unreadable)
+    return sorted({file for file in files if file.suffix.lower() in SUFFIXES})
+
+
+def _walk(roots: list[Path], skip: bool) -> Iterator[Path]:
+    """Each folder is entered once. Links wait their turn, so a folder goes by its own name if it has one here."""
+    links, entered = deque(root for root in roots if root.is_symlink()), set[Path]()
+    folders, given = [root for root in roots if not root.is_symlink()], set(roots)
+    while folders or links:
+        folder = folders.pop() if folders else links.popleft()
+        real = folder.resolve()
+        if real in entered or (folder not in given and folder.parent.resolve().is_relative_to(real)):
+            continue
+        entered.add(real)
+        try:
+            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        except OSError as error:
+            pass_over(f"Cannot read the folder {folder}: {error.strerror}", skip)
+            continue
+        for entry in entries:
+            path = Path(entry.path)
+            if entry.name.startswith(JUNK):
+                continue
+            if entry.is_symlink() and not os.path.exists(path):  # noqa: PTH110 (it never raises)
+                if not path.suffix[1:].isalpha() or path.suffix.lower() in SUFFIXES:
+                    pass_over(f"{path} is a link to {path.readlink()}, which cannot be reached", skip)
+            elif not entry.is_dir():
+                yield path
+            else:
+                (links if entry.is_symlink() else folders).append(path)

@@ -1,0 +1,1 @@
+"""Did an adapter help? What is observed of a domain, and what is concluded from it."""

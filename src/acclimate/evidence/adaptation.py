@@ -1,0 +1,52 @@
+"""What `adapt` returns."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from acclimate.data.images import Images
+from acclimate.engine.loop import History
+from acclimate.evidence.observation import Observation
+from acclimate.evidence.verdict import Evidence, Verdict
+from acclimate.tasks import scores
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What a domain makes of the checked images. A value that the task or the lack of labels rules out is None."""
+
+    accuracy: Any
+    confidence: Any
+    commonest: Any  # the share of the most predicted class
+    metrics: dict[str, float | None] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, seen: Observation, images: Images) -> "Snapshot":
+        known, confidences = images.known, seen.task.confidence(seen.plain)
+        metrics = scores(seen.task, seen.plain[known], images.labels[known]) if known.any() else {}
+        confidence = None if confidences is None else confidences.mean().item()
+        return cls(
+            metrics.get("accuracy"), confidence, seen.mix.max().item() if seen.task.categorical else None, metrics
+        )
+
+
+@dataclass(frozen=True)
+class Adaptation:
+    """`before`, `after` and the evidence describe `checked` images, unseen in training if `held_out`."""
+
+    domain: str
+    method: str
+    parameters: int  # every number that the adapter stores, statistics included
+    ranks: dict[str, list[int]] | None  # of a transfer adapter
+    images: int
+    seconds: float
+    checked: int
+    held_out: bool
+    before: Snapshot
+    after: Snapshot
+    verdict: Verdict | None  # None for a supervised run, which has its accuracies
+    evidence: Evidence | None
+    chosen: str | None  # auto's candidate
+    candidates: dict[str, Verdict]
+    weights: dict[str, float]  # infer's mix
+    warnings: list[str]
+    history: History

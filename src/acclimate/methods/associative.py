@@ -1,0 +1,13 @@
+"""Associative adaptation (Haeusser et al. 2017)."""
+
+from acclimate.core import SOURCE
+from acclimate.methods.base import solver
+from acclimate.methods.site import Site
+from acclimate.objectives import Associative, Objective, Supervised
+
+
+def objectives(site: Site) -> list[Objective]:
+    return [Supervised(SOURCE), Associative(site.name, walker=2, visit=1, temperature=0.1)]
+
+
+ASSOCIATIVE = solver(objectives, steps=400, batch_size=100, backbone_rate=5e-3)

@@ -1,0 +1,77 @@
+"""A method is a function from a site to an adapter, with what it needs."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, Literal
+
+from acclimate.core import SOURCE
+from acclimate.data.images import Images
+from acclimate.methods.budget import GENTLE_RATE, is_delicate, learning_rate_for, length_for
+from acclimate.methods.site import Fitted, Site
+from acclimate.model import Adaptable
+from acclimate.objectives import Objective, Supervised
+from acclimate.tasks import Task
+
+SAME_CLASSES = "This method does harm where the class mix differs from the source's."
+EVEN_CLASSES = "This method does harm where some classes are rare or absent."
+ADVERSARIAL = (0.5, 0.99)  # Adam's betas: less momentum, as the opponent keeps moving
+
+Objectives = Callable[[Site], list[Objective]]
+
+
+def keep_all(model: Adaptable, images: Images, seed: int) -> tuple[Images, Images | None]:
+    return images, None
+
+
+@dataclass(frozen=True)
+class Method:
+    run: Callable[[Site], Fitted]
+    _: KW_ONLY
+    labels: Literal["required", "optional", "never"] = "never"
+    source: Literal["required", "optional", "backbone"] = "backbone"  # the last: only to train the backbone on
+    needs: Literal["classes", "uncertainty"] | None = None  # of the task
+    split: Callable[[Adaptable, Images, int], tuple[Images, Images | None]] = keep_all  # to fit, and held out
+    trains_backbone: bool = True  # if asked to
+    caution: str = EVEN_CLASSES
+
+    def suits(self, task: Task) -> bool:
+        return {"classes": task.categorical, "uncertainty": task.has_uncertainty, None: True}[self.needs]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Runs a list of objectives through `fit`, with its usual length and settings."""
+
+    objectives: Objectives
+    steps: int
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    rate_share: float = 1.0  # of the adapter's usual learning rate; at all of it, an adapter outruns a discriminator
+
+    def __call__(self, site: Site) -> Fitted:
+        objectives = self.objectives(site)
+        if site.backbone == "frozen":
+            # A loss on the source alone could train nothing.
+            objectives = [objective for objective in objectives if site.name in objective.domains]
+        elif site.source is not None and not any(SOURCE in objective.domains for objective in objectives):
+            objectives = [Supervised(SOURCE), *objectives]
+        notes: tuple[str, ...] = ()
+        if objectives and site.backbone == "frozen" and site.adapter.tensors() and not [*site.adapter.parameters()]:
+            objectives, notes = [], ("The adapter has no scales or offsets to train, so it holds statistics alone.",)
+
+        # A backbone that trains on the source alone must not learn even the size of the target.
+        counted = site.source if site.backbone == "source" and site.source is not None else site.images
+        usual = {"adapter_rate": learning_rate_for(site.adapter, self.rate_share), **self.settings}
+        usual |= length_for(site.model, counted, self.steps)
+        if site.backbone != "frozen" and is_delicate(site.model):
+            usual["backbone_rate"] = GENTLE_RATE
+        fitted = site.fit(site.adapter, objectives, usual | dict(site.settings), checkpoint=site.checkpoint)
+        return replace(fitted, notes=notes)
+
+
+def solver(
+    objectives: Objectives, steps: int, rate_share: float = 0.4, any_task: bool = False, **settings: Any
+) -> Method:
+    """A method that also sees the source. Its classes are drawn evenly, or their mix would give the domain away."""
+    usual = {"balance": True, "batch_size": 32, "backbone_rate": 3e-3}
+    recipe = Recipe(objectives, steps, usual | settings, rate_share)
+    return Method(recipe, source="required", needs=None if any_task else "classes")

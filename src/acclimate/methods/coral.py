@@ -1,0 +1,13 @@
+"""Deep CORAL (Sun and Saenko 2016): the site's features get the covariance of the source's."""
+
+from acclimate.core import SOURCE
+from acclimate.methods.base import solver
+from acclimate.methods.site import Site
+from acclimate.objectives import Coral, Objective, Supervised
+
+
+def objectives(site: Site) -> list[Objective]:
+    return [Supervised(SOURCE), Coral(site.name, weight=2, relative=True)]
+
+
+CORAL = solver(objectives, steps=500, rate_share=0.2, any_task=True, batch_size=64)

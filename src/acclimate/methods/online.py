@@ -1,0 +1,119 @@
+"""Adapting while predicting. The losses are in `objectives.streams`."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from acclimate.adapters import Norm
+from acclimate.core import SOURCE
+from acclimate.engine.runtime import Network, Runtime
+from acclimate.engine.settings import Precision, Settings
+from acclimate.engine.step import Step
+from acclimate.engine.trainer import Trainer
+from acclimate.evidence.observation import effective_classes
+from acclimate.model import Adaptable, Domain
+from acclimate.objectives import Entropy, Objective
+from acclimate.objectives.streams import Eata, Sar
+from acclimate.support.errors import InputError, listing
+
+Method = Literal["tent", "eata", "sar"]
+
+BLOCK = 64
+STREAM = "stream"
+OBJECTIVES: dict[str, Callable[[str, list[nn.Parameter]], Objective]] = {
+    "tent": lambda domain, parameters: Entropy(domain),
+    "eata": Eata,
+    "sar": Sar,
+}
+
+
+class Block:
+    """Feeds a step the images that arrived last."""
+
+    images: Tensor
+
+    def batch(self, step: int) -> tuple[Tensor, Tensor]:
+        return self.images, self.images.new_empty(0)
+
+
+class Online:
+    """Call it with each batch of a stream, from one thread. It adapts a private copy of the domain.
+
+    Images are predicted with running statistics, and each 64 then give one update at the learning `rate`, so the size
+    of the batches changes nothing. A block with few classes gives no update, as its statistics are not the domain's.
+    `resets` counts the times that predictions collapsed and the copy went back to its start.
+    """
+
+    def __init__(
+        self,
+        model: Adaptable,
+        domain: str = SOURCE,
+        *,
+        method: Method = "tent",
+        rate: float = 5e-3,
+        device: str = "auto",
+        precision: Precision = "auto",
+    ) -> None:
+        if method not in OBJECTIVES:
+            raise InputError(f"Unknown online method '{method}'. Use {listing(OBJECTIVES)}.")
+        if not (model.task.categorical or (method == "tent" and model.task.has_uncertainty)):
+            raise InputError(f"Adapting online by {method} makes no sense for the task '{model.task.name}'.")
+        self._runtime = Runtime.choose(device, precision)
+        self._model = model.on(self._runtime.device)
+        self._start = self._model.built(self._model.domain(domain).adapter or Norm())
+        if not self._start.scales_and_offsets():
+            raise InputError("Adapting online needs normalisation layers with scales and offsets of the domain's own.")
+        settings = {"adapter_rate": rate, "schedule": "constant", "betas": (0.9, 0.999)}
+        self._method, self._settings = method, Settings.parse(settings, "Online")
+        self._unadapted = Network(Domain(self._start).view(self._model.net), self._model, self._runtime)
+        self._waiting, self._block = list[tuple[Tensor, Tensor]](), Block()
+        self._reset()
+        self.resets = 0
+
+    def __call__(self, images: Tensor | np.ndarray) -> Tensor:
+        """The task's predictions for uint8 or 0..1 images, from before they are learnt from."""
+        rest, results = self._model.batch(images).to(self._model.device), []
+        while len(rest):
+            room = BLOCK - sum(len(part) for part, _ in self._waiting)
+            part, rest = rest[:room], rest[room:]
+            results.append(self._predict(self._predictor, part))
+            self._waiting.append((part, results[-1]))
+            if len(part) == room:
+                with torch.inference_mode(False):
+                    block, predictions = map(torch.cat, zip(*self._waiting, strict=True))
+                    self._waiting.clear()
+                    self._learn(block, predictions)
+        return torch.cat(results) if results else rest.new_empty(0, len(self._model.classes))
+
+    @torch.no_grad()
+    def _predict(self, network: Network, images: Tensor) -> Tensor:
+        return self._model.task.predict(network(images).logits)
+
+    def _learn(self, images: Tensor, predictions: Tensor) -> None:
+        before, now = effective_classes(self._predict(self._unadapted, images)), effective_classes(predictions)
+        if now < before / 2 or not predictions.isfinite().all():
+            self.resets += 1
+            self._reset()
+        elif max(before, now) >= self._enough_classes():
+            self._block.images = images
+            self._trainer.update(self._updates)
+            self._updates += 1
+
+    def _enough_classes(self) -> float:
+        if not self._model.task.categorical:
+            return 0.0
+        return max(1.5, min(len(self._model.classes), BLOCK) / 2.5)
+
+    @torch.inference_mode(False)
+    def _reset(self) -> None:
+        adapter = self._model.built(self._start)
+        for factor in adapter.factors():
+            factor.requires_grad_(False)
+        self._model.put(STREAM, Domain(adapter))
+        objective = OBJECTIVES[self._method](STREAM, adapter.scales_and_offsets())
+        step = Step(self._model, {STREAM: self._block}, [objective], "frozen", self._settings, self._runtime)
+        self._trainer, self._updates = Trainer(step, self._settings, fused=False), 0
+        self._predictor = Network(self._model.view(STREAM), self._model, self._runtime)

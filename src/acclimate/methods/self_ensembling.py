@@ -1,0 +1,23 @@
+"""Self-ensembling (French et al. 2018): a student follows the running average of its own weights."""
+
+from functools import partial
+
+from acclimate.core import SOURCE
+from acclimate.methods.base import solver
+from acclimate.methods.site import Site
+from acclimate.objectives import Objective, SelfEnsembling, Supervised
+
+
+def objectives(site: Site) -> list[Objective]:
+    distort = site.model.inputs.distort
+    # The teacher has the easier image, so that it stays ahead of the student in a run of less than one epoch.
+    student, teacher = partial(distort, warp=1.5, noise=1), distort
+    return [
+        Supervised(SOURCE, augment=partial(distort, noise=3)),
+        SelfEnsembling(
+            site.name, weight=2, balance=0.3, threshold=0, temperature=0.5, augment=student, teacher_augment=teacher
+        ),
+    ]
+
+
+SELF_ENSEMBLING = solver(objectives, steps=1400, backbone_rate=4e-3, average=0.98)

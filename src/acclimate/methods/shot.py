@@ -1,0 +1,7 @@
+"""SHOT (Liang et al. 2020): confident predictions that use all classes, and in full also labels from clusters."""
+
+from acclimate.methods.base import Method, Recipe
+from acclimate.objectives import InfoMax, Shot
+
+INFOMAX = Method(Recipe(lambda site: [InfoMax(site.name)], steps=600), needs="classes")
+SHOT = Method(Recipe(lambda site: [InfoMax(site.name), Shot(site.name)], steps=600), needs="classes")

@@ -1,0 +1,42 @@
+"""All that a model knows of one domain."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from acclimate.adapters import Adapter
+from acclimate.core.views import make_view
+from acclimate.data.signature import Signature
+
+
+@dataclass(frozen=True, eq=False)
+class Domain:
+    """A model swaps these whole, so a thread that holds one never sees half of another."""
+
+    adapter: Adapter | None = None  # the source has none
+    training: Mapping[str, Any] = field(default_factory=dict)  # how it was trained, as JSON values
+    signature: Signature | None = None  # what its images look like, for routing
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Those that the domain puts in place of the network's."""
+        return {} if self.adapter is None else self.adapter.tensors()
+
+    def view(self, net: nn.Module, own: Mapping[str, Tensor] | None = None, trained: Collection[str] = ()) -> nn.Module:
+        """A new, private view. `own` stands in for `tensors`; see `make_view`."""
+        own = self.tensors() if own is None else own
+        view = make_view(net, own, trained)
+        if self.adapter is not None:
+            self.adapter.bind(view, own)
+        return view
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where the network's code comes from, so that a saved model can be built again."""
+
+    net: str | None = None  # a built-in or hub name
+    config: dict[str, Any] | None = None  # of a Hugging Face net
+    factory: str | None = None
+    generic: bool = False  # whether the head is a hub's, and says nothing about the user's classes

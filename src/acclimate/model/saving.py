@@ -1,0 +1,69 @@
+"""A model and its domains, to and from their files."""
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from acclimate.adapters import make_adapter
+from acclimate.core import SOURCE
+from acclimate.model import formats
+from acclimate.model.domain import Domain
+from acclimate.support.errors import InputError
+from acclimate.support.files import PathLike
+from acclimate.tasks import TASKS, Task
+
+if TYPE_CHECKING:
+    from acclimate.model.adaptable import Adaptable
+
+
+def name_of(task: Task) -> str:
+    """A built-in task's name, or "module:Class" for the user's own."""
+    return task.name if type(task) in TASKS.values() else f"{type(task).__module__}:{type(task).__qualname__}"
+
+
+def save_model(model: "Adaptable", path: PathLike) -> None:
+    source = model.domain(SOURCE)
+    header = formats.ModelHeader(
+        net=model.origin.net,
+        config=model.origin.config,
+        factory=model.origin.factory,
+        classes=model.classes,
+        input_shape=model.inputs.shape,
+        preprocessing=model.preprocessing,
+        training=dict(source.training),
+        signature=source.signature,
+        task=name_of(model.task),
+        inputs=model.inputs.kind,
+        features=model.probe.feature_layer,
+    )
+    formats.write(path, header, model.net.state_dict())
+
+
+def save_adapter(model: "Adaptable", name: str, path: PathLike) -> None:
+    domain, adapter = model.domain(name), model.adapter(name)
+    header = formats.AdapterHeader(
+        kind=adapter.kind,
+        options=adapter.options(),
+        base=formats.fingerprint(model.net),
+        net=model.origin.net,
+        training=dict(domain.training),
+        signature=domain.signature,
+    )
+    formats.write(path, header, adapter.saved())
+
+
+@torch.inference_mode(False)
+def read_adapter(model: "Adaptable", path: PathLike) -> Domain:
+    header, tensors = formats.read(path, formats.AdapterHeader)
+    mine = formats.fingerprint(model.net)
+    if header.base != mine:
+        raise InputError(
+            f"{path} is an adapter for another base model ({header.net or 'custom'} {header.base[:12]}), not "
+            f"for this one ({model.origin.net or 'custom'} {mine[:12]}). Use that model, or adapt this one."
+        )
+    try:
+        adapter = model.built(make_adapter(header.kind, header.options))
+        adapter.restore(tensors)
+    except (InputError, TypeError) as error:
+        raise InputError(f"Cannot load {path}: {error}") from error
+    return Domain(adapter, header.training, header.signature)

@@ -1,0 +1,78 @@
+"""What an objective may read during one training step."""
+
+from collections.abc import Collection, Mapping
+from typing import Protocol
+
+from torch import Tensor
+
+from acclimate.core import SOURCE
+from acclimate.core.outputs import Outputs
+from acclimate.support.errors import InputError
+from acclimate.tasks import Inputs, Task
+
+
+class Branch(Protocol):
+    """One domain's batch and networks for the current step."""
+
+    images: Tensor
+    labels: Tensor
+
+    def outputs(self) -> Outputs: ...
+
+    def rerun(self, images: Tensor, frozen: bool) -> Outputs: ...
+
+    def teacher(self, images: Tensor) -> Outputs: ...
+
+
+class Passes:
+    """The current batches of the domains that one objective declared, and the network's outputs for them.
+
+    `step` counts from 0, and `progress` runs from 0 towards 1. `task` and `inputs` are the model's.
+    """
+
+    def __init__(
+        self,
+        branches: Mapping[str, Branch],
+        labelled: Collection[str],
+        shield: bool,
+        step: int,
+        steps: int,
+        task: Task,
+        inputs: Inputs,
+    ) -> None:
+        self.task, self.inputs = task, inputs
+        self._branches, self._labelled = branches, labelled
+        # A loss that reads a target would carry it into the backbone along the source's outputs.
+        self._shielded = SOURCE if shield and set(branches) != {SOURCE} else None
+        self.step, self.progress = step, step / steps
+
+    def __getitem__(self, domain: str) -> Outputs:
+        """Logits and features. They are computed once a step, however many objectives ask."""
+        outputs = self._branch(domain).outputs()
+        return outputs.detach() if domain == self._shielded else outputs
+
+    def class_logits(self, outputs: Outputs) -> Tensor:
+        """A row of logits over the classes for each decision. A task that chooses no class refuses."""
+        return self.task.class_logits(outputs.logits)
+
+    def images(self, domain: str) -> Tensor:
+        """The batch, as floats from 0 to 1, before normalisation."""
+        return self._branch(domain).images
+
+    def labels(self, domain: str) -> Tensor:
+        if domain not in self._labelled:
+            raise InputError(f"The objective reads the labels of '{domain}' without declaring it in `labelled`.")
+        return self._branch(domain).labels
+
+    def rerun(self, domain: str, images: Tensor, *, frozen: bool = False) -> Outputs:
+        """Outputs for other images, leaving statistics alone. With `frozen`, only `images` can get gradients."""
+        return self._branch(domain).rerun(images, frozen or domain == self._shielded)
+
+    def teacher(self, domain: str, images: Tensor) -> Outputs:
+        """Outputs under the run's averaged weights, without gradients."""
+        return self._branch(domain).teacher(images)
+
+    def _branch(self, domain: str) -> Branch:
+        if domain not in self._branches:
+            raise InputError(f"The objective reads the domain '{domain}' without declaring it.")
+        return self._branches[domain]

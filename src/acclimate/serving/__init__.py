@@ -1,0 +1,1 @@
+"""Taking domains into production."""

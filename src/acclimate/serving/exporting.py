@@ -1,0 +1,159 @@
+"""`export`: files that run without acclimate."""
+
+import contextlib
+import copy
+import io
+import json
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from acclimate.core import SOURCE
+from acclimate.core.mixed import Mixed, Tables
+from acclimate.core.views import copied
+from acclimate.data.preprocessing import normalise
+from acclimate.model import Adaptable, Domain
+from acclimate.model.opening import load
+from acclimate.support.errors import InputError, brief, require
+from acclimate.support.files import PathLike, atomic, check_writable
+
+TOLERANCE = 1e-3  # of the largest logit
+SUFFIXES = (".onnx", ".safetensors", ".pt2")
+
+
+class Served(nn.Module):
+    """Images from 0 to 1 to the network's raw outputs."""
+
+    def __init__(self, net: nn.Module, model: Adaptable) -> None:
+        super().__init__()
+        self.net, self._preprocessing, self._probe = net, model.preprocessing, model.probe
+
+    def forward(self, image: Tensor) -> Tensor:
+        return self._probe.logits(self.net(normalise(image, self._preprocessing)))
+
+
+class ServedMixed(nn.Module):
+    """The same for several domains. It also takes each image's position among them."""
+
+    def __init__(self, net: Mixed, model: Adaptable, names: list[str]) -> None:
+        super().__init__()
+        self.net, self._preprocessing, self._count = net, model.preprocessing, len(names)
+        tables = net.tables([model.domain(name).tensors() for name in names])
+        self._paths = list(tables)
+        for number, table in enumerate(tables.values()):
+            self.register_buffer(f"table{number}", table)
+
+    def forward(self, image: Tensor, domain: Tensor) -> Tensor:
+        tables: Tables = {path: getattr(self, f"table{number}") for number, path in enumerate(self._paths)}
+        # ONNX counts a negative index from the end; one past the end is an error, as it should be.
+        return self.net(normalise(image, self._preprocessing), torch.where(domain < 0, self._count, domain), tables)
+
+
+def export(model: Adaptable, path: PathLike, domains: Sequence[str] | str | None = None) -> dict[str, Any]:
+    """Write the `domains`, by default all added ones, as .onnx, .safetensors or .pt2, and check the file.
+
+    One domain is folded into a plain network. Several need .onnx and batch-norm adapters: the graph then also
+    takes `domain`, where 0 is the source. Returns the "file", its "domains" by index, "bytes", and the largest
+    "difference" of a logit between the file and the model.
+    """
+    path, suffix = check_writable(path), Path(path).suffix.lower()
+    names = [domains] if isinstance(domains, str) else list(model.domains[1:] if domains is None else domains)
+    names = [SOURCE, *(name for name in names if name != SOURCE)] if len(names) > 1 else names or [SOURCE]
+    if suffix not in SUFFIXES:
+        raise InputError(f"Cannot tell the format of {path}. End its name with {', '.join(SUFFIXES)}.")
+    if len(names) > 1 and suffix != ".onnx":
+        raise InputError(f"A {suffix} file holds one domain. Give one adapter, or export to .onnx.")
+    model = model.on(torch.device("cpu"))
+    served: nn.Module
+    if len(names) == 1:
+        served = Served(plain := model.fold(names[0]), model)
+    elif model.mixed(names) is not None:
+        served = ServedMixed(Mixed(model.net, model.probe), model, names)
+    else:
+        raise InputError("One graph serves only norm adapters of batch norm layers. Export each adapter by itself.")
+    served.eval()
+
+    image = torch.rand(max(3, len(names)), *model.inputs.shape, generator=torch.Generator().manual_seed(0))
+    index = torch.arange(len(image)) % len(names)
+    inputs = {"image": image} | ({"domain": index} if len(names) > 1 else {})
+    with atomic(path) as partial, torch.no_grad():
+        if suffix == ".safetensors":
+            run = _weights(model, plain, partial)
+        else:
+            run = (_onnx if suffix == ".onnx" else _program)(served, inputs, _about(model, names), partial)
+        wanted = torch.cat([model.outputs(x[None], [names[i]]) for x, i in zip(image, index, strict=True)])
+        # Two batch sizes, neither of them the one that was traced.
+        found = torch.cat([run({k: v[part] for k, v in inputs.items()}) for part in (slice(1), slice(1, None))])
+        difference = float((found - wanted).abs().max())
+        if not difference <= TOLERANCE * max(1.0, float(wanted.abs().max())):
+            raise InputError(f"The export's logits differ from the model's by {difference:.2g}; {path} is not written.")
+    return {"file": str(path), "domains": names, "bytes": path.stat().st_size, "difference": difference}
+
+
+Run = Callable[[dict[str, Tensor]], Tensor]
+
+
+def _about(model: Adaptable, names: list[str]) -> dict[str, str]:
+    wanted = model.preprocessing and model.preprocessing.model_dump(exclude={"mean", "std"})
+    about = {"classes": model.classes, "domains": names, "preprocessing": wanted, "task": model.task.name}
+    return {key: json.dumps(value) for key, value in about.items()}
+
+
+def _weights(model: Adaptable, plain: nn.Module, path: Path) -> Run:
+    folded = copy.copy(model)
+    folded.net = plain
+    folded.put(SOURCE, Domain())
+    folded.save(path)
+    reopened = load(path, copied(plain), task=model.task)
+    return lambda inputs: Served(reopened[SOURCE], model)(**inputs)
+
+
+def _traced(served: nn.Module, inputs: dict[str, Tensor]) -> torch.export.ExportedProgram:
+    shapes = {name: {0: torch.export.Dim.DYNAMIC} for name in inputs}
+    return torch.export.export(served, tuple(inputs.values()), dynamic_shapes=shapes, strict=False)
+
+
+def _program(served: nn.Module, inputs: dict[str, Tensor], about: dict[str, str], path: Path) -> Run:
+    with _exporting():
+        buffer = io.BytesIO()
+        torch.export.save(_traced(served, inputs), buffer, extra_files=about)
+        path.write_bytes(buffer.getvalue())
+        reopened = torch.export.load(io.BytesIO(buffer.getvalue())).module()
+    return lambda inputs: reopened(*inputs.values())
+
+
+def _onnx(served: nn.Module, inputs: dict[str, Tensor], about: dict[str, str], path: Path) -> Run:
+    runtime, _ = (require(name, "onnx") for name in ("onnxruntime", "onnxscript"))
+    with _exporting():
+        program = torch.onnx.export(_traced(served, inputs), input_names=list(inputs), output_names=["logits"])
+        assert program is not None
+        graph: Any = program.model.graph
+        for value in (*graph.inputs, *graph.outputs):
+            value.shape = type(value.shape)(["N", *value.shape[1:]])
+        for node in graph.all_nodes():
+            node.metadata_props.clear()  # stack traces, with this machine's paths
+        program.model.metadata_props.update(about)
+        path.write_bytes(program.model_proto.SerializeToString())
+    session = runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    return lambda inputs: torch.from_numpy(session.run(None, {k: v.numpy() for k, v in inputs.items()})[0])
+
+
+@contextlib.contextmanager
+def _exporting() -> Iterator[None]:
+    """The exporter talks on every channel, and raises many kinds of error."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+            yield
+    except OSError:
+        raise
+    except Exception as error:
+        raise InputError(f"PyTorch cannot export this network: {brief(error)} Export to .safetensors.") from error
+    finally:
+        logging.disable(level)

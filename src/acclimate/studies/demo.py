@@ -1,0 +1,92 @@
+"""The whole job in about a minute, on data that needs no download."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from sklearn.datasets import load_digits
+
+from acclimate.api.adapting import adapt
+from acclimate.api.scoring import evaluate
+from acclimate.api.training import train
+from acclimate.core import SOURCE
+from acclimate.data.images import CPU, Images
+from acclimate.data.loading import Data
+from acclimate.data.rendered import render
+from acclimate.engine.inputs import load_inputs
+from acclimate.model import Adaptable
+from acclimate.support.files import PathLike, atomic, check_writable
+
+NET = "digit-16"
+NOISE = "salt-pepper:0.15"
+SHOWN = 10
+RIGHT, WRONG = "#1a7f37", "#cf222e"
+
+
+def run_demo(out: PathLike = "acclimate-demo", *, steps: int = 600, seed: int = 0, **settings: Any) -> dict[str, Any]:
+    """Train on rendered digits for `steps`, adapt to handwriting and to noise, and save it all in `out`."""
+    out = Path(out)
+    picture = check_writable(out / "demo.png")
+    run: dict[str, Any] = {name: settings[name] for name in ("device", "precision") if name in settings} | {
+        "seed": seed
+    }
+    rendered, rendered_test = render(min(12_000, 64 * steps), ("demo", seed)), render(1000, "demo test")
+    model = train(rendered, NET, steps=steps, seed=seed, **settings)
+    model.save(out / "model.safetensors")
+
+    # Alpaydin and Kaynak's 8×8 handwritten digits, which ship with scikit-learn.
+    digits = load_digits()
+    x, y = (digits.images / 16).astype(np.float32), digits.target
+    sites = {
+        "handwriting": ((x[:1200], y[:1200]), (x[1200:], y[1200:])),
+        "noise": (Data(rendered, noise=NOISE), Data(rendered_test, noise=NOISE)),
+    }
+    rows, tests = [], {}
+    for name, (data, test) in sites.items():
+        adapt(model, data, name, steps=max(1, steps // 3), seed=seed, **settings)
+        path = out / f"{name}.safetensors"
+        model.save_adapter(name, path)
+        tests[name] = load_inputs(model, test, labelled=True, seed=seed)
+        before, after = (evaluate(model, tests[name], domain, **run).accuracy for domain in (SOURCE, name))
+        rows.append({"domain": name, "before": before, "after": after, "bytes": path.stat().st_size})
+
+    result = {
+        "net": NET,
+        "accuracy": evaluate(model, rendered_test, **run).accuracy,
+        "bytes": (out / "model.safetensors").stat().st_size,
+        "domains": rows,
+        "picture": str(picture),
+    }
+    with atomic(picture) as partial:
+        _draw(model, rendered_test[0], tests, result).savefig(partial, format="png", dpi=110)
+    return result
+
+
+def _draw(model: Adaptable, source: torch.Tensor, tests: dict[str, Images], result: dict[str, Any]) -> Figure:
+    """The first test images of each domain, with the digit that was read before and after adapting."""
+    figure = Figure(figsize=(9, 4.9), layout="constrained")
+    titles = [f"Trained on rendered digits: {100 * result['accuracy']:.1f} %"] + [
+        f"{row['domain'].capitalize()}: {100 * row['before']:.1f} % → {100 * row['after']:.1f} % "
+        f"with an adapter of {row['bytes'] / 1024:.1f} KiB"
+        for row in result["domains"]
+    ]
+    panels = figure.subfigures(len(titles), 1, height_ratios=[1] + [1.2] * len(tests), squeeze=False).ravel()
+    for panel, title, name in zip(panels, titles, [SOURCE, *tests], strict=True):
+        panel.suptitle(title, x=0.01, ha="left", fontweight="bold")
+        images = source[:SHOWN] / 255 if name == SOURCE else next(tests[name].batches(SHOWN, CPU))
+        axes = panel.subplots(1, SHOWN)
+        for axis, image in zip(axes, images, strict=True):
+            axis.imshow(image.permute(1, 2, 0).clamp(0, 1).numpy())
+            axis.set_axis_off()
+        if name == SOURCE:
+            continue
+        for x, domain in ((0.22, SOURCE), (0.78, name)):
+            guesses = model.predict(images, domain).argmax(1).tolist()
+            for axis, guess, label in zip(axes, guesses, tests[name].labels.tolist(), strict=False):
+                style: dict[str, Any] = {"transform": axis.transAxes, "ha": "center", "va": "top", "size": 13}
+                axis.text(x, -0.06, str(guess), color=RIGHT if guess == label else WRONG, weight="bold", **style)
+                if domain == SOURCE:
+                    axis.text(0.5, -0.06, "→", color="grey", **style)
+    return figure

@@ -1,0 +1,65 @@
+"""The benchmark's networks. They are built and trained as a user would, without any of acclimate's own recipes."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from acclimate.data.images import CPU
+from acclimate.data.preprocessing import Preprocessing, normalise
+from acclimate.model import Adaptable
+from acclimate.nets import hubs
+from acclimate.studies.label_free.sites import PHOTO_SIDE, SMALL_SIDE
+from acclimate.support.seeds import seeded
+
+SMALL = ("plain", "shallow", "group")
+
+
+def untrained(name: str, classes: int, pretrained: bool = False) -> Adaptable:
+    if name in SMALL:
+        return Adaptable(_small(name, classes), preprocessing=Preprocessing(size=SMALL_SIDE))
+    net, wanted, _, _ = hubs.fetch(f"timm:{name}", pretrained)
+    if classes != net.num_classes:
+        net.reset_classifier(classes)  # type: ignore[operator]
+    return Adaptable(net.eval(), preprocessing=Preprocessing(size=PHOTO_SIDE, mean=wanted["mean"], std=wanted["std"]))
+
+
+def trained(name: str, classes: int, pixels: Tensor, labels: Tensor, steps: int, seed: object) -> Adaptable:
+    """A small network learns from scratch. A pretrained one gets a new last layer, unless it has these classes."""
+    with seeded(CPU, "benchmark network", seed):
+        model = untrained(name, classes, pretrained=True)
+        if name in SMALL:
+            _train(model.net, pixels / 255, labels, steps)
+        elif classes != 1000:
+            head, features = model.net.get_submodule(model.probe.head or ""), []
+            with torch.no_grad(), head.register_forward_pre_hook(lambda _, args: features.append(args[0])):
+                for batch in pixels.split(64):
+                    model.net(normalise(batch / 255, model.preprocessing))
+            _train(head, torch.cat(features), labels, steps)
+    return model
+
+
+def _small(name: str, classes: int) -> nn.Module:
+    norm: Callable[[int], nn.Module] = (lambda width: nn.GroupNorm(4, width)) if name == "group" else nn.BatchNorm2d
+
+    def block(inputs: int, outputs: int) -> list[nn.Module]:
+        return [nn.Conv2d(inputs, outputs, 3, padding=1), norm(outputs), nn.ReLU()]
+
+    layers = [*block(3, 16), nn.MaxPool2d(2), *block(16, 32)]
+    if name == "shallow":
+        return nn.Sequential(*layers, nn.MaxPool2d(2), nn.Flatten(), nn.Linear(2 * SMALL_SIDE**2, classes))
+    layers += [*block(32, 32), nn.MaxPool2d(2), *block(32, 64), *block(64, 64)]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, classes))
+
+
+def _train(net: nn.Module, inputs: Tensor, labels: Tensor, steps: int) -> None:
+    optimiser = torch.optim.AdamW(net.parameters())
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 5e-3, total_steps=steps)
+    for rows in torch.randint(len(inputs), (steps, 64)):
+        optimiser.zero_grad()
+        F.cross_entropy(net(inputs[rows]), labels[rows]).backward()
+        optimiser.step()
+        schedule.step()
+    net.zero_grad()
+    net.eval()

@@ -1,0 +1,1 @@
+"""Errors, atomic files, seeds, progress and processes: what every layer may use."""

@@ -1,0 +1,88 @@
+"""What every task provides."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from acclimate.data.labels import Coding, numerals
+from acclimate.data.targets import AsGiven
+from acclimate.support.errors import InputError, listing
+
+
+class Task:
+    """What a network's outputs mean. Subclass it with `loss`, `predict` and `metrics`; the rest is optional.
+
+    `outputs` are the network's, in float32 with a row an image. `labels` are the data's, in their own shape: int64
+    if they are all integers, and otherwise float32.
+    """
+
+    name: ClassVar[str] = "custom"
+    coding: ClassVar[Coding] = AsGiven()
+    # Whether the outputs are logits, so that a softmax or sigmoid at the network's end has to be undone.
+    takes_logits: ClassVar[bool] = False
+    # Whether each prediction is a choice among the classes. Such a task has `class_logits`.
+    categorical: ClassVar[bool] = False
+
+    def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """One number for the batch, to be minimised."""
+        raise NotImplementedError
+
+    def predict(self, outputs: Tensor) -> Tensor:
+        """Probabilities or values, with a row an image."""
+        return outputs
+
+    def metrics(self, predictions: Tensor, labels: Tensor) -> dict[str, float]:
+        """Named scores of a whole data set. Summaries lead with the first."""
+        raise NotImplementedError
+
+    def uncertainty(self, outputs: Tensor) -> Tensor:
+        """A differentiable number for each image, which `tent` minimises."""
+        raise InputError(f"The task '{self.name}' has no uncertainty to minimise.")
+
+    def agreement(self, first: Tensor, second: Tensor) -> Tensor:
+        """For each image, how far two predictions agree, from 0 to 1.
+
+        The default is 1 − |first − second| / s, averaged over the outputs, where s is how much they vary over images.
+        """
+        first, second = (predictions.reshape(len(predictions), -1).float() for predictions in (first, second))
+        deviation = torch.cat([first, second]).std(0, correction=0).clamp(min=1e-12)
+        return (1 - (first - second).abs() / deviation).clamp(min=0).mean(1)
+
+    @property
+    def has_uncertainty(self) -> bool:
+        return type(self).uncertainty is not Task.uncertainty
+
+    def class_logits(self, outputs: Tensor) -> Tensor:
+        """A row of logits over the classes for each decision."""
+        raise InputError(f"This objective needs one choice among classes, which the task '{self.name}' does not make.")
+
+    def smoothed_loss(self, outputs: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+        """`loss` with label smoothing, where the task has such a thing."""
+        return self.loss(outputs, labels)
+
+    def class_names(self, names: Sequence[str] | None, outputs: int) -> tuple[str, ...]:
+        """The model's `classes`, from the names that the user gave."""
+        classes = numerals(outputs) if names is None else tuple(map(str, names))
+        if not len(classes) == len(set(classes)) == outputs:
+            raise InputError(
+                f"The network has {outputs} outputs, so it needs as many distinct class names; got {listing(classes)}."
+            )
+        return classes
+
+    def outputs_for(self, classes: Sequence[str]) -> int:
+        return len(classes)
+
+    def per_class(self, predictions: Tensor, labels: Tensor) -> dict[int, float]:
+        """The leading metric for each class or output that has one."""
+        return {}
+
+    def confidence(self, predictions: Tensor) -> Tensor | None:
+        """For each image, the probability of its answer."""
+        return None
+
+    def answers(self, predictions: Tensor, classes: Sequence[str]) -> list[str]:
+        """Each image's prediction as text, such as a label list holds."""
+        rows = predictions.reshape(len(predictions), -1).tolist()
+        return [";".join(f"{value:.6g}" for value in row) for row in rows]

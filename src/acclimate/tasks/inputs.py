@@ -1,0 +1,59 @@
+"""What a network's inputs are, and so which random changes keep their labels."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from acclimate.support.errors import InputError, listing
+from acclimate.tasks import warps
+
+WARPS = {"photos": warps.photos, "glyphs": warps.glyphs, "spectrograms": warps.spectrograms, "signals": warps.signals}
+# Digit and character sets have sides of 16 to 64, and pretrained networks take 96 or more.
+LARGE_SIDE = 96
+
+
+@dataclass(frozen=True)
+class Inputs:
+    kind: str
+    shape: tuple[int, ...]  # of one input
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], kind: str | None = None) -> "Inputs":
+        """Without a `kind`, large images are taken for photos, and small ones for glyphs, which are never mirrored."""
+        if kind is None:
+            return cls("signals" if len(shape) != 3 else "photos" if _is_large(shape) else "glyphs", shape)
+        if kind not in WARPS:
+            raise InputError(f"Unknown inputs '{kind}'. Use {listing(WARPS)}.")
+        if kind != "signals" and len(shape) != 3 and (kind, len(shape)) != ("spectrograms", 2):
+            raise InputError(f"Inputs of shape {shape} cannot be {kind}. Use signals.")
+        return cls(kind, shape)
+
+    @property
+    def large(self) -> bool:
+        """Such an input costs some forty times as much as a digit, and its network is nearly always pretrained."""
+        return _is_large(self.shape)
+
+    def perturb(self, batch: Tensor) -> Tensor:
+        """A small random change of each input."""
+        return WARPS[self.kind](batch)
+
+    def augment(self, batch: Tensor) -> Tensor:
+        """`perturb`, and half of the glyphs are inverted too, as French et al. (2018) do between digit sets."""
+        return warps.inverted(self.perturb(batch), batch) if self.kind == "glyphs" else self.perturb(batch)
+
+    def distort(self, batch: Tensor, warp: float = 1.0, noise: float = 0.0) -> Tensor:
+        """`augment` at a chosen strength: `warp` times its warp, and noise of 0 to `noise` times a glyph's deviation.
+
+        Pixels are not interpolated, which would smooth away the very noise that a site may have to be adapted to.
+        """
+        if self.kind != "glyphs":
+            return self.perturb(batch)
+        warped = warps.affine(batch, warp, "nearest")
+        levels = noise * torch.rand(len(batch), 1, 1, 1, device=batch.device)
+        noisy = warped + levels * warped.std(warps.IMAGE, keepdim=True) * torch.randn_like(warped)
+        return warps.inverted(noisy, batch)
+
+
+def _is_large(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 3 and min(shape[1:]) >= LARGE_SIDE

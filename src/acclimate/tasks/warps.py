@@ -1,0 +1,70 @@
+"""Random changes that keep an input's label, drawn for a whole batch at once.
+
+Images run from 0 to 1 unless the user's loader has normalised them, so no change here may assume that range.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+IMAGE = (1, 2, 3)  # the axes of one image
+
+
+def photos(images: Tensor) -> Tensor:
+    """A crop of 0.6 to 1 of each side, mirrored half of the time, with other brightness and contrast."""
+    count, device = len(images), images.device
+    sides = 0.6 + 0.4 * torch.rand(count, 2, device=device)
+    shift = (1 - sides) * (2 * torch.rand(count, 2, device=device) - 1)
+    sides[:, 0] *= torch.randint(2, (count,), device=device) * 2 - 1
+    cropped = _resampled(images, sides.diag_embed(), shift[..., None], "bilinear")
+    gain, contrast = 0.7 + 0.6 * torch.rand(2, count, 1, 1, 1, device=device)
+    changed = gain * cropped.mean(IMAGE, keepdim=True).lerp(cropped, contrast)
+    return torch.where(_in_unit_range(images), changed.clamp(0, 1), changed)
+
+
+def glyphs(images: Tensor) -> Tensor:
+    """A small affine warp, and noise of a tenth of the image's deviation."""
+    warped = affine(images, 1.0, "bilinear")
+    return warped + 0.1 * warped.std(IMAGE, keepdim=True) * torch.randn_like(warped)
+
+
+def spectrograms(batch: Tensor) -> Tensor:
+    """Time, the last axis, is stretched and shifted by up to a tenth. Frequencies stay where they are."""
+    images = batch if batch.ndim == 4 else batch[:, None]
+    stretch, delay = 0.1 * (2 * torch.rand(2, len(images), device=images.device) - 1)
+    matrix = torch.stack([1 + stretch, torch.ones_like(stretch)], dim=1).diag_embed()
+    shift = torch.stack([2 * delay, torch.zeros_like(delay)], dim=1)
+    warped = _resampled(images, matrix, shift[..., None], "bilinear")
+    return (warped + 0.1 * warped.std(IMAGE, keepdim=True) * torch.randn_like(warped)).view_as(batch)
+
+
+def signals(batch: Tensor) -> Tensor:
+    """Noise of a tenth of each value's deviation over the batch. Nothing moves, so positions keep their meaning."""
+    return batch + 0.1 * batch.std(0, correction=int(len(batch) > 1)) * torch.randn_like(batch)
+
+
+def affine(images: Tensor, strength: float, mode: str) -> Tensor:
+    """At a strength of 1, the matrix is I + N(0, 0.1²), and the shift is up to a sixteenth of the side."""
+    count, device = len(images), images.device
+    matrix = torch.eye(2, device=device) + 0.1 * strength * torch.randn(count, 2, 2, device=device)
+    shift = strength * (2 * torch.rand(count, 2, 1, device=device) - 1) / 8  # coordinates span 2
+    return _resampled(images, matrix, shift, mode)
+
+
+def inverted(images: Tensor, originals: Tensor) -> Tensor:
+    """Half of the images become their negatives: 1 − x, or −x if their `originals` were normalised.
+
+    Noise takes single pixels below 0 too, but only normalising takes most of an image there.
+    """
+    normalised = ((originals < 0).float().mean(IMAGE) > 2 / 3).any()
+    negatives = torch.where(normalised, -images, 1 - images)
+    return torch.where(torch.rand(len(images), 1, 1, 1, device=images.device) < 0.5, negatives, images)
+
+
+def _in_unit_range(images: Tensor) -> Tensor:
+    return (images.amin(IMAGE, keepdim=True) >= 0) & (images.amax(IMAGE, keepdim=True) <= 1)
+
+
+def _resampled(images: Tensor, matrix: Tensor, shift: Tensor, mode: str) -> Tensor:
+    grid = F.affine_grid(torch.cat([matrix, shift], dim=2), list(images.shape), align_corners=False)
+    return F.grid_sample(images, grid, mode, padding_mode="border", align_corners=False)
