@@ -142,7 +142,7 @@ def test_a_resume_with_other_adapter_options_is_refused(tmp_path, monkeypatch, o
     monkeypatch.setattr(checkpoint, "INTERVAL", 0)
     monkeypatch.setattr(loop, "discard", lambda _: None)
     acclimate.adapt(small_model(), toy_data(), kind=Transfer(rank=2), **run)
-    with pytest.raises(InputError, match="differ in .*adapter options"):
+    with pytest.raises(InputError, match=r"differ in .*adapter options"):
         acclimate.adapt(small_model(), toy_data(), kind=other, **run)
 
 

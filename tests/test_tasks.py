@@ -182,7 +182,7 @@ def test_every_method_that_suits_a_task_trains_it(case):
     for name, method in METHODS.items():
         if method.suits(original.task) and isinstance(method.run, base.Recipe):
             model, source = original.bare(), (x[:64], y[:64]) if method.source == "required" else None
-            acclimate.adapt(model, (hazy(x[:64]), y[:64]), method=name, source=source, steps=2, statistics="stored")
+            acclimate.adapt(model, (0.8 * x[:64], y[:64]), method=name, source=source, steps=2, statistics="stored")
             assert not torch.equal(model["target"][1].weight, model.net[1].weight), name
 
 

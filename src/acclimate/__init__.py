@@ -6,13 +6,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from acclimate.adapters import Norm, Residual, Transfer
     from acclimate.api.adapting import adapt
+    from acclimate.api.comparing import compare
     from acclimate.api.inspecting import angles, inspect
+    from acclimate.api.labelling import label
+    from acclimate.api.profiling import profile
     from acclimate.api.scoring import Evaluation, Predictions, evaluate, predict
     from acclimate.api.training import train
     from acclimate.data.loading import Data
     from acclimate.data.preprocessing import Preprocessing
     from acclimate.engine.loop import fit
     from acclimate.evidence.adaptation import Adaptation
+    from acclimate.evidence.comparison import Comparison
     from acclimate.methods.online import Online
     from acclimate.model import Adaptable
     from acclimate.model.opening import load
@@ -25,6 +29,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Adaptable",
     "Adaptation",
+    "Comparison",
     "Data",
     "Evaluation",
     "InputError",
@@ -38,12 +43,15 @@ __all__ = [
     "Transfer",
     "adapt",
     "angles",
+    "compare",
     "evaluate",
     "export",
     "fit",
     "inspect",
+    "label",
     "load",
     "predict",
+    "profile",
     "run_demo",
     "study",
     "train",
@@ -56,6 +64,10 @@ _HOMES = {
     "api.adapting": ["adapt"],
     "serving.exporting": ["export"],
     "api.inspecting": ["angles", "inspect"],
+    "api.comparing": ["compare"],
+    "api.labelling": ["label"],
+    "evidence.comparison": ["Comparison"],
+    "api.profiling": ["profile"],
     "api.scoring": ["Evaluation", "Predictions", "evaluate", "predict"],
     "api.training": ["train"],
     "data.loading": ["Data"],

@@ -24,8 +24,8 @@ class Adapter(nn.Module):
         """The constructor's arguments, as JSON values, for an adapter that `saved` fits."""
         raise NotImplementedError
 
-    def narrowed(self, paths: Sequence[str]) -> "Adapter":
-        """An unbuilt adapter that keeps to this built one's options, and to the normalisation layers at `paths`."""
+    def norm_only(self) -> "Adapter":
+        """The part that holds normalisation tensors, as an adapter of its own."""
         raise NotImplementedError
 
     def tensors(self) -> dict[str, Tensor]:

@@ -116,6 +116,8 @@ def refit(theta: Tensor, a1: Tensor, a2: Tensor, goal: Tensor) -> tuple[Tensor, 
     """
 
     def step(start: Tensor, design: Tensor, wanted: Tensor) -> Tensor:
+        if design.is_mps:  # Apple's GPUs have no doubles
+            return step(start.cpu(), design.cpu(), wanted.cpu()).to(start.device)
         design, wanted = design.double(), wanted.double()
         gram = design.T @ design + torch.eye(design.shape[1], device=design.device)
         return start + (design @ torch.linalg.solve(gram, wanted - design.T @ start.double())).to(start.dtype)

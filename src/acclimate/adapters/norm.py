@@ -1,6 +1,5 @@
 """Conditional normalisation (Schneider et al. 2018, Eq. 3)."""
 
-import glob
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ from torch import Tensor, nn
 
 from acclimate.adapters.base import Adapter, Patterns
 from acclimate.core.layers import AFFINE, STATISTICS, key, norm_layers, own_tensors
+from acclimate.support.errors import InputError
 
 
 class Norm(Adapter):
@@ -15,7 +15,7 @@ class Norm(Adapter):
 
     Layers without running statistics, such as LayerNorm and GroupNorm, have only γ and β. With `affine` or
     `statistics` off, those tensors stay shared with the source. `include` and `exclude` are shell patterns
-    over layer paths, such as "layer4.*".
+    over layer paths, such as "layer4.*". With `head`, the domain also owns the last linear layer.
     """
 
     kind = "norm"
@@ -27,9 +27,10 @@ class Norm(Adapter):
         statistics: bool = True,
         include: Sequence[str] = ("*",),
         exclude: Sequence[str] = (),
+        head: bool = False,
     ) -> None:
         super().__init__()
-        self._affine, self._statistics = affine, statistics
+        self._affine, self._statistics, self._head = affine, statistics, head
         self._patterns = Patterns(include, exclude)
         self._paths: list[str] = []
         self._layers = nn.ModuleList()
@@ -45,13 +46,19 @@ class Norm(Adapter):
                     mine.register_buffer(name, tensor.clone())
             self._paths.append(path)
             self._layers.append(mine)
+        if self._head:
+            if not head:
+                raise InputError("The network has no linear layer for the adapter to own.")
+            tensors = own_tensors(net.get_submodule(head))
+            self._paths.append(head)
+            self._layers.append(nn.ParameterDict({name: tensor.detach().clone() for name, tensor in tensors.items()}))
 
     def options(self) -> dict[str, Any]:
-        return {"affine": self._affine, "statistics": self._statistics, **vars(self._patterns)}
+        head = {"head": True} if self._head else {}
+        return {"affine": self._affine, "statistics": self._statistics, **vars(self._patterns), **head}
 
-    def narrowed(self, paths: Sequence[str]) -> "Norm":
-        kept = [glob.escape(path) for path in paths if path in self._paths]
-        return Norm(affine=self._affine, statistics=self._statistics, include=kept)
+    def norm_only(self) -> Adapter:
+        return self
 
     def tensors(self) -> dict[str, Tensor]:
         return {

@@ -28,8 +28,8 @@ class Weighted(Adapter):
     def options(self) -> dict[str, Any]:
         return {"affine": self._norm.options()["affine"], **vars(self._patterns)}
 
-    def narrowed(self, paths: Sequence[str]) -> Adapter:
-        return self._norm.narrowed(paths)
+    def norm_only(self) -> Adapter:
+        return self._norm
 
     def tensors(self) -> dict[str, Tensor]:
         return self._norm.tensors() | {

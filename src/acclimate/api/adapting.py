@@ -5,24 +5,24 @@ import copy
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
 from acclimate.adapters import Adapter, make_adapter
 from acclimate.core import SOURCE
 from acclimate.data.images import Images
+from acclimate.engine.checks import check_adaptable
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.loop import Monitor, rolled_back_on_failure
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Backbone, Settings
 from acclimate.evidence.adaptation import Adaptation
 from acclimate.evidence.observation import Observation
-from acclimate.evidence.verdict import COPIES
 from acclimate.methods import METHODS, method_named
-from acclimate.methods.budget import checked_count
+from acclimate.methods.budget import MIN_FOR_HOLDOUT, checked_count
 from acclimate.methods.concluding import conclude
-from acclimate.methods.site import Site
+from acclimate.methods.site import Effort, Site
 from acclimate.model import Adaptable, Domain
 from acclimate.support import parallel
 from acclimate.support.errors import InputError, listing
@@ -47,22 +47,31 @@ def adapt(
     report: PathLike | None = None,
     checkpoint: PathLike | None = None,
     monitor: Monitor | None = None,
+    effort: Effort = "full",
     **settings: Any,
 ) -> Adaptation:
     """Add the domain `name` to `model` and fit its adapter to `data`. A failed run changes nothing.
 
     The default method is "supervised" if many images have labels, else "auto". `source` is data of the model's own
     domain. Unless `backbone` is "frozen", the shared weights train too, in place: see `fit`. `bank` names the
-    domains that "infer" mixes, by default all. `report` is an HTML file to write.
+    domains that "infer" mixes, by default all. `report` is an HTML file to write. With the `effort` "quick", auto
+    takes no gradient steps.
     """
     start = time.perf_counter()
     given = Settings.parse(settings, "Settings")
     runtime = Runtime.choose(given.device, given.precision)
     model.check_free(name)
+    if effort not in get_args(Effort):
+        raise InputError(f"Unknown effort '{effort}'. Use {listing(get_args(Effort))}.")
+    check_adaptable(model)
     if report is not None:
         check_writable(report)
-    method, images = _method_and_images(model, data, method or ("infer" if bank else None), unlabelled, given.seed)
+    method, images = _method_and_images(
+        model, data, method or ("infer" if bank else "auto" if effort == "quick" else None), unlabelled, given.seed
+    )
     _check(model, method, source is not None, backbone, bool(bank))
+    if effort == "quick" and method not in ("auto", "adabn", "infer"):
+        raise InputError(f"{method} takes gradient steps, which --effort quick rules out. Use auto.")
     chosen = METHODS[method]
 
     snapshot = model.on(runtime.device) if backbone == "frozen" else copy.copy(model)
@@ -74,18 +83,20 @@ def adapt(
         name=name,
         adapter=adapter,
         images=images,
-        checked=images.shuffled(given.seed)[: checked_count(model)] if held_out is None else held_out,
+        checked=_own_sample(model, images, given.seed) if held_out is None else held_out,
         settings=settings,
         source=_source_images(model, source, method, given.seed),
         backbone=backbone,
         bank=model.domains[1:] if bank is None else bank,
         checkpoint=checkpoint,
         monitor=monitor and _showing(monitor, model, snapshot, name),
-        copies=0 if chosen.labels == "required" else COPIES,
+        held_out=held_out is not None,
+        effort=effort,
+        warp=chosen.labels != "required",
     )
     with contextlib.nullcontext() if backbone == "frozen" else rolled_back_on_failure(model.net):
         before = site.before  # now, as the backbone may be about to train
-        domain, after, result = conclude(site, method, chosen, chosen.run(site), held_out is not None)
+        domain, after, result = conclude(site, method, chosen, chosen.run(site))
         result = replace(result, seconds=time.perf_counter() - start)
         if report is not None and parallel.rank() == 0:
             result.warnings.extend(_write_report(report, site, result, before, after))
@@ -113,11 +124,19 @@ def _method_and_images(
     reading = {"required": True, "optional": False if unlabelled else None, "never": False}
     images = load_inputs(model, data, labelled=reading[labels], seed=seed)
     known = images.labelled()
-    if labels == "required" or (method is None and len(known) >= min(len(images) / 2, PLENTY * len(model.classes))):
+    plenty = len(known) >= max(MIN_FOR_HOLDOUT, min(len(images) / 2, PLENTY * len(model.classes)))
+    if labels == "required" or (
+        method is None and len(known) and (plenty or len(images) - len(known) < MIN_UNLABELLED)
+    ):
         return method or "supervised", known
     if len(images) < MIN_UNLABELLED:
         raise InputError(f"{images.name} has {len(images)} images; {method or 'auto'} needs at least {MIN_UNLABELLED}.")
     return method or "auto", images.without_labels() if len(known) in (0, len(images)) else images
+
+
+def _own_sample(model: Adaptable, images: Images, seed: int) -> Images:
+    """Where none are held out: those with labels, if there are any."""
+    return images.labelled().shuffled(seed) if images.known.any() else images.shuffled(seed)[: checked_count(model)]
 
 
 def _check(model: Adaptable, name: str, has_source: bool, backbone: str, has_bank: bool) -> None:
@@ -157,10 +176,10 @@ def _showing(monitor: Monitor, model: Adaptable, snapshot: Adaptable, name: str)
 
 def _write_report(path: PathLike, site: Site, result: Adaptation, before: Observation, after: Observation) -> list[str]:
     """Returns a warning if it fails. The adapter took far longer to make, and is not given up for a page."""
-    from acclimate.reports.adaptation import write_page
+    from acclimate.reports.adaptation import write_adaptation
 
     try:
-        write_page(path, site.model, result, site.checked, before, after, site.given.seed)
+        write_adaptation(path, site.model, result, site.checked, before, after, site.given.seed)
     except Exception as error:
         return [f"The report was not written, but the adapter is kept. {error}"]
     return []

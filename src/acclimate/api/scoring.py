@@ -1,23 +1,26 @@
 """`evaluate` and `predict`."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
 from acclimate.core import SOURCE
+from acclimate.core.outputs import check_outputs
 from acclimate.data.images import CPU, Images
 from acclimate.data.text import write_table
 from acclimate.engine.inference import collect, counted, mixed_predictions, predictions
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision, Statistics
+from acclimate.evidence.comparison import leading_interval
+from acclimate.evidence.sampling import sample_of
 from acclimate.methods import online as streams
 from acclimate.model import AUTO, Adaptable
 from acclimate.support import progress
-from acclimate.support.errors import InputError, listing
+from acclimate.support.errors import InputError
 from acclimate.support.files import PathLike
 from acclimate.tasks import scores
 
@@ -27,13 +30,16 @@ class Evaluation:
     """The task's `metrics` over the labelled `images`. `per_class` has the first of them for each class that occurs.
 
     Shares run from 0 to 1. `accuracy` is None for a task without one, and so is a metric that the labels leave
-    undefined, such as AUROC with one class.
+    undefined, such as AUROC with one class. `interval` holds the first metric at 95 %. It is None unless the `sample`
+    of labels is "random": those that `label` chose say nothing about the other images.
     """
 
     accuracy: Any
     images: int
     per_class: dict[str, float]
     metrics: dict[str, float | None] = field(default_factory=dict)
+    interval: tuple[float, float] | None = None
+    sample: str = "random"
 
 
 @dataclass(frozen=True)
@@ -79,10 +85,12 @@ def evaluate(
         # Folders come sorted by class, and one class's statistics are not the domain's.
         images = images.shuffled(seed)
     batches = predictions(model, domain, images, runtime, batch_size, seed, statistics == "batch")
-    (predicted,) = collect(([batch] for batch in _finite(batches, domain)), len(images))
-    metrics = scores(model.task, predicted, images.labels)
+    (predicted,) = collect(([batch] for batch in batches), len(images))
+    metrics = scores(model.task, check_outputs(predicted, [domain]), images.labels)
     per_class = {model.classes[k]: value for k, value in model.task.per_class(predicted, images.labels).items()}
-    return Evaluation(metrics.get("accuracy"), len(images), per_class, metrics)
+    sample = sample_of(images).kind
+    interval = leading_interval(model.task, predicted, images.labels) if sample == "random" else None
+    return Evaluation(metrics.get("accuracy"), len(images), per_class, metrics, interval, sample)
 
 
 def predict(
@@ -117,7 +125,7 @@ def predict(
 
     task, result = model.task, Predictions(images.items, [], [], [])
     for names, batch in named:
-        (batch,) = _finite([batch.cpu()], listing(dict.fromkeys(names)))
+        batch = check_outputs(batch.cpu(), names)
         confidences = task.confidence(batch)
         result.domains.extend(names)
         result.labels.extend(task.answers(batch, model.classes))
@@ -128,15 +136,8 @@ def predict(
     return result
 
 
-def _finite(batches: Iterable[Tensor], domain: str) -> Iterator[Tensor]:
-    for batch in batches:
-        if not batch.isfinite().all():
-            raise InputError(f"The network gives NaN or infinite outputs for '{domain}'. Check its weights for NaN.")
-        yield batch
-
-
 def _follow(stream: streams.Online, images: Images, seed: int) -> Iterator[Tensor]:
     with counted("Adapting online", images, streams.BLOCK, CPU, seed) as batches:
         yield from map(stream, batches)
     if stream.resets:
-        progress.console.print(f"Predictions collapsed {stream.resets} times, and the model was reset each time.")
+        progress.note(f"Predictions collapsed {stream.resets} times, and the model was reset each time.")

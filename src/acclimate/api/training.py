@@ -1,13 +1,15 @@
 """`train`: fit a network's shared weights, and optionally targets' adapters beside them."""
 
 import copy
+import glob
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
+from acclimate.api import profiling
 from acclimate.api.scoring import evaluate
 from acclimate.core import SOURCE
 from acclimate.data.images import CPU, Images
@@ -93,6 +95,8 @@ def train(
             model, {SOURCE: images, **(targets or {})}, objectives, backbone="source", checkpoint=checkpoint, **settings
         )
 
+    if len(images) >= profiling.MIN_IMAGES:
+        profiling.profile(model, images, seed=given.seed, device=given.device, precision=given.precision)
     if held_out is not None:
         score = evaluate(model, held_out, seed=given.seed, device=given.device, precision=given.precision)
         scored = {"accuracy": score.accuracy, "images": score.images, "metrics": score.metrics}
@@ -103,7 +107,16 @@ def train(
 def _fit_head(model: Adaptable, images: Images, settings: Mapping[str, Any]) -> None:
     """The rest of the network is fixed, so each image passes through it once."""
     given = Settings.parse(settings, "Settings")
-    runtime, head = Runtime.choose(given.device, given.precision), model.net.get_submodule(_head_of(model))
+    runtime, heads = Runtime.choose(given.device, given.precision), _heads_of(model)
+    head = model.net.get_submodule(heads[0])
+    if len(heads) > 1 or not isinstance(head, nn.Linear):
+        # Twin or convolutional heads do not read one row of features, so they train inside the network.
+        layers = [f"{glob.escape(path)}.*" for path in heads]
+        settings = {**settings, **length_for(model, images, given.steps), "layers": layers, "statistics": "stored"}
+        for path in heads:
+            model.net.get_submodule(path).requires_grad_()
+        fit(model, {SOURCE: images}, [Supervised(SOURCE, smoothing=SMOOTHING)], backbone="source", **settings)
+        return
     used = images.shuffled(given.seed)[: max(1, given.steps) * given.batch_size]
     by_head = copy.copy(model)
     by_head.probe = replace(model.probe, feature_layer=None)
@@ -118,12 +131,15 @@ def _fit_head(model: Adaptable, images: Images, settings: Mapping[str, Any]) -> 
     model.update(SOURCE, training=training, signature=signature_of(model, images))
 
 
-def _head_of(model: Adaptable) -> str:
-    path = model.probe.head
-    head = None if path is None else model.net.get_submodule(path)
-    if not path or not isinstance(head, nn.Linear) or head.out_features != model.probe.outputs:
-        raise InputError("Fitting a head needs a network that ends in one linear layer.")
-    return path
+def _heads_of(model: Adaptable) -> tuple[str, ...]:
+    heads = model.probe.heads
+    if (
+        not heads
+        or not heads[0]
+        or len(cast(nn.Linear, model.net.get_submodule(heads[0])).weight) != model.probe.outputs
+    ):
+        raise InputError("Fitting a head needs a network that ends in a linear or convolutional layer. Add one.")
+    return heads
 
 
 def _for_classes(original: Adaptable, data: Any, seed: int, new_classes: bool) -> tuple[Adaptable, Images]:
@@ -139,9 +155,10 @@ def _for_classes(original: Adaptable, data: Any, seed: int, new_classes: bool) -
     # Outputs without names are taken to follow the sorted class folders, as torchvision's loader has them.
     if generic or not nameless or len(images.classes) != len(model.classes):
         count = model.task.outputs_for(images.classes)
-        replace_head(model.net, _head_of(model), count)
+        for path in _heads_of(model):
+            replace_head(model.net, path, count)
         model.probe = replace(model.probe, outputs=count)
-    model.classes, model.origin = images.classes, replace(model.origin, generic=False)
+    model.classes, model.origin = images.classes, replace(model.origin, generic=False, headless=False)
     return model, images
 
 
@@ -156,7 +173,7 @@ def _under_own_classes(model: Adaptable, data: Any, images: Images, seed: int) -
         positions = encode(images.classes, model.classes, images.name)
     except UnknownClassError as error:
         if model.classes != numerals(len(model.classes)):
-            progress.console.print(f"Note: the model gets a new head, as it lacks {listing(map(repr, error.names))}.")
+            progress.note(f"Note: the model gets a new head, as it lacks {listing(map(repr, error.names))}.")
         return None
     if model.task.categorical:
         return replace(images, labels=positions[images.labels], classes=model.classes)
@@ -168,7 +185,7 @@ def _check_classes(task: Task, images: Images) -> None:
     if task.categorical and len(images.classes) < 2:
         raise InputError(f"{images.name} has only the class '{images.classes[0]}'; training needs at least two.")
     for names in lookalikes(images.classes):
-        progress.console.print(f"Note: {listing(map(repr, names))} are separate classes. If they are one, rename them.")
+        progress.note(f"Note: {listing(map(repr, names))} are separate classes. If they are one, rename them.")
 
 
 def untrained(

@@ -1,6 +1,7 @@
 """The command line. Commands parse, call the library and print; torch is imported only once one runs."""
 
 import ctypes
+import io
 import os
 import platform
 import sys
@@ -8,7 +9,7 @@ import traceback
 
 from acclimate.cli.commands import app
 from acclimate.cli.processes import let_leader_speak, stop_on_sigterm
-from acclimate.support.errors import InputError, TrainingError
+from acclimate.support.errors import InputError, TrainingError, printable
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
@@ -16,15 +17,18 @@ M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 def main() -> None:
     _keep_freed_memory()
     stop_on_sigterm()
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a Windows pipe cannot hold every class name
     # Taken out here, so that it may stand before or after the command's name.
     words = [word for word in sys.argv[1:] if word != "--traceback"]
     try:
-        app(words, prog_name="acclimate")
+        app(words, prog_name="acclimate", windows_expand_args=False)  # globs are ours to expand
     except (InputError, TrainingError, OSError) as error:
         let_leader_speak()
         if "--traceback" in sys.argv or os.environ.get("ACCLIMATE_TRACEBACK"):
             traceback.print_exception(error)
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(1 if isinstance(error, TrainingError) else 2)
 
 

@@ -9,11 +9,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from acclimate.reports.words import figure, title
-from acclimate.support.errors import listing
+from acclimate.reports.words import change, figure, gain_in_words, title
+from acclimate.support.errors import listing, printable
 
 Result = Mapping[str, Any]
 Lines = Iterator[str | Table]
+MOST_CLASSES = 15  # in a comparison, worst first
 SHOWN = ("confidence", "commonest")
 
 
@@ -24,7 +25,7 @@ def show(result: Result, as_json: bool, lines: Callable[[Result], Lines]) -> Non
     # Markup is off because file and class names may hold square brackets.
     console = Console(markup=False, highlight=False, emoji=False)
     for line in lines(result):
-        console.print(line, soft_wrap=isinstance(line, str))
+        console.print(printable(line) if isinstance(line, str) else line, soft_wrap=isinstance(line, str))
 
 
 def demo(r: Result) -> Lines:
@@ -47,12 +48,11 @@ def train(r: Result) -> Lines:
 def adapt(r: Result) -> Lines:
     yield f"Adapted to '{r['domain']}' ({r['method']}, {r['images']:,} images, {r['seconds']:.0f} s)."
     before, after = ({**r[when]["metrics"], **{key: r[when][key] for key in SHOWN}} for when in ("before", "after"))
-    rows = [
-        (title(key), figure(key, before[key]), figure(key, after[key])) for key in before if before[key] is not None
-    ]
-    if evidence := r["evidence"]:
-        rows.append(("Steady under a small warp", *map(_percent, evidence["steadiness"])))  # type: ignore[arg-type]
-    yield _table([f"On {r['checked']:,} {'held-out' if r['held_out'] else 'training'} images", "Before", "After"], rows)
+    rows = [(title(key), figure(key, before[key]), figure(key, after[key])) for key in after if after[key] is not None]
+    if (evidence := r["evidence"]) and any(evidence["separation"]) and not r["cross_validated"]:
+        rows.append(("Features explained by the answers", *map(_percent, evidence["separation"])))  # type: ignore[arg-type]
+    scope = "cross-validated" if r["cross_validated"] else "held-out" if r["held_out"] else "training"
+    yield _table([f"On {r['checked']:,} {scope} images", "Before", "After"], rows)
     if r["chosen"]:
         marks = {name: " (chosen)" * (name == r["chosen"]) for name in r["candidates"]}
         yield _table(["Candidate", "Verdict"], [(name + marks[name], v) for name, v in r["candidates"].items()])
@@ -60,9 +60,12 @@ def adapt(r: Result) -> Lines:
         yield f"Mixed from: {listing(f'{name} {_percent(w, 0)}' for name, w in r['weights'].items())}."
     if evidence:
         yield f"Verdict: {r['verdict']}. {_percent(evidence['changed'])} of the predictions changed."
+    if r["interval"]:
+        name = next(iter(r["after"]["metrics"]))
+        yield f"{title(name)} after adapting, at 95 %: {' to '.join(figure(name, end) for end in r['interval'])}."
     if evidence and evidence["interval"]:
-        gain, low, high = (f"{100 * value:+.1f}" for value in (evidence["gain"], *evidence["interval"]))
-        yield f"On {evidence['labels']} labelled images: {gain} points (95 % interval: {low} to {high})."
+        gain = gain_in_words(evidence["gain"], evidence["interval"], "mae" not in r["after"]["metrics"])
+        yield f"Gain on {evidence['labels']} labelled images: {gain}."
     if r["ranks"]:
         yield _table(
             ["Layer", "Ranks"], [(k, "{} × {}".format(*v) if v[0] else "shared") for k, v in r["ranks"].items()]
@@ -76,10 +79,58 @@ def adapt(r: Result) -> Lines:
 def evaluate(r: Result) -> Lines:
     (first, value), *others = r["metrics"].items()
     yield f"{title(first)}: {figure(first, value, 2)} on {r['images']:,} images, domain '{r['domain']}'."
+    if r["interval"]:
+        yield f"95 % interval: {' to '.join(figure(first, end) for end in r['interval'])}."
+    if r["sample"] != "random":
+        yield f"Note: `label` chose these images ({r['sample']}), so this is not the score on all. Use compare."
     yield from (f"{title(name)}: {figure(name, value, 2)}" for name, value in others)
     if r["per_class"]:
         rows = [(name, figure(first, value)) for name, value in r["per_class"].items()]
         yield _table(["Output" if r["task"] == "regression" else "Class", title(first).removeprefix("Mean ")], rows)
+
+
+def profile(r: Result) -> Lines:
+    yield f"Profiled {r['images']:,} images in {r['groups']} {'classes' if r['by_class'] else 'clusters'}."
+    yield f"Saved {r['model']} ({_size(r['bytes'])}). Its adapters keep working."
+
+
+def label(r: Result) -> Lines:
+    if r["sample"] == "varied":
+        yield f"Chose {r['chosen']:,} varied images of {r['images']:,}, to train on."
+    else:
+        yield f"They disagree on {r['disagreements']:,} of {r['images']:,} images; {r['chosen']:,} were drawn."
+    page = r["file"].lower().endswith(".html")
+    how = f"Open {r['file']} in a browser and save the CSV" if page else f"Fill in the column 'label' of {r['file']}"
+    if r["chosen"]:
+        yield f"{how}, then give that to {'adapt' if r['sample'] == 'varied' else 'compare'} as --labels."
+
+
+def compare(r: Result) -> Lines:
+    points = r["task"] not in ("regression", "custom")
+    rows = [
+        [a["domain"], change(a["gain"], points), " to ".join(change(end, points) for end in a["interval"]),
+         f"{a['labelled']:,} of {a['disagreements']:,}", a["verdict"]]
+        for a in r["adapters"]
+    ]  # fmt: skip
+    yield _table([f"On {r['images']:,} images", "Gain", "95 % interval", "Labelled disagreements", "Verdict"], rows)
+    if scored := [a for a in r["adapters"] if a["scores"]]:
+        sides, first = [r["base"], *(a["scores"] for a in scored)], next(iter(r["base"]["metrics"]))
+        rows = [[title(key), *(figure(key, side["metrics"][key]) for side in sides)] for key in r["base"]["metrics"]]
+        if r["base"]["calibration"]:
+            rows.append(["Calibration error", *(_percent(side["calibration_error"]) for side in sides)])
+        classes, sign = scored[0]["per_class"], -1 if first == "mae" else 1
+        worst = sorted(
+            classes, key=lambda c: min(sign * (a["per_class"][c]["after"] - classes[c]["before"]) for a in scored)
+        )
+        for name in worst[:MOST_CLASSES]:
+            values = [classes[name]["before"], *(a["per_class"][name]["after"] for a in scored)]
+            rows.append([f"  {name}", *(figure(first, value) for value in values)])
+        kind = {"random": "labelled images", "varied": "chosen images only", "disagreements": "disagreements only"}
+        yield _table([f"On {r['labelled']:,} {kind[r['sample']]}", "Base", *(a["domain"] for a in scored)], rows)
+    yield from (f"Note on '{a['domain']}': {warning}" for a in r["adapters"] for warning in a["warnings"])
+    yield r["recommendation"]
+    if r["require"]:
+        yield f"Required {r['require']}: {'shown' if r['met'] else 'not shown'}."
 
 
 def predict(r: Result) -> Lines:
@@ -119,6 +170,8 @@ def _facts(file: Result) -> dict[str, str]:
     if file["format"] == "model":
         facts |= {"net": net, "fingerprint": file["digest"][:12], "classes": listing(file["classes"])}
         facts |= {key: file[key] for key in ("task", "inputs", "features") if file[key]}
+        if profiled := file["profile"]:
+            facts["profile"] = f"{profiled['images']:,} images in {profiled['groups']} groups"
         facts["input"] = "×".join(map(str, file["input_shape"]))
         if scaling := file["preprocessing"]:
             facts["input"] += f", 0 to 1, then mean {listing(scaling['mean'])} and std {listing(scaling['std'])}"
@@ -137,9 +190,9 @@ def _facts(file: Result) -> dict[str, str]:
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD)
     for position, heading in enumerate(headings):
-        table.add_column(heading, justify="right" if position else "left", overflow="fold")
+        table.add_column(printable(heading), justify="right" if position else "left", overflow="fold")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     return table
 
 

@@ -6,9 +6,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Option
 
-from acclimate.support.errors import InputError
-from acclimate.support.files import check_writable
-
 if TYPE_CHECKING:
     from acclimate.data.loading import Data
     from acclimate.model import Adaptable
@@ -57,7 +54,9 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Steps = Annotated[int | None, Option("--steps", min=1, help="Training steps.", rich_help_panel=RUN)]
 Seed = Annotated[int | None, Option("--seed", min=0, help="Default: 0.", rich_help_panel=RUN)]
 BatchSize = Annotated[int | None, Option("--batch-size", min=1, help="Default: 64.", rich_help_panel=RUN)]
-Device = Annotated[str | None, Option("--device", help="auto (default), cpu, cuda or cuda:N.", rich_help_panel=RUN)]
+Device = Annotated[
+    str | None, Option("--device", help="auto (default), cpu, cuda, cuda:N or mps.", rich_help_panel=RUN)
+]
 Devices = Annotated[int, Option("--devices", min=1, max=64, help="Run this many processes.", rich_help_panel=RUN)]
 Precision = Annotated[str | None, Option("--precision", help="auto (default), fp32 or bf16.", rich_help_panel=RUN)]
 Config = Annotated[
@@ -102,7 +101,15 @@ def open_model(context: Context, name: str, like: "Data | None" = None) -> "Adap
     )
 
 
-def check_output(out: Path, *inputs: Path | str | None) -> None:
-    check_writable(out)
-    if any(out.resolve() == Path(path).resolve() for path in inputs if path):
-        raise InputError(f"{out} is also an input of this command; write to another file.")
+def data(context: Context) -> "Data":
+    """DATA, under the command's flags for it."""
+    from acclimate.data.loading import Data
+
+    options = {key: context.params.get(key) for key in ("noise", "limit", "labels", "skip_unreadable")}
+    return Data(context.params["data"], **given(**options))
+
+
+def load_adapters(model: "Adaptable", paths: list[Path] | None) -> list[str]:
+    """Each goes by its file's stem, or by its whole path where two have one stem."""
+    stems = [path.stem for path in paths or []]
+    return [model.load_adapter(path, str(path) if stems.count(path.stem) > 1 else None) for path in paths or []]

@@ -2,7 +2,6 @@
 
 import contextlib
 import glob
-import hashlib
 import logging
 import os
 import signal
@@ -12,10 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import typer
-from filelock import FileLock, Timeout
 
 from acclimate.support.errors import InputError
-from acclimate.support.files import PARTIAL_NAME, cache_folder, discarding_last
+from acclimate.support.files import discarding_last
 
 
 def leads() -> bool:
@@ -56,32 +54,22 @@ def let_leader_speak() -> None:
 
 @contextlib.contextmanager
 def training(out: Path, resume: bool) -> Iterator[Path]:
-    """Claim `out` for this run, and yield the path of its checkpoint."""
+    """Yields the path of the run's checkpoint."""
     checkpoint, name = out.with_name(f"{out.name}.checkpoint"), glob.escape(out.name)
 
     def saved() -> list[Path]:
         """`auto` numbers the checkpoints of its candidates."""
         return [*out.parent.glob(f"{name}.checkpoint"), *out.parent.glob(f"{name}.[0-9].checkpoint")]
 
-    with contextlib.ExitStack() as stack:
+    if saved() and not resume:
+        raise InputError(f"{saved()[0]} holds an interrupted run. Add --resume to continue it, or delete the file.")
+    try:
+        with discarding_last():
+            yield checkpoint
+    except KeyboardInterrupt:
         if leads():
-            lock = cache_folder() / "locks" / hashlib.sha256(os.fsencode(out.resolve())).hexdigest()[:32]
-            try:
-                stack.enter_context(FileLock(lock, timeout=0))
-            except Timeout:
-                raise InputError(f"Another run is writing {out}. Wait for it, or choose another file.") from None
-            for file in (out, checkpoint):
-                for left in out.parent.glob(PARTIAL_NAME.format(glob.escape(file.name[:80]), "?" * 12)):
-                    left.unlink()  # by a run that was killed while writing
-        if saved() and not resume:
-            raise InputError(f"{saved()[0]} holds an interrupted run. Add --resume to continue it, or delete the file.")
-        try:
-            with discarding_last():
-                yield checkpoint
-        except KeyboardInterrupt:
-            if leads():
-                print("Stopped." + " Add --resume to continue." * bool(saved()), file=sys.stderr)
-            raise
+            print("Stopped." + " Add --resume to continue." * bool(saved()), file=sys.stderr)
+        raise
 
 
 def stop_on_sigterm() -> None:

@@ -1,11 +1,14 @@
 """Reading outputs and features from any network."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+import torch
 from torch import Tensor, nn
+
+from acclimate.support.errors import InputError, listing
 
 Key = str | int | None
 Activation = Literal["softmax", "sigmoid"]
@@ -53,6 +56,16 @@ class Probe:
     feature_layer: str | None  # named by the user; otherwise the features are the head's input
     features: int
     channels_last: bool
+    heads: tuple[str, ...] = ()  # `head`, and any twin whose outputs are averaged with its own
+    edits_input: bool = False  # in place
+    gradient_through_input: bool = False  # whether gradients only flow if the input asks for one
+
+    def prepared(self, inputs: Tensor) -> Tensor:
+        if self.channels_last:
+            inputs = inputs.contiguous(memory_format=torch.channels_last)
+        if self.gradient_through_input and torch.is_grad_enabled() and not inputs.requires_grad:
+            inputs = inputs.detach().requires_grad_()
+        return inputs.clone() if self.edits_input else inputs
 
     def logits(self, result: Any) -> Tensor:
         found = tensors_in(result)
@@ -63,6 +76,13 @@ class Probe:
         if self.activation == "softmax":
             return outputs.clamp(min=TINY).log()
         return outputs.logit(eps=1e-7) if self.activation == "sigmoid" else outputs
+
+
+def check_outputs(values: Tensor, domains: Iterable[str]) -> Tensor:
+    if not values.isfinite().all():
+        names = listing(map(repr, dict.fromkeys(domains)))
+        raise InputError(f"The network gives NaN or infinite outputs for {names}. Check its weights for NaN.")
+    return values
 
 
 def pooled(activations: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ def probe(net: nn.Module, example: Tensor, feature_layer: str | None = None) -> 
     varied = torch.linspace(0, 99, example[0].numel()).sin().abs().view_as(example[0]).to(example)
     batch = torch.stack([example[0], varied])
     try:
-        found = tensors_in(view(batch.clone()))
+        found = tensors_in(view(given := batch.clone()))
     except (RuntimeError, TypeError, ValueError, AssertionError, IndexError) as error:
         raise InputError(f"The network fails on an input of shape {tuple(batch.shape)}: {brief(error)}") from error
 
@@ -55,6 +55,8 @@ def probe(net: nn.Module, example: Tensor, feature_layer: str | None = None) -> 
         feature_layer=feature_layer,
         features=0,
         channels_last=False,
+        heads=_heads(outputs, head, calls),
+        edits_input=not torch.equal(given, batch),
     )
     tap = Tap(make_view(net, {}), result)
     if feature_layer is not None and not _is_called(tap.view, feature_layer, batch):
@@ -82,6 +84,16 @@ def _head(outputs: Tensor, calls: list[Call]) -> Call | None:
     linear = [call for call in calls if call.linear]
     ranked = same or [call for call in as_wide if call.linear] or as_wide or linear
     return ranked[-1] if ranked else None
+
+
+def _heads(outputs: Tensor, head: Call | None, calls: list[Call]) -> tuple[str, ...]:
+    """A distilled transformer returns the mean of two layers' outputs."""
+    last_two = calls[-2:]
+    if len(last_two) == 2 and all(call.outputs.shape == outputs.shape for call in last_two):
+        direct = head is not None and head.outputs.data_ptr() == outputs.data_ptr()
+        if not direct and torch.allclose((last_two[0].outputs + last_two[1].outputs) / 2, outputs):
+            return tuple(call.path for call in last_two)
+    return (head.path,) if head else ()
 
 
 def _activation(outputs: Tensor, head: Call | None) -> Activation | None:

@@ -28,7 +28,7 @@ def as_inputs(batch: Tensor | np.ndarray, wanted: Preprocessing | None) -> Tenso
     if array.dtype != np.uint8 and array.size and BYTE_RANGE_HINT < array.max() < np.inf:
         raise InputError(f"{WHERE} has values up to {array.max():.0f}. Give uint8, or floats from 0 to 1.")
     images = torch.from_numpy(channels_first(array, WHERE).copy())
-    # A batch of the right size has been cropped already.
+    # Under the order "crop", a batch of the right size is taken to have been cropped already.
     return conform(images, wanted, crop=images.shape[2:] != wanted.size)
 
 

@@ -18,6 +18,7 @@ USPS = "https://www.csie.ntu.edu.tw/~cjlin/libsvmtools/datasets/multiclass/"
 SVHN = "http://ufldl.stanford.edu/housenumbers/"
 MNIST_M = "https://cornell.box.com/shared/static/jado7quprg6hzzdubvwzh9umr75damwi"
 ARCHIVE = {"mnist_m.tar.gz": "859df31c91afe82e80e5012ba928f279"}
+RETRIES, BUSY = 3, (429, 500, 502, 503, 504)
 # An address, and each split's files with their MD5. The first file holds the images.
 SETS: dict[str, tuple[str, dict[str, dict[str, str]]]] = {
     "mnist": (
@@ -76,12 +77,28 @@ def fetch(name: str, split: str) -> Path:
 
 def _retrieve(url: str, md5: str, path: Path) -> None:
     import pooch
+    import requests
+    from requests.adapters import HTTPAdapter, Retry
 
     def download(url: str, output: str, _: object) -> None:
         if os.environ.get("ACCLIMATE_OFFLINE"):
             raise OSError("ACCLIMATE_OFFLINE is set")
-        progress.console.print(f"Downloading {url}")
-        pooch.HTTPDownloader(timeout=30)(url, output, None)
+        progress.note(f"Downloading {url}")
+        session = requests.Session()
+        session.mount(url, HTTPAdapter(max_retries=Retry(RETRIES, backoff_factor=0.2, status_forcelist=BUSY)))
+        for attempt in range(RETRIES + 1):  # the session's own retries end once the body has begun
+            try:
+                with session.get(url, stream=True, timeout=30) as response, Path(output).open("wb") as file:
+                    response.raise_for_status()
+                    with progress.bar(
+                        path.name, int(response.headers.get("content-length", 0)), counted=False
+                    ) as advance:
+                        for chunk in response.iter_content(2**16):
+                            advance(file.write(chunk))
+                return
+            except requests.exceptions.ChunkedEncodingError:
+                if attempt == RETRIES:
+                    raise
 
     pooch.get_logger().setLevel("WARNING")
     pooch.retrieve(url, f"md5:{md5}", path.name, path.parent, downloader=download)

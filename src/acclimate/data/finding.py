@@ -28,7 +28,7 @@ class Found:
     rendered: str | None = None
     group: str | None = None  # within an HDF5 file
     class_depth: int = 0  # which folder below `root` names an image's class
-    label_list: Path | None = None  # lies beside the images
+    label_list: Path | None = None  # lies beside the images, or named them
     listed: tuple[Cell, ...] | None = None  # the labels of `images`, if a list named them
 
 
@@ -59,7 +59,7 @@ def _matching(pattern: Path, skip: bool) -> Found:
     found = _among(matches, root, skip)
     if depth and found.images:
         example = found.images[0].relative_to(root)
-        progress.console.print(f"If labels are read, the class of {example} is '{example.parent.parts[depth]}'.")
+        progress.note(f"If labels are read, the class of {example} is '{example.parent.parts[depth]}'.")
     return replace(found, class_depth=depth)
 
 
@@ -108,7 +108,7 @@ def _among(paths: list[Path], root: Path, skip: bool) -> Found:
         return Found(root, tables=tuple(files))
     parts = [_listed(file, skip) for file in files]
     images, labels = [image for part in parts for image in part], [cell for part in parts for cell in part.values()]
-    return Found(root, images=tuple(images), listed=tuple(labels))
+    return Found(root, images=tuple(images), label_list=files[0], listed=tuple(labels))
 
 
 def _listed(path: Path, skip: bool) -> dict[Path, Cell]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ class Images:
     classes: tuple[str, ...]
     noise: Noise | None = None
     blank: float = UNLABELLED  # what stands in `labels` where there is none
+    label_file: Path | None = None  # the list that gave the labels
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Protocol
 
@@ -48,7 +49,7 @@ class OneClass:
         if all(name.isdecimal() for name in named):
             return named
         for name in set(classes) - set(named):
-            progress.console.print(f"Note: '{name}' is taken for a class. If it means no label, empty those cells.")
+            progress.note(f"Note: '{name}' is taken for a class. If it means no label, empty those cells.")
         return classes
 
     def encode(self, cells: Sequence[Cell], classes: Sequence[str], where: str) -> Tensor:
@@ -87,13 +88,19 @@ def with_names(cells: list[Cell], names: Sequence[str], where: str) -> list[Cell
         if isinstance(cell, list):
             if len(cell) == len(names) and all(value in (0, 1) for value in cell):
                 return [name for name, flag in zip(names, cell, strict=True) if flag]
-            return [named(value) for value in cell]
+            return cell if any(isinstance(value, float) for value in cell) else [named(value) for value in cell]
         label = as_label(cell, where)
         if isinstance(label, int) and label >= len(names):
             raise InputError(f"{where}: has the label {label}, but names only {len(names)} classes.")
         return names[label] if isinstance(label, int) else label
 
     return [named(cell) for cell in cells]
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    """A name that several classes share gets each one's number. ImageNet has two called crane."""
+    counts = Counter(names)
+    return [name if counts[name] == 1 else f"{name} ({row})" for row, name in enumerate(names)]
 
 
 def numerals(count: int) -> tuple[str, ...]:

@@ -103,11 +103,12 @@ def _load(
     # Labels come before pixels, so that only the images that are wanted get decoded.
     images = Images(name, torch.empty(0), torch.arange(count), raw.items, torch.full((count,), UNLABELLED), ())
     if labelled is not False:
-        label_list = data.labels or (found and found.label_list)
-        cells = labels_from(Path(label_list), raw.items, data.skip_unreadable) if label_list else raw.labels()
+        label_list = Path(data.labels) if data.labels else found.label_list if found else None
+        unread = label_list if data.labels or not (found and found.listed is not None) else None
+        cells = labels_from(unread, raw.items, data.skip_unreadable) if unread else raw.labels()
         where = str(data.labels or name)
         classes = coding.classes_in(cells, where) if classes is None else classes
-        images = replace(images, labels=coding.encode(cells, classes, where), blank=coding.blank)
+        images = replace(images, labels=coding.encode(cells, classes, where), blank=coding.blank, label_file=label_list)
     if labelled and not len(images := images.labelled()):
         remedy = "Put the images in a folder for each class, or give --labels FILE."
         raise InputError(f"{name} has no labels. {f'Those in {data.labels} are empty.' if data.labels else remedy}")
@@ -147,5 +148,5 @@ def _decode(
 
     if raw.version is None or wanted is None:
         return store.spool(batches(skip=False)), {}
-    key = (raw.version, rows.tobytes(), wanted.crop, wanted.interpolation)
+    key = (raw.version, rows.tobytes(), wanted.crop, wanted.order, wanted.interpolation)
     return store.cached(key, (len(rows), wanted.channels, *wanted.size), batches)

@@ -2,6 +2,7 @@
 
 from typing import Literal, Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -10,13 +11,16 @@ from torch import Tensor
 from acclimate.support.schema import Schema
 
 LUMA = (0.299, 0.587, 0.114)  # ITU-R BT.601
+MAX_ASPECT = 50
 
 
 class Preprocessing(Schema):
     """Resize to `size` (height, width), convert to `channels`, then map 0..1 values x to (x − mean) / std.
 
     With `crop`, the image keeps its proportions: the largest centred window of that shape is found, and this share
-    of its sides is taken.
+    of its sides is taken. `order` says how. "crop" cuts the window out and resizes it. The others resize the whole
+    image and then cut, as publishers do: "resize" rounds the margin down, "resize-round" to the nearest pixel, and
+    "squash" gives up the proportions. With `bgr`, the channels are reversed before `mean` and `std` apply.
     """
 
     size: tuple[PositiveInt, PositiveInt]
@@ -24,7 +28,9 @@ class Preprocessing(Schema):
     mean: tuple[float, ...] = (0.0,)
     std: tuple[PositiveFloat, ...] = (1.0,)
     crop: float | None = Field(default=None, gt=0, le=1)
-    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    interpolation: Literal["bilinear", "bicubic", "nearest", "lanczos"] = "bilinear"
+    order: Literal["crop", "resize", "resize-round", "squash"] = "crop"
+    bgr: bool = False
 
     @field_validator("size", mode="before")
     @classmethod
@@ -41,15 +47,14 @@ class Preprocessing(Schema):
 def conform(images: Tensor, wanted: Preprocessing, crop: bool = True) -> Tensor:
     """N×C×H×W images at the wanted size and channel count, in their own dtype."""
     x = images
-    if wanted.crop and crop:
+    if wanted.crop and wanted.order != "crop":
+        x = _resized_then_cropped(x, wanted, wanted.crop)
+    elif wanted.crop and crop:
         scale = wanted.crop * min(have / want for have, want in zip(x.shape[2:], wanted.size, strict=True))
         for axis, want in zip((2, 3), wanted.size, strict=True):
             length = max(1, round(want * scale))
             x = x.narrow(axis, (x.shape[axis] - length) // 2, length)
-    if x.shape[2:] != wanted.size:
-        # Photos are resized as bytes, which is many times faster and needs a quarter of the memory.
-        large = x.dtype == torch.uint8 and x.is_cpu and max(x.shape[2:]) > 128
-        x = F.interpolate(x if large else x.float(), size=wanted.size, mode=wanted.interpolation, antialias=True)
+    x = _resized(x, wanted.size, wanted.interpolation)
     if x.shape[1] == 3 and wanted.channels == 1:
         x = (x.float() * torch.tensor(LUMA, device=x.device).view(3, 1, 1)).sum(1, keepdim=True)
     if x.dtype != images.dtype and images.dtype == torch.uint8:
@@ -57,11 +62,43 @@ def conform(images: Tensor, wanted: Preprocessing, crop: bool = True) -> Tensor:
     return x.expand(-1, wanted.channels, -1, -1)
 
 
+def _resized_then_cropped(x: Tensor, wanted: Preprocessing, crop: float) -> Tensor:
+    (height, width), size = x.shape[2:], [round(side / crop) for side in wanted.size]
+    if wanted.order != "squash":
+        if max(height / width, width / height) > MAX_ASPECT:  # or a thin strip would grow to gigabytes
+            return conform(x, wanted.model_copy(update={"order": "crop"}))
+        tall = height * size[1] > width * size[0]
+        size = [int(size[1] * height / width), size[1]] if tall else [size[0], int(size[0] * width / height)]
+    x = _resized(x, (size[0], size[1]), wanted.interpolation)
+    for axis, want in zip((2, 3), wanted.size, strict=True):
+        margin = (x.shape[axis] - want) / 2
+        x = x.narrow(axis, round(margin) if wanted.order == "resize-round" else int(margin), want)
+    return x
+
+
+def _resized(x: Tensor, size: tuple[int, int], interpolation: str) -> Tensor:
+    if x.shape[2:] == size:
+        return x
+    if interpolation == "nearest":
+        return F.interpolate(x, size, mode="nearest-exact")
+    if interpolation == "lanczos":
+        from PIL import Image
+
+        planes = (Image.fromarray(plane) for plane in x.flatten(0, 1).float().numpy(force=True))
+        resized = [torch.from_numpy(np.array(plane.resize(size[::-1], Image.Resampling.LANCZOS))) for plane in planes]
+        return torch.stack(resized).view(*x.shape[:2], *size).to(x.device)
+    # Photos are resized as bytes, which is many times faster and needs a quarter of the memory.
+    large = x.dtype == torch.uint8 and x.is_cpu and max(x.shape[2:]) > 128
+    return F.interpolate(x if large else x.float(), size, mode=interpolation, antialias=True)
+
+
 def to_unit(images: Tensor) -> Tensor:
     return images / 255 if images.dtype == torch.uint8 else images.float()
 
 
 def normalise(images: Tensor, wanted: Preprocessing | None) -> Tensor:
+    if wanted is not None and wanted.bgr:
+        images = images.flip(1)
     if wanted is None or (wanted.mean, wanted.std) == ((0.0,), (1.0,)):
         return images
     mean, std = (

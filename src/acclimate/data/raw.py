@@ -31,7 +31,7 @@ def pass_over(problem: str, skip: bool, remedy: str = "Repair or remove it") -> 
     """Name something that cannot be read: as a note if it may be skipped, and otherwise as an error."""
     if not skip:
         raise InputError(f"{problem}. {remedy}, or add --skip-unreadable.")
-    progress.console.print(f"Skipped: {problem}.")
+    progress.note(f"Skipped: {problem}.")
 
 
 def file_version(path: Path) -> tuple[object, ...]:

@@ -5,7 +5,10 @@ import hashlib
 import json
 import math
 import tempfile
+import warnings
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +19,7 @@ from acclimate.support.errors import InputError
 from acclimate.support.files import atomic, cache_folder, write_text
 
 # Raise this whenever decoding or resizing gives other pixels, to retire older cache entries.
-DECODER = 1
+DECODER = 2
 
 
 def cached(
@@ -29,7 +32,7 @@ def cached(
     digest = hashlib.sha256(repr((DECODER, key, shape)).encode()).hexdigest()
     path = cache_folder() / "decoded" / f"{digest[:32]}.uint8"
     notes, row_bytes = path.with_suffix(".json"), math.prod(shape[1:])
-    if not notes.is_file() or not path.is_file() or path.stat().st_size != math.prod(shape):
+    if _read_notes(notes) is None or not path.is_file() or path.stat().st_size != math.prod(shape):
         with atomic(path) as partial, partial.open("wb") as file:
             unreadable = []
             for batch in batches():
@@ -37,7 +40,20 @@ def cached(
                     unreadable.append((file.tell() // row_bytes, batch))
                 file.write(bytes(row_bytes) if isinstance(batch, Unreadable) else batch.numpy().tobytes())
             write_text(notes, json.dumps(unreadable))
-    return torch.from_numpy(np.memmap(path, np.uint8, mode="c", shape=shape)), dict(json.loads(notes.read_bytes()))
+    return _mapped(path, np.dtype(np.uint8)).view(shape), _read_notes(notes) or {}
+
+
+def _read_notes(path: Path) -> dict[int, str] | None:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None  # so the entry is made again
+
+
+def _mapped(file: Any, dtype: np.dtype) -> Tensor:
+    """Read-only, as the system refuses a writable map that is larger than memory. Batches are copies of it."""
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        return torch.from_numpy(np.memmap(file, dtype, mode="r"))
 
 
 def spool(batches: Iterator[Tensor]) -> Tensor:
@@ -64,4 +80,4 @@ def _spool(batches: Iterator[Tensor]) -> Tensor:
                 )
             file.write(batch.numpy().tobytes())
         file.flush()
-        return torch.from_numpy(np.memmap(file, first.numpy().dtype, mode="c")).view(-1, *first.shape[1:])
+        return _mapped(file, first.numpy().dtype).view(-1, *first.shape[1:])

@@ -17,7 +17,7 @@ SAMPLE = 20_000  # characters from which the separator is judged
 Row = tuple[int, list[str]]  # a line number, and cells
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, quiet: bool = False) -> str:
     import charset_normalizer
 
     if not path.is_file():
@@ -27,8 +27,8 @@ def read_text(path: Path) -> str:
     text = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, threshold=1).best()
     if text is None or "\0" in str(text):
         raise InputError(f"{path} is not a text file. Save it as CSV in UTF-8.")
-    if text.encoding.startswith("cp"):
-        progress.console.print(f"Reading {path} as {text.encoding}. If names come out garbled, save it as UTF-8.")
+    if text.encoding.startswith("cp") and not quiet:
+        progress.note(f"Reading {path} as {text.encoding}. If names come out garbled, save it as UTF-8.")
     return str(text)
 
 
@@ -59,11 +59,11 @@ def rows_of(text: str, separator: str, path: Path) -> list[Row]:
 
 def write_table(path: PathLike, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     text = io.StringIO()
-    csv.writer(text).writerows([_as_text(cell) for cell in row] for row in (header, *rows))
+    csv.writer(text).writerows([as_text(cell) for cell in row] for row in (header, *rows))
     write_text(path, text.getvalue())
 
 
-def _as_text(cell: str) -> str:
+def as_text(cell: str) -> str:
     """A leading apostrophe stops a spreadsheet from running a file or class name as a formula."""
     is_number = re.fullmatch(r"[+-][\d.]+(e[+-]\d+)?", cell)
     return f"'{cell}" if re.match(r"\s*[=+@-]|[\t\r]", cell) and not is_number else cell

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from acclimate.core.layers import has_statistics
-from acclimate.core.outputs import Outputs
+from acclimate.core.outputs import Outputs, check_outputs
 from acclimate.core.views import with_scratch_buffers
 from acclimate.data.images import Images
 from acclimate.engine.runtime import Network, Runtime
@@ -68,6 +68,12 @@ def outputs(
             else:
                 layer.register_forward_pre_hook(Moments(pool=False))
         yield from map(Network(view, model, runtime), batches)
+
+
+def all_outputs(model: Adaptable, domain: str, images: Images, runtime: Runtime, seed: int) -> Outputs:
+    found = Outputs(*collect(outputs(model, domain, images, runtime, 64, seed, False), len(images)))
+    check_outputs(found.logits, [domain])
+    return found
 
 
 def predictions(

@@ -13,6 +13,7 @@ from acclimate.support.errors import InputError
 
 
 def load_inputs(model: Adaptable, data: Any, *, labelled: bool | None, seed: int, split: str = "train") -> Images:
+    model.check_trained()
     options: dict[str, Any] = {"labelled": labelled, "seed": seed, "usual_split": split, "coding": model.task.coding}
     images = load_images(data, model.preprocessing, model.classes, **options)
     if model.preprocessing is None and images.pixels.ndim - 1 != len(model.inputs.shape):

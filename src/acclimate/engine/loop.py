@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from acclimate.core import SOURCE
 from acclimate.data.images import Images
 from acclimate.engine.checkpoint import Checkpoint
+from acclimate.engine.checks import check_adaptable, unreachable_layers
 from acclimate.engine.inputs import load_inputs, signature_of
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import LOG_EVERY, Backbone, Settings
@@ -64,6 +65,8 @@ def fit(
     history: History = []
     changing = [model.adapter(domain) for domain in data if domain != SOURCE] + [model.net] * (backbone != "frozen")
     with runtime.holding(model), rolled_back_on_failure(nn.ModuleList(changing)):
+        if objectives and chosen.steps and (targets := [domain for domain in data if domain != SOURCE]):
+            _check_gradients(model, targets[0])
         step = Step(model, images, objectives, backbone, chosen, runtime)
         if objectives and chosen.steps:
             run = _identity(model, images, objectives, backbone) if checkpoint else {}
@@ -88,6 +91,8 @@ def fit(
             used = chosen.model_dump(mode="json", exclude={"device"})
             training = {"backbone": backbone, "images": len(images[domain]), "settings": used}
             model.update(domain, training=training, signature=signature_of(model, images[domain]))
+    if backbone != "frozen":
+        model.update(SOURCE, profile=None)  # it was measured through other weights
     if checkpoint and parallel.rank() == 0:
         discard(checkpoint)
     return history
@@ -160,6 +165,16 @@ def _check(model: Adaptable, data: Mapping[str, Any], objectives: Sequence[Objec
             f"Training the shared weights would invalidate the adapters of {listing(sorted(stale))}. "
             "Give them data in this run, or remove them first."
         )
+
+
+def _check_gradients(model: Adaptable, domain: str) -> None:
+    check_adaptable(model)
+    adapter = model.adapter(domain)
+    if layers := unreachable_layers(model, adapter):
+        cause = f"No gradient reaches {listing(layers, most=3)}: the network's forward uses no_grad or detach there."
+        if set(layers) >= {key.rpartition(".")[0] for key, tensor in adapter.tensors().items() if tensor.requires_grad}:
+            raise InputError(f"{cause} Remove that, or adapt without gradients: --method adabn, or auto.")
+        progress.note(f"Note: {cause} Those layers get new statistics only.")
 
 
 def _identity(

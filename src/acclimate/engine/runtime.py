@@ -29,6 +29,9 @@ class Runtime:
         if precision not in ("auto", "fp32", "bf16"):
             raise InputError(f"Unknown precision '{precision}'. Use auto, fp32 or bf16.")
         chosen = _device(str(device))
+        if chosen.type == "cuda" and precision == "fp32":
+            # PyTorch would still round convolutions to TF32, and has only this switch for the whole process.
+            torch.backends.cudnn.allow_tf32 = False
         return cls(chosen, _native_bf16(chosen) if precision == "auto" else precision == "bf16")
 
     def shared(self, step: torch.nn.Module) -> torch.nn.Module:
@@ -67,10 +70,10 @@ class Network:
     def __init__(self, view: torch.nn.Module, model: Adaptable, runtime: Runtime) -> None:
         self._tap = Tap(view, model.probe)
         self._preprocessing, self._runtime = model.preprocessing, runtime
-        self._layout = torch.channels_last if model.probe.channels_last else torch.contiguous_format
+        self._probe = model.probe
 
     def __call__(self, images: Tensor) -> Outputs:
-        inputs = normalise(images, self._preprocessing).contiguous(memory_format=self._layout)
+        inputs = self._probe.prepared(normalise(images, self._preprocessing))
         with torch.autocast(self._runtime.device.type, torch.bfloat16, enabled=self._runtime.bf16):
             return self._tap(inputs)
 
@@ -80,9 +83,13 @@ def _device(name: str) -> torch.device:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
         return torch.device("cpu")
+    if name == "mps":
+        if not torch.backends.mps.is_available():
+            raise InputError("Cannot use mps: PyTorch sees no Apple GPU. Use --device cpu.")
+        return torch.device("mps", 0)
     kind, _, index = name.partition(":")
     if kind != "cuda" or not (index or "0").isdecimal():
-        raise InputError(f"Unknown device '{name}'. Use auto, cpu, cuda or cuda:N.")
+        raise InputError(f"Unknown device '{name}'. Use auto, cpu, cuda, cuda:N or mps.")
     index = index or os.environ.get("LOCAL_RANK", "")
     found = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if int(index or 0) >= found:
@@ -94,7 +101,7 @@ def _native_bf16(device: torch.device) -> bool:
     """Emulated bf16 is slower than float32, so only real instructions count."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return bool(_capabilities().get("avx512_bf16") or _capabilities().get("amx_bf16"))
+    return device.type == "cpu" and bool(_capabilities().get("avx512_bf16") or _capabilities().get("amx_bf16"))
 
 
 def _capabilities() -> Mapping[str, Any]:

@@ -24,7 +24,7 @@ class Moments:
         self._pool, self._prior = pool, prior
         self._count = self._images = 0
         self._start: dict[str, Tensor] = {}
-        self._mean = self._squares = torch.zeros((), dtype=torch.float64)
+        self._mean = self._squares = torch.zeros(())
 
     def __call__(self, layer: nn.Module, args: tuple[Tensor, ...]) -> None:
         values = args[0].movedim(1, -1).flatten(0, -2).float()
@@ -32,11 +32,12 @@ class Moments:
         squares = (values - mean).square_().sum(0)
         before, new = self._count * self._pool, len(values)
         self._count = before + new
-        shift = mean.double() - self._mean
+        exact = torch.float32 if mean.is_mps else torch.float64  # Apple's GPUs have no doubles
+        shift = mean.to(exact) - self._mean
         self._mean = self._mean + shift * new / self._count
         self._squares = self._squares * self._pool + squares + shift.square() * before * new / self._count
         self._images += len(args[0])
-        self._start = self._start or {name: layer.get_buffer(name).double() for name in STATISTICS}
+        self._start = self._start or {name: layer.get_buffer(name).to(exact, copy=True) for name in STATISTICS}
         for name, value in zip(STATISTICS, (self._mean, self._squares / self._count), strict=True):
             layer.get_buffer(name).copy_(value.lerp(self._start[name], self._prior / (self._prior + self._images)))
 

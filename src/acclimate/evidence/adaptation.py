@@ -5,8 +5,9 @@ from typing import Any
 
 from acclimate.data.images import Images
 from acclimate.engine.loop import History
+from acclimate.evidence.comparison import Verdict
 from acclimate.evidence.observation import Observation
-from acclimate.evidence.verdict import Evidence, Verdict
+from acclimate.evidence.verdict import Evidence
 from acclimate.tasks import scores
 
 
@@ -21,8 +22,8 @@ class Snapshot:
 
     @classmethod
     def of(cls, seen: Observation, images: Images) -> "Snapshot":
-        known, confidences = images.known, seen.task.confidence(seen.plain)
-        metrics = scores(seen.task, seen.plain[known], images.labels[known]) if known.any() else {}
+        known, confidences = images.known, seen.task.confidence(seen.predictions)
+        metrics = scores(seen.task, seen.predictions[known], images.labels[known]) if known.any() else {}
         confidence = None if confidences is None else confidences.mean().item()
         return cls(
             metrics.get("accuracy"), confidence, seen.mix.max().item() if seen.task.categorical else None, metrics
@@ -31,7 +32,11 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class Adaptation:
-    """`before`, `after` and the evidence describe `checked` images, unseen in training if `held_out`."""
+    """`before`, `after` and the evidence describe `checked` images.
+
+    Training never saw those if `held_out`. If `cross_validated`, each was scored by a run that left it out. Otherwise
+    `after` has no metrics.
+    """
 
     domain: str
     method: str
@@ -50,3 +55,5 @@ class Adaptation:
     weights: dict[str, float]  # infer's mix
     warnings: list[str]
     history: History
+    cross_validated: bool = False
+    interval: tuple[float, float] | None = None  # of the first of `after.metrics`, at 95 %

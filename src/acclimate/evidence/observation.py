@@ -1,19 +1,21 @@
-"""What a domain makes of some images, and of slightly changed copies of them."""
+"""What a domain makes of some images."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from acclimate.core.outputs import Outputs, check_outputs
 from acclimate.data.images import Images
-from acclimate.engine.inference import counted
+from acclimate.engine.inference import collect, counted
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.model import Adaptable
 from acclimate.support import parallel
 from acclimate.support.seeds import seeded
 from acclimate.tasks import Task
+
+WARPED, WARPED_LARGE = 256, 16  # images; steadiness is only shown, so it gets little of the time
 
 
 def effective_classes(scores: Tensor) -> float:
@@ -23,63 +25,39 @@ def effective_classes(scores: Tensor) -> float:
 
 @dataclass(frozen=True)
 class Observation:
-    """A domain's predictions for the images, N×K, and for perturbed copies of them, copies×N×K."""
-
     task: Task
-    plain: Tensor
-    perturbed: Tensor
-    outputs: Tensor  # the network's own, behind `plain`
-
-    def errors(self, images: Images) -> Tensor:
-        """For each image with a label: 1 if its class is wrong, or under any other task its loss."""
-        known = images.known
-        if self.task.categorical:
-            return (self.predicted[known] != images.labels[known]).float()
-        pairs = zip(self.outputs[known].split(1), images.labels[known].split(1), strict=True)
-        return torch.tensor([float(self.task.loss(*pair)) for pair in pairs] if known.any() else [])
+    outputs: Outputs
+    steadiness: float = 1.0  # how far warped copies of the first images agree with them
 
     @property
-    def predicted(self) -> Tensor:
-        return self.plain.argmax(1)
+    def predictions(self) -> Tensor:
+        return self.task.predict(self.outputs.logits)
 
     @property
-    def steadiness(self) -> Tensor:
-        """For each image, how far its copies agree with it."""
-        return torch.stack([self.task.agreement(copy, self.plain) for copy in self.perturbed]).mean(0)
-
-    @property
-    def support(self) -> Tensor:
-        """For each image, the probability that its copies give to its predicted class."""
-        return self.perturbed.mean(0).gather(1, self.predicted[:, None])[:, 0]
+    def classes(self) -> Tensor:
+        return self.predictions.argmax(1)
 
     @property
     def mix(self) -> Tensor:
-        return self.predicted.bincount(minlength=self.plain.shape[1]) / len(self.plain)
+        return self.classes.flatten().bincount(minlength=self.predictions.shape[1]) / self.classes.numel()
 
-    @property
-    def variety(self) -> float:
-        return effective_classes(self.plain)
+    def changed_from(self, other: "Observation") -> float:
+        return 1 - float(self.task.agreement(self.predictions, other.predictions).mean())
 
 
 @torch.no_grad()
-def observe(
-    model: Adaptable,
-    domain: str,
-    images: Images,
-    runtime: Runtime,
-    seed: int,
-    copies: int,
-    clean: Callable[[Tensor], Tensor] | None = None,
-) -> Observation:
-    """Every domain sees the same copies. `clean` filters the plain images."""
-    parts, model = [], model.on(runtime.device)
+def observe(model: Adaptable, domain: str, images: Images, runtime: Runtime, seed: int, warp: bool) -> Observation:
+    """With `warp`, every domain sees the same warped copies."""
+    model, task = model.on(runtime.device), model.task
+    network = Network(model.view(domain), model, runtime)
     with counted("Checking", images, 32, runtime.device, seed) as batches:
-        network = Network(model.view(domain), model, runtime)
-        for number, batch in enumerate(batches):
-            with seeded(runtime.device, "copies", seed, number):
-                views = [clean(batch) if clean else batch, *(model.inputs.perturb(batch) for _ in range(copies))]
-            parts.append(torch.stack([network(view).logits.cpu() for view in views]))
-    joined = torch.cat(parts, dim=1)
-    parallel.follow_leader([joined])  # all processes must reach one verdict
-    predictions = torch.stack([model.task.predict(outputs) for outputs in joined])
-    return Observation(model.task, predictions[0], predictions[1:], joined[0])
+        outputs = Outputs(*collect(map(network, batches), len(images)))
+    parallel.follow_leader(outputs)  # all processes must reach one verdict
+    check_outputs(outputs.logits, [domain])
+    if not warp:
+        return Observation(task, outputs)
+    first = next(images.batches(WARPED_LARGE if model.inputs.large else WARPED, runtime.device, seed))
+    with seeded(runtime.device, "copies", seed):
+        warped = network(model.inputs.perturb(first)).logits.cpu()
+    agreement = task.agreement(task.predict(warped), task.predict(outputs.logits[: len(first)]))
+    return Observation(task, outputs, float(agreement.mean()))

@@ -1,23 +1,24 @@
-"""Did an adapter help? Wrong predictions are more easily upset by a small change to the image than right ones."""
+"""Did an adapter help? Right answers follow the groups that the images form among the features, and wrong ones cut
+across them. A network that gives every image one class explains nothing, however sure and steady it is.
+
+The thresholds were set on the tuning half of `study label-free`; docs/label-free.md has what was measured.
+"""
 
 import math
 from dataclasses import dataclass
-from typing import Literal
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.data.images import Images
+from acclimate.evidence.comparison import Verdict
+from acclimate.evidence.intervals import Interval, Z
 from acclimate.evidence.observation import Observation
 
-Verdict = Literal["helped", "no-change", "hurt", "unsure"]
-
-COPIES = 2
-NOTABLE = 0.01
-MIN_CHANGED = 0.06  # with fewer, the evidence cannot tell a gain from a loss
-FLATTER = 1.15  # times the effective number of classes
-FORCED = 0.03  # the gain in steadiness that a wrongly even mix has been seen to reach
+NOTABLE = 0.01  # of the predictions
 MIN_IMAGES = 48
-Z = 1.96
+MARGIN, STAKE = 0.035, 0.4  # the score that is needed: the first, and the second times the share of changed answers
 
 
 @dataclass(frozen=True)
@@ -28,62 +29,86 @@ class Evidence:
     steadiness: tuple[float, float]
     score: float  # positive where the new answers look better than the old; not an estimate of accuracy
     labels: int
-    gain: float | None  # in accuracy, on those labels
-    interval: tuple[float, float] | None  # of the gain, at 95 %
+    gain: float | None  # on those labels: in accuracy, or the fall in another task's error
+    interval: Interval | None  # of the gain, at 95 %
+    separation: tuple[float, float] = (0.0, 0.0)
 
 
-def weigh(before: Observation, after: Observation, images: Images) -> tuple[Verdict, Evidence]:
-    """It helped if predictions became steadier, and the score agrees. Training can inflate steadiness alone.
+def separation(features: Tensor, classes: Tensor) -> float:
+    """η²: the share of the variance of the features N×D that lies between the predicted classes."""
+    centred = (features - features.mean(0)).double()
+    members = F.one_hot(classes.unique(return_inverse=True)[1]).double()
+    between = ((members.T @ centred).square().sum(1) / members.sum(0)).sum()
+    return float(between / centred.square().sum().clamp(min=1e-30))
 
-    For a changed image, let a and b be the support of the old and the new answer. The old one is taken to be right
-    with probability a, and the new one with (1 − a)·b: only if the old one is wrong. The score is the mean of their
-    difference, and training cannot touch a.
+
+def reliability(seen: Observation) -> float:
+    """N / (N + K). Where most images have a class to themselves, separation says nothing."""
+    return len(seen.predictions) / (len(seen.predictions) + seen.predictions.shape[1])
+
+
+def separation_gain(before: Observation, after: Observation) -> float:
+    """The rise in separation among each side's own features, plus that among the first side's.
+
+    Training can pull features together around any answers, which inflates the first term but not the second.
     """
-    changed = before.predicted != after.predicted
-    scores = changed * ((1 - before.support) * after.support - before.support)
-    (score_low, score_high), (low, high) = _interval(scores), _interval(after.steadiness - before.steadiness)
-    # Forcing an even mix on an uneven site also makes predictions steadier, so a flatter mix needs more proof.
-    flatter = after.variety > FLATTER * before.variety
-    agrees = (score_low > 0 and low > FORCED) if flatter else (score_high > 0 and low > 0)
-    share, enough = float(changed.float().mean()), len(changed) >= MIN_IMAGES
+    old = separation(before.outputs.features, before.classes)
+    own, unchanged = (separation(side.outputs.features, after.classes) for side in (after, before))
+    return reliability(before) * (own + unchanged - 2 * old)
+
+
+def weigh(
+    before: Observation, after: Observation, images: Images, independent: bool = True
+) -> tuple[Verdict, Evidence]:
+    """Labels decide where they can. Images that chose the adapter are not `independent`, and prove no gain."""
+    task, changed = before.task, after.changed_from(before)
+    score, separations = 0.0, (0.0, 0.0)
+    if task.categorical and not task.spatial:
+        score = separation_gain(before, after)
+        separations = (
+            separation(before.outputs.features, before.classes),
+            separation(after.outputs.features, after.classes),
+        )
+    needed, enough = MARGIN + STAKE * changed, len(images) >= MIN_IMAGES
 
     verdict: Verdict = "unsure"
-    if share <= NOTABLE:
+    if changed <= NOTABLE:
         verdict = "no-change"
-    elif collapsed(before, after) or (enough and (high < 0 or (score_high < -NOTABLE and low <= 0))):
+    elif collapsed(before, after) or (enough and score < -needed):
         verdict = "hurt"
-    elif enough and share >= MIN_CHANGED and agrees:
+    elif enough and independent and score > needed:
         verdict = "helped"
 
-    known, labels, gain, interval = images.known, images.labels, None, None
+    known, gain, interval = images.known, None, None
     if known.any():
-        gain, interval = paired_gain((before.predicted == labels)[known], (after.predicted == labels)[known])
+        errors = (task.errors(side.outputs.logits[known], images.labels[known]) for side in (before, after))
+        gain, interval = paired_gain(*errors)
         if interval[0] > 0 or interval[1] < 0:
             verdict = "helped" if gain > 0 else "hurt"
         elif (verdict == "helped" and gain < 0) or (verdict == "hurt" and gain > 0):
             verdict = "unsure"
-    steadiness = float(before.steadiness.mean()), float(after.steadiness.mean())
-    return verdict, Evidence(share, steadiness, float(scores.mean()), int(known.sum()), gain, interval)
+    steadiness = before.steadiness, after.steadiness
+    return verdict, Evidence(changed, steadiness, score, int(known.sum()), gain, interval, separations)
 
 
-def prefers(first: Observation, second: Observation) -> bool:
-    """Whether the second has more support where the two differ. Both must have been trained alike."""
-    return _interval((first.predicted != second.predicted) * (second.support - first.support))[0] > 0
+def paired_gain(before: Tensor, after: Tensor) -> tuple[float, Interval]:
+    """The fall in the mean of these errors, with the interval of Agresti and Min (2005).
 
-
-def _interval(values: Tensor) -> tuple[float, float]:
-    mean, margin = float(values.mean()), Z * float(values.std(correction=0)) / math.sqrt(len(values))
-    return mean - margin, mean + margin
-
-
-def paired_gain(before: Tensor, after: Tensor) -> tuple[float, tuple[float, float]]:
-    """The change in accuracy, with the interval of Agresti and Min (2005): half an image is added to each outcome."""
-    won, lost, n = int((after & ~before).sum()), int((before & ~after).sum()), len(before)
-    centre = (won - lost) / (n + 2)
-    width = Z * math.sqrt(won + lost + 1 - (won - lost) ** 2 / (n + 2)) / (n + 2)
-    return (won - lost) / n, (max(-1.0, centre - width), min(1.0, centre + width))
+    For errors of 0 and 1, that adds half an image to each of the four outcomes. For others, the two halves that differ
+    do so by the largest difference that was seen.
+    """
+    gains, count = (before - after).double(), len(before) + 2
+    largest = float(gains.abs().max()) or float(torch.cat([before, after]).eq(0).any()) or float(before.abs().max())
+    centre = float(gains.sum()) / count
+    width = Z * math.sqrt(float(gains.square().sum()) + largest**2 - count * centre**2) / count
+    return float(gains.mean()), (max(-largest, centre - width), min(largest, centre + width))
 
 
 def collapsed(before: Observation, after: Observation) -> bool:
-    """One class has taken over half of the images that lay outside the commonest class."""
-    return before.task.categorical and bool(after.mix.max() > (1 + before.mix.max()) / 2)
+    """One class has taken over half of the images that lay outside the commonest, and the features do not bear it out.
+
+    At a site with one common class, they do.
+    """
+    if not before.task.categorical or after.mix.max() <= (1 + before.mix.max()) / 2:
+        return False
+    return before.task.spatial or separation_gain(before, after) < 0

@@ -31,7 +31,7 @@ def length_for(model: Adaptable, images: Images, most: int) -> dict[str, int]:
 
 def learning_rate_for(adapter: Adapter, share: float) -> float:
     """A share of the learning rate that the adapter's scales and offsets get by default."""
-    count = sum(parameter.numel() for parameter in adapter.scales_and_offsets())
+    count = sum(parameter.numel() for parameter in adapter.scales_and_offsets() if parameter.requires_grad)
     return share * Settings().adapter_rate_for(count)
 
 

@@ -4,18 +4,18 @@ from dataclasses import replace
 
 from acclimate.adapters import Transfer
 from acclimate.evidence.adaptation import Adaptation, Snapshot
+from acclimate.evidence.comparison import leading_interval
 from acclimate.evidence.observation import Observation
+from acclimate.evidence.sampling import training_marks
 from acclimate.evidence.verdict import collapsed, weigh
 from acclimate.methods.base import Method
 from acclimate.methods.site import Fitted, Site
 from acclimate.model import Domain
 
-LIMITS = "Without labels, the verdict is evidence and not a measurement."
+LIMITS = "Without labels, the verdict is evidence and not a measurement: `label` and `compare` give one."
 
 
-def conclude(
-    site: Site, name: str, method: Method, fitted: Fitted, held_out: bool
-) -> tuple[Domain, Observation, Adaptation]:
+def conclude(site: Site, name: str, method: Method, fitted: Fitted) -> tuple[Domain, Observation, Adaptation]:
     """The domain to keep, what it makes of the checked images, and the summary."""
     domain, warnings, supervised = fitted.domain, list(fitted.notes), method.labels == "required"
     before, after = site.before, fitted.seen or site.observe(domain)
@@ -25,12 +25,19 @@ def conclude(
             domain, after = replace(domain, adapter=site.unchanged()), before
             warnings[-1] += " It was undone, so this adapter changes nothing."
 
-    verdict, evidence = (None, None) if supervised else weigh(before, after, site.checked)
-    if supervised and _loss(site, after) > _loss(site, before):
-        warnings.append("The adapter scores below the base on the checked images.")
+    # Labels that trained the adapter would flatter it.
+    checked = site.checked if site.held_out or fitted.cross_validated else site.checked.without_labels()
+    known, task = checked.known, site.model.task
+    verdict, evidence = (None, None) if supervised else weigh(before, after, checked, fitted.independent)
+    if known.any():
+        old, new = (task.errors(side.outputs.logits[known], checked.labels[known]).mean() for side in (before, after))
+        warnings += ["The adapter scores below the base on the checked images."] * bool(new > old)
     elif not supervised and after is not before:
         warnings.append(f"{LIMITS} {method.caution}".strip())
-    domain = replace(domain, training={**domain.training, "method": name, "verdict": verdict})
+    training = {**domain.training, "method": name, "verdict": verdict}
+    if site.images.known.any():
+        training["labelled"] = training_marks(site.images)
+    domain = replace(domain, training=training)
     site.model.put(site.name, domain)
     adapter = site.model.adapter(site.name)
     result = Adaptation(
@@ -41,9 +48,9 @@ def conclude(
         images=len(site.images),
         seconds=0.0,
         checked=len(site.checked),
-        held_out=held_out,
+        held_out=site.held_out,
         before=Snapshot.of(before, site.checked),
-        after=Snapshot.of(after, site.checked),
+        after=Snapshot.of(after, checked),
         verdict=verdict,
         evidence=evidence,
         chosen=fitted.chosen,
@@ -51,9 +58,7 @@ def conclude(
         weights=fitted.weights,
         warnings=warnings,
         history=fitted.history,
+        cross_validated=fitted.cross_validated,
+        interval=leading_interval(task, after.predictions[known], checked.labels[known]) if known.any() else None,
     )
     return domain, after, result
-
-
-def _loss(site: Site, seen: Observation) -> float:
-    return float(seen.errors(site.checked).mean())

@@ -16,17 +16,19 @@ from acclimate.engine.trainer import Trainer
 from acclimate.evidence.observation import effective_classes
 from acclimate.model import Adaptable, Domain
 from acclimate.objectives import Entropy, Objective
-from acclimate.objectives.streams import Eata, Sar
+from acclimate.objectives.streams import Eata, Roid, Sar
 from acclimate.support.errors import InputError, listing
 
-Method = Literal["tent", "eata", "sar"]
+Method = Literal["tent", "eata", "sar", "roid"]
 
 BLOCK = 64
+ENOUGH_CLASSES = 4  # in a block, however many the model has: sorted input brings one or two at a time
 STREAM = "stream"
 OBJECTIVES: dict[str, Callable[[str, list[nn.Parameter]], Objective]] = {
     "tent": lambda domain, parameters: Entropy(domain),
     "eata": Eata,
     "sar": Sar,
+    "roid": Roid,
 }
 
 
@@ -105,7 +107,7 @@ class Online:
     def _enough_classes(self) -> float:
         if not self._model.task.categorical:
             return 0.0
-        return max(1.5, min(len(self._model.classes), BLOCK) / 2.5)
+        return max(1.5, min(len(self._model.classes) / 2.5, ENOUGH_CLASSES))
 
     @torch.inference_mode(False)
     def _reset(self) -> None:

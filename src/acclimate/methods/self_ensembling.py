@@ -9,7 +9,9 @@ from acclimate.objectives import Objective, SelfEnsembling, Supervised
 
 
 def objectives(site: Site) -> list[Objective]:
-    distort = site.model.inputs.distort
+    # Only weights that train on the source can learn to read negatives. Without that, the teacher's answers for
+    # half of the images would be noise.
+    distort = partial(site.model.inputs.distort, invert=site.backbone != "frozen")
     # The teacher has the easier image, so that it stays ahead of the student in a run of less than one epoch.
     student, teacher = partial(distort, warp=1.5, noise=1), distort
     return [

@@ -3,19 +3,21 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
-from acclimate.adapters import Adapter, Norm
+from acclimate.adapters import Adapter
 from acclimate.core import SOURCE
 from acclimate.data.images import Images
 from acclimate.engine.loop import History, Monitor, fit
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Backbone, Settings
+from acclimate.evidence.comparison import Verdict
 from acclimate.evidence.observation import Observation, observe
-from acclimate.evidence.verdict import Verdict
 from acclimate.model import Adaptable, Domain
 from acclimate.objectives import Objective
 from acclimate.support.files import PathLike
+
+Effort = Literal["quick", "full"]
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Fitted:
     candidates: dict[str, Verdict] = field(default_factory=dict)
     weights: dict[str, float] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    cross_validated: bool = False  # whether `seen` comes from runs that each left those images out
+    independent: bool = True  # whether the checked images had no say in a choice among candidates
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,9 @@ class Site:
     bank: Sequence[str] = ()
     checkpoint: PathLike | None = None
     monitor: Monitor | None = None
-    copies: int = 0  # warped ones of each checked image
+    held_out: bool = False  # whether `checked` lies outside `images`
+    effort: Effort = "full"
+    warp: bool = False  # whether steadiness is measured
 
     @cached_property
     def given(self) -> Settings:
@@ -56,15 +62,17 @@ class Site:
 
     @cached_property
     def before(self) -> Observation:
-        return observe(self.model, SOURCE, self.checked, self.runtime, self.given.seed, self.copies)
+        return observe(self.model, SOURCE, self.checked, self.runtime, self.given.seed, self.warp)
 
     def unchanged(self) -> Adapter:
         """An adapter that changes nothing. One of another kind would take many bytes to say so."""
-        return self.model.built(self.adapter if isinstance(self.adapter, Norm) else Norm())
+        return self.model.built(self.adapter.norm_only())
 
-    def observe(self, domain: Domain) -> Observation:
+    def observe(self, domain: Domain, images: Images | None = None) -> Observation:
+        """Of the checked images, unless others are given."""
         self.model.put(self.name, domain)
-        return observe(self.model, self.name, self.checked, self.runtime, self.given.seed, self.copies)
+        warp, images = self.warp and images is None, self.checked if images is None else images
+        return observe(self.model, self.name, images, self.runtime, self.given.seed, warp)
 
     def fit(
         self,
@@ -74,11 +82,11 @@ class Site:
         images: Images | None = None,
         checkpoint: PathLike | None = None,
     ) -> Fitted:
-        """Train a copy of `start`. An objective that reads the source without its data gets the site's images."""
+        """Train a copy of `start`."""
         self.model.put(self.name, Domain(self.model.built(start)))
         data = {self.name: self.images if images is None else images}
-        if any(SOURCE in objective.domains for objective in objectives):
-            data[SOURCE] = data[self.name] if self.source is None or images is not None else self.source
+        if self.source is not None and any(SOURCE in objective.domains for objective in objectives):
+            data[SOURCE] = self.source
         run: dict[str, Any] = self.given.model_dump(include={"seed", "device", "precision"}) | dict(settings)
         history = fit(
             self.model, data, objectives, backbone=self.backbone, checkpoint=checkpoint, monitor=self.monitor, **run

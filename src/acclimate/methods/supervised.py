@@ -1,11 +1,41 @@
 """The task's own loss on the site's labels (Schneider et al. 2018)."""
 
+from dataclasses import replace
+
+from acclimate.core.outputs import Outputs
+from acclimate.data.images import Images
 from acclimate.methods.base import Method, Recipe
 from acclimate.methods.budget import hold_out
+from acclimate.methods.folds import cross_validated
+from acclimate.methods.site import Fitted, Site
 from acclimate.objectives import Supervised
 
+MIN_FOR_FOLDS = 4
+UNSCORED = "No image could be held out, so there is no score: one on training images would mislead."
+
+
+class Scored(Recipe):
+    """Where no images were held out, two shorter runs on halves of them give the summary its figures."""
+
+    def __call__(self, site: Site) -> Fitted:
+        fitted = super().__call__(site)
+        if site.held_out:
+            return fitted
+        if site.backbone != "frozen" or len(site.checked) < MIN_FOR_FOLDS:
+            return replace(fitted, notes=(*fitted.notes, UNSCORED))
+        steps = (fitted.domain.training["settings"]["steps"] + 1) // 2
+
+        def run(train: Images, test: Images) -> Outputs:
+            half = replace(
+                site, images=train, settings={**site.settings, "steps": steps}, checkpoint=None, monitor=None
+            )
+            return site.observe(Recipe.__call__(self, half).domain, test).outputs
+
+        return replace(fitted, seen=cross_validated(site.model.task, site.checked, 2, run), cross_validated=True)
+
+
 SUPERVISED = Method(
-    Recipe(lambda site: [Supervised(site.name)], steps=1100),
+    Scored(lambda site: [Supervised(site.name)], steps=1100),
     labels="required",
     split=lambda model, images, seed: hold_out(images, seed),
 )

@@ -15,6 +15,7 @@ from acclimate.adapters import Adapter, Norm
 from acclimate.core import SOURCE
 from acclimate.core.layers import all_tensors
 from acclimate.core.mixed import Mixed
+from acclimate.core.outputs import check_outputs
 from acclimate.core.probing import probe
 from acclimate.core.views import check_viewable, copied
 from acclimate.data.batches import as_inputs, check_finite
@@ -104,7 +105,8 @@ class Adaptable:
     def predict(self, images: Tensor | np.ndarray, domain: str | Sequence[str] = SOURCE) -> Tensor:
         """The task's predictions for a batch of uint8 or 0..1 images, with one domain, one an image, or "auto"."""
         now, batch = copy.copy(self), self.batch(images)
-        return self.task.predict(now.outputs(batch.to(self.device), now.names_for(batch, domain)))
+        names = now.names_for(batch, domain)
+        return self.task.predict(check_outputs(now.outputs(batch.to(self.device), names), names))
 
     def route(self, images: Tensor | np.ndarray) -> list[str]:
         """The domain that each image looks most like, or "source" if it looks like none."""
@@ -158,6 +160,11 @@ class Adaptable:
             raise InputError(f"'{SOURCE}' is the network itself and has no adapter of its own.")
         return adapter
 
+    def adapted(self, names: Sequence[str] | str | None) -> list[str]:
+        """The named domains, each of which must have an adapter; by default all that do."""
+        names = self.domains[1:] if names is None else [names] if isinstance(names, str) else names
+        return [name for name in dict.fromkeys(names) if self.adapter(name) is not None]
+
     def check_free(self, name: str) -> None:
         if not name or name == AUTO or name in self:
             raise InputError(f"The domain name '{name}' is taken or reserved; choose another.")
@@ -196,7 +203,12 @@ class Adaptable:
         twin.net, twin._domains, twin._views = copied(self.net), {SOURCE: Domain()}, Views()
         return twin
 
+    def check_trained(self) -> None:
+        if self.origin.headless:
+            raise InputError(f"{self.origin.net} has no trained head for this task. Give it one: train --head-only.")
+
     def batch(self, images: Tensor | np.ndarray) -> Tensor:
+        self.check_trained()
         batch = to_unit(as_inputs(images, self.preprocessing))
         check_finite(batch, "The batch", range(len(batch)))
         return batch
@@ -223,9 +235,7 @@ class Adaptable:
         present = {name: self.domain(name) for name in names}
         if not present:
             return images.new_empty(0, self.probe.outputs)
-        batch = normalise(images, self.preprocessing)
-        if self.probe.channels_last:
-            batch = batch.contiguous(memory_format=torch.channels_last)
+        batch = self.probe.prepared(normalise(images, self.preprocessing))
         if len(present) == 1:
             return self.probe.logits(self._views.serving(self.net, present[names[0]])(batch))
         positions = {name: position for position, name in enumerate(present)}

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from acclimate.adapters import Adapter
 from acclimate.core.views import make_view
 from acclimate.data.signature import Signature
+from acclimate.model.profile import StoredProfile
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +19,7 @@ class Domain:
     adapter: Adapter | None = None  # the source has none
     training: Mapping[str, Any] = field(default_factory=dict)  # how it was trained, as JSON values
     signature: Signature | None = None  # what its images look like, for routing
+    profile: StoredProfile | None = None  # what they look like to the network
 
     def tensors(self) -> dict[str, Tensor]:
         """Those that the domain puts in place of the network's."""
@@ -40,3 +42,4 @@ class Origin:
     config: dict[str, Any] | None = None  # of a Hugging Face net
     factory: str | None = None
     generic: bool = False  # whether the head is a hub's, and says nothing about the user's classes
+    headless: bool = False  # whether that head has never been trained

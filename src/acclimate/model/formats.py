@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import zipfile
 from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from acclimate.data.preprocessing import Preprocessing
 from acclimate.data.signature import Signature
+from acclimate.model.profile import StoredProfile
 from acclimate.support.errors import InputError, brief
 from acclimate.support.files import PathLike, atomic
 from acclimate.support.schema import Schema
@@ -47,6 +49,7 @@ class ModelHeader(Header):
     task: str | None = None
     inputs: str | None = None
     features: str | None = None
+    profile: StoredProfile | None = None
 
 
 class AdapterHeader(Header):
@@ -109,10 +112,15 @@ def read_any(path: PathLike) -> tuple[Header, dict[str, Tensor]]:
         with safe_open(path, "pt") as file:
             fields = json.loads((file.metadata() or {}).get(KEY, "null"))
             if not isinstance(fields, dict):
-                raise InputError(f"{path} is a safetensors file, but acclimate did not write it.")
+                remedy = "If it holds weights, name their network as MODEL and add --weights."
+                raise InputError(f"{path} is a safetensors file, but acclimate did not write it. {remedy}")
             header = _parse(fields, path)
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            # Copies, as Windows cannot replace a file while a tensor maps it.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (SafetensorError, OSError, json.JSONDecodeError) as error:
+        if zipfile.is_zipfile(path) and Path(path).suffix.lower() != ".npz":
+            remedy = f"Name its network as MODEL, such as timm:resnet18 or module:factory, and add --weights {path}."
+            raise InputError(f"{path} is a PyTorch checkpoint, which holds weights only. {remedy}") from error
         raise InputError(f"{path} is damaged or is not a safetensors file: {brief(error)}.") from error
     if digest(tensors) != header.digest:
         raise InputError(f"{path} is damaged: its tensors do not match their checksum. Copy it again.")

@@ -5,7 +5,9 @@ import pkgutil
 import re
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -19,7 +21,7 @@ from acclimate.model import formats
 from acclimate.model.adaptable import Adaptable
 from acclimate.model.domain import Domain, Origin
 from acclimate.nets import hubs
-from acclimate.nets.weights import load_weights, read_weights, resize_head
+from acclimate.nets.weights import input_channels, load_weights, read_weights, resize_heads
 from acclimate.support import progress
 from acclimate.support.errors import InputError, listing, with_place
 from acclimate.support.files import PathLike
@@ -76,9 +78,9 @@ def open_model(
     known: Sequence[str] = ()
     example = None
     if hubs.is_named(name):
-        module, wanted, known, config = hubs.fetch(name, pretrained=weights is None)
-        preprocessing = preprocessing or Preprocessing.parse(wanted, name)
-        origin = Origin(name, config, generic=weights is None)
+        module, steps, known, config, headless = hubs.fetch(name, pretrained=weights is None)
+        preprocessing = preprocessing or Preprocessing.parse(steps(), name)
+        origin = Origin(name, config, generic=weights is None, headless=headless and weights is None)
     elif nets.is_named(name):
         module, preprocessing, origin = nets.build(name, 2), preprocessing or preprocessing_of(name), Origin(name)
     else:
@@ -93,10 +95,14 @@ def open_model(
     if weights:
         state = read_weights(weights)
         load_weights(module, hubs.under_module_names(module, state) if origin.config else state, weights, True)
+        if preprocessing and (preprocessing.channels, input_channels(module)) == (3, 1) and origin.net:
+            grey = {"mean": (fmean(preprocessing.mean),), "std": (fmean(preprocessing.std),), "channels": 1}
+            preprocessing = preprocessing.model_copy(update=grey)
+            progress.note(f"{weights} takes one channel, so images are made grey. If not so, give --preprocessing.")
 
     if origin.generic and getattr(meaning.get("task"), "name", None) == "binary":
-        resize_head(module, 1)
-        known = ()
+        resize_heads(module, 1)
+        known, origin = (), replace(origin, headless=True)
 
     if preprocessing is None and example is None:
         preprocessing = _guessed_preprocessing(module, name, first_shape)
@@ -172,10 +178,9 @@ def _guessed_preprocessing(net: nn.Module, name: str, first_shape: FirstShape | 
         raise InputError(f"{name} does not say what input it takes. Give its preprocessing.")
     size = first_shape()
     size = (MAX_GUESSED_SIDE, MAX_GUESSED_SIDE) if max(size) > MAX_GUESSED_SIDE else size
-    first = next((layer for layer in net.modules() if isinstance(layer, nn.Conv2d)), None)
-    wanted = Preprocessing(size=size, channels=1 if first is None or first.in_channels == 1 else 3)
+    wanted = Preprocessing(size=size, channels=1 if input_channels(net) in (None, 1) else 3)
     shape = f"{wanted.channels}×{size[0]}×{size[1]}"
-    progress.console.print(f"Feeding {name} {shape} images from 0 to 1. If it needs others, give --preprocessing.")
+    progress.note(f"Feeding {name} {shape} images from 0 to 1. If it needs others, give --preprocessing.")
     return wanted
 
 
@@ -196,14 +201,16 @@ def _read(path: str, net: nn.Module | str | None, meaning: dict[str, Any]) -> Ad
             f"{path} has the task {task}, which is not one of {listing(TASKS)}, and no file may have code imported. "
             f"Add --task {task}, or open it with acclimate.load(path, task=...)."
         )
-    load_weights(module, tensors, path, any_head=module is not net)
+    load_weights(module, tensors, path, any_ends=module is not net)
     example = torch.zeros(2, *header.input_shape)
     model = Adaptable(module, example=example, preprocessing=header.preprocessing, **saved | meaning)
     # A binary model's two names mean nothing to another task of the same one output.
     if len(header.classes) <= len(model.classes) or model.probe.outputs > 1:
         model.classes = model.task.class_names(header.classes, model.probe.outputs)
     model.origin = Origin(header.net, header.config, factory or header.factory)
-    model.put(SOURCE, Domain(training=header.training, signature=header.signature))
+    # A profile describes the features and the classes that it was measured with.
+    same = model.probe.feature_layer == header.features and (model.task.name == header.task or "task" not in meaning)
+    model.put(SOURCE, Domain(None, header.training, header.signature, header.profile if same else None))
     return model
 
 
@@ -215,6 +222,6 @@ def _rebuilt(header: formats.ModelHeader, path: str) -> nn.Module:
         )
     if header.config is not None:
         return hubs.from_config(header.config, len(header.classes))
-    if header.net.startswith(("timm:", "torchvision:")):
+    if header.net.startswith(("timm:", "torchvision:", "hf:timm/")):
         return hubs.fetch(header.net, pretrained=False).net
     return nets.build(header.net, len(header.classes))

@@ -35,6 +35,7 @@ def save_model(model: "Adaptable", path: PathLike) -> None:
         task=name_of(model.task),
         inputs=model.inputs.kind,
         features=model.probe.feature_layer,
+        profile=source.profile,
     )
     formats.write(path, header, model.net.state_dict())
 

@@ -1,27 +1,35 @@
 """Networks from timm, torchvision and Hugging Face, each with the input and the classes that it was trained on."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
+from acclimate.data.labels import distinct
+from acclimate.nets.transforms import imitate
 from acclimate.support.errors import InputError, require, with_place
 
-PIL_BICUBIC = 3
+T = TypeVar("T")
 
 
 class Described(NamedTuple):
     net: nn.Module
-    preprocessing: dict[str, Any]
+    preprocessing: Callable[[], dict[str, Any]]  # asked for only if the user gives none
     classes: Sequence[str]
     config: dict[str, Any] | None = None  # what rebuilds the network without a download
+    headless: bool = False  # whether its head is untrained, as the publisher gives features only
 
 
 def fetch(name: str, pretrained: bool) -> Described:
     hub, _, model = name.partition(":")
+    found = _explained(name, partial(HUBS[hub], model, pretrained))
+    return found._replace(preprocessing=partial(_explained, name, found.preprocessing))
+
+
+def _explained(name: str, get: Callable[[], T]) -> T:
     try:
-        return HUBS[hub](model, pretrained)
+        return get()
     except InputError:
         raise
     except Exception as error:  # each library raises its own kinds, and those of its HTTP client
@@ -37,9 +45,12 @@ def _timm(name: str, pretrained: bool) -> Described:
     classes = net.pretrained_cfg.get("label_names") or []
     if subset and not classes:
         classes = timm.data.ImageNetInfo(subset).label_descriptions()
-    wanted = {"channels": data["input_size"][0], "size": data["input_size"][1:], "mean": data["mean"]}
-    wanted |= {"std": data["std"], "crop": None if data["crop_mode"] == "squash" else min(1.0, data["crop_pct"])}
-    return Described(net, wanted | _filter(data["interpolation"]), _distinct(classes))
+    headless = not net.num_classes
+    if headless:
+        net.reset_classifier(2)
+    transform, mode = timm.data.create_transform(**data), "L" if data["input_size"][0] == 1 else "RGB"
+    steps = partial(imitate, lambda image: transform(image.convert(mode)), name)
+    return Described(net, steps, distinct(classes), headless=headless)
 
 
 def _torchvision(name: str, pretrained: bool) -> Described:
@@ -49,30 +60,30 @@ def _torchvision(name: str, pretrained: bool) -> Described:
     options = {"transform_input": True, "init_weights": False, "aux_logits": name == "inception_v3"}
     options = options if name in ("googlenet", "inception_v3") and not pretrained else {}
     net, steps = models.get_model(name, weights=weights if pretrained else None, **options), weights.transforms()
-    wanted = {"size": steps.crop_size[0], "mean": steps.mean, "std": steps.std}
-    wanted["crop"] = min(1.0, steps.crop_size[0] / steps.resize_size[0])
-    return Described(net, wanted | _filter(steps.interpolation.value), _distinct(weights.meta["categories"]))
+    return Described(net, partial(imitate, steps, name), distinct(weights.meta["categories"]))
 
 
 def _hugging_face(name: str, pretrained: bool) -> Described:
+    if name.startswith("timm/"):
+        return _timm(name, pretrained)
     library = _transformers()
     config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    kind = library.AutoModelForImageClassification
-    net = kind.from_pretrained(name, trust_remote_code=False).float() if pretrained else from_config(config.to_dict())
-    steps = library.AutoImageProcessor.from_pretrained(name, trust_remote_code=False).to_dict()
-    edge, size = steps["size"].get("shortest_edge"), [steps["size"].get(side) for side in ("height", "width")]
-    wanted: dict[str, Any] = {"size": size, "channels": getattr(config, "num_channels", 3)}
-    if steps.get("do_center_crop"):
-        size, edge = [steps["crop_size"][side] for side in ("height", "width")], edge or size[0]
-        wanted |= {"size": size, "crop": min(1.0, size[0] / edge)}
-    elif edge:
-        wanted |= {"size": edge, "crop": steps.get("crop_pct", 1.0) if edge < 384 else None}
-    if steps.get("do_normalize"):
-        wanted |= {"mean": steps["image_mean"], "std": steps["image_std"]}
-    classes = _distinct([config.id2label[row] for row in range(config.num_labels)])
+    missing = []
+    if pretrained:
+        kind = library.AutoModelForImageClassification
+        net, loading = kind.from_pretrained(name, trust_remote_code=False, output_loading_info=True)
+        missing = loading["missing_keys"]
+    else:
+        net = from_config(config.to_dict())
+
+    def steps() -> dict[str, Any]:
+        processor = library.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        mode = "L" if getattr(config, "num_channels", 3) == 1 else "RGB"
+        return imitate(lambda image: processor(image.convert(mode), return_tensors="pt")["pixel_values"][0], name)
+
+    classes = distinct([config.id2label[row] for row in range(config.num_labels)])
     rebuild = {k: v for k, v in config.to_dict().items() if k not in ("id2label", "label2id")}
-    interpolation = "bicubic" if steps.get("resample") == PIL_BICUBIC else "bilinear"
-    return Described(net, wanted | _filter(interpolation), classes, rebuild)
+    return Described(net.float(), steps, classes, rebuild, headless=any("classifier" in key for key in missing))
 
 
 def from_config(config: Mapping[str, Any], classes: int | None = None) -> nn.Module:
@@ -94,7 +105,7 @@ def under_module_names(net: nn.Module, state: Mapping[str, Tensor]) -> Mapping[s
     if state.keys() == net.state_dict().keys():
         return state
     config = type(net.config).from_dict(net.config.to_dict())  # type: ignore[union-attr, operator]
-    heads = [tensor for name, tensor in state.items() if name.startswith("classifier") and tensor.ndim == 2]
+    heads = [tensor for name, tensor in state.items() if "classifier" in name and tensor.ndim == 2]
     config.num_labels = len(heads[-1]) if heads else config.num_labels
     kind: Any = type(net)
     loaded, report = kind.from_pretrained(None, config=config, state_dict=dict(state), output_loading_info=True)
@@ -106,16 +117,6 @@ def _transformers() -> Any:
     library.logging.set_verbosity_error()
     library.logging.disable_progress_bar()
     return library
-
-
-def _filter(name: str) -> dict[str, str]:
-    return {"interpolation": "bicubic" if name == "bicubic" else "bilinear"}
-
-
-def _distinct(names: Sequence[str]) -> list[str]:
-    """ImageNet has two classes called crane."""
-    counts = Counter(names)
-    return [name if counts[name] == 1 else f"{name} ({row})" for row, name in enumerate(names)]
 
 
 HUBS: dict[str, Callable[[str, bool], Described]] = {"timm": _timm, "torchvision": _torchvision, "hf": _hugging_face}

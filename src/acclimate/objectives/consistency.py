@@ -13,8 +13,11 @@ class Consistency(Objective):
 
     L = mean(1[max p(x) > threshold] · CE(p(augment(x)), argmax p(x))) − balance·H(mean p(augment(x))).
     Without the second term classes may merge; with it, they are assumed to be about equally frequent.
+    With the shares `mix`, the entropy gives way to −KL(mean p ‖ mix), which holds the classes to those instead.
     `augment` is by default the small change that suits the model's inputs.
     """
+
+    mix: Tensor | None
 
     def __init__(
         self,
@@ -22,14 +25,19 @@ class Consistency(Objective):
         *,
         threshold: float = 0.6,
         balance: float = 1.0,
+        mix: Tensor | None = None,
         augment: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         super().__init__(domain)
         self.domain, self.threshold, self.balance, self.augment = domain, threshold, balance, augment
+        self.register_buffer("mix", mix, persistent=False)
 
     def forward(self, passes: Passes) -> dict[str, Tensor]:
         augment = self.augment or passes.inputs.perturb
         confidence, labels = passes.class_logits(passes[self.domain]).detach().softmax(1).max(1)
         logits = passes.class_logits(passes.rerun(self.domain, augment(passes.images(self.domain))))
         losses = F.cross_entropy(logits, labels, reduction="none") * (confidence > self.threshold)
-        return {"consistency": losses.mean(), "diversity": -self.balance * diversity(logits)}
+        imbalance = -diversity(logits)
+        if self.mix is not None:
+            imbalance = imbalance - (logits.softmax(1).mean(0) * self.mix.log()).sum()
+        return {"consistency": losses.mean(), "diversity": self.balance * imbalance}

@@ -12,6 +12,7 @@ from acclimate.objectives.passes import Passes
 from acclimate.tasks.classification import entropy
 
 RELIABLE = 0.4  # times ln K: an image with more entropy is not learnt from
+TEMPERATURE, MEMORY, PULL = 1 / 3, 0.9, 0.01  # ROID's, as published
 RADIUS = 0.05  # of SAR's ascent
 
 
@@ -51,6 +52,37 @@ class Eata(OnParameters):
         terms = zip(self.fisher, self.trained, self.origin, strict=True)
         drift = sum((weight * (now - then).square()).sum() for weight, now, then in terms)
         return {"eata": ((limit - entropies.detach()).exp() * entropies)[kept].mean() + drift}
+
+
+class Roid(OnParameters):
+    """ROID (Marsden et al. 2024): learn most from images that are certain, and unlike the recent predictions p̄.
+
+    With u = 1 − cos(p, p̄) and c = −H(p), each scaled to 0..1 over the block, w = 1[u ≥ mean u]·e^(u·c/τ). The loss is
+    mean w·(−Σ p ln(p / (1 − p)) + the symmetric cross-entropy with a warped copy). Before each step the parameters
+    go a hundredth of the way back to their start, so that a long stream cannot carry them off.
+    """
+
+    recent: Tensor | None = None
+
+    def forward(self, passes: Passes) -> dict[str, Tensor]:
+        for parameter, start in zip(self.trained, self.origin, strict=True):
+            parameter.detach().lerp_(start, PULL)
+        logits = passes.class_logits(passes[self.domain])
+        p = logits.softmax(1)
+        with torch.no_grad():
+            recent = torch.full_like(p[0], 1 / p.shape[1]) if self.recent is None else self.recent
+            unlike, certain = _scaled(1 - F.cosine_similarity(p, recent[None])), _scaled(-entropy(logits))
+            weights = (unlike >= unlike.mean()) * (unlike * certain / TEMPERATURE).exp()
+            self.recent = p.mean(0).lerp(recent, MEMORY)
+        clipped = p.clamp(max=0.99)
+        odds = -(clipped * (clipped / (1 - clipped) + 1e-5).log()).sum(1)
+        warped = passes.class_logits(passes.rerun(self.domain, passes.inputs.perturb(passes.images(self.domain))))
+        crossed = -(p * warped.log_softmax(1) + warped.softmax(1) * logits.log_softmax(1)).sum(1) / 2
+        return {"likelihood ratio": (weights * odds).mean(), "consistency": (weights * crossed).mean()}
+
+
+def _scaled(values: Tensor) -> Tensor:
+    return (values - values.min()) / (values.max() - values.min()).clamp(min=1e-12)
 
 
 class Sar(OnParameters):

@@ -1,25 +1,29 @@
 """The page that `adapt` writes about one run."""
 
-import base64
-import io
-
 import torch
-from jinja2 import Environment, PackageLoader, StrictUndefined
-from PIL import Image
 from torch import Tensor
 
 from acclimate.core.layers import all_tensors
-from acclimate.data.images import CPU, Images
+from acclimate.data.images import Images
 from acclimate.evidence.adaptation import Adaptation
+from acclimate.evidence.comparison import per_class
 from acclimate.evidence.observation import Observation
-from acclimate.model import Adaptable
-from acclimate.reports.words import figure, title
-from acclimate.support.files import PathLike, write_text
+from acclimate.model import Adaptable, formats
+from acclimate.reports.identity import identity_of
+from acclimate.reports.pages import galleries, write_page
+from acclimate.reports.words import figure, gain_in_words, title
+from acclimate.support.files import PathLike
 
-CLASSES, LAYERS, IMAGES = 40, 8, 32
+CLASSES, LAYERS = 12, 5
+WITHOUT_LABELS = {
+    "helped": "Measure before shipping: the adapter looks better than the base, but no label has confirmed it.",
+    "unsure": "Do not ship yet: without labels, there is no telling whether the adapter is better than the base.",
+    "hurt": "Do not ship: the adapter's answers fit the images worse than the base's.",
+    "no-change": "Keep the base: the adapter changes next to no answer.",
+}
 
 
-def write_page(
+def write_adaptation(
     path: PathLike,
     model: Adaptable,
     result: Adaptation,
@@ -28,26 +32,35 @@ def write_page(
     after: Observation,
     seed: int,
 ) -> None:
-    task, names = model.task, model.classes
-    mix = _mix(model, before, after)
-    disagreement = 1 - task.agreement(before.plain, after.plain)
-    order = disagreement.argsort(descending=True, stable=True)[:IMAGES]
-    changed = order[disagreement[order] > 0].tolist() if model.preprocessing else []
-    old, new = (task.answers(seen.plain[changed], names) if changed else [] for seen in (before, after))
-    pixels = torch.cat(list(checked.batches(64, CPU, seed))) if changed else torch.empty(0)
-    items = checked.items
-    templates = Environment(loader=PackageLoader("acclimate.reports", ""), autoescape=True, undefined=StrictUndefined)
-    templates.filters["percent"] = lambda share: f"{100 * share:.1f} %"
-    templates.filters["points"] = lambda share: f"{100 * share:+.1f}"
-    templates.globals |= {"title": title, "figure": figure}
-    page = templates.get_template("adaptation.html").render(
+    checked = checked if result.after.metrics else checked.without_labels()
+    known, sides = checked.known, (before.outputs.logits, after.outputs.logits)
+    classes = per_class(model.task, sides[0][known], sides[1][known], checked.labels[known]) if known.any() else {}
+    digest, mix = formats.digest(model.adapter(result.domain).saved())[:12], _mix(model, before, after)
+    write_page(
+        path,
+        "adaptation.html",
         r=result,
+        recommendation=_recommendation(model, result),
+        identity=identity_of(model, checked) | {"adapter": f"{result.domain}, digest {digest}"},
+        scope="cross-validated" if result.cross_validated else "held-out" if result.held_out else "training",
+        per_class={model.classes[position]: row for position, row in classes.items()},
         mix=mix,
         widest=max((max(shares) for _, *shares in mix), default=0) or 1,
         layers=_shifts(model, result.domain)[:LAYERS],
-        changed=[(items[i], *answers, _png(pixels[i])) for i, *answers in zip(changed, old, new, strict=True)],
+        galleries=galleries(model, checked, *sides, seed),
     )
-    write_text(path, page)
+
+
+def _recommendation(model: Adaptable, result: Adaptation) -> str:
+    if not result.after.metrics:
+        return WITHOUT_LABELS[result.verdict or "unsure"]
+    if result.evidence and result.evidence.gain is not None and result.evidence.interval:
+        gain = gain_in_words(result.evidence.gain, result.evidence.interval, model.task.in_points)
+        advice = "Confirm with `compare` on new labels, then ship" if result.verdict == "helped" else "Do not ship yet"
+        return f"{advice}: the cross-validated gain is {gain}."
+    name = next(iter(result.after.metrics))
+    old, new = (figure(name, side.metrics[name]) for side in (result.before, result.after))
+    return f"Confirm with `compare` on new labels before shipping: {title(name).lower()} went from {old} to {new}."
 
 
 def _mix(model: Adaptable, before: Observation, after: Observation) -> list[tuple[str, float, float]]:
@@ -55,7 +68,7 @@ def _mix(model: Adaptable, before: Observation, after: Observation) -> list[tupl
     if model.task.categorical:
         old, new = before.mix, after.mix
     elif model.task.takes_logits:
-        old, new = ((seen.plain > 0.5).float().mean(0) for seen in (before, after))
+        old, new = ((seen.predictions > 0.5).float().mean(0) for seen in (before, after))
     else:
         return []
     shown = sorted((old + new).argsort(descending=True, stable=True)[:CLASSES].tolist())
@@ -72,12 +85,3 @@ def _shifts(model: Adaptable, domain: str) -> list[tuple[str, float]]:
     joined = {path: torch.cat(pairs, dim=1) for path, pairs in layers.items()}
     shifts = [(path, float((new - old).norm() / old.norm().clamp(min=1e-12))) for path, (old, new) in joined.items()]
     return sorted((shift for shift in shifts if shift[1] > 0), key=lambda shift: -shift[1])
-
-
-def _png(image: Tensor) -> str:
-    if image.min() < -0.5 or image.max() > 1.5:  # normalised by the user's loader
-        image = (image - image.min()) / (image.max() - image.min())
-    picture = Image.fromarray((image.clamp(0, 1).expand(3, -1, -1).permute(1, 2, 0) * 255).round().byte().numpy())
-    picture.thumbnail((96, 96))
-    picture.save(buffer := io.BytesIO(), "PNG")
-    return base64.b64encode(buffer.getvalue()).decode()

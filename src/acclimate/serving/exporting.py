@@ -5,8 +5,11 @@ import copy
 import io
 import json
 import logging
+import shutil
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +19,33 @@ from torch import Tensor, nn
 from acclimate.core import SOURCE
 from acclimate.core.mixed import Mixed, Tables
 from acclimate.core.views import copied
-from acclimate.data.preprocessing import normalise
-from acclimate.model import Adaptable, Domain
+from acclimate.model import Adaptable, Domain, formats
 from acclimate.model.opening import load
 from acclimate.support.errors import InputError, brief, require
 from acclimate.support.files import PathLike, atomic, check_writable
 
 TOLERANCE = 1e-3  # of the largest logit
+ONNX_BYTES = 1_900_000_000  # a protocol buffer holds 2 GiB
 SUFFIXES = (".onnx", ".safetensors", ".pt2")
+
+
+class Normalise(nn.Module):
+    """With buffers, which move with the exported module. A constant made in `forward` would tie it to one device."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, model: Adaptable) -> None:
+        super().__init__()
+        wanted, self._copies = model.preprocessing, model.probe.edits_input
+        self._bgr, self._scales = bool(wanted and wanted.bgr), wanted is not None
+        for name in ("mean", "std") if wanted else ():
+            self.register_buffer(name, torch.tensor(getattr(wanted, name)).view(-1, 1, 1))
+
+    def forward(self, image: Tensor) -> Tensor:
+        if not self._scales:
+            return image.clone() if self._copies else image
+        return ((image.flip(1) if self._bgr else image) - self.mean) / self.std
 
 
 class Served(nn.Module):
@@ -31,19 +53,19 @@ class Served(nn.Module):
 
     def __init__(self, net: nn.Module, model: Adaptable) -> None:
         super().__init__()
-        self.net, self._preprocessing, self._probe = net, model.preprocessing, model.probe
+        self.net, self.normalise, self._probe = net, Normalise(model), model.probe
 
     def forward(self, image: Tensor) -> Tensor:
-        return self._probe.logits(self.net(normalise(image, self._preprocessing)))
+        return self._probe.logits(self.net(self.normalise(image)))
 
 
 class ServedMixed(nn.Module):
     """The same for several domains. It also takes each image's position among them."""
 
-    def __init__(self, net: Mixed, model: Adaptable, names: list[str]) -> None:
+    def __init__(self, model: Adaptable, names: list[str]) -> None:
         super().__init__()
-        self.net, self._preprocessing, self._count = net, model.preprocessing, len(names)
-        tables = net.tables([model.domain(name).tensors() for name in names])
+        self.net, self.normalise, self._count = Mixed(model.net, model.probe), Normalise(model), len(names)
+        tables = self.net.tables([model.domain(name).tensors() for name in names])
         self._paths = list(tables)
         for number, table in enumerate(tables.values()):
             self.register_buffer(f"table{number}", table)
@@ -51,7 +73,7 @@ class ServedMixed(nn.Module):
     def forward(self, image: Tensor, domain: Tensor) -> Tensor:
         tables: Tables = {path: getattr(self, f"table{number}") for number, path in enumerate(self._paths)}
         # ONNX counts a negative index from the end; one past the end is an error, as it should be.
-        return self.net(normalise(image, self._preprocessing), torch.where(domain < 0, self._count, domain), tables)
+        return self.net(self.normalise(image), torch.where(domain < 0, self._count, domain), tables)
 
 
 def export(model: Adaptable, path: PathLike, domains: Sequence[str] | str | None = None) -> dict[str, Any]:
@@ -68,12 +90,13 @@ def export(model: Adaptable, path: PathLike, domains: Sequence[str] | str | None
         raise InputError(f"Cannot tell the format of {path}. End its name with {', '.join(SUFFIXES)}.")
     if len(names) > 1 and suffix != ".onnx":
         raise InputError(f"A {suffix} file holds one domain. Give one adapter, or export to .onnx.")
+    model.check_trained()
     model = model.on(torch.device("cpu"))
     served: nn.Module
     if len(names) == 1:
         served = Served(plain := model.fold(names[0]), model)
     elif model.mixed(names) is not None:
-        served = ServedMixed(Mixed(model.net, model.probe), model, names)
+        served = ServedMixed(model, names)
     else:
         raise InputError("One graph serves only norm adapters of batch norm layers. Export each adapter by itself.")
     served.eval()
@@ -81,11 +104,14 @@ def export(model: Adaptable, path: PathLike, domains: Sequence[str] | str | None
     image = torch.rand(max(3, len(names)), *model.inputs.shape, generator=torch.Generator().manual_seed(0))
     index = torch.arange(len(image)) % len(names)
     inputs = {"image": image} | ({"domain": index} if len(names) > 1 else {})
-    with atomic(path) as partial, torch.no_grad():
+    with ExitStack() as files, torch.no_grad():
+        partial = files.enter_context(atomic(path))
         if suffix == ".safetensors":
             run = _weights(model, plain, partial)
+        elif suffix == ".pt2":
+            run = _program(served, inputs, _about(model, names), partial)
         else:
-            run = (_onnx if suffix == ".onnx" else _program)(served, inputs, _about(model, names), partial)
+            run = _onnx(served, inputs, _about(model, names), partial, path, files)
         wanted = torch.cat([model.outputs(x[None], [names[i]]) for x, i in zip(image, index, strict=True)])
         # Two batch sizes, neither of them the one that was traced.
         found = torch.cat([run({k: v[part] for k, v in inputs.items()}) for part in (slice(1), slice(1, None))])
@@ -99,8 +125,15 @@ Run = Callable[[dict[str, Tensor]], Tensor]
 
 
 def _about(model: Adaptable, names: list[str]) -> dict[str, str]:
-    wanted = model.preprocessing and model.preprocessing.model_dump(exclude={"mean", "std"})
-    about = {"classes": model.classes, "domains": names, "preprocessing": wanted, "task": model.task.name}
+    wanted = model.preprocessing and model.preprocessing.model_dump(exclude={"mean", "std", "bgr"})
+    about: dict[str, Any] = {
+        "classes": model.classes,
+        "domains": names,
+        "preprocessing": wanted,
+        "task": model.task.name,
+    }
+    about |= {"base": formats.fingerprint(model.net)}
+    about |= {"adapters": {name: formats.digest(model.adapter(name).saved()) for name in names if name != SOURCE}}
     return {key: json.dumps(value) for key, value in about.items()}
 
 
@@ -121,13 +154,22 @@ def _traced(served: nn.Module, inputs: dict[str, Tensor]) -> torch.export.Export
 def _program(served: nn.Module, inputs: dict[str, Tensor], about: dict[str, str], path: Path) -> Run:
     with _exporting():
         buffer = io.BytesIO()
-        torch.export.save(_traced(served, inputs), buffer, extra_files=about)
+        program = _traced(served, inputs)
+        for node in list(program.graph.nodes):
+            node.meta.pop("stack_trace", None)  # it holds this machine's paths
+            if node.target is torch.ops.aten._assert_tensor_metadata.default:  # it insists on the CPU
+                program.graph.erase_node(node)
+        program.graph_module.recompile()
+        torch.export.save(program, buffer, extra_files=about)
         path.write_bytes(buffer.getvalue())
         reopened = torch.export.load(io.BytesIO(buffer.getvalue())).module()
     return lambda inputs: reopened(*inputs.values())
 
 
-def _onnx(served: nn.Module, inputs: dict[str, Tensor], about: dict[str, str], path: Path) -> Run:
+def _onnx(
+    served: nn.Module, inputs: dict[str, Tensor], about: dict[str, str], path: Path, final: Path, files: ExitStack
+) -> Run:
+    """Weights that are too large for one ONNX file go beside it, under its final name and ".data"."""
     runtime, _ = (require(name, "onnx") for name in ("onnxruntime", "onnxscript"))
     with _exporting():
         program = torch.onnx.export(_traced(served, inputs), input_names=list(inputs), output_names=["logits"])
@@ -138,7 +180,14 @@ def _onnx(served: nn.Module, inputs: dict[str, Tensor], about: dict[str, str], p
         for node in graph.all_nodes():
             node.metadata_props.clear()  # stack traces, with this machine's paths
         program.model.metadata_props.update(about)
-        path.write_bytes(program.model_proto.SerializeToString())
+        if sum(tensor.nbytes for tensor in served.state_dict().values()) < ONNX_BYTES:
+            path.write_bytes(program.model_proto.SerializeToString())
+        else:
+            whole = Path(files.enter_context(tempfile.TemporaryDirectory(dir=path.parent)), final.name)
+            program.save(whole, external_data=True)
+            shutil.copyfile(whole, path)
+            shutil.copyfile(f"{whole}.data", files.enter_context(atomic(f"{final}.data")))
+            path = whole
     session = runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
     return lambda inputs: torch.from_numpy(session.run(None, {k: v.numpy() for k, v in inputs.items()})[0])
 

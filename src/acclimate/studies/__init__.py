@@ -1,6 +1,7 @@
 """Studies: resumable sets of runs that end in a report."""
 
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -9,11 +10,11 @@ from filelock import FileLock, Timeout
 
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision
-from acclimate.studies import digits, noise, transfer, unsupervised
+from acclimate.studies import digits, label_free, noise, transfer, unsupervised
 from acclimate.studies.config import Config, resolve
 from acclimate.studies.jobs import run_all
-from acclimate.studies.records import REFERENCE, Cell, Folder, Grid, Manifest
-from acclimate.studies.report import write_report
+from acclimate.studies.records import REFERENCE, Cell, Folder, Grid, Manifest, study_in
+from acclimate.studies.report import Report, write_report
 from acclimate.studies.workspace import Workspace
 from acclimate.support import parallel
 from acclimate.support.errors import InputError, listing
@@ -21,6 +22,7 @@ from acclimate.support.files import PathLike, check_writable
 
 # Each module gives PROFILES, RUNS (its cells and their jobs), layout(config) and describe(manifest, records).
 STUDIES: dict[str, ModuleType] = {"digits": digits, "noise": noise, "unsupervised": unsupervised, "transfer": transfer}
+LABEL_FREE = "label-free"  # it has sites in place of grids, and so records of its own
 
 
 def study(
@@ -38,31 +40,39 @@ def study(
 
     Returns the paths of the "report" and "results", the number of "records", and the "claims" with verdicts.
     """
-    if name not in STUDIES:
-        raise InputError(f"Unknown study '{name}'. The studies are: {listing(STUDIES)}.")
+    if name not in (*STUDIES, LABEL_FREE):
+        raise InputError(f"Unknown study '{name}'. The studies are: {listing([*STUDIES, LABEL_FREE])}.")
     if seeds < 1 or seed < 0:
         raise InputError("A study needs at least one seed, and seeds start at 0.")
-    resolved = resolve(STUDIES[name].PROFILES, profile, config)
+    resolved = resolve(STUDIES.get(name, label_free).PROFILES, profile, config)
     Runtime.choose(device, precision)
     out = check_writable(Path(out, "report.html")).parent
     out.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(out / ".lock", timeout=0) if parallel.rank() == 0 else nullcontext():
             run = {"device": device, "precision": precision}
-            _complete(Folder(out), name, profile, resolved, range(seed, seed + seeds), run)
-            folder = Folder(out)
-            assert folder.manifest is not None
-            report = STUDIES[name].describe(folder.manifest, folder.records)
-            if parallel.rank() == 0:
-                write_report(out, folder.manifest, folder.records, report)
+            runner = label_free.run if name == LABEL_FREE else partial(_run, name)
+            report, count = runner(out, profile, resolved, range(seed, seed + seeds), run)
     except Timeout:
         raise InputError(f"Another study is running in {out}. Wait for it, or choose another folder.") from None
     return {
         "report": str(out / "report.html"),
-        "results": str(folder.results),
-        "records": sum(record.grid != REFERENCE for record in folder.records),
+        "results": str(out / "results.jsonl"),
+        "records": count,
         "claims": [claim._asdict() for claim in report.claims],
     }
+
+
+def _run(name: str, out: Path, profile: str, config: Config, seeds: range, run: dict[str, Any]) -> tuple[Report, int]:
+    if study_in(out) == LABEL_FREE:
+        raise InputError(f"{out} holds a {LABEL_FREE} study. Choose another folder, or delete this one.")
+    _complete(Folder(out), name, profile, config, seeds, run)
+    folder = Folder(out)
+    assert folder.manifest is not None
+    report = STUDIES[name].describe(folder.manifest, folder.records)
+    if parallel.rank() == 0:
+        write_report(out, folder.manifest, folder.records, report)
+    return report, sum(record.grid != REFERENCE for record in folder.records)
 
 
 def _complete(folder: Folder, name: str, profile: str, config: Config, seeds: range, run: dict[str, Any]) -> None:

@@ -46,7 +46,7 @@ def run_all(jobs: Sequence[Job], folder: Folder) -> None:
         return sum(cost[job.space][kind] * images for kind, images in job.work.items())
 
     total = sum(seconds(job) for stage in stages for job in stage)
-    progress.console.print(f"Estimated time: {duration(total)} for {len(jobs)} jobs{finished}.")
+    progress.note(f"Estimated time: {duration(total)} for {len(jobs)} jobs{finished}.")
     parallel.wait()  # everyone has planned from the same files
     with progress.bar("Study", round(total), counted=False) as advance:
         for stage in stages:

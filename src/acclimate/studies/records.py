@@ -86,7 +86,7 @@ class Manifest(Schema):
     seconds: float = 0.0
 
 
-S = TypeVar("S", Record, Manifest)
+S = TypeVar("S", bound=Schema)
 
 
 class Folder:
@@ -96,15 +96,9 @@ class Folder:
         self._manifest = path / "study.json"
         self._turn = FileLock(path / ".records.lock")  # several processes may add to the files
         self.manifest = (
-            _parse(Manifest, _text(self._manifest), str(self._manifest)) if self._manifest.exists() else None
+            parse_record(Manifest, _text(self._manifest), str(self._manifest)) if self._manifest.exists() else None
         )
-        self.records = [
-            _parse(Record, line, f"{file}, line {number}")
-            for file in (self.results, self._reference)
-            if file.exists()
-            for number, line in enumerate(_text(file).split("\n"), start=1)
-            if line.strip()
-        ]
+        self.records = [*parse_lines(Record, self.results), *parse_lines(Record, self._reference)]
         if self.records and self.manifest is None:
             raise InputError(f"{path} has results but no study.json. Choose another folder.")
 
@@ -114,26 +108,44 @@ class Folder:
 
     def spend(self, seconds: float) -> None:
         with self._turn:
-            manifest = _parse(Manifest, _text(self._manifest), str(self._manifest))
+            manifest = parse_record(Manifest, _text(self._manifest), str(self._manifest))
             self.describe(manifest.model_copy(update={"seconds": manifest.seconds + seconds}))
 
     def add(self, record: Record) -> None:
-        """The file is replaced whole, so a kill can never leave half a line."""
-        file = self._reference if record.grid == REFERENCE else self.results
         with self._turn:
-            lines = _text(file).strip().split("\n") if file.exists() else []
-            write_text(file, "".join(f"{line}\n" for line in [*lines, record.model_dump_json()] if line))
+            append_line(self._reference if record.grid == REFERENCE else self.results, record)
+
+
+def study_in(folder: Path) -> str | None:
+    """The name of the study that a folder holds."""
+    path = folder / "study.json"
+    return str(_fields(_text(path), str(path)).get("study")) if path.exists() else None
+
+
+def append_line(file: Path, record: Schema) -> None:
+    """The file is replaced whole, so a kill can never leave half a line."""
+    lines = _text(file).strip().split("\n") if file.exists() else []
+    write_text(file, "".join(f"{line}\n" for line in [*lines, record.model_dump_json()] if line))
+
+
+def parse_lines(schema: type[S], file: Path) -> list[S]:
+    lines = enumerate(_text(file).split("\n") if file.exists() else [], start=1)
+    return [parse_record(schema, line, f"{file}, line {number}") for number, line in lines if line.strip()]
 
 
 def _text(path: Path) -> str:
     return path.read_text(encoding="utf-8", errors="replace")
 
 
-def _parse(schema: type[S], text: str, where: str) -> S:
+def parse_record(schema: type[S], text: str, where: str) -> S:
+    return schema.parse(_fields(text, where), where)
+
+
+def _fields(text: str, where: str) -> dict[str, Any]:
     try:
         fields: dict[str, Any] = dict(json.loads(text))
     except (ValueError, TypeError) as error:
         raise InputError(f"{where} is damaged: {brief(error)}. Remove it to have it made again.") from None
     if fields.get("version") != VERSION:
         raise InputError(f"{where} has format {fields.get('version')}, which this release cannot read.")
-    return schema.parse(fields, where)
+    return fields

@@ -18,6 +18,7 @@ from acclimate.studies.config import Config
 from acclimate.studies.jobs import duration
 from acclimate.studies.records import Manifest, Record
 from acclimate.support.files import atomic, write_text
+from acclimate.support.schema import Schema
 
 
 class Picture(NamedTuple):
@@ -105,14 +106,19 @@ def troubles(tasks: Sequence[Runs]) -> list[Table]:
 
 
 def write_report(out: Path, manifest: Manifest, records: Sequence[Record], report: Report) -> None:
+    write_page(out, report, manifest, sorted({record.seed for record in records}), manifest.seconds)
+
+
+def write_page(out: Path, report: Report, manifest: Schema, seeds: list[int], seconds: float) -> None:
+    """A study of a paper has a manifest with domains; the benchmark has none."""
     pictures = {p.name: _save(p, out / "figures") for section in report.sections for p in section.pictures}
     templates = Environment(loader=PackageLoader("acclimate.studies", ""), autoescape=True, undefined=StrictUndefined)
     page = templates.get_template("report.html").render(
         report=report,
         manifest=manifest,
         pictures=pictures,
-        seeds=sorted({record.seed for record in records}),
-        time=duration(manifest.seconds),
+        seeds=seeds,
+        time=duration(seconds),
     )
     write_text(out / "report.html", page)
 

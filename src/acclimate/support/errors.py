@@ -1,5 +1,6 @@
 """The errors that acclimate raises on purpose."""
 
+import re
 import traceback
 from collections.abc import Iterable
 from importlib import import_module
@@ -29,6 +30,11 @@ def listing(names: Iterable[object], most: int = 12) -> str:
     texts = [str(name) for name in names]
     rest = f" and {len(texts) - most} more" if len(texts) > most else ""
     return ", ".join(texts[:most]) + rest
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, since a file's name could otherwise drive the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def brief(error: BaseException) -> str:

@@ -1,6 +1,8 @@
 """Writing files so that a failure never damages what was there."""
 
 import os
+import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,7 +27,9 @@ def check_writable(path: PathLike) -> Path:
     path = Path(path)
     if path.is_dir():
         raise InputError(f"{path} is a folder; give a file name.")
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if path.exists() and not path.is_file():
+        return path  # a device or a pipe
+    folder = next(parent for parent in Path(os.path.realpath(path)).parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise InputError(f"Cannot write {path}: {folder} is not a writable folder.")
     return path
@@ -33,15 +37,26 @@ def check_writable(path: PathLike) -> Path:
 
 @contextmanager
 def atomic(path: PathLike) -> Iterator[Path]:
-    """Yield a temporary path that replaces `path` only if the block succeeds."""
+    """Yield a temporary path that replaces `path` only if the block succeeds.
+
+    A link is written through, and permissions are kept. A device or a pipe is not replaced, but gets the bytes.
+    """
     path = check_writable(path)
-    partial = path.with_name(PARTIAL_NAME.format(path.name[:80], uuid.uuid4().hex[:12]))
+    stream = path.exists() and not path.is_file()
+    target = Path(tempfile.gettempdir(), path.name) if stream else Path(os.path.realpath(path))
+    partial = target.with_name(PARTIAL_NAME.format(target.name[:80], uuid.uuid4().hex[:12]))
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
         yield partial
         with partial.open("rb+") as file:
+            if stream:
+                with path.open("wb") as destination:
+                    shutil.copyfileobj(file, destination)
+                return
             os.fsync(file.fileno())
-        partial.replace(path)
+        if target.exists():
+            shutil.copymode(target, partial)
+        partial.replace(target)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror or error}.") from error
     finally:

@@ -1,4 +1,4 @@
-"""Progress bars on standard error; silent off a terminal."""
+"""Notes and progress bars on standard error. The bars are silent off a terminal."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -13,6 +13,13 @@ from rich.progress import (
     TextColumn,
     TimeRemainingColumn,
 )
+
+from acclimate.support.errors import printable
+
+
+def note(text: str) -> None:
+    console.print(printable(text))
+
 
 # Markup is off because file and class names may hold square brackets.
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -38,7 +45,7 @@ def bar(description: str, total: int, done: int = 0, counted: bool = True) -> It
         refresh_per_second=2,
         speed_estimate_period=3600,  # a study advances minutes apart
     ) as progress:
-        task = progress.add_task(description, total=total, completed=done, note="")
+        task = progress.add_task(printable(description), total=total, completed=done, note="")
 
         def advance(amount: float = 1, note: str | None = None) -> None:
             progress.advance(task, amount)

@@ -25,4 +25,9 @@ def seeded(device: torch.device, *names: object, own: bool = False) -> Iterator[
         torch.default_generator.manual_seed(derive(*names))
         if cuda:
             torch.cuda.default_generators[device.index or 0].manual_seed(derive(*names))
-        yield
+        if device.type != "mps":
+            yield
+            return
+        with torch.random.fork_rng(devices=[0], device_type="mps"):
+            torch.mps.manual_seed(derive(*names))
+            yield

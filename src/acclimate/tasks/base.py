@@ -24,6 +24,7 @@ class Task:
     takes_logits: ClassVar[bool] = False
     # Whether each prediction is a choice among the classes. Such a task has `class_logits`.
     categorical: ClassVar[bool] = False
+    spatial: ClassVar[bool] = False  # whether it predicts for each pixel
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """One number for the batch, to be minimised."""
@@ -53,6 +54,31 @@ class Task:
     @property
     def has_uncertainty(self) -> bool:
         return type(self).uncertainty is not Task.uncertainty
+
+    @property
+    def in_points(self) -> bool:
+        """Whether `errors` are shares, so that their changes are percentage points."""
+        return self.takes_logits
+
+    def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """For each image, what a gain is measured in: by default its loss."""
+        return torch.tensor([float(self.loss(*pair)) for pair in zip(outputs.split(1), labels.split(1), strict=True)])
+
+    def largest_change(self, first: Tensor, second: Tensor) -> Tensor:
+        """For each image, the most that the errors of two predictions can differ by, whatever its label."""
+        # A loss may read what `predict` hides, such as a margin, so no image is ruled out unless all are alike.
+        return torch.full((len(first),), 0.0 if torch.equal(first, second) else torch.inf)
+
+    def leading_metric(self, predictions: Tensor, labels: Tensor) -> float:
+        return float(next(iter(self.metrics(predictions, labels).values())))
+
+    def confusion(self, predictions: Tensor, labels: Tensor) -> Tensor:
+        """Counts, with a row for each true class."""
+        raise NotImplementedError
+
+    def truths(self, labels: Tensor, classes: Sequence[str]) -> list[str]:
+        """Labels as text, like `answers`."""
+        return self.answers(labels, classes)
 
     def class_logits(self, outputs: Tensor) -> Tensor:
         """A row of logits over the classes for each decision."""

@@ -57,6 +57,19 @@ class Classification(Task):
         recalls = recall_score(labels.numpy(), predictions.argmax(1).numpy(), labels=present, average=None)
         return dict(zip(present, recalls.tolist(), strict=True))
 
+    def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return (self.predict(outputs).argmax(1) != labels).float()
+
+    def largest_change(self, first: Tensor, second: Tensor) -> Tensor:
+        return 1 - self.agreement(first, second)
+
+    def confusion(self, predictions: Tensor, labels: Tensor) -> Tensor:
+        count = predictions.shape[1]
+        return (labels * count + predictions.argmax(1)).bincount(minlength=count**2).view(count, count)
+
+    def truths(self, labels: Tensor, classes: Sequence[str]) -> list[str]:
+        return [classes[position] for position in labels.tolist()]
+
     def confidence(self, predictions: Tensor) -> Tensor:
         return predictions.amax(1)
 

@@ -42,7 +42,7 @@ class Inputs:
         """`perturb`, and half of the glyphs are inverted too, as French et al. (2018) do between digit sets."""
         return warps.inverted(self.perturb(batch), batch) if self.kind == "glyphs" else self.perturb(batch)
 
-    def distort(self, batch: Tensor, warp: float = 1.0, noise: float = 0.0) -> Tensor:
+    def distort(self, batch: Tensor, warp: float = 1.0, noise: float = 0.0, invert: bool = True) -> Tensor:
         """`augment` at a chosen strength: `warp` times its warp, and noise of 0 to `noise` times a glyph's deviation.
 
         Pixels are not interpolated, which would smooth away the very noise that a site may have to be adapted to.
@@ -52,7 +52,7 @@ class Inputs:
         warped = warps.affine(batch, warp, "nearest")
         levels = noise * torch.rand(len(batch), 1, 1, 1, device=batch.device)
         noisy = warped + levels * warped.std(warps.IMAGE, keepdim=True) * torch.randn_like(warped)
-        return warps.inverted(noisy, batch)
+        return warps.inverted(noisy, batch) if invert else noisy
 
 
 def _is_large(shape: tuple[int, ...]) -> bool:

@@ -56,6 +56,13 @@ class MultiLabel(Task):
             if (truth == 1).any()
         }
 
+    def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """The share of the K decisions that are known to be wrong."""
+        return (labels == (outputs <= 0)).float().mean(1)
+
+    def largest_change(self, first: Tensor, second: Tensor) -> Tensor:
+        return ((first > 0.5) != (second > 0.5)).float().mean(1)
+
     def confidence(self, predictions: Tensor) -> Tensor:
         """That of the least certain decision."""
         return predictions.maximum(1 - predictions).amin(1)

@@ -23,6 +23,12 @@ class Regression(Task):
         pair = labels[~labels.isnan()].numpy(), predictions[~labels.isnan()].numpy()
         return {"mae": float(mean_absolute_error(*pair)), "rmse": float(root_mean_squared_error(*pair))}
 
+    def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return (outputs - labels).abs().nan_to_num().mean(1)
+
+    def largest_change(self, first: Tensor, second: Tensor) -> Tensor:
+        return (first - second).abs().mean(1)  # by the triangle inequality
+
     def per_class(self, predictions: Tensor, labels: Tensor) -> dict[int, float]:
         return {
             position: self.metrics(values, truth)["mae"]

@@ -60,15 +60,23 @@ def read_npy(path: Path) -> Raw:
 
 def read_mat(path: Path) -> Raw:
     """`X` is H×W×C×N. SVHN writes the digit 0 as 10, so labels from 1 to 10 are read that way."""
+    import h5py
     from scipy.io import loadmat, whosmat
     from scipy.io.matlab import MatReadError
 
-    with reading(path, MatReadError, NotImplementedError, IndexError, TypeError):
-        shapes = {name: shape for name, shape, _ in whosmat(path)}
-        if len(shapes.get("X", ())) != 4:
+    def check(shape: tuple[int, ...]) -> None:
+        if len(shape) != 4:
             raise InputError(f"{path} needs an array X of height × width × channels × images, as SVHN has.")
-        check_size(path, math.prod(shapes["X"]))
-        file = loadmat(path, variable_names=["X", "y"])
+        check_size(path, math.prod(shape))
+
+    with reading(path, MatReadError, NotImplementedError, IndexError, TypeError):
+        if h5py.is_hdf5(path):  # MATLAB 7.3, which stores the axes in reverse
+            with h5py.File(path) as archive:
+                check(getattr(archive.get("X"), "shape", ()))
+                file = {name: np.asarray(archive[name]).T for name in ("X", "y") if name in archive}
+        else:
+            check(next((shape for name, shape, _ in whosmat(path) if name == "X"), ()))
+            file = loadmat(path, variable_names=["X", "y"])
     images = file["X"].transpose(3, 0, 1, 2)
 
     def labels() -> list[Cell]:
@@ -118,14 +126,14 @@ def _value_range(images: np.ndarray, path: Path) -> tuple[int, int]:
     if not math.isfinite(least + most):
         row = next(row for row, image in enumerate(images) if not np.isfinite(image).all())
         raise InputError(f"{path}: image {row} has NaN or infinite pixels. Repair or remove it.")
-    for low, high in ((0, 1), (-1, 1), (0, 255), (0, 65535)):
+    for low, high in ((0, 1), (-1, 1), (0, 255), (0, 4095), (0, 65535)):
         # Resampled floats overshoot their range a little, but values up to 2 are surely not bytes.
         slack = 0.25 if images.dtype.kind == "f" else 0
         if low - slack <= least and most <= high * (1 + slack) and (high == 1 or most > 2):
             return low, high
     raise InputError(
         f"{path}: pixel values run from {least:.3g} to {most:.3g}. Save them unstandardised: "
-        "0 to 1, -1 to 1, 0 to 255 or 0 to 65535."
+        "0 to 1, -1 to 1, 0 to 255, 0 to 4095 or 0 to 65535."
     )
 
 

@@ -57,7 +57,7 @@ def read_hdf5(path: Path, group: str | None, usual: str) -> Raw:
         if group is None and groups and not pick(file, IMAGE_KEYS):
             group = groups[0] if len(groups) == 1 else usual
             if group in groups and len(groups) > 1:
-                progress.console.print(f"Reading {path}:{group}. It also has {listing(set(groups) - {group})}.")
+                progress.note(f"Reading {path}:{group}. It also has {listing(set(groups) - {group})}.")
         if group is not None and group not in groups:
             raise InputError(f"{path} has the groups: {listing(groups)}. Name one, as in {path}:GROUP.")
         arrays = file[group] if group else file

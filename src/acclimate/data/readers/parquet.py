@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,14 +10,18 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
 from torch import Tensor
 
-from acclimate.data.labels import Cell, with_names
+from acclimate.data.labels import Cell, distinct, with_names
 from acclimate.data.raw import Raw, Unreadable, file_version, row_numbers
-from acclimate.data.readers.arrays import LABEL_KEYS, check_size, pick
+from acclimate.data.readers.arrays import CHUNK_VALUES, LABEL_KEYS, from_array, label_array, pick
 from acclimate.data.readers.decode import decode
-from acclimate.data.readers.tables import MIN_PIXELS, from_columns
+from acclimate.data.readers.tables import MIN_PIXELS, split_columns
+from acclimate.data.store import spool
 from acclimate.support.errors import InputError, brief, listing
+
+PATH_KEYS = ("image", "img", "image_path", "path", "file", "file_name", "filename", "filepath")
 
 
 def read_parquet(path: Path) -> Raw:
@@ -28,30 +33,36 @@ def read_parquet(path: Path) -> Raw:
             field.name for field in schema if pa.types.is_integer(field.type) or pa.types.is_floating(field.type)
         ]
         if column is None and len(numeric) >= MIN_PIXELS:
-            check_size(path, 4 * len(numeric) * file.metadata.num_rows)
-            values = np.stack([np.asarray(values, np.float32) for values in file.read(numeric).columns], axis=1)
-            return from_columns(values, numeric, path)
+            return _read_pixels(file, numeric, path)
+        column = column or pick([f.name for f in schema if _is_text(f.type)], PATH_KEYS)
         if column is None:
             raise InputError(
-                f"{path} needs one column of encoded images, or a column a pixel. It has {listing(schema.names)}."
+                f"{path} needs a column of images or paths, or a column a pixel. It has {listing(schema.names)}."
             )
         items = row_numbers(file.metadata.num_rows)
         kind = schema.field(column).type
-        if pa.types.is_struct(kind) and kind.get_field_index("path") >= 0:
-            names = file.read([f"{column}.path"]).flatten().column(0).to_pylist()
+        if _is_text(kind) or (pa.types.is_struct(kind) and kind.get_field_index("path") >= 0):
+            names = file.read([column if _is_text(kind) else f"{column}.path"]).flatten().column(0).to_pylist()
             items = [name or row for name, row in zip(names, items, strict=True)]
 
     def labels() -> list[Cell]:
-        name = pick(schema.names, LABEL_KEYS)
-        if name is None:
-            return [None] * len(items)
         with _opened(path) as file:
+            features = (
+                json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {}).get("features", {})
+            )
+            name = pick(schema.names, (*LABEL_KEYS, "fine_label"))
+            if name is None:
+                others = [key for key in schema.names if "label" in key.casefold() or "names" in features.get(key, {})]
+                if len(others) > 1:
+                    raise InputError(f"{path} has labels in {listing(others)}. Name the right one 'label'.")
+                if not others:
+                    return [None] * len(items)
+                name = others[0]
             values = file.read([name]).column(0).to_pylist()
-            about = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
-        feature = about.get("info", {}).get("features", {}).get(name, {})
+        feature = features.get(name, {})
         feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)  # of a list of classes
         declared = feature.get("names")
-        return with_names(values, declared, str(path)) if declared else values
+        return with_names(values, distinct(declared), str(path)) if declared else values
 
     def read(rows: np.ndarray) -> Iterator[Tensor | Unreadable]:
         start = 0
@@ -60,11 +71,39 @@ def read_parquet(path: Path) -> Raw:
                 first, last = np.searchsorted(rows, [start, start + len(batch)])
                 for row in rows[first:last]:
                     cell = batch.column(0)[int(row - start)].as_py()
-                    blob = cell["bytes"] if isinstance(cell, dict) else cell
-                    yield decode(io.BytesIO(blob or b""), f"{path}, row {row}")
+                    blob = cell.get("bytes") if isinstance(cell, dict) else cell
+                    if isinstance(blob, bytes):
+                        yield decode(io.BytesIO(blob), f"{path}, row {row}")
+                    else:
+                        yield decode(path.parent / items[row], f"{path}, row {row} ({items[row]})")
                 start += len(batch)
 
-    return Raw(items, labels, read, file_version(path))
+    outside = items and os.path.isfile(path.parent / items[0])  # noqa: PTH113 (it never raises)
+    beside = [file_version(path.parent / item) for item in items if outside]
+    return Raw(items, labels, read, [file_version(path), *beside])
+
+
+def _read_pixels(file: pq.ParquetFile, names: list[str], path: Path) -> Raw:
+    """A column a pixel. The rows pass through a file, so the table may be larger than memory."""
+
+    def rows() -> Iterator[np.ndarray]:
+        for batch in file.iter_batches(max(1, CHUNK_VALUES // len(names)), columns=names):
+            yield np.stack([column.to_numpy(zero_copy_only=False) for column in batch.columns], axis=1, dtype="f4")
+
+    pixels, label = split_columns(next(rows(), np.zeros((1, len(names)))), names, path)
+    labels: list[np.ndarray] = []
+
+    def images() -> Iterator[Tensor]:
+        for values in rows():
+            labels.append(np.full(len(values), -1) if label is None else values[:, label].copy())
+            yield torch.from_numpy(values[:, pixels])
+
+    array = spool(images()).numpy()
+    return from_array(array, lambda: label_array(np.concatenate(labels), len(array), str(path)), path)
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
 
 
 @contextmanager

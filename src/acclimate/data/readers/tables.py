@@ -77,7 +77,13 @@ def _are_pixels(numbers: list[str]) -> bool:
 
 
 def from_columns(values: np.ndarray, names: Sequence[str], path: Path) -> Raw:
-    """A row is a square grey image, and perhaps its label."""
+    pixels, label = split_columns(values, names, path)
+    found = np.full(len(values), -1) if label is None else values[:, label].copy()
+    return from_array(values[:, pixels], lambda: label_array(found, len(found), str(path)), path)
+
+
+def split_columns(values: np.ndarray, names: Sequence[str], path: Path) -> tuple[list[int], int | None]:
+    """A row is a square grey image, and perhaps its label. Returns the columns of each."""
     pixels = [c for c in range(values.shape[1]) if not names or names[c].casefold() not in NOT_PIXELS]
     label = names.index(name) if (name := pick(names, LABEL_KEYS)) else None
     if label is None and not _square(len(pixels)):
@@ -87,8 +93,7 @@ def from_columns(values: np.ndarray, names: Sequence[str], path: Path) -> Raw:
     pixels = [column for column in pixels if column != label]
     if not _square(len(pixels)):
         raise InputError(f"{path}: rows of {values.shape[1]} values are not a square image with or without a label.")
-    found = np.full(len(values), -1) if label is None else values[:, label].copy()
-    return from_array(values[:, pixels], lambda: label_array(found, len(found), str(path)), path)
+    return pixels, label
 
 
 def _read_libsvm(path: Path) -> Raw:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.data.images import Images
-from acclimate.engine.inference import collect, outputs
+from acclimate.engine.inference import all_outputs
 from acclimate.engine.runtime import Runtime
 from acclimate.methods.auto.neighbours import nearest, propagate
 from acclimate.model import Adaptable
@@ -21,13 +21,14 @@ NEIGHBOURS, SHARING, ROUNDS = 5, 0.8, 5
 CLOSENESS, SHARE = 10.0, 0.5
 
 
-def by_clusters(model: Adaptable, domain: str, images: Images, runtime: Runtime) -> Images:
-    """Some of the images, labelled by `regroup` of the domain's outputs."""
+def by_clusters(model: Adaptable, domain: str, images: Images, runtime: Runtime) -> tuple[Images, float]:
+    """Some of the images, labelled by `regroup` of the domain's outputs, and the share of answers that it overrules."""
     images = images[:MOST]
-    logits, features = collect(outputs(model, domain, images, runtime, 32, 0, False), len(images))
-    labels = regroup(features, model.task.predict(logits))
-    parallel.follow_leader([labels])
-    return replace(images, labels=labels)
+    found = all_outputs(model, domain, images, runtime, 0)
+    parallel.follow_leader(found)
+    predictions = model.task.predict(found.logits)
+    labels = regroup(found.features, predictions)
+    return replace(images, labels=labels), float((labels != predictions.argmax(1)).float().mean())
 
 
 def regroup(features: Tensor, probabilities: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The benchmark's networks. They are built and trained as a user would, without any of acclimate's own recipes."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,11 +19,14 @@ SMALL = ("plain", "shallow", "group")
 
 def untrained(name: str, classes: int, pretrained: bool = False) -> Adaptable:
     if name in SMALL:
-        return Adaptable(_small(name, classes), preprocessing=Preprocessing(size=SMALL_SIDE))
-    net, wanted, _, _ = hubs.fetch(f"timm:{name}", pretrained)
+        return Adaptable(_small(name, classes), preprocessing=Preprocessing(size=(SMALL_SIDE, SMALL_SIDE)))
+    net: Any = hubs.fetch(f"timm:{name}", pretrained).net
+    wanted = net.pretrained_cfg
     if classes != net.num_classes:
-        net.reset_classifier(classes)  # type: ignore[operator]
-    return Adaptable(net.eval(), preprocessing=Preprocessing(size=PHOTO_SIDE, mean=wanted["mean"], std=wanted["std"]))
+        net.reset_classifier(classes)
+    return Adaptable(
+        net.eval(), preprocessing=Preprocessing(size=(PHOTO_SIDE, PHOTO_SIDE), mean=wanted["mean"], std=wanted["std"])
+    )
 
 
 def trained(name: str, classes: int, pixels: Tensor, labels: Tensor, steps: int, seed: object) -> Adaptable:

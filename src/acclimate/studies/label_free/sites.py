@@ -100,6 +100,10 @@ def plans(half: str) -> Iterator[SitePlan]:
         yield from (SitePlan(half, source, net, data, corruption, mix, 256, 256) for mix in mixes)
 
 
+def classes_of(name: str) -> int:
+    return 10 if name in DIGITS else 3 if name in BLOOD else 31 if name in OFFICE else 1000
+
+
 def source_images(name: str, half: str) -> Labelled:
     pixels, labels = part(name, half, "source")
     return _at_size(pixels, name), labels
@@ -109,12 +113,12 @@ def part(name: str, half: str, role: str) -> Labelled:
     """A half's images for training a network, or for its sites. Each class is cut in the order of its files."""
     pixels, labels = _whole(name)
     if name == "imagenet":  # it has one image a class
-        quarters = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0)) / len(labels)
+        places = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0)) / len(labels)
     else:
-        quarters = torch.empty(len(labels))
+        places = torch.empty(len(labels))
         for label in labels.unique():
-            quarters[labels == label] = torch.arange(count := int((labels == label).sum())) / count
-    within = 2 * quarters - HALVES.index(half)
+            places[labels == label] = torch.arange(count := int((labels == label).sum())) / count
+    within = 2 * places - HALVES.index(half)
     # A webcam or a camera has too few photos for both roles, and is never the site of its own network.
     low, high = (0, 1) if name in OFFICE else (0, 0.5) if role == "source" else (0.5, 1)
     kept = (within >= low) & (within < high)
@@ -124,11 +128,14 @@ def part(name: str, half: str, role: str) -> Labelled:
 @lru_cache(maxsize=4)
 def _whole(name: str) -> Labelled:
     root = Path(os.environ.get("ACCLIMATE_DATA", "$ACCLIMATE_DATA"))
-    wanted = Preprocessing(size=PHOTO_SIDE, crop=1.0, interpolation="bicubic")
+    wanted = Preprocessing(size=(PHOTO_SIDE, PHOTO_SIDE), crop=1.0, interpolation="bicubic")
     if name in DIGITS:
-        parts, wanted = [Data(f"{name}:train", limit=24_000)], Preprocessing(size=32)
+        parts, wanted = [Data(f"{name}:train", limit=24_000)], Preprocessing(size=(32, 32))
     elif name in BLOOD:
-        parts, wanted = [Data(root / "blood" / name / split) for split in ("train", "test")], Preprocessing(size=48)
+        parts, wanted = (
+            [Data(root / "blood" / name / split) for split in ("train", "test")],
+            Preprocessing(size=(48, 48)),
+        )
     else:
         parts = [Data(root / ("office31/" + name if name in OFFICE else "imagenet-sample/images"))]
         parts = parts if name in OFFICE else [Data(parts[0].source, labels=root / "imagenet-sample/labels.csv")]
@@ -172,4 +179,4 @@ def _corrupted(pixels: Tensor, corruption: str, seed: int) -> Tensor:
 
 
 def _at_size(pixels: Tensor, name: str) -> Tensor:
-    return conform(pixels, Preprocessing(size=SMALL_SIDE)) if name in (*DIGITS, *BLOOD) else pixels
+    return conform(pixels, Preprocessing(size=(SMALL_SIDE, SMALL_SIDE))) if name in (*DIGITS, *BLOOD) else pixels

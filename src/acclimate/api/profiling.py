@@ -1,0 +1,30 @@
+"""`profile`: let a model remember its source."""
+
+from typing import Any
+
+from acclimate.core import SOURCE
+from acclimate.engine.inputs import load_inputs, signature_of
+from acclimate.engine.profiling import measure_profile
+from acclimate.engine.runtime import Runtime
+from acclimate.engine.settings import Precision
+from acclimate.model import Adaptable
+from acclimate.support.errors import InputError
+
+MIN_IMAGES = 16
+
+
+def profile(
+    model: Adaptable, data: Any, *, seed: int = 0, device: str = "auto", precision: Precision = "auto"
+) -> dict[str, Any]:
+    """Measure what images of the model's own domain, labelled or not, look like to it. `model.save` keeps that.
+
+    With it, `auto` can tell a change of appearance from a change of class mix. The weights and their fingerprint stay
+    as they are. Returns the number of "images" measured and of "groups", and whether those are "by_class".
+    """
+    runtime = Runtime.choose(device, precision)
+    images = load_inputs(model, data, labelled=None if model.task.categorical else False, seed=seed)
+    if len(images) < MIN_IMAGES:
+        raise InputError(f"{images.name} has {len(images)} images; a profile needs at least {MIN_IMAGES}.")
+    stored = measure_profile(model, images, runtime, seed).stored()
+    model.update(SOURCE, profile=stored, signature=model.domain(SOURCE).signature or signature_of(model, images))
+    return stored.model_dump(include={"images", "groups", "by_class"})

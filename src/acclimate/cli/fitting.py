@@ -1,0 +1,224 @@
+"""The commands that make models and adapters."""
+
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+import acclimate
+from acclimate.cli import display, outputs, processes
+from acclimate.cli import options as o
+from acclimate.support.errors import InputError
+
+
+def train(
+    context: typer.Context,
+    data: o.DataSpec,
+    out: Annotated[Path, Option(metavar="MODEL", help="The safetensors file to write.")],
+    net: Annotated[
+        str,
+        Option(
+            help="digit, digit-WIDTH, digit-printed, lenet, svhnet; or to fine-tune: timm:NAME, "
+            "torchvision:NAME, hf:REPO, package.module:factory or a MODEL."
+        ),
+    ] = "digit-32",
+    head_only: Annotated[bool, Option("--head-only", help="Train only the last layer.")] = False,
+    target: Annotated[
+        list[str] | None,
+        Option(
+            metavar="ADAPTER=DATA",
+            help="Also train this adapter on labelled DATA in the same run. Repeatable.",
+        ),
+    ] = None,
+    labels: o.Labels = None,
+    noise: o.NoiseSpec = None,
+    limit: o.Limit = None,
+    skip_unreadable: o.Skip = False,
+    weights: o.Weights = None,
+    classes: o.Classes = None,
+    preprocessing: o.PreprocessingFile = None,
+    task: o.TaskName = None,
+    inputs: o.InputKind = None,
+    features: o.Features = None,
+    json: o.Json = False,
+    steps: o.Steps = None,
+    batch_size: o.BatchSize = None,
+    seed: o.Seed = None,
+    device: o.Device = None,
+    devices: o.Devices = 1,
+    precision: o.Precision = None,
+    config: o.Config = None,
+    resume: o.Resume = False,
+) -> None:
+    """Train a network on labelled images."""
+    start = time.perf_counter()
+    targets = _targets(target or [])
+    processes.launch(devices)
+    outputs.claim(context, [out, *targets], also_read=list(targets.values()))
+    checkpoint = context.with_resource(processes.training(out, resume))
+    settings = o.settings(config, steps=steps, batch_size=batch_size, seed=seed, device=device, precision=precision)
+    from acclimate.model.opening import names_model
+
+    images = o.data(context)
+    trained = weights or classes or preprocessing or features or names_model(net)
+    model = acclimate.train(
+        images,
+        o.open_model(context, net, images) if trained else net,
+        targets={
+            path.stem: acclimate.Data(source, limit=limit, skip_unreadable=skip_unreadable)
+            for path, source in targets.items()
+        },
+        head_only=head_only,
+        checkpoint=checkpoint,
+        **({} if trained else o.given(task=task, inputs=inputs)),
+        **settings,
+    )
+    if not processes.leads():
+        return
+    model.save(out)
+    for path in targets:
+        model.save_adapter(path.stem, path)
+    about = acclimate.inspect(out)
+    result = {
+        "model": str(out),
+        **{name: about[name] for name in ("net", "classes", "parameters", "bytes")},
+        "images": about["training"]["images"],
+        "steps": about["training"]["settings"]["steps"],
+        "held_out": about["training"].get("held_out"),
+        "adapters": [str(path) for path in targets],
+        "seconds": time.perf_counter() - start,
+    }
+    display.show(result, json, display.train)
+
+
+def _targets(pairs: list[str]) -> dict[Path, str]:
+    targets: dict[Path, str] = {}
+    for pair in pairs:
+        file, _, data = pair.partition("=")
+        if not file or not data:
+            raise InputError(f"--target {pair}: write ADAPTER=DATA, such as usps.safetensors=usps:train.")
+        if Path(file).stem in (path.stem for path in targets):
+            raise InputError(f"Two targets are named '{Path(file).stem}'; give them different file names.")
+        targets[Path(file)] = data
+    return targets
+
+
+def profile(
+    context: typer.Context,
+    model: o.ModelFile,
+    data: o.DataSpec,
+    out: Annotated[Path, Option(metavar="MODEL", help="The model with its profile. It may be MODEL itself.")],
+    labels: o.Labels = None,
+    noise: o.NoiseSpec = None,
+    limit: o.Limit = None,
+    skip_unreadable: o.Skip = False,
+    net: o.Net = None,
+    weights: o.Weights = None,
+    classes: o.Classes = None,
+    preprocessing: o.PreprocessingFile = None,
+    task: o.TaskName = None,
+    inputs: o.InputKind = None,
+    features: o.Features = None,
+    json: o.Json = False,
+    seed: o.Seed = None,
+    device: o.Device = None,
+    precision: o.Precision = None,
+) -> None:
+    """Let a model remember its own domain, from labelled or unlabelled images. Its adapters keep working."""
+    # Adding to a model in place loses nothing of it.
+    outputs.claim(context, [out], may_replace="model")
+    images = o.data(context)
+    opened = o.open_model(context, model, images)
+    result = acclimate.profile(opened, images, **o.given(seed=seed, device=device, precision=precision))
+    opened.save(out)
+    display.show({"model": str(out), "bytes": out.stat().st_size, **result}, json, display.profile)
+
+
+def adapt(
+    context: typer.Context,
+    model: o.ModelFile,
+    data: o.DataSpec,
+    out: Annotated[Path, Option(metavar="ADAPTER", help="The safetensors file to write; its stem names the domain.")],
+    unlabelled: Annotated[bool, Option("--unlabelled", "--unlabeled", help="Never read DATA's labels.")] = False,
+    method: Annotated[
+        str | None,
+        Option(
+            help="With labels: supervised. Without: auto (default), adabn, tent, infomax, shot, consistency, infer. "
+            "With --source: dann, dann-logits, rman, coral, associative, self-ensembling, vada or dirt-t."
+        ),
+    ] = None,
+    effort: Annotated[str, Option(metavar="quick|full", help="For auto. quick takes no gradient steps.")] = "full",
+    kind: Annotated[str, Option(help="The kind of adapter: norm, transfer or residual.")] = "norm",
+    budget: Annotated[
+        str | None, Option(metavar="SIZE", help="The most that a transfer adapter may take: 200KB.")
+    ] = None,
+    source: Annotated[str | None, Option(metavar="DATA", help="Images of the model's own domain.")] = None,
+    backbone: Annotated[
+        str, Option(help="The shared weights stay frozen, train on source data alone, or joint on every loss.")
+    ] = "frozen",
+    out_model: Annotated[Path | None, Option(metavar="MODEL", help="Where to save a backbone that trains.")] = None,
+    bank: Annotated[
+        list[Path] | None, Option("--from", metavar="ADAPTER", help="For infer to mix. Repeatable.")
+    ] = None,
+    report: Annotated[Path | None, Option(metavar="FILE.html", help="Write a page on what changed.")] = None,
+    labels: o.Labels = None,
+    noise: o.NoiseSpec = None,
+    limit: o.Limit = None,
+    skip_unreadable: o.Skip = False,
+    net: o.Net = None,
+    weights: o.Weights = None,
+    classes: o.Classes = None,
+    preprocessing: o.PreprocessingFile = None,
+    task: o.TaskName = None,
+    inputs: o.InputKind = None,
+    features: o.Features = None,
+    json: o.Json = False,
+    steps: o.Steps = None,
+    batch_size: o.BatchSize = None,
+    seed: o.Seed = None,
+    device: o.Device = None,
+    devices: o.Devices = 1,
+    precision: o.Precision = None,
+    config: o.Config = None,
+    resume: o.Resume = False,
+) -> None:
+    """Fit an adapter for a new domain."""
+    if (backbone in ("source", "joint")) != (out_model is not None):
+        raise InputError("--out-model is needed with --backbone source or joint, and only then.")
+    processes.launch(devices)
+    outputs.claim(context, [out, out_model, report])
+    checkpoint = context.with_resource(processes.training(out, resume))
+    from acclimate.api.adapting import adapter_for
+
+    settings = o.settings(
+        config, "adapter", steps=steps, batch_size=batch_size, seed=seed, device=device, precision=precision
+    )
+    adapter = adapter_for(kind, settings.pop("adapter", {}) | o.given(budget=budget), method, backbone)
+    images = o.data(context)
+    opened = o.open_model(context, model, images)
+    adaptation = acclimate.adapt(
+        opened,
+        images,
+        out.stem,
+        method=method,
+        unlabelled=unlabelled,
+        kind=adapter,
+        bank=o.load_adapters(opened, bank),
+        report=report,
+        source=source and acclimate.Data(source, skip_unreadable=skip_unreadable),
+        checkpoint=checkpoint,
+        **o.given(backbone=backbone, effort=effort),
+        **settings,
+    )
+    if not processes.leads():
+        return
+    if out_model:
+        opened.save(out_model)
+    opened.save_adapter(out.stem, out)
+    result = {"adapter": str(out), "bytes": out.stat().st_size, **asdict(adaptation)}
+    del result["history"]
+    result["model"] = out_model and str(out_model)
+    display.show(result, json, display.adapt)

@@ -1,0 +1,186 @@
+"""Moving each layer's statistics by as much as a site's moments differ from the source's.
+
+AdaBN takes any change in the moments for a change in appearance, and so also "corrects" a change in class mix. Here the
+site's mean μt and variance vt are compared with the μs and vs that the source would have under the site's mix:
+
+    r = (vt + ε) / (vs + ε)        mean ← μt − (μs − mean)·√r        variance ← (variance + ε)·r − ε
+
+With no shift, that leaves the stored statistics as they are, whatever the mix.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from acclimate.adapters import Adapter
+from acclimate.core.layers import AFFINE, STATISTICS, has_statistics, key, own_tensors
+from acclimate.core.outputs import Outputs, check_outputs
+from acclimate.data.images import Images
+from acclimate.engine.inference import collect, counted
+from acclimate.engine.moments import ImageMoments, Recorder, batch_size_for, measurable_layers
+from acclimate.engine.runtime import Network, Runtime
+from acclimate.engine.statistics import trainable
+from acclimate.model import Adaptable, Domain
+from acclimate.model.profile import Profile
+from acclimate.support import parallel
+
+EPSILON = 1e-5
+MAX_SCALE = 3.0  # of a layer without statistics, where a channel may be all but constant
+
+
+class Expected(NamedTuple):
+    """A layer's moments in the source, and the variance of that estimate of the mean."""
+
+    mean: Tensor
+    variance: Tensor
+    error: Tensor
+    images: float
+
+
+class Pass(NamedTuple):
+    adapter: Adapter
+    outputs: Outputs
+    moments: dict[str, ImageMoments]
+
+
+Reference = Mapping[str, Expected]
+Mover = Callable[[ImageMoments], bool]
+
+
+def under_mix(profile: Profile, shares: Tensor) -> Reference:
+    images = 1 / float((shares.square() / profile.counts).sum())  # the effective number
+    return {
+        path: Expected(*layer.mixed(shares), layer.scatter / images, images) for path, layer in profile.layers.items()
+    }
+
+
+def as_stored(net: nn.Module) -> Reference:
+    """Without a profile, the stored statistics stand for the source, under its own mix."""
+    stored = {path: own_tensors(layer) for path, layer in net.named_modules() if has_statistics(layer)}
+    return {
+        path: Expected(tensors["running_mean"].float(), tensors["running_var"].float(), torch.zeros(()), torch.inf)
+        for path, tensors in stored.items()
+    }
+
+
+def shift_of(moments: ImageMoments, expected: Expected) -> tuple[Tensor, Tensor, float]:
+    """The site's mean and variance, and how far they lie from the source's, in deviations.
+
+    Both differences are shrunk by the share of their size that sampling explains (James and Stein 1961), so a few
+    images of an unshifted site change next to nothing.
+    """
+    device = moments.means.device
+    expected = Expected(
+        expected.mean.to(device), expected.variance.to(device), expected.error.to(device), expected.images
+    )
+    (mean, variance), count, unit = moments.pooled(), len(moments.means), expected.variance + EPSILON
+    offset, ratio = mean - expected.mean, ((variance + EPSILON) / unit).log()
+    offset_noise = (moments.means.var(0, correction=0) / count + expected.error) / unit
+    ratio_noise = (moments.spreads(mean) / (variance + EPSILON)).var(0, correction=0) * (
+        1 / count + 1 / expected.images
+    )
+    offset = offset * (1 - offset_noise.sum() / (offset.square() / unit).sum().clamp(min=1e-12)).clamp(min=0)
+    ratio = ratio * (1 - ratio_noise.sum() / ratio.square().sum().clamp(min=1e-12)).clamp(min=0)
+    size = (offset.square() / unit + ratio.square() / 4).mean().sqrt()
+    return expected.mean + offset, unit * ratio.exp() - EPSILON, float(size)
+
+
+def mean_shift(moments: Mapping[str, ImageMoments], reference: Reference) -> float:
+    """The root mean square over layers of `shift_of`'s size."""
+    squares = [shift_of(moments[path], expected)[2] ** 2 for path, expected in reference.items() if path in moments]
+    return (sum(squares) / max(1, len(squares))) ** 0.5
+
+
+def adjustable_layers(model: Adaptable, adapter: Adapter) -> list[str]:
+    own = adapter.tensors().keys()
+    return [
+        path
+        for path in measurable_layers(model.net)
+        if any(own >= {key(path, name) for name in pair} for pair in (STATISTICS, AFFINE))
+    ]
+
+
+def align(
+    model: Adaptable, start: Adapter, images: Images, reference: Reference, layers: Collection[str], runtime: Runtime
+) -> Pass:
+    """A copy of `start` with those `layers` moved, each with the earlier ones already in place, in one pass."""
+
+    def move(path: str, layer: nn.Module, own: Mapping[str, Tensor]) -> Mover | None:
+        if path not in layers or path not in reference:
+            return None
+        before = {name: tensor.detach().clone() for name, tensor in own_tensors(layer).items()}
+        return partial(_move, layer, before, reference[path], key(path, "running_mean") in own)
+
+    return _run(model, start, images, runtime, move)
+
+
+@torch.no_grad()
+def with_own_statistics(model: Adaptable, start: Adapter, images: Images, runtime: Runtime) -> Adapter | None:
+    """The same function as `start`, written with the images' statistics, so that it can train on those of batches.
+
+    None unless the adapter owns all four tensors of each of its batch norms.
+    """
+    owned = start.tensors()
+    paths = [
+        path for path, layer in model.net.named_modules() if trainable(layer) and key(path, "running_mean") in owned
+    ]
+    if not paths or not all(key(path, name) in owned for path in paths for name in AFFINE):
+        return None
+    adapter, _, moments = _run(model, start, images, runtime, lambda *_: None)
+    own = adapter.tensors()
+    for path in filter(moments.__contains__, paths):
+        weight, bias, mean, variance = (own[key(path, name)] for name in (*AFFINE, *STATISTICS))
+        (new_mean, new_variance), eps = moments[path].pooled(), getattr(model.net.get_submodule(path), "eps", EPSILON)
+        scale = weight * (variance + eps).rsqrt()
+        bias.add_(scale * (new_mean - mean))
+        weight.copy_(scale * (new_variance + eps).sqrt())
+        mean.copy_(new_mean)
+        variance.copy_(new_variance)
+    return adapter
+
+
+@torch.no_grad()
+def _run(model: Adaptable, start: Adapter, images: Images, runtime: Runtime, rule: Callable[..., Mover | None]) -> Pass:
+    adapter = model.built(start)
+    view, own = Domain(adapter).view(model.net), adapter.tensors()
+    recorders = {
+        path: Recorder(view, path, rule(path, view.get_submodule(path), own)) for path in measurable_layers(view)
+    }
+    with counted("Measuring", images, batch_size_for(model), runtime.device) as batches:
+        outputs = Outputs(*collect(map(Network(view, model, runtime), batches), len(images)))
+    in_order = sorted(recorders.items(), key=lambda entry: entry[1].first_run)
+    moments = {path: found for path, recorder in in_order if (found := recorder.moments) is not None}
+    # All processes must come to the same choices.
+    parallel.follow_leader([*outputs, *own.values(), *(part for found in moments.values() for part in found)])
+    check_outputs(outputs.logits, ["the site"])
+    return Pass(adapter, outputs, moments)
+
+
+def _move(
+    layer: nn.Module, before: Mapping[str, Tensor], expected: Expected, owns_statistics: bool, moments: ImageMoments
+) -> bool:
+    live = own_tensors(layer)
+    if not has_statistics(layer) and not torch.equal(live["weight"], before["weight"]):
+        return False  # later outputs have been moved already, so the first batch decides
+    mean, variance, _ = shift_of(moments, expected)
+    source_mean, scale = expected.mean.to(mean), ((variance + EPSILON) / (expected.variance.to(mean) + EPSILON)).sqrt()
+    if not has_statistics(layer):
+        scale = scale.clamp(1 / MAX_SCALE, MAX_SCALE)
+        live["weight"].copy_(before["weight"] / scale)
+        live["bias"].copy_((before["bias"] - mean) / scale + source_mean)
+        return True
+    eps = getattr(layer, "eps", EPSILON)
+    new_mean, deviation = (
+        mean - (source_mean - before["running_mean"]) * scale,
+        (before["running_var"] + eps).sqrt() * scale,
+    )
+    if owns_statistics:
+        live["running_mean"].copy_(new_mean)
+        live["running_var"].copy_((deviation.square() - eps).clamp(min=0))
+    else:
+        live["weight"].copy_(before["weight"] / scale)
+        live["bias"].copy_(before["bias"] + before["weight"] * (before["running_mean"] - new_mean) / deviation)
+    return False

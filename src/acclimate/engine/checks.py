@@ -1,0 +1,41 @@
+"""Before a run: can an adapter act on this network, and learn?"""
+
+from dataclasses import replace
+
+import torch
+
+from acclimate.adapters import Adapter
+from acclimate.core.faults import fault_of, trial_inputs, without_gradients
+from acclimate.model import Adaptable, Domain
+from acclimate.support.errors import InputError
+
+
+def check_adaptable(model: Adaptable) -> None:
+    """Not done on wrapping, so that a saved model with such a network still opens and predicts."""
+    if fault := fault_of(model.net, model.probe, model.inputs.shape, model.device):
+        raise InputError(fault)
+
+
+def unreachable_layers(model: Adaptable, adapter: Adapter) -> list[str]:
+    """The layers that shape the outputs, but whose scales and offsets no gradient reaches.
+
+    Where gradients only arrive if the input asks for one, the model's probe is told so.
+    """
+    trial = model.built(adapter)
+    scales = set(trial.scales_and_offsets())
+    parameters = {name: t for name, t in trial.tensors().items() if t.requires_grad and t in scales}
+    if not parameters:
+        return []
+    view, inputs = Domain(trial).view(model.net), trial_inputs(model.inputs.shape, model.device, 2)
+    missed, through_input = without_gradients(lambda batch: model.probe.logits(view(batch)), parameters, inputs)
+    if through_input:
+        model.probe = replace(model.probe, gradient_through_input=True)
+    if not missed:
+        return []
+    with torch.no_grad():
+        before = model.probe.logits(view(inputs.clone()))
+        for name in missed:
+            parameters[name].add_(1)
+        # An auxiliary head gets no gradient either, and needs none.
+        matters = not torch.equal(before, model.probe.logits(view(inputs)))
+    return list(dict.fromkeys(name.rpartition(".")[0] for name in missed)) if matters else []

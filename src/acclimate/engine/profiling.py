@@ -1,0 +1,82 @@
+"""Measuring a `Profile` of the source, in one pass."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from acclimate.core import SOURCE
+from acclimate.data.images import Images
+from acclimate.engine.inference import collect, counted
+from acclimate.engine.moments import Recorder, measurable_layers
+from acclimate.engine.runtime import Network, Runtime
+from acclimate.model import Adaptable
+from acclimate.model.profile import LayerProfile, Profile
+from acclimate.support import parallel
+
+MOST, MOST_LARGE = 2048, 768  # images
+# The size grows with the groups, so a network with more classes than this gets clusters in their place.
+MAX_CLASSES, MAX_CLUSTERS = 100, 32
+CLASS_IMAGES, CLUSTER_IMAGES = 4, 32  # the least on average
+SPARE_AXES = 8  # of the features, beside those that the groups' centres span
+
+
+@torch.no_grad()
+def measure_profile(model: Adaptable, images: Images, runtime: Runtime, seed: int) -> Profile:
+    """Images without a label count as the class that the network gives them."""
+    classes = len(model.classes)
+    by_class = model.task.categorical and classes <= MAX_CLASSES and len(images) >= CLASS_IMAGES * classes
+    all_labelled = by_class and bool(images.known.all())
+    sample = images.shuffled("profile", seed)
+    if all_labelled:
+        sample = sample[_turns(sample.labels).argsort(stable=True)]  # so that a rare class is measured well too
+    sample = sample[: MOST_LARGE if model.inputs.large else MOST]
+
+    model = model.on(runtime.device)
+    view = model.view(SOURCE)
+    recorders = {path: Recorder(view, path) for path in measurable_layers(view)}
+    with counted("Profiling the source", sample, 32, runtime.device, seed) as batches:
+        logits, features = collect(map(Network(view, model, runtime), batches), len(sample))
+    if by_class:
+        groups = torch.where(sample.known, sample.labels, model.task.predict(logits).argmax(1))
+    else:
+        groups = _clusters(features, max(1, min(MAX_CLUSTERS, len(sample) // CLUSTER_IMAGES)))
+    parallel.follow_leader([groups])
+
+    present, groups, counts = groups.unique(return_inverse=True, return_counts=True)
+    averaging = (F.one_hot(groups) / counts).T
+    layers = {}
+    for path, recorder in recorders.items():
+        if (moments := recorder.moments) is not None and len(moments.means) == len(sample):
+            means = averaging @ moments.means.cpu()
+            offsets = (moments.means.cpu() - means[groups]).square()
+            layers[path] = LayerProfile(means, averaging @ (moments.variances.cpu() + offsets), offsets.mean(0))
+    totals = images.labels.bincount()[present] if all_labelled else counts
+    centre = features.mean(0)
+    projection = _whitening(features - centre, groups, averaging)
+    centres = averaging @ (features - centre) @ projection
+    return Profile(totals / totals.sum(), counts, present if by_class else None, layers, centre, projection, centres)
+
+
+def _turns(labels: Tensor) -> Tensor:
+    """For each image, how many of its class come before it."""
+    order = labels.argsort(stable=True)
+    return (torch.arange(len(labels)) - torch.searchsorted(labels[order], labels[order]))[order.argsort()]
+
+
+def _clusters(features: Tensor, count: int) -> Tensor:
+    from sklearn.cluster import KMeans
+
+    directions = F.normalize(features - features.mean(0))
+    count = min(count, len(directions.unique(dim=0)))
+    return torch.from_numpy(KMeans(count, n_init=1, random_state=0).fit_predict(directions.numpy())).long()
+
+
+def _whitening(centred: Tensor, groups: Tensor, averaging: Tensor) -> Tensor:
+    """D×d: onto the main axes, scaled so that the covariance within a group is the identity."""
+    centred = centred.double()
+    axes = torch.linalg.svd(centred, full_matrices=False)[2][: max(16, len(averaging) + SPARE_AXES)].T
+    points = centred @ axes
+    residuals = points - (averaging.double() @ points)[groups]
+    covariance = residuals.T @ residuals / max(1, len(points) - len(averaging))
+    covariance += (0.02 * covariance.diagonal().mean() + 1e-12) * torch.eye(len(covariance))  # some axes may be dead
+    return (axes @ torch.linalg.inv(torch.linalg.cholesky(covariance)).T).float()

@@ -1,0 +1,88 @@
+"""Which images are worth labelling, and the record of how they were drawn."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from acclimate.data.images import Images
+from acclimate.data.readers.binary import IDX
+from acclimate.data.text import read_text
+from acclimate.model import Adaptable, formats
+from acclimate.support.seeds import derive
+
+RECORD = re.compile(r"\b(disagreements|varied) seed (\d+)((?: of-[0-9a-f]{8})*)", re.IGNORECASE)
+MARKED = 24  # of an adapter's labelled training images
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Each row of a label file repeats this in a cell, since a spreadsheet keeps nothing else."""
+
+    kind: Literal["random", "disagreements", "varied"] = "random"
+    seed: int = 0
+    adapters: tuple[str, ...] = ()  # a mark for each: of which images it disagreed on
+
+    def __str__(self) -> str:
+        return " ".join([f"{self.kind} seed {self.seed}", *(f"of-{mark}" for mark in self.adapters)])
+
+    @classmethod
+    def recorded_in(cls, text: str) -> "Sample":
+        records = {(kind.lower(), int(seed), marks.lower()) for kind, seed, marks in RECORD.findall(text)}
+        if not records:
+            return cls()
+        if len(records) > 1:
+            return cls("varied")  # several draws joined: no one rule gives each image's chance
+        ((kind, seed, marks),) = records
+        return cls("varied" if kind == "varied" else "disagreements", seed, tuple(marks.replace("of-", "").split()))
+
+
+def sample_of(images: Images) -> Sample:
+    """How the labelled images were drawn. Labels without a record are taken for a random sample."""
+    path = images.label_file
+    if path is None or path.suffix.lower() == ".npy" or IDX.search(path.name):
+        return Sample()
+    return Sample.recorded_in(read_text(path, quiet=True))
+
+
+def draw_order(items: Sequence[str], seed: int) -> Tensor:
+    """Positions in a random order that depends on the names alone, so that a larger sample contains a smaller one."""
+    return torch.tensor([derive("sample", seed, item) for item in items], dtype=torch.int64).argsort(stable=True)
+
+
+def adapter_mark(model: Adaptable, domain: str, items: Sequence[str]) -> str:
+    """Identifies an adapter together with the images that it was compared on."""
+    text = "\n".join([formats.digest(model.adapter(domain).saved()), *sorted(items)])
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
+
+
+def varied(features: Tensor, count: int, seed: int) -> Tensor:
+    """Rows that cover the features, most useful first: each brings the most images nearer to a chosen one.
+
+    This is greedy facility location, which unlike farthest-point picking prefers the typical to the outlier.
+    """
+    pool = torch.randperm(len(features), generator=torch.Generator().manual_seed(derive("varied", seed)))
+    pool = pool[: max(2048, count)]
+    directions = F.normalize(features[pool] - features[pool].mean(0))
+    similarity = directions @ directions[:2048].T
+    covered, chosen = similarity.new_full((similarity.shape[1],), -1.0), list[int]()
+    for _ in range(min(count, len(pool))):
+        gains = (similarity - covered).clamp_(min=0).sum(1)
+        gains[chosen] = -1
+        chosen.append(int(gains.argmax()))
+        covered = covered.maximum(similarity[chosen[-1]])
+    return pool[chosen]
+
+
+def image_marks(images: Images) -> list[str]:
+    return [hashlib.sha256(images.pixels[row].numpy().tobytes()).hexdigest()[:8] for row in images.rows.tolist()]
+
+
+def training_marks(images: Images) -> str:
+    """Enough to notice later that an adapter is being scored on the labels that it learnt."""
+    return " ".join(image_marks(images.labelled().shuffled("marks")[:MARKED]))

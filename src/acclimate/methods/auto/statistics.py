@@ -1,0 +1,94 @@
+"""The candidates that take forward passes only, and their judge."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+from acclimate.core.layers import has_statistics
+from acclimate.engine.alignment import adjustable_layers, mean_shift
+from acclimate.evidence.observation import Observation
+from acclimate.evidence.verdict import reliability, separation
+from acclimate.methods.auto.search import SHIFTED, Candidate, Search
+
+ROUNDS, ROUNDS_LARGE = 4, 2  # of estimating the mix; later ones gained 0.1 points
+VARIETY = 0.3  # the weight of the nuclear norm
+MARGIN, STAKE = 0.02, 0.25  # the rise in merit that is needed: the first, and the second times the changed share
+REPAIRED = 0.8  # of the later layers' shift, at most, once the first layer is moved
+
+
+def best(search: Search) -> Candidate:
+    if search.shifted is False:
+        return search.unchanged
+    if not search.model.task.categorical or search.model.task.spatial:
+        return _without_classes(search)
+    base = search.unchanged
+
+    def rise(candidate: Candidate) -> float:
+        return merit(candidate.seen) - merit(base.seen)
+
+    # The more answers a candidate changes, the more it can lose.
+    safe = [c for c in candidates(search) if rise(c) > MARGIN + STAKE * c.seen.changed_from(base.seen)]
+    return max(safe, key=rise, default=base)
+
+
+def candidates(search: Search) -> Iterator[Candidate]:
+    """The first layer sees light and contrast, whatever the class mix. Deeper ones repair more, if the mix is right."""
+    start, layers, reference = search.unchanged.adapter, _layers(search), search.reference()
+    if not layers:
+        return
+    if search.profile is None:
+        for name, count in _depths(len(layers)).items():
+            yield search.aligned(f"statistics of {name}", start, reference, layers[:count])
+        return
+    yield search.aligned("statistics under the base's mix", start, search.reference(search.unchanged), layers)
+    # Without batch norm, assuming the source's mix cost 8 points on average, and the first layer alone 3.
+    if any(has_statistics(search.model.net.get_submodule(path)) for path in layers):
+        yield search.aligned("statistics of the first layer", start, reference, layers[:1])
+        yield (last := search.aligned("statistics under the source's mix", start, reference, layers))
+        for number in range(1, ROUNDS_LARGE if search.model.inputs.large else ROUNDS):
+            yield (
+                last := search.aligned(
+                    f"statistics under estimated mix {number}", start, search.reference(last), layers
+                )
+            )
+
+
+def merit(seen: Observation) -> float:
+    """Separation, less the entropy of the predictions P as a share of ln K, plus VARIETY·‖P‖* / √(N·min(N, K)).
+
+    The nuclear norm ‖P‖* is high for confident answers in many classes. None of the three can judge a trained adapter.
+    """
+    (count, classes), separated = seen.predictions.shape, separation(seen.outputs.features, seen.classes)
+    entropy = float(seen.task.uncertainty(seen.outputs.logits).mean()) / math.log(classes)
+    variety = float(torch.linalg.matrix_norm(seen.predictions, "nuc")) / math.sqrt(count * min(count, classes))
+    return reliability(seen) * separated - entropy + VARIETY * variety
+
+
+def _without_classes(search: Search) -> Candidate:
+    """There are no groups to separate. Moving the first layer must bring the later ones nearer to the source, which
+    it does where the appearance has changed and not where the labels have. Only then are those moved too."""
+    base, layers = search.unchanged, _layers(search)
+    if not layers:
+        return base
+
+    def later_shift(candidate: Candidate) -> float:
+        return mean_shift(candidate.moments, {p: e for p, e in search.reference(candidate).items() if p in layers[1:]})
+
+    first = search.aligned("statistics of the first layer", base.adapter, search.reference(), layers[:1])
+    if later_shift(first) > REPAIRED * later_shift(base):
+        return base
+    if later_shift(first) <= SHIFTED:
+        return first
+    return search.aligned("statistics of all layers", base.adapter, search.reference(first), layers)
+
+
+def _layers(search: Search) -> list[str]:
+    """In the order in which they run."""
+    adjustable = set(adjustable_layers(search.model, search.unchanged.adapter)) & search.reference().keys()
+    return [path for path in search.unchanged.moments if path in adjustable]
+
+
+def _depths(count: int) -> dict[str, int]:
+    names = {count: "all layers", round(2 * count / 3): "two thirds of the layers", 1: "the first layer"}
+    return {name: depth for depth, name in sorted(names.items())} if count > 1 else {"all layers": 1}

@@ -1,0 +1,96 @@
+"""What the source looks like to the network, group by group. It holds moments, and no image."""
+
+import base64
+import hashlib
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import safetensors.torch
+import torch
+from pydantic import PositiveInt
+from safetensors import SafetensorError
+from torch import Tensor
+
+from acclimate.support.errors import InputError
+from acclimate.support.schema import Schema
+
+
+class LayerProfile(NamedTuple):
+    """One normalisation layer's channels, for each of G groups."""
+
+    means: Tensor  # G×C
+    variances: Tensor  # G×C
+    scatter: Tensor  # C: the variance, within a group, of one image's mean
+
+    def mixed(self, shares: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean μ = Σ π m and the variance Σ π (v + (m − μ)²) that the source would have under the mix π."""
+        mean = shares @ self.means
+        return mean, shares @ (self.variances + (self.means - mean).square())
+
+
+class StoredProfile(Schema):
+    """It lives in the header, so that a model's tensors stay its network's state dict and keep their fingerprint."""
+
+    images: PositiveInt
+    groups: PositiveInt
+    by_class: bool
+    digest: str
+    tensors: str  # a safetensors file, in base64
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The groups are classes where each has enough images, and otherwise clusters of the features."""
+
+    shares: Tensor  # G: of the source
+    counts: Tensor  # G: the images that were measured
+    classes: Tensor | None  # G: each group's class, if groups are classes
+    layers: dict[str, LayerProfile]
+    # (features − centre) @ projection has unit covariance within a group, about that group's row of `centres`.
+    centre: Tensor
+    projection: Tensor
+    centres: Tensor
+
+    def whitened(self, features: Tensor) -> Tensor:
+        return (features - self.centre) @ self.projection
+
+    def mix_of(self, predictions: Tensor, features: Tensor) -> Tensor:
+        """The share of each group among some images."""
+        if self.classes is None:
+            return (-torch.cdist(self.whitened(features), self.centres).square() / 2).softmax(1).mean(0)
+        shares = predictions[:, self.classes].mean(0) + 1e-9
+        return shares / shares.sum()
+
+    def stored(self) -> StoredProfile:
+        """The groups' moments are relative to the whole source's, which lets half precision hold them."""
+        tensors = {name: getattr(self, name) for name in ("shares", "counts", "centre", "projection", "centres")}
+        tensors |= {} if self.classes is None else {"classes": self.classes}
+        for path, layer in self.layers.items():
+            mean, variance = layer.mixed(self.shares)
+            variance = variance + 1e-12
+            tensors[f"{path}/whole"] = torch.stack([mean, variance, layer.scatter])
+            relative = [(layer.means - mean) * variance.rsqrt(), (layer.variances / variance).sqrt()]
+            tensors[f"{path}/groups"] = torch.stack(relative).half()
+        blob = safetensors.torch.save({name: tensor.contiguous() for name, tensor in tensors.items()})
+        return StoredProfile(
+            images=int(self.counts.sum()),
+            groups=len(self.shares),
+            by_class=self.classes is not None,
+            digest=hashlib.sha256(blob).hexdigest(),
+            tensors=base64.b64encode(blob).decode(),
+        )
+
+    @classmethod
+    def restored(cls, stored: StoredProfile) -> "Profile":
+        try:
+            blob = base64.b64decode(stored.tensors)
+            if hashlib.sha256(blob).hexdigest() != stored.digest:
+                raise ValueError("it does not match its checksum")
+            tensors, layers = safetensors.torch.load(blob), {}
+            for path in [name.removesuffix("/whole") for name in tensors if name.endswith("/whole")]:
+                mean, variance, scatter = tensors.pop(f"{path}/whole")
+                means, deviations = tensors.pop(f"{path}/groups").float()
+                layers[path] = LayerProfile(mean + means * variance.sqrt(), deviations.square() * variance, scatter)
+            return cls(classes=tensors.pop("classes", None), layers=layers, **tensors)
+        except (ValueError, KeyError, TypeError, SafetensorError) as error:
+            raise InputError(f"The model's profile is damaged: {error}. Make it again with `profile`.") from error

@@ -1,0 +1,141 @@
+"""Running each method at each site that a folder does not hold yet."""
+
+import hashlib
+import time
+from collections.abc import Iterator, Sequence
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+import acclimate
+from acclimate.api.adapting import adapt
+from acclimate.api.profiling import profile
+from acclimate.api.scoring import evaluate
+from acclimate.core import SOURCE
+from acclimate.engine.runtime import Runtime
+from acclimate.engine.statistics import owned_layers
+from acclimate.model import Adaptable
+from acclimate.model.opening import load
+from acclimate.studies.config import Config
+from acclimate.studies.label_free import networks
+from acclimate.studies.label_free.records import SiteRecord, SitesFolder
+from acclimate.studies.label_free.sites import HALVES, Labelled, SitePlan, classes_of, plans, source_images
+from acclimate.support import parallel, progress
+from acclimate.support.errors import InputError, TrainingError, listing
+from acclimate.support.files import cache_folder, write_text
+
+BASELINES = ("base", "adabn", "tent", "infomax")
+AUTOS = {"auto": {}, "auto, quick": {"effort": "quick"}, "auto, no profile": {}}
+TRAINING_STEPS = 800
+PHOTO_STEPS = 16  # of tent and infomax: two passes over the site, where their default of six would double the study
+
+
+def chosen_sites(config: Config, profile_name: str) -> list[SitePlan]:
+    """The daily profile stays in the tuning half, so that the other half is seen rarely."""
+    if unknown := set(config.methods) - {*BASELINES, *AUTOS}:
+        raise InputError(f"The study has no '{min(unknown)}'. Choose among: {listing([*BASELINES, *AUTOS])}.")
+    sites = [plan for half in reversed(HALVES) for plan in plans(half)]
+    if config.tasks:
+        sites = [plan for plan in sites if any(text in plan.name for text in config.tasks)]
+    elif profile_name == "quick":
+        sites = [plan for plan in sites if plan.half == "tune" and plan.net in networks.SMALL][::5]
+    if not sites:
+        raise InputError(f"No site's name contains {listing(config.tasks)}. One is '{next(plans('tune')).name}'.")
+    return sites
+
+
+def complete(folder: SitesFolder, config: Config, sites: Sequence[SitePlan], seeds: range, run: dict[str, Any]) -> None:
+    """Several processes each take the next site that none has claimed."""
+    methods = [name for name in (*BASELINES, *AUTOS) if name in ("base", *(config.methods or [name]))]
+
+    def left(plan: SitePlan, seed: int) -> list[str]:
+        done = {record.method for record in folder.records if (record.site, record.seed) == (plan.name, seed)}
+        return [method for method in methods if method not in done]
+
+    with parallel.alone(), progress.bar("Sites", len(sites) * len(seeds)) as advance:
+        for seed in seeds:
+            for plan in sites:
+                advance(0, plan.name)
+                try:
+                    with FileLock(folder.path / ".claims" / _key(plan.name, seed), timeout=0):
+                        for record in _run(plan, left(plan, seed), seed, config, run):
+                            folder.add(record)
+                except Timeout:
+                    pass
+                advance()
+    parallel.wait()
+
+
+def _run(plan: SitePlan, methods: list[str], seed: int, config: Config, run: dict[str, Any]) -> Iterator[SiteRecord]:
+    """The baselines are kept in the cache, so that after a change to auto a new folder has only auto to run."""
+    images: Labelled | None = None
+    for method in methods:
+        key = _key(plan, method, seed, config.train, config.adapt, Runtime.choose(**run).describe(), _code())
+        kept = cache_folder() / "label-free" / f"{key}.json"
+        if method in BASELINES and kept.is_file():
+            yield SiteRecord.model_validate_json(kept.read_text("utf-8"))
+            continue
+        model = _network(plan.half, plan.source, plan.net, config.train.get("steps", TRAINING_STEPS))
+        images = images or plan.images()
+        record = _measure(model, plan, images, method, seed, {**config.adapt, **run})
+        if method in BASELINES:
+            write_text(kept, record.model_dump_json())
+        yield record
+
+
+def _measure(
+    original: Adaptable, plan: SitePlan, images: Labelled, method: str, seed: int, settings: dict[str, Any]
+) -> SiteRecord:
+    model, seen = original.on(original.device), images[0][: plan.seen]
+    facts: dict[str, Any] = {}
+    domain, start = SOURCE, time.perf_counter()
+    if method == "auto, no profile":
+        model.update(SOURCE, profile=None)
+    if method != "base" and (method != "adabn" or owned_layers(model, SOURCE)):
+        usual: dict[str, Any] = {"steps": PHOTO_STEPS} if model.inputs.large and method in ("tent", "infomax") else {}
+        try:
+            result = adapt(
+                model, seen, method=method.partition(",")[0], seed=seed, **usual | AUTOS.get(method, {}) | settings
+            )
+            domain, facts = (
+                result.domain,
+                {"verdict": result.verdict, "chosen": result.chosen, "seconds": result.seconds},
+            )
+        except TrainingError:
+            facts = {"verdict": "diverged"}
+    accuracy = evaluate(model, images, domain, device=settings["device"], precision=settings["precision"]).accuracy
+    if method == "base":
+        facts = {"seconds": (time.perf_counter() - start) * len(seen) / len(images[0])}
+    about: dict[str, Any] = {"half": plan.half, "net": plan.net, "mix": plan.mix, "shifted": plan.shifted}
+    return SiteRecord(site=plan.name, images=len(seen), method=method, seed=seed, accuracy=accuracy, **about, **facts)
+
+
+@lru_cache(maxsize=1)
+def _network(half: str, source: str, net: str, steps: int) -> Adaptable:
+    """With its profile. It is trained once, into the cache."""
+    path = cache_folder() / "label-free" / f"{_key(half, source, net, steps)}.safetensors"
+    with FileLock(path.with_suffix(".lock")):
+        if not path.is_file():
+            pixels, labels = source_images(source, half)
+            model = networks.trained(net, classes_of(source), pixels, labels, steps, (half, source, net))
+            profile(model, (pixels, labels))
+            model.save(path)
+    return load(path, networks.untrained(net, classes_of(source)).net)
+
+
+@cache
+def _code() -> str:
+    """Changes with any code that a baseline's result may depend on."""
+    root = Path(acclimate.__file__).parent
+    files = [
+        path
+        for path in sorted(root.rglob("*.py"))
+        if not {"auto", "cli", "reports"} & set(path.relative_to(root).parts)
+    ]
+    return _key(*(path.read_bytes() for path in files))
+
+
+def _key(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
