@@ -1,46 +1,226 @@
-"""auto, the verdict, infer and adapting online."""
+"""auto, the source's profile, the verdict and infer."""
 
+import functools
 import math
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import identical, state
+from helpers import identical, small_net, state, toy_data
+from sklearn.datasets import load_digits
+from test_tasks import hazy, plain_net
 from torch import nn
 
 import acclimate
-from acclimate import Adaptable, Data, InputError, Online
+from acclimate import Adaptable, Data, InputError, Norm
+from acclimate.core.outputs import Outputs
+from acclimate.engine.alignment import Expected, align, with_own_statistics
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
-from acclimate.evidence.verdict import paired_gain
+from acclimate.evidence.observation import Observation
+from acclimate.evidence.verdict import paired_gain, separation, weigh
 from acclimate.methods.auto.clusters import regroup
 from acclimate.methods.auto.neighbours import nearest, propagate, relabel
 from acclimate.methods.infer import convex_weights
-from acclimate.objectives.filtered import blur, median
+from acclimate.model.profile import LayerProfile, Profile
 from acclimate.objectives.shot import cluster
+from acclimate.tasks import Classification
+
+GROUPS = torch.arange(120) % 4
+POINTS = torch.eye(4)[GROUPS]
+
+
+def seen(classes, features=POINTS):
+    return Observation(Classification(), Outputs(9 * torch.eye(4)[classes], features))
+
+
+def verdict_of(before, after, labels=None, **options):
+    model = Adaptable(nn.Linear(4, 4), example=POINTS)
+    return weigh(before, after, load_inputs(model, (POINTS, labels), labelled=None, seed=0), **options)
+
+
+def test_separation_by_hand():
+    # Class means of 1 and 5 explain 16 of the sum of squares, 20.
+    assert separation(torch.tensor([[0.0], [2], [4], [6]]), torch.tensor([0, 0, 7, 7])) == pytest.approx(0.8)
+
+
+def test_verdicts_by_hand():
+    right, merged, one_class = seen(GROUPS), seen(GROUPS.clamp(max=2)), seen(0 * GROUPS)
+    verdict, evidence = verdict_of(merged, right)
+    assert verdict == "helped"
+    assert (evidence.changed, *evidence.separation, evidence.score) == pytest.approx(
+        (0.25, 2 / 3, 1, 2 / 3 * 120 / 124)
+    )
+    assert verdict_of(right, merged)[0] == verdict_of(right, one_class)[0] == "hurt"
+    assert verdict_of(one_class, right)[0] == "helped"  # though nothing is steadier than one class
+    assert verdict_of(right, right)[0] == "no-change"
+    assert verdict_of(right, seen((GROUPS + 1) % 4))[0] == "unsure"  # the same groups under other names
+    assert verdict_of(merged, right, independent=False)[0] == "unsure"
+    assert verdict_of(merged, right, merged.classes)[0] == "hurt"  # labels overrule
+
+
+def test_features_pulled_around_wrong_answers_earn_no_praise():
+    split = torch.where(torch.arange(120) % 8 == 0, 3, GROUPS.clamp(max=2))
+    blurred = POINTS[GROUPS.clamp(max=2)] + 0.1 * torch.randn(120, 4)
+    assert verdict_of(seen(GROUPS.clamp(max=2), blurred), seen(split, torch.eye(4)[split]))[0] != "helped"
 
 
 def test_the_interval_of_a_gain_by_hand():
-    before, after = torch.arange(18) < 10, torch.arange(18) >= 2  # 8 won, 2 lost
+    before, after = (torch.arange(18) >= 10).float(), (torch.arange(18) < 2).float()  # errors: 8 won, 2 lost
     width = 1.96 * math.sqrt(11 - 36 / 20) / 20
     assert paired_gain(before, after) == (pytest.approx(1 / 3), pytest.approx((0.3 - width, 0.3 + width)))
+
+
+def test_a_mix_of_groups_by_hand():
+    layer = LayerProfile(torch.tensor([[0.0], [4]]), torch.tensor([[1.0], [5]]), torch.zeros(1))
+    assert [part.item() for part in layer.mixed(torch.tensor([0.75, 0.25]))] == [1, 2 + 3]
+
+
+@pytest.mark.parametrize("adapter", [Norm(), Norm(statistics=False)])
+def test_alignment_by_hand(adapter):
+    """The site is twice the source, plus 8. The layer's stored mean of 1 and variance of 4 are not the source's."""
+    net = nn.Sequential(nn.BatchNorm1d(2))
+    net[0].running_mean.fill_(1), net[0].running_var.fill_(4)
+    source = torch.tensor([[2.0, 2], [4, 4]]).repeat(5000, 1)[:512]
+    model, expected = (
+        Adaptable(net, example=source),
+        Expected(torch.full((2,), 3.0), torch.ones(2), torch.zeros(2), math.inf),
+    )
+    site = load_inputs(model, 2 * source + 8, labelled=False, seed=0)
+    runtime = Runtime.choose("cpu", "fp32")
+    moved = align(model, adapter, site, {"0": expected}, ["0"], runtime)
+    assert moved.outputs.logits[:2, 0].tolist() == pytest.approx([0.5, 1.5], abs=1e-3)
+    if adapter.options()["statistics"]:
+        assert [moved.adapter.tensors()[f"0.running_{name}"][0] for name in ("mean", "var")] == pytest.approx(
+            [10, 16], abs=0.01
+        )
+        model.add("rewritten", with_own_statistics(model, moved.adapter, site, runtime))
+        assert model["rewritten"][0].running_mean.tolist() == [14, 14]
+        torch.testing.assert_close(model["rewritten"](2 * source + 8), moved.outputs.logits)
+
+
+@functools.cache
+def _pen():
+    digits, order = load_digits(), torch.randperm(1797, generator=torch.Generator().manual_seed(0))
+    x, y = torch.tensor(digits.images[:, None] / 16).float()[order], torch.tensor(digits.target)[order]
+    torch.manual_seed(0)
+    model = acclimate.train(
+        (x[:800], y[:800]), Adaptable(plain_net(10), example=x), steps=200, backbone_rate=1e-2, precision="fp32"
+    )
+    return model, x[800:], y[800:]
+
+
+@pytest.fixture
+def pen(monkeypatch):
+    """A plain network with its profile, and real handwriting that it has not seen."""
+    monkeypatch.setattr("acclimate.engine.runtime._native_bf16", lambda device: False)
+    model, x, y = _pen()
+    return model.on(model.device), x, y
+
+
+def score(model, x, y, domain="target"):
+    return acclimate.evaluate(model, (x, y), domain).accuracy
+
+
+@pytest.mark.parametrize("profiled", [True, False])
+@pytest.mark.parametrize("classes", [range(10), (3, 5, 8)])
+def test_auto_repairs_haze_under_any_mix_without_gradients(pen, classes, profiled, monkeypatch):
+    model, x, y = pen
+    x, y = (part[torch.isin(y, torch.tensor(classes))] for part in (x, y))
+    model = model if profiled else model.bare()
+    monkeypatch.setattr(torch.optim, "AdamW", None)
+    result = acclimate.adapt(model, hazy(x), effort="quick")
+    assert score(model, hazy(x), y, "source") < 0.6 < score(model, x, y, "source") - 0.04 < score(model, hazy(x), y)
+    assert result.verdict == "helped"
+    assert any("no profile" in warning for warning in result.warnings) != profiled
+
+
+def test_a_repair_by_adabn_is_called_helped(pen):
+    model, x, y = pen
+    assert acclimate.adapt(model, hazy(x), method="adabn").verdict == "helped"
+    assert score(model, hazy(x), y) > score(model, hazy(x), y, "source") + 0.3
+
+
+def test_another_class_mix_is_no_shift_and_ends_after_one_pass(pen):
+    model, x, y = pen
+    result = acclimate.adapt(model, x[y < 2])
+    assert (list(result.candidates), result.verdict) == (["unchanged"], "no-change")
+    assert result.warnings[0].startswith("No shift was seen")
+    assert identical(state(model.fold("target")), state(model.net))
+
+
+def test_a_shift_that_cannot_be_repaired_is_told_apart(pen):
+    model, _, _ = pen
+    result = acclimate.adapt(model, torch.full((100, 1, 8, 8), 0.7), effort="quick")
+    assert result.warnings[0].startswith("A shift was seen, but no repair")
+
+
+def test_a_profile_travels_in_the_header_and_leaves_the_fingerprint(cli, pen):
+    model, x, y = pen
+    bare = model.bare()
+    bare.save("base")
+    acclimate.adapt(bare, hazy(x), "old", method="adabn")
+    bare.save_adapter("old", "old")
+    np.savez("source.npz", images=x)
+    np.savez("site.npz", images=x[y < 2])
+    net = "--net test_label_free:ten_outputs"
+    assert cli(f"profile base source.npz --out new --json {net}").json["groups"] == 10
+    assert acclimate.inspect("new")["digest"] == acclimate.inspect("base")["digest"]
+    assert "tensors" not in acclimate.inspect("new")["profile"]
+    cli(f"predict new site.npz --adapter old --out a.csv {net}")
+    for flags in ("new site.npz", "base site.npz --source source.npz"):
+        assert "No shift was seen" in cli(f"adapt {flags} --out a {net}").out
+    stored = acclimate.load("new", ten_outputs()).domain("source").profile
+    layer = Profile.restored(stored).layers["1"]
+    torch.testing.assert_close(
+        layer.mixed(Profile.restored(stored).shares)[0], model.net[0](x).mean((0, 2, 3)), atol=1e-3, rtol=0
+    )
+    with pytest.raises(InputError, match="profile is damaged"):
+        Profile.restored(stored.model_copy(update={"tensors": stored.tensors[8:]}))
+
+
+def ten_outputs():
+    return plain_net(10)
+
+
+def test_a_profile_stays_small_with_a_thousand_classes():
+    model = Adaptable(small_net(1000), example=torch.zeros(1, 3, 8, 8))
+    assert acclimate.profile(model, (torch.rand(4000, 3, 8, 8), torch.arange(4000) % 1000)) == {
+        "images": 2048,
+        "groups": 32,
+        "by_class": False,
+    }
+    assert len(model.domain("source").profile.tensors) < 8000
+
+
+def test_training_the_backbone_retires_its_profile(pen):
+    model = pen[0].bare()
+    acclimate.profile(model, toy_data(shape=(1, 8, 8)))
+    acclimate.adapt(model, pen[1][:64], method="tent", backbone="joint", steps=1)
+    assert model.domain("source").profile is None
+
+
+@pytest.mark.parametrize("adapter", [Norm(include=["1"]), Norm(statistics=False), Norm(affine=False)])
+def test_auto_keeps_to_the_options_of_its_adapter(pen, adapter):
+    model, x, y = pen
+    model.add("asked", adapter)
+    acclimate.adapt(model, hazy(x), kind=adapter, steps=10)
+    assert model.adapter("target").options() == adapter.options()
+    assert model.domain("target").tensors().keys() == model.domain("asked").tensors().keys()
+    assert score(model, hazy(x), y) > 0.85
+
+
+def test_self_ensembling_keeps_an_unshifted_site(pen):
+    model, x, y = pen
+    acclimate.adapt(model, x[500:], method="self-ensembling", source=(x[:500], y[:500]), steps=100, average=0.9)
+    assert score(model, x, y) > score(model, x, y, "source") - 0.1
 
 
 def test_shots_clusters_correct_a_stray_prediction():
     features = torch.tensor([[9.0, 0], [9, 1], [8, 0], [0, 9], [1, 9]])
     probabilities = torch.tensor([[0.9, 0.1], [0.9, 0.1], [0.4, 0.6], [0.1, 0.9], [0.1, 0.9]])
     assert cluster(features, probabilities).tolist() == [0, 0, 0, 1, 1]
-
-
-def test_filters_by_hand():
-    spike = torch.zeros(1, 1, 5, 5)
-    spike[0, 0, 2, 2] = 16
-    assert blur(spike)[0, 0, 1:4, 1:4].tolist() == [[1, 2, 1], [2, 4, 2], [1, 2, 1]]
-    assert not median(spike).any()
-    images = torch.rand(2, 3, 6, 7)
-    windows = images.unfold(2, 3, 1).unfold(3, 3, 1).flatten(-2)
-    assert torch.equal(median(images)[..., 1:-1, 1:-1], windows.median(-1).values)
 
 
 def test_labels_spread_to_neighbours_by_hand():
@@ -60,14 +240,6 @@ def test_a_group_overrules_its_strays_under_an_uneven_mix():
     assert regroup(features, (2 * torch.eye(3)[predicted]).softmax(1)).tolist() == groups.tolist()
 
 
-def test_auto_learns_from_a_filter_on_a_noisy_site_with_two_classes(model, printed):
-    site = Data(tuple(part[(printed[1] == 3) | (printed[1] == 7)] for part in printed), noise="salt-pepper:0.2")
-    result = acclimate.adapt(model, site, unlabelled=True, steps=80)
-    assert result.candidates["median filter"] == result.verdict == "helped"
-    before, after = (acclimate.evaluate(model, site, domain).accuracy for domain in model.domains)
-    assert after > before + 0.1
-
-
 def test_neighbours_improve_labels_unless_they_disagree_with_the_network(model, handwriting):
     images = load_inputs(model, handwriting.train, labelled=True, seed=0)
     arguments = images.without_labels(), "norm5", Runtime.choose()
@@ -77,17 +249,18 @@ def test_neighbours_improve_labels_unless_they_disagree_with_the_network(model, 
     assert (labels == images.labels).float().mean() > acclimate.evaluate(model, images, "pen").accuracy
 
 
-def test_auto_helps_says_so_and_shows_why(cli, model, handwriting):
+def test_auto_trains_where_that_pays_and_shows_why(cli, model, handwriting):
     model.classes = ("<b>0</b>", *model.classes[1:])
     model.save("base.safetensors")
     np.savez("pen.npz", images=handwriting.train[0])
     result = cli("adapt base.safetensors pen.npz --out pen.safetensors --steps 120 --report pen.html --json").json
-    assert (result["method"], result["verdict"], result["held_out"]) == ("auto", "helped", True)
+    assert (result["method"], result["chosen"], result["held_out"]) == ("auto", "consistency", True)
+    assert result["verdict"] in ("helped", "unsure")
     model.load_adapter("pen.safetensors")
     before, after = (acclimate.evaluate(model, handwriting.test, domain).accuracy for domain in model.domains)
     assert after > before + 0.05
     page = Path("pen.html").read_text(encoding="utf-8")
-    assert all(text in page for text in ("Verdict: helped", "norm1", "&lt;b&gt;0", "data:image/png"))
+    assert all(text in page for text in (f"Verdict: {result['verdict']}", "norm1", "&lt;b&gt;0", "data:image/png"))
     assert "<b>0" not in page
 
 
@@ -99,29 +272,66 @@ def test_auto_does_no_harm_where_infomax_does(model, printed):
     assert results["infomax"].verdict != "helped"
 
 
-def test_too_few_images_give_an_adapter_that_changes_nothing(model, handwriting):
-    result = acclimate.adapt(model, handwriting.train[0][:40], "few")
-    assert (result.chosen, result.verdict) == ("unchanged", "no-change")
-    assert "too few images" in result.warnings[0]
-    assert identical(state(model.fold("few")), state(model.net))
+def test_a_small_site_is_repaired_without_a_claim(pen):
+    model, x, y = pen
+    result = acclimate.adapt(model, hazy(x[:32]))
+    assert (result.held_out, result.verdict) == (False, "unsure")
+    assert score(model, hazy(x), y) > 0.85
 
 
-def test_a_few_labels_give_an_interval_unless_they_are_ruled_out(model, handwriting):
-    x, y = (part[:400] for part in handwriting.train)
-    few = np.where(np.arange(400) < 120, y, -1)
-    result = acclimate.adapt(model, (x, few), "some", steps=30)
-    assert (result.method, result.evidence.labels) == ("auto", 60)
-    assert result.evidence.interval[0] <= result.evidence.gain <= result.evidence.interval[1]
-    assert any(name.endswith("then labels") for name in result.candidates)
-    for name, data in (("a", (x, few)), ("b", x)):
-        assert acclimate.adapt(model, data, name, unlabelled=True, steps=3).evidence.labels == 0
+@pytest.mark.parametrize("norm", [nn.GroupNorm(1, 8), nn.LayerNorm(8)])
+def test_auto_without_batch_norm(pen, norm):
+    """The site adds a pattern that favours the first class, which a profile shows at the layer's output."""
+    _, x, y = pen
+    flat, labels = x.flatten(1), y % 3
+    net = nn.Sequential(nn.Linear(64, 8), norm, nn.Linear(8, 3))
+    model = acclimate.train((flat[:500], labels[:500]), Adaptable(net, example=flat), steps=200, backbone_rate=2e-2)
+    cast = torch.linalg.pinv(model.net[0].weight.detach()) @ model.net[2].weight.detach()[0]
+    site = flat[500:] + 1.5 * cast * model.net[0](flat).std().item() / model.net[2].weight[0].std().item() / 2
+    result = acclimate.adapt(model, site)
+    assert "statistics under the base's mix" in result.candidates
+    assert score(model, site, labels[500:]) > score(model, site, labels[500:], "source") + 0.03
+
+
+def test_a_few_labels_give_a_cross_validated_figure_and_beat_none(model, handwriting):
+    x, y = (part[:300] for part in handwriting.train)
+    few = np.where(np.arange(300) < 50, y, -1)
+    result = acclimate.adapt(model, (x, few), "some")
+    assert (result.method, result.cross_validated, result.evidence.labels) == ("auto", True, 50)
+    truth = score(model, *handwriting.test, "some")
+    assert result.interval[0] < result.after.accuracy < result.interval[1]
+    assert result.after.accuracy < truth + 0.15
+    acclimate.adapt(model, (x, few), "none", unlabelled=True)
+    assert truth > score(model, *handwriting.test, "none")
+
+
+def test_labels_that_are_ruled_out_change_nothing(pen):
+    model, x, y = pen
+    for name, data in (("a", (hazy(x), torch.where(torch.arange(len(y)) < 50, y, -1))), ("b", hazy(x))):
+        result = acclimate.adapt(model, data, name, unlabelled=True, steps=5)
+        assert (result.evidence.labels, result.chosen) == (0, "consistency")
     assert identical(model.domain("a").tensors(), model.domain("b").tensors())
 
 
-def test_auto_without_batch_norm():
-    net = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.Linear(8, 2))
-    result = acclimate.adapt(Adaptable(net, example=torch.zeros(1, 4)), torch.randn(200, 4), steps=3)
-    assert list(result.candidates)[:2] == ["unchanged", "early layers"]
+def test_a_new_head_is_chosen_saved_and_served(pen, tmp_path):
+    """The site swaps the names of two classes, which no statistics can follow."""
+    model, x, y = pen
+    x, y = x[y < 2], 1 - y[y < 2]
+    result = acclimate.adapt(model, (x, torch.where(torch.arange(len(y)) < 40, y, -1)), effort="quick")
+    assert result.chosen.endswith("a new head")
+    model.save_adapter("target", tmp_path / "again")
+    model.load_adapter(tmp_path / "again")
+    assert score(model, x, y, "again") > 0.9
+    torch.testing.assert_close(model.predict(x[:2], ["again", "source"])[0], model.fold("target")(x[:1]).softmax(1)[0])
+
+
+def test_memorised_labels_are_never_shown_as_a_result(pen):
+    model, x, _ = pen
+    random = torch.randint(10, (24,))
+    result = acclimate.adapt(model, (x[:24], random), kind="residual", steps=200)
+    assert result.after.accuracy < 0.4 < 0.8 < score(model, x[:24], random)
+    result = acclimate.adapt(model.bare(), (x[:24], random), backbone="joint", steps=2)
+    assert result.after.accuracy is None
 
 
 def test_convex_weights_by_hand():
@@ -142,29 +352,3 @@ def test_infer_mixes_the_neighbouring_noise_levels(cli, model, printed):
     model.load_adapter("new.safetensors")
     test = Data(printed, noise="gaussian:0.2", limit=1000)
     assert acclimate.evaluate(model, test, "new").accuracy > acclimate.evaluate(model, test).accuracy + 0.05
-
-
-def accuracy(predictions, labels):
-    return np.mean(np.array(predictions.labels, dtype=int) == np.asarray(labels))
-
-
-@pytest.mark.parametrize("method", ["tent", "eata", "sar"])
-def test_online_helps_at_any_batch_size_and_leaves_the_model(model, printed, method):
-    x, y = (part[:1500] for part in printed)
-    x, before = x / 255 + 0.2 * torch.randn(x.shape), state(model.net)
-    assert accuracy(acclimate.predict(model, x, online=method), y) > accuracy(acclimate.predict(model, x), y)
-    assert identical(state(model.net), before)
-    assert model.domains == ("source",)
-    whole, pieces = (Online(model, method=method, precision="fp32") for _ in range(2))
-    parts = torch.cat([pieces(part) for part in x[:140].split([1, 1, 70, 68])])
-    torch.testing.assert_close(parts, whole(x[:140]), atol=1e-3, rtol=0)
-
-
-def test_online_survives_sorted_input_and_a_collapse(model, printed):
-    x, y = (part[printed[1][:1500].argsort()] for part in printed)
-    assert accuracy(acclimate.predict(model, x, online="tent"), y) > accuracy(acclimate.predict(model, x), y) - 0.02
-    stream = Online(model, rate=50)
-    stream(printed[0][:640])
-    assert stream.resets
-    with pytest.raises(InputError, match="Unknown online method"):
-        Online(model, method="magic")

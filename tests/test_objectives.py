@@ -12,6 +12,7 @@ from acclimate.engine.average import Average
 from acclimate.objectives import (
     Anchor,
     Associative,
+    Consistency,
     Coral,
     Dann,
     During,
@@ -23,7 +24,6 @@ from acclimate.objectives import (
     Supervised,
     Vat,
 )
-from acclimate.objectives.filtered import Filtered
 from acclimate.tasks import Classification, Inputs
 
 LN2 = math.log(2)
@@ -68,10 +68,11 @@ def test_entropy_and_infomax():
     assert losses(Entropy("a", weight=2), a=a) == pytest.approx({"entropy": 0.650166}, abs=1e-6)
 
 
-def test_a_filtered_teacher_is_sharpened():
-    # At a temperature of 0.5, the source's (0.75, 0.25) becomes (0.9, 0.1).
-    found = losses(Filtered("a", lambda images: images), a=branch([[0.8, 0.2]]), source=branch([[0.75, 0.25]]))
-    assert found == pytest.approx({"filtered": -0.9 * math.log(0.8) - 0.1 * math.log(0.2)})
+def test_consistency_holds_the_mix_that_it_is_given():
+    a = branch([[0.8, 0.2], [0.8, 0.2]])
+    objective = Consistency("a", mix=torch.tensor([0.4, 0.6]), augment=lambda images: images)
+    divergence = 0.8 * math.log(2) - 0.2 * math.log(3)
+    assert losses(objective, a=a) == pytest.approx({"consistency": -math.log(0.8), "diversity": divergence})
 
 
 def test_dann_with_unequal_batches_and_opposite_detaches():

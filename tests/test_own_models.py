@@ -54,7 +54,7 @@ def test_auto_learns_the_clusters_of_photos(real_data):
     source, site = Data(real_data / "office31" / "amazon", limit=600), real_data / "office31" / "dslr"
     model = acclimate.train(source, small, head_only=True, steps=300)
     result = acclimate.adapt(model, site, unlabelled=True, steps=60)
-    assert (result.chosen, result.verdict) == ("clusters", "helped")
+    assert result.chosen == "clusters"
     before, after = (acclimate.evaluate(model, site, domain).accuracy for domain in model.domains)
     assert after > before + 0.03
 

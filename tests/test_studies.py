@@ -212,3 +212,30 @@ def test_a_format_1_study_gives_its_report_without_data_or_models(cli, name, fol
     shutil.copytree(FIXTURES / "v1" / folder, "out")
     assert cli(f"study {name} --profile quick --config out/own.toml --out out --json").json["records"] == count
     assert f"{100 * records('out')[-1]['accuracy']:.1f}" in Path("out/report.html").read_text()
+
+
+def test_the_label_free_benchmark_runs_resumes_and_reuses_its_baselines(cli, real_data, monkeypatch):
+    if not (real_data / "blood").is_dir():
+        pytest.skip("ACCLIMATE_DATA has no blood")
+    pytest.importorskip("imagecorruptions")
+    site = "report: shallow from raabin to raabin frost:2, even"
+    Path("own.toml").write_text(f"tasks = ['{site}']\n[train]\nsteps = 60\n[adapt]\nsteps = 5")
+    line = "study label-free --config own.toml --json --out"
+    result = cli(line, "first").json
+    found = {record["method"]: record for record in records("first")}
+    assert (result["records"], len(result["claims"])) == (7, 5)
+    assert found["adabn"]["accuracy"] != found["base"]["accuracy"]
+    assert "auto, no profile" in Path("first/report.html").read_text(encoding="utf-8")
+    cli(line, "second")
+    assert [record for record in records("second") if record["method"] == "tent"] == [found["tent"]]
+    monkeypatch.delenv("ACCLIMATE_DATA")
+    assert cli(line, "first").json == result
+    assert "label-free study" in cli("study digits --out first", code=2).err
+
+
+def test_the_benchmarks_halves_share_no_image(real_data):
+    from acclimate.studies.label_free import sites
+
+    parts = [sites.part("usps", half, role)[0] for half in sites.HALVES for role in ("source", "site")]
+    assert len({image.numpy().tobytes() for part in parts for image in part}) == sum(map(len, parts)) == 7291
+    assert all(len({plan.name for plan in sites.plans(half)}) > 100 for half in sites.HALVES)

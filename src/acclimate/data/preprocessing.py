@@ -20,14 +20,15 @@ class Preprocessing(Schema):
     With `crop`, the image keeps its proportions: the largest centred window of that shape is found, and this share
     of its sides is taken. `order` says how. "crop" cuts the window out and resizes it. The others resize the whole
     image and then cut, as publishers do: "resize" rounds the margin down, "resize-round" to the nearest pixel, and
-    "squash" gives up the proportions. With `bgr`, the channels are reversed before `mean` and `std` apply.
+    "squash" gives up the proportions. Under those, a `crop` above 1 adds a black border.
+    With `bgr`, the channels are reversed before `mean` and `std` apply.
     """
 
     size: tuple[PositiveInt, PositiveInt]
     channels: Literal[1, 3] = 3
     mean: tuple[float, ...] = (0.0,)
     std: tuple[PositiveFloat, ...] = (1.0,)
-    crop: float | None = Field(default=None, gt=0, le=1)
+    crop: float | None = Field(default=None, gt=0, le=2)
     interpolation: Literal["bilinear", "bicubic", "nearest", "lanczos"] = "bilinear"
     order: Literal["crop", "resize", "resize-round", "squash"] = "crop"
     bgr: bool = False
@@ -41,6 +42,8 @@ class Preprocessing(Schema):
     def _one_value_a_channel(self) -> Self:
         if not {len(self.mean), len(self.std)} <= {1, self.channels}:
             raise ValueError("mean and std take one value, or one a channel")
+        if self.order == "crop" and (self.crop or 1) > 1:
+            raise ValueError("crop is at most 1")
         return self
 
 
@@ -70,6 +73,9 @@ def _resized_then_cropped(x: Tensor, wanted: Preprocessing, crop: float) -> Tens
         tall = height * size[1] > width * size[0]
         size = [int(size[1] * height / width), size[1]] if tall else [size[0], int(size[0] * width / height)]
     x = _resized(x, (size[0], size[1]), wanted.interpolation)
+    if crop > 1:
+        rows, columns = (max(0, want - have) for want, have in zip(wanted.size, size, strict=True))
+        x = F.pad(x, ((columns + 1) // 2, columns // 2, (rows + 1) // 2, rows // 2))
     for axis, want in zip((2, 3), wanted.size, strict=True):
         margin = (x.shape[axis] - want) / 2
         x = x.narrow(axis, round(margin) if wanted.order == "resize-round" else int(margin), want)

@@ -41,7 +41,8 @@ def imitate(transform: Callable[[Image.Image], Tensor], name: str) -> dict[str, 
     # A ramp shows about how much of the image is kept. Grain in two shapes then tells the exact steps apart.
     ramp = run(torch.linspace(0, 255, 1024).round().expand(3, 1024, 1024))[0, height // 2]
     kept = float((ramp[-1] - ramp[0]).abs() * std[0]) * width / max(1, width - 1)
-    side = round(height / max(kept, 0.1))
+    filled = int(((white[0, :, width // 2] - low[0]) * std[0] > 0.5).sum())  # the rest is a border
+    side = max(filled, (height + 1) // 2) if filled < height else max(height, round(height / max(kept, 0.1)))
     grain = torch.rand(1, 3, 60, 60, generator=torch.Generator().manual_seed(0))
     trials = [(255 * F.interpolate(grain, size)).byte() for size in ((301, 402), (375, 290))]
     wanted = [run(trial[0]) for trial in trials]
@@ -51,13 +52,13 @@ def imitate(transform: Callable[[Image.Image], Tensor], name: str) -> dict[str, 
         found = (normalise(conform(trial, mine) / 255, mine)[0] for trial in trials)
         return max(255 * float(((a - b).abs().mean((1, 2)) * std).mean()) for a, b in zip(found, wanted, strict=True))
 
-    sides = range(max(height, side - 2), max(height, side + 2) + 1)
+    sides = [side] if side < height else range(max(height, side - 2), side + 3)
     filters = ("bilinear", "bicubic", "nearest", "lanczos")
     options = itertools.product(sides, ("squash", "resize", "resize-round"), filters)
     best = min(({"crop": height / side, "order": order, "interpolation": f} for side, order, f in options), key=error)
     if error(best) > TOLERANCE:
         raise InputError(
-            f"{name} pads, rotates or otherwise prepares its images in a way that acclimate cannot repeat. Give "
+            f"{name} turns or otherwise prepares its images in a way that acclimate cannot repeat. Give "
             "--preprocessing for images that you have prepared yourself."
         )
     plain = (best["crop"], best["order"]) == (1, "squash")
