@@ -88,7 +88,7 @@ def test_each_task_regains_most_of_a_real_loss(case, labelled, tmp_path):
     )
     assert abs(clean - before) > 0.1
     assert (after - before) / (clean - before) > 0.8
-    assert "Images whose prediction changed" in (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert ("Fixed images" if labelled else "Changed images") in (tmp_path / "page.html").read_text(encoding="utf-8")
 
     acclimate.export(model, tmp_path / "served.pt2", name)
     served = torch.export.load(tmp_path / "served.pt2").module()
@@ -115,6 +115,7 @@ def test_metrics_by_hand():
     assert found == pytest.approx({"accuracy": 0.25, "balanced_accuracy": 1 / 6, "auroc": 1 / 3})
     found = task_for("multi-label").metrics(scores[:, None], labels[:, None].float())
     assert found == pytest.approx({"mean_average_precision": (1 + 2 / 3 + 3 / 4) / 3, "f1": 0.4})
+    assert task_for("multi-label").leading_metric(scores[:, None], labels[:, None].float()) == pytest.approx(29 / 36)
     found = task_for("regression").metrics(torch.tensor([[1.0], [2]]), torch.tensor([[4.0], [-2]]))
     assert found == pytest.approx({"mae": 3.5, "rmse": 12.5**0.5})
 

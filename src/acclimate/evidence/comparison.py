@@ -136,7 +136,14 @@ def leading_interval(task: Task, predictions: Tensor, labels: Tensor) -> Interva
     """For the task's first metric, on a random sample of images."""
     if task.categorical and not task.spatial:
         return wilson(int((predictions.argmax(1) == labels).sum()), len(labels))
-    return bootstrap(lambda rows: task.leading_metric(predictions[rows], labels[rows]), len(labels))
+
+    def statistic(rows: np.ndarray) -> float:
+        try:
+            return task.leading_metric(predictions[rows], labels[rows])
+        except (ValueError, ZeroDivisionError):  # the user's own metric may be undefined on a resample
+            return math.nan
+
+    return bootstrap(statistic, len(labels))
 
 
 def per_class(task: Task, before: Tensor, after: Tensor, labels: Tensor) -> dict[int, dict[str, Any]]:

@@ -56,6 +56,13 @@ class MultiLabel(Task):
             if (truth == 1).any()
         }
 
+    def leading_metric(self, predictions: Tensor, labels: Tensor) -> float:
+        """For resampling, which asks hundreds of times: all classes at once, and without regard to ties."""
+        ranked = labels.gather(0, predictions.argsort(0, descending=True))
+        hits = ranked.nan_to_num()
+        precisions = hits.cumsum(0) / (~ranked.isnan()).cumsum(0).clamp(min=1)
+        return float(((precisions * hits).sum(0) / hits.sum(0)).nanmean())
+
     def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """The share of the K decisions that are known to be wrong."""
         return (labels == (outputs <= 0)).float().mean(1)

@@ -23,6 +23,9 @@ class Regression(Task):
         pair = labels[~labels.isnan()].numpy(), predictions[~labels.isnan()].numpy()
         return {"mae": float(mean_absolute_error(*pair)), "rmse": float(root_mean_squared_error(*pair))}
 
+    def leading_metric(self, predictions: Tensor, labels: Tensor) -> float:
+        return float((predictions - labels).abs().nanmean())
+
     def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return (outputs - labels).abs().nan_to_num().mean(1)
 

@@ -77,7 +77,7 @@ def _run(plan: SitePlan, methods: list[str], seed: int, config: Config, run: dic
         if method in BASELINES and kept.is_file():
             yield SiteRecord.model_validate_json(kept.read_text("utf-8"))
             continue
-        model = _network(plan.half, plan.source, plan.net, config.train.get("steps", TRAINING_STEPS))
+        model = network(plan.half, plan.source, plan.net, config.train.get("steps", TRAINING_STEPS))
         images = images or plan.images()
         record = _measure(model, plan, images, method, seed, {**config.adapt, **run})
         if method in BASELINES:
@@ -113,7 +113,7 @@ def _measure(
 
 
 @lru_cache(maxsize=1)
-def _network(half: str, source: str, net: str, steps: int) -> Adaptable:
+def network(half: str, source: str, net: str, steps: int = TRAINING_STEPS) -> Adaptable:
     """With its profile. It is trained once, into the cache."""
     path = cache_folder() / "label-free" / f"{_key(half, source, net, steps)}.safetensors"
     with FileLock(path.with_suffix(".lock")):
