@@ -10,6 +10,8 @@ from helpers import FIXTURES, small_model, small_net, toy_data
 
 import acclimate
 from acclimate import InputError
+from acclimate.model import formats
+from acclimate.model.profile import Profile
 from acclimate.support import files
 
 
@@ -87,6 +89,28 @@ def test_a_format_1_checkpoint_resumes(tmp_path):
     model.add("a")
     objectives = [acclimate.objectives.Supervised("a")]
     history = acclimate.fit(model, {"a": data}, objectives, steps=20, batch_size=4, checkpoint=path)
-    saved = acclimate.model.formats.read_any(FIXTURES / "v1" / "adapter.checkpoint")[0]
+    saved = formats.read_any(FIXTURES / "v1" / "adapter.checkpoint")[0]
     assert [entry["step"] for entry in history] == [10, 20]
     assert history[:1] == saved.history
+
+
+def test_a_format_1_model_gets_the_default_task_and_keeps_its_version():
+    path = FIXTURES / "v1" / "model.safetensors"
+    model = acclimate.load(path)
+    assert (model.task.name, model.inputs.kind, acclimate.inspect(path)["version"]) == ("classification", "glyphs", 1)
+
+
+def test_a_format_2_model_keeps_its_task_profile_and_outputs():
+    model = acclimate.load(FIXTURES / "v2" / "model.safetensors", small_net(1))
+    assert (model.task.name, model.inputs.kind, model.probe.feature_layer) == ("binary", "photos", "6")
+    assert Profile.restored(model.domain("source").profile).shares.tolist() == pytest.approx([2 / 3, 1 / 3])
+    model.load_adapter(FIXTURES / "v2" / "head.safetensors")
+    images = torch.linspace(0, 40, 2 * 3 * 12 * 12).sin().abs().view(2, 3, 12, 12)
+    for domain, expected in json.loads((FIXTURES / "v2" / "outputs.json").read_text()).items():
+        torch.testing.assert_close(model.predict(images, domain), torch.tensor(expected), atol=1e-4, rtol=0)
+
+
+def test_the_benchmarks_records_give_a_report(tmp_path):
+    folder = shutil.copytree(FIXTURES / "v2" / "sites", tmp_path / "sites")
+    assert acclimate.study("label-free", folder, config=folder / "own.toml")["records"] == 7
+    assert "The reported half" in (folder / "report.html").read_text(encoding="utf-8")
