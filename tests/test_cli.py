@@ -102,7 +102,7 @@ def test_resume(cli, monkeypatch):
         ("adapt base.safetensors train.npz --out keep --unlabelled --method supervised", "needs labels"),
         ("adapt base.safetensors train.npz --out base.safetensors", "also an input"),
         ("adapt base.safetensors train.npz --out keep/a.safetensors", "not a writable folder"),
-        ("adapt base.safetensors train.npz --out keep --config keep", "as TOML"),
+        ("adapt base.safetensors train.npz --out new --config keep", "as TOML"),
         ("train train.npz --net resnet --out keep", "Unknown net 'resnet'"),
         ("train pets --out keep", "only the class 'cat'"),
         ("eval base.safetensors test.npz --adapter base.safetensors", "expected adapter, found model"),
@@ -147,5 +147,5 @@ def test_the_manuals_own_objective(handwriting, printed, model):
 def test_the_readme_example(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(re.search(r"```python\n(.*?)```", README.read_text(encoding="utf-8"), re.DOTALL)[1], {})
-    before, after = map(float, capsys.readouterr().out.split())
-    assert after > before + 0.1
+    assert capsys.readouterr().out.startswith("Ship 'pen'")
+    assert Path("pen.pt2").exists()

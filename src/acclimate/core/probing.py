@@ -116,7 +116,9 @@ def _is_called(view: nn.Module, path: str, batch: Tensor) -> bool:
 
 def _features_in_fastest_layout(tap: Tap, batch: Tensor) -> tuple[int, bool]:
     """Many hand-written networks flatten with `.view`, which only works in the default memory layout."""
-    if batch.ndim == 4:
+    # On a CPU, torch 2.9 crashes in the backward pass of a channels-last group norm whose input needs no gradient.
+    crashes = torch.__version__ < "2.13" and any(isinstance(layer, nn.GroupNorm) for layer in tap.view.modules())
+    if batch.ndim == 4 and not crashes:
         try:
             return tap(batch.to(memory_format=torch.channels_last, copy=True)).features.shape[1], True
         except RuntimeError:

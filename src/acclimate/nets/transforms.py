@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor
 
 from acclimate.data.preprocessing import Preprocessing, conform, normalise
@@ -16,8 +15,9 @@ from acclimate.support.errors import InputError
 TOLERANCE = 1.0  # grey levels, on average; two libraries' filters differ by a quarter of that
 
 
-def imitate(transform: Callable[[Image.Image], Tensor], name: str) -> dict[str, Any]:
-    """The fields of the `Preprocessing` that gives what `transform` gives, which is C×H×W."""
+def imitate(transform: Callable[[Any], Tensor], name: str) -> dict[str, Any]:
+    """The fields of the `Preprocessing` that gives what `transform` gives for a PIL image, which is C×H×W."""
+    from PIL import Image
 
     def run(pixels: Tensor) -> Tensor:
         return torch.as_tensor(transform(Image.fromarray(pixels.permute(1, 2, 0).byte().numpy()))).float()

@@ -35,8 +35,20 @@ def alone() -> Iterator[None]:
 def join() -> None:
     if size() > 1 and not dist.is_initialized():
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
-        dist.init_process_group(backend, timeout=timedelta(days=7))  # a study's process may wait for a long job
+        with _without_stdout():  # torch 2.9's gloo greets there, which would spoil --json
+            dist.init_process_group(backend, timeout=timedelta(days=7))  # a study's process may wait for a long job
         atexit.register(dist.destroy_process_group)
+
+
+@contextmanager
+def _without_stdout() -> Iterator[None]:
+    saved = os.dup(1)
+    try:
+        os.dup2(2, 1)
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def mean(tensor: Tensor) -> Tensor:

@@ -29,6 +29,9 @@ console.quiet = "WORLD_SIZE" in os.environ and os.environ.get("RANK", "0") != "0
 @contextmanager
 def bar(description: str, total: int, done: int = 0, counted: bool = True) -> Iterator[Callable[..., None]]:
     """Yield `advance(amount=1, note=None)`. Unless `counted`, the bar shows a percentage."""
+    if not console.is_terminal:
+        yield lambda amount=1, note=None: None
+        return
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -41,7 +44,6 @@ def bar(description: str, total: int, done: int = 0, counted: bool = True) -> It
         *columns,
         console=console,
         transient=True,
-        disable=not console.is_terminal,
         refresh_per_second=2,
         speed_estimate_period=3600,  # a study advances minutes apart
     ) as progress:
