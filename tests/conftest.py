@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import FIXTURES
+from helpers import FIXTURES, small_model, toy_data
 from hypothesis import settings
 from sklearn.datasets import load_digits
 
@@ -72,6 +72,14 @@ def model(monkeypatch):
     """
     monkeypatch.setattr("acclimate.engine.runtime._native_bf16", lambda device: False)
     return acclimate.load(FIXTURES / "printed.safetensors")
+
+
+@pytest.fixture
+def two_sites():
+    model, (x, y) = small_model(), toy_data()
+    acclimate.adapt(model, (x, y), "a", steps=5)
+    acclimate.adapt(model, (1 - x, y), "b", steps=5)
+    return model, x
 
 
 @pytest.fixture

@@ -77,6 +77,14 @@ def test_a_mix_of_groups_by_hand():
     assert [part.item() for part in layer.mixed(torch.tensor([0.75, 0.25]))] == [1, 2 + 3]
 
 
+def test_the_distance_to_a_profile_by_hand():
+    """The first group is 1 off its centre, the second is absent, and the deviation is 3 in place of 1."""
+    profile = Profile(
+        torch.ones(2) / 2, torch.ones(2), None, {}, torch.zeros(1), torch.eye(1), torch.tensor([[0.0], [20]])
+    )
+    assert profile.distance(torch.tensor([[-2.0], [4]])) == pytest.approx(1 + 4)
+
+
 @pytest.mark.parametrize("adapter", [Norm(), Norm(statistics=False)])
 def test_alignment_by_hand(adapter):
     """The site is twice the source, plus 8. The layer's stored mean of 1 and variance of 4 are not the source's."""

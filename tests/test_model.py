@@ -125,14 +125,6 @@ def test_a_folded_digit_net_has_only_stock_layers(model):
     assert all(type(layer).__module__.startswith("torch.nn") for layer in model.fold("source").modules())
 
 
-@pytest.fixture
-def two_sites():
-    model, (x, y) = small_model(), toy_data()
-    acclimate.adapt(model, (x, y), "a", steps=5)
-    acclimate.adapt(model, (1 - x, y), "b", steps=5)
-    return model, x
-
-
 def test_views_follow_a_cast_of_the_network(two_sites):
     model, x = two_sites
     expected = model["source"](x)

@@ -17,20 +17,12 @@ from acclimate.tasks import Inputs
 NAMES = ["a", "source", "b"] * 16
 
 
-@pytest.fixture
-def sites():
-    model, (x, y) = small_model(), toy_data()
-    acclimate.adapt(model, (x, y), "a", steps=5)
-    acclimate.adapt(model, (1 - x, y), "b", steps=5)
-    return model, x
-
-
 def one_by_one(model, x, names):
     return torch.cat([model.predict(image[None], name) for image, name in zip(x, names, strict=True)])
 
 
-def test_threads_that_are_all_inside_the_network_keep_their_own_domains(sites):
-    model, x = sites
+def test_threads_that_are_all_inside_the_network_keep_their_own_domains(two_sites):
+    model, x = two_sites
     orders = [NAMES[shift:] + NAMES[:shift] for shift in range(3)]
     expected = [one_by_one(model, x, names) for names in orders]
     assert not torch.allclose(expected[0], expected[1])
@@ -46,8 +38,8 @@ def test_threads_that_are_all_inside_the_network_keep_their_own_domains(sites):
 
 
 @pytest.mark.parametrize("domain", [NAMES, "auto"])
-def test_adapters_come_and_go_while_others_predict(sites, tmp_path, domain):
-    model, x = sites
+def test_adapters_come_and_go_while_others_predict(two_sites, tmp_path, domain):
+    model, x = two_sites
     acclimate.adapt(model, (x * 0.01, toy_data()[1]), "dark", steps=2)
     model.save_adapter("dark", tmp_path / "dark")
     expected, done = model.predict(x, domain), threading.Event()
@@ -70,8 +62,8 @@ def test_adapters_come_and_go_while_others_predict(sites, tmp_path, domain):
         changing.result()
 
 
-def test_a_mixed_batch_follows_an_edited_adapter(sites):
-    model, x = sites
+def test_a_mixed_batch_follows_an_edited_adapter(two_sites):
+    model, x = two_sites
     before = model.predict(x, NAMES)
     model["a"][1].weight.data.mul_(3)
     model["b"][5].running_mean.add_(1)
@@ -79,8 +71,8 @@ def test_a_mixed_batch_follows_an_edited_adapter(sites):
     torch.testing.assert_close(model.predict(x, NAMES), one_by_one(model, x, NAMES))
 
 
-def test_inference_mode_works_and_spoils_nothing(sites, tmp_path):
-    model, x = sites
+def test_inference_mode_works_and_spoils_nothing(two_sites, tmp_path):
+    model, x = two_sites
     model.save_adapter("a", tmp_path / "c")
     with torch.inference_mode():
         model.load_adapter(tmp_path / "c")
@@ -92,8 +84,8 @@ def test_inference_mode_works_and_spoils_nothing(sites, tmp_path):
     assert view[1].weight.grad.any()
 
 
-def test_a_view_in_training_mode_reaches_neither_the_base_nor_predict(sites):
-    model, x = sites
+def test_a_view_in_training_mode_reaches_neither_the_base_nor_predict(two_sites):
+    model, x = two_sites
     model.add("affine", Norm(statistics=False))
     before, expected = state(model.net), model.predict(x)
     for name in ("source", "affine"):
@@ -102,8 +94,8 @@ def test_a_view_in_training_mode_reaches_neither_the_base_nor_predict(sites):
     assert identical(state(model.net), before)
 
 
-def test_scoring_never_touches_the_global_generator(sites, monkeypatch):
-    model, data = sites[0], Data(toy_data(), noise="gaussian:0.1")
+def test_scoring_never_touches_the_global_generator(two_sites, monkeypatch):
+    model, data = two_sites[0], Data(toy_data(), noise="gaussian:0.1")
     before = torch.get_rng_state()
     monkeypatch.setattr(torch, "set_rng_state", lambda _: pytest.fail("another thread's draws would be undone"))
     assert acclimate.evaluate(model, data, "a") == acclimate.evaluate(model, data, "a")

@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import identical, state
 from test_objectives import branch, losses
+from test_tasks import hazy, trained
 from torch import nn
 
 import acclimate
@@ -47,6 +48,12 @@ def test_a_model_with_many_classes_learns_from_a_site_that_has_a_dozen():
     x = 5 * torch.eye(100)[torch.arange(64) % 12]
     stream = Online(Adaptable(net, example=x))
     assert not torch.allclose(stream(x), stream(x))
+
+
+def test_a_stream_recovers_from_a_shift_that_leaves_one_class():
+    model, x, y = trained("binary")
+    assert model.predict(hazy(x)).argmax(1).float().std() < 0.3
+    assert (Online(model)(hazy(x)).argmax(1) == y)[64:].float().mean() > 0.85
 
 
 def test_roid_by_hand():

@@ -9,6 +9,8 @@ from acclimate.data.images import Images
 from acclimate.evidence.observation import Observation
 from acclimate.tasks import Task
 
+MIN_FOR_FOLDS = 4
+
 
 def cross_validated(task: Task, images: Images, folds: int, run: Callable[[Images, Images], Outputs]) -> Observation:
     """Each image's outputs from a `run` that trained on the other folds. Every class is dealt out evenly."""

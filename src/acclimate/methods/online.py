@@ -9,8 +9,12 @@ from torch import Tensor, nn
 
 from acclimate.adapters import Norm
 from acclimate.core import SOURCE
+from acclimate.core.layers import STATISTICS
+from acclimate.engine.alignment import as_stored, shift_of
+from acclimate.engine.moments import Recorder
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.engine.settings import Precision, Settings
+from acclimate.engine.statistics import owned_layers
 from acclimate.engine.step import Step
 from acclimate.engine.trainer import Trainer
 from acclimate.evidence.observation import effective_classes
@@ -23,6 +27,7 @@ Method = Literal["tent", "eata", "sar", "roid"]
 
 BLOCK = 64
 ENOUGH_CLASSES = 4  # in a block, however many the model has: sorted input brings one or two at a time
+NOT_THE_MIX = 0.5  # deviations at the first layer: one class alone moved it 0.45 at most, fog and haze 0.64 and more
 STREAM = "stream"
 OBJECTIVES: dict[str, Callable[[str, list[nn.Parameter]], Objective]] = {
     "tent": lambda domain, parameters: Entropy(domain),
@@ -103,6 +108,22 @@ class Online:
             self._block.images = images
             self._trainer.update(self._updates)
             self._updates += 1
+        else:
+            self._follow_first_layer(images)
+
+    @torch.no_grad()
+    def _follow_first_layer(self, images: Tensor) -> None:
+        """Few classes are also what a network predicts once a shift has broken it. Its first layer tells which."""
+        view, owned = self._model.view(STREAM), owned_layers(self._model, STREAM)
+        recorders = {path: Recorder(view, path) for path in owned}
+        Network(view, self._model, self._runtime)(images)
+        path = min(recorders, key=lambda path: recorders[path].first_run, default=None)
+        if path is None or (moments := recorders[path].moments) is None:
+            return
+        mean, variance, shift = shift_of(moments, as_stored(view)[path])
+        if shift > NOT_THE_MIX:
+            for name, value in zip(STATISTICS, (mean, variance), strict=True):
+                view.get_submodule(path).get_buffer(name).copy_(value)
 
     def _enough_classes(self) -> float:
         if not self._model.task.categorical:

@@ -6,11 +6,10 @@ from acclimate.core.outputs import Outputs
 from acclimate.data.images import Images
 from acclimate.methods.base import Method, Recipe
 from acclimate.methods.budget import hold_out
-from acclimate.methods.folds import cross_validated
+from acclimate.methods.folds import MIN_FOR_FOLDS, cross_validated
 from acclimate.methods.site import Fitted, Site
 from acclimate.objectives import Supervised
 
-MIN_FOR_FOLDS = 4
 UNSCORED = "No image could be held out, so there is no score: one on training images would mislead."
 
 

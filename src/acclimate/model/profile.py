@@ -61,6 +61,19 @@ class Profile:
         shares = predictions[:, self.classes].mean(0) + 1e-9
         return shares / shares.sum()
 
+    def distance(self, features: Tensor) -> float:
+        """From the source under any mix of its groups: Σ π‖m − c‖² + Σ (√λ − 1)², the squared Fréchet distance.
+
+        Each image counts for its nearest group, m and π are a group's mean and share, and λ are the eigenvalues of the
+        covariance within groups. The second sum is what gives away features that have collapsed onto one centre.
+        """
+        points = self.whitened(features)
+        nearest = torch.cdist(points, self.centres).argmin(1)
+        counts = nearest.bincount(minlength=len(self.centres))
+        means = torch.zeros_like(self.centres).index_add_(0, nearest, points) / counts.clamp(min=1)[:, None]
+        deviations = torch.linalg.svdvals(points - means[nearest]) / len(points) ** 0.5
+        return float((means - self.centres).square().sum(1) @ (counts / len(points)) + (deviations - 1).square().sum())
+
     def stored(self) -> StoredProfile:
         """The groups' moments are relative to the whole source's, which lets half precision hold them."""
         tensors = {name: getattr(self, name) for name in ("shares", "counts", "centre", "projection", "centres")}

@@ -1,8 +1,9 @@
 """With a few labels among many images: cheap candidates, chosen by cross-validation and fitted again on all labels."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +20,7 @@ from acclimate.evidence.observation import Observation
 from acclimate.evidence.verdict import weigh
 from acclimate.methods.auto.search import Candidate, Search
 from acclimate.methods.budget import learning_rate_for
-from acclimate.methods.folds import cross_validated
+from acclimate.methods.folds import MIN_FOR_FOLDS, cross_validated
 from acclimate.methods.site import Fitted
 from acclimate.model import Adaptable, Domain
 from acclimate.objectives import Supervised
@@ -29,63 +30,76 @@ HEAD_STEPS, HEAD_RATE = 60, 0.03  # the rate is a share of the head's mean weigh
 MAX_HEAD = 32_768  # values, so that the adapter stays small
 
 
+class Way(NamedTuple):
+    """A way on from the start: how it does on labels that it has not seen, and how to fit it on all of them."""
+
+    name: str
+    estimate: Observation
+    make: Callable[[], Fitted]
+    credit: float = 0.0  # in labels
+
+
 def improved(search: Search, label_free: Candidate) -> Fitted:
-    site, model = search.site, search.model
-    labelled = site.checked
-
-    def look(adapter: Adapter, images: Images = labelled) -> Observation:
-        return site.observe(Domain(adapter), images)
-
-    def badness(seen: Observation) -> tuple[float, float]:
-        logits = seen.outputs.logits
-        return float(model.task.errors(logits, labelled.labels).mean()), float(model.task.loss(logits, labelled.labels))
-
-    starts = {c.name: c for c in (label_free, *_by_labelled_mix(search, labelled), search.unchanged)}
-    looks = {name: site.before if c is search.unchanged else look(c.adapter) for name, c in starts.items()}
+    site, labelled = search.site, search.site.checked
+    starts = {start.name: start for start in (label_free, *_by_labelled_mix(search, labelled), search.unchanged)}
     # The label-free choice rests on many more images, so the labels must overrule it by more than one of theirs.
-    lead = {name: 0.0 if name == label_free.name else 1.5 / len(labelled) for name in starts}
-    start = starts[min(starts, key=lambda name: badness(looks[name])[0] + lead[name] * model.task.in_points)]
+    plain = [_as_it_is(search, start, credit=1.5 * (start is label_free)) for start in starts.values()]
+    first = _best(search, plain)
+    start = starts[first.name]
+    ways = [first._replace(credit=0.0), *_ways_on(search, start)]
 
-    makers: dict[str, Callable[[], Fitted]] = {start.name: lambda: Fitted(Domain(start.adapter))}
-    estimates = {start.name: looks[start.name]}
-    adapter = search.as_asked(start)
-    if len(labelled) >= 4 and _has_small_head(model, start.adapter):
-        name, features = f"{start.name}, then a new head", _head_inputs(search, start.adapter, labelled)
-        makers[name] = lambda: Fitted(Domain(_with_head(model, start.adapter, _head(search, features))))
+    way = _best(search, ways)
+    made = way.make()
+    assert made.domain.adapter is not None
+    trained = made if made.history else start.trained
+    fitted = search.fitted(replace(start, name=way.name, adapter=made.domain.adapter, trained=trained))
+    verdicts = {other.name: weigh(site.before, other.estimate, labelled, False)[0] for other in (*plain, *ways)}
+    candidates = fitted.candidates | verdicts
+    return replace(fitted, candidates=candidates, seen=way.estimate, cross_validated=True, independent=False)
 
-        def held_out(train: Images, test: Images) -> Outputs:
+
+def _best(search: Search, ways: list[Way]) -> Way:
+    """The fewest errors, and among equals the lowest loss."""
+    task, labels = search.model.task, search.site.checked.labels
+
+    def badness(way: Way) -> tuple[float, float]:
+        logits, credit = way.estimate.outputs.logits, way.credit if task.categorical else 0.0
+        return float(task.errors(logits, labels).sum()) - credit, float(task.loss(logits, labels))
+
+    return min(ways, key=badness)
+
+
+def _as_it_is(search: Search, start: Candidate, credit: float) -> Way:
+    site, domain = search.site, Domain(start.adapter)
+    seen = site.before if start is search.unchanged else site.observe(domain)
+    return Way(start.name, seen, lambda: Fitted(domain), credit)
+
+
+def _ways_on(search: Search, start: Candidate) -> Iterator[Way]:
+    site, model, labelled = search.site, search.model, search.site.checked
+    if len(labelled) < MIN_FOR_FOLDS:
+        return
+    if _has_small_head(model, start.adapter):
+        features = _head_inputs(search, start.adapter, labelled)
+
+        def by_head(train: Images, test: Images) -> Outputs:
             inputs = test.pixels[test.rows]
             return Outputs(_head(search, train)(inputs).detach(), inputs)
 
-        estimates[name] = cross_validated(model.task, features, 4, held_out)
-    if (
-        site.effort == "full"
-        and len(labelled) >= 4
-        and list(adapter.parameters())
-        and not unreachable_layers(model, adapter)
-    ):
-        name = f"{start.name}, then labels"
-        makers[name] = lambda: _tuned(search, adapter, labelled)
-        estimates[name] = cross_validated(
-            model.task,
-            labelled,
-            2,
-            lambda train, test: site.observe(_tuned(search, adapter, train).domain, test).outputs,
-        )
+        def with_head() -> Fitted:
+            return Fitted(Domain(_with_head(model, start.adapter, _head(search, features))))
 
-    # Half of the labels understate what tuning on all will do, so it needs only to come within one of the best.
-    lead = {
-        name: -1.0 / len(labelled) if name.endswith("labels") and model.task.in_points else 0.0 for name in estimates
-    }
-    name = min(estimates, key=lambda name: (badness(estimates[name])[0] + lead[name], badness(estimates[name])[1]))
-    made = makers[name]()
-    assert made.domain.adapter is not None
-    best = replace(start, name=name, adapter=made.domain.adapter, trained=made if made.history else start.trained)
-    fitted = search.fitted(best)
-    verdicts = {other: weigh(site.before, seen, labelled, False)[0] for other, seen in (looks | estimates).items()}
-    return replace(
-        fitted, candidates=fitted.candidates | verdicts, seen=estimates[name], cross_validated=True, independent=False
-    )
+        yield Way(f"{start.name}, then a new head", cross_validated(model.task, features, 4, by_head), with_head)
+
+    adapter = search.as_asked(start)
+    if site.effort == "full" and list(adapter.parameters()) and not unreachable_layers(model, adapter):
+
+        def by_tuning(train: Images, test: Images) -> Outputs:
+            return site.observe(_tuned(search, adapter, train).domain, test).outputs
+
+        # Half of the labels understate what tuning on all will do, so it need only come within one of the best.
+        estimate = cross_validated(model.task, labelled, 2, by_tuning)
+        yield Way(f"{start.name}, then labels", estimate, lambda: _tuned(search, adapter, labelled), credit=1.0)
 
 
 def _by_labelled_mix(search: Search, labelled: Images) -> list[Candidate]:
@@ -133,8 +147,8 @@ def _head(search: Search, features: Images) -> nn.Module:
     head = copy.deepcopy(search.model.net.get_submodule(search.model.probe.head or "")).cpu().requires_grad_()
     alone = Adaptable(head, example=features.pixels, task=search.model.task)
     rate = HEAD_RATE * head.get_parameter("weight").abs().mean().item() or 1e-3
-    run = {"steps": HEAD_STEPS, "backbone_rate": rate, "balance": True, "seed": search.site.given.seed}
-    fit(alone, {SOURCE: features}, [Supervised(SOURCE)], backbone="source", device="cpu", precision="fp32", **run)  # type: ignore[arg-type]
+    run: dict[str, Any] = {"steps": HEAD_STEPS, "backbone_rate": rate, "balance": True, "seed": search.site.given.seed}
+    fit(alone, {SOURCE: features}, [Supervised(SOURCE)], backbone="source", device="cpu", precision="fp32", **run)
     return head
 
 

@@ -10,25 +10,28 @@ from acclimate.engine.alignment import adjustable_layers, mean_shift
 from acclimate.evidence.observation import Observation
 from acclimate.evidence.verdict import reliability, separation
 from acclimate.methods.auto.search import SHIFTED, Candidate, Search
+from acclimate.model.profile import Profile
 
 ROUNDS, ROUNDS_LARGE = 4, 2  # of estimating the mix; later ones gained 0.1 points
 VARIETY = 0.3  # the weight of the nuclear norm
 MARGIN, STAKE = 0.02, 0.25  # the rise in merit that is needed: the first, and the second times the changed share
-REPAIRED = 0.8  # of the later layers' shift, at most, once the first layer is moved
+REPAIRED = 0.8  # the most that a repair leaves of the distance to the source
 
 
 def best(search: Search) -> Candidate:
     if search.shifted is False:
         return search.unchanged
     if not search.model.task.categorical or search.model.task.spatial:
-        return _without_classes(search)
+        return _by_later_layers(search) if search.profile is None else _by_distance(search, search.profile)
     base = search.unchanged
 
     def rise(candidate: Candidate) -> float:
         return merit(candidate.seen) - merit(base.seen)
 
-    # The more answers a candidate changes, the more it can lose.
-    safe = [c for c in candidates(search) if rise(c) > MARGIN + STAKE * c.seen.changed_from(base.seen)]
+    # The more answers a candidate changes, the more it can lose. With more classes than images, merit is all but
+    # entropy alone, and repairs of 10 to 16 points raised it by 0.1 at most.
+    stake = STAKE * (reliability(base.seen) if reliability(base.seen) < 0.5 else 1)
+    safe = [c for c in candidates(search) if rise(c) > MARGIN + stake * c.seen.changed_from(base.seen)]
     return max(safe, key=rise, default=base)
 
 
@@ -65,8 +68,18 @@ def merit(seen: Observation) -> float:
     return reliability(seen) * separated - entropy + VARIETY * variety
 
 
-def _without_classes(search: Search) -> Candidate:
-    """There are no groups to separate. Moving the first layer must bring the later ones nearer to the source, which
+def _by_distance(search: Search, profile: Profile) -> Candidate:
+    """There are no classes to separate, so the features must come nearer to the source's."""
+
+    def distance(candidate: Candidate) -> float:
+        return profile.distance(candidate.seen.outputs.features)
+
+    nearest = min(candidates(search), key=distance, default=search.unchanged)
+    return nearest if distance(nearest) < REPAIRED * distance(search.unchanged) else search.unchanged
+
+
+def _by_later_layers(search: Search) -> Candidate:
+    """With neither classes nor a profile. Moving the first layer must bring the later ones nearer to the source, which
     it does where the appearance has changed and not where the labels have. Only then are those moved too."""
     base, layers = search.unchanged, _layers(search)
     if not layers:

@@ -27,7 +27,7 @@ from acclimate.support.errors import InputError, TrainingError, listing
 from acclimate.support.files import cache_folder, write_text
 
 BASELINES = ("base", "adabn", "tent", "infomax")
-AUTOS = {"auto": {}, "auto, quick": {"effort": "quick"}, "auto, no profile": {}}
+AUTOS: dict[str, dict[str, Any]] = {"auto": {}, "auto, quick": {"effort": "quick"}, "auto, no profile": {}}
 TRAINING_STEPS = 800
 PHOTO_STEPS = 16  # of tent and infomax: two passes over the site, where their default of six would double the study
 

@@ -169,10 +169,11 @@ def _corrupted(pixels: Tensor, corruption: str, seed: int) -> Tensor:
         return pixels
     corrupt = require("imagecorruptions", "study").corrupt
     name, _, severity = corruption.partition(":")
+    own = {"seed": np.random.default_rng(seed)} if name == "impulse_noise" else {}  # it ignores the global seed
     state = np.random.get_state()
     np.random.seed(seed % 2**32)  # the package draws from NumPy's global generator
     try:
-        changed = [corrupt(image, int(severity), name) for image in pixels.permute(0, 2, 3, 1).numpy()]
+        changed = [corrupt(image, int(severity), name, **own) for image in pixels.permute(0, 2, 3, 1).numpy()]
     finally:
         np.random.set_state(state)
     return torch.from_numpy(np.stack(changed)).permute(0, 3, 1, 2)
