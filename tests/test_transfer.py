@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import acclimate
 from acclimate import Adaptable, InputError, Residual, Transfer, methods, nets
 from acclimate.adapters import lowrank
-from acclimate.adapters.sizes import parse_size
+from acclimate.support.files import parse_size
 
 RUN = {"steps": 20, "batch_size": 8, "device": "cpu", "precision": "fp32"}
 KINDS = {"transfer": Transfer(rank=3), "parallel": Residual(), "series": Residual(form="series")}

@@ -7,10 +7,12 @@ if TYPE_CHECKING:
     from acclimate.adapters import Norm, Residual, Transfer
     from acclimate.api.adapting import adapt
     from acclimate.api.comparing import compare
+    from acclimate.api.drifting import Drift, drift
     from acclimate.api.inspecting import angles, inspect
     from acclimate.api.labelling import label
     from acclimate.api.profiling import profile
     from acclimate.api.scoring import Evaluation, Predictions, evaluate, predict
+    from acclimate.api.sites import adapt_sites
     from acclimate.api.training import train
     from acclimate.data.loading import Data
     from acclimate.data.preprocessing import Preprocessing
@@ -21,8 +23,10 @@ if TYPE_CHECKING:
     from acclimate.model import Adaptable
     from acclimate.model.opening import load
     from acclimate.serving.exporting import export
+    from acclimate.serving.server import serve
     from acclimate.studies import study
     from acclimate.studies.demo import run_demo
+    from acclimate.support.cache import cache
     from acclimate.support.errors import InputError, TrainingError
     from acclimate.tasks import Task
 
@@ -31,6 +35,7 @@ __all__ = [
     "Adaptation",
     "Comparison",
     "Data",
+    "Drift",
     "Evaluation",
     "InputError",
     "Norm",
@@ -42,8 +47,11 @@ __all__ = [
     "TrainingError",
     "Transfer",
     "adapt",
+    "adapt_sites",
     "angles",
+    "cache",
     "compare",
+    "drift",
     "evaluate",
     "export",
     "fit",
@@ -53,6 +61,7 @@ __all__ = [
     "predict",
     "profile",
     "run_demo",
+    "serve",
     "study",
     "train",
 ]
@@ -65,6 +74,10 @@ _HOMES = {
     "serving.exporting": ["export"],
     "api.inspecting": ["angles", "inspect"],
     "api.comparing": ["compare"],
+    "api.drifting": ["Drift", "drift"],
+    "api.sites": ["adapt_sites"],
+    "serving.server": ["serve"],
+    "support.cache": ["cache"],
     "api.labelling": ["label"],
     "evidence.comparison": ["Comparison"],
     "api.profiling": ["profile"],

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from acclimate.adapters import lowrank
 from acclimate.adapters.lowrank import Transform
-from acclimate.adapters.sizes import file_bytes, parse_size, scheduled
+from acclimate.adapters.sizes import file_bytes, scheduled
 from acclimate.adapters.weighted import CONVOLUTIONS, Computed, Weighted, compute, stored, write
 from acclimate.support.errors import InputError
+from acclimate.support.files import parse_size
 from acclimate.support.schema import Schema
 
 MAX_RANK = 1024

@@ -20,10 +20,13 @@ from acclimate.engine.settings import Backbone, Settings
 from acclimate.evidence.adaptation import Adaptation
 from acclimate.evidence.observation import Observation
 from acclimate.methods import METHODS, method_named
+from acclimate.methods.base import NEEDS
 from acclimate.methods.budget import MIN_FOR_HOLDOUT, checked_count
 from acclimate.methods.concluding import conclude
 from acclimate.methods.site import Effort, Site
+from acclimate.methods.starting import PASSED_OVER, warmed
 from acclimate.model import Adaptable, Domain
+from acclimate.model.saving import read_adapter
 from acclimate.support import parallel
 from acclimate.support.errors import InputError, listing
 from acclimate.support.files import PathLike, check_writable
@@ -48,6 +51,7 @@ def adapt(
     checkpoint: PathLike | None = None,
     monitor: Monitor | None = None,
     effort: Effort = "full",
+    start: PathLike | None = None,
     **settings: Any,
 ) -> Adaptation:
     """Add the domain `name` to `model` and fit its adapter to `data`. A failed run changes nothing.
@@ -55,9 +59,10 @@ def adapt(
     The default method is "supervised" if many images have labels, else "auto". `source` is data of the model's own
     domain. Unless `backbone` is "frozen", the shared weights train too, in place: see `fit`. `bank` names the
     domains that "infer" mixes, by default all. `report` is an HTML file to write. With the `effort` "quick", auto
-    takes no gradient steps.
+    takes no gradient steps. `start` is an adapter's file or a domain's name, of this base or of an earlier one with
+    the same layers: the run goes on from it if that is ahead, and the new adapter has its kind.
     """
-    start = time.perf_counter()
+    began = time.perf_counter()
     given = Settings.parse(settings, "Settings")
     runtime = Runtime.choose(given.device, given.precision)
     model.check_free(name)
@@ -75,6 +80,8 @@ def adapt(
     chosen = METHODS[method]
 
     snapshot = model.on(runtime.device) if backbone == "frozen" else copy.copy(model)
+    old = None if start is None else _earlier(snapshot, start, method)
+    kind = kind if old is None else make_adapter(old.kind, old.options())
     adapter = snapshot.built(adapter_for(kind, {}, method, backbone) if isinstance(kind, str) else kind)
     snapshot.put(name, Domain(adapter))
     images, held_out = chosen.split(model, images, given.seed)
@@ -96,8 +103,10 @@ def adapt(
     )
     with contextlib.nullcontext() if backbone == "frozen" else rolled_back_on_failure(model.net):
         before = site.before  # now, as the backbone may be about to train
+        site = site if old is None else warmed(site, old)
         domain, after, result = conclude(site, method, chosen, chosen.run(site))
-        result = replace(result, seconds=time.perf_counter() - start)
+        result.warnings.extend([PASSED_OVER] * (old is not None and site.start is None))
+        result = replace(result, seconds=time.perf_counter() - began)
         if report is not None and parallel.rank() == 0:
             result.warnings.extend(_write_report(report, site, result, before, after))
         assert domain.adapter is not None
@@ -129,9 +138,19 @@ def _method_and_images(
         method is None and len(known) and (plenty or len(images) - len(known) < MIN_UNLABELLED)
     ):
         return method or "supervised", known
-    if len(images) < MIN_UNLABELLED:
+    if len(images.covering(MIN_UNLABELLED)) < MIN_UNLABELLED:
         raise InputError(f"{images.name} has {len(images)} images; {method or 'auto'} needs at least {MIN_UNLABELLED}.")
     return method or "auto", images.without_labels() if len(known) in (0, len(images)) else images
+
+
+def _earlier(model: Adaptable, start: PathLike, method: str) -> Adapter:
+    if method in ("adabn", "infer"):
+        raise InputError(f"{method} trains nothing, so it has no use for --start.")
+    if isinstance(start, str) and start in model:
+        return model.built(model.adapter(start))
+    adapter = read_adapter(model, start, any_base=True).adapter
+    assert adapter is not None
+    return adapter
 
 
 def _own_sample(model: Adaptable, images: Images, seed: int) -> Images:
@@ -142,7 +161,7 @@ def _own_sample(model: Adaptable, images: Images, seed: int) -> Images:
 def _check(model: Adaptable, name: str, has_source: bool, backbone: str, has_bank: bool) -> None:
     method = METHODS[name]
     if not method.suits(model.task):
-        lacks = "one class an image" if method.needs == "classes" else "an uncertainty to minimise"
+        lacks = NEEDS[method.needs or ""]
         others = listing(other for other in METHODS if METHODS[other].suits(model.task))
         raise InputError(f"{name} needs {lacks}, so it makes no sense for the task '{model.task.name}'. Use {others}.")
     if method.source == "required" and not has_source:
@@ -179,7 +198,7 @@ def _write_report(path: PathLike, site: Site, result: Adaptation, before: Observ
     from acclimate.reports.adaptation import write_adaptation
 
     try:
-        write_adaptation(path, site.model, result, site.checked, before, after, site.given.seed)
+        write_adaptation(path, site.model, result, site.checked, before, after, site.runtime, site.given.seed)
     except Exception as error:
         return [f"The report was not written, but the adapter is kept. {error}"]
     return []

@@ -27,7 +27,7 @@ def inspect(path: PathLike) -> dict[str, Any]:
         "version": header.version,
         "bytes": Path(path).stat().st_size,
         "parameters": sum(t.numel() for t in tensors.values() if t.is_floating_point()),
-        **header.model_dump(mode="json", exclude={"history": True, "profile": {"tensors"}}),
+        **header.model_dump(mode="json", exclude={"history": True, "profile": {"tensors"}, "appearance": {"values"}}),
     }
 
 

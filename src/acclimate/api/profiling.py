@@ -7,10 +7,13 @@ from acclimate.engine.inputs import load_inputs, signature_of
 from acclimate.engine.profiling import measure_profile
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision
+from acclimate.evidence.drift import appearance_of
+from acclimate.evidence.observation import observe
 from acclimate.model import Adaptable
 from acclimate.support.errors import InputError
 
 MIN_IMAGES = 16
+DESCRIBED, DESCRIBED_LARGE = 1000, 256  # images, for the appearance
 
 
 def profile(
@@ -23,8 +26,10 @@ def profile(
     """
     runtime = Runtime.choose(device, precision)
     images = load_inputs(model, data, labelled=None if model.task.categorical else False, seed=seed)
-    if len(images) < MIN_IMAGES:
+    if len(images.covering(MIN_IMAGES)) < MIN_IMAGES:
         raise InputError(f"{images.name} has {len(images)} images; a profile needs at least {MIN_IMAGES}.")
     stored = measure_profile(model, images, runtime, seed).stored()
     model.update(SOURCE, profile=stored, signature=model.domain(SOURCE).signature or signature_of(model, images))
+    sample = images.shuffled("appearance", seed).covering(DESCRIBED_LARGE if model.inputs.large else DESCRIBED)
+    model.update(SOURCE, appearance=appearance_of(model, sample, observe(model, SOURCE, sample, runtime, seed, False)))
     return stored.model_dump(include={"images", "groups", "by_class"})

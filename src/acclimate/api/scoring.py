@@ -10,12 +10,15 @@ from torch import Tensor
 from acclimate.core import SOURCE
 from acclimate.core.outputs import check_outputs
 from acclimate.data.images import CPU, Images
+from acclimate.data.mask_files import as_png, write_masks
 from acclimate.data.text import write_table
 from acclimate.engine.inference import collect, counted, mixed_predictions, predictions
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
+from acclimate.engine.segmenting import segmented, tally
 from acclimate.engine.settings import Precision, Statistics
 from acclimate.evidence.comparison import leading_interval
+from acclimate.evidence.overlap import iou_interval
 from acclimate.evidence.sampling import sample_of
 from acclimate.methods import online as streams
 from acclimate.model import AUTO, Adaptable
@@ -23,6 +26,7 @@ from acclimate.support import progress
 from acclimate.support.errors import InputError
 from acclimate.support.files import PathLike
 from acclimate.tasks import scores
+from acclimate.tasks.segmentation import ious_of, metrics_of
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,8 @@ class Predictions:
     """One entry an image in each list, in input order.
 
     Where the answer is not one class, `values` has each output's probabilities or numbers. Only tasks with
-    probabilities have confidences, and the others NaN.
+    probabilities have confidences, and the others NaN. A segmenter gives `masks`, as the bytes of PNG files, and
+    each one's commonest class as its label.
     """
 
     items: list[str]
@@ -55,9 +60,16 @@ class Predictions:
     labels: list[str]
     confidences: list[float]
     values: dict[str, list[float]] = field(default_factory=dict)
+    masks: list[bytes] = field(default_factory=list, repr=False)
 
     def save(self, path: PathLike) -> None:
-        """Write a CSV with the columns item, domain, label and confidence, and one for each of `values`."""
+        """Write a CSV with the columns item, domain, label and confidence, and one for each of `values`.
+
+        For a segmenter, `path` is a folder, which gets each mask under its image's stem.
+        """
+        if self.masks:
+            write_masks(path, self.items, self.masks)
+            return
         confidences = ["" if math.isnan(value) else f"{value:.4f}" for value in self.confidences]
         values = [[f"{value:.6g}" for value in column] for column in self.values.values()]
         header = ["item", "domain", "label", "confidence", *(f"output {name}" for name in self.values)]
@@ -78,9 +90,11 @@ def evaluate(
     """Score a domain on labelled data. `statistics="batch"` normalises each shuffled batch by its own."""
     if statistics not in ("stored", "batch"):
         raise InputError(f"Unknown statistics '{statistics}'. Use stored or batch.")
-    model.domain(domain)
+    model.check_base([domain])
     runtime = Runtime.choose(device, precision)
     images = load_inputs(model, data, labelled=True, seed=seed, split="test")
+    if model.task.spatial:
+        return _evaluate_masks(model, images, domain, statistics, runtime, seed)
     if statistics == "batch":
         # Folders come sorted by class, and one class's statistics are not the domain's.
         images = images.shuffled(seed)
@@ -91,6 +105,18 @@ def evaluate(
     sample = sample_of(images).kind
     interval = leading_interval(model.task, predicted, images.labels) if sample == "random" else None
     return Evaluation(metrics.get("accuracy"), len(images), per_class, metrics, interval, sample)
+
+
+def _evaluate_masks(
+    model: Adaptable, images: Images, domain: str, statistics: str, runtime: Runtime, seed: int
+) -> Evaluation:
+    if statistics == "batch":
+        raise InputError("Images are segmented one at a time, so there are no batch statistics. Adapt with adabn.")
+    counts = tally(model, domain, images, runtime, seed).overlaps
+    if not counts.any():
+        raise InputError(f"{images.name}: every pixel of its masks is void.")
+    per_class = {model.classes[k]: value for k, value in ious_of(counts.sum(0)).items()}
+    return Evaluation(None, len(images), per_class, {**metrics_of(counts.sum(0))}, iou_interval(counts))
 
 
 def predict(
@@ -107,12 +133,13 @@ def predict(
     """Predict for a whole data set, with one domain, one an image, or "auto". `Adaptable.predict` serves batches."""
     runtime = Runtime.choose(device, precision)
     single = isinstance(domain, str) and domain != AUTO
-    if single:
-        model.domain(str(domain))
-    elif online:
+    model.check_base([str(domain)] if single else model.domains if isinstance(domain, str) else domain)
+    if online and not single:
         raise InputError("Adapting online follows one domain. Name it.")
     stream = online and streams.Online(model, str(domain), method=online, device=device, precision=precision)
     images = load_inputs(model, data, labelled=False, seed=seed, split="test")
+    if model.task.spatial:
+        return _predict_masks(model, images, domain, runtime, seed)
     if not single:
         named = mixed_predictions(model, domain, images, runtime, batch_size, seed)
     else:
@@ -133,6 +160,18 @@ def predict(
         if not task.categorical and batch.shape[1:] == (len(model.classes),):
             for name, column in zip(model.classes, batch.T.tolist(), strict=True):
                 result.values.setdefault(name, []).extend(column)
+    return result
+
+
+def _predict_masks(
+    model: Adaptable, images: Images, domain: str | Sequence[str], runtime: Runtime, seed: int
+) -> Predictions:
+    result = Predictions(images.items, [], [], [])
+    for _, found in segmented(model, domain, images, runtime, seed):
+        result.domains.append(found.domain)
+        result.labels.append(model.classes[int(found.classes.flatten().bincount().argmax())])
+        result.confidences.append(found.confidence)
+        result.masks.append(as_png(found.classes.numpy()))
     return result
 
 

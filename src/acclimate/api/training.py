@@ -9,15 +9,18 @@ from typing import Any, cast
 import torch
 from torch import nn
 
+from acclimate import nets
 from acclimate.api import profiling
 from acclimate.api.scoring import evaluate
 from acclimate.core import SOURCE
 from acclimate.data.images import CPU, Images
 from acclimate.data.labels import UnknownClassError, encode, lookalikes, numerals
 from acclimate.data.loading import load_images
+from acclimate.data.scene_loading import load_scenes
+from acclimate.data.scenes import Scenes
 from acclimate.data.targets import AsGiven
 from acclimate.engine.inference import collect, outputs
-from acclimate.engine.inputs import load_inputs, signature_of
+from acclimate.engine.inputs import load_inputs, load_under, signature_of
 from acclimate.engine.loop import fit
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Settings
@@ -33,13 +36,15 @@ from acclimate.support.files import PathLike
 from acclimate.support.seeds import seeded
 from acclimate.tasks import Task
 
-STEPS = 2000
+DEFAULT_NET = "digit-32"
+STEPS, SEGMENTER_STEPS = 2000, 600
 # A high rate with strong decay wipes the random start out of the filters, which leaves a backbone that
 # normalisation alone can adapt much further, above all to noise.
 FROM_SCRATCH = {"backbone_rate": 6e-3, "weight_decay": 0.2, "dropout": True}
 UNNORMALISED = {"backbone_rate": 1e-3, "weight_decay": 0.05, "dropout": True}
 FINE_TUNE = {"backbone_rate": 1e-3, "dropout": True}
 FINE_TUNE_LARGE = {"backbone_rate": GENTLE_RATE, "dropout": True, "calibration": 512}
+NEW_DECODER = {"backbone_rate": 2e-3, "weight_decay": 0.01, "dropout": True}
 HEAD_ONLY = {"backbone_rate": 2e-2, "steps": 1000}
 # While the backbone still moves, an adapter that strays far from the source's tensors cannot keep up with it.
 JOINT = {"adapter_rate": 0.02}
@@ -48,7 +53,7 @@ SMOOTHING = 0.1
 
 def train(
     data: Any,
-    net: str | Adaptable = "digit-32",
+    net: str | Adaptable = DEFAULT_NET,
     *,
     targets: Mapping[str, Any] | None = None,
     head_only: bool = False,
@@ -83,6 +88,8 @@ def train(
         recipe: dict[str, Any] = FINE_TUNE_LARGE if large else FINE_TUNE
         if isinstance(net, str):
             recipe = FROM_SCRATCH if owned_layers(model, SOURCE) else UNNORMALISED
+        elif net.origin.headless and model.task.spatial:
+            recipe = NEW_DECODER
         elif net.origin.generic:
             # The gradients from an untrained head would undo the pretraining.
             _fit_head(model, images, HEAD_ONLY | given.model_dump(include={"seed", "device", "precision"}))
@@ -90,7 +97,10 @@ def train(
             model.add(name)
         objectives = [Supervised(SOURCE, smoothing=SMOOTHING, augment=model.inputs.perturb if large else None)]
         objectives += [Supervised(name) for name in targets or {}]
-        settings = recipe | (JOINT if targets else {}) | length_for(model, images, STEPS) | settings
+        length = length_for(model, images, STEPS)
+        if model.task.spatial and recipe in (FROM_SCRATCH, NEW_DECODER):
+            length |= {"steps": SEGMENTER_STEPS, "calibration": 512}
+        settings = recipe | (JOINT if targets else {}) | length | settings
         fit(
             model, {SOURCE: images, **(targets or {})}, objectives, backbone="source", checkpoint=checkpoint, **settings
         )
@@ -146,9 +156,9 @@ def _for_classes(original: Adaptable, data: Any, seed: int, new_classes: bool) -
     """A copy of the model with the data's classes, where its own are unknown or may go."""
     model, generic = original.bare(), original.origin.generic
     nameless = model.classes == numerals(len(model.classes)) and not original.domain(SOURCE).training
-    if not (generic or new_classes or nameless) or isinstance(model.task.coding, AsGiven):
+    if not (generic or new_classes or nameless) or (isinstance(model.task.coding, AsGiven) and not model.task.spatial):
         return model, load_inputs(model, data, labelled=True, seed=seed)
-    images = load_images(data, model.preprocessing, None, labelled=True, seed=seed, coding=model.task.coding)
+    images = load_under(model, data, None, labelled=True, seed=seed)
     if not generic and (matched := _under_own_classes(model, data, images, seed)) is not None:
         return model, matched
     _check_classes(model.task, images)
@@ -168,7 +178,7 @@ def _under_own_classes(model: Adaptable, data: Any, images: Images, seed: int) -
     if not model.task.categorical and numbered and len(images.classes) != len(model.classes):
         return None
     try:
-        if isinstance(data, Images) or numbered:
+        if isinstance(data, Images) or numbered or model.task.spatial:
             return load_inputs(model, data, labelled=True, seed=seed)
         positions = encode(images.classes, model.classes, images.name)
     except UnknownClassError as error:
@@ -202,8 +212,15 @@ def untrained(
     if not isinstance(net, str):
         hint = " Wrap it first: Adaptable(net, example=batch)." if isinstance(net, nn.Module) else ""
         raise InputError(f"net must be a net's name or an Adaptable, not a {type(net).__name__}.{hint}")
-    task = task_named(task or "classification")
-    images = load_images(data, preprocessing_of(net), None, labelled=True, seed=seed, coding=task.coding)
+    task = task_named(task or ("segmentation" if net == nets.SEGMENTER else "classification"))
+    if task.spatial:
+        net = nets.SEGMENTER if net == DEFAULT_NET else net
+        wanted = preprocessing_of(net)
+        images = load_scenes(data, wanted, wanted.size, None, labelled=True, seed=seed)
+        wanted = wanted.model_copy(update={"size": cast(Scenes, images).window})
+    else:
+        wanted = preprocessing_of(net)
+        images = load_images(data, wanted, None, labelled=True, seed=seed, coding=task.coding)
     _check_classes(task, images)
     with seeded(CPU, "weights", seed):
-        return create(net, images.classes, task, inputs=inputs), images
+        return create(net, images.classes, task, wanted, inputs=inputs), images

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from acclimate.cli import files, fitting, scoring, studies
+from acclimate.cli import files, fitting, fleet, scoring, studies
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -35,5 +35,8 @@ app.command(context_settings={"allow_extra_args": True})(scoring.compare)  # as 
 app.command("eval", cls=scoring.NoFlagTwice)(scoring.evaluate)
 app.command()(scoring.predict)
 app.command()(files.export)
+app.command()(fleet.serve)
+app.command(context_settings={"allow_extra_args": True})(fleet.drift)
 app.command()(files.inspect)
+app.command()(fleet.cache)
 app.command()(studies.study)

@@ -112,7 +112,16 @@ def compare(r: Result) -> Lines:
          f"{a['labelled']:,} of {a['disagreements']:,}", a["verdict"]]
         for a in r["adapters"]
     ]  # fmt: skip
-    yield _table([f"On {r['images']:,} images", "Gain", "95 % interval", "Labelled disagreements", "Verdict"], rows)
+    yield _table(
+        [
+            f"On {r['images']:,} images",
+            "Gain",
+            "95 % interval",
+            "Masks that differ" if r["task"] == "segmentation" else "Labelled disagreements",
+            "Verdict",
+        ],
+        rows,
+    )
     if scored := [a for a in r["adapters"] if a["scores"]]:
         sides, first = [r["base"], *(a["scores"] for a in scored)], next(iter(r["base"]["metrics"]))
         rows = [[title(key), *(figure(key, side["metrics"][key]) for side in sides)] for key in r["base"]["metrics"]]
@@ -157,6 +166,42 @@ def inspect(r: Result) -> Lines:
         yield r["note"]
 
 
+def sites(r: Result) -> Lines:
+    def score(value: float | None) -> str:
+        return "" if value is None else f"{value:.3g}"
+
+    rows = [
+        [s["site"], s["status"], s["verdict"] or "", s["method"] or "", score(s["before"]), score(s["after"])]
+        for s in r["sites"]
+    ]
+    width = 6 if any(row[-1] for row in rows) else 4
+    yield _table(["Site", "Status", "Verdict", "Method", "Before", "After"][:width], [row[:width] for row in rows])
+    yield from (f"'{site['site']}' failed: {site['note']}" for site in r["sites"] if site["status"] == "failed")
+    yield f"The adapters lie beside {r['table']}, which has each site's notes."
+
+
+def serve(r: Result) -> Lines:
+    yield f"Serving {listing(r['domains'])} at {r['url']}."
+
+
+def drift(r: Result) -> Lines:
+    yield _table(
+        [f"On {r['images']:,} images, against '{r['domain']}'", "Score (drift above 1)"],
+        [(c.replace("-", " ").capitalize(), f"{s:.2f}") for c, s in r["scores"].items()],
+    )
+    yield r["advice"]
+    if r["require"]:
+        yield f"Required {r['require']}: {'shown' if r['met'] else 'not shown'}."
+
+
+def cache(r: Result) -> Lines:
+    yield _table([r["folder"], "Size"], [(part, _size(count)) for part, count in r["parts"].items()])
+    yield (
+        f"It holds {_size(r['bytes'])}, and its limit is {_size(r['limit'])}."
+        + f" Freed {_size(r['freed'])}." * bool(r["freed"])
+    )
+
+
 def study(r: Result) -> Lines:
     yield from (f"{claim['verdict'].capitalize()}: {claim['claim']}" for claim in r["claims"])
     yield f"{r['records']:,} records are in {r['results']}. Open {r['report']}."
@@ -177,7 +222,11 @@ def _facts(file: Result) -> dict[str, str]:
             facts["input"] += f", 0 to 1, then mean {listing(scaling['mean'])} and std {listing(scaling['std'])}"
     else:
         facts |= {"kind": file["kind"], "base": f"{net} {file['base'][:12]}"}
-    if training := file["training"]:
+    if folded := (training := file["training"]).get("folded"):
+        facts["folded from"] = listing(
+            f"{k} {v[:12]}" for k, v in ({"base": folded["base"]} | folded["adapters"]).items()
+        )
+    elif training:
         facts["trained"] = (
             f"{training.get('method', 'with labels')}, {training['images']:,} images, "
             f"{training['settings']['steps']:,} steps, seed {training['settings']['seed']}"
@@ -201,4 +250,5 @@ def _percent(value: float, digits: int = 1) -> str:
 
 
 def _size(count: int) -> str:
-    return f"{count / 1024:.1f} KiB" if count < 2**20 else f"{count / 2**20:.1f} MiB"
+    power = 1 if count < 2**20 else 2 if count < 2**30 else 3
+    return f"{count / 1024**power:.1f} {'KMG'[power - 1]}iB"

@@ -3,7 +3,7 @@
 import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -21,7 +21,7 @@ def train(
     net: Annotated[
         str,
         Option(
-            help="digit, digit-WIDTH, digit-printed, lenet, svhnet; or to fine-tune: timm:NAME, "
+            help="digit, digit-WIDTH, digit-printed, lenet, svhnet, unet; or to fine-tune: timm:NAME, "
             "torchvision:NAME, hf:REPO, package.module:factory or a MODEL."
         ),
     ] = "digit-32",
@@ -34,6 +34,7 @@ def train(
         ),
     ] = None,
     labels: o.Labels = None,
+    masks: o.Masks = None,
     noise: o.NoiseSpec = None,
     limit: o.Limit = None,
     skip_unreadable: o.Skip = False,
@@ -112,6 +113,7 @@ def profile(
     data: o.DataSpec,
     out: Annotated[Path, Option(metavar="MODEL", help="The model with its profile. It may be MODEL itself.")],
     labels: o.Labels = None,
+    masks: o.Masks = None,
     noise: o.NoiseSpec = None,
     limit: o.Limit = None,
     skip_unreadable: o.Skip = False,
@@ -151,6 +153,12 @@ def adapt(
         ),
     ] = None,
     effort: Annotated[str, Option(metavar="quick|full", help="For auto. quick takes no gradient steps.")] = "full",
+    start: Annotated[
+        Path | None, Option(metavar="ADAPTER", help="Go on from this one, which may be of an earlier base.")
+    ] = None,
+    sites: Annotated[
+        bool, Option("--sites", help="DATA holds a folder for each site. --out, --report and --start are folders too.")
+    ] = False,
     kind: Annotated[str, Option(help="The kind of adapter: norm, transfer or residual.")] = "norm",
     budget: Annotated[
         str | None, Option(metavar="SIZE", help="The most that a transfer adapter may take: 200KB.")
@@ -165,6 +173,7 @@ def adapt(
     ] = None,
     report: Annotated[Path | None, Option(metavar="FILE.html", help="Write a page on what changed.")] = None,
     labels: o.Labels = None,
+    masks: o.Masks = None,
     noise: o.NoiseSpec = None,
     limit: o.Limit = None,
     skip_unreadable: o.Skip = False,
@@ -189,8 +198,9 @@ def adapt(
     if (backbone in ("source", "joint")) != (out_model is not None):
         raise InputError("--out-model is needed with --backbone source or joint, and only then.")
     processes.launch(devices)
-    outputs.claim(context, [out, out_model, report])
-    checkpoint = context.with_resource(processes.training(out, resume))
+    if not sites:
+        outputs.claim(context, [out, out_model, report])
+    checkpoint = None if sites else context.with_resource(processes.training(out, resume))
     from acclimate.api.adapting import adapter_for
 
     settings = o.settings(
@@ -199,20 +209,20 @@ def adapt(
     adapter = adapter_for(kind, settings.pop("adapter", {}) | o.given(budget=budget), method, backbone)
     images = o.data(context)
     opened = o.open_model(context, model, images)
-    adaptation = acclimate.adapt(
-        opened,
-        images,
-        out.stem,
-        method=method,
-        unlabelled=unlabelled,
-        kind=adapter,
-        bank=o.load_adapters(opened, bank),
-        report=report,
-        source=source and acclimate.Data(source, skip_unreadable=skip_unreadable),
-        checkpoint=checkpoint,
-        **o.given(backbone=backbone, effort=effort),
+    options: dict[str, Any] = {
+        "unlabelled": unlabelled,
+        "kind": adapter,
+        "bank": o.load_adapters(opened, bank),
+        "source": source and acclimate.Data(source, skip_unreadable=skip_unreadable),
+        **o.given(method=method, report=report, backbone=backbone, effort=effort, start=start),
         **settings,
-    )
+    }
+    if sites:
+        rows = acclimate.adapt_sites(opened, images, out, **options)
+        if processes.leads():
+            display.show({"table": str(out / "verdicts.csv"), "sites": rows}, json, display.sites)
+        raise typer.Exit(int(processes.leads() and any(row["status"] == "failed" for row in rows)))
+    adaptation = acclimate.adapt(opened, images, out.stem, checkpoint=checkpoint, **options)
     if not processes.leads():
         return
     if out_model:

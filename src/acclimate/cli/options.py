@@ -22,6 +22,9 @@ NoiseSpec = Annotated[
 ]
 Limit = Annotated[int | None, Option("--limit", min=1, help="Use a seeded random subset.", rich_help_panel=DATA)]
 Labels = Annotated[Path | None, Option("--labels", metavar="FILE", help="A label list for DATA.", rich_help_panel=DATA)]
+Masks = Annotated[
+    Path | None, Option("--masks", metavar="DIR", help="DATA's masks, if not beside its images.", rich_help_panel=DATA)
+]
 Skip = Annotated[bool, Option("--skip-unreadable", help="Name unreadable images and go on.", rich_help_panel=DATA)]
 Net = Annotated[
     str | None, Option("--net", metavar="MODULE:FACTORY", help="The code for MODEL's file.", rich_help_panel=OWN)
@@ -40,7 +43,7 @@ TaskName = Annotated[
     str | None,
     Option(
         "--task",
-        help="classification, binary, multi-label, regression or module:Class. Default: the file's.",
+        help="classification, binary, multi-label, regression, segmentation or module:Class. Default: the file's.",
         rich_help_panel=OWN,
     ),
 ]
@@ -105,7 +108,7 @@ def data(context: Context) -> "Data":
     """DATA, under the command's flags for it."""
     from acclimate.data.loading import Data
 
-    options = {key: context.params.get(key) for key in ("noise", "limit", "labels", "skip_unreadable")}
+    options = {key: context.params.get(key) for key in ("noise", "limit", "labels", "masks", "skip_unreadable")}
     return Data(context.params["data"], **given(**options))
 
 

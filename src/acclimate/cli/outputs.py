@@ -34,6 +34,14 @@ def claim(context: Context, paths: Sequence[Path | None], also_read: Sequence[st
             context.with_resource(_locked(path))
 
 
+def claim_masks(context: Context, folder: Path) -> None:
+    from acclimate.data.mask_files import check_folder
+
+    check_folder(folder)
+    check_writable(folder / "mask.png")
+    context.with_resource(_locked(folder))
+
+
 def _inputs(context: Context, also_read: Sequence[str], may_replace: str) -> Iterator[Path]:
     from acclimate.data.finding import find
 

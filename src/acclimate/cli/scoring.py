@@ -21,7 +21,7 @@ class NoFlagTwice(TyperCommand):
     """The parser would keep the last of a repeated flag, and score something other than what was asked."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        for flag in ("--adapter", "--labels", "--noise", "--weights"):
+        for flag in ("--adapter", "--labels", "--masks", "--noise", "--weights"):
             if sum(word.partition("=")[0] == flag for word in args) > 1:
                 remedy = " Use compare to score several." * (flag == "--adapter")
                 raise InputError(f"eval takes one {flag}.{remedy}")
@@ -35,6 +35,7 @@ def evaluate(
     adapter: Annotated[Path | None, Option(metavar="ADAPTER", help="Default: the model alone.")] = None,
     statistics: Annotated[str, Option(help="stored, or batch for each shuffled batch's own.")] = "stored",
     labels: o.Labels = None,
+    masks: o.Masks = None,
     noise: o.NoiseSpec = None,
     limit: o.Limit = None,
     skip_unreadable: o.Skip = False,
@@ -66,7 +67,9 @@ def predict(
     context: typer.Context,
     model: o.ModelFile,
     data: o.DataSpec,
-    out: Annotated[Path, Option(metavar="FILE.csv", help="Gets item, domain, label and confidence.")],
+    out: Annotated[
+        Path, Option(metavar="FILE.csv", help="Gets item, domain, label and confidence. For masks, a folder.")
+    ],
     adapter: Annotated[list[Path] | None, Option(metavar="ADAPTER", help="Repeatable.")] = None,
     domain: Annotated[
         str | None,
@@ -91,10 +94,13 @@ def predict(
     device: o.Device = None,
     precision: o.Precision = None,
 ) -> None:
-    """Write predictions for images into a CSV file."""
-    outputs.claim(context, [out])
+    """Write predictions for images into a CSV file, or their masks into a folder."""
     images = o.data(context)
     opened = o.open_model(context, model, images)
+    if opened.task.spatial:
+        outputs.claim_masks(context, out)
+    else:
+        outputs.claim(context, [out])
     names = o.load_adapters(opened, adapter)
     if domain is None and len(names) > 1:
         raise InputError(f"Several adapters are loaded; choose with --domain: auto, {', '.join(opened.domains)}.")
@@ -147,6 +153,7 @@ def compare(
     margin: Annotated[float, Option(min=0, help="The loss that no-harm allows; 0.01 is one point.")] = 0.0,
     report: Annotated[Path | None, Option(metavar="FILE.html", help="Write a page for the approver.")] = None,
     labels: o.Labels = None,
+    masks: o.Masks = None,
     noise: o.NoiseSpec = None,
     limit: o.Limit = None,
     skip_unreadable: o.Skip = False,

@@ -1,7 +1,9 @@
-"""Finding the normalisation layers of any network."""
+"""The tensors and the normalisation layers of any network."""
 
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Iterator, Mapping
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
@@ -16,6 +18,17 @@ def own_tensors(layer: nn.Module) -> dict[str, Tensor]:
 
 def all_tensors(net: nn.Module) -> dict[str, Tensor]:
     return {**dict(net.named_parameters()), **dict(net.named_buffers())}
+
+
+def digest(tensors: Mapping[str, Tensor]) -> str:
+    """SHA-256 over names, shapes and bytes. Batch counters are left out, as they never affect an output."""
+    sha = hashlib.sha256()
+    for name in sorted(tensors):
+        if not name.endswith("num_batches_tracked"):
+            tensor = tensors[name].detach().cpu()
+            sha.update(f"{name}{list(tensor.shape)}".encode())
+            sha.update(tensor.reshape(-1).contiguous().view(torch.uint8).numpy().data)
+    return sha.hexdigest()
 
 
 def key(path: str, name: str) -> str:

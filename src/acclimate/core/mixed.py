@@ -63,7 +63,7 @@ class Mixed(nn.Module):
     def forward(self, inputs: Tensor, rows: Tensor, tables: Tables) -> Tensor:
         """Logits for inputs that each belong to the domain in one of the tables' `rows`."""
         self._call.rows, self._call.tables = rows, tables
-        return self._probe.logits(self.view(inputs))
+        return self._probe.run(self.view, inputs)
 
 
 @torch.no_grad()
@@ -82,5 +82,5 @@ def mix(net: nn.Module, probe: Probe, example: Tensor) -> Mixed | None:
             found = mixed(torch.cat([example, example]), torch.arange(2, device=example.device), mixed.tables(domains))
         except (RuntimeError, AttributeError):
             return None
-        wanted = torch.cat([probe.logits(make_view(net, own)(example.clone())) for own in domains])
+        wanted = torch.cat([probe.run(make_view(net, own), example.clone()) for own in domains])
     return mixed if (found - wanted).abs().max() <= 1e-2 * (1 + wanted.abs().max()) else None

@@ -1,13 +1,15 @@
 """Reading outputs and features from any network."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from acclimate.core.canvas import Canvas
 from acclimate.support.errors import InputError, listing
 
 Key = str | int | None
@@ -59,6 +61,7 @@ class Probe:
     heads: tuple[str, ...] = ()  # `head`, and any twin whose outputs are averaged with its own
     edits_input: bool = False  # in place
     gradient_through_input: bool = False  # whether gradients only flow if the input asks for one
+    canvas: Canvas | None = None  # if the task wants an answer for each pixel
 
     def prepared(self, inputs: Tensor) -> Tensor:
         if self.channels_last:
@@ -66,6 +69,11 @@ class Probe:
         if self.gradient_through_input and torch.is_grad_enabled() and not inputs.requires_grad:
             inputs = inputs.detach().requires_grad_()
         return inputs.clone() if self.edits_input else inputs
+
+    def run(self, view: Callable[[Tensor], Any], inputs: Tensor) -> Tensor:
+        if self.canvas is None:
+            return self.logits(view(inputs))
+        return self.canvas.run(lambda padded: self.logits(view(padded)), inputs)
 
     def logits(self, result: Any) -> Tensor:
         found = tensors_in(result)
@@ -105,13 +113,24 @@ class Tap:
 
     def __call__(self, inputs: Tensor) -> Outputs:
         self._seen.clear()
-        logits = self._probe.logits(self.view(inputs))
-        return Outputs(logits, self._seen.pop() if self._seen else pooled(logits))
+        logits = self._probe.run(self.view, inputs)
+        return Outputs(logits, pooled(self._seen.pop() if self._seen else logits))
+
+    def by_pixel(self, inputs: Tensor) -> Outputs:
+        """With the features as maps N×D×h×w. Where the network has no such maps, its logits stand in."""
+        self._seen.clear()
+        logits, canvas = self._probe.run(self.view, inputs), self._probe.canvas
+        if not self._seen or self._seen[-1].ndim != 4 or canvas is None:
+            return Outputs(logits, logits)
+        maps, sides = self._seen.pop(), zip(inputs.shape[2:], canvas.padded(*inputs.shape[2:]), strict=True)
+        high, wide = (math.ceil(own * side / padded) for own, (side, padded) in zip(maps.shape[2:], sides, strict=True))
+        return Outputs(logits, maps[:, :, :high, :wide])
 
     def _keep_input(self, layer: nn.Module, args: tuple[Tensor, ...]) -> None:
         inputs = args[0].float()
-        self._seen.append(inputs.flatten(1) if isinstance(layer, nn.Linear) else pooled(inputs))
+        self._seen.append(inputs.flatten(1) if isinstance(layer, nn.Linear) and not self._probe.canvas else inputs)
 
     def _keep_output(self, layer: nn.Module, args: object, result: Any) -> None:
         # A copy, or an in-place ReLU further on would rewrite them.
-        self._seen.append(pooled(next(iter(tensors_in(result).values())).float()).clone())
+        values = next(iter(tensors_in(result).values())).float()
+        self._seen.append((values if self._probe.canvas else pooled(values)).clone())

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from acclimate.core.outputs import Activation, Key, Probe, Tap, tensors_in
@@ -82,13 +83,27 @@ def _head(outputs: Tensor, calls: list[Call]) -> Call | None:
     same = [call for call in calls if call.outputs.data_ptr() == outputs.data_ptr()]
     as_wide = [call for call in calls if call.outputs.shape[-1 if call.linear else 1] == outputs.shape[1]]
     linear = [call for call in calls if call.linear]
+    if not same and (maps := [call for call in as_wide if not call.linear and call.outputs.ndim == outputs.ndim == 4]):
+        return max(reversed(maps), key=lambda call: _likeness(call.outputs, outputs))  # an auxiliary head may run later
     ranked = same or [call for call in as_wide if call.linear] or as_wide or linear
     return ranked[-1] if ranked else None
 
 
+def _likeness(coarse: Tensor, outputs: Tensor) -> float:
+    return float(F.cosine_similarity(F.interpolate(coarse, outputs.shape[2:]).flatten(), outputs.flatten(), dim=0))
+
+
 def _heads(outputs: Tensor, head: Call | None, calls: list[Call]) -> tuple[str, ...]:
-    """A distilled transformer returns the mean of two layers' outputs."""
+    """A distilled transformer returns the mean of two layers' outputs, and LR-ASPP their sum."""
     last_two = calls[-2:]
+    if [call.outputs.shape[:2] for call in last_two] == [outputs.shape[:2]] * 2 and outputs.ndim == 4:
+        parts = (
+            F.interpolate(call.outputs, outputs.shape[2:], mode="bilinear")
+            for call in last_two
+            if call.outputs.ndim == 4
+        )
+        if torch.allclose(sum(parts, torch.zeros_like(outputs)), outputs, atol=1e-5):
+            return tuple(call.path for call in last_two)
     if len(last_two) == 2 and all(call.outputs.shape == outputs.shape for call in last_two):
         direct = head is not None and head.outputs.data_ptr() == outputs.data_ptr()
         if not direct and torch.allclose((last_two[0].outputs + last_two[1].outputs) / 2, outputs):

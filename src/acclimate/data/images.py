@@ -56,11 +56,26 @@ class Images:
     def shuffled(self, *seed: object) -> "Images":
         return self[self.permutation(*seed)]
 
+    def covering(self, count: int) -> "Images":
+        """The first `count`, to measure statistics on."""
+        return self[:count]
+
+    def stored(self, which: Tensor | slice) -> Tensor:
+        """The pixels as they were read."""
+        return self.pixels[self.rows[which].to(self.pixels.device, non_blocking=True)]
+
+    def original(self, position: int) -> Tensor:
+        """One image, without noise."""
+        return self.pixels[self.rows[position]]
+
+    def examples(self, which: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+        """A training batch and its labels, with randomness from the global generator."""
+        return self.take(which, device), self.labels[which].to(device, non_blocking=True)
+
     def take(self, which: Tensor | slice, device: torch.device, generator: torch.Generator | None = None) -> Tensor:
         """Float images from 0 to 1 on `device`, with noise from `generator` or the global one."""
         # A blocking copy to a GPU would first wait for all the work that is queued there.
-        rows = self.rows[which].to(self.pixels.device, non_blocking=True)
-        images = to_unit(self.pixels[rows].to(device, non_blocking=True))
+        images = to_unit(self.stored(which).to(device, non_blocking=True))
         return self.noise(images, generator) if self.noise else images
 
     def batches(self, size: int, device: torch.device = CPU, seed: int = 0) -> Iterator[Tensor]:
@@ -68,7 +83,7 @@ class Images:
 
         Noise is seeded by fixed blocks of images, so it does not depend on `size`.
         """
-        blocks = (self._block(start, device, seed) for start in range(0, len(self), NOISE_BLOCK))
+        blocks = (self._block(start, device, seed) for start in range(0, len(self), self._block_size))
         sizes = [min(size, len(self) - start) for start in range(0, len(self), size)]
         if size > 1 and len(sizes) > 1 and sizes[-1] == 1:
             sizes[-2:] = [size + 1]
@@ -80,7 +95,11 @@ class Images:
             yield joined[:count]
             waiting = [joined[count:]] if count < len(joined) else []
 
+    @property
+    def _block_size(self) -> int:
+        return NOISE_BLOCK
+
     def _block(self, start: int, device: torch.device, seed: int) -> Tensor:
         # A generator of its own, since scoring must leave the global one to the user's other threads.
         generator = torch.Generator(device).manual_seed(derive("noise", seed, start)) if self.noise else None
-        return self.take(slice(start, start + NOISE_BLOCK), device, generator)
+        return self.take(slice(start, start + self._block_size), device, generator)

@@ -31,8 +31,9 @@ class Data:
 
     `source` is a file, a folder, a glob, "NAME:SPLIT", a tensor or array, an (images, labels) pair, a Dataset
     or a DataLoader. `noise` is "gaussian:SIGMA" or "salt-pepper:FRACTION". `limit` keeps a random subset,
-    chosen by the run's seed, in its original order. `labels` is a label list's file. `skip_unreadable` goes on
-    without images that cannot be read, and names them on standard error.
+    chosen by the run's seed, in its original order. `labels` is a label list's file. For segmentation, it is a table of
+    classes or their colours, and `masks` is the masks' folder. `skip_unreadable` goes on without images that
+    cannot be read, and names them on standard error.
     """
 
     source: Any
@@ -41,6 +42,7 @@ class Data:
     limit: int | None = None
     labels: PathLike | None = None
     skip_unreadable: bool = False
+    masks: PathLike | None = None
 
     def __post_init__(self) -> None:
         if self.noise is not None:
@@ -68,6 +70,8 @@ def load_images(
         images = data.without_labels() if labelled is False else data
     else:
         data = data if isinstance(data, Data) else Data(data)
+        if data.masks:
+            raise InputError("Masks go with the task 'segmentation', and the model has another.")
         images = _load(data, wanted, classes, coding or OneClass(), labelled, seed, usual_split)
     return images.labelled() if labelled else images
 

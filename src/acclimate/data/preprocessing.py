@@ -22,6 +22,9 @@ class Preprocessing(Schema):
     image and then cut, as publishers do: "resize" rounds the margin down, "resize-round" to the nearest pixel, and
     "squash" gives up the proportions. Under those, a `crop` above 1 adds a black border.
     With `bgr`, the channels are reversed before `mean` and `std` apply.
+
+    For segmentation, nothing is cropped. Images keep their scale, and `size` is the window that is trained on.
+    Without `tile`, each is resized whole to `size`, and its prediction is resized back.
     """
 
     size: tuple[PositiveInt, PositiveInt]
@@ -32,6 +35,7 @@ class Preprocessing(Schema):
     interpolation: Literal["bilinear", "bicubic", "nearest", "lanczos"] = "bilinear"
     order: Literal["crop", "resize", "resize-round", "squash"] = "crop"
     bgr: bool = False
+    tile: bool = True
 
     @field_validator("size", mode="before")
     @classmethod
@@ -63,6 +67,11 @@ def conform(images: Tensor, wanted: Preprocessing, crop: bool = True) -> Tensor:
     if x.dtype != images.dtype and images.dtype == torch.uint8:
         x = x.round().clamp(0, 255).to(torch.uint8)
     return x.expand(-1, wanted.channels, -1, -1)
+
+
+def at_own_size(images: Tensor, wanted: Preprocessing) -> Tensor:
+    """With the wanted channels, and nothing else changed."""
+    return conform(images, Preprocessing(size=(images.shape[2], images.shape[3]), channels=wanted.channels))
 
 
 def _resized_then_cropped(x: Tensor, wanted: Preprocessing, crop: float) -> Tensor:

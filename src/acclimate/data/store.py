@@ -1,11 +1,14 @@
 """Where decoded images live: in mapped files, so that a data set may be larger than memory."""
 
+import contextlib
 import errno
 import hashlib
 import json
 import math
+import os
 import tempfile
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +18,7 @@ import torch
 from torch import Tensor
 
 from acclimate.data.raw import Unreadable
+from acclimate.support.cache import make_room
 from acclimate.support.errors import InputError
 from acclimate.support.files import atomic, cache_folder, write_text
 
@@ -33,6 +37,7 @@ def cached(
     path = cache_folder() / "decoded" / f"{digest[:32]}.uint8"
     notes, row_bytes = path.with_suffix(".json"), math.prod(shape[1:])
     if _read_notes(notes) is None or not path.is_file() or path.stat().st_size != math.prod(shape):
+        make_room(math.prod(shape))
         with atomic(path) as partial, partial.open("wb") as file:
             unreadable = []
             for batch in batches():
@@ -40,6 +45,8 @@ def cached(
                     unreadable.append((file.tell() // row_bytes, batch))
                 file.write(bytes(row_bytes) if isinstance(batch, Unreadable) else batch.numpy().tobytes())
             write_text(notes, json.dumps(unreadable))
+    with contextlib.suppress(OSError):  # a shared cache may be read-only
+        os.utime(path)
     return _mapped(path, np.dtype(np.uint8)).view(shape), _read_notes(notes) or {}
 
 
@@ -64,6 +71,22 @@ def spool(batches: Iterator[Tensor]) -> Tensor:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         raise InputError(f"Cannot write to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR.") from error
+
+
+class Shelf:
+    """Arrays of any shapes in an unnamed temporary file. They are read and not mapped, so none stays in memory."""
+
+    def __init__(self) -> None:
+        self._file, self._places = tempfile.TemporaryFile(), list[int]()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def add(self, array: np.ndarray) -> None:
+        self._places.append(self._file.seek(0, os.SEEK_END))
+        np.save(self._file, array, allow_pickle=False)
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        self._file.seek(self._places[row])
+        return np.load(self._file, allow_pickle=False)
 
 
 def _spool(batches: Iterator[Tensor]) -> Tensor:

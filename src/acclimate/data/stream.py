@@ -39,9 +39,8 @@ class Stream:
             parts.append(self._order_of(epoch)[offset : offset + end - position])
             position += len(parts[-1])
         which = torch.cat(parts)[parallel.rank() :: parallel.size()]
-        labels = self._images.labels[which].to(self._device, non_blocking=True)
         with seeded(self._device, "noise", *self._seed, step, own=True):
-            return self._images.take(which, self._device), labels
+            return self._images.examples(which, self._device)
 
     def _order_of(self, epoch: int) -> Tensor:
         if epoch != self._epoch:

@@ -150,7 +150,7 @@ def _run(model: Adaptable, start: Adapter, images: Images, runtime: Runtime, rul
         path: Recorder(view, path, rule(path, view.get_submodule(path), own)) for path in measurable_layers(view)
     }
     with counted("Measuring", images, batch_size_for(model), runtime.device) as batches:
-        outputs = Outputs(*collect(map(Network(view, model, runtime), batches), len(images)))
+        outputs = Outputs(*collect(map(Network(view, model, runtime).summary, batches), len(images)))
     in_order = sorted(recorders.items(), key=lambda entry: entry[1].first_run)
     moments = {path: found for path, recorder in in_order if (found := recorder.moments) is not None}
     # All processes must come to the same choices.

@@ -67,7 +67,7 @@ def outputs(
                 layer.train()
             else:
                 layer.register_forward_pre_hook(Moments(pool=False))
-        yield from map(Network(view, model, runtime), batches)
+        yield from map(Network(view, model, runtime).summary, batches)
 
 
 def all_outputs(model: Adaptable, domain: str, images: Images, runtime: Runtime, seed: int) -> Outputs:

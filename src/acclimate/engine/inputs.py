@@ -1,5 +1,6 @@
 """Data as a model takes it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,24 +8,48 @@ import torch
 from acclimate.data import signature
 from acclimate.data.images import Images
 from acclimate.data.loading import load_images
+from acclimate.data.scene_loading import load_scenes
 from acclimate.data.signature import Signature
 from acclimate.model import Adaptable
+from acclimate.model.stamp import Meaning, Stamp
 from acclimate.support.errors import InputError
 
 
 def load_inputs(model: Adaptable, data: Any, *, labelled: bool | None, seed: int, split: str = "train") -> Images:
     model.check_trained()
-    options: dict[str, Any] = {"labelled": labelled, "seed": seed, "usual_split": split, "coding": model.task.coding}
-    images = load_images(data, model.preprocessing, model.classes, **options)
-    if model.preprocessing is None and images.pixels.ndim - 1 != len(model.inputs.shape):
-        shape = tuple(images.pixels.shape[1:])
+    images = load_under(model, data, model.classes, labelled=labelled, seed=seed, split=split)
+    if model.preprocessing is None and len(shape := tuple(images.stored(slice(1)).shape[1:])) != len(
+        model.inputs.shape
+    ):
         raise InputError(f"The model takes inputs of shape {model.inputs.shape}, but the data has {shape}.")
     return images
 
 
+def load_under(
+    model: Adaptable,
+    data: Any,
+    classes: Sequence[str] | None,
+    *,
+    labelled: bool | None,
+    seed: int,
+    split: str = "train",
+) -> Images:
+    """Labelled with these `classes`, or with the data's own."""
+    if canvas := model.probe.canvas:
+        return load_scenes(data, model.preprocessing, canvas.size, classes, labelled=labelled, seed=seed)
+    options: dict[str, Any] = {"labelled": labelled, "seed": seed, "usual_split": split, "coding": model.task.coding}
+    return load_images(data, model.preprocessing, classes, **options)
+
+
+def stamp_of(model: Adaptable, images: Images) -> Stamp:
+    """Images that the user's own loader has normalised may later meet a model that does so itself."""
+    normalised = bool(images.stored(slice(8)).float().min() < -0.5)
+    return Stamp.of(model.net, Meaning.of(model.classes, None if normalised else model.preprocessing))
+
+
 def signature_of(model: Adaptable, images: Images) -> Signature | None:
     """What the images look like, for routing. Inputs that are not images have none."""
-    if not model.preprocessing or min(model.preprocessing.size) < signature.MIN_SIDE or len(images) < 2:
+    if not model.has_traits or len(images) < 2:
         return None
-    batches = images.shuffled("signature")[: signature.SAMPLE].batches(32)
+    batches = images.shuffled("signature").covering(signature.SAMPLE).batches(32)
     return Signature.of(torch.cat([signature.traits(batch) for batch in batches]))

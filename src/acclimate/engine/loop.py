@@ -14,7 +14,7 @@ from acclimate.core import SOURCE
 from acclimate.data.images import Images
 from acclimate.engine.checkpoint import Checkpoint
 from acclimate.engine.checks import check_adaptable, unreachable_layers
-from acclimate.engine.inputs import load_inputs, signature_of
+from acclimate.engine.inputs import load_inputs, signature_of, stamp_of
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import LOG_EVERY, Backbone, Settings
 from acclimate.engine.statistics import calibrate, pool
@@ -78,7 +78,7 @@ def fit(
             # first, since targets may share some of its statistics.
             for domain in sorted(data, key=lambda domain: domain != SOURCE):
                 if domain != SOURCE or backbone != "frozen":
-                    sample = images[domain].shuffled(chosen.seed)[: chosen.calibration]
+                    sample = images[domain].shuffled(chosen.seed).covering(chosen.calibration)
                     calibrate(
                         model, domain, sample, runtime, chosen.batch_size, prior=chosen.prior, frozen_too=not objectives
                     )
@@ -90,7 +90,9 @@ def fit(
         if domain != SOURCE or backbone != "frozen":
             used = chosen.model_dump(mode="json", exclude={"device"})
             training = {"backbone": backbone, "images": len(images[domain]), "settings": used}
-            model.update(domain, training=training, signature=signature_of(model, images[domain]))
+            stamp = None if domain == SOURCE else stamp_of(model, images[domain])
+            looks = {"signature": signature_of(model, images[domain]), "appearance": None}
+            model.update(domain, training=training, stamp=stamp, **looks)
     if backbone != "frozen":
         model.update(SOURCE, profile=None)  # it was measured through other weights
     if checkpoint and parallel.rank() == 0:
@@ -183,7 +185,7 @@ def _identity(
     """What a checkpoint must share with this run, beside the settings. The data is sampled, as it may be huge."""
 
     def sample(data: Images) -> str:
-        pixels = data.pixels[data.rows[:: 1 + len(data) // 64]]
+        pixels = data.stored(slice(None, None, 1 + len(data) // 64))
         return f"{formats.digest({'pixels': pixels, 'labels': data.labels})} {data.noise}"
 
     def describe(objective: Objective) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from acclimate.core.layers import AFFINE, has_statistics, norm_layers, own_tensors
@@ -66,6 +67,9 @@ class Recorder:
         """None for a layer that never runs, or that does not see the images one by one."""
         return ImageMoments(*map(torch.cat, zip(*self._parts, strict=True))) if self._parts else None
 
+    def _also(self, channels_last: Tensor) -> None:
+        """For a subclass that keeps more of each batch."""
+
     def _begin(self, view: nn.Module, args: tuple[Tensor, ...]) -> None:
         self._images = len(args[0])
 
@@ -86,5 +90,35 @@ class Recorder:
         with torch.autocast(channels_last.device.type, enabled=False):
             values = channels_last.reshape(count, -1, channels_last.shape[-1]).float()
             means = values.mean(1)
+            self._also(channels_last)
             self._parts.append(ImageMoments(means, (values - means[:, None]).square_().mean(1)))
             return self._then is not None and (moments := self.moments) is not None and self._then(moments)
+
+
+class PixelRecorder(Recorder):
+    """Also gathers the moments of each class's positions. `classes` is N×h×w, for the images in their order."""
+
+    def __init__(self, view: nn.Module, path: str, classes: Tensor, count: int) -> None:
+        super().__init__(view, path)
+        self._classes, self._count, self._done = classes, count, 0
+        self._sums = torch.zeros((), dtype=torch.float64)
+
+    def by_class(self, whole: ImageMoments) -> tuple[Tensor, Tensor]:
+        """Means and variances, G×C. A class that no position shows, or a layer without positions, gets the whole's."""
+        mean, variance = (part.cpu().double().expand(self._count, -1) for part in whole.pooled())
+        if self._sums.ndim:
+            counts, sums, squares = self._sums.split([1, mean.shape[1], mean.shape[1]], dim=1)
+            mean = torch.where(counts > 0, sums / counts, mean)
+            variance = torch.where(counts > 0, squares / counts - mean.square(), variance).clamp(min=0)
+        return mean.float(), variance.float()
+
+    def _also(self, channels_last: Tensor) -> None:
+        if channels_last.ndim != 4 or channels_last.shape[1:3] == (1, 1) or self._done >= len(self._classes):
+            return
+        classes = self._classes[self._done : self._done + len(channels_last), None].to(channels_last.device).float()
+        self._done += len(classes)
+        if len(classes) == len(channels_last):
+            classes = F.interpolate(classes, channels_last.shape[1:3], mode="nearest-exact").long().flatten()
+            members, values = F.one_hot(classes, self._count).T.float(), channels_last.flatten(0, 2).float()
+            sums = torch.cat([members.sum(1, keepdim=True), members @ values, members @ values.square()], dim=1)
+            self._sums = self._sums + sums.cpu()

@@ -6,14 +6,16 @@ from torch import Tensor
 
 from acclimate.core import SOURCE
 from acclimate.data.images import Images
-from acclimate.engine.inference import collect, counted
-from acclimate.engine.moments import Recorder, measurable_layers
+from acclimate.data.scenes import VOID
+from acclimate.engine.inference import all_outputs, collect, counted
+from acclimate.engine.moments import PixelRecorder, Recorder, measurable_layers
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.model import Adaptable
 from acclimate.model.profile import LayerProfile, Profile
 from acclimate.support import parallel
 
-MOST, MOST_LARGE = 2048, 768  # images
+MOST, MOST_LARGE, MOST_SCENES = 2048, 768, 128  # images
+POINTS = 200  # pixels a class, for the centres of a segmenter's features
 # The size grows with the groups, so a network with more classes than this gets clusters in their place.
 MAX_CLASSES, MAX_CLUSTERS = 100, 32
 CLASS_IMAGES, CLUSTER_IMAGES = 4, 32  # the least on average
@@ -23,6 +25,10 @@ SPARE_AXES = 8  # of the features, beside those that the groups' centres span
 @torch.no_grad()
 def measure_profile(model: Adaptable, images: Images, runtime: Runtime, seed: int) -> Profile:
     """Images without a label count as the class that the network gives them."""
+    if model.task.spatial:
+        return _by_pixel(
+            model.on(runtime.device), images.shuffled("profile", seed).covering(MOST_SCENES), runtime, seed
+        )
     classes = len(model.classes)
     by_class = model.task.categorical and classes <= MAX_CLASSES and len(images) >= CLASS_IMAGES * classes
     all_labelled = by_class and bool(images.known.all())
@@ -55,6 +61,37 @@ def measure_profile(model: Adaptable, images: Images, runtime: Runtime, seed: in
     projection = _whitening(features - centre, groups, averaging)
     centres = averaging @ (features - centre) @ projection
     return Profile(totals / totals.sum(), counts, present if by_class else None, layers, centre, projection, centres)
+
+
+def _by_pixel(model: Adaptable, sample: Images, runtime: Runtime, seed: int) -> Profile:
+    """A first pass gives a class to the pixels that no mask does, and a second measures each class."""
+    logits, features = all_outputs(model, SOURCE, sample, runtime, seed)
+    classes = model.task.predict(logits).argmax(1) if model.task.categorical else torch.zeros_like(logits[:, 0]).long()
+    if sample.known.any():
+        classes = classes.where(sample.labels == VOID, sample.labels.long())
+    parallel.follow_leader([classes])
+    present, groups, pixels = classes.unique(return_inverse=True, return_counts=True)
+
+    view = model.view(SOURCE)
+    recorders = {path: PixelRecorder(view, path, groups, len(present)) for path in measurable_layers(view)}
+    network = Network(view, model, runtime)
+    with counted("Profiling the source", sample, 32, runtime.device, seed) as batches:
+        for batch in batches:
+            network(batch)
+    layers = {
+        path: LayerProfile(*recorder.by_class(moments), moments.means.var(0).cpu())
+        for path, recorder in recorders.items()
+        if (moments := recorder.moments) is not None and len(moments.means) == len(sample)
+    }
+    some = _turns(groups.flatten()[::7]) < POINTS
+    points, groups = features.movedim(1, -1).flatten(0, -2)[::7][some], groups.flatten()[::7][some]
+    members = F.one_hot(groups, len(present))
+    centre, averaging = points.mean(0), (members / members.sum(0).clamp(min=1)).T
+    projection, shares = _whitening(points - centre, groups, averaging), pixels / pixels.sum()
+    centres = averaging @ (points - centre) @ projection
+    return Profile(
+        shares, shares * len(sample), present if model.task.categorical else None, layers, centre, projection, centres
+    )
 
 
 def _turns(labels: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import inspect
 import os
 import platform
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from acclimate.core.outputs import Outputs, Tap
 from acclimate.data.preprocessing import normalise
+from acclimate.data.scenes import on_grid
 from acclimate.model import Adaptable
 from acclimate.support import parallel
 from acclimate.support.errors import InputError
@@ -73,9 +74,18 @@ class Network:
         self._probe = model.probe
 
     def __call__(self, images: Tensor) -> Outputs:
+        return self._through(self._tap, images)
+
+    def summary(self, images: Tensor) -> Outputs:
+        """What is small enough to keep of many images: for a segmenter, its logits and features on a grid."""
+        if self._probe.canvas is None:
+            return self(images)
+        return Outputs(*map(on_grid, self._through(self._tap.by_pixel, images)))
+
+    def _through(self, tap: Callable[[Tensor], Outputs], images: Tensor) -> Outputs:
         inputs = self._probe.prepared(normalise(images, self._preprocessing))
         with torch.autocast(self._runtime.device.type, torch.bfloat16, enabled=self._runtime.bf16):
-            return self._tap(inputs)
+            return tap(inputs)
 
 
 def _device(name: str) -> torch.device:

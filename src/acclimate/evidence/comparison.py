@@ -34,7 +34,7 @@ class Scores:
         predictions = task.predict(outputs)
         metrics, confidences = scores(task, predictions, labels), task.confidence(predictions)
         confusion = task.confusion(predictions, labels)[shown][:, shown].tolist() if shown else None
-        if confidences is None or task.spatial:
+        if confidences is None:
             return cls(metrics, confusion, None, [])
         right = (task.errors(outputs, labels) == 0).float()
         bins = (confidences * BINS).long().clamp(max=BINS - 1)
@@ -134,7 +134,7 @@ def _more_labels(values: np.ndarray, population: int | None) -> int | None:
 
 def leading_interval(task: Task, predictions: Tensor, labels: Tensor) -> Interval | None:
     """For the task's first metric, on a random sample of images."""
-    if task.categorical and not task.spatial:
+    if task.one_class:
         return wilson(int((predictions.argmax(1) == labels).sum()), len(labels))
 
     def statistic(rows: np.ndarray) -> float:
@@ -150,7 +150,7 @@ def per_class(task: Task, before: Tensor, after: Tensor, labels: Tensor) -> dict
     """On labelled images: the leading metric of each class, and for single classes its images fixed and broken."""
     old, new = (task.per_class(task.predict(outputs), labels) for outputs in (before, after))
     table: dict[int, dict[str, Any]] = {k: {"before": old[k], "after": new[k]} for k in old if k in new}
-    if task.categorical and not task.spatial:
+    if task.one_class:
         change = task.errors(before, labels) - task.errors(after, labels)
         for position, row in table.items():
             mine = change[labels == position]

@@ -11,6 +11,7 @@ Z = 1.96
 STAKES = np.array([0.02, 0.05, 0.1, 0.17, 0.27, 0.4, 0.6, 0.8, 0.95])
 STAKE_WEIGHTS = np.array([1, 1, 2, 3, 4, 4, 3, 2, 1]) / 21
 RESAMPLES, RESAMPLED_ROWS = 200, 2000
+LEAST_JACKKNIFED = 4
 
 Interval = tuple[float, float]
 
@@ -52,6 +53,17 @@ def _lowest_mean(values: np.ndarray, population: int | None) -> float:
         middle = (low + high) / 2
         low, high = (middle, high) if refuted(middle) else (low, middle)
     return low
+
+
+def jackknife(whole: float, left_out: np.ndarray, limits: Interval) -> Interval:
+    """For a statistic, from its values without each row in turn: Student's t on the jackknife (Tukey 1958)."""
+    from scipy.stats import t
+
+    count = len(left_out)
+    if count < LEAST_JACKKNIFED or not np.isfinite(left_out).all():
+        return limits
+    margin = float(t.ppf(1 - ALPHA / 2, count - 1) * math.sqrt((count - 1) * left_out.var()))
+    return max(limits[0], whole - margin), min(limits[1], whole + margin)
 
 
 def bootstrap(statistic: Callable[[np.ndarray], float], count: int) -> Interval | None:

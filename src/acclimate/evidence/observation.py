@@ -1,6 +1,7 @@
 """What a domain makes of some images."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +14,7 @@ from acclimate.engine.runtime import Network, Runtime
 from acclimate.model import Adaptable
 from acclimate.support import parallel
 from acclimate.support.seeds import seeded
-from acclimate.tasks import Task
+from acclimate.tasks import Classification, Task
 
 WARPED, WARPED_LARGE = 256, 16  # images; steadiness is only shown, so it gets little of the time
 
@@ -41,6 +42,14 @@ class Observation:
     def mix(self) -> Tensor:
         return self.classes.flatten().bincount(minlength=self.predictions.shape[1]) / self.classes.numel()
 
+    @property
+    def decisions(self) -> "Observation":
+        """With a row for each choice among the classes, so that pixels can be judged as images are."""
+        if not self.task.spatial:
+            return self
+        features = self.outputs.features.movedim(1, -1).flatten(0, -2)
+        return Observation(Classification(), Outputs(self.task.class_logits(self.outputs.logits), features))
+
     def changed_from(self, other: "Observation") -> float:
         return 1 - float(self.task.agreement(self.predictions, other.predictions).mean())
 
@@ -49,7 +58,7 @@ class Observation:
 def observe(model: Adaptable, domain: str, images: Images, runtime: Runtime, seed: int, warp: bool) -> Observation:
     """With `warp`, every domain sees the same warped copies."""
     model, task = model.on(runtime.device), model.task
-    network = Network(model.view(domain), model, runtime)
+    network = Network(model.view(domain), model, runtime).summary
     with counted("Checking", images, 32, runtime.device, seed) as batches:
         outputs = Outputs(*collect(map(network, batches), len(images)))
     parallel.follow_leader(outputs)  # all processes must reach one verdict
@@ -58,6 +67,13 @@ def observe(model: Adaptable, domain: str, images: Images, runtime: Runtime, see
         return Observation(task, outputs)
     first = next(images.batches(WARPED_LARGE if model.inputs.large else WARPED, runtime.device, seed))
     with seeded(runtime.device, "copies", seed):
+        if task.spatial:
+            return Observation(task, outputs, _steady_pixels(model, network, first, Observation(task, outputs).classes))
         warped = network(model.inputs.perturb(first)).logits.cpu()
     agreement = task.agreement(task.predict(warped), task.predict(outputs.logits[: len(first)]))
     return Observation(task, outputs, float(agreement.mean()))
+
+
+def _steady_pixels(model: Adaptable, network: Callable[[Tensor], Outputs], images: Tensor, classes: Tensor) -> float:
+    warped, moved = model.task.warped(model.inputs.perturb, images, classes[: len(images)].to(images.device))
+    return 1 - float(model.task.errors(network(warped).logits, moved).mean())

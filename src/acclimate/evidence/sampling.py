@@ -80,7 +80,9 @@ def varied(features: Tensor, count: int, seed: int) -> Tensor:
 
 
 def image_marks(images: Images) -> list[str]:
-    return [hashlib.sha256(images.pixels[row].numpy().tobytes()).hexdigest()[:8] for row in images.rows.tolist()]
+    return [
+        hashlib.sha256(images.original(position).numpy().tobytes()).hexdigest()[:8] for position in range(len(images))
+    ]
 
 
 def training_marks(images: Images) -> str:

@@ -15,6 +15,7 @@ from acclimate.data.images import Images
 from acclimate.evidence.comparison import Verdict
 from acclimate.evidence.intervals import Interval, Z
 from acclimate.evidence.observation import Observation
+from acclimate.tasks import Task
 
 NOTABLE = 0.01  # of the predictions
 MIN_IMAGES = 48
@@ -32,6 +33,11 @@ class Evidence:
     gain: float | None  # on those labels: in accuracy, or the fall in another task's error
     interval: Interval | None  # of the gain, at 95 %
     separation: tuple[float, float] = (0.0, 0.0)
+
+
+def least_images(task: Task) -> int:
+    """To judge on. A segmenter makes a thousand decisions in each, though far from independent ones."""
+    return MIN_IMAGES // 4 if task.spatial else MIN_IMAGES
 
 
 def separation(features: Tensor, classes: Tensor) -> float:
@@ -52,6 +58,7 @@ def separation_gain(before: Observation, after: Observation) -> float:
 
     Training can pull features together around any answers, which inflates the first term but not the second.
     """
+    before, after = before.decisions, after.decisions
     old = separation(before.outputs.features, before.classes)
     own, unchanged = (separation(side.outputs.features, after.classes) for side in (after, before))
     return reliability(before) * (own + unchanged - 2 * old)
@@ -63,13 +70,10 @@ def weigh(
     """Labels decide where they can. Images that chose the adapter are not `independent`, and prove no gain."""
     task, changed = before.task, after.changed_from(before)
     score, separations = 0.0, (0.0, 0.0)
-    if task.categorical and not task.spatial:
-        score = separation_gain(before, after)
-        separations = (
-            separation(before.outputs.features, before.classes),
-            separation(after.outputs.features, after.classes),
-        )
-    needed, enough = MARGIN + STAKE * changed, len(images) >= MIN_IMAGES
+    if task.categorical:
+        score, (old, new) = separation_gain(before, after), (before.decisions, after.decisions)
+        separations = separation(old.outputs.features, old.classes), separation(new.outputs.features, new.classes)
+    needed, enough = MARGIN + STAKE * changed, len(images) >= least_images(task)
 
     verdict: Verdict = "unsure"
     if changed <= NOTABLE:
@@ -111,4 +115,4 @@ def collapsed(before: Observation, after: Observation) -> bool:
     """
     if not before.task.categorical or after.mix.max() <= (1 + before.mix.max()) / 2:
         return False
-    return before.task.spatial or separation_gain(before, after) < 0
+    return separation_gain(before, after) < 0

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from acclimate.core import SOURCE
 from acclimate.data.images import Images
-from acclimate.methods.budget import GENTLE_RATE, is_delicate, learning_rate_for, length_for
+from acclimate.methods.budget import GENTLE_RATE, is_delicate, learning_rate_for, length_for, shortened
 from acclimate.methods.site import Fitted, Site
 from acclimate.model import Adaptable
 from acclimate.objectives import Objective, Supervised
@@ -16,6 +16,13 @@ SAME_CLASSES = "This method does harm where the class mix differs from the sourc
 EVEN_CLASSES = "This method does harm where some classes are rare or absent."
 ADVERSARIAL = (0.5, 0.99)  # Adam's betas: less momentum, as the opponent keeps moving
 
+Need = Literal["classes", "choices", "rows", "uncertainty"]
+NEEDS = {
+    "classes": "one class an image",
+    "choices": "one class an image or a pixel",
+    "rows": "one row of outputs an image",
+    "uncertainty": "an uncertainty to minimise",
+}
 Objectives = Callable[[Site], list[Objective]]
 
 
@@ -29,13 +36,14 @@ class Method:
     _: KW_ONLY
     labels: Literal["required", "optional", "never"] = "never"
     source: Literal["required", "optional", "backbone"] = "backbone"  # the last: only to train the backbone on
-    needs: Literal["classes", "uncertainty"] | None = None  # of the task
+    needs: Need | None = None  # of the task
     split: Callable[[Adaptable, Images, int], tuple[Images, Images | None]] = keep_all  # to fit, and held out
     trains_backbone: bool = True  # if asked to
     caution: str = EVEN_CLASSES
 
     def suits(self, task: Task) -> bool:
-        return {"classes": task.categorical, "uncertainty": task.has_uncertainty, None: True}[self.needs]
+        has = {"classes": task.one_class, "choices": task.categorical, "rows": not task.spatial}
+        return self.needs is None or (has | {"uncertainty": task.has_uncertainty})[self.needs]
 
 
 @dataclass(frozen=True)
@@ -64,14 +72,15 @@ class Recipe:
         usual |= length_for(site.model, counted, self.steps)
         if site.backbone != "frozen" and is_delicate(site.model):
             usual["backbone_rate"] = GENTLE_RATE
-        fitted = site.fit(site.adapter, objectives, usual | dict(site.settings), checkpoint=site.checkpoint)
+        start, usual = (site.adapter, usual) if site.start is None else (site.start, shortened(usual))
+        fitted = site.fit(start, objectives, usual | dict(site.settings), checkpoint=site.checkpoint)
         return replace(fitted, notes=notes)
 
 
 def solver(
-    objectives: Objectives, steps: int, rate_share: float = 0.4, any_task: bool = False, **settings: Any
+    objectives: Objectives, steps: int, rate_share: float = 0.4, needs: Need | None = "classes", **settings: Any
 ) -> Method:
     """A method that also sees the source. Its classes are drawn evenly, or their mix would give the domain away."""
     usual = {"balance": True, "batch_size": 32, "backbone_rate": 3e-3}
     recipe = Recipe(objectives, steps, usual | settings, rate_share)
-    return Method(recipe, source="required", needs=None if any_task else "classes")
+    return Method(recipe, source="required", needs=needs)

@@ -1,6 +1,7 @@
 """Defaults that follow from the data and the network, never from their names."""
 
 import math
+from typing import Any
 
 from acclimate.adapters import Adapter
 from acclimate.core import SOURCE
@@ -12,6 +13,7 @@ from acclimate.model import Adaptable
 GENTLE_RATE = 1e-4
 MIN_STEPS = 100
 MAX_EPOCHS, LARGE_EPOCHS = 30, 3
+SCENES = 8  # in a batch
 MIN_FOR_HOLDOUT = 200
 CHECKED, CHECKED_LARGE = 1000, 200
 
@@ -23,10 +25,20 @@ def checked_count(model: Adaptable) -> int:
 
 def length_for(model: Adaptable, images: Images, most: int) -> dict[str, int]:
     """`most` steps, or fewer where they would only memorise a small set, or where each one costs much."""
+    if model.task.spatial:
+        return {
+            "steps": min(most // 4, max(MIN_STEPS, math.ceil(LARGE_EPOCHS * len(images) / SCENES))),
+            "batch_size": SCENES,
+        }
     if model.inputs.large:
         steps = min(most // 4, max(MIN_STEPS // 2, math.ceil(LARGE_EPOCHS * len(images) / 32)))
         return {"steps": steps, "batch_size": 32}
     return {"steps": min(most, max(MIN_STEPS, math.ceil(MAX_EPOCHS * len(images) / 64)))}
+
+
+def shortened(usual: dict[str, Any]) -> dict[str, Any]:
+    """For a run from an earlier adapter. The lower rate keeps what that has learnt."""
+    return usual | {"steps": math.ceil(usual["steps"] / 3), "adapter_rate": usual["adapter_rate"] / 2}
 
 
 def learning_rate_for(adapter: Adapter, share: float) -> float:

@@ -3,8 +3,11 @@
 from dataclasses import replace
 
 from acclimate.adapters import Transfer
+from acclimate.data.appearance import Appearance
+from acclimate.engine.inputs import stamp_of
 from acclimate.evidence.adaptation import Adaptation, Snapshot
 from acclimate.evidence.comparison import leading_interval
+from acclimate.evidence.drift import appearance_of
 from acclimate.evidence.observation import Observation
 from acclimate.evidence.sampling import training_marks
 from acclimate.evidence.verdict import collapsed, weigh
@@ -12,6 +15,7 @@ from acclimate.methods.base import Method
 from acclimate.methods.site import Fitted, Site
 from acclimate.model import Domain
 
+DESCRIBED = 200  # images, at least, from which a domain's appearance is taken
 LIMITS = "Without labels, the verdict is evidence and not a measurement: `label` and `compare` give one."
 
 
@@ -37,7 +41,8 @@ def conclude(site: Site, name: str, method: Method, fitted: Fitted) -> tuple[Dom
     training = {**domain.training, "method": name, "verdict": verdict}
     if site.images.known.any():
         training["labelled"] = training_marks(site.images)
-    domain = replace(domain, training=training)
+    appearance = _appearance(site, fitted, domain, after)
+    domain = replace(domain, training=training, stamp=stamp_of(site.model, site.images), appearance=appearance)
     site.model.put(site.name, domain)
     adapter = site.model.adapter(site.name)
     result = Adaptation(
@@ -62,3 +67,15 @@ def conclude(site: Site, name: str, method: Method, fitted: Fitted) -> tuple[Dom
         interval=leading_interval(task, after.predictions[known], checked.labels[known]) if known.any() else None,
     )
     return domain, after, result
+
+
+def _appearance(site: Site, fitted: Fitted, domain: Domain, after: Observation) -> Appearance | None:
+    """An adapter with a budget spends its bytes on tensors."""
+    if not site.model.has_traits or site.adapter.options().get("budget"):
+        return None
+    if fitted.sampled:
+        return appearance_of(site.model, *fitted.sampled)
+    if len(site.checked) >= min(DESCRIBED, len(site.images)) and not fitted.cross_validated:
+        return appearance_of(site.model, site.checked, after)
+    sample = site.images.shuffled("appearance").covering(DESCRIBED)
+    return appearance_of(site.model, sample, site.observe(domain, sample))

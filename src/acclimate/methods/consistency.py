@@ -4,5 +4,5 @@ from acclimate.methods.base import Method, Recipe
 from acclimate.objectives import Consistency
 
 CONSISTENCY = Method(
-    Recipe(lambda site: [Consistency(site.name)], steps=1000, settings={"batch_size": 32}), needs="classes"
+    Recipe(lambda site: [Consistency(site.name)], steps=1000, settings={"batch_size": 32}), needs="choices"
 )

@@ -10,4 +10,4 @@ def objectives(site: Site) -> list[Objective]:
     return [Supervised(SOURCE), Coral(site.name, weight=2, relative=True)]
 
 
-CORAL = solver(objectives, steps=500, rate_share=0.2, any_task=True, batch_size=64)
+CORAL = solver(objectives, steps=500, rate_share=0.2, needs=None, batch_size=64)

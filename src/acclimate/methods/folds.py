@@ -14,7 +14,7 @@ MIN_FOR_FOLDS = 4
 
 def cross_validated(task: Task, images: Images, folds: int, run: Callable[[Images, Images], Outputs]) -> Observation:
     """Each image's outputs from a `run` that trained on the other folds. Every class is dealt out evenly."""
-    order = images.labels.argsort(stable=True) if task.categorical and not task.spatial else torch.arange(len(images))
+    order = images.labels.argsort(stable=True) if task.one_class else torch.arange(len(images))
     fold = order.argsort() % folds
     parts = [run(images[fold != number], images[fold == number]) for number in range(folds)]
     back = fold.argsort(stable=True).argsort()

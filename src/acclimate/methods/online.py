@@ -66,7 +66,7 @@ class Online:
     ) -> None:
         if method not in OBJECTIVES:
             raise InputError(f"Unknown online method '{method}'. Use {listing(OBJECTIVES)}.")
-        if not (model.task.categorical or (method == "tent" and model.task.has_uncertainty)):
+        if model.task.spatial or not (model.task.categorical or (method == "tent" and model.task.has_uncertainty)):
             raise InputError(f"Adapting online by {method} makes no sense for the task '{model.task.name}'.")
         self._runtime = Runtime.choose(device, precision)
         self._model = model.on(self._runtime.device)

@@ -29,6 +29,7 @@ class Fitted:
     candidates: dict[str, Verdict] = field(default_factory=dict)
     weights: dict[str, float] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    sampled: tuple[Images, Observation] | None = None  # more images than are checked, if it has looked at any
     cross_validated: bool = False  # whether `seen` comes from runs that each left those images out
     independent: bool = True  # whether the checked images had no say in a choice among candidates
 
@@ -51,6 +52,7 @@ class Site:
     held_out: bool = False  # whether `checked` lies outside `images`
     effort: Effort = "full"
     warp: bool = False  # whether steadiness is measured
+    start: Adapter | None = None  # an earlier adapter to go on from, in a shorter run
 
     @cached_property
     def given(self) -> Settings:

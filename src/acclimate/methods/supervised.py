@@ -26,7 +26,12 @@ class Scored(Recipe):
 
         def run(train: Images, test: Images) -> Outputs:
             half = replace(
-                site, images=train, settings={**site.settings, "steps": steps}, checkpoint=None, monitor=None
+                site,
+                images=train,
+                start=None,
+                settings={**site.settings, "steps": steps},
+                checkpoint=None,
+                monitor=None,
             )
             return site.observe(Recipe.__call__(self, half).domain, test).outputs
 
@@ -34,7 +39,10 @@ class Scored(Recipe):
 
 
 SUPERVISED = Method(
-    Scored(lambda site: [Supervised(site.name)], steps=1100),
+    Scored(
+        lambda site: [Supervised(site.name, augment=site.model.inputs.perturb if site.model.task.spatial else None)],
+        steps=1100,
+    ),
     labels="required",
     split=lambda model, images, seed: hold_out(images, seed),
 )

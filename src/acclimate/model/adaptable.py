@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -13,17 +13,19 @@ from torch import Tensor, nn
 
 from acclimate.adapters import Adapter, Norm
 from acclimate.core import SOURCE
+from acclimate.core.canvas import Canvas, Piece, enlarged
 from acclimate.core.layers import all_tensors
 from acclimate.core.mixed import Mixed
 from acclimate.core.outputs import check_outputs
 from acclimate.core.probing import probe
-from acclimate.core.views import check_viewable, copied
+from acclimate.core.views import check_viewable, copied, make_view
 from acclimate.data.batches import as_inputs, check_finite
-from acclimate.data.preprocessing import Preprocessing, normalise, to_unit
-from acclimate.data.signature import route
+from acclimate.data.preprocessing import Preprocessing, conform, normalise, to_unit
+from acclimate.data.signature import MIN_SIDE, route
 from acclimate.model import saving
 from acclimate.model.caches import Views
 from acclimate.model.domain import Domain, Origin
+from acclimate.model.stamp import Meaning
 from acclimate.support.errors import InputError, listing
 from acclimate.support.files import PathLike
 from acclimate.tasks import Inputs, Task, task_for
@@ -39,9 +41,9 @@ class Adaptable:
     `example` batch such as `net` takes, in which case inputs are resized to it but not normalised. `classes`
     names the outputs in order; the default is "0", "1" and so on.
 
-    `task` says what the outputs mean: "classification", "binary", "multi-label", "regression" or your own `Task`.
-    `inputs` says which changes keep a label: "photos", "glyphs", "spectrograms" or "signals". `features` names the
-    layer whose output describes an image; by default that is the input of the last layer.
+    `task` says what the outputs mean: "classification", "binary", "multi-label", "regression", "segmentation" or your
+    own `Task`. `inputs` says which changes keep a label: "photos", "glyphs", "spectrograms" or "signals". `features`
+    names the layer whose output describes an image; by default that is the input of the last layer.
     """
 
     def __init__(
@@ -67,10 +69,16 @@ class Adaptable:
         self.inputs = Inputs.of(tuple(example.shape[1:]), inputs)
         found = probe(net, to_unit(example[:1]).to(self.device), features)
         self.task = task_for(task, found.outputs)
-        if found.spatial and self.task.name != Task.name:
-            raise InputError(
-                f"The task '{self.task.name}' needs a row of outputs an image, and the network gives maps."
-            )
+        if found.spatial != self.task.spatial and self.task.name != Task.name:
+            wanted = "maps N×K×H×W" if self.task.spatial else "a row of outputs an image"
+            given = "maps. Is its task segmentation?" if found.spatial else "a row an image."
+            raise InputError(f"The task '{self.task.name}' needs {wanted}, and the network gives {given}")
+        if self.task.spatial:
+            if example.ndim != 4:
+                raise InputError(f"Segmentation takes images N×C×H×W, and the example has {tuple(example.shape)}.")
+            with torch.no_grad():
+                found = replace(found, canvas=Canvas.of(make_view(net, {}), to_unit(example).to(self.device)))
+            self.preprocessing = preprocessing and preprocessing.model_copy(update={"crop": None, "order": "crop"})
         self.probe = found if self.task.takes_logits else replace(found, activation=None)
         self.classes = self.task.class_names(classes, found.outputs)
         # Replaced whole and never edited, so a shallow copy of the model is a snapshot of its domains.
@@ -106,6 +114,7 @@ class Adaptable:
         """The task's predictions for a batch of uint8 or 0..1 images, with one domain, one an image, or "auto"."""
         now, batch = copy.copy(self), self.batch(images)
         names = now.names_for(batch, domain)
+        now.check_base(names)
         return self.task.predict(check_outputs(now.outputs(batch.to(self.device), names), names))
 
     def route(self, images: Tensor | np.ndarray) -> list[str]:
@@ -115,6 +124,7 @@ class Adaptable:
     @torch.no_grad()
     def fold(self, name: str) -> nn.Module:
         """An independent copy of `net`, in evaluation mode, with the domain's tensors written into it."""
+        self.check_base([name])
         domain, plain = self.domain(name), copied(self.net)
         plain.eval()
         own = domain.tensors()
@@ -203,15 +213,44 @@ class Adaptable:
         twin.net, twin._domains, twin._views = copied(self.net), {SOURCE: Domain()}, Views()
         return twin
 
+    @property
+    def meaning(self) -> Meaning:
+        return Meaning.of(self.classes, self.preprocessing)
+
+    def check_base(self, names: Iterable[str], thorough: bool = False) -> None:
+        """Refuse domains whose base has been changed in place."""
+        stamps = {stamp.weights: (name, stamp) for name in set(names) if (stamp := self.domain(name).stamp)}
+        for name, stamp in stamps.values():
+            if not stamp.fits(self.net, thorough):
+                raise InputError(
+                    f"The network's weights have changed since '{name}' was fitted, so it is an adapter for another "
+                    f"base model. Restore them, or adapt again under a new name, with start='{name}' to save time."
+                )
+
     def check_trained(self) -> None:
         if self.origin.headless:
             raise InputError(f"{self.origin.net} has no trained head for this task. Give it one: train --head-only.")
 
     def batch(self, images: Tensor | np.ndarray) -> Tensor:
         self.check_trained()
-        batch = to_unit(as_inputs(images, self.preprocessing))
+        batch = to_unit(as_inputs(images, self.preprocessing, resize=not self.task.spatial))
         check_finite(batch, "The batch", range(len(batch)))
         return batch
+
+    @property
+    def has_traits(self) -> bool:
+        """Whether its inputs are images, whose pixels say which domain they are from."""
+        return self.preprocessing is not None and min(self.preprocessing.size) >= MIN_SIDE
+
+    def window_of(self, images: Tensor) -> Tensor:
+        """What a segmenter trains on, from the middle of images of any size. Other models' images stay as they are."""
+        if self.probe.canvas is None or self.preprocessing is None:
+            return images
+        if not self.preprocessing.tile:
+            return conform(images, self.preprocessing)
+        (high, wide), (height, width) = self.probe.canvas.size, images.shape[2:]
+        top, left = max(0, height - high) // 2, max(0, width - wide) // 2
+        return images[:, :, top : top + high, left : left + wide]
 
     def names_for(self, batch: Tensor, domain: str | Sequence[str]) -> list[str]:
         if isinstance(domain, str) and domain == AUTO:
@@ -219,7 +258,7 @@ class Adaptable:
             signatures = {name: record.signature for name, record in domains.items() if record.signature}
             if unseen := [name for name in domains if name not in (SOURCE, *signatures)]:
                 raise InputError(f"Routing needs to know each domain's images, and {listing(unseen)} has seen none.")
-            return route(batch, signatures, SOURCE) if len(domains) > 1 else [SOURCE] * len(batch)
+            return route(self.window_of(batch), signatures, SOURCE) if len(domains) > 1 else [SOURCE] * len(batch)
         names = [domain] * len(batch) if isinstance(domain, str) else list(domain)
         if len(names) != len(batch):
             raise InputError(f"Got {len(names)} domain names for {len(batch)} images.")
@@ -232,12 +271,31 @@ class Adaptable:
 
     def outputs(self, images: Tensor, names: Sequence[str]) -> Tensor:
         """The network's outputs for images from 0 to 1, each under the domain that `names` gives it."""
+        if self.probe.canvas is None or not len(images):
+            return self._at_once(images, names)
+        whole = images.new_empty(len(images), self.probe.outputs, *images.shape[2:])
+        for rows, columns, outputs in self.pieces(images, names):
+            whole[:, :, rows, columns] = outputs
+        return whole
+
+    def pieces(self, images: Tensor, names: Sequence[str]) -> Iterator[Piece]:
+        """A segmenter's `outputs`, a tile at a time. The images may be bytes, and on another device."""
+
+        def run(part: Tensor) -> Tensor:
+            return self._at_once(to_unit(part.to(self.device)), names)
+
+        assert self.probe.canvas is not None
+        if self.preprocessing is None or self.preprocessing.tile:
+            return self.probe.canvas.tiled(run, images)
+        return enlarged(run(conform(images, self.preprocessing)), *images.shape[2:])
+
+    def _at_once(self, images: Tensor, names: Sequence[str]) -> Tensor:
         present = {name: self.domain(name) for name in names}
         if not present:
             return images.new_empty(0, self.probe.outputs)
         batch = self.probe.prepared(normalise(images, self.preprocessing))
         if len(present) == 1:
-            return self.probe.logits(self._views.serving(self.net, present[names[0]])(batch))
+            return self.probe.run(self._views.serving(self.net, present[names[0]]), batch)
         positions = {name: position for position, name in enumerate(present)}
         rows = torch.tensor([positions[name] for name in names], device=batch.device)
         tensors = [domain.tensors() for domain in present.values()]
@@ -245,5 +303,5 @@ class Adaptable:
         if mixed is not None and mixed.covers(tensors):
             return mixed(batch, rows, mixed.tables(tensors))
         views = [self._views.serving(self.net, domain) for domain in present.values()]
-        grouped = torch.cat([self.probe.logits(view(batch[rows == row])) for row, view in enumerate(views)])
+        grouped = torch.cat([self.probe.run(view, batch[rows == row]) for row, view in enumerate(views)])
         return grouped[rows.argsort(stable=True).argsort()]

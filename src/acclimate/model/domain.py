@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from acclimate.adapters import Adapter
 from acclimate.core.views import make_view
+from acclimate.data.appearance import Appearance
 from acclimate.data.signature import Signature
 from acclimate.model.profile import StoredProfile
+from acclimate.model.stamp import Stamp
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +22,8 @@ class Domain:
     training: Mapping[str, Any] = field(default_factory=dict)  # how it was trained, as JSON values
     signature: Signature | None = None  # what its images look like, for routing
     profile: StoredProfile | None = None  # what they look like to the network
+    appearance: Appearance | None = None  # what they look like class by class, for drift
+    stamp: Stamp | None = None  # none until it is fitted or loaded
 
     def tensors(self) -> dict[str, Tensor]:
         """Those that the domain puts in place of the network's."""

@@ -1,6 +1,5 @@
 """The safetensors files that acclimate saves. docs/files.md describes them."""
 
-import hashlib
 import json
 import zipfile
 from collections.abc import Mapping
@@ -14,9 +13,12 @@ from pydantic import Field, PositiveInt
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from acclimate.core.layers import digest
+from acclimate.data.appearance import Appearance
 from acclimate.data.preprocessing import Preprocessing
 from acclimate.data.signature import Signature
 from acclimate.model.profile import StoredProfile
+from acclimate.model.stamp import Meaning
 from acclimate.support.errors import InputError, brief
 from acclimate.support.files import PathLike, atomic
 from acclimate.support.schema import Schema
@@ -50,10 +52,12 @@ class ModelHeader(Header):
     inputs: str | None = None
     features: str | None = None
     profile: StoredProfile | None = None
+    appearance: Appearance | None = None
 
 
 class AdapterHeader(Header):
     FORMAT = "adapter"
+    VERSION = 2
 
     kind: str
     options: dict[str, Any]
@@ -61,6 +65,9 @@ class AdapterHeader(Header):
     net: str | None
     training: dict[str, Any]
     signature: Signature | None = None
+    # Version 1 lacks the rest.
+    meaning: Meaning = Meaning()
+    appearance: Appearance | None = None
 
 
 class CheckpointHeader(Header):
@@ -74,17 +81,6 @@ class CheckpointHeader(Header):
 
 H = TypeVar("H", bound=Header)
 HEADERS: dict[str, type[Header]] = {h.FORMAT: h for h in (ModelHeader, AdapterHeader, CheckpointHeader)}
-
-
-def digest(tensors: Mapping[str, Tensor]) -> str:
-    """SHA-256 over names, shapes and bytes. Batch counters are left out, as they never affect an output."""
-    sha = hashlib.sha256()
-    for name in sorted(tensors):
-        if not name.endswith("num_batches_tracked"):
-            tensor = tensors[name].detach().cpu()
-            sha.update(f"{name}{list(tensor.shape)}".encode())
-            sha.update(tensor.reshape(-1).contiguous().view(torch.uint8).numpy().data)
-    return sha.hexdigest()
 
 
 def fingerprint(net: nn.Module) -> str:

@@ -1,5 +1,6 @@
 """Models from a net's name, a saved file or the user's factory."""
 
+import math
 import os
 import pkgutil
 import re
@@ -75,10 +76,13 @@ def open_model(
     if net is not None:
         raise InputError(f"{name} is a net already. A second one goes with a model's file only.")
 
+    if name == nets.SEGMENTER:
+        meaning.setdefault("task", task_for("segmentation"))
+    spatial = getattr(meaning.get("task"), "spatial", False)
     known: Sequence[str] = ()
     example = None
     if hubs.is_named(name):
-        module, steps, known, config, headless = hubs.fetch(name, pretrained=weights is None)
+        module, steps, known, config, headless = hubs.fetch(name, weights is None, spatial)
         preprocessing = preprocessing or Preprocessing.parse(steps(), name)
         origin = Origin(name, config, generic=weights is None, headless=headless and weights is None)
     elif nets.is_named(name):
@@ -105,7 +109,7 @@ def open_model(
         known, origin = (), replace(origin, headless=True)
 
     if preprocessing is None and example is None:
-        preprocessing = _guessed_preprocessing(module, name, first_shape)
+        preprocessing = _guessed_preprocessing(module, name, first_shape, spatial)
     model = Adaptable(module, example=example, classes=classes, preprocessing=preprocessing, **meaning)
     if classes is None and len(known) == len(model.classes):
         model.classes = tuple(known)
@@ -132,10 +136,10 @@ def names_model(name: str) -> bool:
     return name.endswith(".safetensors") or Path(name).is_file() or _is_code(name)
 
 
-def create(name: str, classes: Sequence[str], task: Task, **meaning: Any) -> Adaptable:
+def create(name: str, classes: Sequence[str], task: Task, preprocessing: Preprocessing, **meaning: Any) -> Adaptable:
     """A freshly initialised model from a net's name."""
     net = nets.build(name, task.outputs_for(classes))
-    model = Adaptable(net, classes=classes, preprocessing=preprocessing_of(name), task=task, **meaning)
+    model = Adaptable(net, classes=classes, preprocessing=preprocessing, task=task, **meaning)
     model.origin = Origin(name)
     return model
 
@@ -173,11 +177,14 @@ def _imported_and_called(name: str) -> Any:
             raise InputError(f"Calling {name} without arguments failed: {with_place(error)}") from error
 
 
-def _guessed_preprocessing(net: nn.Module, name: str, first_shape: FirstShape | None) -> Preprocessing:
+def _guessed_preprocessing(net: nn.Module, name: str, first_shape: FirstShape | None, spatial: bool) -> Preprocessing:
     if first_shape is None:
         raise InputError(f"{name} does not say what input it takes. Give its preprocessing.")
     size = first_shape()
-    size = (MAX_GUESSED_SIDE, MAX_GUESSED_SIDE) if max(size) > MAX_GUESSED_SIDE else size
+    if spatial:  # only the window, and one that any encoder can halve five times
+        size = min(512, 32 * math.ceil(size[0] / 32)), min(512, 32 * math.ceil(size[1] / 32))
+    elif max(size) > MAX_GUESSED_SIDE:
+        size = MAX_GUESSED_SIDE, MAX_GUESSED_SIDE
     wanted = Preprocessing(size=size, channels=1 if input_channels(net) in (None, 1) else 3)
     shape = f"{wanted.channels}×{size[0]}×{size[1]}"
     progress.note(f"Feeding {name} {shape} images from 0 to 1. If it needs others, give --preprocessing.")
@@ -210,7 +217,8 @@ def _read(path: str, net: nn.Module | str | None, meaning: dict[str, Any]) -> Ad
     model.origin = Origin(header.net, header.config, factory or header.factory)
     # A profile describes the features and the classes that it was measured with.
     same = model.probe.feature_layer == header.features and (model.task.name == header.task or "task" not in meaning)
-    model.put(SOURCE, Domain(None, header.training, header.signature, header.profile if same else None))
+    source = Domain(None, header.training, header.signature)
+    model.put(SOURCE, replace(source, profile=header.profile, appearance=header.appearance) if same else source)
     return model
 
 
@@ -220,8 +228,9 @@ def _rebuilt(header: formats.ModelHeader, path: str) -> nn.Module:
             f"{path} holds the weights of a custom module, and no file may have code imported. Add --net "
             f"{header.factory or 'package.module:factory'}, or open it with acclimate.load(path, net)."
         )
+    spatial = header.task == "segmentation"
     if header.config is not None:
-        return hubs.from_config(header.config, len(header.classes))
+        return hubs.from_config(header.config, len(header.classes), spatial)
     if header.net.startswith(("timm:", "torchvision:", "hf:timm/")):
-        return hubs.fetch(header.net, pretrained=False).net
+        return hubs.fetch(header.net, False, spatial).net
     return nets.build(header.net, len(header.classes))

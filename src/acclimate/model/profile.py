@@ -86,7 +86,7 @@ class Profile:
             tensors[f"{path}/groups"] = torch.stack(relative).half()
         blob = safetensors.torch.save({name: tensor.contiguous() for name, tensor in tensors.items()})
         return StoredProfile(
-            images=int(self.counts.sum()),
+            images=round(float(self.counts.sum())),
             groups=len(self.shares),
             by_class=self.classes is not None,
             digest=hashlib.sha256(blob).hexdigest(),

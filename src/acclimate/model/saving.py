@@ -8,6 +8,7 @@ from acclimate.adapters import make_adapter
 from acclimate.core import SOURCE
 from acclimate.model import formats
 from acclimate.model.domain import Domain
+from acclimate.model.stamp import REMEDY, Stamp
 from acclimate.support.errors import InputError
 from acclimate.support.files import PathLike
 from acclimate.tasks import TASKS, Task
@@ -36,12 +37,14 @@ def save_model(model: "Adaptable", path: PathLike) -> None:
         inputs=model.inputs.kind,
         features=model.probe.feature_layer,
         profile=source.profile,
+        appearance=source.appearance,
     )
     formats.write(path, header, model.net.state_dict())
 
 
 def save_adapter(model: "Adaptable", name: str, path: PathLike) -> None:
     domain, adapter = model.domain(name), model.adapter(name)
+    model.check_base([name], thorough=True)
     header = formats.AdapterHeader(
         kind=adapter.kind,
         options=adapter.options(),
@@ -49,22 +52,29 @@ def save_adapter(model: "Adaptable", name: str, path: PathLike) -> None:
         net=model.origin.net,
         training=dict(domain.training),
         signature=domain.signature,
+        meaning=domain.stamp.meaning if domain.stamp else model.meaning,
+        appearance=domain.appearance,
     )
     formats.write(path, header, adapter.saved())
 
 
 @torch.inference_mode(False)
-def read_adapter(model: "Adaptable", path: PathLike) -> Domain:
+def read_adapter(model: "Adaptable", path: PathLike, any_base: bool = False) -> Domain:
+    """With `any_base`, the network need only have the same layers."""
     header, tensors = formats.read(path, formats.AdapterHeader)
     mine = formats.fingerprint(model.net)
-    if header.base != mine:
+    if header.base != mine and not any_base:
         raise InputError(
             f"{path} is an adapter for another base model ({header.net or 'custom'} {header.base[:12]}), not "
-            f"for this one ({model.origin.net or 'custom'} {mine[:12]}). Use that model, or adapt this one."
+            f"for this one ({model.origin.net or 'custom'} {mine[:12]}). {REMEDY}"
         )
+    if not any_base and (clash := header.meaning.clash(model.meaning)):
+        raise InputError(f"{path} is an adapter for a model with these weights, but with {clash}. {REMEDY}")
     try:
         adapter = model.built(make_adapter(header.kind, header.options))
         adapter.restore(tensors)
     except (InputError, TypeError) as error:
         raise InputError(f"Cannot load {path}: {error}") from error
-    return Domain(adapter, header.training, header.signature)
+    return Domain(
+        adapter, header.training, header.signature, None, header.appearance, Stamp.of(model.net, header.meaning)
+    )

@@ -3,6 +3,7 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor
 
+from acclimate.data.scenes import VOID
 from acclimate.objectives.base import Objective
 from acclimate.objectives.entropy import diversity
 from acclimate.objectives.passes import Passes
@@ -34,9 +35,13 @@ class Consistency(Objective):
 
     def forward(self, passes: Passes) -> dict[str, Tensor]:
         augment = self.augment or passes.inputs.perturb
-        confidence, labels = passes.class_logits(passes[self.domain]).detach().softmax(1).max(1)
-        logits = passes.class_logits(passes.rerun(self.domain, augment(passes.images(self.domain))))
-        losses = F.cross_entropy(logits, labels, reduction="none") * (confidence > self.threshold)
+        outputs = passes[self.domain]
+        confidence, labels = passes.class_logits(outputs).detach().softmax(1).max(1)
+        unsure = VOID if passes.task.spatial else -1
+        labels = labels.where(confidence > self.threshold, unsure).view(-1, *outputs.logits.shape[2:])
+        images, labels = passes.task.warped(augment, passes.images(self.domain), labels)
+        logits = passes.class_logits(passes.rerun(self.domain, images))
+        losses = F.cross_entropy(logits, labels.flatten(), ignore_index=unsure, reduction="none")
         imbalance = -diversity(logits)
         if self.mix is not None:
             imbalance = imbalance - (logits.softmax(1).mean(0) * self.mix.log()).sum()

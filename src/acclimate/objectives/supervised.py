@@ -16,7 +16,9 @@ class Supervised(Objective):
         self.domain, self.smoothing, self.augment = domain, smoothing, augment
 
     def forward(self, passes: Passes) -> dict[str, Tensor]:
-        domain, change = self.domain, self.augment
-        logits = (passes.rerun(domain, change(passes.images(domain))) if change else passes[domain]).logits
+        domain, labels = self.domain, passes.labels(self.domain)
+        if self.augment:
+            images, labels = passes.task.warped(self.augment, passes.images(domain), labels)
+        logits = (passes.rerun(domain, images) if self.augment else passes[domain]).logits
         name = "cross-entropy" if passes.task.takes_logits else "loss"
-        return {name: passes.task.smoothed_loss(logits, passes.labels(domain), self.smoothing)}
+        return {name: passes.task.smoothed_loss(logits, labels, self.smoothing)}

@@ -5,11 +5,13 @@ from torch import Tensor
 
 from acclimate.core.layers import all_tensors
 from acclimate.data.images import Images
+from acclimate.engine.runtime import Runtime
 from acclimate.evidence.adaptation import Adaptation
 from acclimate.evidence.comparison import per_class
 from acclimate.evidence.observation import Observation
 from acclimate.model import Adaptable, formats
 from acclimate.reports.identity import identity_of
+from acclimate.reports.overlays import legend_of, overlays
 from acclimate.reports.pages import galleries, write_page
 from acclimate.reports.words import figure, gain_in_words, title
 from acclimate.support.files import PathLike
@@ -30,12 +32,15 @@ def write_adaptation(
     checked: Images,
     before: Observation,
     after: Observation,
+    runtime: Runtime,
     seed: int,
 ) -> None:
     checked = checked if result.after.metrics else checked.without_labels()
     known, sides = checked.known, (before.outputs.logits, after.outputs.logits)
     classes = per_class(model.task, sides[0][known], sides[1][known], checked.labels[known]) if known.any() else {}
     digest, mix = formats.digest(model.adapter(result.domain).saved())[:12], _mix(model, before, after)
+    changed = {"Changed": 1 - model.task.agreement(before.predictions, after.predictions)}
+    spatial = model.task.spatial
     write_page(
         path,
         "adaptation.html",
@@ -47,7 +52,10 @@ def write_adaptation(
         mix=mix,
         widest=max((max(shares) for _, *shares in mix), default=0) or 1,
         layers=_shifts(model, result.domain)[:LAYERS],
-        galleries=galleries(model, checked, *sides, seed),
+        galleries=overlays(model, result.domain, checked, changed, runtime, seed)
+        if spatial
+        else galleries(model, checked, *sides, seed),
+        legend=legend_of(model),
     )
 
 

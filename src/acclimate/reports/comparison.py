@@ -1,22 +1,18 @@
 """The page that `compare` writes, for whoever approves a release."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from torch import Tensor
-
-from acclimate.core import SOURCE
-from acclimate.data.images import Images
 from acclimate.evidence.comparison import Comparison
 from acclimate.model import Adaptable
-from acclimate.reports.pages import galleries, write_page
+from acclimate.reports.overlays import Overlay, legend_of
+from acclimate.reports.pages import Tile, write_page
 from acclimate.reports.words import leading
 from acclimate.support.files import PathLike
 
 
 def write_comparison(
-    path: PathLike, model: Adaptable, result: Comparison, images: Images, outputs: Mapping[str, Tensor], seed: int
+    path: PathLike, model: Adaptable, result: Comparison, galleries: Mapping[str, Sequence[Tile | Overlay]]
 ) -> None:
-    """The details are of the adapter that the recommendation names."""
-    best = leading(result.adapters)
-    shown = galleries(model, images, outputs[SOURCE], outputs[best.domain], seed) if best.scores else {}
-    write_page(path, "comparison.html", r=result, best=best, galleries=shown, points=model.task.in_points)
+    """The details, and the galleries, are of the adapter that the recommendation names."""
+    about = {"points": model.task.in_points, "legend": legend_of(model)}
+    write_page(path, "comparison.html", r=result, best=leading(result.adapters), galleries=galleries, **about)

@@ -37,10 +37,14 @@ def pictures(images: Images, seed: int, side: int) -> list[str]:
     return [as_url(image, side) for batch in images.batches(64, CPU, seed) for image in batch]
 
 
-def as_url(image: Tensor, side: int) -> str:
+def displayable(image: Tensor) -> Tensor:
     if image.min() < -0.5 or image.max() > 1.5:  # normalised by the user's loader
         image = (image - image.min()) / (image.max() - image.min()).clamp(min=1e-12)
-    picture = Image.fromarray((image.clamp(0, 1).expand(3, -1, -1).permute(1, 2, 0) * 255).round().byte().numpy())
+    return image.clamp(0, 1).expand(3, -1, -1)
+
+
+def as_url(image: Tensor, side: int) -> str:
+    picture = Image.fromarray((displayable(image).permute(1, 2, 0) * 255).round().byte().numpy())
     picture.thumbnail((side, side))
     kind = "png" if max(picture.size) <= 96 else "jpeg"
     picture.save(buffer := io.BytesIO(), kind, quality=90)

@@ -11,6 +11,8 @@ SHARES = {
     "balanced_accuracy": "Balanced accuracy",
     "mean_average_precision": "Mean average precision",
     "f1": "F1",
+    "mean_iou": "Mean IoU",
+    "pixel_accuracy": "Pixel accuracy",
     "confidence": "Mean confidence",
     "commonest": "Most predicted class",
 }
@@ -42,7 +44,7 @@ def leading(adapters: Sequence["Compared"]) -> "Compared":
     return max(adapters, key=lambda adapter: (adapter.verdict == "helped", adapter.gain))
 
 
-def recommend(adapters: Sequence["Compared"], in_points: bool) -> str:
+def recommend(adapters: Sequence["Compared"], in_points: bool, unit: str = "labelled disagreements") -> str:
     best = leading(adapters)
     gain = f"its gain over the base is {gain_in_words(best.gain, best.interval, in_points)}"
     if best.verdict == "no-change":
@@ -53,5 +55,5 @@ def recommend(adapters: Sequence["Compared"], in_points: bool) -> str:
         return f"Do not ship '{best.domain}' yet: these labels cannot show whether it helps."
     if best.more_labels is None:
         return f"Do not ship '{best.domain}' yet: {gain}, and more labels are unlikely to settle that."
-    more = f"about {best.more_labels:,} more labelled disagreements"
+    more = f"about {best.more_labels:,} more {unit}"
     return f"Do not ship '{best.domain}' yet: {gain}, and {more} would likely settle it."

@@ -56,7 +56,7 @@ class Served(nn.Module):
         self.net, self.normalise, self._probe = net, Normalise(model), model.probe
 
     def forward(self, image: Tensor) -> Tensor:
-        return self._probe.logits(self.net(self.normalise(image)))
+        return self._probe.run(self.net, self.normalise(image))
 
 
 class ServedMixed(nn.Module):
@@ -91,6 +91,7 @@ def export(model: Adaptable, path: PathLike, domains: Sequence[str] | str | None
     if len(names) > 1 and suffix != ".onnx":
         raise InputError(f"A {suffix} file holds one domain. Give one adapter, or export to .onnx.")
     model.check_trained()
+    model.check_base(names, thorough=True)
     model = model.on(torch.device("cpu"))
     served: nn.Module
     if len(names) == 1:
@@ -107,7 +108,7 @@ def export(model: Adaptable, path: PathLike, domains: Sequence[str] | str | None
     with ExitStack() as files, torch.no_grad():
         partial = files.enter_context(atomic(path))
         if suffix == ".safetensors":
-            run = _weights(model, plain, partial)
+            run = _weights(model, plain, _about(model, names), partial)
         elif suffix == ".pt2":
             run = _program(served, inputs, _about(model, names), partial)
         else:
@@ -132,15 +133,16 @@ def _about(model: Adaptable, names: list[str]) -> dict[str, str]:
         "preprocessing": wanted,
         "task": model.task.name,
     }
-    about |= {"base": formats.fingerprint(model.net)}
+    about |= {"base": formats.fingerprint(model.net), "meaning": model.meaning.model_dump()}
     about |= {"adapters": {name: formats.digest(model.adapter(name).saved()) for name in names if name != SOURCE}}
     return {key: json.dumps(value) for key, value in about.items()}
 
 
-def _weights(model: Adaptable, plain: nn.Module, path: Path) -> Run:
+def _weights(model: Adaptable, plain: nn.Module, about: dict[str, str], path: Path) -> Run:
     folded = copy.copy(model)
     folded.net = plain
-    folded.put(SOURCE, Domain())
+    origin = {key: json.loads(about[key]) for key in ("base", "adapters")}
+    folded.put(SOURCE, Domain(training={"folded": origin}))
     folded.save(path)
     reopened = load(path, copied(plain), task=model.task)
     return lambda inputs: Served(reopened[SOURCE], model)(**inputs)

@@ -1,6 +1,7 @@
 """Writing files so that a failure never damages what was there."""
 
 import os
+import re
 import shutil
 import tempfile
 import uuid
@@ -14,12 +15,20 @@ import platformdirs
 from acclimate.support.errors import InputError
 
 PathLike = str | os.PathLike[str]
+UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 PARTIAL_NAME = ".{}.{}.partial"
 _spent: ContextVar[list[Path] | None] = ContextVar("spent", default=None)
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("ACCLIMATE_CACHE") or platformdirs.user_cache_dir("acclimate"))
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?((?:[kmg]i?)?)b?", text.strip().lower())
+    if not match:
+        raise InputError(f"Cannot read '{text}' as a size. Write bytes, or such as 200KB, 64KiB or 1.5MB.")
+    return int(float(match[1]) * UNITS[match[2]])
 
 
 def check_writable(path: PathLike) -> Path:

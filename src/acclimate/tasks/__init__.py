@@ -10,8 +10,11 @@ from acclimate.tasks.classification import Binary, Classification
 from acclimate.tasks.inputs import Inputs
 from acclimate.tasks.multi_label import MultiLabel
 from acclimate.tasks.regression import Regression
+from acclimate.tasks.segmentation import Segmentation
 
-TASKS: dict[str, type[Task]] = {task.name: task for task in (Classification, Binary, MultiLabel, Regression)}
+TASKS: dict[str, type[Task]] = {
+    task.name: task for task in (Classification, Binary, MultiLabel, Regression, Segmentation)
+}
 
 __all__ = ["TASKS", "Classification", "Inputs", "Task", "scores", "task_for"]
 

@@ -1,6 +1,6 @@
 """What every task provides."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 import torch
@@ -52,6 +52,11 @@ class Task:
         return (1 - (first - second).abs() / deviation).clamp(min=0).mean(1)
 
     @property
+    def one_class(self) -> bool:
+        """Whether the answer is one class an image."""
+        return self.categorical and not self.spatial
+
+    @property
     def has_uncertainty(self) -> bool:
         return type(self).uncertainty is not Task.uncertainty
 
@@ -83,6 +88,10 @@ class Task:
     def class_logits(self, outputs: Tensor) -> Tensor:
         """A row of logits over the classes for each decision."""
         raise InputError(f"This objective needs one choice among classes, which the task '{self.name}' does not make.")
+
+    def warped(self, change: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Changed images, and their labels."""
+        return change(images), labels
 
     def smoothed_loss(self, outputs: Tensor, labels: Tensor, smoothing: float) -> Tensor:
         """`loss` with label smoothing, where the task has such a thing."""

@@ -3,11 +3,30 @@
 Images run from 0 to 1 unless the user's loader has normalised them, so no change here may assume that range.
 """
 
+from collections.abc import Callable
+from contextvars import ContextVar
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 IMAGE = (1, 2, 3)  # the axes of one image
+_moves: ContextVar[list[Tensor] | None] = ContextVar("moves", default=None)
+
+
+def together(change: Callable[[Tensor], Tensor], images: Tensor, masks: Tensor, void: int) -> tuple[Tensor, Tensor]:
+    """`change(images)`, and masks N×h×w that have moved as this module's warps moved the images."""
+    moves: list[Tensor] = []
+    token = _moves.set(moves)
+    try:
+        changed = change(images)
+    finally:
+        _moves.reset(token)
+    for move in moves:
+        planes = (masks.long() - void)[:, None].float()  # so that what comes from beyond the edge is void
+        grid = F.affine_grid(move.to(planes), list(planes.shape), align_corners=False)
+        masks = F.grid_sample(planes, grid, "nearest", align_corners=False)[:, 0].long() + void
+    return changed, masks
 
 
 def photos(images: Tensor) -> Tensor:
@@ -66,5 +85,8 @@ def _in_unit_range(images: Tensor) -> Tensor:
 
 
 def _resampled(images: Tensor, matrix: Tensor, shift: Tensor, mode: str) -> Tensor:
-    grid = F.affine_grid(torch.cat([matrix, shift], dim=2), list(images.shape), align_corners=False)
+    move = torch.cat([matrix, shift], dim=2)
+    if (moves := _moves.get()) is not None:
+        moves.append(move)
+    grid = F.affine_grid(move, list(images.shape), align_corners=False)
     return F.grid_sample(images, grid, mode, padding_mode="border", align_corners=False)

@@ -41,6 +41,10 @@ _limits: list[int | None] = []
 _limit_lock = threading.Lock()
 
 
+class TooLargeError(ValueError):
+    pass
+
+
 @functools.cache
 def _register_heif() -> None:
     import pillow_heif
@@ -63,7 +67,7 @@ def decode(file: Path | BinaryIO, where: str) -> Tensor | Unreadable:
 
 
 @contextmanager
-def open_image(file: Path | BinaryIO) -> Iterator[Image.Image]:
+def open_image(file: Path | BinaryIO, most: int | None = None) -> Iterator[Image.Image]:
     """Under our limit in place of Pillow's lower one, which it checks on opening and on loading."""
     _register_heif()
     with _limit_lock:
@@ -71,8 +75,8 @@ def open_image(file: Path | BinaryIO) -> Iterator[Image.Image]:
         Image.MAX_IMAGE_PIXELS = None
     try:
         with Image.open(file, formats=FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise ValueError(f"{image.width}×{image.height} is over the limit of {MAX_PIXELS:,} pixels")
+            if image.width * image.height > (most := most or MAX_PIXELS):
+                raise TooLargeError(f"{image.width}×{image.height} is over the limit of {most:,} pixels")
             yield image
     finally:
         with _limit_lock:

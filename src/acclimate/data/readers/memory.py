@@ -44,8 +44,8 @@ def read_object(source: Any, wanted: Preprocessing | None, classes: Sequence[str
     return Raw(row_numbers(len(array)), labels, read)
 
 
-def _drain(source: Any, wanted: Preprocessing | None) -> tuple[np.ndarray, list[Any]]:
-    """Go through a Dataset or DataLoader once, so a random transform in it is drawn once an image."""
+def samples_of(source: Any) -> Iterator[tuple[Any, Any, bool]]:
+    """Each sample's image and label, and whether those are batches."""
     batched = isinstance(source, DataLoader) and source.batch_sampler is not None
     if isinstance(source, DataLoader | IterableDataset | Iterator):
         samples = iter(source)
@@ -56,11 +56,15 @@ def _drain(source: Any, wanted: Preprocessing | None) -> tuple[np.ndarray, list[
             f"Cannot read images from a {type(source).__name__}. Give a path, NAME:SPLIT, a tensor or array, "
             "an (images, labels) pair, a Dataset or a DataLoader."
         )
+    return ((*_unpack(sample), batched) for sample in samples)
+
+
+def _drain(source: Any, wanted: Preprocessing | None) -> tuple[np.ndarray, list[Any]]:
+    """Go through a Dataset or DataLoader once, so a random transform in it is drawn once an image."""
     labels: list[Any] = []
 
     def batches() -> Iterator[Tensor]:
-        for sample in samples:
-            x, y = _unpack(sample)
+        for x, y, batched in samples_of(source):
             # An image that was never converted has not been cropped either.
             if isinstance(x, Image.Image):
                 x = from_pil(x) if wanted is None else conform(from_pil(x), wanted)
@@ -75,7 +79,7 @@ def _drain(source: Any, wanted: Preprocessing | None) -> tuple[np.ndarray, list[
 
 def _unpack(sample: Any) -> tuple[Any, Any]:
     if isinstance(sample, Mapping):
-        image, label = pick(sample, (*IMAGE_KEYS, "pixel_values")), pick(sample, LABEL_KEYS)
+        image, label = pick(sample, (*IMAGE_KEYS, "pixel_values")), pick(sample, (*LABEL_KEYS, "mask", "annotation"))
         if image is None:
             raise InputError(f"{WHERE} needs an 'image' in each sample; it has {', '.join(sample)}.")
         return sample[image], sample.get(label)

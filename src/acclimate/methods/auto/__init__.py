@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from acclimate.data.images import Images
-from acclimate.evidence.verdict import MIN_IMAGES, weigh
+from acclimate.evidence.verdict import least_images, separation_gain, weigh
 from acclimate.methods.auto import few_labels, statistics, training
 from acclimate.methods.auto.search import Search
 from acclimate.methods.base import Method
@@ -28,8 +28,12 @@ NO_PROFILE = (
 def auto(site: Site) -> Fitted:
     search = Search(site)
     best = statistics.best(search)
-    # On large inputs, the labels do in seconds what the clusters would take minutes for.
-    spared = site.model.inputs.large and site.images.known.any()
+    if site.start is not None:
+        earlier = search.aligned("the earlier adapter", site.start, {}, ())
+        search.warm = bool(site.images.known.any()) or separation_gain(best.seen, earlier.seen) > 0
+        best = earlier if search.warm else best
+    # A few labels do more in seconds than training without them does, unless there are thousands of small images.
+    spared = site.images.known.any() and (site.model.inputs.large or len(site.images) < training.NEIGHBOUR_IMAGES)
     if site.effort == "full" and search.shifted is not False and not spared:
         best = training.improved(search, best)
     if site.images.known.any():
@@ -43,15 +47,21 @@ def auto(site: Site) -> Fitted:
         notes = ["The network has no normalisation layers, so this adapter changes nothing. Try --kind transfer."]
     elif search.profile is None:
         notes.append(NO_PROFILE)
-    return replace(search.fitted(best), seen=seen, notes=tuple(notes), independent=site.held_out)
+    return replace(
+        search.fitted(best),
+        seen=seen,
+        sampled=(search.sample, best.seen),
+        notes=tuple(notes),
+        independent=site.held_out,
+    )
 
 
 def split(model: Adaptable, images: Images, seed: int) -> tuple[Images, Images | None]:
     """A quarter is kept for the verdict, if that leaves enough. With labels, cross-validation takes its place."""
-    images = images.shuffled("held out", seed)
-    if images.known.any() or len(images) < 2 * MIN_IMAGES:
+    images, least = images.shuffled("held out", seed), least_images(model.task)
+    if images.known.any() or len(images) < 2 * least:
         return images, None
-    count = min(CHECKED_LARGE if model.inputs.large else CHECKED, max(MIN_IMAGES, len(images) // 4))
+    count = min(CHECKED_LARGE if model.inputs.large else CHECKED, max(least, len(images) // 4))
     return images[count:], images[:count]
 
 

@@ -1,6 +1,7 @@
 """With a few labels among many images: cheap candidates, chosen by cross-validation and fitted again on all labels."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from acclimate.adapters import Adapter, Norm, make_adapter
 from acclimate.core import SOURCE
 from acclimate.core.outputs import Outputs
 from acclimate.data.images import Images
-from acclimate.engine.alignment import adjustable_layers, under_mix
+from acclimate.engine.alignment import adjustable_layers, under_mix, with_own_statistics
 from acclimate.engine.checks import unreachable_layers
 from acclimate.engine.loop import fit
 from acclimate.evidence.observation import Observation
@@ -25,7 +26,8 @@ from acclimate.methods.site import Fitted
 from acclimate.model import Adaptable, Domain
 from acclimate.objectives import Supervised
 
-STEPS, STEPS_LARGE, RATE = 60, 30, 0.1  # of tuning; the rate is a share of the usual one
+STEPS, STEPS_LARGE = 80, 30  # of tuning
+RATE, MAX_RATE = 0.1, 0.3  # shares of the usual rate: the best for 10 labels, and for 100
 HEAD_STEPS, HEAD_RATE = 60, 0.03  # the rate is a share of the head's mean weight
 MAX_HEAD = 32_768  # values, so that the adapter stays small
 
@@ -46,7 +48,7 @@ def improved(search: Search, label_free: Candidate) -> Fitted:
     plain = [_as_it_is(search, start, credit=1.5 * (start is label_free)) for start in starts.values()]
     first = _best(search, plain)
     start = starts[first.name]
-    ways = [first._replace(credit=0.0), *_ways_on(search, start)]
+    ways = [first._replace(credit=0.0), *_ways_on(search, start, first.estimate)]
 
     way = _best(search, ways)
     made = way.make()
@@ -75,7 +77,7 @@ def _as_it_is(search: Search, start: Candidate, credit: float) -> Way:
     return Way(start.name, seen, lambda: Fitted(domain), credit)
 
 
-def _ways_on(search: Search, start: Candidate) -> Iterator[Way]:
+def _ways_on(search: Search, start: Candidate, plain: Observation) -> Iterator[Way]:
     site, model, labelled = search.site, search.model, search.site.checked
     if len(labelled) < MIN_FOR_FOLDS:
         return
@@ -93,13 +95,20 @@ def _ways_on(search: Search, start: Candidate) -> Iterator[Way]:
 
     adapter = search.as_asked(start)
     if site.effort == "full" and list(adapter.parameters()) and not unreachable_layers(model, adapter):
+        rewritten = None if model.inputs.large else with_own_statistics(model, adapter, search.sample, site.runtime)
 
-        def by_tuning(train: Images, test: Images) -> Outputs:
-            return site.observe(_tuned(search, adapter, train).domain, test).outputs
+        def tuned(images: Images, share: float = 1.0) -> Fitted:
+            return _tuned(search, rewritten or adapter, images, "stored" if rewritten is None else "batch", share)
 
-        # Half of the labels understate what tuning on all will do, so it need only come within one of the best.
-        estimate = cross_validated(model.task, labelled, 2, by_tuning)
-        yield Way(f"{start.name}, then labels", estimate, lambda: _tuned(search, adapter, labelled), credit=1.0)
+        # Half of the labels and steps understate what tuning will do, and so few labels choose badly: it stands
+        # unless another way leads by more than chance would give.
+        estimate = cross_validated(
+            model.task, labelled, 2, lambda train, test: site.observe(tuned(train, 0.5).domain, test).outputs
+        )
+        errors = [float(model.task.errors(seen.outputs.logits, labelled.labels).sum()) for seen in (estimate, plain)]
+        faultless = start.trained is not None and not errors[1]
+        credit = -1.0 if faultless else 1 + 2 * math.sqrt(min(errors))
+        yield Way(f"{start.name}, then labels", estimate, lambda: tuned(labelled), credit)
 
 
 def _by_labelled_mix(search: Search, labelled: Images) -> list[Candidate]:
@@ -107,7 +116,7 @@ def _by_labelled_mix(search: Search, labelled: Images) -> list[Candidate]:
     profile, start = search.profile, search.unchanged.adapter
     if search.shifted is False or not (layers := adjustable_layers(search.model, start)):
         return []
-    if profile is None or profile.classes is None:
+    if profile is None or profile.classes is None or search.model.task.spatial:
         known = [c for c in search.tried if c.name.endswith("all layers") or c.name.endswith("source's mix")]
         return known or [search.aligned("statistics of all layers", start, search.reference(), layers)]
     counts = F.one_hot(labelled.labels, len(search.model.classes)).sum(0)[profile.classes] + profile.shares
@@ -116,11 +125,16 @@ def _by_labelled_mix(search: Search, labelled: Images) -> list[Candidate]:
     ]
 
 
-def _tuned(search: Search, start: Adapter, images: Images) -> Fitted:
-    model = search.model
-    settings = {"steps": STEPS_LARGE if model.inputs.large else STEPS, "batch_size": 16 if model.inputs.large else 32}
-    usual = {**settings, "statistics": "stored", "balance": True, "adapter_rate": learning_rate_for(start, RATE)}
-    augment = model.inputs.perturb if model.task.categorical and not model.task.spatial else None  # or a label may move
+def _tuned(search: Search, start: Adapter, images: Images, statistics: str, share: float) -> Fitted:
+    """Batch statistics let a few labels move much further than stored ones, but need small inputs' larger batches."""
+    model, large = search.model, search.model.inputs.large
+    rate = min(MAX_RATE, RATE * math.sqrt(max(1, len(images) / 10)))
+    usual: dict[str, Any] = {
+        "steps": round(share * (STEPS_LARGE if large else STEPS)),
+        "batch_size": 16 if large else 32,
+    }
+    usual |= {"statistics": statistics, "adapter_rate": learning_rate_for(start, rate)}
+    augment = model.inputs.perturb if large and model.task.categorical else None  # another task's label may move
     return search.fit(start, [Supervised(search.site.name, augment=augment)], usual, images)
 
 

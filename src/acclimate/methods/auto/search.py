@@ -36,9 +36,10 @@ class Candidate:
 class Search:
     def __init__(self, site: Site) -> None:
         self.site, self.model = replace(site, monitor=None), site.model
-        self.sample = site.images[: SAMPLE_LARGE if site.model.inputs.large else SAMPLE].without_labels()
+        self.sample = site.images.covering(SAMPLE_LARGE if site.model.inputs.large else SAMPLE).without_labels()
         self.tried: list[Candidate] = []
         self._runs = 0
+        self.warm = False  # whether the best so far is an earlier adapter
         self.profile: Profile | None = None
         if site.source is not None:
             self.profile = measure_profile(site.model, site.source, site.runtime, site.given.seed)
@@ -53,7 +54,8 @@ class Search:
             return as_stored(self.model.net)
         if like is None:
             return under_mix(self.profile, self.profile.shares)
-        return under_mix(self.profile, self.profile.mix_of(like.seen.predictions, like.seen.outputs.features))
+        seen = like.seen.decisions
+        return under_mix(self.profile, self.profile.mix_of(seen.predictions, seen.outputs.features))
 
     def aligned(self, name: str, start: Adapter, reference: Reference, layers: Collection[str]) -> Candidate:
         adapter, outputs, moments = align(self.model, start, self.sample, reference, layers, self.site.runtime)

@@ -9,30 +9,40 @@ from acclimate.core.layers import has_statistics
 from acclimate.engine.alignment import adjustable_layers, mean_shift
 from acclimate.evidence.observation import Observation
 from acclimate.evidence.verdict import reliability, separation
+from acclimate.methods.auto.neighbours import coherence
 from acclimate.methods.auto.search import SHIFTED, Candidate, Search
 from acclimate.model.profile import Profile
 
 ROUNDS, ROUNDS_LARGE = 4, 2  # of estimating the mix; later ones gained 0.1 points
-VARIETY = 0.3  # the weight of the nuclear norm
-MARGIN, STAKE = 0.02, 0.25  # the rise in merit that is needed: the first, and the second times the changed share
+VARIETY, COHERENCE = 0.3, 0.3  # weights in the merit
+MARGIN, STAKE = 0.02, 0.2  # the rise in merit that is needed: the first, and the second times the changed share
+PIXEL_STAKE = 0.35  # a segmenter's candidates gained from 0.66 times their changed share, and lost up to 0.23
+PLAIN = 0.25  # a rise that needs no second opinion
 REPAIRED = 0.8  # the most that a repair leaves of the distance to the source
 
 
 def best(search: Search) -> Candidate:
     if search.shifted is False:
         return search.unchanged
-    if not search.model.task.categorical or search.model.task.spatial:
+    if not search.model.task.categorical:
         return _by_later_layers(search) if search.profile is None else _by_distance(search, search.profile)
-    base = search.unchanged
+    base, spatial = search.unchanged.seen.decisions, search.model.task.spatial
+    # With more classes than images, merit is all but entropy alone, and repairs of 10 to 16 points raised it by 0.1.
+    trusted = reliability(base) >= 0.5 and not spatial
+    stake = PIXEL_STAKE if spatial else STAKE * (1 if trusted else reliability(base))
 
-    def rise(candidate: Candidate) -> float:
-        return merit(candidate.seen) - merit(base.seen)
+    def worth(seen: Observation) -> float:
+        return merit(seen) + (COHERENCE * coherence(base.outputs.features, seen.classes) if trusted else 0)
 
-    # The more answers a candidate changes, the more it can lose. With more classes than images, merit is all but
-    # entropy alone, and repairs of 10 to 16 points raised it by 0.1 at most.
-    stake = STAKE * (reliability(base.seen) if reliability(base.seen) < 0.5 else 1)
-    safe = [c for c in candidates(search) if rise(c) > MARGIN + stake * c.seen.changed_from(base.seen)]
-    return max(safe, key=rise, default=base)
+    chosen, highest, start = search.unchanged, 0.0, worth(base)
+    for candidate in candidates(search):
+        seen = candidate.seen.decisions
+        rise, (old, new) = worth(seen) - start, (separation(base.outputs.features, o.classes) for o in (base, seen))
+        # New statistics can split one large class into tidy groups, but those do not show in the base's features.
+        seconded = new > old or rise > PLAIN or not trusted
+        if seconded and rise > max(highest, MARGIN + stake * seen.changed_from(base)):
+            chosen, highest = candidate, rise
+    return chosen
 
 
 def candidates(search: Search) -> Iterator[Candidate]:

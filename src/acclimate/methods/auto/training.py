@@ -10,12 +10,12 @@ from acclimate.adapters import Norm
 from acclimate.core.layers import norm_layers
 from acclimate.engine.alignment import mean_shift, with_own_statistics
 from acclimate.engine.checks import unreachable_layers
-from acclimate.evidence.observation import Observation
-from acclimate.evidence.verdict import MIN_IMAGES, collapsed, separation_gain
+from acclimate.evidence.observation import Observation, effective_classes
+from acclimate.evidence.verdict import MIN_IMAGES, collapsed, least_images, separation, separation_gain
 from acclimate.methods.auto.clusters import by_clusters, regroup
-from acclimate.methods.auto.neighbours import relabel
+from acclimate.methods.auto.neighbours import coherence, relabel
 from acclimate.methods.auto.search import SHIFTED, Candidate, Search
-from acclimate.methods.budget import learning_rate_for, length_for
+from acclimate.methods.budget import learning_rate_for, length_for, shortened
 from acclimate.model import Domain
 from acclimate.objectives import Consistency, Supervised
 
@@ -23,10 +23,11 @@ CONSISTENCY_STEPS, NEIGHBOUR_STEPS, CLUSTER_STEPS = 800, 1600, 400
 # Shares of the adapter's usual learning rate. Batch statistics absorb part of every step; stored ones do not.
 RATES = {"batch": 0.35, "stored": 0.1}
 TAUGHT, CLUSTER_RATE = 2.0, 3.0  # fixed labels cannot drift, so they take more
+BY_PIXEL = 0.1  # at the full rate, small classes fade and mean IoU falls by four points
+BROAD, CLEARER = 0.5, 0.02  # the share of classes in use from which an even mix is tried, and the lead that it needs
 NEAR_EVEN = 0.18  # the share of the answers that would have to change for an even mix
-MAX_CHANGED = (
-    0.4  # of the answers. Runs that gained changed up to 0.33; the two that lost over 5 points, 0.47 and more.
-)
+# Of the answers. Runs that gained changed up to 0.33; the two that lost over 5 points, 0.47 and more.
+MAX_CHANGED = 0.4
 STEADY = 0.98  # of the answers under a warp, which leaves consistency nothing to teach
 REGROUPED = 0.05  # of the answers; where the clusters overrule fewer, learning them gained nothing
 CLASS_IMAGES = 3  # on average, for clusters to form
@@ -35,25 +36,44 @@ NEIGHBOUR_IMAGES = 2000  # for a style to have neighbours
 
 def improved(search: Search, best: Candidate) -> Candidate:
     model, images = search.model, search.site.images
-    if (
-        not model.task.categorical
-        or model.task.spatial
-        or len(images) < max(MIN_IMAGES, CLASS_IMAGES * len(model.classes))
-    ):
+    least = least_images(model.task) if model.task.spatial else max(MIN_IMAGES, CLASS_IMAGES * len(model.classes))
+    if not model.task.categorical or len(images.covering(least)) < least:
         return best
     start = search.as_asked(best)
     if not list(start.parameters()) or (start.scales_and_offsets() and unreachable_layers(model, start)):
         return best
     if best is search.unchanged and search.shifted is None and not _may_gain(search):
         return best
+    if model.task.spatial:
+        # On a site that only lacks classes, statistics were refused, and training would undo that caution.
+        trained = best if best is search.unchanged else _consistency(search, best, _pixel_mix(search, best))[0]
+        return trained if _stayed_near(best, trained) else best
     if model.inputs.large:
         clustered = _clusters(search, best)
         return clustered if clustered and separation_gain(best.seen, clustered.seen) > 0 else best
-    consistent, statistics = _consistency(search, best)
-    if not _stayed_near(best, consistent):
-        return best
-    styled = _neighbours(search, consistent, statistics)
-    return styled if styled and _stayed_near(consistent, styled) else consistent
+    mix = estimated_mix(best.seen)
+    consistent, statistics = _consistency(search, best, mix)
+    chosen = consistent if _stayed_near(best, consistent) else best
+    if mix.max() > mix.min() and effective_classes(best.seen.predictions) >= BROAD * len(mix):
+        even, _ = _consistency(search, best, torch.full_like(mix, 1 / len(mix)), "consistency under an even mix")
+        chosen = even if _order(best, even) > _order(best, consistent) + CLEARER else chosen
+    styled = None if chosen is best else _neighbours(search, chosen, statistics)
+    return styled if styled and _stayed_near(chosen, styled) else chosen
+
+
+def _order(start: Candidate, trained: Candidate) -> float:
+    """An even mix that is forced on an uneven site splits classes, and those splits cut through the start's groups."""
+    features, classes = trained.seen.outputs.features, trained.seen.classes
+    return separation(features, classes) + coherence(start.seen.outputs.features, classes)
+
+
+def _pixel_mix(search: Search, best: Candidate) -> Tensor:
+    """The source's shares of the pixels if the predicted ones are near them, and otherwise those."""
+    mix = best.seen.decisions.predictions.mean(0)
+    if (profile := search.profile) and profile.classes is not None:
+        source = torch.zeros_like(mix).index_copy_(0, profile.classes, profile.shares)
+        mix = source if (mix - source).abs().sum() / 2 <= NEAR_EVEN else mix
+    return mix.lerp(torch.full_like(mix, 1 / len(mix)), 0.02)
 
 
 def _may_gain(search: Search) -> bool:
@@ -68,16 +88,15 @@ def _stayed_near(start: Candidate, trained: Candidate) -> bool:
     return not collapsed(start.seen, trained.seen) and trained.seen.changed_from(start.seen) <= MAX_CHANGED
 
 
-def _consistency(search: Search, best: Candidate) -> tuple[Candidate, str]:
+def _consistency(search: Search, best: Candidate, mix: Tensor, name: str = "consistency") -> tuple[Candidate, str]:
     """Warped copies learn their image's answer, while the class mix is held where it was estimated to be."""
     model, site, start = search.model, search.site, search.as_asked(best)
     rewritten = with_own_statistics(model, start, search.sample, site.runtime)
     statistics = "stored" if rewritten is None else "batch"
-    objective = Consistency(site.name, mix=estimated_mix(best.seen))
+    objective = Consistency(site.name, mix=mix)
     settings = _usual(search, CONSISTENCY_STEPS, statistics)
-    return search.trained(
-        "consistency", start if rewritten is None else rewritten, objective, settings, site.images
-    ), statistics
+    settings["adapter_rate"] *= BY_PIXEL if model.task.spatial else 1
+    return search.trained(name, start if rewritten is None else rewritten, objective, settings, site.images), statistics
 
 
 def estimated_mix(seen: Observation) -> Tensor:
@@ -126,12 +145,14 @@ def _clusters(search: Search, best: Candidate) -> Candidate | None:
         "statistics": "stored",
     }
     settings["adapter_rate"] = learning_rate_for(start, CLUSTER_RATE)
+    settings = shortened(settings) if search.warm else settings
     trained = search.trained("clusters", start, Supervised(site.name, augment=model.inputs.perturb), settings, images)
     trained.adapter.requires_grad_()
     return trained
 
 
 def _usual(search: Search, steps: int, statistics: str) -> dict[str, Any]:
-    usual: dict[str, Any] = {"batch_size": 32, "calibration": 1024, "statistics": statistics}
+    usual: dict[str, Any] = {"calibration": 1024, "statistics": statistics}
     usual["adapter_rate"] = learning_rate_for(search.site.adapter, RATES[statistics])
-    return length_for(search.model, search.site.images, steps) | usual
+    usual = {"batch_size": 32} | length_for(search.model, search.site.images, steps) | usual
+    return shortened(usual) if search.warm else usual

@@ -1,0 +1,89 @@
+"""`drift`: whether a domain's images have changed, how, and what to do."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from acclimate.core import SOURCE
+from acclimate.engine.inference import all_outputs
+from acclimate.engine.inputs import load_inputs
+from acclimate.engine.runtime import Runtime
+from acclimate.engine.settings import Precision
+from acclimate.evidence.drift import DISTANCE, LEAST_IMAGES, departure, groups_of, known_appearance, traits_of
+from acclimate.model import Adaptable
+from acclimate.support.errors import InputError
+
+MOST = 1000  # images
+
+Cause = Literal["appearance", "class-mix"]
+
+
+@dataclass(frozen=True)
+class Drift:
+    """`scores` has a number for each cause, and `distances` the appearance's for each domain. Above 1 is drift."""
+
+    drifted: bool
+    cause: Cause | None
+    domain: str
+    nearest: str
+    scores: dict[str, float]
+    distances: dict[str, float]
+    images: int
+    advice: str
+
+
+def drift(
+    model: Adaptable,
+    data: Any,
+    domain: str | None = None,
+    *,
+    seed: int = 0,
+    device: str = "auto",
+    precision: Precision = "auto",
+) -> Drift:
+    """Compare up to 1,000 new images with those that `domain` was fitted on. No label is read.
+
+    By default that is the one added domain, the source if there is none, and the nearest if there are several.
+    """
+    runtime = Runtime.choose(device, precision)
+    if not model.has_traits:
+        raise InputError("Drift is measured on images, and this model takes other inputs.")
+    known = {name: found for name in model.domains if (found := known_appearance(model.domain(name)))}
+    domain = model.domains[-1] if domain is None and (len(model.domains) <= 2 or not known) else domain
+    if domain is not None and model.domain(domain) and domain not in known:
+        remedy = "Run `profile` on its own images" if domain == SOURCE else "Fit it with `adapt`"
+        raise InputError(
+            f"Nothing is known of the images of '{domain}', so there is nothing to compare with. {remedy}."
+        )
+    images = load_inputs(model, data, labelled=False, seed=seed, split="test").shuffled("drift", seed).covering(MOST)
+    if len(images) < LEAST_IMAGES:
+        raise InputError(f"{images.name} has {len(images)} images; drift needs at least {LEAST_IMAGES}.")
+
+    values = traits_of(images, seed)
+    distances = {name: appearance.distance(values) / DISTANCE for name, appearance in known.items()}
+    # Among domains that all fit, the one that was asked about goes first, and the source last.
+    nearest = min(distances, key=lambda name: (round(distances[name], 1), name != domain, name == SOURCE))
+    domain = nearest if domain is None else domain
+    model.check_base([domain])
+    groups = groups_of(model.task, values[:, :1])
+    if model.task.one_class:
+        groups = groups_of(model.task, model.task.predict(all_outputs(model, domain, images, runtime, seed).logits))
+    scores = departure(model.domain(domain), values, groups)
+    cause: Cause | None = (
+        "appearance" if scores["appearance"] > 1 else "class-mix" if scores.get("class-mix", 0) > 1 else None
+    )
+    advice = _advice(cause, domain, nearest if distances[nearest] <= 1 else None)
+    if model.task.one_class and model.domain(domain).appearance is None:
+        advice += f" '{domain}' has no record of its classes, so a change of class mix may pass for one of appearance."
+    return Drift(cause is not None, cause, domain, nearest, scores, distances, len(images), advice)
+
+
+def _advice(cause: Cause | None, domain: str, fitting: str | None) -> str:
+    if cause is None:
+        return f"No drift: these images look like those of '{domain}'."
+    if cause == "class-mix":
+        return f"The images look like those of '{domain}', but the class mix has changed. No new adapter is needed."
+    changed = f"The images no longer look like those of '{domain}'"
+    if fitting:
+        return f"{changed}, but like those of '{fitting}'. Use that, once `compare` confirms it."
+    start = "" if domain == SOURCE else ", with this adapter as --start"
+    return f"{changed}. Check the camera. If the change is here to stay, adapt to them{start}."

@@ -1,0 +1,97 @@
+"""Running a network that answers for each pixel, on images of any size."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# A U-Net of 64 channels takes under a gigabyte for such a tile. Both are multiples of any usual stride, so that
+# a tile's pooling windows are those of the whole image.
+TILE, MARGIN = 768, 64
+LEAST = 64  # a side, as the deepest layers need something left
+
+Run = Callable[[Tensor], Tensor]
+
+
+class Piece(NamedTuple):
+    rows: slice
+    columns: slice
+    outputs: Tensor  # N×K×h×w, for those pixels
+
+
+@dataclass(frozen=True)
+class Canvas:
+    size: tuple[int, int]  # of the example
+    multiple: int | None  # of the sides that the network takes; None if it takes `size` only
+
+    @classmethod
+    def of(cls, net: Callable[[Tensor], object], example: Tensor) -> "Canvas":
+        """Skip connections fail unless each halving is exact, and position embeddings on any other size."""
+        size = example.shape[2], example.shape[3]
+        for multiple in (1, 2, 4, 8, 16, 32, 64):
+            try:
+                net(example.new_zeros(1, example.shape[1], LEAST + multiple, 2 * LEAST + multiple))
+            except (RuntimeError, ValueError, AssertionError):
+                continue
+            return cls(size, multiple)
+        return cls(size, None)
+
+    def padded(self, height: int, width: int) -> tuple[int, int]:
+        if self.multiple is None:
+            return self.size
+        least = (max(side, min(own, LEAST)) for side, own in zip((height, width), self.size, strict=True))
+        high, wide = (self.multiple * math.ceil(side / self.multiple) for side in least)
+        return high, wide
+
+    def run(self, net: Run, inputs: Tensor) -> Tensor:
+        """Outputs for each pixel of inputs that fit a tile, whatever resolution the network answers at."""
+        height, width = inputs.shape[2:]
+        high, wide = self.padded(height, width)
+        if (high, wide) != (height, width):
+            inputs = F.pad(inputs, (0, wide - width, 0, high - height), mode="replicate")
+        outputs = net(inputs)
+        rows, columns = high - outputs.shape[2], wide - outputs.shape[3]
+        if 0 < rows == columns < min(high, wide) // 2 - 1:  # convolutions without padding have trimmed the border
+            outputs = F.pad(outputs, (rows // 2, rows - rows // 2) * 2, mode="replicate")
+        elif rows or columns:
+            outputs = F.interpolate(outputs, (high, wide), mode="bilinear")
+        return outputs[:, :, :height, :width]
+
+    def tiled(self, run: Run, images: Tensor) -> Iterator[Piece]:
+        """Tiles overlap, and each gives only its inner part, where the network has seen the surroundings."""
+        sides = self.size if self.multiple is None else tuple(max(TILE, side) for side in self.size)
+        spans = (
+            _spans(length, side, min(MARGIN, side // 8)) for length, side in zip(images.shape[2:], sides, strict=True)
+        )
+        for (rows, kept_rows), (columns, kept_columns) in itertools.product(*spans):
+            outputs = run(images[:, :, rows, columns])
+            inner = _within(kept_rows, rows), _within(kept_columns, columns)
+            yield Piece(kept_rows, kept_columns, outputs[:, :, inner[0], inner[1]])
+
+
+def enlarged(outputs: Tensor, height: int, width: int) -> Iterator[Piece]:
+    """Bilinear resizing, a tile at a time: all of a large image's logits would not fit in memory."""
+    down, across = ((2 * torch.arange(side, device=outputs.device) + 1) / side - 1 for side in (height, width))
+    for (rows, _), (columns, _) in itertools.product(_spans(height, TILE, 0), _spans(width, TILE, 0)):
+        grid = torch.stack(torch.meshgrid(across[columns], down[rows], indexing="xy"), dim=-1)
+        grid = grid.expand(len(outputs), -1, -1, -1)
+        yield Piece(rows, columns, F.grid_sample(outputs, grid, padding_mode="border", align_corners=False))
+
+
+def _spans(length: int, side: int, margin: int) -> list[tuple[slice, slice]]:
+    """Along one axis: what each tile sees, and what it answers for."""
+    starts = range(0, max(1, length - 2 * margin), side - 2 * margin)
+    edges = [0, *(start + margin for start in starts[1:]), length]
+    return [
+        (slice(start, start + side), slice(*kept))
+        for start, kept in zip(starts, itertools.pairwise(edges), strict=True)
+    ]
+
+
+def _within(part: slice, whole: slice) -> slice:
+    return slice(part.start - whole.start, part.stop - whole.start)

@@ -1,0 +1,88 @@
+"""What a domain's images look like, class by class, in about a kilobyte: enough to tell when new ones differ."""
+
+import base64
+import math
+from typing import Self
+
+import numpy as np
+import torch
+from pydantic import PositiveInt, model_validator
+from torch import Tensor
+
+from acclimate.data.signature import FLOOR, TRAITS, Signature
+from acclimate.support.schema import Schema
+
+MAX_GROUPS, GROUP_IMAGES = 32, 4
+REST = -1  # the group of all classes that are too rare for their own
+TRIANGLE = tuple(torch.tril_indices(TRAITS, TRAITS))
+
+
+class Appearance(Schema):
+    """The mean of the pixel `traits` for each predicted class, and their covariance within a class."""
+
+    classes: tuple[int, ...]
+    counts: tuple[PositiveInt, ...]
+    values: str  # the means, then the lower triangle of the covariance's Cholesky factor: float16 in base64
+
+    @model_validator(mode="after")
+    def _sizes(self) -> Self:
+        if len(self.counts) != len(self.classes) or len(self._numbers) != TRAITS * len(self.classes) + len(TRIANGLE[0]):
+            raise ValueError("the appearance has the wrong size")
+        return self
+
+    @classmethod
+    def of(cls, traits: Tensor, predicted: Tensor) -> "Appearance":
+        present, counts = predicted.unique(return_counts=True)
+        commonest = counts.argsort(descending=True, stable=True)[: MAX_GROUPS - 1]
+        own = torch.isin(predicted, present[commonest][counts[commonest] >= GROUP_IMAGES])
+        classes, groups, counts = predicted.where(own, REST).unique(return_inverse=True, return_counts=True)
+        means = traits.new_zeros(len(classes), TRAITS).index_add_(0, groups, traits) / counts[:, None]
+        residuals = traits - means[groups]
+        covariance = residuals.T @ residuals / max(1, len(traits) - len(classes))
+        ridge = max(0.05, TRAITS / (TRAITS + len(traits)))  # few images seem to vary in few directions
+        factor = torch.linalg.cholesky(covariance + torch.diag(ridge * covariance.diagonal() + FLOOR**2))
+        return cls._packed(classes.tolist(), counts.tolist(), means, factor)
+
+    @classmethod
+    def from_signature(cls, signature: Signature, images: int) -> "Appearance":
+        """For a file that holds no more than that: one group of all classes."""
+        return cls._packed([REST], [images], torch.tensor([signature.mean]), signature.triangle())
+
+    def distance(self, traits: Tensor) -> float:
+        """How far the images' mean lies from that of any mix of the classes, in deviations within a class.
+
+        It is min over π of ‖L⁻¹(Σ π_k m_k − mean)‖, less what sampling on both sides explains. No prediction for the
+        new images enters it, so a network that a shift has broken cannot hide that shift.
+        """
+        from scipy.optimize import nnls
+
+        means, triangle = self._numbers.split([TRAITS * len(self.classes), len(TRIANGLE[0])])
+        factor = means.new_zeros(TRAITS, TRAITS).index_put_(TRIANGLE, triangle)
+        offsets = torch.linalg.solve_triangular(
+            factor, (means.view(-1, TRAITS) - traits.mean(0)).T, upper=False
+        ).numpy()
+        heavy = 100 * max(1.0, float(np.abs(offsets).max()))  # the last row asks for shares that sum to 1
+        shares, _ = nnls(np.vstack([offsets, np.full(len(self.classes), heavy)]), np.append(np.zeros(TRAITS), heavy))
+        noise = TRAITS * (1 / len(traits) + float(shares**2 @ (1 / np.array(self.counts))))
+        return math.sqrt(max(0.0, float(np.square(offsets @ shares).sum()) - noise))
+
+    def mix_change(self, predicted: Tensor) -> tuple[float, float]:
+        """The share of the images that would need another class to match, and the chance of that without a change."""
+        from scipy.stats import chi2_contingency
+
+        classes = sorted({*self.classes, REST})
+        groups = predicted.where(torch.isin(predicted, torch.tensor(classes)), REST)
+        old = [dict(zip(self.classes, self.counts, strict=True)).get(group, 0) for group in classes]
+        table = np.array([old, [int((groups == group).sum()) for group in classes]])
+        table = table[:, table.sum(0) > 0]
+        shares = table / table.sum(1, keepdims=True)
+        return float(np.abs(shares[0] - shares[1]).sum() / 2), float(chi2_contingency(table).pvalue)
+
+    @classmethod
+    def _packed(cls, classes: list[int], counts: list[int], means: Tensor, factor: Tensor) -> "Appearance":
+        numbers = torch.cat([means.flatten(), factor[TRIANGLE]]).clamp(-6e4, 6e4).numpy().astype("<f2")
+        return cls(classes=tuple(classes), counts=tuple(counts), values=base64.b64encode(numbers.tobytes()).decode())
+
+    @property
+    def _numbers(self) -> Tensor:
+        return torch.from_numpy(np.frombuffer(base64.b64decode(self.values), "<f2").astype(np.float64))

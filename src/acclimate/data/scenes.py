@@ -1,0 +1,107 @@
+"""Images of any sizes, with a label for each pixel. Training and statistics see them through windows of one size."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from acclimate.data.images import CPU, Images
+from acclimate.data.preprocessing import Preprocessing, conform, to_unit
+from acclimate.support.seeds import derive
+
+VOID = 255
+GRID = 32  # points a side, at which a window's outputs and labels are kept for summaries and judges
+BATCH_PIXELS = 2**20
+
+
+class Scene(NamedTuple):
+    image: Tensor  # C×H×W, uint8 or float32
+    mask: Tensor | None  # H×W uint8
+
+
+def on_grid(maps: Tensor) -> Tensor:
+    """…×GRID×GRID of the values in …×H×W. None is interpolated."""
+    rows, columns = (((torch.arange(GRID, device=maps.device) + 0.5) * side / GRID).long() for side in maps.shape[-2:])
+    return maps[..., rows[:, None], columns]
+
+
+@dataclass(frozen=True)
+class Scenes(Images):
+    """No pixels are held: `read` fetches an image and its mask. `labels` has each mask's window `on_grid`.
+
+    A row beyond the number of `names` is a further window of the image that the remainder gives.
+    """
+
+    _: KW_ONLY
+    read: Callable[[int, bool], Scene]  # by row; with the mask if asked
+    sizes: Tensor  # a height and a width for each of `names`
+    masked: Tensor  # whether each has a mask
+    window: tuple[int, int]
+    shrink: Preprocessing | None = None  # if a window is the whole image, resized
+
+    @property
+    def items(self) -> list[str]:
+        return [self.names[row % len(self.names)] for row in self.rows.tolist()]
+
+    @property
+    def known(self) -> Tensor:
+        return self.masked[self.rows % len(self.names)] & (self.labels.ndim > 1)
+
+    def wholes(self, seed: int = 0) -> Iterator[Scene]:
+        """Each image at its own size, with its noise."""
+        for row, known in zip(self.rows.tolist(), self.known.tolist(), strict=True):
+            image, mask = self.read(row % len(self.names), known)
+            if self.noise:
+                image = self.noise(to_unit(image), torch.Generator().manual_seed(derive("noise", seed, row)))
+            yield Scene(image, mask)
+
+    def covering(self, count: int) -> Images:
+        """A large image gives several windows, if there are too few images."""
+        windows = 1 if self.shrink else round(float(self.sizes.prod(1).float().median()) / math.prod(self.window))
+        rows = torch.cat([self.rows + len(self.names) * turn for turn in range(max(1, min(windows, count)))][:count])
+        return self[:count] if len(rows) == len(self) else replace(self, rows=rows[:count]).without_labels()
+
+    def stored(self, which: Tensor | slice) -> Tensor:
+        rows = self.rows[which].tolist()
+        return torch.stack([self.cut(self.read(row % len(self.names), False), row).image for row in rows])
+
+    def original(self, position: int) -> Tensor:
+        return self.read(int(self.rows[position]) % len(self.names), False).image
+
+    def examples(self, which: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+        chosen = zip(self.rows[which].tolist(), self.known[which].tolist(), strict=True)
+        cuts = [self.cut(self.read(row % len(self.names), known), None) for row, known in chosen]
+        images = to_unit(torch.stack([cut.image for cut in cuts]).to(device))
+        void = torch.full(self.window, VOID, dtype=torch.uint8)
+        masks = torch.stack([void if cut.mask is None else cut.mask for cut in cuts]).to(device).long()
+        return self.noise(images) if self.noise else images, masks
+
+    def batches(self, size: int, device: torch.device = CPU, seed: int = 0) -> Iterator[Tensor]:
+        return super().batches(min(size, self._block_size), device, seed)
+
+    def cut(self, scene: Scene, row: int | None) -> Scene:
+        """That row's own window, or a random one. Beyond its edges, the image is mirrored and the mask void."""
+        image, mask = scene
+        if self.shrink:
+            picked = None if mask is None else F.interpolate(mask[None, None], self.window, mode="nearest-exact")[0, 0]
+            return Scene(conform(image[None], self.shrink)[0], picked)
+        for axis, side in zip((-2, -1), self.window, strict=True):
+            length = image.shape[axis]
+            if length >= side:
+                room = length - side + 1
+                start = int(torch.randint(room, ())) if row is None else derive("window", row, axis) % room
+                image, mask = image.narrow(axis, start, side), None if mask is None else mask.narrow(axis, start, side)
+            else:
+                positions = torch.arange(side) % (2 * length)
+                image = image.index_select(axis, positions.minimum(2 * length - 1 - positions))
+                border = (0, side - length) if axis == -1 else (0, 0, 0, side - length)
+                mask = None if mask is None else F.pad(mask, border, value=VOID)
+        return Scene(image, mask)
+
+    @property
+    def _block_size(self) -> int:
+        return max(2, min(64, BATCH_PIXELS // math.prod(self.window)))

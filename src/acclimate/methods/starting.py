@@ -1,0 +1,49 @@
+"""Starting from an earlier adapter, but only where that is ahead of starting from the base."""
+
+from dataclasses import replace
+
+from acclimate.adapters import Adapter
+from acclimate.engine.statistics import owned_layers
+from acclimate.evidence.observation import Observation
+from acclimate.evidence.verdict import separation_gain
+from acclimate.methods.site import Site
+from acclimate.model import Domain
+
+SAMPLE, SAMPLE_LARGE = 512, 96
+STATISTICS = {"steps": 0, "calibration": SAMPLE}
+PASSED_OVER = "The earlier adapter does no better on this base than new statistics alone, so this run started afresh."
+
+
+def warmed(site: Site, old: Adapter) -> Site:
+    """A retrained base may have dealt its channels out anew, and then the old tensors are worse than none.
+
+    The old adapter is tried as it is and with new statistics, against the base as it is and with new statistics.
+    """
+    known = site.images.known
+    sample = (site.images[known] if known.any() else site.images).shuffled("start", site.given.seed)
+    sample, task = sample[: SAMPLE_LARGE if site.model.inputs.large else SAMPLE], site.model.task
+    if not known.any() and not task.categorical:
+        return site  # there is no telling
+    quiet = replace(site, backbone="frozen", monitor=None, source=None)
+
+    def forms(adapter: Adapter) -> list[tuple[Adapter, Observation]]:
+        domains = [Domain(adapter)]
+        site.model.put(site.name, domains[0])
+        if owned_layers(site.model, site.name):
+            domains.append(quiet.fit(adapter, [], STATISTICS, sample).domain)
+        return [(domain.adapter or adapter, quiet.observe(domain, sample)) for domain in domains]
+
+    cold, warm = forms(site.unchanged()), forms(old)
+
+    def score(form: tuple[Adapter, Observation]) -> float:
+        if known.any():
+            return -float(task.errors(form[1].outputs.logits, sample.labels).mean())
+        return separation_gain(cold[0][1], form[1])
+
+    best = max(warm, key=score)
+    site.model.put(site.name, Domain(site.adapter))
+    if score(best) <= max(map(score, cold)):
+        return site
+    started = replace(site, start=best[0])
+    vars(started)["before"] = site.before  # it was taken before any backbone could train
+    return started
