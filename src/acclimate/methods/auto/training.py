@@ -10,10 +10,10 @@ from acclimate.adapters import Norm
 from acclimate.core.layers import norm_layers
 from acclimate.engine.alignment import mean_shift, with_own_statistics
 from acclimate.engine.checks import unreachable_layers
-from acclimate.evidence.observation import Observation, effective_classes
-from acclimate.evidence.verdict import MIN_IMAGES, collapsed, least_images, separation, separation_gain
+from acclimate.evidence.observation import Observation
+from acclimate.evidence.verdict import MIN_IMAGES, collapsed, least_images, separation_gain
 from acclimate.methods.auto.clusters import by_clusters, regroup
-from acclimate.methods.auto.neighbours import coherence, relabel
+from acclimate.methods.auto.neighbours import relabel
 from acclimate.methods.auto.search import SHIFTED, Candidate, Search
 from acclimate.methods.budget import learning_rate_for, length_for, shortened
 from acclimate.model import Domain
@@ -24,7 +24,6 @@ CONSISTENCY_STEPS, NEIGHBOUR_STEPS, CLUSTER_STEPS = 800, 1600, 400
 RATES = {"batch": 0.35, "stored": 0.1}
 TAUGHT, CLUSTER_RATE = 2.0, 3.0  # fixed labels cannot drift, so they take more
 BY_PIXEL = 0.1  # at the full rate, small classes fade and mean IoU falls by four points
-BROAD, CLEARER = 0.5, 0.02  # the share of classes in use from which an even mix is tried, and the lead that it needs
 NEAR_EVEN = 0.18  # the share of the answers that would have to change for an even mix
 # Of the answers. Runs that gained changed up to 0.33; the two that lost over 5 points, 0.47 and more.
 MAX_CHANGED = 0.4
@@ -51,20 +50,10 @@ def improved(search: Search, best: Candidate) -> Candidate:
     if model.inputs.large:
         clustered = _clusters(search, best)
         return clustered if clustered and separation_gain(best.seen, clustered.seen) > 0 else best
-    mix = estimated_mix(best.seen)
-    consistent, statistics = _consistency(search, best, mix)
+    consistent, statistics = _consistency(search, best, estimated_mix(best.seen))
     chosen = consistent if _stayed_near(best, consistent) else best
-    if mix.max() > mix.min() and effective_classes(best.seen.predictions) >= BROAD * len(mix):
-        even, _ = _consistency(search, best, torch.full_like(mix, 1 / len(mix)), "consistency under an even mix")
-        chosen = even if _order(best, even) > _order(best, consistent) + CLEARER else chosen
     styled = None if chosen is best else _neighbours(search, chosen, statistics)
     return styled if styled and _stayed_near(chosen, styled) else chosen
-
-
-def _order(start: Candidate, trained: Candidate) -> float:
-    """An even mix that is forced on an uneven site splits classes, and those splits cut through the start's groups."""
-    features, classes = trained.seen.outputs.features, trained.seen.classes
-    return separation(features, classes) + coherence(start.seen.outputs.features, classes)
 
 
 def _pixel_mix(search: Search, best: Candidate) -> Tensor:
@@ -88,7 +77,7 @@ def _stayed_near(start: Candidate, trained: Candidate) -> bool:
     return not collapsed(start.seen, trained.seen) and trained.seen.changed_from(start.seen) <= MAX_CHANGED
 
 
-def _consistency(search: Search, best: Candidate, mix: Tensor, name: str = "consistency") -> tuple[Candidate, str]:
+def _consistency(search: Search, best: Candidate, mix: Tensor) -> tuple[Candidate, str]:
     """Warped copies learn their image's answer, while the class mix is held where it was estimated to be."""
     model, site, start = search.model, search.site, search.as_asked(best)
     rewritten = with_own_statistics(model, start, search.sample, site.runtime)
@@ -96,7 +85,8 @@ def _consistency(search: Search, best: Candidate, mix: Tensor, name: str = "cons
     objective = Consistency(site.name, mix=mix)
     settings = _usual(search, CONSISTENCY_STEPS, statistics)
     settings["adapter_rate"] *= BY_PIXEL if model.task.spatial else 1
-    return search.trained(name, start if rewritten is None else rewritten, objective, settings, site.images), statistics
+    start = start if rewritten is None else rewritten
+    return search.trained("consistency", start, objective, settings, site.images), statistics
 
 
 def estimated_mix(seen: Observation) -> Tensor:
