@@ -87,7 +87,7 @@ def main(picture=None):
                 axes.plot([(0, *COUNTS).index(count) for count in counts], values, "o-", label=name.strip("`"))
             axes.axhline(means["Base", 0][column], color="grey", linestyle=":", label="Base")
             axes.set(title=f"{title} (%)", xlabel="labels", xticks=range(4), xticklabels=(0, *COUNTS))
-        axes.legend(frameon=False, fontsize=8)
+        figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
         figure.savefig(picture, dpi=110)
 
 

@@ -110,6 +110,18 @@ def test_a_format_2_model_keeps_its_task_profile_and_outputs():
         torch.testing.assert_close(model.predict(images, domain), torch.tensor(expected), atol=1e-4, rtol=0)
 
 
+def test_format_2_files_keep_their_appearance_and_meaning():
+    model = acclimate.load(FIXTURES / "v2" / "drift.safetensors", small_net())
+    model.load_adapter(path := FIXTURES / "v2" / "dim.safetensors")
+    assert acclimate.inspect(path)["version"] == 2
+    images = torch.linspace(0, 40, 2 * 3 * 12 * 12).sin().abs().view(2, 3, 12, 12)
+    assert model.predict(images, "dim")[0].tolist() == pytest.approx([0.2703, 0.2743, 0.4553], abs=1e-4)
+    distances = acclimate.drift(model, images.repeat(8, 1, 1, 1)).distances
+    assert distances == pytest.approx({"source": 56.886, "dim": 60.075}, abs=0.01)
+    with pytest.raises(InputError, match="classes in another order"):
+        acclimate.Adaptable(model.net, example=images, classes=["1", "0", "2"]).load_adapter(path)
+
+
 def test_the_benchmarks_records_give_a_report(tmp_path):
     folder = shutil.copytree(FIXTURES / "v2" / "sites", tmp_path / "sites")
     assert acclimate.study("label-free", folder, config=folder / "own.toml")["records"] == 7

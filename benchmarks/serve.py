@@ -1,0 +1,137 @@
+"""`acclimate serve` against a FastAPI handler that swaps state dicts, and against the bare network.
+
+Prints the tables in docs/fleet.md. Needs Linux, FastAPI, timm, the extra `serve` and $ACCLIMATE_DATA. The clients run
+on the same cores as the server, so a server is at a disadvantage against the bare network.
+"""
+
+import contextlib
+import http.client
+import io
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+import acclimate
+from acclimate import cli
+from acclimate.data.preprocessing import normalise
+
+CLIENTS, DOMAINS, BATCH, REQUESTS, SOAK = 32, 64, 16, 960, 50_000
+
+
+def plain_server(folder, port):
+    import uvicorn
+    from fastapi import FastAPI, Request
+    from timm.data import create_transform
+
+    net, transform = acclimate.load(f"{folder}/base").net.eval(), create_transform(224, crop_pct=0.95)
+    adapters = {file.stem: load_file(file) for file in Path(folder, "adapters").glob("*.safetensors")}
+    app = FastAPI()
+
+    @app.post("/predict")
+    async def predict(domain: str, request: Request):
+        image = transform(Image.open(io.BytesIO(await request.body())).convert("RGB"))
+        net.load_state_dict(adapters[domain], strict=False)
+        with torch.inference_mode():
+            return {"label": int(net(image[None]).argmax())}
+
+    uvicorn.run(app, port=int(port), log_level="warning")
+
+
+def deploy(model, folder, domains):
+    model.save(f"{folder}/base")
+    Path(folder, "adapters").mkdir()
+    for number in range(domains):
+        model.add("site")
+        with torch.no_grad():
+            for tensor in model.domain("site").adapter.parameters():
+                tensor.mul_(1 + 0.01 * torch.randn_like(tensor))
+        model.save_adapter("site", f"{folder}/adapters/{number}.safetensors")
+        model.remove("site")
+
+
+@contextlib.contextmanager
+def served(model, domains, plain=False):
+    with tempfile.TemporaryDirectory() as folder:
+        deploy(model, folder, domains)
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        ours = ["-m", "acclimate", "serve", f"{folder}/base", "--adapters", f"{folder}/adapters", "--port", str(port)]
+        line = [__file__, folder, str(port)] if plain else ours
+        with subprocess.Popen([sys.executable, *line], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as child:
+            try:
+                while child.poll() is None:
+                    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                        break
+                    time.sleep(0.2)
+                yield port, lambda: int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{child.pid}/status").read_text())[1])
+            finally:
+                child.terminate()
+
+
+def load(port, files, domains, requests):
+    """Each client waits for its answer, then sends the next image. Returns the rate, and each request's seconds."""
+
+    def client(first):
+        waits = []
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+            for number in range(first, requests, CLIENTS):
+                start = time.perf_counter()
+                connection.request("POST", f"/predict?domain={number % domains}", files[number % len(files)])
+                json.loads(connection.getresponse().read())["label"]
+                waits.append(time.perf_counter() - start)
+        return waits
+
+    start = time.perf_counter()
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        waits = np.concatenate(list(pool.map(client, range(CLIENTS))))
+    return requests / (time.perf_counter() - start), waits
+
+
+@torch.inference_mode()
+def bare(model):
+    batch = normalise(torch.rand(BATCH, 3, 224, 224), model.preprocessing)
+    model.net.eval()(batch)
+    start = time.perf_counter()
+    for _ in range(REQUESTS // BATCH):
+        model.net(batch)
+    return REQUESTS / (time.perf_counter() - start)
+
+
+def main():
+    cli._keep_freed_memory()
+    photos = sorted(Path(os.environ["ACCLIMATE_DATA"], "imagenet-sample/images").iterdir())[:100]
+    model, files = acclimate.load("timm:resnet18.a1_in1k"), [photo.read_bytes() for photo in photos]
+    limit = bare(model)
+    print("| Server | Domains | Images a second | Of the bare network | p50, ms | p99, ms | GB |\n" + "|---" * 7 + "|")
+    print(f"| The bare network, in batches of {BATCH} | | {limit:.0f} | | | | |")
+    for title, domains, plain in (("`serve`", 1, False), ("`serve`", DOMAINS, False), ("FastAPI", DOMAINS, True)):
+        with served(model, domains, plain) as (port, kilobytes):
+            load(port, files, domains, 2 * CLIENTS)
+            rate, waits = load(port, files, domains, REQUESTS)
+            latency = " | ".join(f"{1000 * wait:.0f}" for wait in np.percentile(waits, (50, 99)))
+            print(f"| {title} | {domains} | {rate:.0f} | {rate / limit:.0%} | {latency} | {kilobytes() / 1e6:.2f} |")
+
+    # A small network, or the requests would take a quarter of an hour.
+    small = acclimate.train(acclimate.Data("rendered:test", limit=200), "digit-8", steps=5)
+    thumbnail = io.BytesIO()
+    Image.open(photos[0]).resize((32, 32)).save(thumbnail, "PNG")
+    with served(small, DOMAINS) as (port, kilobytes):
+        for done in range(SOAK // 5, SOAK + 1, SOAK // 5):
+            rate, _ = load(port, [thumbnail.getvalue()], DOMAINS, SOAK // 5)
+            print(f"After {done} requests to digit-8, at {rate:.0f} a second: {kilobytes() / 1e3:.0f} MB", flush=True)
+
+
+if __name__ == "__main__":
+    plain_server(*sys.argv[1:]) if sys.argv[1:] else main()
