@@ -52,8 +52,9 @@ def test_a_model_with_many_classes_learns_from_a_site_that_has_a_dozen():
 
 def test_a_stream_recovers_from_a_shift_that_leaves_one_class():
     model, x, y = trained("binary")
-    assert model.predict(hazy(x)).argmax(1).float().std() < 0.3
-    assert (Online(model)(hazy(x)).argmax(1) == y)[64:].float().mean() > 0.85
+    faint = hazy(hazy(x))
+    assert model.predict(faint).argmax(1).float().std() < 0.3
+    assert (Online(model)(faint).argmax(1) == y)[64:].float().mean() > 0.85
 
 
 def test_roid_by_hand():

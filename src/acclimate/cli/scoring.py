@@ -95,11 +95,13 @@ def predict(
     precision: o.Precision = None,
 ) -> None:
     """Write predictions for images into a CSV file, or their masks into a folder."""
+    if existed := out.is_file():  # otherwise only the model can tell whether it is to be a file or a folder
+        outputs.claim(context, [out])
     images = o.data(context)
     opened = o.open_model(context, model, images)
     if opened.task.spatial:
         outputs.claim_masks(context, out)
-    else:
+    elif not existed:
         outputs.claim(context, [out])
     names = o.load_adapters(opened, adapter)
     if domain is None and len(names) > 1:
