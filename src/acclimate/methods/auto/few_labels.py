@@ -20,7 +20,7 @@ from acclimate.engine.loop import fit
 from acclimate.evidence.observation import Observation
 from acclimate.evidence.verdict import weigh
 from acclimate.methods.auto.search import Candidate, Search
-from acclimate.methods.budget import learning_rate_for
+from acclimate.methods.budget import MIN_STEPS, SCENES, learning_rate_for
 from acclimate.methods.folds import MIN_FOR_FOLDS, cross_validated
 from acclimate.methods.site import Fitted
 from acclimate.model import Adaptable, Domain
@@ -95,7 +95,8 @@ def _ways_on(search: Search, start: Candidate, plain: Observation) -> Iterator[W
 
     adapter = search.as_asked(start)
     if site.effort == "full" and list(adapter.parameters()) and not unreachable_layers(model, adapter):
-        rewritten = None if model.inputs.large else with_own_statistics(model, adapter, search.sample, site.runtime)
+        by_batch = model.task.spatial or not model.inputs.large
+        rewritten = with_own_statistics(model, adapter, search.sample, site.runtime) if by_batch else None
 
         def tuned(images: Images, share: float = 1.0) -> Fitted:
             return _tuned(search, rewritten or adapter, images, "stored" if rewritten is None else "batch", share)
@@ -128,12 +129,12 @@ def _by_labelled_mix(search: Search, labelled: Images) -> list[Candidate]:
 def _tuned(search: Search, start: Adapter, images: Images, statistics: str, share: float) -> Fitted:
     """Batch statistics let a few labels move much further than stored ones, but need small inputs' larger batches."""
     model, large = search.model, search.model.inputs.large
+    steps, size = (STEPS_LARGE, 16) if large else (STEPS, 32)
     rate = min(MAX_RATE, RATE * math.sqrt(max(1, len(images) / 10)))
-    usual: dict[str, Any] = {
-        "steps": round(share * (STEPS_LARGE if large else STEPS)),
-        "batch_size": 16 if large else 32,
-    }
-    usual |= {"statistics": statistics, "adapter_rate": learning_rate_for(start, rate)}
+    if model.task.spatial:  # a mask holds thousands of labels
+        steps, size, rate = MIN_STEPS, SCENES, 1.0
+    usual: dict[str, Any] = {"steps": round(share * steps), "batch_size": size, "statistics": statistics}
+    usual["adapter_rate"] = learning_rate_for(start, rate)
     augment = model.inputs.perturb if large and model.task.categorical else None  # another task's label may move
     return search.fit(start, [Supervised(search.site.name, augment=augment)], usual, images)
 

@@ -13,7 +13,7 @@ from acclimate.engine.checks import unreachable_layers
 from acclimate.evidence.observation import Observation
 from acclimate.evidence.verdict import MIN_IMAGES, collapsed, least_images, separation_gain
 from acclimate.methods.auto.clusters import by_clusters, regroup
-from acclimate.methods.auto.neighbours import relabel
+from acclimate.methods.auto.neighbours import coherence, relabel
 from acclimate.methods.auto.search import SHIFTED, Candidate, Search
 from acclimate.methods.budget import learning_rate_for, length_for, shortened
 from acclimate.model import Domain
@@ -27,6 +27,9 @@ BY_PIXEL = 0.1  # at the full rate, small classes fade and mean IoU falls by fou
 NEAR_EVEN = 0.18  # the share of the answers that would have to change for an even mix
 # Of the answers. Runs that gained changed up to 0.33; the two that lost over 5 points, 0.47 and more.
 MAX_CHANGED = 0.4
+PARTED = (
+    0.015  # of the neighbours. This limit cut the sites that lose over 2 points from 8 to 3, at the same mean gain.
+)
 STEADY = 0.98  # of the answers under a warp, which leaves consistency nothing to teach
 REGROUPED = 0.05  # of the answers; where the clusters overrule fewer, learning them gained nothing
 CLASS_IMAGES = 3  # on average, for clusters to form
@@ -51,7 +54,7 @@ def improved(search: Search, best: Candidate) -> Candidate:
         clustered = _clusters(search, best)
         return clustered if clustered and separation_gain(best.seen, clustered.seen) > 0 else best
     consistent, statistics = _consistency(search, best, estimated_mix(best.seen))
-    chosen = consistent if _stayed_near(best, consistent) else best
+    chosen = consistent if _stayed_near(best, consistent) and _kept_neighbours(search, best, consistent) else best
     styled = None if chosen is best else _neighbours(search, chosen, statistics)
     return styled if styled and _stayed_near(chosen, styled) else chosen
 
@@ -75,6 +78,17 @@ def _may_gain(search: Search) -> bool:
 def _stayed_near(start: Candidate, trained: Candidate) -> bool:
     """Training improves whatever a label-free score reads, so it is judged by how far it went instead."""
     return not collapsed(start.seen, trained.seen) and trained.seen.changed_from(start.seen) <= MAX_CHANGED
+
+
+def _kept_neighbours(search: Search, start: Candidate, trained: Candidate) -> bool:
+    """Images that are alike, in their pixels and in the start's features, must share an answer about as often as before.
+
+    Training can touch neither.
+    """
+    pixels = torch.cat([batch.flatten(1) for batch in search.sample.batches(64, seed=search.site.given.seed)])
+    spaces = pixels, start.seen.outputs.features
+    old, new = (sum(coherence(space, side.seen.classes) for space in spaces) / 2 for side in (start, trained))
+    return new >= old - PARTED
 
 
 def _consistency(search: Search, best: Candidate, mix: Tensor) -> tuple[Candidate, str]:
