@@ -102,6 +102,10 @@ def palette(mask):
         (lambda mask: Image.fromarray(COLOURS[mask]), "name,r,g,b\nblue,10,10,200\nred,200,10,10\ngreen,10,200,10"),
         (lambda mask: Image.fromarray(COLOURS[mask]), "200 10 10\tRed\n\n10 200 10 Green\n10 10 200 Blue\n0 0 0 Void"),
         (lambda mask: Image.fromarray(COLOURS[mask]), "Our key\n0;red;200;10;10\n1;green;10;200;10\n2;blue;10;10;200"),
+        (
+            lambda mask: Image.fromarray(COLOURS[mask]),
+            "B;Note;R;G;Name\n200.0;ok;10;10;blue\n10;;200;10;red\n10;2;10;200;green",
+        ),
         (lambda mask: Image.fromarray(COLOURS[mask]).quantize(3), "red #c80a0a\ngreen #0AC80A\nblue #0a0ac8"),
     ],
 )
@@ -161,6 +165,12 @@ def test_a_bad_mask_is_named(tmp_path, spoil, message):
     with pytest.raises(InputError, match=message):
         acclimate.evaluate(by_colour(), tmp_path)
     assert len(acclimate.predict(by_colour(), tmp_path).masks) == 3
+
+
+def test_a_bad_row_of_colours_is_named(tmp_path):
+    (write(tmp_path, *scenes(3)) / "colors.csv").write_text("name,r,g,b\nred,n/a,10,10\ngreen,10,200,10")
+    with pytest.raises(InputError, match=r"colors\.csv, line 2: a row needs"):
+        acclimate.evaluate(by_colour(), tmp_path)
 
 
 def test_an_image_without_a_mask_is_named_and_left_out(tmp_path, capsys):

@@ -260,3 +260,16 @@ def test_each_kind_of_input_keeps_what_carries_its_label():
     assert [Inputs.of(shape).kind for shape in ((3, 96, 96), (3, 95, 200), (7,))] == ["photos", "glyphs", "signals"]
     with pytest.raises(InputError, match="cannot be photos"):
         Inputs.of((7,), "photos")
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [(["(3.25)", "1"], "may be negative"), (["1,200", "950"], "thousands"), (["1,200", "−0,5"], [1.2, -0.5])],
+)
+def test_a_number_with_two_readings_is_refused(cells, expected):
+    coding = task_for("regression").coding
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=expected):
+            coding.encode(cells, ["0"], "labels.csv")
+    else:
+        assert coding.encode(cells, ["0"], "labels.csv")[:, 0].tolist() == pytest.approx(expected)

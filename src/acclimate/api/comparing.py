@@ -74,7 +74,10 @@ def compare(
         usable = images.without_labels() if trained_on else images
         gain = measure_gain(task, outputs[SOURCE], outputs[name], usable, sample, drawn_for_it)
         if gain.disagreements and not len(labels):
-            raise InputError(f"{images.name} has no labels. Run `label` to choose images, and give --labels FILE.")
+            remedy = (
+                "Draw a few masks" if model.task.spatial else "Run `label` to choose images, and give --labels FILE"
+            )
+            raise InputError(f"{images.name} has no labels. {remedy}.")
         doubts = [TRAINED_ON] if trained_on else [] if drawn_for_it else [NOT_RANDOM[sample.kind]]
         scored = len(labels) and not trained_on
         classes = per_class(task, seen[SOURCE], seen[name], labels) if scored else {}

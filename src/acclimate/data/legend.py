@@ -9,13 +9,14 @@ import numpy as np
 
 from acclimate.data.labels import numerals, positions
 from acclimate.data.scenes import VOID
-from acclimate.data.text import read_lines
+from acclimate.data.text import read_lines, read_text, rows_of
 from acclimate.support import progress
 from acclimate.support.errors import InputError, listing
 
 TABLES = ("colors", "colours", "class_dict", "labelmap", "label_colors", "label_colours", "classes")
 NO_CLASS = {"void", "unlabelled", "unlabeled", "ignore"}
 HEADINGS = {"name", "class", "label"}
+COLUMNS = (HEADINGS, {"r", "red"}, {"g", "green"}, {"b", "blue"})
 COLOUR = 1 << 24  # added to 0xRRGGBB, which sets a colour apart from an index
 GAP = r'[\s,;:"]'
 
@@ -30,6 +31,8 @@ class Table:
 
     @classmethod
     def read(cls, path: Path) -> "Table":
+        if headed := _by_header(path):
+            return cls(path, [name for name, _ in headed], [colour for _, colour in headed])
         lines = [line for line in read_lines(path) if re.sub(GAP, "", line) and not line.startswith("# ")]
         if coloured := [entry for line in lines if (entry := _coloured(line, path))]:
             first = next(number for number, line in enumerate(lines) if _coloured(line, path))
@@ -46,6 +49,32 @@ class Table:
             if path := next((files[stem] for stem in TABLES if stem in files), None):
                 return cls.read(path)
         return None
+
+
+def _by_header(path: Path) -> list[tuple[str, int]]:
+    """Names and colours from a table whose header has a column for each, in any order and among others."""
+    text = read_text(path, quiet=True)
+    for separator in ",;\t|":
+        rows = [(line, cells) for line, cells in rows_of(text, separator, path) if any(cells)]
+        for number, (_, cells) in enumerate(rows):
+            columns = [next((i for i, cell in enumerate(cells) if cell.casefold() in names), -1) for names in COLUMNS]
+            if min(columns) >= 0:
+                return [
+                    _entry([row[i] if i < len(row) else "" for i in columns], line, path)
+                    for line, row in rows[number + 1 :]
+                ]
+    return []
+
+
+def _entry(cells: list[str], line: int, path: Path) -> tuple[str, int]:
+    name, *channels = cells
+    if not name or not all(re.fullmatch(r"\d{1,3}([.,]0*)?", cell) and _whole(cell) <= 255 for cell in channels):
+        raise InputError(f"{path}, line {line}: a row needs a name, and three whole numbers from 0 to 255.")
+    return name, COLOUR + int.from_bytes(bytes(map(_whole, channels)), "big")
+
+
+def _whole(text: str) -> int:
+    return int(re.split("[.,]", text)[0])
 
 
 def _coloured(line: str, path: Path) -> tuple[str, int] | None:

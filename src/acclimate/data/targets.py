@@ -29,6 +29,9 @@ class Numbers:
         headings = next((list(cell) for cell in cells if isinstance(cell, dict)), [])
         columns = headings and _columns(headings, classes, where)
         rows = [[cell[name] for name in columns] if isinstance(cell, dict) else cell for cell in cells]
+        _check_texts(
+            [p for row in rows for p in (row if isinstance(row, list) else [row]) if isinstance(p, str)], where
+        )
         return torch.tensor([self.row(cell, classes, where) for cell in rows], dtype=torch.float32)
 
     def row(self, cell: Cell, classes: Sequence[str], where: str) -> list[float]:
@@ -99,12 +102,23 @@ def as_number(value: Any, where: str) -> float:
     if _is_missing(value):
         return math.nan
     try:
-        number = WORDS.get(value.casefold(), value.replace(",", ".")) if isinstance(value, str) else value
+        number = (
+            WORDS.get(value.casefold(), value.replace(",", ".").replace("−", "-")) if isinstance(value, str) else value
+        )
         if math.isfinite(number := float(number)):
             return number
     except (ValueError, TypeError):
         pass
     raise InputError(f"{where}: the label {value!r:.40} is not a finite number.")
+
+
+def _check_texts(texts: list[str], where: str) -> None:
+    """Spreadsheets write some numbers in ways that have two readings."""
+    if bracketed := next((text for text in texts if re.fullmatch(r"\(\s*[\d.,]*\d\s*\)", text)), None):
+        raise InputError(f"{where}: the label {bracketed} may be negative. Write it with a minus sign, or bare.")
+    commas = [text for text in texts if re.fullmatch(r"[-+−]?\d+,\d+", text)]
+    if commas and all(re.fullmatch(r"[-+−]?[1-9]\d{0,2},\d{3}", text) for text in commas):
+        raise InputError(f"{where}: the comma in {commas[0]} may mark thousands or decimals. Write a point, or none.")
 
 
 def _columns(headings: list[str], classes: Sequence[str], where: str) -> list[str]:

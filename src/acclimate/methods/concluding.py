@@ -16,7 +16,7 @@ from acclimate.methods.site import Fitted, Site
 from acclimate.model import Domain
 
 DESCRIBED = 200  # images, at least, from which a domain's appearance is taken
-LIMITS = "Without labels, the verdict is evidence and not a measurement: `label` and `compare` give one."
+LIMITS = "Without labels, the verdict is evidence and not a measurement: `compare` gives one from a few."
 
 
 def conclude(site: Site, name: str, method: Method, fitted: Fitted) -> tuple[Domain, Observation, Adaptation]:

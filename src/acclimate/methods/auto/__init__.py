@@ -14,8 +14,8 @@ from acclimate.support.files import discarding_last
 CHECKED, CHECKED_LARGE = 512, 128
 NO_SHIFT = "No shift was seen, so this adapter changes nothing. The base will do for this site."
 NO_REPAIR = (
-    "A shift was seen, but no repair could be shown to be safe, so this adapter changes nothing. Label a few dozen "
-    "images (`label`), and adapt with those."
+    "A shift was seen, but no repair could be shown to be safe, so this adapter changes nothing. Label some of the "
+    "images, and adapt with those."
 )
 NO_SIGHT = "Nothing was shown to help, so this adapter changes nothing. To be sure of the base, label a few images."
 NO_PROFILE = (

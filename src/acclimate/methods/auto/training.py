@@ -81,7 +81,7 @@ def _stayed_near(start: Candidate, trained: Candidate) -> bool:
 
 
 def _kept_neighbours(search: Search, start: Candidate, trained: Candidate) -> bool:
-    """Images that are alike, in their pixels and in the start's features, must share an answer about as often as before.
+    """Images with similar pixels, or similar features at the start, must share an answer about as often as before.
 
     Training can touch neither.
     """
