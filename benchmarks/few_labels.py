@@ -21,7 +21,7 @@ from acclimate import cli
 from acclimate.studies.label_free import sites
 from acclimate.studies.label_free.running import network
 
-COUNTS, STRIDE = (10, 30, 100), 7
+COUNTS, STRIDE = (10, 30, 100), 2
 
 
 def norm_tuning(model, x, y, count):

@@ -3,6 +3,7 @@
 import functools
 import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from acclimate.evidence.observation import Observation
 from acclimate.evidence.verdict import paired_gain, separation, weigh
 from acclimate.methods.auto.clusters import regroup
 from acclimate.methods.auto.neighbours import nearest, propagate, relabel
+from acclimate.methods.auto.training import _kept_neighbours
 from acclimate.methods.infer import convex_weights
 from acclimate.model.profile import LayerProfile, Profile
 from acclimate.objectives.shot import cluster
@@ -281,6 +283,30 @@ def test_auto_does_no_harm_where_infomax_does(model, printed):
     base, careful, careless = (acclimate.evaluate(model, (x, y), domain).accuracy for domain in model.domains)
     assert careless < base - 0.1 < base - 0.01 < careful
     assert results["infomax"].verdict != "helped"
+
+
+@pytest.mark.parametrize(
+    ("start", "trained", "kept"),
+    [
+        ("groups", "groups", True),
+        ("groups", "alternating", False),
+        ("one class", "groups", True),
+        ("one class", "alternating", False),
+    ],
+)
+def test_training_may_not_part_neighbours_unless_it_revives_the_network(start, trained, kept):
+    groups = torch.arange(40) // 20
+    features = 10 * torch.eye(2)[groups] + torch.randn(40, 2)
+    answers = {"groups": groups, "alternating": torch.arange(40) % 2, "one class": 0 * groups}
+    search = SimpleNamespace(
+        sample=SimpleNamespace(batches=lambda size, seed: [features]),
+        site=SimpleNamespace(given=SimpleNamespace(seed=0)),
+    )
+    sides = (
+        SimpleNamespace(seen=SimpleNamespace(outputs=Outputs(features, features), classes=answers[name]))
+        for name in (start, trained)
+    )
+    assert _kept_neighbours(search, *sides) == kept
 
 
 def test_a_small_site_is_repaired_without_a_claim(pen):

@@ -20,7 +20,7 @@ NO_REPAIR = (
 NO_SIGHT = "Nothing was shown to help, so this adapter changes nothing. To be sure of the base, label a few images."
 NO_PROFILE = (
     "The model has no profile of its source, so a change of appearance cannot be told from a change of class mix. "
-    "With one, auto repairs more, and ends early where nothing has shifted: run `profile`, or give --source."
+    "With one, auto has more repairs to try, and ends early where nothing has shifted: run `profile`, or give --source."
 )
 
 

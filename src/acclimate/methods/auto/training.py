@@ -11,7 +11,7 @@ from acclimate.core.layers import norm_layers
 from acclimate.engine.alignment import mean_shift, with_own_statistics
 from acclimate.engine.checks import unreachable_layers
 from acclimate.evidence.observation import Observation
-from acclimate.evidence.verdict import MIN_IMAGES, collapsed, least_images, separation_gain
+from acclimate.evidence.verdict import MIN_IMAGES, collapsed, separation, separation_gain
 from acclimate.methods.auto.clusters import by_clusters, regroup
 from acclimate.methods.auto.neighbours import coherence, relabel
 from acclimate.methods.auto.search import SHIFTED, Candidate, Search
@@ -23,13 +23,13 @@ CONSISTENCY_STEPS, NEIGHBOUR_STEPS, CLUSTER_STEPS = 800, 1600, 400
 # Shares of the adapter's usual learning rate. Batch statistics absorb part of every step; stored ones do not.
 RATES = {"batch": 0.35, "stored": 0.1}
 TAUGHT, CLUSTER_RATE = 2.0, 3.0  # fixed labels cannot drift, so they take more
-BY_PIXEL = 0.1  # at the full rate, small classes fade and mean IoU falls by four points
 NEAR_EVEN = 0.18  # the share of the answers that would have to change for an even mix
 # Of the answers. Runs that gained changed up to 0.33; the two that lost over 5 points, 0.47 and more.
 MAX_CHANGED = 0.4
 PARTED = (
     0.015  # of the neighbours. This limit cut the sites that lose over 2 points from 8 to 3, at the same mean gain.
 )
+REVIVED = 0.5  # a rise in separation. Runs that revived a collapsed network reached 0.66, and losing ones 0.37.
 STEADY = 0.98  # of the answers under a warp, which leaves consistency nothing to teach
 REGROUPED = 0.05  # of the answers; where the clusters overrule fewer, learning them gained nothing
 CLASS_IMAGES = 3  # on average, for clusters to form
@@ -38,34 +38,25 @@ NEIGHBOUR_IMAGES = 2000  # for a style to have neighbours
 
 def improved(search: Search, best: Candidate) -> Candidate:
     model, images = search.model, search.site.images
-    least = least_images(model.task) if model.task.spatial else max(MIN_IMAGES, CLASS_IMAGES * len(model.classes))
-    if not model.task.categorical or len(images.covering(least)) < least:
+    # A segmenter's small classes fade under consistency and entropy alike: mean IoU fell by up to five points.
+    if (
+        not model.task.categorical
+        or model.task.spatial
+        or len(images) < max(MIN_IMAGES, CLASS_IMAGES * len(model.classes))
+    ):
         return best
     start = search.as_asked(best)
     if not list(start.parameters()) or (start.scales_and_offsets() and unreachable_layers(model, start)):
         return best
     if best is search.unchanged and search.shifted is None and not _may_gain(search):
         return best
-    if model.task.spatial:
-        # On a site that only lacks classes, statistics were refused, and training would undo that caution.
-        trained = best if best is search.unchanged else _consistency(search, best, _pixel_mix(search, best))[0]
-        return trained if _stayed_near(best, trained) else best
     if model.inputs.large:
         clustered = _clusters(search, best)
         return clustered if clustered and separation_gain(best.seen, clustered.seen) > 0 else best
-    consistent, statistics = _consistency(search, best, estimated_mix(best.seen))
+    consistent, statistics = _consistency(search, best)
     chosen = consistent if _stayed_near(best, consistent) and _kept_neighbours(search, best, consistent) else best
     styled = None if chosen is best else _neighbours(search, chosen, statistics)
     return styled if styled and _stayed_near(chosen, styled) else chosen
-
-
-def _pixel_mix(search: Search, best: Candidate) -> Tensor:
-    """The source's shares of the pixels if the predicted ones are near them, and otherwise those."""
-    mix = best.seen.decisions.predictions.mean(0)
-    if (profile := search.profile) and profile.classes is not None:
-        source = torch.zeros_like(mix).index_copy_(0, profile.classes, profile.shares)
-        mix = source if (mix - source).abs().sum() / 2 <= NEAR_EVEN else mix
-    return mix.lerp(torch.full_like(mix, 1 / len(mix)), 0.02)
 
 
 def _may_gain(search: Search) -> bool:
@@ -83,22 +74,24 @@ def _stayed_near(start: Candidate, trained: Candidate) -> bool:
 def _kept_neighbours(search: Search, start: Candidate, trained: Candidate) -> bool:
     """Images with similar pixels, or similar features at the start, must share an answer about as often as before.
 
-    Training can touch neither.
+    Training can touch neither. A start that gives nearly all images one class has no agreement worth keeping.
     """
+    old, new = (separation(side.seen.outputs.features, side.seen.classes) for side in (start, trained))
+    if new > old + REVIVED:
+        return True
     pixels = torch.cat([batch.flatten(1) for batch in search.sample.batches(64, seed=search.site.given.seed)])
     spaces = pixels, start.seen.outputs.features
     old, new = (sum(coherence(space, side.seen.classes) for space in spaces) / 2 for side in (start, trained))
     return new >= old - PARTED
 
 
-def _consistency(search: Search, best: Candidate, mix: Tensor) -> tuple[Candidate, str]:
+def _consistency(search: Search, best: Candidate) -> tuple[Candidate, str]:
     """Warped copies learn their image's answer, while the class mix is held where it was estimated to be."""
     model, site, start = search.model, search.site, search.as_asked(best)
     rewritten = with_own_statistics(model, start, search.sample, site.runtime)
     statistics = "stored" if rewritten is None else "batch"
-    objective = Consistency(site.name, mix=mix)
+    objective = Consistency(site.name, mix=estimated_mix(best.seen))
     settings = _usual(search, CONSISTENCY_STEPS, statistics)
-    settings["adapter_rate"] *= BY_PIXEL if model.task.spatial else 1
     start = start if rewritten is None else rewritten
     return search.trained("consistency", start, objective, settings, site.images), statistics
 
