@@ -25,11 +25,13 @@ def gains(model, x, y, classes, **options):
 def main():
     model, (x, y) = network("report", "usps", "plain"), sites.source_images("mnist", "report")
     x, y, generator = x[:3000], y[:3000], np.random.default_rng(0)
-    cases = {"AdaBN": (10, "adabn"), "AdaBN on 7 classes": (7, "adabn"), "AdaBN on 3 classes": (3, "adabn")}
+    cases = {f"AdaBN on {classes} classes": gains(model, x, y, classes, method="adabn") for classes in (10, 7, 3)}
+    first = cases["AdaBN on 10 classes"]
+    differ = ~np.isnan(first)
+    cases["The first, thinned"] = np.concatenate([first[~differ], first[differ][: (~differ).sum() // 9]])
     print("| Adapter | Differ | True gain | Covered at 20, 50, 200 | At every look | Gate opens | Labels saved |")
     print("|---" * 7 + "|")
-    for name, (classes, method) in cases.items():
-        every = gains(model, x, y, classes, method=method)
+    for name, every in cases.items():
         differing = every[~np.isnan(every)]
         for sign, title in ((1, name), (-1, f"{name}, sides swapped")):
             values, share = sign * differing, len(differing) / len(every)
