@@ -37,6 +37,8 @@ def norm_tuning(model, x, y, count):
 
 @torch.no_grad()
 def adabn_and_head(model, x, y, count):
+    if len(y[:count].unique()) == 1:  # a head needs two classes
+        return y[:1].expand(len(y))
     features = copy.deepcopy(model.net).train()[:-1](x / 255)
     return torch.tensor(LogisticRegression(max_iter=500).fit(features[:count], y[:count]).predict(features))
 

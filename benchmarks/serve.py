@@ -5,6 +5,7 @@ on the same cores as the server, so a server is at a disadvantage against the ba
 """
 
 import contextlib
+import copy
 import http.client
 import io
 import json
@@ -101,11 +102,13 @@ def load(port, files, domains, requests):
 
 @torch.inference_mode()
 def bare(model):
-    batch = normalise(torch.rand(BATCH, 3, 224, 224), model.preprocessing)
-    model.net.eval()(batch)
+    """In the layout that `serve` uses, which is the faster one on a CPU."""
+    net = copy.deepcopy(model.net).eval().to(memory_format=torch.channels_last)
+    batch = normalise(torch.rand(BATCH, 3, 224, 224), model.preprocessing).to(memory_format=torch.channels_last)
+    net(batch)
     start = time.perf_counter()
     for _ in range(REQUESTS // BATCH):
-        model.net(batch)
+        net(batch)
     return REQUESTS / (time.perf_counter() - start)
 
 

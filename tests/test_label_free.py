@@ -263,7 +263,7 @@ def test_auto_trains_where_that_pays_and_shows_why(cli, model, handwriting):
     model.classes = ("<b>0</b>", *model.classes[1:])
     model.save("base.safetensors")
     np.savez("pen.npz", images=handwriting.train[0])
-    result = cli("adapt base.safetensors pen.npz --out pen.safetensors --steps 120 --report pen.html --json").json
+    result = cli("adapt base.safetensors pen.npz --out pen.safetensors --report pen.html --json").json
     assert (result["method"], result["chosen"], result["held_out"]) == ("auto", "consistency", True)
     assert result["verdict"] in ("helped", "unsure")
     model.load_adapter("pen.safetensors")
