@@ -120,6 +120,29 @@ def test_your_own_domains(cli, own):
         assert "Another study is running" in cli(f"{own} out", code=2).err
 
 
+def test_chosen_cells_train_only_what_they_need_and_later_runs_add_the_rest(cli, own):
+    Path("own.toml").write_text(OWN + "[domains.third]\ntrain = 'pen.npz'\nnoise = 'gaussian:0.1'")
+    first = cli(f"{own} part --json", "--cells", "from source/third/third", "--cells", "from source/source/t*").json
+    assert [(r["adapted"], r["tested"]) for r in records("part")] == [("source", "third"), ("third", "third")]
+    assert (first["records"], first["claims"]) == (2, [])
+    assert len(list(Path("part/runs/seed-0").glob("*.safetensors"))) == 2  # one backbone, one adapter
+    page = Path("part/report.html").read_text(encoding="utf-8")
+    assert f"<td>from source/third/third</td><td>{100 * records('part')[1]['accuracy']:.1f}</td>" in page
+    assert "37 cells are left" in page
+    error = cli(f"{own} part", "--cells", "from source/third/thrid", code=2).err
+    assert "nearest are: from source/third/third" in error
+
+    for folder in ("part", "whole"):
+        cli(f"{own} {folder}", "--cells", "from source/*")
+    assert sorted(map(json.dumps, records("part"))) == sorted(map(json.dumps, records("whole")))
+    assert cli(f"{own} part --json").json["claims"]
+
+
+def test_chosen_trials(cli, own):
+    cli(own.replace("digits", "unsupervised"), "out", "--cells", "*/coral/joint/norm", "--cells", "*/source-only")
+    assert [(r["method"], r["backbone"]) for r in records("out")] == [("source-only", "frozen"), ("coral", "joint")]
+
+
 def test_a_killed_study_ends_with_the_same_records(cli, own):
     with subprocess.Popen([sys.executable, "-m", "acclimate", *own.split(), "cut"], stderr=subprocess.DEVNULL) as child:
         while not Path("cut/results.jsonl").exists():

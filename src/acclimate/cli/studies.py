@@ -29,6 +29,9 @@ def study(
     profile: Annotated[str, Option(help="quick (a smoke test), cpu, or paper (needs a GPU).")] = "cpu",
     seeds: Annotated[int, Option(min=1, help="Repeat with this many seeds.")] = 1,
     config: Annotated[Path | None, Option(metavar="FILE.toml", help="Your own domains, net or steps.")] = None,
+    cells: Annotated[
+        list[str] | None, Option(metavar="PATTERN", help="Run only the cells that match. May be repeated.")
+    ] = None,
     json: o.Json = False,
     seed: o.Seed = None,
     device: o.Device = None,
@@ -38,7 +41,7 @@ def study(
 ) -> None:
     """Reproduce a study and write its report. Run it again to continue after an interruption."""
     processes.launch(devices)
-    flags = o.given(seed=seed, device=device, precision=precision)
+    flags = o.given(seed=seed, device=device, precision=precision, cells=cells)
     result = acclimate.study(name, out, profile=profile, seeds=seeds, config=config, **flags)
     if processes.leads():
         display.show(result, json, display.study)

@@ -1,7 +1,9 @@
 """Studies: resumable sets of runs that end in a report."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -10,19 +12,20 @@ from filelock import FileLock, Timeout
 
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision
-from acclimate.studies import digits, label_free, noise, transfer, unsupervised
+from acclimate.studies import chosen, digits, label_free, noise, transfer, unsupervised
 from acclimate.studies.config import Config, resolve
 from acclimate.studies.jobs import run_all
-from acclimate.studies.records import REFERENCE, Cell, Folder, Grid, Manifest, study_in
+from acclimate.studies.records import REFERENCE, Cell, Folder, Manifest, study_in
 from acclimate.studies.report import Report, write_report
 from acclimate.studies.workspace import Workspace
 from acclimate.support import parallel
 from acclimate.support.errors import InputError, listing
 from acclimate.support.files import PathLike, check_writable
 
-# Each module gives PROFILES, RUNS (its cells and their jobs), layout(config) and describe(manifest, records).
+# Each module gives PROFILES, RUNS (its cells, their names and jobs), layout(config) and describe(manifest, records).
 STUDIES: dict[str, ModuleType] = {"digits": digits, "noise": noise, "unsupervised": unsupervised, "transfer": transfer}
 LABEL_FREE = "label-free"  # it has sites in place of grids, and so records of its own
+ELSEWHERE = "Choose another folder, or delete this one."
 
 
 def study(
@@ -35,15 +38,20 @@ def study(
     config: PathLike | None = None,
     device: str = "auto",
     precision: Precision = "auto",
+    cells: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Run the cells that `out` does not hold yet, for `seeds` seeds from `seed` on, then write its report.
 
+    `cells` are names or patterns, such as "gaussian from low/*", and keep the run to the cells that match.
     Returns the paths of the "report" and "results", the number of "records", and the "claims" with verdicts.
     """
     if name not in (*STUDIES, LABEL_FREE):
         raise InputError(f"Unknown study '{name}'. The studies are: {listing([*STUDIES, LABEL_FREE])}.")
     if seeds < 1 or seed < 0:
         raise InputError("A study needs at least one seed, and seeds start at 0.")
+    if cells and name == LABEL_FREE:
+        raise InputError(f"The {LABEL_FREE} study has sites, and no cells. Choose them with `tasks` in --config.")
+    patterns = [cells] if isinstance(cells, str) else cells
     resolved = resolve(STUDIES.get(name, label_free).PROFILES, profile, config)
     Runtime.choose(device, precision)
     out = check_writable(Path(out, "report.html")).parent
@@ -51,7 +59,7 @@ def study(
     try:
         with FileLock(out / ".lock", timeout=0) if parallel.rank() == 0 else nullcontext():
             run = {"device": device, "precision": precision}
-            runner = label_free.run if name == LABEL_FREE else partial(_run, name)
+            runner = label_free.run if name == LABEL_FREE else partial(_run, name, patterns)
             report, count = runner(out, profile, resolved, range(seed, seed + seeds), run)
     except Timeout:
         raise InputError(f"Another study is running in {out}. Wait for it, or choose another folder.") from None
@@ -63,40 +71,34 @@ def study(
     }
 
 
-def _run(name: str, out: Path, profile: str, config: Config, seeds: range, run: dict[str, Any]) -> tuple[Report, int]:
+def _run(
+    name: str, patterns: Sequence[str], out: Path, profile: str, config: Config, seeds: range, run: dict[str, Any]
+) -> tuple[Report, int]:
     if study_in(out) == LABEL_FREE:
         raise InputError(f"{out} holds a {LABEL_FREE} study. Choose another folder, or delete this one.")
-    _complete(Folder(out), name, profile, config, seeds, run)
+    module, folder = STUDIES[name], Folder(out)
+    old = folder.manifest
+    if old and (old.study, old.profile, old.config) != (name, profile, config):
+        raise InputError(f"{out} holds a {old.study} study with other settings ({old.profile}). {ELSEWHERE}")
+    grids = old.grids if old else module.layout(config)[1]
+    every = [cell for seed in seeds for grid in grids for cell in module.RUNS.cells(config, grid, seed)]
+    todo = chosen.matching(every, patterns, module.RUNS.name) - {record.cell for record in folder.records}
+    if todo or not old:  # so a finished study's report can be rebuilt without its data
+        _complete(folder, name, profile, config, [cell for cell in every if cell in todo], run)
+
     folder = Folder(out)
     assert folder.manifest is not None
-    report = STUDIES[name].describe(folder.manifest, folder.records)
+    if left := set(every) - {record.cell for record in folder.records}:
+        report = chosen.describe(name, folder.records, len(left), module.RUNS.name)
+    else:
+        report = module.describe(folder.manifest, folder.records)
     if parallel.rank() == 0:
         write_report(out, folder.manifest, folder.records, report)
     return report, sum(record.grid != REFERENCE for record in folder.records)
 
 
-def _complete(folder: Folder, name: str, profile: str, config: Config, seeds: range, run: dict[str, Any]) -> None:
+def _complete(folder: Folder, name: str, profile: str, config: Config, todo: list[Cell], run: dict[str, Any]) -> None:
     module, old = STUDIES[name], folder.manifest
-    elsewhere = "Choose another folder, or delete this one."
-    if old and (old.study, old.profile, old.config) != (name, profile, config):
-        raise InputError(f"{folder.path} holds a {old.study} study with other settings ({old.profile}). {elsewhere}")
-
-    done = {record.cell for record in folder.records}
-
-    def todo(manifest: Manifest) -> list[tuple[Grid, int, list[Cell]]]:
-        return [
-            (
-                grid,
-                seed,
-                [c for c in module.RUNS.cells(config, grid, seed) if c not in done],
-            )
-            for seed in seeds
-            for grid in manifest.grids
-        ]
-
-    if old and not any(cells for _, _, cells in todo(old)):
-        return  # so a finished study's report can be rebuilt without its data
-
     domains, grids = module.layout(config)
     space = Workspace(folder.path, config, domains, run)
     facts = space.load(grids[0].source)
@@ -104,9 +106,12 @@ def _complete(folder: Folder, name: str, profile: str, config: Config, seeds: ra
         study=name, profile=profile, config=config, grids=grids, domains=facts, machine=Runtime.choose(**run).describe()
     )
     if {n: f.digest for n, f in manifest.domains.items()} != {n: f.digest for n, f in facts.items()}:
-        raise InputError(f"The data has changed since the study in {folder.path} began. {elsewhere}")
+        raise InputError(f"The data has changed since the study in {folder.path} began. {ELSEWHERE}")
     folder.describe(manifest)
 
     planned: set[Path] = set()
-    jobs = [job for grid, seed, cells in todo(manifest) for job in module.RUNS.jobs(space, grid, seed, cells, planned)]
+    jobs = []
+    for (seed, grid_name), cells in groupby(todo, lambda cell: (cell.seed, cell.grid)):
+        grid = next(grid for grid in manifest.grids if grid.name == grid_name)
+        jobs += module.RUNS.jobs(space, grid, seed, list(cells), planned)
     run_all(jobs, folder)

@@ -42,7 +42,7 @@ class Results:
         return _mean([100 * r.accuracy for r in self.seeds(adapted, tested, method, statistics)])
 
     def text(self, adapted: str, tested: str, method: str = SUPERVISED) -> str:
-        return _text(self.seeds(adapted, tested, method))
+        return mean_and_spread(self.seeds(adapted, tested, method))
 
     def accuracies(self, statistics: str = "stored") -> np.ndarray:
         names = self.grid.domains
@@ -81,10 +81,10 @@ class Runs:
         return _mean([100 * record.accuracy for record in self.find(*key)])
 
     def text(self, *key: str) -> str:
-        return _text(self.find(*key))
+        return mean_and_spread(self.find(*key))
 
 
-def _text(records: Sequence[Record]) -> str:
+def mean_and_spread(records: Sequence[Record]) -> str:
     """The mean, with the sample standard deviation if there are several seeds."""
     values = [100 * record.accuracy for record in records]
     spread = f" ± {np.std(values, ddof=1):.1f}" if len(values) > 1 else ""

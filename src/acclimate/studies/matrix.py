@@ -43,6 +43,10 @@ class Matrix:
         tuned = [cell(i, i, method, "stored") for i in others for method in (LAST_LAYER, FINE_TUNE)]
         return matrix + tuned * config.compare
 
+    def name(self, cell: Cell) -> str:
+        unusual = [part for part in (cell.method, cell.statistics) if part not in (SUPERVISED, "stored")]
+        return "/".join([cell.grid, cell.adapted, cell.tested, *unusual])
+
     def jobs(self, space: Workspace, grid: Grid, seed: int, todo: Sequence[Cell], planned: set[Path]) -> Iterator[Job]:
         return GridRun(space, grid, seed).jobs(todo, planned)
 
@@ -75,8 +79,9 @@ class GridRun:
         if missing(self._file()):
             work = {FULL: training, ADAPTER: training * len(self._targets) * config.joint}
             yield job(f"train on {source}", work, self._train_jointly if config.joint else self._train, 0)
+        needed = _domains_of([cell for cell in todo if cell.method == SUPERVISED])
         for name in self._targets:
-            if not config.joint and missing(self._file(name)):
+            if name in needed and not config.joint and missing(self._file(name)):
                 yield job(f"adapt {source} to {name}", {ADAPTER: tuning, FORWARD: 4000}, partial(self._adapt, name), 1)
         for name in self.grid.domains:
             if row := [cell for cell in todo if cell.adapted == name and cell.method == SUPERVISED]:
@@ -138,7 +143,8 @@ class GridRun:
     def _score(self, row: Sequence[Cell]) -> Iterator[Record]:
         model = self._open()
         # Domains go by position here, since users' names may be ones that a model reserves.
-        for number, name in enumerate(self.grid.domains):
+        names = _domains_of(row)
+        for number, name in enumerate(names):
             if name == self.grid.source:
                 model.add(str(number))
             else:
@@ -146,7 +152,7 @@ class GridRun:
         adapters = [model.domain(domain).tensors() for domain in model.domains[1:]]
         angles = angles_between(adapters)
         for cell in row:
-            i, j = self.grid.domains.index(cell.adapted), self.grid.domains.index(cell.tested)
+            i, j = names.index(cell.adapted), names.index(cell.tested)
             size = sum(tensor.numel() for tensor in adapters[i].values())
             yield self._record(cell, model, str(i), size, {part: matrix[i][j] for part, matrix in angles.items()})
 
@@ -165,6 +171,11 @@ class GridRun:
         # The default seed fixes the test noise once for all runs.
         score = evaluate(model, self.space.test[cell.tested], domain, **options)
         return Record(**cell._asdict(), accuracy=score.accuracy, images=score.images, parameters=size, angles=angles)
+
+
+def _domains_of(cells: Sequence[Cell]) -> list[str]:
+    """A cell needs the adapter of the tested domain too, for the angle between the two."""
+    return list(dict.fromkeys(name for cell in cells for name in (cell.adapted, cell.tested)))
 
 
 def _images_seen(table: dict[str, Any]) -> int:

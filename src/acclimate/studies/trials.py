@@ -69,6 +69,10 @@ class Trials:
         chosen = [t for t in chosen if t.method == SOURCE_ONLY or t.backbone in (config.backbones or [t.backbone])]
         return [trial.cell(grid, seed) for trial in chosen]
 
+    def name(self, cell: Cell) -> str:
+        how = () if cell.method == SOURCE_ONLY else (cell.backbone, cell.kind, cell.variant)
+        return "/".join(filter(None, (cell.grid, cell.method, *how)))
+
     def jobs(self, space: Workspace, grid: Grid, seed: int, todo: Sequence[Cell], planned: set[Path]) -> Iterator[Job]:
         space = space.with_net(grid.net)
         source = space.file(0, space.config.net, grid.source)
