@@ -190,6 +190,15 @@ def test_every_solver_trains_them_and_only_joint_reaches_the_backbone(kind, meth
     assert not identical(solve("joint", 1)[0], first)
 
 
+def test_the_two_stream_method_prunes_and_helps_with_its_defaults(real_data):
+    source, target = acclimate.Data("svhn:train", limit=8000), acclimate.Data("mnist:train", limit=4000)
+    model, test = acclimate.train(source, "lenet", steps=500), acclimate.Data("mnist:test", limit=1000)
+    before = acclimate.evaluate(model, test).accuracy
+    result = acclimate.adapt(model, target, method="dann-logits", kind="transfer", source=source, backbone="joint")
+    assert sum(map(sum, result.ranks.values())) <= 192 * 2 / 3
+    assert acclimate.evaluate(model, test, "target").accuracy > before + 0.1
+
+
 @pytest.mark.parametrize("kind", [Transfer(rank=8), Residual(), Residual(form="series")])
 def test_they_beat_normalisation_under_heavy_noise(model, handwriting, kind):
     train, test = (acclimate.Data(part, noise="salt-pepper:0.6") for part in (handwriting.train, handwriting.test))

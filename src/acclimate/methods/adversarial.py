@@ -9,7 +9,9 @@ from acclimate.objectives import Dann, Rman, Supervised
 
 
 def adversarial(game: Callable[[str], Dann], needs: Need | None) -> Method:
-    return solver(lambda site: [Supervised(SOURCE), game(site.name)], 600, 0.2, needs, betas=ADVERSARIAL)
+    return solver(
+        lambda site: [Supervised(SOURCE), game(site.name)], 600, 0.2, needs, adversarial=True, betas=ADVERSARIAL
+    )
 
 
 DANN = adversarial(Dann, needs=None)

@@ -4,9 +4,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal
 
+from acclimate.adapters import Transfer
 from acclimate.core import SOURCE
 from acclimate.data.images import Images
-from acclimate.methods.budget import GENTLE_RATE, is_delicate, learning_rate_for, length_for, shortened
+from acclimate.methods.budget import (
+    GENTLE_RATE,
+    TWO_STREAM_RATE,
+    TWO_STREAM_STEPS,
+    is_delicate,
+    learning_rate_for,
+    length_for,
+    shortened,
+)
 from acclimate.methods.site import Fitted, Site
 from acclimate.model import Adaptable
 from acclimate.objectives import Objective, Supervised
@@ -54,6 +63,7 @@ class Recipe:
     steps: int
     settings: Mapping[str, Any] = field(default_factory=dict)
     rate_share: float = 1.0  # of the adapter's usual learning rate; at all of it, an adapter outruns a discriminator
+    adversarial: bool = False  # with a joint transfer adapter, that is the two-stream method of Rozantsev et al. (2018)
 
     def __call__(self, site: Site) -> Fitted:
         objectives = self.objectives(site)
@@ -69,18 +79,24 @@ class Recipe:
         # A backbone that trains on the source alone must not learn even the size of the target.
         counted = site.source if site.backbone == "source" and site.source is not None else site.images
         usual = {"adapter_rate": learning_rate_for(site.adapter, self.rate_share), **self.settings}
-        usual |= length_for(site.model, counted, self.steps)
+        two_streams = self.adversarial and site.backbone == "joint" and isinstance(site.adapter, Transfer)
+        usual |= length_for(site.model, counted, TWO_STREAM_STEPS if two_streams else self.steps)
         if site.backbone != "frozen" and is_delicate(site.model):
-            usual["backbone_rate"] = GENTLE_RATE
+            usual["backbone_rate"] = TWO_STREAM_RATE if two_streams and not site.model.inputs.large else GENTLE_RATE
         start, usual = (site.adapter, usual) if site.start is None else (site.start, shortened(usual))
         fitted = site.fit(start, objectives, usual | dict(site.settings), checkpoint=site.checkpoint)
         return replace(fitted, notes=notes)
 
 
 def solver(
-    objectives: Objectives, steps: int, rate_share: float = 0.4, needs: Need | None = "classes", **settings: Any
+    objectives: Objectives,
+    steps: int,
+    rate_share: float = 0.4,
+    needs: Need | None = "classes",
+    adversarial: bool = False,
+    **settings: Any,
 ) -> Method:
     """A method that also sees the source. Its classes are drawn evenly, or their mix would give the domain away."""
     usual = {"balance": True, "batch_size": 32, "backbone_rate": 3e-3}
-    recipe = Recipe(objectives, steps, usual | settings, rate_share)
+    recipe = Recipe(objectives, steps, usual | settings, rate_share, adversarial)
     return Method(recipe, source="required", needs=needs)

@@ -14,9 +14,9 @@ PROFILES = {
     "paper": {"net": "digit", "train": {"steps": 20_000}, "adapt": {"steps": 20_000, "batch_size": 64}},
 }
 NOISE = "salt-pepper:0.36"
-# Each net's loss and settings.
+# Each net's loss, and the settings that its shared and its transferred weights both take.
 PAIRS: dict[str, tuple[str, dict[str, float]]] = {
-    "svhnet": ("rman", {"steps": 800}),
+    "svhnet": ("rman", {"steps": 800, "backbone_rate": 1e-4}),
     "lenet": ("dann-logits", {"steps": 3000, "backbone_rate": 3e-4}),
 }
 RANKS = (2, 8, 32)
