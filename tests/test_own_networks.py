@@ -191,6 +191,14 @@ def test_a_grey_stem_and_distilled_heads_survive_saving(tmp_path, name, options)
     assert model.preprocessing.channels == options.get("in_chans", 3)
 
 
+def test_a_new_decoder_is_the_same_in_every_run(monkeypatch):
+    timm = pytest.importorskip("timm")
+    create = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda name, **options: create(name, **options | {"pretrained": False}))
+    first, second = (acclimate.load("timm:test_resnet", task="segmentation") for _ in range(2))
+    assert identical(state(first.net), state(second.net))
+
+
 def photo():
     grain = torch.rand(1, 3, 40, 50, generator=torch.Generator().manual_seed(1))
     return (255 * F.interpolate(grain, (333, 500), mode="bilinear")).byte()

@@ -82,7 +82,8 @@ def open_model(
     known: Sequence[str] = ()
     example = None
     if hubs.is_named(name):
-        module, steps, known, config, headless = hubs.fetch(name, weights is None, spatial)
+        with seeded(CPU, "hub"):  # a new decoder or head is random, and must not differ between runs
+            module, steps, known, config, headless = hubs.fetch(name, weights is None, spatial)
         preprocessing = preprocessing or Preprocessing.parse(steps(), name)
         origin = Origin(name, config, generic=weights is None, headless=headless and weights is None)
     elif nets.is_named(name):
