@@ -15,11 +15,11 @@ def main(seeds):
         with tempfile.TemporaryDirectory() as folder:
             run(f"train svhn:train --seed {seed} --out base", folder)
             for method in ("adabn", "auto"):
-                line = f"adapt base mnist:train --unlabelled --method {method} --seed {seed} --out {method}"
+                line = f"adapt base mnist:train --unlabelled --method {method} --seed {seed} --out by-{method}"
                 result, seconds, _ = run(line, folder)
             scores = " | ".join(
                 f"{100 * run(f'eval base mnist:test {flag}', folder)[0]['accuracy']:.1f}"
-                for flag in ("", "--adapter adabn", "--adapter auto")
+                for flag in ("", "--adapter by-adabn", "--adapter by-auto")
             )
             print(f"| {seed} | {scores} | `{result['verdict']}` | {seconds:.0f} |", flush=True)
 
