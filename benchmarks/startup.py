@@ -1,6 +1,6 @@
 """CPU seconds for one image through `acclimate predict`, against a bare script that imports torch and runs the network.
 
-Prints the table in docs/speed.md. Needs Linux.
+Prints the figures in docs/speed.md. Needs Linux.
 """
 
 import os

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from main_job import run
 
+from acclimate.methods.budget import TWO_STREAM_RATE, TWO_STREAM_STEPS
+
 ADAPT = "adapt base mnist:train --method dann-logits --source svhn:train --backbone joint --out-model new --out adapter"
 CASES = {
     "Shared weights, with their defaults": "",
@@ -22,7 +24,7 @@ def main():
     scores, ranks = defaultdict(list), defaultdict(list)
     for seed in range(3):
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "long.toml").write_text("steps = 3000\nbackbone_rate = 5e-4")
+            Path(folder, "long.toml").write_text(f"steps = {TWO_STREAM_STEPS}\nbackbone_rate = {TWO_STREAM_RATE}")
             run(f"train svhn:train --net lenet --seed {seed} --out base", folder)
             scores["Source only"].append(100 * run("eval base mnist:test", folder)[0]["accuracy"])
             for title, flags in CASES.items():

@@ -11,7 +11,7 @@ from acclimate.engine.statistics import owned_layers
 from acclimate.model import Adaptable
 
 GENTLE_RATE = 1e-4
-# Of residual transfer as published. On LeNet, ranks hardly fell in 600 steps, and the gentle rate cost three points.
+# Ours, as the paper gives neither. On LeNet, ranks hardly fell in 600 steps, and the gentle rate cost three points.
 TWO_STREAM_STEPS, TWO_STREAM_RATE = 3000, 5e-4
 MIN_STEPS = 100
 MAX_EPOCHS, LARGE_EPOCHS = 30, 3

@@ -75,16 +75,17 @@ def _run(
     name: str, patterns: Sequence[str], out: Path, profile: str, config: Config, seeds: range, run: dict[str, Any]
 ) -> tuple[Report, int]:
     if study_in(out) == LABEL_FREE:
-        raise InputError(f"{out} holds a {LABEL_FREE} study. Choose another folder, or delete this one.")
+        raise InputError(f"{out} holds a {LABEL_FREE} study. {ELSEWHERE}")
     module, folder = STUDIES[name], Folder(out)
     old = folder.manifest
     if old and (old.study, old.profile, old.config) != (name, profile, config):
         raise InputError(f"{out} holds a {old.study} study with other settings ({old.profile}). {ELSEWHERE}")
     grids = old.grids if old else module.layout(config)[1]
     every = [cell for seed in seeds for grid in grids for cell in module.RUNS.cells(config, grid, seed)]
-    todo = chosen.matching(every, patterns, module.RUNS.name) - {record.cell for record in folder.records}
+    done = {record.cell for record in folder.records}
+    todo = [cell for cell in chosen.matching(every, patterns, module.RUNS.name) if cell not in done]
     if todo or not old:  # so a finished study's report can be rebuilt without its data
-        _complete(folder, name, profile, config, [cell for cell in every if cell in todo], run)
+        _complete(folder, name, profile, config, todo, run)
 
     folder = Folder(out)
     assert folder.manifest is not None

@@ -13,16 +13,18 @@ from acclimate.support.errors import InputError, listing
 Namer = Callable[[Cell], str]
 
 
-def matching(cells: Sequence[Cell], patterns: Sequence[str], name_of: Namer) -> set[Cell]:
-    """Without patterns, all of them."""
+def matching(cells: Sequence[Cell], patterns: Sequence[str], name_of: Namer) -> list[Cell]:
+    """In their own order. Without patterns, all of them."""
+    if not patterns:
+        return list(cells)
     names, chosen = {cell: name_of(cell) for cell in cells}, set[Cell]()
-    for pattern in patterns or ["*"]:
+    for pattern in patterns:
         found = {cell for cell, name in names.items() if name == pattern or fnmatchcase(name, pattern)}
-        if patterns and not found:
+        if not found:
             nearest = get_close_matches(pattern, set(names.values()), cutoff=0)
             raise InputError(f"No cell matches '{pattern}'. The nearest are: {listing(nearest)}.")
         chosen |= found
-    return chosen
+    return [cell for cell in cells if cell in chosen]
 
 
 def describe(study: str, records: Sequence[Record], left: int, name_of: Namer) -> Report:
