@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from acclimate.core.outputs import Outputs, Tap
 from acclimate.data.preprocessing import normalise
 from acclimate.data.scenes import on_grid
+from acclimate.engine.winograd import accelerate
 from acclimate.model import Adaptable
 from acclimate.support import parallel
 from acclimate.support.errors import InputError
@@ -69,6 +70,7 @@ class Network:
     """A private view on the fast path: images from 0 to 1 go in, float32 outputs come out."""
 
     def __init__(self, view: torch.nn.Module, model: Adaptable, runtime: Runtime) -> None:
+        accelerate(view)
         self._tap = Tap(view, model.probe)
         self._preprocessing, self._runtime = model.preprocessing, runtime
         self._probe = model.probe
