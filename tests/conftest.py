@@ -75,6 +75,12 @@ def model(monkeypatch):
 
 
 @pytest.fixture
+def no_figures(monkeypatch):
+    """For a test of a study's records. Drawing them would take most of its time."""
+    monkeypatch.setattr("acclimate.studies.report._save", lambda picture, folder: "")
+
+
+@pytest.fixture
 def two_sites():
     model, (x, y) = small_model(), toy_data()
     acclimate.adapt(model, (x, y), "a", steps=5)

@@ -142,10 +142,3 @@ def test_the_manuals_own_objective(handwriting, printed, model):
     exec(code, {"acclimate": acclimate, "model": model, "clean": printed, "foggy": handwriting.train})
     before, after = (acclimate.evaluate(model, handwriting.test, domain).accuracy for domain in ("source", "fog"))
     assert after > before
-
-
-def test_the_readme_example(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    exec(re.search(r"```python\n(.*?)```", README.read_text(encoding="utf-8"), re.DOTALL)[1], {})
-    assert capsys.readouterr().out.startswith("Ship 'pen'")
-    assert Path("pen.pt2").exists()

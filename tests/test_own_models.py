@@ -47,6 +47,19 @@ def test_from_a_hub_to_onnx_without_code(cli, office):
     assert cli("export base.safetensors --adapter webcam.safetensors --out webcam.onnx --json").json["bytes"] > 4e7
 
 
+def test_a_head_on_photos_carries_over_to_another_site(real_data, office, monkeypatch):
+    hub = pretrained("timm:resnet18.a1_in1k")
+    small = Adaptable(hub.net, preprocessing=hub.preprocessing.model_copy(update={"size": (96, 96)}))
+
+    def accuracy():
+        model = acclimate.train(Data(real_data / "office31" / "amazon", limit=800), small, head_only=True)
+        return acclimate.evaluate(model, real_data / "office31" / "dslr").accuracy
+
+    with_decay = accuracy()
+    monkeypatch.setattr("acclimate.api.training.PHOTO_HEAD_DECAY", 0.0)
+    assert with_decay > accuracy() + 0.05
+
+
 @pytest.mark.usefixtures("office")
 def test_auto_learns_the_clusters_of_photos(real_data):
     hub = pretrained("timm:resnet18.a1_in1k")

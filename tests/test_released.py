@@ -41,6 +41,7 @@ def test_released_attributes_and_choices(model, printed):
     assert [name for name in RELEASED["methods"] if name not in str(refusal.value)] == []
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_released_json_keys(cli, model, handwriting):
     model.save("base")
     images, labels = (part[:100] for part in handwriting.train)

@@ -98,7 +98,7 @@ def test_correlations_and_verdicts_by_hand():
     assert claims.harder({"noise": 97.5}, {"mnist": 98.0}).verdict == "not supported"
 
 
-def test_your_own_domains(cli, own):
+def test_your_own_domains(cli, own, request):
     first = cli(f"{own} out --json")
     assert first.err.startswith("Estimated time")
     assert first.json["records"] == len(records("out")) == 2 * (4 + 2)
@@ -109,6 +109,7 @@ def test_your_own_domains(cli, own):
     assert not re.search(r'(src|href)="(?!data:|#)', page)
     assert Path("out/figures/transfer-matrix.pdf").read_bytes().startswith(b"%PDF")
 
+    request.getfixturevalue("no_figures")
     old = records("out")
     assert "12 cells are already finished" in cli(f"{own} out --seeds 2").err
     assert records("out")[:12] == old
@@ -120,6 +121,7 @@ def test_your_own_domains(cli, own):
         assert "Another study is running" in cli(f"{own} out", code=2).err
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_chosen_cells_train_only_what_they_need_and_later_runs_add_the_rest(cli, own):
     Path("own.toml").write_text(OWN + "[domains.third]\ntrain = 'pen.npz'\nnoise = 'gaussian:0.1'")
     first = cli(f"{own} part --json", "--cells", "from source/third/third", "--cells", "from source/source/t*").json
@@ -143,6 +145,7 @@ def test_chosen_trials(cli, own):
     assert [(r["method"], r["backbone"]) for r in records("out")] == [("source-only", "frozen"), ("coral", "joint")]
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_a_killed_study_ends_with_the_same_records(cli, own):
     with subprocess.Popen([sys.executable, "-m", "acclimate", *own.split(), "cut"], stderr=subprocess.DEVNULL) as child:
         while not Path("cut/results.jsonl").exists():
@@ -158,6 +161,7 @@ def test_a_killed_study_ends_with_the_same_records(cli, own):
     assert backbone.stat().st_mtime_ns == written
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_your_own_network_in_a_study_and_on_the_command_line(cli, own):
     Path("my_network.py").write_text(
         "import acclimate, torch.nn as nn\n"
@@ -173,6 +177,7 @@ def test_your_own_network_in_a_study_and_on_the_command_line(cli, own):
     assert "Cannot import" in cli("eval my_network:gone pen.npz", code=2).err
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_the_paper_profile_trains_jointly(cli, own):
     Path("own.toml").write_text(f"compare = false\nsources = ['source']\n{OWN}")
     cli(own.replace("quick", "paper"), "out")
