@@ -46,7 +46,7 @@ def main():
             kind = "A shift that costs over 5 points" if cost > COSTLY else "A milder shift"
         causes[kind][acclimate.drift(model, images[:IMAGES]).cause] += 1
     print("| Sites | Count | `appearance` | `class-mix` | No drift |\n" + "|---" * 5 + "|")
-    for kind, found in sorted(causes.items()):
+    for kind, found in sorted(causes.items(), reverse=True):
         print(f"| {kind} | {found.total()} | {found['appearance']} | {found['class-mix']} | {found[None]} |")
 
 

@@ -28,12 +28,14 @@ def main():
     cases = {f"AdaBN on {classes} classes": gains(model, x, y, classes, method="adabn") for classes in (10, 7, 3)}
     first = cases["AdaBN on 10 classes"]
     differ = ~np.isnan(first)
-    cases["The first, thinned"] = np.concatenate([first[~differ], first[differ][: (~differ).sum() // 9]])
+    cases["The first, with some disagreements left out"] = np.concatenate(
+        [first[~differ], first[differ][: (~differ).sum() // 9]]
+    )
     print("| Adapter | Differ | True gain | Covered at 20, 50, 200 | At every look | Gate opens | Labels saved |")
     print("|---" * 7 + "|")
     for name, every in cases.items():
         differing = every[~np.isnan(every)]
-        for sign, title in ((1, name), (-1, f"{name}, sides swapped")):
+        for sign, title in ((1, name), (-1, "Swapped")):
             values, share = sign * differing, len(differing) / len(every)
             looks = np.array([
                 [confidence_sequence(drawn[:count], len(values)) for count in LOOKS]

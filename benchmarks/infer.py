@@ -1,8 +1,6 @@
 """`infer` from 64 unlabelled images at each noise level that is left out of a bank of labelled adapters.
 
-    python benchmarks/infer.py MODEL
-
-MODEL is trained on SVHN. Needs $ACCLIMATE_DATA.
+Prints the table in docs/results.md. Give a MODEL that was trained on SVHN, or it trains one. Needs $ACCLIMATE_DATA.
 """
 
 import sys
@@ -15,8 +13,8 @@ LEVELS = {"gaussian": (0.1, 0.2, 0.3), "salt-pepper": (0.05, 0.15, 0.25)}
 STEPS, TESTED = 300, 5000
 
 
-def main(path):
-    model = acclimate.load(path)
+def main(path=None):
+    model = acclimate.load(path) if path else acclimate.train("svhn:train")
     noises = [f"{family}:{level}" for family, levels in LEVELS.items() for level in levels]
     names = {noise: noise.replace(":", " ") for noise in noises}
     for noise, name in names.items():

@@ -9,6 +9,7 @@ was stopped continues there. Remove that folder to measure a newer commit. table
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -18,9 +19,26 @@ from acclimate.support.files import write_text
 
 ROOT = Path(__file__).resolve().parents[1]
 RECORDS = ROOT / "docs" / "records"
-WIDE_CELLS = ("*/gaussian:0.3/gaussian:0.3", "*/salt-pepper:0.36/salt-pepper:0.36")
-COMMANDS = {
-    "wide": "acclimate study noise --config benchmarks/wide.toml" + "".join(f' --cells "{c}"' for c in WIDE_CELLS),
+WIDE = "acclimate study noise --config benchmarks/wide.toml"
+SCRIPTS = ("drift", "few_labels", "gate", "infer", "main_job", "mnist", "office", "office_transfer", "photos", "race")
+SCRIPTS += ("routing", "segmentation", "serve", "speed", "start", "startup", "streams", "tasks", "transfer")
+COMMANDS = {name: f"python benchmarks/{name}.py" for name in SCRIPTS} | {
+    "study-digits": "acclimate study digits",
+    "study-noise": "acclimate study noise",
+    "study-unsupervised": "acclimate study unsupervised --seeds 3",
+    "study-transfer": "acclimate study transfer --seeds 3",
+    "study-label-free": "acclimate study label-free --config benchmarks/reported.toml",
+    "wide-low": f'{WIDE} --cells "*low/*:0.001/*:0.3*" --cells "*low/*:0.3*/*:0.3*"',
+    "wide-high": f'{WIDE} --cells "*high/*:0.3*/*:0.3*"',
+}
+COMMANDS["few_labels"] += " docs/few-labels.png"
+# Each run's picture in the docs, and where the run leaves it.
+PICTURES = {
+    "few_labels": ("few-labels.png", "docs/few-labels.png"),
+    "study-digits": ("transfer-matrix.png", "runs/study/figures/transfer-matrix.png"),
+    "study-noise": ("noise.png", "runs/study/figures/low-to-high.png"),
+    "study-transfer": ("sizes.png", "runs/study/figures/sizes.png"),
+    "study-label-free": ("label-free.png", "runs/study/figures/report-gain.png"),
 }
 BULKY = ("curve", "points")  # of a study's records; only its own report draws them
 
@@ -52,6 +70,8 @@ def measure(name):
         for domain in head["study"].get("domains", {}).values():
             domain["samples"] = ""
     write_text(RECORDS / f"{name}.jsonl", "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in [head, *rows]))
+    if name in PICTURES:
+        shutil.copy(folder / PICTURES[name][1], ROOT / "docs" / PICTURES[name][0])
 
 
 if __name__ == "__main__":

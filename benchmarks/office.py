@@ -6,6 +6,7 @@ Give pairs such as amazon:webcam to run only those.
 
 import itertools
 import os
+import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -19,6 +20,7 @@ def main(pairs):
     print("| Pair | Unadapted | `auto` | Verdict | Chosen | Seconds | Peak GB |\n" + "|---" * 7 + "|")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "office31").symlink_to(Path(os.environ["ACCLIMATE_DATA"], "office31").resolve())
+        scores = []
         for source, target in pairs or itertools.permutations(SITES, 2):
             if not Path(folder, source).exists():
                 run(f"train office31/{source} --net timm:resnet18.a1_in1k --head-only --out {source}", folder)
@@ -27,8 +29,10 @@ def main(pairs):
                 100 * run(f"eval {source} office31/{target} {flag}", folder)[0]["accuracy"]
                 for flag in ("", "--adapter adapter")
             )
+            scores.append((before, after))
             facts = f"`{result['verdict']}` | {result['chosen']} | {seconds:.0f} | {memory:.1f}"
             print(f"| {source} → {target} | {before:.1f} | {after:.1f} | {facts} |", flush=True)
+    print(f"| Mean | {' | '.join(f'{statistics.mean(column):.1f}' for column in zip(*scores, strict=True))} | | | | |")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
 """Time and memory on 5,000 and 50,000 photos. Needs Linux, and 10 GB of disk for the decoded cache.
 
-    python benchmarks/photos.py FOLDER_OF_CLASS_FOLDERS [NET]
+    python benchmarks/photos.py [FOLDER_OF_CLASS_FOLDERS [NET]]
 
-The photos are linked over and over to make up the numbers. Each size trains a head, which reads, decodes and runs every
-photo once. Memory is the most anonymous memory seen, so it leaves out the file cache.
+The photos, by default Office-31's, are linked over and over to make up the numbers. Each size trains a head, which
+reads, decodes and runs every photo once.
+Memory is the most anonymous memory seen, so it leaves out the file cache.
 """
 
 import itertools
@@ -20,7 +21,8 @@ def anonymous_bytes(pid):
     return next((1024 * int(line.split()[1]) for line in lines if line.startswith("RssAnon")), 0)
 
 
-def main(photos, net="timm:resnet18.a1_in1k"):
+def main(photos=None, net="timm:mobilenetv3_small_100.lamb_in1k"):
+    photos = photos or Path(os.environ["ACCLIMATE_DATA"], "office31", "amazon")
     files = sorted(Path(photos).resolve().glob("*/*.jpg"))
     print("| Photos | Seconds | Peak GB |\n|---|---|---|")
     for count in (5000, 50_000):

@@ -19,12 +19,12 @@ from acclimate.studies.label_free.running import network
 
 ROOT, IMAGES = Path(os.environ["ACCLIMATE_DATA"]), 480
 FLEETS = {
-    "Digits": (("report", "svhn", "plain"), ["svhn:test", "mnist:test", "usps:test"]),
-    "Blood laboratories": (
+    "SVHN, MNIST, USPS": (("report", "svhn", "plain"), ["svhn:test", "mnist:test", "usps:test"]),
+    "Blood cells from `pbc`, `bccd`, `raabin`": (
         ("report", "pbc", "plain"),
         [ROOT / "blood" / lab / "test" for lab in ("pbc", "bccd", "raabin")],
     ),
-    "Office-31": (
+    "Office-31's `amazon`, `dslr`, `webcam`": (
         ("report", "amazon", "resnet18.a1_in1k"),
         [ROOT / "office31" / s for s in ("amazon", "dslr", "webcam")],
     ),
@@ -63,7 +63,7 @@ def by_features(model, known, new):
 
 
 def main():
-    print("| Sites | Pixel traits, each site | Early features |\n|---|---|---|")
+    print("| Images that reach their own site, % | Pixel traits | Early features |\n|---|---|---|")
     for title, (trained, sites) in FLEETS.items():
         model = network(*trained)
         loaded = [load_inputs(model, acclimate.Data(site, limit=IMAGES), labelled=False, seed=0) for site in sites]

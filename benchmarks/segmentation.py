@@ -1,7 +1,6 @@
 """CamVid from day to dusk. Needs Linux, timm and $ACCLIMATE_DATA.
 
-    python benchmarks/segmentation.py [NET]...
-    python benchmarks/segmentation.py memory
+    python benchmarks/segmentation.py [NET]... [memory]
 
 Prints the tables in docs/segmentation.md. Adapters are fitted on dusk/train and scored on dusk/test.
 """
@@ -81,14 +80,14 @@ def accuracy(net):
                 model, seconds = adapted(base, seen, method=method, seed=seed), time.perf_counter() - start
                 results[f"{title}: `{method}`"].append((iou(model, scored), seconds))
         print(seed, {name: round(values[-1][0], 1) for name, values in results.items()}, file=sys.stderr, flush=True)
-    print(f"| `{net}` | Mean IoU | Seconds |\n|---|---|---|")
+    print(f"\n| `{net}` | Mean IoU | Seconds |\n|---|---|---|")
     for name, values in results.items():
         scores, seconds = np.array(values).T
         print(f"| {name} | {scores.mean():.1f} ± {scores.std(ddof=1):.1f} | {seconds.mean():.0f} |", flush=True)
 
 
 def memory():
-    print("| Command | Images | Peak GB |\n|---|---|---|")
+    print("\n| Command | Images | Peak GB |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         run(f"train {ROOT}/day/train --task segmentation --limit 32 --steps 5 --out base", folder)
         for copies in (1, 10):
@@ -105,5 +104,5 @@ def memory():
 
 if __name__ == "__main__":
     cli._keep_freed_memory()
-    for choice in sys.argv[1:] or NETS:
+    for choice in sys.argv[1:] or (*NETS, "memory"):
         memory() if choice == "memory" else accuracy(choice)

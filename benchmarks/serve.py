@@ -119,7 +119,11 @@ def main():
     limit = bare(model)
     print("| Server | Domains | Images a second | Of the bare network | p50, ms | p99, ms | GB |\n" + "|---" * 7 + "|")
     print(f"| The bare network, in batches of {BATCH} | | {limit:.0f} | | | | |")
-    for title, domains, plain in (("`serve`", 1, False), ("`serve`", DOMAINS, False), ("FastAPI", DOMAINS, True)):
+    for title, domains, plain in (
+        ("`serve`", 1, False),
+        ("`serve`", DOMAINS, False),
+        ("FastAPI, swapping state dicts", DOMAINS, True),
+    ):
         with served(model, domains, plain) as (port, kilobytes):
             load(port, files, domains, 2 * CLIENTS)
             rate, waits = load(port, files, domains, REQUESTS)
@@ -130,10 +134,11 @@ def main():
     small = acclimate.train(acclimate.Data("rendered:test", limit=200), "digit-8", steps=5)
     thumbnail = io.BytesIO()
     Image.open(photos[0]).resize((32, 32)).save(thumbnail, "PNG")
+    print("\n| Requests to `digit-8` so far | Requests a second | MB |\n|---|---|---|")
     with served(small, DOMAINS) as (port, kilobytes):
         for done in range(SOAK // 5, SOAK + 1, SOAK // 5):
             rate, _ = load(port, [thumbnail.getvalue()], DOMAINS, SOAK // 5)
-            print(f"After {done} requests to digit-8, at {rate:.0f} a second: {kilobytes() / 1e3:.0f} MB", flush=True)
+            print(f"| {done:,} | {rate:.0f} | {kilobytes() / 1e3:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """Images a second and peak memory, each case in a process of its own, as ratios within one run. Needs Linux.
 
-    python benchmarks/speed.py [digit-32] [digit] [torchvision:resnet18] [transfer] [serving] [MODEL.safetensors]
+    python benchmarks/speed.py [digit-32] [digit] [torchvision:resnet18] [transfer] [serving]
 
-A MODEL trained on SVHN races to 97 % on MNIST, which needs $ACCLIMATE_DATA. peers.py says how to install the peers.
+Prints the tables in docs/speed.md. peers.py says how to install the peers.
 """
 
 import contextlib
@@ -14,7 +14,6 @@ import sys
 import time
 from functools import partial
 
-import numpy as np
 import peers
 import torch
 import torch.nn.functional as F
@@ -22,16 +21,16 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import acclimate
 from acclimate import cli, nets
-from acclimate.data.stream import Stream
-from acclimate.engine.inputs import load_inputs
+from acclimate.engine import winograd
 from acclimate.engine.runtime import Runtime
 from acclimate.nets import hubs
 from acclimate.objectives import Dann, Objective, Rman, Supervised
 
-GOAL, MOST_STEPS, SEEDS = 0.97, 500, 5
+NETS = ("digit-32", "digit", "torchvision:resnet18")
 BATCH, PHOTO_BATCH = 64, 16
 LEAST_CALLS, LEAST_SECONDS, ROUNDS = 3, 4.0, 2
-AS_IT_COMES = "plain loop"  # the one case that runs without the commands' allocator setting
+AS_IT_COMES = "Norms: plain loop"  # the one case that runs without the commands' allocator setting
+OURS, LIMIT = "Norms: **acclimate**", "Norms: the limit"
 
 
 def batch_of(name):
@@ -103,6 +102,11 @@ def adapter_step(name):
     return fit_rate(model, {"a": data}, [Supervised("a")], "frozen", batch_of(name))
 
 
+def direct_adapter_step(name):
+    winograd.MIN_CHANNELS = sys.maxsize
+    return adapter_step(name)
+
+
 def full_step(name):
     model, data = setup(name)
     return fit_rate(model, {"source": data}, [Supervised("source")], "source", batch_of(name))
@@ -119,11 +123,16 @@ def evaluation(name):
     return rate(lambda: acclimate.evaluate(model, data, batch_size=batch_of(name)), len(data[0]))
 
 
-def forward_limit(name):
-    """The images a second if the whole forward pass ran as fast as one large convolution."""
+def limit(name, training):
+    """The images a second if only convolutions and matrix products took time, at one large convolution's rate."""
     runtime, (model, (x, _)) = Runtime.choose(), setup(name)
+    model.net.requires_grad_(False)
+    for layer in peers.norms(model.net).values():
+        layer.requires_grad_()
     with FlopCounterMode(display=False) as counter:
-        model.predict(x[:1])
+        loss = model.net.eval()(x[:1] / 255).sum()
+        if training:
+            loss.backward()
     kind = {"device": runtime.device, "dtype": torch.bfloat16 if runtime.bf16 else torch.float32}
     inputs, weight = (
         torch.rand(shape).to(**kind, memory_format=torch.channels_last)
@@ -146,103 +155,61 @@ def serving(domains):
     return rate(lambda: model.predict(x[:BATCH], model.domains[1:] or "source"))
 
 
-def race(make, path, seed):
-    """Training seconds until GOAL, under one recipe. Scoring, after every ten steps, is not counted."""
-    model, device = acclimate.load(path), Runtime.choose().device
-    train, test = (load_inputs(model, f"mnist:{split}", labelled=True, seed=0) for split in ("train", "test"))
-    test, spent, last = test.shuffled(0)[:1000], 0.0, 0.0
-
-    def check(score):
-        nonlocal spent, last
-        spent += time.perf_counter() - last
-        if score() >= GOAL:
-            raise Reached
-        last = time.perf_counter()
-        return {}
-
-    def ours():
-        return acclimate.evaluate(model, test, "a").accuracy
-
-    @torch.no_grad()
-    def theirs():
-        guesses = torch.cat([net.eval()(batch).argmax(1).cpu() for batch in test.batches(BATCH, device)])
-        return (guesses == test.labels).float().mean()
-
-    try:
-        if make is None:
-            model.add("a")
-            recipe = {"adapter_rate": peers.RATE, "schedule": "constant", "betas": (0.9, 0.999), "steps": MOST_STEPS}
-            acclimate.fit(model, {"a": train}, [Supervised("a")], steps=1, adapter_rate=1e-9, calibration=0)  # imports
-            last = time.perf_counter()
-            acclimate.fit(model, {"a": train}, [Supervised("a")], monitor=lambda _: check(ours), seed=seed, **recipe)
-        else:
-            net, stream = (
-                model.net.to(device, memory_format=torch.contiguous_format),
-                Stream(train, BATCH, device, (seed, 1)),
-            )
-            step, last = make(net), time.perf_counter()
-            for number in range(MOST_STEPS):
-                for layer in net.modules():
-                    layer.training = not isinstance(layer, torch.nn.Dropout2d)
-                step(*stream.batch(number))
-                if number % 10 == 9:
-                    check(theirs)
-    except Reached:
-        return spent
-    return float("inf")
-
-
-def contenders():
-    found = {AS_IT_COMES: peers.plain, "plain loop, freed memory kept": peers.plain}
-    if importlib.util.find_spec("peft"):
-        found["peft"] = peers.peft
-        if Runtime.choose().bf16:
-            found["peft, with bf16 and channels-last added"] = partial(peers.peft, by_hand=True)
-    return found
-
-
 def cases(name):
     """The first is what the others are compared with."""
     if name == "transfer":
-        kinds = {"shared weights": acclimate.Norm, "transfer": acclimate.Transfer}
-        return {f"svhnet with RMAN, {title}": partial(two_streams, kind) for title, kind in kinds.items()}
+        kinds = {"shared weights": acclimate.Norm, "a `transfer` adapter": acclimate.Transfer}
+        return {f"`svhnet` with `rman`: {title}": partial(two_streams, kind) for title, kind in kinds.items()}
     if name == "serving":
-        return {"digit-32, one domain": partial(serving, 0), "digit-32, 64 domains a batch": partial(serving, BATCH)}
-    if name.endswith(".safetensors"):
-        racers = contenders() | {"acclimate": None}
-        return {f"seconds to {GOAL:.0%}, {title}": partial(race, make, name) for title, make in racers.items()}
-    steps = {title: partial(peer_step, make) for title, make in contenders().items()}
-    steps |= {"adapter step": adapter_step, "full step": full_step}
+        counts = {"one domain": 0, f"{BATCH} domains in each batch": BATCH}
+        return {f"`digit-32` serving {title}": partial(serving, count) for title, count in counts.items()}
+    steps = {AS_IT_COMES: partial(peer_step, peers.plain), "Norms: freed memory kept": partial(peer_step, peers.plain)}
+    if importlib.util.find_spec("peft"):
+        steps["Norms: peft"] = partial(peer_step, peers.peft)
+        if Runtime.choose().bf16:
+            steps["Norms: peft, bf16 and channels-last"] = partial(peer_step, partial(peers.peft, by_hand=True))
+    steps |= {"Norms: acclimate without Winograd": direct_adapter_step, OURS: adapter_step}
+    steps |= {LIMIT: partial(limit, training=True), "All weights: **acclimate**": full_step}
     if importlib.util.find_spec("pytorch_adapt"):
-        steps["pytorch-adapt's DANN"] = partial(peer_step, peers.pytorch_adapt)
-    steps |= {"DANN": dann_step, "eval": evaluation, "forward limit": forward_limit}
-    return {f"{name}, {title}": partial(case, name) for title, case in steps.items()}
-
-
-def with_seed(group, seed):
-    return {title: partial(case, seed=seed) for title, case in group.items()}
+        steps["DANN: pytorch-adapt"] = partial(peer_step, peers.pytorch_adapt)
+    steps |= {"DANN: **acclimate**": dann_step, "`eval`: **acclimate**": evaluation}
+    steps |= {"`eval`: the limit": partial(limit, training=False)}
+    return {title: partial(case, name) for title, case in steps.items()}
 
 
 def measure(title, case):
-    if not title.endswith(AS_IT_COMES):
+    if title != AS_IT_COMES:
         cli._keep_freed_memory()
     return case(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
-def main():
-    print("| Case | Images a second, or seconds | Ratio | Peak GB |\n|---|---|---|---|")
+def cells(name, pool):
+    """Each case's rate, its ratio to the first, and its peak memory."""
+    group = cases(name)
+    # The cases take turns, so that a slow minute cannot fall on one of them alone.
+    rounds = [[pool.apply(measure, case) for case in group.items()] for _ in range(ROUNDS)]
+    best = dict(zip(group, map(max, zip(*rounds, strict=True)), strict=True))
+    first = next(iter(best.values()))[0]
+    found = {title: f"{rate:,.{int(rate < 100)}f}, {rate / first:.2f}, {gb:.1f}" for title, (rate, gb) in best.items()}
+    for title in (title for title in found if "the limit" in title):
+        found[title] = found[title].rpartition(",")[0]
+    if LIMIT in best:
+        found["The norms' step, as a share of its limit"] = f"{100 * best[OURS][0] / best[LIMIT][0]:.0f} %"
+    return found
+
+
+def main(names):
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for name in sys.argv[1:] or ["digit-32", "digit", "torchvision:resnet18", "transfer", "serving"]:
-            group, racing = cases(name), name.endswith(".safetensors")
-            # Near GOAL, rounding alone can move the first crossing by 40 steps, so a race is a mean over seeds.
-            turns = [with_seed(group, seed) for seed in range(SEEDS)] if racing else [group] * ROUNDS
-            # The cases take turns, so that a slow minute cannot fall on one of them alone.
-            rounds = [[pool.apply(measure, case) for case in turn.items()] for turn in turns]
-            results = [np.mean(tries, axis=0) if racing else max(tries) for tries in zip(*rounds, strict=True)]
-            for title, (value, memory) in zip(group, results, strict=True):
-                ratio = value / results[0][0]
-                print(f"| {title} | {value:,.{int(value < 100)}f} | {ratio:.2f} | {memory:.1f} |", flush=True)
+        results = {name: cells(name, pool) for name in names}
+    others = [results.pop(name) for name in ("transfer", "serving") if name in results]
+    if results:
+        print(f"| Case | {' | '.join(f'`{name}`' for name in results)} |\n" + "|---" * (1 + len(results)) + "|")
+        for title in next(iter(results.values())):
+            print(f"| {title} | {' | '.join(column[title] for column in results.values())} |")
+    if others:
+        print("\n| Case | Images a second, ratio, peak GB |\n|---|---|")
+        print("\n".join(f"| {title} | {cell} |" for found in others for title, cell in found.items()))
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:] or [*NETS, "transfer", "serving"])

@@ -31,7 +31,7 @@ def main(folder):
                 seconds = time.perf_counter() - began
                 accuracy = 100 * acclimate.evaluate(model, "usps:test", "site").accuracy
                 results.setdefault(title, {}).setdefault(start, []).append((accuracy, seconds))
-    print("| New base | Afresh | Seconds | With `--start` | Seconds |\n" + "|---" * 5 + "|")
+    print("| The new base was | Afresh | Seconds | With `--start` | Seconds |\n" + "|---" * 5 + "|")
     for title, ways in results.items():
         runs = [np.array(values).T for values in ways.values()]
         print(f"| {title} | {' | '.join(f'{a.mean():.1f} ± {a.std(ddof=1):.1f} | {s.mean():.1f}' for a, s in runs)} |")

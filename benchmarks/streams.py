@@ -18,11 +18,12 @@ def main():
     parts = [
         sites.SitePlan("report", "mnist", "plain", "mnist", name, "even", 1200, 1200).images() for name in CORRUPTIONS
     ]
-    print(f"| Method | {' | '.join(name or 'clean' for name in CORRUPTIONS)} | Mean |\n" + "|---" * 8 + "|")
+    print(f"| `--online` | {' | '.join(name or 'clean' for name in CORRUPTIONS)} | Mean |\n" + "|---" * 8 + "|")
     for method in ("base", "tent", "eata", "sar", "roid"):
         predict = model.predict if method == "base" else acclimate.Online(model, method=method)
         scores = torch.stack([100 * (predict(x).argmax(1) == y).float().mean() for x, y in parts])
-        print(f"| {method} | {' | '.join(f'{score:.1f}' for score in (*scores, scores.mean()))} |", flush=True)
+        title = "None" if method == "base" else f"`{method}`"
+        print(f"| {title} | {' | '.join(f'{score:.1f}' for score in (*scores, scores.mean()))} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ def cells(laboratory, split, task):
 
 
 def main():
-    print("| Task | Metric | On `pbc` | On `bccd` | Adapted without labels | With |\n" + "|---" * 6 + "|")
+    print("| Task | Metric | At `pbc` | At `bccd` | Adapted without labels | With labels |\n" + "|---" * 6 + "|")
     for task, outputs in (("binary", 1), ("multi-label", 3), ("regression", 1)):
         torch.manual_seed(0)
         source, site, test = cells("pbc", "train", task), cells("bccd", "train", task), cells("bccd", "test", task)

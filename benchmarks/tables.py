@@ -1,0 +1,72 @@
+"""Write the tables in the docs from the records in docs/records, which measure.py makes.
+
+    python benchmarks/tables.py
+
+A page asks for a table with a pair of comments, and everything between them is replaced:
+
+    <!-- table: RECORD, WORDS -->
+    <!-- end -->
+
+That gives the record's first table whose title or headings hold WORDS, or without them its first. A study's tables
+are those of its own report, and "Claim" is the table of its claims.
+"""
+
+import json
+import re
+from functools import cache
+from itertools import groupby
+
+from measure import RECORDS, ROOT
+
+from acclimate.studies import LABEL_FREE, STUDIES, chosen, label_free
+from acclimate.studies.label_free.records import SiteRecord
+from acclimate.studies.records import Manifest, Record
+from acclimate.support.files import write_text
+
+BLOCK = re.compile(r"(<!-- table: ([\w-]+)(?:, (.+?))? -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def markdown(headings, rows):
+    lines = [f"| {' | '.join(cells)} |" for cells in (headings, *rows)]
+    return [lines[0], "|---" * len(headings) + "|", *lines[1:]]
+
+
+def report_of(head, rows):
+    name = head["study"]["study"]
+    if name == LABEL_FREE:
+        return label_free.describe([SiteRecord(**row) for row in rows])
+    records = [Record(**row) for row in rows]
+    if "--cells" in head["command"]:
+        return chosen.describe(name, records, 0, STUDIES[name].RUNS.name)
+    return STUDIES[name].describe(Manifest(**head["study"]), records)
+
+
+@cache
+def tables_of(name):
+    """The record's head, and each table as a title and lines."""
+    head, *rows = map(json.loads, (RECORDS / f"{name}.jsonl").read_text("utf-8").splitlines())
+    if "study" not in head:
+        return head, [("", list(lines)) for table, lines in groupby(rows, lambda line: line.startswith("|")) if table]
+    report = report_of(head, rows)
+    tables = [(part.title, markdown(t.headings, t.rows)) for part in report.sections for t in part.tables]
+    return head, [*tables, ("", markdown(["Claim", "Verdict", "Evidence"], report.claims))]
+
+
+def block(match):
+    opening, name, words, closing = match.groups()
+    head, tables = tables_of(name)
+    found = [lines for title, lines in tables if (words or "") in f"{title} {lines[0]}"]
+    if not found:
+        raise LookupError(f"The record '{name}' has no table with '{words}'.")
+    origin = f"<sub>`{head['command']}` at {head['commit']}, on {head['machine']}.</sub>"
+    return "\n".join([opening, *found[0], "", origin, closing])
+
+
+def pages():
+    """Each page, with the text that it should have."""
+    return {page: BLOCK.sub(block, page.read_text("utf-8")) for page in sorted((ROOT / "docs").glob("*.md"))}
+
+
+if __name__ == "__main__":
+    for page, text in pages().items():
+        write_text(page, text)
