@@ -92,6 +92,11 @@ def test_correlations_and_verdicts_by_hand():
     assert (below.pearson, below.spearman) == pytest.approx((0.5, 0.5))
 
     bad = results([[0.5, 0.1, 0.2], [0.1, 0.5, 0.3], [0.3, 0.2, 0.5]], angles, "bad")
+    # Less each tested domain's own accuracy, the cells (80, 20, 10) become (-10, -20, -30).
+    uneven = results([[1, 0.8, 0.2], [0.1, 0.9, 0.1], [0.3, 0.2, 0.4]], angles).correlation(
+        "scale", ABOVE, relative=True
+    )
+    assert (*uneven.accuracies, uneven.pearson) == pytest.approx((-10, -20, -30, -1))
     verdicts = [claims.predictive(grids, ABOVE).verdict for grids in ([good], [good, bad], [bad], [])]
     assert verdicts == ["supported", "partly supported", "not supported", "not tested"]
     assert [claims.richer([pair]).verdict for pair in ((good, bad), (bad, good))] == ["supported", "not supported"]

@@ -52,9 +52,13 @@ class Results:
         names = self.grid.domains
         return np.array([[_mean([r.angles.get(part) for r in self.seeds(i, j)]) for j in names] for i in names])
 
-    def correlation(self, part: str, cells: str, statistics: str = "stored") -> Correlation:
-        """Between a part's angle and accuracy, over the cells ABOVE (j > i), BELOW or on BOTH sides."""
+    def correlation(self, part: str, cells: str, statistics: str = "stored", relative: bool = False) -> Correlation:
+        """Between a part's angle and accuracy, over the cells ABOVE (j > i), BELOW or on BOTH sides.
+
+        `relative` subtracts the accuracy of the tested domain's own adapter, and so how hard that domain is.
+        """
         angles, accuracies = self.angles(part), self.accuracies(statistics)
+        accuracies = accuracies - accuracies.diagonal() if relative else accuracies
         i, j = np.indices(angles.shape)
         chosen = {ABOVE: j > i, BELOW: j < i, BOTH: j != i}[cells] & np.isfinite(angles + accuracies)
         x, y = angles[chosen], accuracies[chosen]

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from acclimate.studies import claims
-from acclimate.studies.analysis import ABOVE, Results
+from acclimate.studies.analysis import ABOVE, Results, coefficient
 from acclimate.studies.figures import COLOURS, heat_map, panels, scatter
 from acclimate.studies.records import REFERENCE, Manifest, Record
 from acclimate.studies.report import Picture, Report, Section, Table, angle_section, finish, matrix_departures
@@ -48,7 +48,7 @@ def describe(manifest: Manifest, records: Sequence[Record]) -> Report:
             "The backbone is trained at the lowest level. Above the diagonal, an adapter meets more noise than it "
             "was made for. Levels are σ for Gaussian noise, and the corrupted fraction for salt and pepper.",
             [Picture("low-to-high", "Accuracy and angles, as in Fig. 3.", partial(_headline, low))],
-            [_level_9(grids, standard)],
+            [_level_9(grids, standard), _spearman(grids)],
         ),
         Section(
             "All four grids",
@@ -118,6 +118,25 @@ def _curves(low: Results, high: Results) -> Figure:
         axis.legend(frameon=False)
     axes[1].sharey(axes[0])
     return figure
+
+
+def _spearman(grids: Sequence[Results]) -> Table:
+    ways = {
+        "Accuracy": ("stored", False),
+        "With batch statistics": ("batch", False),
+        "Less the matching adapter's": ("stored", True),
+    }
+
+    def cell(results: Results, statistics: str, relative: bool) -> str:
+        found = [results.correlation(part, ABOVE, statistics, relative) for part in ("scale", "offset")]
+        return ", ".join(coefficient(correlation.spearman) for correlation in found)
+
+    caption = (
+        "Spearman's coefficient with the scale and the offset angle, above the diagonal. More noise lowers accuracy "
+        "under any adapter, which no angle can show; the last column takes that out."
+    )
+    rows = [[results.grid.name, *(cell(results, *way) for way in ways.values())] for results in grids]
+    return Table(caption, ["Grid", *ways], rows)
 
 
 def _level_9(grids: Sequence[Results], beside_paper: bool) -> Table:
