@@ -74,12 +74,15 @@ def test_only_suitable_layers_take_the_fast_path(calls, options, shape, fast):
     assert bool(calls) == fast
 
 
-def test_other_layouts_and_precisions_stay_with_pytorch(calls):
+def test_other_layouts_precisions_and_many_threads_stay_with_pytorch(calls, monkeypatch):
     layer, x = nn.Conv2d(128, 128, 3, padding=1), channels_last(8, 128, 16, 16)
     winograd.accelerate(layer)
     assert layer(x.contiguous()).is_contiguous()
     with torch.autocast("cpu", torch.bfloat16):
         assert layer(x).dtype == torch.bfloat16
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "get_num_threads", lambda: 3)
+        layer(x)
     assert layer.double()(x.double()).dtype == torch.float64
     assert not calls
 

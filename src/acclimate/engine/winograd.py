@@ -21,7 +21,8 @@ from torch import Tensor, nn
 # tiles in a batch the kernel's own transform does.
 MIN_CHANNELS, MIN_TILES = 128, 128
 MOST_WASTE = 1.4  # outputs computed for each one kept, where 4 does not divide the sides
-CHUNK = 256  # tiles at a time for each thread, so that the temporaries stay in the cache
+MOST_THREADS = 2  # on `digit`, the gain falls from 1.55 with one thread to 1.35 with two; more are unmeasured
+CHUNK = 256  # tiles at a time, so that the temporaries stay in the cache
 
 
 def _both_ways(rows: list[list[float]]) -> Tensor:
@@ -66,7 +67,7 @@ def _suits(layer: nn.Conv2d) -> bool:
 def _forward(padding: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # The result is channels-last. Other networks may count on the default layout, with `view`.
     fits = x.ndim == 4 and x.is_cpu and x.dtype == torch.float32 and x.stride(1) == 1
-    if fits and not torch.is_autocast_enabled("cpu"):
+    if fits and not torch.is_autocast_enabled("cpu") and torch.get_num_threads() <= MOST_THREADS:
         height, width = (side + 2 * padding - 2 for side in x.shape[2:])
         tiles = math.ceil(height / 4) * math.ceil(width / 4)
         if len(x) * tiles >= MIN_TILES and 16 * tiles <= MOST_WASTE * height * width:
@@ -139,5 +140,5 @@ def _tiles(x: Tensor, padding: int, rows: int, columns: int, side: int) -> Tenso
 
 
 def _parts(images: int, tiles: int) -> list[slice]:
-    step = max(1, CHUNK * torch.get_num_threads() // tiles)
+    step = max(1, CHUNK // tiles)
     return [slice(start, start + step) for start in range(0, images, step)]
