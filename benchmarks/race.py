@@ -3,7 +3,6 @@
 Prints the table in docs/speed.md. Give a MODEL that was trained on SVHN, or it trains one.
 """
 
-import importlib.util
 import multiprocessing
 import sys
 import tempfile
@@ -13,7 +12,7 @@ from functools import partial
 import numpy as np
 import peers
 import torch
-from speed import AS_IT_COMES, BATCH, Reached, measure
+from speed import BATCH, OURS, Reached, contenders, measure
 
 import acclimate
 from acclimate.data.stream import Stream
@@ -72,9 +71,7 @@ def race(make, path, seed):
 
 
 def main(path):
-    racers = {AS_IT_COMES: peers.plain, "Norms: freed memory kept": peers.plain}
-    racers |= {"Norms: peft": peers.peft} if importlib.util.find_spec("peft") else {}
-    racers |= {"Norms: **acclimate**": None}
+    racers = contenders() | {OURS: None}
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         rounds = [
             [pool.apply(measure, (title, partial(race, make, path, seed))) for title, make in racers.items()]

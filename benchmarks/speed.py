@@ -155,6 +155,15 @@ def serving(domains):
     return rate(lambda: model.predict(x[:BATCH], model.domains[1:] or "source"))
 
 
+def contenders():
+    found = {AS_IT_COMES: peers.plain, "Norms: freed memory kept": peers.plain}
+    if importlib.util.find_spec("peft"):
+        found["Norms: peft"] = peers.peft
+        if Runtime.choose().bf16:
+            found["Norms: peft, bf16 and channels-last"] = partial(peers.peft, by_hand=True)
+    return found
+
+
 def cases(name):
     """The first is what the others are compared with."""
     if name == "transfer":
@@ -163,11 +172,7 @@ def cases(name):
     if name == "serving":
         counts = {"one domain": 0, f"{BATCH} domains in each batch": BATCH}
         return {f"`digit-32` serving {title}": partial(serving, count) for title, count in counts.items()}
-    steps = {AS_IT_COMES: partial(peer_step, peers.plain), "Norms: freed memory kept": partial(peer_step, peers.plain)}
-    if importlib.util.find_spec("peft"):
-        steps["Norms: peft"] = partial(peer_step, peers.peft)
-        if Runtime.choose().bf16:
-            steps["Norms: peft, bf16 and channels-last"] = partial(peer_step, partial(peers.peft, by_hand=True))
+    steps = {title: partial(peer_step, make) for title, make in contenders().items()}
     steps |= {"Norms: acclimate without Winograd": direct_adapter_step, OURS: adapter_step}
     steps |= {LIMIT: partial(limit, training=True), "All weights: **acclimate**": full_step}
     if importlib.util.find_spec("pytorch_adapt"):
