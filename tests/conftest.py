@@ -9,11 +9,15 @@ import pytest
 import torch
 from helpers import FIXTURES, small_model, toy_data
 from hypothesis import settings
+from pretend_gpu import pretending
 from sklearn.datasets import load_digits
 
 import acclimate
 from acclimate.cli import main
 from acclimate.data.rendered import render
+from acclimate.engine import runtime
+
+DEVICE = runtime._device
 
 # Two workers share the cores, and a run repeats bit for bit only with the same number of threads.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -36,6 +40,30 @@ def _private_cache(tmp_path_factory):
         if root := os.environ.get("ACCLIMATE_DATA"):
             patch.setenv("ACCLIMATE_DATA", str(Path(root).resolve()))  # some tests change directory
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _on_the_cpu():
+    """Most tests compare bit for bit, so a GPU is left to those that ask for the `gpu` fixture."""
+    if torch.cuda.is_available():
+        torch.cuda.init()  # before it is hidden from child processes
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        patch.setattr(runtime, "_device", lambda name: DEVICE("cpu" if name == "auto" else name))
+        yield
+
+
+@pytest.fixture(params=["pretend", "cuda"])
+def gpu(request, monkeypatch):
+    """A second device, which "auto" then means."""
+    if request.param == "pretend":
+        with pretending() as device:
+            yield device
+        return
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    monkeypatch.setattr(runtime, "_device", DEVICE)
+    yield torch.device("cuda", 0)
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,6 @@ import torch
 from helpers import small_net, toy_data
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import acclimate
 from acclimate import Adaptable, Data, Preprocessing
 from acclimate.adapters import make_adapter
 from acclimate.engine.inference import outputs
@@ -75,12 +74,3 @@ def test_scoring_on_another_device_leaves_the_shared_model_where_it_is(model):
         for batch in outputs(model, "a", images, Runtime(META, False), 2, 0, False):
             assert batch.logits.is_meta
             assert [tensor.data_ptr() for tensor in model.net.state_dict().values()] == pointers
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_cuda_adapts_and_hands_the_model_back(model, handwriting):
-    result = acclimate.adapt(model, Data(handwriting.train, noise="gaussian:0.05"), "a", steps=100, device="cuda")
-    assert result.after.accuracy > result.before.accuracy
-    assert model.device.type == "cpu"
-    on_cpu, on_gpu = (acclimate.evaluate(model, handwriting.test, "a", device=d).accuracy for d in ("cpu", "cuda"))
-    assert on_gpu == pytest.approx(on_cpu, abs=0.02)

@@ -123,7 +123,8 @@ def _train(
                 recent[name].append(loss.detach())
 
             if (number + 1) % LOG_EVERY == 0 or number + 1 == settings.steps:
-                means = {name: parallel.mean(torch.stack(values).mean()).item() for name, values in recent.items()}
+                joined = torch.stack([torch.stack(values).mean() for values in recent.values()])
+                means = dict(zip(recent, parallel.mean(joined).tolist(), strict=True))  # one wait for all of them
                 if bad := [name for name, value in means.items() if not math.isfinite(value)]:
                     raise TrainingError(
                         f"Training diverged: {listing(bad)} was not finite by step {number + 1}, and the run "

@@ -1,0 +1,95 @@
+"""Whole jobs on a second device: a pretend one everywhere, and CUDA where there is one."""
+
+from functools import partial
+
+import pytest
+import torch
+from helpers import FIXTURES, small_model, toy_data
+from pretend_gpu import pretending
+from test_segmentation import by_colour, dusk, scenes
+
+import acclimate
+from acclimate import Data, Transfer
+from acclimate.engine import checkpoint
+
+
+@pytest.fixture
+def digits():
+    """Unlike the `model` fixture, it runs in bf16 where the device has that."""
+    return acclimate.load(FIXTURES / "printed.safetensors")
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda x: x + torch.ones(2),
+        lambda x: x[:1].mul(2).numpy(),
+        lambda x: torch.ones(2)[x.long()],
+        lambda x: torch.nn.Linear(2, 1)(x),
+        lambda x: torch.rand(2, device=x.device, generator=torch.Generator()),
+    ],
+)
+def test_the_pretend_device_refuses_what_cuda_does(mistake):
+    with pretending() as device:
+        mistake(torch.ones(2).to(device).cpu())
+        with pytest.raises((RuntimeError, TypeError)):
+            mistake(torch.ones(2, device=device))
+
+
+@pytest.mark.parametrize("lives_there", [False, True])
+def test_from_adapting_to_shipping(gpu, digits, handwriting, lives_there, tmp_path):
+    home = gpu if lives_there else torch.device("cpu")
+    (x, y), test = handwriting.train, tuple(part[:200] for part in handwriting.test)
+    result = acclimate.adapt(digits.to(home), Data((x[:400], y[:400]), noise="gaussian:0.05"), "pen", steps=25)
+    assert result.after.accuracy > result.before.accuracy
+    assert {tensor.device for tensor in (*digits.net.parameters(), *digits.domain("pen").tensors().values())} == {home}
+
+    digits.save_adapter("pen", tmp_path / "pen")
+    twin = acclimate.load(FIXTURES / "printed.safetensors")
+    twin.load_adapter(tmp_path / "pen")
+    on_cpu = acclimate.evaluate(twin, test, "pen", device="cpu").accuracy
+    assert acclimate.evaluate(digits, test, "pen").accuracy == pytest.approx(on_cpu, abs=0.02)
+    assert acclimate.compare(digits, test).meets("helped")
+    assert acclimate.drift(digits, 1 - test[0], "pen").cause == "appearance"
+    mixed = digits.predict(x[:4], ["pen", "source"] * 2)
+    assert torch.allclose(mixed[::2].cpu(), twin.predict(x[:4:2], "pen"), atol=0.02)
+
+
+def test_without_labels_and_with_a_few(gpu, digits, printed):
+    x, y = printed
+    noisy = partial(Data, noise="gaussian:0.1")
+    acclimate.profile(digits, (x[:200], y[:200]))
+    acclimate.adapt(digits, noisy(x[200:360]), "none", steps=10)
+    few = torch.where(torch.arange(160) < 40, y[200:360], -1)
+    acclimate.adapt(digits, noisy((x[200:360], few)), "few", effort="quick")
+    acclimate.adapt(digits, noisy(x[200:264]), "mixed", bank=["none", "few"])
+    base, *others = (acclimate.evaluate(digits, noisy((x[400:700], y[400:700])), d).accuracy for d in digits.domains)
+    assert min(others) > base - 0.05  # so few images and steps gain little, but a fault would lose much
+    assert acclimate.Online(digits)(x[:64]).sum(1).tolist() == pytest.approx([1] * 64, abs=1e-3)
+
+
+def test_a_run_of_all_weights_continues_on_the_cpu(gpu, tmp_path, monkeypatch):
+    def run(model, **options):
+        how = {"method": "dann", "source": toy_data(), "backbone": "joint", "kind": Transfer(rank=2, every=5)}
+        return acclimate.adapt(model, toy_data(seed=1), steps=30, checkpoint=tmp_path / "run", **how, **options)
+
+    def stop(step):
+        if step == 30:
+            raise KeyboardInterrupt
+        return {"first": 1}
+
+    monkeypatch.setattr(checkpoint, "INTERVAL", 0)
+    with pytest.raises(KeyboardInterrupt):
+        run(model := small_model(), monitor=stop)
+    assert model.device.type == "cpu"
+    history = run(model, device="cpu").history
+    assert ("first" in history[0], "first" in history[-1], len(history)) == (True, False, 3)
+
+
+def test_a_segmenter(gpu, tmp_path):
+    model, (images, masks) = by_colour(), scenes(16)
+    acclimate.profile(model, (images, masks))
+    acclimate.adapt(model, dusk(images), "dusk")
+    before, after = (acclimate.evaluate(model, (dusk(images), masks), d).metrics["mean_iou"] for d in model.domains)
+    assert after > before + 0.2
+    assert len(acclimate.predict(model, dusk(images[:2]), "dusk").masks) == 2
