@@ -1,9 +1,10 @@
 """Run the command behind a published table at one commit, and keep its record in docs/records. Needs $ACCLIMATE_DATA.
 
-    python benchmarks/measure.py NAME...
+    python benchmarks/measure.py NAME [FLAG]...
 
 The committed code is copied to runs/published/NAME and runs from there, so later edits cannot reach it. A study that
 was stopped continues there. Remove that folder to measure a newer commit. tables.py then puts the record in the docs.
+Flags go to the command, such as `--device cuda:0 --devices 8` for a study on a GPU.
 """
 
 import json
@@ -19,17 +20,20 @@ from acclimate.support.files import write_text
 
 ROOT = Path(__file__).resolve().parents[1]
 RECORDS = ROOT / "docs" / "records"
-WIDE = "acclimate study noise --config benchmarks/wide.toml"
-SCRIPTS = ("drift", "few_labels", "gate", "infer", "main_job", "mnist", "office", "office_transfer", "photos", "race")
-SCRIPTS += ("routing", "segmentation", "serve", "speed", "start", "startup", "streams", "tasks", "transfer")
+SCRIPTS = ("drift", "few_labels", "gaps", "gate", "infer", "main_job", "mnist", "office", "office_transfer", "photos")
+SCRIPTS += ("race", "routing", "segmentation", "serve", "speed", "start", "startup", "streams", "tasks", "transfer")
 COMMANDS = {name: f"python benchmarks/{name}.py" for name in SCRIPTS} | {
+    "speed-gpu": "python benchmarks/speed.py",
+    "segmentation-memory": "python benchmarks/segmentation.py memory",
     "study-digits": "acclimate study digits",
     "study-noise": "acclimate study noise",
     "study-unsupervised": "acclimate study unsupervised --seeds 3",
     "study-transfer": "acclimate study transfer --seeds 3",
     "study-label-free": "acclimate study label-free --config benchmarks/reported.toml",
-    "wide-low": f'{WIDE} --cells "*low/*:0.001/*:0.3*" --cells "*low/*:0.3*/*:0.3*"',
-    "wide-high": f'{WIDE} --cells "*high/*:0.3*/*:0.3*"',
+    "paper-digits": "acclimate study digits --profile paper --config benchmarks/matrix.toml",
+    "wide": "acclimate study noise --config benchmarks/long.toml",
+    "wide-low": 'acclimate study noise --config benchmarks/wide.toml --cells "*low/*:0.001/*:0.3*"'
+    ' --cells "*low/*:0.3*/*:0.3*"',
 }
 COMMANDS["few_labels"] += " docs/few-labels.png"
 # Each run's picture in the docs, and where the run leaves it.
@@ -51,8 +55,9 @@ def checkout(name):
     return folder, subprocess.check_output(["git", "rev-parse", "--short", "HEAD"], cwd=folder, text=True).strip()
 
 
-def measure(name):
-    (folder, commit), (program, *words) = checkout(name), shlex.split(COMMANDS[name])
+def measure(name, *flags):
+    command = f"{COMMANDS[name]} {shlex.join(flags)}".strip()
+    (folder, commit), (program, *words) = checkout(name), shlex.split(command)
     study = program == "acclimate"
     data = Path(os.environ["ACCLIMATE_DATA"]).resolve()
     output = subprocess.check_output(
@@ -61,7 +66,7 @@ def measure(name):
         env=os.environ | {"PYTHONPATH": str(folder / "src"), "ACCLIMATE_DATA": str(data)},
         text=True,
     )
-    head = {"command": COMMANDS[name], "commit": commit, "machine": Runtime.choose().describe()}
+    head = {"command": command, "commit": commit, "machine": Runtime.choose().describe()}
     rows = output.splitlines()
     if study:
         lines = [line for file in sorted(folder.glob("runs/study/*.jsonl")) for line in file.read_text().splitlines()]
@@ -75,7 +80,6 @@ def measure(name):
 
 
 if __name__ == "__main__":
-    if not sys.argv[1:] or set(sys.argv[1:]) - set(COMMANDS):
-        sys.exit(f"Name one or more of: {', '.join(COMMANDS)}.")
-    for name in sys.argv[1:]:
-        measure(name)
+    if not sys.argv[1:] or sys.argv[1] not in COMMANDS:
+        sys.exit(f"Name one of: {', '.join(COMMANDS)}.")
+    measure(*sys.argv[1:])

@@ -1,6 +1,6 @@
 """CamVid from day to dusk. Needs Linux, timm and $ACCLIMATE_DATA.
 
-    python benchmarks/segmentation.py [NET]... [memory]
+    python benchmarks/segmentation.py [NET]... | memory
 
 Prints the tables in docs/segmentation.md. Adapters are fitted on dusk/train and scored on dusk/test.
 """
@@ -104,5 +104,5 @@ def memory():
 
 if __name__ == "__main__":
     cli._keep_freed_memory()
-    for choice in sys.argv[1:] or (*NETS, "memory"):
+    for choice in sys.argv[1:] or NETS:
         memory() if choice == "memory" else accuracy(choice)

@@ -1,11 +1,13 @@
-"""Images a second and peak memory, each case in a process of its own, as ratios within one run. Needs Linux.
+"""Images a second and peak memory, as ratios within one run. Needs Linux.
 
-    python benchmarks/speed.py [digit-32] [digit] [torchvision:resnet18] [transfer] [serving]
+    python benchmarks/speed.py [NET[@BATCH]]... [transfer] [serving]
 
-Prints the tables in docs/speed.md. peers.py says how to install the peers.
+Prints the tables in docs/speed.md. peers.py says how to install the peers. On a CPU, each case has a process of its
+own. On a GPU, the memory is the card's.
 """
 
 import contextlib
+import gc
 import importlib.util
 import itertools
 import multiprocessing
@@ -26,24 +28,27 @@ from acclimate.engine.runtime import Runtime
 from acclimate.nets import hubs
 from acclimate.objectives import Dann, Objective, Rman, Supervised
 
+GPU = torch.cuda.is_available()
 NETS = ("digit-32", "digit", "torchvision:resnet18")
+NETS = (*NETS[:2], "digit@1024", NETS[2], f"{NETS[2]}@256") if GPU else NETS
 BATCH, PHOTO_BATCH = 64, 16
-LEAST_CALLS, LEAST_SECONDS, ROUNDS = 3, 4.0, 2
+LEAST_CALLS, LEAST_SECONDS, ROUNDS = 3, 0.2 if GPU else 4.0, 2
 AS_IT_COMES = "Norms: plain loop"  # the one case that runs without the commands' allocator setting
 OURS, LIMIT = "Norms: **acclimate**", "Norms: the limit"
 
 
 def batch_of(name):
-    return PHOTO_BATCH if hubs.is_named(name) else BATCH
+    return int(name.partition("@")[2] or (PHOTO_BATCH if hubs.is_named(name) else BATCH))
 
 
 def setup(name):
+    name, count = name.partition("@")[0], 4 * batch_of(name)
     if hubs.is_named(name):
         net, wanted = hubs.fetch(name, pretrained=False).net, {"size": 224}
     else:
         net, wanted = nets.build(name, 10), nets.input_of(name)
     model = acclimate.Adaptable(net, preprocessing=acclimate.Preprocessing(**wanted))
-    images = torch.randint(256, (4 * batch_of(name), 3, *model.preprocessing.size), dtype=torch.uint8)
+    images = torch.randint(256, (count, 3, *model.preprocessing.size), dtype=torch.uint8)
     return model, (images, torch.arange(len(images)) % 10)
 
 
@@ -59,7 +64,7 @@ class Clock(Objective):
         self.ticks = []
 
     def forward(self, _=None):
-        if torch.cuda.is_available():
+        if GPU:
             torch.cuda.synchronize()
         self.ticks.append(time.perf_counter())
         if len(self.ticks) > LEAST_CALLS and self.ticks[-1] - self.ticks[1] > LEAST_SECONDS:
@@ -93,7 +98,7 @@ def peer_step(make, name):
     device = Runtime.choose().device
     step = make(model.net.to(device, memory_format=torch.contiguous_format).train())
     size = batch_of(name)
-    return rate(lambda: step(x[:size].to(device) / 255, y[:size].to(device)), size)
+    return rate(partial(step, x[:size].to(device) / 255, y[:size].to(device)), size)
 
 
 def adapter_step(name):
@@ -120,6 +125,7 @@ def dann_step(name):
 
 def evaluation(name):
     model, data = setup(name)
+    model.to(Runtime.choose().device)
     return rate(lambda: acclimate.evaluate(model, data, batch_size=batch_of(name)), len(data[0]))
 
 
@@ -135,8 +141,8 @@ def limit(name, training):
             loss.backward()
     kind = {"device": runtime.device, "dtype": torch.bfloat16 if runtime.bf16 else torch.float32}
     inputs, weight = (
-        torch.rand(shape).to(**kind, memory_format=torch.channels_last)
-        for shape in ((BATCH, 128, 16, 16), (128, 128, 3, 3))
+        torch.rand(shape, **kind).contiguous(memory_format=torch.channels_last)
+        for shape in ((16384 if GPU else BATCH, 128, 16, 16), (128, 128, 3, 3))
     )
     return rate(lambda: F.conv2d(inputs, weight, padding=1), 2 * inputs.numel() * 128 * 9) / counter.get_total_flops()
 
@@ -156,7 +162,7 @@ def serving(domains):
 
 
 def contenders():
-    found = {AS_IT_COMES: peers.plain, "Norms: freed memory kept": peers.plain}
+    found = {AS_IT_COMES: peers.plain} | ({} if GPU else {"Norms: freed memory kept": peers.plain})
     if importlib.util.find_spec("peft"):
         found["Norms: peft"] = peers.peft
         if Runtime.choose().bf16:
@@ -173,8 +179,9 @@ def cases(name):
         counts = {"one domain": 0, f"{BATCH} domains in each batch": BATCH}
         return {f"`digit-32` serving {title}": partial(serving, count) for title, count in counts.items()}
     steps = {title: partial(peer_step, make) for title, make in contenders().items()}
-    steps |= {"Norms: acclimate without Winograd": direct_adapter_step, OURS: adapter_step}
-    steps |= {LIMIT: partial(limit, training=True), "All weights: **acclimate**": full_step}
+    if not Runtime.choose().bf16 and not GPU:
+        steps["Norms: acclimate without Winograd"] = direct_adapter_step
+    steps |= {OURS: adapter_step, LIMIT: partial(limit, training=True), "All weights: **acclimate**": full_step}
     if importlib.util.find_spec("pytorch_adapt"):
         steps["DANN: pytorch-adapt"] = partial(peer_step, peers.pytorch_adapt)
     steps |= {"DANN: **acclimate**": dann_step, "`eval`: **acclimate**": evaluation}
@@ -188,11 +195,17 @@ def measure(title, case):
     return case(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
+def measure_on_gpu(title, case):
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    return case(), torch.cuda.max_memory_allocated() / 1e9
+
+
 def cells(name, pool):
     """Each case's rate, its ratio to the first, and its peak memory."""
     group = cases(name)
     # The cases take turns, so that a slow minute cannot fall on one of them alone.
-    rounds = [[pool.apply(measure, case) for case in group.items()] for _ in range(ROUNDS)]
+    rounds = [[measure_on_gpu(*c) if GPU else pool.apply(measure, c) for c in group.items()] for _ in range(ROUNDS)]
     best = dict(zip(group, map(max, zip(*rounds, strict=True)), strict=True))
     first = next(iter(best.values()))[0]
     found = {title: f"{rate:,.{int(rate < 100)}f}, {rate / first:.2f}, {gb:.1f}" for title, (rate, gb) in best.items()}
