@@ -1,6 +1,6 @@
 """Residual transfer against shared weights on LeNet, from SVHN to MNIST. Needs Linux and $ACCLIMATE_DATA.
 
-Prints the table in docs/results.md. Each of three seeds trains its own base.
+Prints the table in docs/papers.md. Each of three seeds trains its own base.
 """
 
 import statistics
