@@ -28,7 +28,8 @@ import acclimate
 from acclimate import cli
 from acclimate.data.preprocessing import normalise
 
-CLIENTS, DOMAINS, BATCH, REQUESTS, SOAK = 32, 64, 16, 960, 50_000
+CLIENTS, DOMAINS, BATCH, REQUESTS, ROUNDS, SOAK = 32, 64, 16, 320, 5, 50_000
+SERVERS = (("`serve`", 1, False), ("`serve`", DOMAINS, False), ("FastAPI, swapping state dicts", DOMAINS, True))
 
 
 def plain_server(folder, port):
@@ -116,19 +117,24 @@ def main():
     cli._keep_freed_memory()
     photos = sorted(Path(os.environ["ACCLIMATE_DATA"], "imagenet-sample/images").iterdir())[:100]
     model, files = acclimate.load("timm:resnet18.a1_in1k"), [photo.read_bytes() for photo in photos]
-    limit = bare(model)
+    limits, loads = [], [[] for _ in SERVERS]
+    with contextlib.ExitStack() as stack:
+        servers = [(*stack.enter_context(served(model, domains, plain)), domains) for _, domains, plain in SERVERS]
+        for port, _, domains in servers:
+            load(port, files, domains, 2 * CLIENTS)
+        # The cases take turns, so that a slow minute cannot fall on one of them alone.
+        for _ in range(ROUNDS):
+            limits.append(bare(model))
+            for (port, _, domains), found in zip(servers, loads, strict=True):
+                found.append(load(port, files, domains, REQUESTS))
+        sizes = [kilobytes() for _, kilobytes, _ in servers]
+    limit = np.median(limits)
     print("| Server | Domains | Images a second | Of the bare network | p50, ms | p99, ms | GB |\n" + "|---" * 7 + "|")
     print(f"| The bare network, in batches of {BATCH} | | {limit:.0f} | | | | |")
-    for title, domains, plain in (
-        ("`serve`", 1, False),
-        ("`serve`", DOMAINS, False),
-        ("FastAPI, swapping state dicts", DOMAINS, True),
-    ):
-        with served(model, domains, plain) as (port, kilobytes):
-            load(port, files, domains, 2 * CLIENTS)
-            rate, waits = load(port, files, domains, REQUESTS)
-            latency = " | ".join(f"{1000 * wait:.0f}" for wait in np.percentile(waits, (50, 99)))
-            print(f"| {title} | {domains} | {rate:.0f} | {rate / limit:.0%} | {latency} | {kilobytes() / 1e6:.2f} |")
+    for (title, domains, _), found, size in zip(SERVERS, loads, sizes, strict=True):
+        rates, waits = zip(*found, strict=True)
+        rate, latency = np.median(rates), " | ".join(f"{1000 * wait:.0f}" for wait in np.percentile(waits, (50, 99)))
+        print(f"| {title} | {domains} | {rate:.0f} | {rate / limit:.0%} | {latency} | {size / 1e6:.2f} |")
 
     # A small network, or the requests would take a quarter of an hour.
     small = acclimate.train(acclimate.Data("rendered:test", limit=200), "digit-8", steps=5)

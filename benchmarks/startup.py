@@ -1,8 +1,9 @@
 """CPU seconds for one image through `acclimate predict`, against a bare script that imports torch and runs the network.
 
-Prints the figures in docs/speed.md. Needs Linux.
+Prints the table in docs/speed.md. Needs Linux.
 """
 
+import compileall
 import os
 import statistics
 import subprocess
@@ -31,6 +32,8 @@ def cpu_seconds(words, folder):
 
 
 def main():
+    # pip has compiled torch. A checkout may have no bytecode, and would be compiled in every round.
+    compileall.compile_dir(acclimate.__path__[0], quiet=1)
     with tempfile.TemporaryDirectory() as folder:
         torch.save(nets.build("digit-32", 10), f"{folder}/net.pt")
         acclimate.train(acclimate.Data("rendered:test", limit=200), steps=1).save(f"{folder}/base.safetensors")
