@@ -2,8 +2,8 @@
 
     python benchmarks/gaps.py [PROCESSES]
 
-Prints the tables in docs/papers.md. Each of three seeds trains its own bases. No test image is read: the runs are
-scored on 5,000 images that are set aside from MNIST's training split.
+Each of three seeds trains its own bases. No test image is read: the runs are scored on 5,000 images that are set aside
+from MNIST's training split.
 """
 
 import multiprocessing

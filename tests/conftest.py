@@ -13,7 +13,7 @@ from pretend_gpu import pretending
 from sklearn.datasets import load_digits
 
 import acclimate
-from acclimate.cli import main
+from acclimate.cli import _keep_freed_memory, main
 from acclimate.data.rendered import render
 from acclimate.engine import runtime
 
@@ -22,6 +22,7 @@ DEVICE = runtime._device
 # Two workers share the cores, and a run repeats bit for bit only with the same number of threads.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+_keep_freed_memory()  # as the first test of a command would
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

@@ -131,8 +131,9 @@ def test_names_stay_text_in_the_csv(cli, tmp_path):
 
 def test_the_demo_adapts_and_draws(cli, monkeypatch):
     monkeypatch.delenv("ACCLIMATE_DATA", raising=False)
+    monkeypatch.setattr("acclimate.studies.demo.NET", "digit-8")  # for a third of the time; .ci/run takes the real one
     result = cli("demo --out here --steps 240 --json").json
-    assert all(row["after"] > row["before"] + 0.05 and row["bytes"] < 11 * 1024 for row in result["domains"])
+    assert all(row["after"] > row["before"] + 0.05 and row["bytes"] < 8 * 1024 for row in result["domains"])
     assert Image.open("here/demo.png").width > 500
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from helpers import FIXTURES
 from test_tasks import CASES, hazy, trained
 
 import acclimate
@@ -16,14 +17,22 @@ from acclimate.evidence.intervals import STAKE_WEIGHTS, STAKES, confidence_seque
 from acclimate.evidence.sampling import varied
 
 
-@pytest.fixture
-def site(cli, model, handwriting):
-    """The true labels of site.npz, with a good and a bad adapter beside it."""
-    model.save("base")
+@pytest.fixture(scope="module")
+def good_and_bad(handwriting):
+    model = acclimate.load(FIXTURES / "printed.safetensors")
     x, y = (part[:400] for part in handwriting.train)
     for name, labels in (("good", y), ("bad", (y + 1) % 10)):
-        acclimate.adapt(model, (x, labels), name, steps=40, calibration=128)
-        model.save_adapter(name, name)
+        acclimate.adapt(model, (x, labels), name, steps=40, calibration=128, precision="fp32")
+    return model
+
+
+@pytest.fixture
+def site(cli, model, good_and_bad, handwriting):
+    """The true labels of site.npz, with a good and a bad adapter beside it."""
+    model.save("base")
+    for name in ("good", "bad"):
+        good_and_bad.save_adapter(name, name)
+        model.load_adapter(name)
     np.savez("site.npz", images=handwriting.test[0])
     np.savez("all.npz", images=handwriting.test[0], labels=handwriting.test[1])
     return handwriting.test[1]

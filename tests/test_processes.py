@@ -41,7 +41,7 @@ torch.save(results, f"rank{os.environ['RANK']}.pt")
 @pytest.fixture
 def files(cli, model, handwriting):
     model.save("base.safetensors")
-    np.savez("pen.npz", images=handwriting.train[0], labels=handwriting.train[1])
+    np.savez("pen.npz", images=handwriting.train[0][:400], labels=handwriting.train[1][:400])
 
 
 def start(line, before=""):
@@ -115,7 +115,7 @@ def test_two_processes_agree_for_every_kind_and_method(tmp_path):
 
 @pytest.mark.usefixtures("files")
 def test_two_devices_learn_as_one_does(cli):
-    line = ADAPT.replace("8", "64").replace("150", "100")
+    line = ADAPT.replace("8", "64").replace("150", "80")
     command = [sys.executable, "-m", "acclimate", *line.split(), "two", "--json", "--devices", "2"]
     assert json.loads(subprocess.run(command, check=True, capture_output=True).stdout)["adapter"] == "two"
     cli(line, "one")

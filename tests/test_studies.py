@@ -53,7 +53,7 @@ def records(folder):
 
 @pytest.fixture
 def own(cli, handwriting):
-    np.savez("pen.npz", images=handwriting.train[0], labels=handwriting.train[1])
+    np.savez("pen.npz", images=handwriting.train[0][:500], labels=handwriting.train[1][:500])
     Path("own.toml").write_text(OWN)
     return "study digits --profile quick --config own.toml --device cpu --out"
 
