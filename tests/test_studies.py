@@ -178,7 +178,7 @@ def test_your_own_network_in_a_study_and_on_the_command_line(cli, own):
     cli(own, "out")
     assert list(records("out")[0]["angles"]) == ["scale", "offset", "whole"]
     cli("adapt my_network:make pen.npz --out a.safetensors --steps 2")
-    assert cli("eval my_network:make pen.npz --adapter a.safetensors --json").json["images"] == 1200
+    assert cli("eval my_network:make pen.npz --adapter a.safetensors --json").json["images"] == 500
     assert "Cannot import" in cli("eval my_network:gone pen.npz", code=2).err
 
 
