@@ -1,4 +1,3 @@
-import gc
 import json
 import os
 import sys
@@ -32,7 +31,6 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """The longest tests go first, or one worker would still be on them when the other has run out."""
     items.sort(key=lambda item: "quick_profile" not in item.name)
-    gc.freeze()  # or every full collection would walk all that the test files have imported
 
 
 @pytest.fixture(scope="session", autouse=True)
