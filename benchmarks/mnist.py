@@ -1,6 +1,6 @@
 """From SVHN to MNIST without labels, with the defaults. Each seed trains its own base. Needs Linux and $ACCLIMATE_DATA.
 
-Prints the figures in docs/results.md. Give seeds to run only those.
+Prints the table in docs/results.md. Give seeds to run only those.
 """
 
 import sys
