@@ -17,6 +17,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +30,6 @@ from acclimate import cli
 from acclimate.data.preprocessing import normalise
 
 CLIENTS, DOMAINS, BATCH, REQUESTS, ROUNDS, SOAK = 32, 64, 16, 320, 5, 50_000
-SERVERS = (("`serve`", 1, False), ("`serve`", DOMAINS, False), ("FastAPI, swapping state dicts", DOMAINS, True))
 
 
 def plain_server(folder, port):
@@ -63,6 +63,17 @@ def deploy(model, folder, domains):
         model.remove("site")
 
 
+@dataclass(frozen=True)
+class Server:
+    title: str
+    domains: int
+    port: int
+    process: int
+
+    def kilobytes(self):
+        return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{self.process}/status").read_text())[1])
+
+
 @contextlib.contextmanager
 def served(model, domains, plain=False):
     with tempfile.TemporaryDirectory() as folder:
@@ -77,20 +88,20 @@ def served(model, domains, plain=False):
                     with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
                         break
                     time.sleep(0.2)
-                yield port, lambda: int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{child.pid}/status").read_text())[1])
+                yield Server("FastAPI, swapping state dicts" if plain else "`serve`", domains, port, child.pid)
             finally:
                 child.terminate()
 
 
-def load(port, files, domains, requests):
+def load(server, files, requests):
     """Each client waits for its answer, then sends the next image. Returns the rate, and each request's seconds."""
 
     def client(first):
         waits = []
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
             for number in range(first, requests, CLIENTS):
                 start = time.perf_counter()
-                connection.request("POST", f"/predict?domain={number % domains}", files[number % len(files)])
+                connection.request("POST", f"/predict?domain={number % server.domains}", files[number % len(files)])
                 json.loads(connection.getresponse().read())["label"]
                 waits.append(time.perf_counter() - start)
         return waits
@@ -117,34 +128,33 @@ def main():
     cli._keep_freed_memory()
     photos = sorted(Path(os.environ["ACCLIMATE_DATA"], "imagenet-sample/images").iterdir())[:100]
     model, files = acclimate.load("timm:resnet18.a1_in1k"), [photo.read_bytes() for photo in photos]
-    limits, loads = [], [[] for _ in SERVERS]
-    with contextlib.ExitStack() as stack:
-        servers = [(*stack.enter_context(served(model, domains, plain)), domains) for _, domains, plain in SERVERS]
-        for port, _, domains in servers:
-            load(port, files, domains, 2 * CLIENTS)
+    with served(model, 1) as one, served(model, DOMAINS) as many, served(model, DOMAINS, plain=True) as plain:
+        limits, loads = [], {server: [] for server in (one, many, plain)}
+        for server in loads:
+            load(server, files, 2 * CLIENTS)
         # The cases take turns, so that a slow minute cannot fall on one of them alone.
         for _ in range(ROUNDS):
             limits.append(bare(model))
-            for (port, _, domains), found in zip(servers, loads, strict=True):
-                found.append(load(port, files, domains, REQUESTS))
-        sizes = [kilobytes() for _, kilobytes, _ in servers]
-    limit = np.median(limits)
-    print("| Server | Domains | Images a second | Of the bare network | p50, ms | p99, ms | GB |\n" + "|---" * 7 + "|")
-    print(f"| The bare network, in batches of {BATCH} | | {limit:.0f} | | | | |")
-    for (title, domains, _), found, size in zip(SERVERS, loads, sizes, strict=True):
-        rates, waits = zip(*found, strict=True)
-        rate, latency = np.median(rates), " | ".join(f"{1000 * wait:.0f}" for wait in np.percentile(waits, (50, 99)))
-        print(f"| {title} | {domains} | {rate:.0f} | {rate / limit:.0%} | {latency} | {size / 1e6:.2f} |")
+            for server, found in loads.items():
+                found.append(load(server, files, REQUESTS))
+        limit = np.median(limits)
+        print("| Server | Domains | Images a second | Of the bare network | p50, ms | p99, ms | GB |")
+        print("|---" * 7 + f"|\n| The bare network, in batches of {BATCH} | | {limit:.0f} | | | | |")
+        for server, found in loads.items():
+            rates, waits = zip(*found, strict=True)
+            rate, (p50, p99) = np.median(rates), 1000 * np.percentile(waits, (50, 99))
+            figures = f"{rate:.0f} | {rate / limit:.0%} | {p50:.0f} | {p99:.0f} | {server.kilobytes() / 1e6:.2f}"
+            print(f"| {server.title} | {server.domains} | {figures} |")
 
     # A small network, or the requests would take a quarter of an hour.
     small = acclimate.train(acclimate.Data("rendered:test", limit=200), "digit-8", steps=5)
     thumbnail = io.BytesIO()
     Image.open(photos[0]).resize((32, 32)).save(thumbnail, "PNG")
     print("\n| Requests to `digit-8` so far | Requests a second | MB |\n|---|---|---|")
-    with served(small, DOMAINS) as (port, kilobytes):
+    with served(small, DOMAINS) as server:
         for done in range(SOAK // 5, SOAK + 1, SOAK // 5):
-            rate, _ = load(port, [thumbnail.getvalue()], DOMAINS, SOAK // 5)
-            print(f"| {done:,} | {rate:.0f} | {kilobytes() / 1e3:.0f} |", flush=True)
+            rate, _ = load(server, [thumbnail.getvalue()], SOAK // 5)
+            print(f"| {done:,} | {rate:.0f} | {server.kilobytes() / 1e3:.0f} |", flush=True)
 
 
 if __name__ == "__main__":
