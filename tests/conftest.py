@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import FIXTURES, small_model, toy_data
+from helpers import PRINTED, small_model, toy_data
 from hypothesis import settings
 from pretend_gpu import pretending
 from sklearn.datasets import load_digits
@@ -95,12 +95,9 @@ def handwriting():
 
 @pytest.fixture
 def model(monkeypatch):
-    """A small network that reads printed digits fairly well: `train(printed, "digit-8", steps=400)`.
-
-    It is stored, and runs in float32, so that a test's margin does not depend on the processor.
-    """
+    """A stored network for printed digits, in float32, so that a test's margin does not depend on the processor."""
     monkeypatch.setattr("acclimate.engine.runtime._native_bf16", lambda device: False)
-    return acclimate.load(FIXTURES / "printed.safetensors")
+    return acclimate.load(PRINTED)
 
 
 @pytest.fixture

@@ -8,6 +8,8 @@ from torch import nn
 from acclimate import Adaptable
 
 FIXTURES = Path(__file__).parent / "fixtures"
+# Reads printed digits fairly well: `train(printed, "digit-8", steps=400)`.
+PRINTED = FIXTURES / "printed.safetensors"
 
 
 def small_net(classes=3):

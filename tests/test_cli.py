@@ -129,11 +129,12 @@ def test_names_stay_text_in_the_csv(cli, tmp_path):
     assert [row[0] for row in csv.reader(Path("out.csv").read_text().splitlines())][1:] == ["'=1+1.png", 'a,"b".png']
 
 
-def test_the_demo_adapts_and_draws(cli, monkeypatch):
+def test_the_demo_saves_its_adapters_and_draws(cli, monkeypatch):
     monkeypatch.delenv("ACCLIMATE_DATA", raising=False)
-    monkeypatch.setattr("acclimate.studies.demo.NET", "digit-8")  # for a third of the time; .ci/run takes the real one
-    result = cli("demo --out here --steps 240 --json").json
-    assert all(row["after"] > row["before"] + 0.05 and row["bytes"] < 8 * 1024 for row in result["domains"])
+    monkeypatch.setattr("acclimate.studies.demo.NET", "digit-8")  # .ci/run checks the real demo's gains
+    result = cli("demo --out here --steps 12 --json").json
+    assert [row["domain"] for row in result["domains"]] == ["handwriting", "noise"]
+    assert all(row["bytes"] == Path(f"here/{row['domain']}.safetensors").stat().st_size for row in result["domains"])
     assert Image.open("here/demo.png").width > 500
 
 

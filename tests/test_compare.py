@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import FIXTURES
+from helpers import PRINTED
 from test_tasks import CASES, hazy, trained
 
 import acclimate
@@ -19,7 +19,7 @@ from acclimate.evidence.sampling import varied
 
 @pytest.fixture(scope="module")
 def good_and_bad(handwriting):
-    model = acclimate.load(FIXTURES / "printed.safetensors")
+    model = acclimate.load(PRINTED)
     x, y = (part[:400] for part in handwriting.train)
     for name, labels in (("good", y), ("bad", (y + 1) % 10)):
         acclimate.adapt(model, (x, labels), name, steps=40, calibration=128, precision="fp32")

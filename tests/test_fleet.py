@@ -6,14 +6,12 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import FIXTURES, small_model, small_net, toy_data, write_images
+from helpers import PRINTED, small_model, small_net, toy_data, write_images
 from PIL import Image
 
 import acclimate
 from acclimate import Adaptable, InputError, Preprocessing
 from acclimate.data.appearance import Appearance
-
-BASE = FIXTURES / "printed.safetensors"
 
 
 def save(folder, images):
@@ -50,7 +48,7 @@ def test_drift_tells_appearance_from_class_mix(model, handwriting, cli, tmp_path
     save(tmp_path / "today", 0.8 * new[:100])
     for name in ("pen", "dim"):
         model.save_adapter(name, f"{name}.safetensors")
-    line = f"drift {BASE} today --adapter pen.safetensors"
+    line = f"drift {PRINTED} today --adapter pen.safetensors"
     assert "Required no-drift: not shown" in cli(f"{line} --require no-drift", code=3).out
     result = cli(f"{line} dim.safetensors --domain pen --json").json
     assert (result["cause"], result["nearest"]) == ("appearance", "dim")
@@ -129,7 +127,7 @@ def test_many_sites_in_one_command(cli, handwriting, tmp_path):
     x = handwriting.train[0][:20]
     for name, images in {"=a": x, "b": x[:2], "c.2": 1 - x}.items():
         save(tmp_path / "sites" / name, images)
-    line = f"adapt {BASE} sites --sites --out adapters --method adabn"
+    line = f"adapt {PRINTED} sites --sites --out adapters --method adabn"
 
     def statuses():
         return [row["status"] for row in csv.DictReader((tmp_path / "adapters/verdicts.csv").open())]
@@ -141,7 +139,7 @@ def test_many_sites_in_one_command(cli, handwriting, tmp_path):
     save(tmp_path / "sites/b", x)
     assert [site["verdict"] is not None for site in cli(f"{line} --json").json["sites"]] == [True] * 3
     assert statuses() == ["kept", "adapted", "kept"]
-    assert acclimate.load(BASE).load_adapter(tmp_path / "adapters/c.2.safetensors") == "c.2"
+    assert acclimate.load(PRINTED).load_adapter(tmp_path / "adapters/c.2.safetensors") == "c.2"
 
     (tmp_path / "adapters/b.safetensors").write_text("somebody's file")
     cli(line, code=1)

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import FIXTURES, small_model, toy_data
+from helpers import PRINTED, small_model, toy_data
 from pretend_gpu import pretending
 from test_segmentation import by_colour, dusk, scenes
 
@@ -16,7 +16,7 @@ from acclimate.engine import checkpoint
 @pytest.fixture
 def digits():
     """Unlike the `model` fixture, it runs in bf16 where the device has that."""
-    return acclimate.load(FIXTURES / "printed.safetensors")
+    return acclimate.load(PRINTED)
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_from_adapting_to_shipping(gpu, digits, handwriting, lives_there, tmp_pa
     assert {tensor.device for tensor in (*digits.net.parameters(), *digits.domain("pen").tensors().values())} == {home}
 
     digits.save_adapter("pen", tmp_path / "pen")
-    twin = acclimate.load(FIXTURES / "printed.safetensors")
+    twin = acclimate.load(PRINTED)
     twin.load_adapter(tmp_path / "pen")
     on_cpu = acclimate.evaluate(twin, test, "pen", device="cpu").accuracy
     assert acclimate.evaluate(digits, test, "pen").accuracy == pytest.approx(on_cpu, abs=0.02)

@@ -104,7 +104,7 @@ def test_checkpoints_outlive_a_failure_to_save_the_result(cli, monkeypatch, flag
     assert not list(Path().glob("*.checkpoint"))
 
 
-def test_two_processes_agree_for_every_kind_and_every_method(tmp_path):
+def test_two_processes_agree_for_every_method_and_for_a_few_on_the_other_kinds(tmp_path):
     (tmp_path / "run.py").write_text(EVERY_KIND)
     launch = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent), "GLOO_SOCKET_IFNAME": "lo"}

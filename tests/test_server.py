@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import FIXTURES, small_model, toy_data
+from helpers import PRINTED, small_model, toy_data
 from PIL import Image
 
 import acclimate
@@ -75,7 +75,7 @@ def test_a_day_in_the_life_of_a_server(model, handwriting, tmp_path):
     wanted = {name: acclimate.predict(model, tmp_path / "image.png", name, precision="fp32") for name in files}
 
     flags = "--token", "open-sesame", "--precision", "fp32", "--queue", "12"
-    with running(FIXTURES / "printed.safetensors", folder, *flags) as server:
+    with running(PRINTED, folder, *flags) as server:
         ask = server.ask
 
         def check(name, answer):

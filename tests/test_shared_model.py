@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import FIXTURES, identical, small_model, state, toy_data
+from helpers import PRINTED, identical, small_model, state, toy_data
 
 import acclimate
 from acclimate import Data, InputError, Norm, Transfer
@@ -148,7 +148,7 @@ def test_warps_keep_the_range_of_normalised_inputs():
 
 def test_loading_and_predicting_import_little():
     code = (
-        f"import sys, torch, acclimate; model = acclimate.load({str(FIXTURES / 'printed.safetensors')!r})\n"
+        f"import sys, torch, acclimate; model = acclimate.load({str(PRINTED)!r})\n"
         "model.predict(torch.rand(1, 3, 32, 32)); print(*sys.modules)"
     )
     modules = set(subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split())
