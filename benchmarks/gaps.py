@@ -1,7 +1,8 @@
-"""Where our figures for SVHN to MNIST differ from the papers': one change at a time. Needs a GPU and $ACCLIMATE_DATA.
+"""Where our figures for SVHN to MNIST differ from the papers': one change at a time. Needs $ACCLIMATE_DATA.
 
-    python benchmarks/gaps.py [PROCESSES]
+    python benchmarks/gaps.py lenet|large [PROCESSES]
 
+`lenet` fits a CPU, and `large` needs a GPU.
 Each of three seeds trains its own bases. No test image is read: the runs are scored on 5,000 images that are set aside
 from MNIST's training split.
 """
@@ -14,7 +15,7 @@ from functools import partial
 from typing import NamedTuple
 
 import acclimate
-from acclimate import Transfer
+from acclimate import Transfer, cli
 from acclimate.engine.inputs import load_inputs
 from acclimate.methods import METHODS
 from acclimate.methods.adversarial import adversarial
@@ -48,39 +49,42 @@ def streams(net, method=None, options=None, **changes):
     return [one(), one(transfer={"affine": False, **(options or {})})]
 
 
-TABLES = {
+def discriminators(net):
+    seen = {
+        "Nothing: the source alone": None,
+        "RMAN as published: raw features times logits, projected to 128": "rman as published",
+        "Unit-RMS features times probabilities, projected to 128": "narrow rman",
+        "The same, projected to 1,024 (`rman`)": "rman",
+        "The features (`dann`)": "dann",
+        "The logits (`dann-logits`)": "dann-logits",
+    }
+    return {("The discriminator sees", "Accuracy"): {title: [run(net, method)] for title, method in seen.items()}}
+
+
+STREAMS = ("Shared weights", "Transfer", "Ranks left")
+LENET = {("`backbone_rate`", *STREAMS): {"0.0001": streams("lenet", backbone_rate=1e-4)}} | discriminators("lenet")
+LARGE = {
     ("Change", "Source only", "`associative`", "`dirt-t`"): {
         "None": [run("digit-32"), *solvers("digit-32", 1)],
         "Four times the steps": [run("digit-32"), *solvers("digit-32", 4)],
         "Four times the width": [run("digit"), *solvers("digit", 1)],
         "Both": [run("digit"), *solvers("digit", 4)],
     },
-    ("Net and change", "Shared weights", "Transfer", "Ranks left"): {
-        "`svhnet`: none": streams("svhnet"),
-        "`svhnet`: four times the steps": streams("svhnet", steps=3200),
-        "`svhnet`: a rate of 0.00003": streams("svhnet", backbone_rate=3e-5),
-        "`svhnet`: RMAN as published": streams("svhnet", "rman as published"),
-        "`svhnet`: `detach = false`": streams("svhnet", options={"detach": False}),
-        "`svhnet`: `penalty = 0.2`": streams("svhnet", options={"penalty": 0.2}),
-        "`lenet`: a rate of 0.0001": streams("lenet", backbone_rate=1e-4),
-        "`lenet`: a rate of 0.001": streams("lenet", backbone_rate=1e-3),
+    ("Change to `svhnet`", *STREAMS): {
+        "None": streams("svhnet"),
+        "Four times the steps": streams("svhnet", steps=3200),
+        "A rate of 0.00003": streams("svhnet", backbone_rate=3e-5),
+        "RMAN as published": streams("svhnet", "rman as published"),
+        "`detach = false`": streams("svhnet", options={"detach": False}),
+        "`penalty = 0.2`": streams("svhnet", options={"penalty": 0.2}),
     },
-    ("The discriminator sees", "`lenet`", "`digit-32`"): {
-        title: [run(net, method) for net in ("lenet", "digit-32")]
-        for title, method in {
-            "Nothing: the source alone": None,
-            "RMAN as published: raw features times logits, projected to 128": "rman as published",
-            "Unit-RMS features times probabilities, projected to 128": "narrow rman",
-            "The same, projected to 1,024 (`rman`)": "rman",
-            "The features (`dann`)": "dann",
-            "The logits (`dann-logits`)": "dann-logits",
-        }.items()
-    },
-}
+} | discriminators("digit-32")
 
 
 def train(folder, net, seed):
-    acclimate.train("svhn:train", net, seed=seed, **transfer.RUNS.training.get(net, {})).save(f"{folder}/{net}{seed}")
+    """`lenet` keeps the defaults, as in transfer.py."""
+    settings = transfer.RUNS.training[net] if net == "svhnet" else {}
+    acclimate.train("svhn:train", net, seed=seed, **settings).save(f"{folder}/{net}{seed}")
 
 
 def score(folder, case, seed):
@@ -104,14 +108,14 @@ def cells(results):
         yield ", ".join(f"`{layer}` {mean:.0f}" for layer, mean in means.items() if mean) or "None"
 
 
-def main(folder, processes=1):
-    cases = {case for table in TABLES.values() for row in table.values() for case in row}
+def main(folder, tables, processes=1):
+    cases = {case for table in tables.values() for row in table.values() for case in row}
     longest_first = sorted(cases, key=lambda case: (-dict(case.settings).get("steps", 0), str(case)))
     jobs = [(case, seed) for case in longest_first for seed in SEEDS]
-    with multiprocessing.get_context("spawn").Pool(processes) as pool:
+    with multiprocessing.get_context("spawn").Pool(processes, cli._keep_freed_memory) as pool:
         pool.starmap(partial(train, folder), {(case.net, seed) for case, seed in jobs}, chunksize=1)
         found = dict(zip(jobs, pool.starmap(partial(score, folder), jobs, chunksize=1), strict=True))
-    for headings, rows in TABLES.items():
+    for headings, rows in tables.items():
         print(f"\n| {' | '.join(headings)} |\n" + "|---" * len(headings) + "|")
         for title, row in rows.items():
             texts = [text for case in row for text in cells(found[case, seed] for seed in SEEDS)]
@@ -120,4 +124,4 @@ def main(folder, processes=1):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        main(temporary, *map(int, sys.argv[1:]))
+        main(temporary, {"lenet": LENET, "large": LARGE}[sys.argv[1]], *map(int, sys.argv[2:]))

@@ -20,9 +20,11 @@ from acclimate.support.files import write_text
 
 ROOT = Path(__file__).resolve().parents[1]
 RECORDS = ROOT / "docs" / "records"
-SCRIPTS = ("drift", "few_labels", "gaps", "gate", "infer", "main_job", "mnist", "office", "office_transfer", "photos")
+SCRIPTS = ("drift", "few_labels", "gate", "infer", "main_job", "mnist", "office", "office_transfer", "photos")
 SCRIPTS += ("race", "routing", "segmentation", "serve", "speed", "start", "startup", "streams", "tasks", "transfer")
 COMMANDS = {name: f"python benchmarks/{name}.py" for name in SCRIPTS} | {
+    "gaps": "python benchmarks/gaps.py large",
+    "gaps-lenet": "python benchmarks/gaps.py lenet",
     "speed-gpu": "python benchmarks/speed.py",
     "segmentation-memory": "python benchmarks/segmentation.py memory",
     "study-digits": "acclimate study digits",
