@@ -19,10 +19,20 @@ import acclimate
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux signals and limits")
 
 ADAPT = "adapt base.safetensors pen.npz --device cpu --precision fp32 --batch-size 8 --steps 150 --out"
-EVERY_KIND = """
+TWO_PROCESSES = """
 import os, sys, torch, acclimate
 from helpers import small_model, toy_data
 from acclimate.methods import METHODS
+from acclimate.support import parallel
+
+for free in range(2):  # while one process stays on its first job, the other takes all the rest
+    jobs = parallel.share("abcde")
+    assert next(jobs) in "ab"
+    parallel.wait()
+    if parallel.rank() == free:
+        assert list(jobs) == ["c", "d", "e"]
+    parallel.wait()
+    assert not list(jobs)
 
 results = {}
 for kind in ("norm", acclimate.Transfer(rank=4, every=2, budget=6000), acclimate.Residual(form="series")):
@@ -104,8 +114,8 @@ def test_checkpoints_outlive_a_failure_to_save_the_result(cli, monkeypatch, flag
     assert not list(Path().glob("*.checkpoint"))
 
 
-def test_two_processes_agree_for_every_method_and_for_a_few_on_the_other_kinds(tmp_path):
-    (tmp_path / "run.py").write_text(EVERY_KIND)
+def test_two_processes_share_jobs_out_and_end_with_the_same_weights(tmp_path):
+    (tmp_path / "run.py").write_text(TWO_PROCESSES)
     launch = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent), "GLOO_SOCKET_IFNAME": "lo"}
     command = [sys.executable, *launch.split(), "--local-addr", "127.0.0.1", "run.py"]

@@ -20,6 +20,7 @@ from acclimate.api.inspecting import angles_between
 from acclimate.studies import claims, digits, noise, transfer, unsupervised
 from acclimate.studies.analysis import ABOVE, BELOW, Results
 from acclimate.studies.config import Config, resolve
+from acclimate.studies.jobs import _wall_time
 from acclimate.studies.records import Grid, Record
 
 ODD = "<b>$pen$/..</b>"
@@ -272,3 +273,8 @@ def test_the_benchmarks_halves_share_no_image(real_data):
     parts = [sites.part("usps", half, role)[0] for half in sites.HALVES for role in ("source", "site")]
     assert len({image.numpy().tobytes() for part in parts for image in part}) == sum(map(len, parts)) == 7291
     assert all(len({plan.name for plan in sites.plans(half)}) > 100 for half in sites.HALVES)
+
+
+@pytest.mark.parametrize(("processes", "seconds"), [(1, 20), (2, 11), (3, 9), (8, 9)])
+def test_the_estimate_gives_each_job_to_the_first_free_process(processes, seconds):
+    assert _wall_time([9, 4, 4, 3], processes) == seconds

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+import torch
+
 from acclimate.api.scoring import evaluate
 from acclimate.core import SOURCE
 from acclimate.engine.loop import fit
@@ -31,33 +33,30 @@ class Job:
 
 
 def run_all(jobs: Sequence[Job], folder: Folder) -> None:
-    """Several processes share each stage's jobs, and wait for each other between stages."""
+    """Several processes take a stage's jobs as they fall idle, longest first, and wait for each other after it."""
     with parallel.alone():
         cost = {space: _seconds_an_image(space) for space in dict.fromkeys(job.space for job in jobs)}
-    finished = f"; {len(folder.records)} cells are already finished" if folder.records else ""
-    stages = [list(jobs)]
+    own = [sum(cost[job.space][kind] * images for kind, images in job.work.items()) for job in jobs]
+    # The mean gives every process the same order, and holds each back until all have planned from the same files.
+    seconds = parallel.mean(torch.tensor(own)).tolist()
+    stages = [list(zip(jobs, seconds, strict=True))]
     if parallel.size() > 1:
-        ordered = sorted(jobs, key=lambda job: -job.work.total())
-        stages = [
-            [job for job in ordered if job.stage == stage][parallel.rank() :: parallel.size()] for stage in range(3)
-        ]
+        ordered = sorted(stages[0], key=lambda pair: -pair[1])
+        stages = [[pair for pair in ordered if pair[0].stage == stage] for stage in range(3)]
 
-    def seconds(job: Job) -> float:
-        return sum(cost[job.space][kind] * images for kind, images in job.work.items())
-
-    total = sum(seconds(job) for stage in stages for job in stage)
+    total = sum(_wall_time([estimate for _, estimate in stage], parallel.size()) for stage in stages)
+    finished = f"; {len(folder.records)} cells are already finished" if folder.records else ""
     progress.note(f"Estimated time: {duration(total)} for {len(jobs)} jobs{finished}.")
-    parallel.wait()  # everyone has planned from the same files
     with progress.bar("Study", round(total), counted=False) as advance:
         for stage in stages:
-            for job in stage:
+            for job, estimate in parallel.share(stage):
                 advance(0, job.title)
                 start = time.monotonic()
                 with parallel.alone(), discarding_last():
                     for record in job.run():
                         folder.add(record)
                 folder.spend(time.monotonic() - start)
-                advance(seconds(job))
+                advance(estimate)
             parallel.wait()
 
 
@@ -65,6 +64,14 @@ def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def _wall_time(jobs: Sequence[float], processes: int) -> float:
+    """If each job goes to the process that is free first."""
+    busy = [0.0] * processes
+    for seconds in jobs:
+        busy[busy.index(min(busy))] += seconds
+    return max(busy)
 
 
 def _seconds_an_image(space: Workspace, steps: int = 8, batch: int = 64) -> dict[str, float]:

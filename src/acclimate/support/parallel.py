@@ -1,17 +1,21 @@
 """Several processes in one run, as started by `torchrun` or `--devices`. With one, everything here does nothing."""
 
 import atexit
+import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+T = TypeVar("T")
 _alone = ContextVar("alone", default=False)
+_queues = itertools.count()
 
 
 def size() -> int:
@@ -63,6 +67,18 @@ def mean(tensor: Tensor) -> Tensor:
 
 def wait() -> None:
     mean(torch.zeros(1))
+
+
+def share(items: Sequence[T]) -> Iterator[T]:
+    """Each item goes to the first process that asks for one. All must make the same calls, with the same items."""
+    if size() == 1:
+        yield from items
+        return
+    join()
+    assert dist.group.WORLD is not None
+    store, key = dist.group.WORLD.get_group_store(), f"acclimate/queue/{next(_queues)}"
+    while (taken := store.add(key, 1)) <= len(items):
+        yield items[taken - 1]
 
 
 def follow_leader(tensors: Iterable[Tensor]) -> None:
