@@ -31,6 +31,7 @@ COMMANDS = {name: f"python benchmarks/{name}.py" for name in SCRIPTS} | {
     "study-noise": "acclimate study noise",
     "study-unsupervised": "acclimate study unsupervised --seeds 3",
     "study-transfer": "acclimate study transfer --seeds 3",
+    "study-sizes": "acclimate study transfer --config benchmarks/sizes.toml",
     "study-label-free": "acclimate study label-free --config benchmarks/reported.toml",
     "paper-digits": "acclimate study digits --profile paper --config benchmarks/matrix.toml",
     "wide": "acclimate study noise --config benchmarks/long.toml",
@@ -43,7 +44,7 @@ PICTURES = {
     "few_labels": ("few-labels.png", "docs/few-labels.png"),
     "study-digits": ("transfer-matrix.png", "runs/study/figures/transfer-matrix.png"),
     "study-noise": ("noise.png", "runs/study/figures/low-to-high.png"),
-    "study-transfer": ("sizes.png", "runs/study/figures/sizes.png"),
+    "study-sizes": ("sizes.png", "runs/study/figures/sizes.png"),
     "study-label-free": ("label-free.png", "runs/study/figures/report-gain.png"),
 }
 BULKY = ("curve", "points")  # of a study's records; only its own report draws them
