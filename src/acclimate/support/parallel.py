@@ -77,6 +77,9 @@ def share(items: Sequence[T]) -> Iterator[T]:
     join()
     assert dist.group.WORLD is not None
     store, key = dist.group.WORLD.get_group_store(), f"acclimate/queue/{next(_queues)}"
+    if rank() == 0:
+        store.set(key, "0")  # torchrun's store can outlive the processes that it restarts
+    wait()
     while (taken := store.add(key, 1)) <= len(items):
         yield items[taken - 1]
 
