@@ -30,7 +30,7 @@ for free in range(2):  # while one process stays on its first job, the other tak
     assert next(jobs) in "ab"
     parallel.wait()
     if parallel.rank() == free:
-        assert list(jobs) == ["c", "d", "e"]
+        assert [next(jobs) for _ in range(3)] == ["c", "d", "e"]
     parallel.wait()
     assert not list(jobs)
 

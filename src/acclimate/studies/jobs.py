@@ -57,7 +57,6 @@ def run_all(jobs: Sequence[Job], folder: Folder) -> None:
                         folder.add(record)
                 folder.spend(time.monotonic() - start)
                 advance(estimate)
-            parallel.wait()
 
 
 def duration(seconds: float) -> str:

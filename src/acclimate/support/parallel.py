@@ -1,7 +1,6 @@
 """Several processes in one run, as started by `torchrun` or `--devices`. With one, everything here does nothing."""
 
 import atexit
-import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +14,6 @@ from torch import Tensor
 
 T = TypeVar("T")
 _alone = ContextVar("alone", default=False)
-_queues = itertools.count()
 
 
 def size() -> int:
@@ -70,18 +68,19 @@ def wait() -> None:
 
 
 def share(items: Sequence[T]) -> Iterator[T]:
-    """Each item goes to the first process that asks for one. All must make the same calls, with the same items."""
+    """Each item goes to the first process that asks for one. All must pass the same items, and all end together."""
     if size() == 1:
         yield from items
         return
     join()
     assert dist.group.WORLD is not None
-    store, key = dist.group.WORLD.get_group_store(), f"acclimate/queue/{next(_queues)}"
+    store, key = dist.group.WORLD.get_group_store(), "acclimate/queue"
     if rank() == 0:
-        store.set(key, "0")  # torchrun's store can outlive the processes that it restarts
+        store.set(key, "0")
     wait()
     while (taken := store.add(key, 1)) <= len(items):
         yield items[taken - 1]
+    wait()
 
 
 def follow_leader(tensors: Iterable[Tensor]) -> None:
