@@ -7,6 +7,7 @@ Each of three seeds trains its own bases. No test image is read: the runs are sc
 from MNIST's training split.
 """
 
+import argparse
 import multiprocessing
 import statistics
 import sys
@@ -79,12 +80,12 @@ LARGE = {
         "`penalty = 0.2`": streams("svhnet", options={"penalty": 0.2}),
     },
 } | discriminators("digit-32")
+# Each group's tables, and how its bases train. `lenet` keeps the defaults, as in transfer.py.
+GROUPS = {"lenet": (LENET, {}), "large": (LARGE, transfer.RUNS.training)}
 
 
-def train(folder, net, seed):
-    """`lenet` keeps the defaults, as in transfer.py."""
-    settings = transfer.RUNS.training[net] if net == "svhnet" else {}
-    acclimate.train("svhn:train", net, seed=seed, **settings).save(f"{folder}/{net}{seed}")
+def train(folder, training, net, seed):
+    acclimate.train("svhn:train", net, seed=seed, **training.get(net, {})).save(f"{folder}/{net}{seed}")
 
 
 def score(folder, case, seed):
@@ -108,12 +109,12 @@ def cells(results):
         yield ", ".join(f"`{layer}` {mean:.0f}" for layer, mean in means.items() if mean) or "None"
 
 
-def main(folder, tables, processes=1):
+def main(folder, tables, training, processes):
     cases = {case for table in tables.values() for row in table.values() for case in row}
     longest_first = sorted(cases, key=lambda case: (-dict(case.settings).get("steps", 0), str(case)))
     jobs = [(case, seed) for case in longest_first for seed in SEEDS]
     with multiprocessing.get_context("spawn").Pool(processes, cli._keep_freed_memory) as pool:
-        pool.starmap(partial(train, folder), {(case.net, seed) for case, seed in jobs}, chunksize=1)
+        pool.starmap(partial(train, folder, training), {(case.net, seed) for case, seed in jobs}, chunksize=1)
         found = dict(zip(jobs, pool.starmap(partial(score, folder), jobs, chunksize=1), strict=True))
     for headings, rows in tables.items():
         print(f"\n| {' | '.join(headings)} |\n" + "|---" * len(headings) + "|")
@@ -123,5 +124,9 @@ def main(folder, tables, processes=1):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("group", choices=GROUPS)
+    parser.add_argument("processes", type=int, nargs="?", default=1)
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
-        main(temporary, {"lenet": LENET, "large": LARGE}[sys.argv[1]], *map(int, sys.argv[2:]))
+        main(temporary, *GROUPS[arguments.group], arguments.processes)
