@@ -125,8 +125,12 @@ def _sizes(tasks: Sequence[Runs], net: str) -> Section:
         axes[0].legend(frameon=False)
         return figure
 
-    rows = [
-        [" ".join(key), *(v for t in tasks for v in (t.text("supervised", "frozen", *key), f"{size(t, key):.0f}"))]
+    rows = [["none", *(v for t in tasks for v in (t.text(SOURCE_ONLY), "–"))]]
+    rows += [
+        [
+            " ".join(key).strip(),
+            *(v for t in tasks for v in (t.text("supervised", "frozen", *key), f"{size(t, key):.0f}")),
+        ]
         for key in keys
     ]
     return Section(
