@@ -38,7 +38,7 @@ def test_drift_tells_appearance_from_class_mix(model, handwriting, cli, tmp_path
     x, y = (np.concatenate(parts) for parts in zip(handwriting.train, handwriting.test, strict=True))
     order = np.random.default_rng(0).permutation(len(y))
     (old, new), (labels, truth) = np.split(x[order], [800]), np.split(y[order], [800])
-    acclimate.adapt(model, (old, labels), "pen", steps=80)
+    acclimate.adapt(model, (old, labels), "pen", steps=80, batch_size=32)
     assert acclimate.drift(model, new[:200]).cause is None
     assert acclimate.drift(model, new[truth < 2]).cause == "class-mix"
     darker = acclimate.drift(model, 0.8 * new[:200])
@@ -99,13 +99,22 @@ def test_new_weights_in_place_do_not_restamp_adapters(two_sites, tmp_path):
     assert torch.equal(model.predict(x, "a"), before)
 
 
+def mirrored(model):
+    """The same function with each layer's channels reversed, so that no adapter of `model` means anything to it."""
+    net = copy.deepcopy(model.net)
+    for name, tensor in net.state_dict().items():
+        outer = {"conv1": 1, "classifier": 0}.get(name.partition(".")[0])  # colours and classes keep their order
+        tensor.copy_(tensor.flip([axis for axis in range(min(2, tensor.ndim)) if axis != outer]))
+    return Adaptable(net, preprocessing=model.preprocessing, classes=model.classes)
+
+
 def test_an_earlier_adapter_saves_steps_or_is_passed_over(model, handwriting, printed, tmp_path):
     def accuracy(model, name):
         return acclimate.evaluate(model, handwriting.test, name).accuracy
 
-    acclimate.adapt(model, handwriting.train, "old", steps=150)
+    acclimate.adapt(model, handwriting.train, "old", steps=100, batch_size=32)
     model.save_adapter("old", tmp_path / "old")
-    tuned = acclimate.train(printed, model, steps=20, backbone_rate=2e-4)
+    tuned = acclimate.train(printed, model, steps=20, batch_size=32, backbone_rate=2e-4)
     with pytest.raises(InputError, match="--start"):
         tuned.load_adapter(tmp_path / "old")
     for name, start in {"cold": None, "warm": tmp_path / "old"}.items():
@@ -114,7 +123,7 @@ def test_an_earlier_adapter_saves_steps_or_is_passed_over(model, handwriting, pr
     result = acclimate.adapt(tuned, handwriting.train[0], "unlabelled", start=tmp_path / "old", effort="quick")
     assert result.chosen == "the earlier adapter"
 
-    unrelated = acclimate.train(printed, "digit-8", steps=100, seed=1)
+    unrelated = mirrored(model)
     acclimate.adapt(unrelated, handwriting.train, "cold", steps=10)
     result = acclimate.adapt(unrelated, handwriting.train, "warm", start=tmp_path / "old", steps=10)
     assert "started afresh" in result.warnings[-1]

@@ -125,7 +125,7 @@ def test_two_processes_share_jobs_out_and_end_with_the_same_weights(tmp_path):
 
 @pytest.mark.usefixtures("files")
 def test_two_devices_learn_as_one_does(cli):
-    line = ADAPT.replace("8", "64").replace("150", "80")
+    line = ADAPT.replace("8", "32").replace("150", "80")
     command = [sys.executable, "-m", "acclimate", *line.split(), "two", "--json", "--devices", "2"]
     assert json.loads(subprocess.run(command, check=True, capture_output=True).stdout)["adapter"] == "two"
     cli(line, "one")
@@ -135,8 +135,9 @@ def test_two_devices_learn_as_one_does(cli):
     assert (failed.returncode, failed.stderr.count("Unknown method")) == (2, 1)
 
 
-@pytest.mark.usefixtures("files")
-def test_a_study_is_shared_between_processes(tmp_path):
+@pytest.mark.usefixtures("cli")
+def test_a_study_is_shared_between_processes(handwriting):
+    np.savez("pen.npz", images=handwriting.train[0][:120], labels=handwriting.train[1][:120])
     Path("own.toml").write_text(OWN)
     line = "-m acclimate study digits --profile quick --config own.toml --device cpu --out out --devices 2"
     subprocess.run([sys.executable, *line.split()], check=True)

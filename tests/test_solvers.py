@@ -100,7 +100,7 @@ def test_a_trained_backbone_is_saved_beside_its_adapter(cli, model, handwriting)
 @pytest.mark.parametrize("method", SOLVERS)
 def test_each_solver_beats_the_source_on_noisy_handwriting(model, printed, handwriting, method):
     images, test = (acclimate.Data(data, noise="gaussian:0.2") for data in (handwriting.train[0], handwriting.test))
-    short = {"steps": 100, "batch_size": 32, "backbone_rate": 3e-3, "calibration": 512}
+    short = {"steps": 100 if method == "coral" else 60, "batch_size": 32, "backbone_rate": 3e-3, "calibration": 512}
     if "average" in methods.METHODS[method].run.settings:
         short["average"] = 0.9  # a slower average would hardly leave its start in so few steps
     before = acclimate.evaluate(model, test).accuracy

@@ -54,7 +54,7 @@ def records(folder):
 
 @pytest.fixture
 def own(cli, handwriting):
-    np.savez("pen.npz", images=handwriting.train[0][:500], labels=handwriting.train[1][:500])
+    np.savez("pen.npz", images=handwriting.train[0][:120], labels=handwriting.train[1][:120])
     Path("own.toml").write_text(OWN)
     return "study digits --profile quick --config own.toml --device cpu --out"
 
@@ -179,7 +179,7 @@ def test_your_own_network_in_a_study_and_on_the_command_line(cli, own):
     cli(own, "out")
     assert list(records("out")[0]["angles"]) == ["scale", "offset", "whole"]
     cli("adapt my_network:make pen.npz --out a.safetensors --steps 2")
-    assert cli("eval my_network:make pen.npz --adapter a.safetensors --json").json["images"] == 500
+    assert cli("eval my_network:make pen.npz --adapter a.safetensors --json").json["images"] == 120
     assert "Cannot import" in cli("eval my_network:gone pen.npz", code=2).err
 
 
@@ -234,7 +234,7 @@ def test_every_solver_on_your_own_domains(cli, own):
     cli(own.replace("digits", "unsupervised"), "out")
     found = records("out")
     assert len({(r["method"], r["backbone"]) for r in found}) == len(found) == 16
-    assert all(r["curve"][-1]["step"] == 4 and r["seconds"] and len(r["points"]) == 200 for r in found[2:])
+    assert all(r["curve"][-1]["step"] == 4 and r["seconds"] and len(r["points"]) == 48 for r in found[2:])
     assert len(list(Path("out/runs").glob("*/digit-4-*"))) == 1
     assert ODD not in Path("out/report.html").read_text()
     Path("own.toml").write_text("methods = ['magic']" + OWN)
