@@ -39,6 +39,7 @@ COMMANDS = {name: f"python benchmarks/{name}.py" for name in SCRIPTS} | {
     "wide-low": 'acclimate study noise --config benchmarks/wide.toml --cells "*low/*:0.001/*:0.3*"'
     ' --cells "*low/*:0.3*/*:0.3*"',
     "wide-high": 'acclimate study noise --config benchmarks/wide.toml --cells "*high/*:0.3*/*:0.3*"',
+    "longer": 'acclimate study noise --config benchmarks/longer.toml --cells "*/*:0.3*/*:0.3*"',
 }
 COMMANDS["few_labels"] += " docs/few-labels.png"
 # Each run's picture in the docs, and where the run leaves it.
