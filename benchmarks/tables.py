@@ -21,7 +21,6 @@ from measure import RECORDS, ROOT
 from acclimate.studies import LABEL_FREE, STUDIES, chosen, label_free
 from acclimate.studies.label_free.records import SiteRecord
 from acclimate.studies.records import Manifest, Record
-from acclimate.studies.trials import Trials
 from acclimate.support.files import write_text
 
 BLOCK = re.compile(r"(<!-- table: ([\w-]+)(?:, (.+?))? -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -37,10 +36,7 @@ def report_of(head, rows):
     if name == LABEL_FREE:
         return label_free.describe([SiteRecord(**row) for row in rows])
     records = [Record(**row) for row in rows]
-    # A matrix's report needs all of its cells, while trials are reported task by task.
-    if "--cells" in head["command"] and not isinstance(STUDIES[name].RUNS, Trials):
-        return chosen.describe(name, records, 0, STUDIES[name].RUNS.name)
-    return STUDIES[name].describe(Manifest(**head["study"]), records)
+    return chosen.describe(STUDIES[name], Manifest(**head["study"]), records, {record.seed for record in records})
 
 
 @cache

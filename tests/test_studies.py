@@ -136,7 +136,7 @@ def test_chosen_cells_train_only_what_they_need_and_later_runs_add_the_rest(cli,
     assert len(list(Path("part/runs/seed-0").glob("*.safetensors"))) == 2  # one backbone, one adapter
     page = Path("part/report.html").read_text(encoding="utf-8")
     assert f"<td>from source/third/third</td><td>{100 * records('part')[1]['accuracy']:.1f}</td>" in page
-    assert "37 cells are left" in page
+    assert "Cells left: 37." in page
     error = cli(f"{own} part", "--cells", "from source/third/thrid", code=2).err
     assert "nearest are: from source/third/third" in error
 
@@ -146,9 +146,19 @@ def test_chosen_cells_train_only_what_they_need_and_later_runs_add_the_rest(cli,
     assert cli(f"{own} part --json").json["claims"]
 
 
-def test_chosen_trials(cli, own):
-    cli(own.replace("digits", "unsupervised"), "out", "--cells", "*/coral/joint/norm", "--cells", "*/source-only")
+@pytest.mark.usefixtures("no_figures")
+def test_chosen_trials_are_judged_once_their_task_is_whole(cli, own):
+    Path("own.toml").write_text("methods = ['coral']" + OWN + "[domains.third]\ntrain = 'pen.npz'")
+    line = own.replace("digits", "unsupervised") + " out --json"
+    assert cli(line, "--cells", "*third/coral/joint/norm", "--cells", "*third/source-only").json["claims"] == []
     assert [(r["method"], r["backbone"]) for r in records("out")] == [("source-only", "frozen"), ("coral", "joint")]
+
+    assert cli(line, "--cells", "* to source/*").json["claims"]
+    judged, rest = Path("out/report.html").read_text(encoding="utf-8").split("Cells left: 1.")
+    assert "<td>coral</td>" in judged
+    assert "to third" not in judged
+    assert "to third/coral/joint/norm" in rest
+    assert "to source/" not in rest
 
 
 @pytest.mark.usefixtures("no_figures")

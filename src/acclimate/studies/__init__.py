@@ -81,7 +81,7 @@ def _run(
     if old and (old.study, old.profile, old.config) != (name, profile, config):
         raise InputError(f"{out} holds a {old.study} study with other settings ({old.profile}). {ELSEWHERE}")
     grids = old.grids if old else module.layout(config)[1]
-    every = [cell for seed in seeds for grid in grids for cell in module.RUNS.cells(config, grid, seed)]
+    every = chosen.planned(module, config, grids, seeds)
     done = {record.cell for record in folder.records}
     todo = [cell for cell in chosen.matching(every, patterns, module.RUNS.name) if cell not in done]
     if todo or not old:  # so a finished study's report can be rebuilt without its data
@@ -89,10 +89,7 @@ def _run(
 
     folder = Folder(out)
     assert folder.manifest is not None
-    if left := set(every) - {record.cell for record in folder.records}:
-        report = chosen.describe(name, folder.records, len(left), module.RUNS.name)
-    else:
-        report = module.describe(folder.manifest, folder.records)
+    report = chosen.describe(module, folder.manifest, folder.records, seeds)
     if parallel.rank() == 0:
         write_report(out, folder.manifest, folder.records, report)
     return report, sum(record.grid != REFERENCE for record in folder.records)
