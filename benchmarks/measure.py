@@ -30,7 +30,7 @@ COMMANDS = {name: f"python benchmarks/{name}.py" for name in SCRIPTS} | {
     "study-digits": "acclimate study digits",
     "study-noise": "acclimate study noise",
     "study-unsupervised": "acclimate study unsupervised --seeds 3",
-    "solvers": 'acclimate study unsupervised --cells "svhn to mnist/*"',
+    "solvers": 'acclimate study unsupervised --cells "svhn to mnist/*" --cells "rendered to noisy rendered/*"',
     "study-transfer": "acclimate study transfer --seeds 3",
     "study-sizes": "acclimate study transfer --config benchmarks/sizes.toml",
     "study-label-free": "acclimate study label-free --config benchmarks/reported.toml",
@@ -39,7 +39,7 @@ COMMANDS = {name: f"python benchmarks/{name}.py" for name in SCRIPTS} | {
     "wide-low": 'acclimate study noise --config benchmarks/wide.toml --cells "*low/*:0.001/*:0.3*"'
     ' --cells "*low/*:0.3*/*:0.3*"',
     "wide-high": 'acclimate study noise --config benchmarks/wide.toml --cells "*high/*:0.3*/*:0.3*"',
-    "longer": 'acclimate study noise --config benchmarks/longer.toml --cells "*/*:0.3*/*:0.3*"',
+    "longer": 'acclimate study noise --config benchmarks/longer.toml --cells "*high/*:0.3*/*:0.3*"',
 }
 COMMANDS["few_labels"] += " docs/few-labels.png"
 # Each run's picture in the docs, and where the run leaves it.
