@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 import torch
 from helpers import identical
-from test_studies import OWN, records
 
 import acclimate
 
@@ -133,14 +132,3 @@ def test_two_devices_learn_as_one_does(cli):
     assert two == pytest.approx(one, abs=0.01)
     failed = subprocess.run([*command, "--method", "magic"], capture_output=True, text=True)
     assert (failed.returncode, failed.stderr.count("Unknown method")) == (2, 1)
-
-
-@pytest.mark.usefixtures("cli")
-def test_a_study_is_shared_between_processes(handwriting):
-    np.savez("pen.npz", images=handwriting.train[0][:120], labels=handwriting.train[1][:120])
-    Path("own.toml").write_text(OWN)
-    line = "-m acclimate study digits --profile quick --config own.toml --device cpu --out out --devices 2"
-    subprocess.run([sys.executable, *line.split()], check=True)
-    found = records("out")
-    assert len({(r["source"], r["adapted"], r["tested"], r["method"]) for r in found}) == len(found) == 12
-    assert Path("out/report.html").exists()

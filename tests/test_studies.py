@@ -161,6 +161,13 @@ def test_chosen_trials_are_judged_once_their_task_is_whole(cli, own):
     assert "to source/" not in rest
 
 
+def test_a_study_is_shared_between_processes(own):
+    subprocess.run([sys.executable, "-m", "acclimate", *own.split(), "out", "--devices", "2"], check=True)
+    found = records("out")
+    assert len({(r["source"], r["adapted"], r["tested"], r["method"]) for r in found}) == len(found) == 12
+    assert Path("out/report.html").exists()
+
+
 @pytest.mark.usefixtures("no_figures")
 def test_a_killed_study_ends_with_the_same_records(cli, own):
     with subprocess.Popen([sys.executable, "-m", "acclimate", *own.split(), "cut"], stderr=subprocess.DEVNULL) as child:
