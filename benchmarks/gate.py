@@ -7,7 +7,7 @@ adapter. Each trial labels a random sample of their disagreements, and looks aft
 import numpy as np
 
 import acclimate
-from acclimate.evidence.intervals import Z, confidence_sequence
+from acclimate.evaluation.intervals import Z, confidence_sequence
 from acclimate.studies.label_free import sites
 from acclimate.studies.label_free.running import network
 

@@ -11,11 +11,11 @@ import torch
 from sklearn.covariance import LedoitWolf
 
 import acclimate
-from acclimate.core.layers import norm_layers
+from acclimate.backbones.layers import norm_layers
 from acclimate.data.preprocessing import normalise
-from acclimate.data.signature import Signature, route, traits
 from acclimate.engine.inputs import load_inputs
 from acclimate.studies.label_free.running import network
+from acclimate.summaries.signature import Signature, route, traits
 
 ROOT, IMAGES = Path(os.environ["ACCLIMATE_DATA"]), 480
 FLEETS = {

@@ -22,10 +22,10 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import acclimate
-from acclimate import cli, nets
+from acclimate import cli
+from acclimate.backbones import builtin, hubs
 from acclimate.engine import winograd
 from acclimate.engine.runtime import Runtime
-from acclimate.nets import hubs
 from acclimate.objectives import Dann, Objective, Rman, Supervised
 
 GPU = torch.cuda.is_available()
@@ -46,7 +46,7 @@ def setup(name):
     if hubs.is_named(name):
         net, wanted = hubs.fetch(name, pretrained=False).net, {"size": 224}
     else:
-        net, wanted = nets.build(name, 10), nets.input_of(name)
+        net, wanted = builtin.build(name, 10), builtin.input_of(name)
     model = acclimate.Adaptable(net, preprocessing=acclimate.Preprocessing(**wanted))
     images = torch.randint(256, (count, 3, *model.preprocessing.size), dtype=torch.uint8)
     return model, (images, torch.arange(len(images)) % 10)

@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 import acclimate
-from acclimate import nets
+from acclimate.backbones import builtin
 
 ROUNDS = 7
 BARE = "import torch; net = torch.load('net.pt', weights_only=False).eval(); net(torch.rand(1, 3, 32, 32)).argmax()"
@@ -35,7 +35,7 @@ def main():
     # pip has compiled torch. A checkout may have no bytecode, and would be compiled in every round.
     compileall.compile_dir(acclimate.__path__[0], quiet=1)
     with tempfile.TemporaryDirectory() as folder:
-        torch.save(nets.build("digit-32", 10), f"{folder}/net.pt")
+        torch.save(builtin.build("digit-32", 10), f"{folder}/net.pt")
         acclimate.train(acclimate.Data("rendered:test", limit=200), steps=1).save(f"{folder}/base.safetensors")
         Image.new("RGB", (32, 32)).save(f"{folder}/one.png")
         # The cases take turns, so that a slow minute cannot fall on one of them alone.

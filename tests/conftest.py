@@ -14,7 +14,7 @@ from sklearn.datasets import load_digits
 
 import acclimate
 from acclimate.cli import _keep_freed_memory, main
-from acclimate.data.rendered import render
+from acclimate.datasets.rendered import render
 from acclimate.engine import runtime
 
 DEVICE = runtime._device

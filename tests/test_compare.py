@@ -13,8 +13,8 @@ from test_tasks import CASES, hazy, trained
 
 import acclimate
 from acclimate import Data, InputError
-from acclimate.evidence.intervals import STAKE_WEIGHTS, STAKES, confidence_sequence, wilson
-from acclimate.evidence.sampling import varied
+from acclimate.evaluation.intervals import STAKE_WEIGHTS, STAKES, confidence_sequence, wilson
+from acclimate.evaluation.sampling import varied
 
 
 @pytest.fixture(scope="module")

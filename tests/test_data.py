@@ -20,8 +20,8 @@ from acclimate.data.images import CPU
 from acclimate.data.loading import load_images
 from acclimate.data.noise import Noise
 from acclimate.data.readers import arrays, decode, folders
-from acclimate.data.rendered import render
 from acclimate.data.stream import Stream
+from acclimate.datasets.rendered import render
 
 WANTED = Preprocessing(size=8)
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 8, 3), dtype=np.uint8)

@@ -11,7 +11,7 @@ from helpers import FIXTURES, small_model, small_net, toy_data
 import acclimate
 from acclimate import InputError
 from acclimate.model import formats
-from acclimate.model.profile import Profile
+from acclimate.summaries.profile import Profile
 from acclimate.support import files
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 import acclimate
 from acclimate import Adaptable, InputError, Preprocessing
-from acclimate.data.appearance import Appearance
+from acclimate.summaries.appearance import Appearance
 
 
 def save(folder, images):

@@ -15,18 +15,18 @@ from torch import nn
 
 import acclimate
 from acclimate import Adaptable, Data, InputError, Norm
-from acclimate.core.outputs import Outputs
-from acclimate.engine.alignment import Expected, align, with_own_statistics
+from acclimate.backbones.outputs import Outputs
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
-from acclimate.evidence.observation import Observation
-from acclimate.evidence.verdict import paired_gain, separation, weigh
+from acclimate.evaluation.observation import Observation
+from acclimate.evaluation.verdict import paired_gain, separation, weigh
 from acclimate.methods.auto.clusters import regroup
 from acclimate.methods.auto.neighbours import nearest, propagate, relabel
 from acclimate.methods.auto.training import _kept_neighbours
 from acclimate.methods.infer import convex_weights
-from acclimate.model.profile import LayerProfile, Profile
 from acclimate.objectives.shot import cluster
+from acclimate.shift.alignment import Expected, align, with_own_statistics
+from acclimate.summaries.profile import LayerProfile, Profile
 from acclimate.tasks import Classification
 
 GROUPS = torch.arange(120) % 4

@@ -6,7 +6,8 @@ from helpers import identical, small_model, small_net, state, toy_data
 from torch import nn
 
 import acclimate
-from acclimate import Adaptable, InputError, Norm, Preprocessing, nets
+from acclimate import Adaptable, InputError, Norm, Preprocessing
+from acclimate.backbones import builtin
 from acclimate.objectives import Supervised
 
 
@@ -115,7 +116,7 @@ def test_conditional_batch_norm_by_hand():
     ("name", "shared", "channels"), [("digit", 3_153_930, 2176), ("digit-printed", 3_119_754, 2048)]
 )
 def test_the_papers_parameter_counts(name, shared, channels):
-    net = nets.build(name, 10)
+    net = builtin.build(name, 10)
     assert sum(layer.num_features for layer in net if isinstance(layer, nn.BatchNorm2d)) == channels
     assert sum(p.numel() for p in net.parameters()) - 2 * channels == shared
     assert net.eval()(torch.rand(2, 3, 32, 32)).shape == (2, 10)

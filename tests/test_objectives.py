@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from acclimate.core.outputs import Outputs
+from acclimate.backbones.outputs import Outputs
 from acclimate.engine.average import Average
 from acclimate.objectives import (
     Anchor,

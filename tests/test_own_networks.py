@@ -18,8 +18,8 @@ from torch.utils.checkpoint import checkpoint
 
 import acclimate
 from acclimate import Adaptable, InputError, Preprocessing
+from acclimate.backbones.transforms import imitate
 from acclimate.data.preprocessing import conform, normalise
-from acclimate.nets.transforms import imitate
 
 X, Y = toy_data()
 

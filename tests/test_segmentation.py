@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import acclimate
 from acclimate import Adaptable, Data, InputError, Preprocessing
 from acclimate.core import canvas
-from acclimate.evidence.overlap import iou_gain
-from acclimate.model.profile import Profile
+from acclimate.evaluation.overlap import iou_gain
+from acclimate.summaries.profile import Profile
 from acclimate.tasks import task_for, warps
 
 TASK = task_for("segmentation")

@@ -11,8 +11,9 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import acclimate
-from acclimate import Adaptable, InputError, Residual, Transfer, methods, nets
+from acclimate import Adaptable, InputError, Residual, Transfer, methods
 from acclimate.adapters import lowrank
+from acclimate.backbones import builtin
 from acclimate.support.files import parse_size
 
 RUN = {"steps": 20, "batch_size": 8, "device": "cpu", "precision": "fp32"}
@@ -72,7 +73,7 @@ def test_the_refit_equals_dense_least_squares(c, n, left, right):
 
 def test_the_second_papers_networks():
     for name, shape, count in (("lenet", (1, 28, 28), 431_080), ("svhnet", (3, 32, 32), 31_795_146)):
-        net = nets.build(name, 10)
+        net = builtin.build(name, 10)
         assert sum(p.numel() for p in net.parameters()) == count
         assert net(torch.rand(2, *shape)).shape == (2, 10)
 

@@ -19,8 +19,8 @@ from hypothesis import strategies as st
 
 import acclimate
 from acclimate import Data, InputError, Preprocessing
-from acclimate.data import downloads
 from acclimate.data.loading import load_images
+from acclimate.datasets import downloads
 
 DIGITS = tuple("0123456789")
 NAMES = ["a 1.png", "sub/B.JPG", "007.png"]

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from acclimate.data.loading import Data
     from acclimate.data.preprocessing import Preprocessing
     from acclimate.engine.loop import fit
-    from acclimate.evidence.adaptation import Adaptation
-    from acclimate.evidence.comparison import Comparison
+    from acclimate.evaluation.adaptation import Adaptation
+    from acclimate.evaluation.comparison import Comparison
     from acclimate.methods.online import Online
     from acclimate.model import Adaptable
     from acclimate.model.opening import load
@@ -69,7 +69,7 @@ __all__ = [
 # Imported on first use, so that `acclimate --help` does not wait for torch.
 _HOMES = {
     "adapters": ["Norm", "Residual", "Transfer"],
-    "evidence.adaptation": ["Adaptation"],
+    "evaluation.adaptation": ["Adaptation"],
     "api.adapting": ["adapt"],
     "serving.exporting": ["export"],
     "api.inspecting": ["angles", "inspect"],
@@ -79,7 +79,7 @@ _HOMES = {
     "serving.server": ["serve"],
     "support.cache": ["cache"],
     "api.labelling": ["label"],
-    "evidence.comparison": ["Comparison"],
+    "evaluation.comparison": ["Comparison"],
     "api.profiling": ["profile"],
     "api.scoring": ["Evaluation", "Predictions", "evaluate", "predict"],
     "api.training": ["train"],

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from acclimate.adapters.base import Adapter, Patterns
-from acclimate.core.layers import AFFINE, STATISTICS, key, norm_layers, own_tensors
+from acclimate.backbones.layers import AFFINE, STATISTICS, key, norm_layers, own_tensors
 from acclimate.support.errors import InputError
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from acclimate.adapters.weighted import Weighted, compute, stored, write
-from acclimate.core.views import make_view
+from acclimate.backbones.views import make_view
 from acclimate.support.errors import InputError
 
 

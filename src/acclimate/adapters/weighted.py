@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from acclimate.adapters.base import Adapter, Patterns
 from acclimate.adapters.norm import Norm
-from acclimate.core.layers import key, own_tensors
+from acclimate.backbones.layers import key, own_tensors
 from acclimate.support.errors import InputError
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)

@@ -10,15 +10,14 @@ from typing import Any, get_args
 import torch
 
 from acclimate.adapters import Adapter, make_adapter
-from acclimate.core import SOURCE
 from acclimate.data.images import Images
 from acclimate.engine.checks import check_adaptable
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.loop import Monitor, rolled_back_on_failure
 from acclimate.engine.runtime import Runtime
-from acclimate.engine.settings import Backbone, Settings
-from acclimate.evidence.adaptation import Adaptation
-from acclimate.evidence.observation import Observation
+from acclimate.engine.settings import BackboneMode, Settings
+from acclimate.evaluation.adaptation import Adaptation
+from acclimate.evaluation.observation import Observation
 from acclimate.methods import METHODS, method_named
 from acclimate.methods.base import NEEDS
 from acclimate.methods.budget import MIN_FOR_HOLDOUT, checked_count
@@ -27,7 +26,7 @@ from acclimate.methods.site import Effort, Site
 from acclimate.methods.starting import PASSED_OVER, warmed
 from acclimate.model import Adaptable, Domain
 from acclimate.model.saving import read_adapter
-from acclimate.support import parallel
+from acclimate.support import SOURCE, parallel
 from acclimate.support.errors import InputError, listing
 from acclimate.support.files import PathLike, check_writable
 
@@ -45,7 +44,7 @@ def adapt(
     unlabelled: bool = False,
     kind: str | Adapter = "norm",
     source: Any = None,
-    backbone: Backbone = "frozen",
+    backbone: BackboneMode = "frozen",
     bank: Sequence[str] | None = None,
     report: PathLike | None = None,
     checkpoint: PathLike | None = None,

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from acclimate.core import SOURCE
 from acclimate.data.images import Images
 from acclimate.engine.inference import all_outputs
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.segmenting import tally
 from acclimate.engine.settings import Precision
-from acclimate.evidence.comparison import (
+from acclimate.evaluation.comparison import (
     MAX_CONFUSED,
     Compared,
     Comparison,
@@ -21,11 +20,12 @@ from acclimate.evidence.comparison import (
     measure_gain,
     per_class,
 )
-from acclimate.evidence.overlap import iou_gain
-from acclimate.evidence.sampling import adapter_mark, image_marks, sample_of
+from acclimate.evaluation.overlap import iou_gain
+from acclimate.evaluation.sampling import adapter_mark, image_marks, sample_of
 from acclimate.model import Adaptable, formats
 from acclimate.reports.identity import identity_of
 from acclimate.reports.words import leading, recommend
+from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
 from acclimate.support.files import PathLike, check_writable
 from acclimate.tasks.segmentation import ious_of, metrics_of

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from acclimate.core import SOURCE
 from acclimate.engine.inference import all_outputs
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision
-from acclimate.evidence.drift import DISTANCE, LEAST_IMAGES, departure, groups_of, known_appearance, traits_of
 from acclimate.model import Adaptable
+from acclimate.shift.drift import DISTANCE, LEAST_IMAGES, departure, groups_of, known_appearance, traits_of
+from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
 
 MOST = 1000  # images

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from acclimate.core import SOURCE
 from acclimate.data.text import write_table
 from acclimate.engine.inference import all_outputs
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision
-from acclimate.evidence.sampling import Sample, adapter_mark, draw_order, varied
+from acclimate.evaluation.sampling import Sample, adapter_mark, draw_order, varied
 from acclimate.model import Adaptable
+from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
 from acclimate.support.files import PathLike, check_writable
 

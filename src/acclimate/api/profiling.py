@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from acclimate.core import SOURCE
 from acclimate.engine.inputs import load_inputs, signature_of
-from acclimate.engine.profiling import measure_profile
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision
-from acclimate.evidence.drift import appearance_of
-from acclimate.evidence.observation import observe
+from acclimate.evaluation.observation import observe
 from acclimate.model import Adaptable
+from acclimate.shift.drift import appearance_of
+from acclimate.shift.profiling import measure_profile
+from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
 
 MIN_IMAGES = 16
@@ -31,5 +31,8 @@ def profile(
     stored = measure_profile(model, images, runtime, seed).stored()
     model.update(SOURCE, profile=stored, signature=model.domain(SOURCE).signature or signature_of(model, images))
     sample = images.shuffled("appearance", seed).covering(DESCRIBED_LARGE if model.inputs.large else DESCRIBED)
-    model.update(SOURCE, appearance=appearance_of(model, sample, observe(model, SOURCE, sample, runtime, seed, False)))
+    model.update(
+        SOURCE,
+        appearance=appearance_of(model, sample, observe(model, SOURCE, sample, runtime, seed, False).predictions),
+    )
     return stored.model_dump(include={"images", "groups", "by_class"})

@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from acclimate.core import SOURCE
-from acclimate.core.outputs import check_outputs
+from acclimate.backbones.outputs import check_outputs
 from acclimate.data.images import CPU, Images
 from acclimate.data.mask_files import as_png, write_masks
 from acclimate.data.text import write_table
@@ -17,12 +16,12 @@ from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.segmenting import segmented, tally
 from acclimate.engine.settings import Precision, Statistics
-from acclimate.evidence.comparison import leading_interval
-from acclimate.evidence.overlap import iou_interval
-from acclimate.evidence.sampling import sample_of
+from acclimate.evaluation.comparison import leading_interval
+from acclimate.evaluation.overlap import iou_interval
+from acclimate.evaluation.sampling import sample_of
 from acclimate.methods import online as streams
 from acclimate.model import AUTO, Adaptable
-from acclimate.support import progress
+from acclimate.support import SOURCE, progress
 from acclimate.support.errors import InputError
 from acclimate.support.files import PathLike
 from acclimate.tasks import scores

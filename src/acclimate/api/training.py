@@ -9,10 +9,10 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from acclimate import nets
 from acclimate.api import profiling
 from acclimate.api.scoring import evaluate
-from acclimate.core import SOURCE
+from acclimate.backbones import builtin
+from acclimate.backbones.weights import replace_head
 from acclimate.data.images import CPU, Images
 from acclimate.data.labels import UnknownClassError, encode, lookalikes, numerals
 from acclimate.data.loading import load_images
@@ -28,9 +28,8 @@ from acclimate.engine.statistics import owned_layers
 from acclimate.methods.budget import GENTLE_RATE, hold_out, length_for
 from acclimate.model import Adaptable
 from acclimate.model.opening import create, load, names_model, preprocessing_of, task_named
-from acclimate.nets.weights import replace_head
 from acclimate.objectives import Supervised
-from acclimate.support import progress
+from acclimate.support import SOURCE, progress
 from acclimate.support.errors import InputError, listing
 from acclimate.support.files import PathLike
 from acclimate.support.seeds import seeded
@@ -218,9 +217,9 @@ def untrained(
     if not isinstance(net, str):
         hint = " Wrap it first: Adaptable(net, example=batch)." if isinstance(net, nn.Module) else ""
         raise InputError(f"net must be a net's name or an Adaptable, not a {type(net).__name__}.{hint}")
-    task = task_named(task or ("segmentation" if net == nets.SEGMENTER else "classification"))
+    task = task_named(task or ("segmentation" if net == builtin.SEGMENTER else "classification"))
     if task.spatial:
-        net = nets.SEGMENTER if net == DEFAULT_NET else net
+        net = builtin.SEGMENTER if net == DEFAULT_NET else net
         wanted = preprocessing_of(net)
         images = load_scenes(data, wanted, wanted.size, None, labelled=True, seed=seed)
         wanted = wanted.model_copy(update={"size": cast(Scenes, images).window})

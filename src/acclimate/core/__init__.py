@@ -1,3 +1,1 @@
-"""Views of a network, and what can be read from them."""
-
-SOURCE = "source"  # the domain that the shared weights belong to
+"""Running a network that answers for each pixel."""

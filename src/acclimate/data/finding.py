@@ -3,33 +3,21 @@
 import glob
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
-from acclimate.data import downloads, lists
+from acclimate.data import lists
 from acclimate.data.labels import Cell
+from acclimate.data.raw import Found
 from acclimate.data.readers import ARRAY_SUFFIXES, HDF5, binary, holds_arrays, tables
 from acclimate.data.walking import find_images
+from acclimate.datasets import downloads
 from acclimate.support import progress
 from acclimate.support.errors import InputError, listing
 
 TEXT = (".csv", ".tsv", ".txt", ".gz", ".bz2")
 NAMED = re.compile(r"([\w.-]{2,}):([\w.-]+)")
 WILDCARD = re.compile(r"[*?[]")
-
-
-@dataclass(frozen=True)
-class Found:
-    """Either `images`, a file each, or `tables`, which hold many, or the split of `rendered` digits."""
-
-    root: Path
-    images: tuple[Path, ...] = ()
-    tables: tuple[Path, ...] = ()
-    rendered: str | None = None
-    group: str | None = None  # within an HDF5 file
-    class_depth: int = 0  # which folder below `root` names an image's class
-    label_list: Path | None = None  # lies beside the images, or named them
-    listed: tuple[Cell, ...] | None = None  # the labels of `images`, if a list named them
 
 
 def find(text: str, skip_unreadable: bool = False) -> Found:

@@ -17,6 +17,20 @@ class Unreadable(str):
 
 
 @dataclass(frozen=True)
+class Found:
+    """Either `images`, a file each, or `tables`, which hold many, or the split of `rendered` digits."""
+
+    root: Path
+    images: tuple[Path, ...] = ()
+    tables: tuple[Path, ...] = ()
+    rendered: str | None = None
+    group: str | None = None  # within an HDF5 file
+    class_depth: int = 0  # which folder below `root` names an image's class
+    label_list: Path | None = None  # lies beside the images, or named them
+    listed: tuple[Cell, ...] | None = None  # the labels of `images`, if a list named them
+
+
+@dataclass(frozen=True)
 class Raw:
     items: Sequence[str]
     # Called only for labelled runs, so that labels can neither reach nor stop a run without them.

@@ -6,10 +6,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from acclimate.core import SOURCE
-from acclimate.core.layers import STATISTICS, has_statistics, key
-from acclimate.core.outputs import Outputs
-from acclimate.core.views import with_scratch_buffers
+from acclimate.backbones.layers import STATISTICS, has_statistics, key
+from acclimate.backbones.outputs import Outputs
+from acclimate.backbones.views import with_scratch_buffers
 from acclimate.data.images import Images
 from acclimate.data.stream import Stream
 from acclimate.engine.average import Average
@@ -17,6 +16,7 @@ from acclimate.engine.runtime import Network, Runtime
 from acclimate.engine.settings import Settings
 from acclimate.engine.statistics import owned_layers
 from acclimate.model import Adaptable
+from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
 from acclimate.support.seeds import seeded
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from acclimate.adapters import Adapter
-from acclimate.core.faults import fault_of, trial_inputs, without_gradients
+from acclimate.backbones.faults import fault_of, trial_inputs, without_gradients
 from acclimate.model import Adaptable, Domain
 from acclimate.support.errors import InputError
 

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from acclimate.core.layers import has_statistics
-from acclimate.core.outputs import Outputs, check_outputs
-from acclimate.core.views import with_scratch_buffers
+from acclimate.backbones.layers import has_statistics
+from acclimate.backbones.outputs import Outputs, check_outputs
+from acclimate.backbones.views import with_scratch_buffers
 from acclimate.data.images import Images
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.engine.statistics import Moments, trainable

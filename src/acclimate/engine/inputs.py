@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from acclimate.data import signature
 from acclimate.data.images import Images
 from acclimate.data.loading import load_images
 from acclimate.data.scene_loading import load_scenes
-from acclimate.data.signature import Signature
 from acclimate.model import Adaptable
 from acclimate.model.stamp import Meaning, Stamp
+from acclimate.summaries import signature
+from acclimate.summaries.signature import Signature
 from acclimate.support.errors import InputError
 
 

@@ -10,19 +10,18 @@ from typing import Any, get_args
 import torch
 from torch import Tensor, nn
 
-from acclimate.core import SOURCE
 from acclimate.data.images import Images
 from acclimate.engine.checkpoint import Checkpoint
 from acclimate.engine.checks import check_adaptable, unreachable_layers
 from acclimate.engine.inputs import load_inputs, signature_of, stamp_of
 from acclimate.engine.runtime import Runtime
-from acclimate.engine.settings import LOG_EVERY, Backbone, Settings
+from acclimate.engine.settings import LOG_EVERY, BackboneMode, Settings
 from acclimate.engine.statistics import calibrate, pool
 from acclimate.engine.step import Step
 from acclimate.engine.trainer import Trainer
 from acclimate.model import Adaptable, formats
 from acclimate.objectives import Objective
-from acclimate.support import parallel, progress
+from acclimate.support import SOURCE, parallel, progress
 from acclimate.support.errors import InputError, TrainingError, listing
 from acclimate.support.files import PathLike, discard
 
@@ -36,7 +35,7 @@ def fit(
     data: Mapping[str, Any],
     objectives: Sequence[Objective],
     *,
-    backbone: Backbone = "frozen",
+    backbone: BackboneMode = "frozen",
     checkpoint: PathLike | None = None,
     monitor: Monitor | None = None,
     **settings: Any,
@@ -155,8 +154,8 @@ def rolled_back_on_failure(module: nn.Module) -> Iterator[None]:
 
 
 def _check(model: Adaptable, data: Mapping[str, Any], objectives: Sequence[Objective], backbone: str) -> None:
-    if backbone not in get_args(Backbone):
-        raise InputError(f"Unknown backbone setting '{backbone}'. Use {listing(get_args(Backbone))}.")
+    if backbone not in get_args(BackboneMode):
+        raise InputError(f"Unknown backbone setting '{backbone}'. Use {listing(get_args(BackboneMode))}.")
     for domain in data:
         model.domain(domain)
     if missing := {domain for objective in objectives for domain in objective.domains} - set(data):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from acclimate.core.outputs import Outputs, Tap
+from acclimate.backbones.outputs import Outputs, Tap
 from acclimate.data.preprocessing import normalise
 from acclimate.data.scenes import on_grid
 from acclimate.engine.winograd import accelerate

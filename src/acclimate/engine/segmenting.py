@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from acclimate.core.outputs import check_outputs
+from acclimate.backbones.outputs import check_outputs
 from acclimate.data.images import Images
 from acclimate.data.preprocessing import to_unit
 from acclimate.data.scenes import Scene, Scenes

@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from acclimate.support.schema import Schema
 
-Backbone = Literal["frozen", "source", "joint"]
+BackboneMode = Literal["frozen", "source", "joint"]
 Precision = Literal["auto", "fp32", "bf16"]
 Statistics = Literal["stored", "batch"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]

@@ -4,12 +4,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from acclimate.core import SOURCE
-from acclimate.core.layers import STATISTICS, has_statistics
+from acclimate.backbones.layers import STATISTICS, has_statistics
 from acclimate.data.images import Images
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.model import Adaptable
-from acclimate.support import parallel, progress
+from acclimate.support import SOURCE, parallel, progress
 
 
 class Moments:

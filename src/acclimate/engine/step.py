@@ -7,16 +7,15 @@ from fnmatch import fnmatchcase
 import torch
 from torch import Tensor, nn
 
-from acclimate.core import SOURCE
 from acclimate.data.images import Images
 from acclimate.engine.average import Average
 from acclimate.engine.branch import DomainBranch, Feed
 from acclimate.engine.runtime import Runtime
-from acclimate.engine.settings import Backbone, Settings
+from acclimate.engine.settings import BackboneMode, Settings
 from acclimate.model import Adaptable
 from acclimate.objectives import Objective
 from acclimate.objectives.passes import Passes
-from acclimate.support import parallel
+from acclimate.support import SOURCE, parallel
 from acclimate.support.errors import InputError, listing
 from acclimate.support.seeds import seeded
 
@@ -31,7 +30,7 @@ class Step(nn.Module):
         model: Adaptable,
         data: Mapping[str, Images | Feed],
         objectives: Sequence[Objective],
-        backbone: Backbone,
+        backbone: BackboneMode,
         settings: Settings,
         runtime: Runtime,
     ) -> None:

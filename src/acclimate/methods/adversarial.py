@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from functools import partial
 
-from acclimate.core import SOURCE
 from acclimate.methods.base import ADVERSARIAL, Method, Need, solver
 from acclimate.objectives import Dann, Rman, Supervised
+from acclimate.support import SOURCE
 
 
 def adversarial(game: Callable[[str], Dann], needs: Need | None) -> Method:

@@ -1,9 +1,9 @@
 """Associative adaptation (Haeusser et al. 2017)."""
 
-from acclimate.core import SOURCE
 from acclimate.methods.base import solver
 from acclimate.methods.site import Site
 from acclimate.objectives import Associative, Objective, Supervised
+from acclimate.support import SOURCE
 
 
 def objectives(site: Site) -> list[Objective]:

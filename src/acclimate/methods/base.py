@@ -5,7 +5,6 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal
 
 from acclimate.adapters import Transfer
-from acclimate.core import SOURCE
 from acclimate.data.images import Images
 from acclimate.methods.budget import (
     GENTLE_RATE,
@@ -19,6 +18,7 @@ from acclimate.methods.budget import (
 from acclimate.methods.site import Fitted, Site
 from acclimate.model import Adaptable
 from acclimate.objectives import Objective, Supervised
+from acclimate.support import SOURCE
 from acclimate.tasks import Task
 
 SAME_CLASSES = "This method does harm where the class mix differs from the source's."

@@ -4,11 +4,11 @@ import math
 from typing import Any
 
 from acclimate.adapters import Adapter
-from acclimate.core import SOURCE
 from acclimate.data.images import Images
 from acclimate.engine.settings import Settings
 from acclimate.engine.statistics import owned_layers
 from acclimate.model import Adaptable
+from acclimate.support import SOURCE
 
 GENTLE_RATE = 1e-4
 # Ours, as the paper gives neither. On LeNet, ranks hardly fell in 600 steps, and the gentle rate cost three points.

@@ -3,17 +3,17 @@
 from dataclasses import replace
 
 from acclimate.adapters import Transfer
-from acclimate.data.appearance import Appearance
 from acclimate.engine.inputs import stamp_of
-from acclimate.evidence.adaptation import Adaptation, Snapshot
-from acclimate.evidence.comparison import leading_interval
-from acclimate.evidence.drift import appearance_of
-from acclimate.evidence.observation import Observation
-from acclimate.evidence.sampling import training_marks
-from acclimate.evidence.verdict import collapsed, weigh
+from acclimate.evaluation.adaptation import Adaptation, Snapshot
+from acclimate.evaluation.comparison import leading_interval
+from acclimate.evaluation.observation import Observation
+from acclimate.evaluation.sampling import training_marks
+from acclimate.evaluation.verdict import collapsed, weigh
 from acclimate.methods.base import Method
 from acclimate.methods.site import Fitted, Site
 from acclimate.model import Domain
+from acclimate.shift.drift import appearance_of
+from acclimate.summaries.appearance import Appearance
 
 DESCRIBED = 200  # images, at least, from which a domain's appearance is taken
 LIMITS = "Without labels, the verdict is evidence and not a measurement: `compare` gives one from a few."
@@ -74,8 +74,8 @@ def _appearance(site: Site, fitted: Fitted, domain: Domain, after: Observation) 
     if not site.model.has_traits or site.adapter.options().get("budget"):
         return None
     if fitted.sampled:
-        return appearance_of(site.model, *fitted.sampled)
+        return appearance_of(site.model, fitted.sampled[0], fitted.sampled[1].predictions)
     if len(site.checked) >= min(DESCRIBED, len(site.images)) and not fitted.cross_validated:
-        return appearance_of(site.model, site.checked, after)
+        return appearance_of(site.model, site.checked, after.predictions)
     sample = site.images.shuffled("appearance").covering(DESCRIBED)
-    return appearance_of(site.model, sample, site.observe(domain, sample))
+    return appearance_of(site.model, sample, site.observe(domain, sample).predictions)

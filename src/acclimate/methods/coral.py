@@ -1,9 +1,9 @@
 """Deep CORAL (Sun and Saenko 2016): the site's features get the covariance of the source's."""
 
-from acclimate.core import SOURCE
 from acclimate.methods.base import solver
 from acclimate.methods.site import Site
 from acclimate.objectives import Coral, Objective, Supervised
+from acclimate.support import SOURCE
 
 
 def objectives(site: Site) -> list[Objective]:

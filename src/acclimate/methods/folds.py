@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import torch
 
-from acclimate.core.outputs import Outputs
+from acclimate.backbones.outputs import Outputs
 from acclimate.data.images import Images
-from acclimate.evidence.observation import Observation
+from acclimate.evaluation.observation import Observation
 from acclimate.tasks import Task
 
 MIN_FOR_FOLDS = 4

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from acclimate.adapters import Norm
-from acclimate.core import SOURCE
-from acclimate.core.layers import all_tensors
+from acclimate.backbones.layers import all_tensors
 from acclimate.engine.inputs import signature_of
 from acclimate.methods.base import SAME_CLASSES, Method, Recipe
 from acclimate.methods.site import Fitted, Site
+from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
 
 STATISTICS = Recipe(lambda site: [], steps=0, settings={"prior": 16})

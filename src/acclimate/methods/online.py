@@ -8,19 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from acclimate.adapters import Norm
-from acclimate.core import SOURCE
-from acclimate.core.layers import STATISTICS
-from acclimate.engine.alignment import as_stored, shift_of
-from acclimate.engine.moments import Recorder
+from acclimate.backbones.layers import STATISTICS
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.engine.settings import Precision, Settings
 from acclimate.engine.statistics import owned_layers
 from acclimate.engine.step import Step
 from acclimate.engine.trainer import Trainer
-from acclimate.evidence.observation import effective_classes
+from acclimate.evaluation.observation import effective_classes
 from acclimate.model import Adaptable, Domain
 from acclimate.objectives import Entropy, Objective
 from acclimate.objectives.streams import Eata, Roid, Sar
+from acclimate.shift.alignment import as_stored, shift_of
+from acclimate.shift.moments import Recorder
+from acclimate.support import SOURCE
 from acclimate.support.errors import InputError, listing
 
 Method = Literal["tent", "eata", "sar", "roid"]

@@ -2,10 +2,10 @@
 
 from functools import partial
 
-from acclimate.core import SOURCE
 from acclimate.methods.base import solver
 from acclimate.methods.site import Site
 from acclimate.objectives import Objective, SelfEnsembling, Supervised
+from acclimate.support import SOURCE
 
 
 def objectives(site: Site) -> list[Objective]:

@@ -6,15 +6,15 @@ from functools import cached_property
 from typing import Any, Literal
 
 from acclimate.adapters import Adapter
-from acclimate.core import SOURCE
 from acclimate.data.images import Images
 from acclimate.engine.loop import History, Monitor, fit
 from acclimate.engine.runtime import Runtime
-from acclimate.engine.settings import Backbone, Settings
-from acclimate.evidence.comparison import Verdict
-from acclimate.evidence.observation import Observation, observe
+from acclimate.engine.settings import BackboneMode, Settings
+from acclimate.evaluation.comparison import Verdict
+from acclimate.evaluation.observation import Observation, observe
 from acclimate.model import Adaptable, Domain
 from acclimate.objectives import Objective
+from acclimate.support import SOURCE
 from acclimate.support.files import PathLike
 
 Effort = Literal["quick", "full"]
@@ -45,7 +45,7 @@ class Site:
     checked: Images  # for the summary and the verdict
     settings: Mapping[str, Any] = field(default_factory=dict)  # the user's, which override a method's
     source: Images | None = None
-    backbone: Backbone = "frozen"
+    backbone: BackboneMode = "frozen"
     bank: Sequence[str] = ()
     checkpoint: PathLike | None = None
     monitor: Monitor | None = None

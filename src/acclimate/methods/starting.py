@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from acclimate.adapters import Adapter
 from acclimate.engine.statistics import owned_layers
-from acclimate.evidence.observation import Observation
-from acclimate.evidence.verdict import separation_gain
+from acclimate.evaluation.observation import Observation
+from acclimate.evaluation.verdict import separation_gain
 from acclimate.methods.site import Site
 from acclimate.model import Domain
 

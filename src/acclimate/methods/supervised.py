@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from acclimate.core.outputs import Outputs
+from acclimate.backbones.outputs import Outputs
 from acclimate.data.images import Images
 from acclimate.methods.base import Method, Recipe
 from acclimate.methods.budget import hold_out

@@ -1,9 +1,9 @@
 """VADA and its refinement DIRT-T (Shu et al. 2018)."""
 
-from acclimate.core import SOURCE
 from acclimate.methods.base import ADVERSARIAL, solver
 from acclimate.methods.site import Site
 from acclimate.objectives import Anchor, Dann, During, Entropy, InfoMax, Objective, Supervised, Vat
+from acclimate.support import SOURCE
 
 SWITCH = 0.5  # the share of DIRT-T's run that is VADA
 

@@ -12,20 +12,20 @@ import torch
 from torch import Tensor, nn
 
 from acclimate.adapters import Adapter, Norm
-from acclimate.core import SOURCE
+from acclimate.backbones.layers import all_tensors
+from acclimate.backbones.mixed import Mixed
+from acclimate.backbones.outputs import check_outputs
+from acclimate.backbones.probing import probe
+from acclimate.backbones.views import check_viewable, copied, make_view
 from acclimate.core.canvas import Canvas, Piece, enlarged
-from acclimate.core.layers import all_tensors
-from acclimate.core.mixed import Mixed
-from acclimate.core.outputs import check_outputs
-from acclimate.core.probing import probe
-from acclimate.core.views import check_viewable, copied, make_view
 from acclimate.data.batches import as_inputs, check_finite
 from acclimate.data.preprocessing import Preprocessing, conform, normalise, to_unit
-from acclimate.data.signature import MIN_SIDE, route
 from acclimate.model import saving
 from acclimate.model.caches import Views
 from acclimate.model.domain import Domain, Origin
 from acclimate.model.stamp import Meaning
+from acclimate.summaries.signature import MIN_SIDE, route
+from acclimate.support import SOURCE
 from acclimate.support.errors import InputError, listing
 from acclimate.support.files import PathLike
 from acclimate.tasks import Inputs, Task, task_for

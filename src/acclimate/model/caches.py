@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from acclimate.core.layers import STATISTICS, has_statistics, key
-from acclimate.core.mixed import Mixed, mix
-from acclimate.core.outputs import Probe
+from acclimate.backbones.layers import STATISTICS, has_statistics, key
+from acclimate.backbones.mixed import Mixed, mix
+from acclimate.backbones.outputs import Probe
 from acclimate.model.domain import Domain
 
 T = TypeVar("T")

@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from acclimate.adapters import Adapter
-from acclimate.core.views import make_view
-from acclimate.data.appearance import Appearance
-from acclimate.data.signature import Signature
-from acclimate.model.profile import StoredProfile
+from acclimate.backbones.views import make_view
 from acclimate.model.stamp import Stamp
+from acclimate.summaries.appearance import Appearance
+from acclimate.summaries.profile import StoredProfile
+from acclimate.summaries.signature import Signature
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,12 +13,12 @@ from pydantic import Field, PositiveInt
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from acclimate.core.layers import digest
-from acclimate.data.appearance import Appearance
+from acclimate.backbones.layers import digest
 from acclimate.data.preprocessing import Preprocessing
-from acclimate.data.signature import Signature
-from acclimate.model.profile import StoredProfile
 from acclimate.model.stamp import Meaning
+from acclimate.summaries.appearance import Appearance
+from acclimate.summaries.profile import StoredProfile
+from acclimate.summaries.signature import Signature
 from acclimate.support.errors import InputError, brief
 from acclimate.support.files import PathLike, atomic
 from acclimate.support.schema import Schema

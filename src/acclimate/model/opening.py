@@ -14,16 +14,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from acclimate import nets
-from acclimate.core import SOURCE
+from acclimate.backbones import builtin, hubs
+from acclimate.backbones.weights import input_channels, load_weights, read_weights, resize_heads
 from acclimate.data.images import CPU
 from acclimate.data.preprocessing import Preprocessing
 from acclimate.model import formats
 from acclimate.model.adaptable import Adaptable
 from acclimate.model.domain import Domain, Origin
-from acclimate.nets import hubs
-from acclimate.nets.weights import input_channels, load_weights, read_weights, resize_heads
-from acclimate.support import progress
+from acclimate.support import SOURCE, progress
 from acclimate.support.errors import InputError, listing, with_place
 from acclimate.support.files import PathLike
 from acclimate.support.seeds import seeded
@@ -69,14 +67,14 @@ def open_model(
     meaning = {key: value for key, value in meaning.items() if value is not None}
     if "task" in meaning:
         meaning["task"] = task_named(meaning["task"])
-    if Path(name).is_file() or not (_is_code(name) or (weights and nets.is_named(name))):
+    if Path(name).is_file() or not (_is_code(name) or (weights and builtin.is_named(name))):
         if weights or classes or preprocessing:
             raise InputError(f"Weights, classes and preprocessing go with a net's name, and {name} is not one.")
         return _read(name, net, meaning)
     if net is not None:
         raise InputError(f"{name} is a net already. A second one goes with a model's file only.")
 
-    if name == nets.SEGMENTER:
+    if name == builtin.SEGMENTER:
         meaning.setdefault("task", task_for("segmentation"))
     spatial = getattr(meaning.get("task"), "spatial", False)
     known: Sequence[str] = ()
@@ -86,8 +84,8 @@ def open_model(
             module, steps, known, config, headless = hubs.fetch(name, weights is None, spatial)
         preprocessing = preprocessing or Preprocessing.parse(steps(), name)
         origin = Origin(name, config, generic=weights is None, headless=headless and weights is None)
-    elif nets.is_named(name):
-        module, preprocessing, origin = nets.build(name, 2), preprocessing or preprocessing_of(name), Origin(name)
+    elif builtin.is_named(name):
+        module, preprocessing, origin = builtin.build(name, 2), preprocessing or preprocessing_of(name), Origin(name)
     else:
         made, origin = _call(name), Origin(factory=name)
         if isinstance(made, Adaptable) and not (weights or classes or preprocessing or meaning):
@@ -139,14 +137,14 @@ def names_model(name: str) -> bool:
 
 def create(name: str, classes: Sequence[str], task: Task, preprocessing: Preprocessing, **meaning: Any) -> Adaptable:
     """A freshly initialised model from a net's name."""
-    net = nets.build(name, task.outputs_for(classes))
+    net = builtin.build(name, task.outputs_for(classes))
     model = Adaptable(net, classes=classes, preprocessing=preprocessing, task=task, **meaning)
     model.origin = Origin(name)
     return model
 
 
 def preprocessing_of(name: str) -> Preprocessing:
-    return Preprocessing.parse(nets.input_of(name), name)
+    return Preprocessing.parse(builtin.input_of(name), name)
 
 
 def _meaning(model: Adaptable) -> dict[str, Any]:
@@ -234,4 +232,4 @@ def _rebuilt(header: formats.ModelHeader, path: str) -> nn.Module:
         return hubs.from_config(header.config, len(header.classes), spatial)
     if header.net.startswith(("timm:", "torchvision:", "hf:timm/")):
         return hubs.fetch(header.net, False, spatial).net
-    return nets.build(header.net, len(header.classes))
+    return builtin.build(header.net, len(header.classes))

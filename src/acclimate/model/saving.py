@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 import torch
 
 from acclimate.adapters import make_adapter
-from acclimate.core import SOURCE
 from acclimate.model import formats
 from acclimate.model.domain import Domain
 from acclimate.model.stamp import REMEDY, Stamp
+from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
 from acclimate.support.files import PathLike
 from acclimate.tasks import TASKS, Task

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from acclimate.core.layers import digest
+from acclimate.backbones.layers import digest
 from acclimate.data.preprocessing import Preprocessing
 from acclimate.support.schema import Schema
 

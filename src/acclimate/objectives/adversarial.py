@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from acclimate.core import SOURCE
-from acclimate.core.outputs import Outputs
+from acclimate.backbones.outputs import Outputs
 from acclimate.objectives.base import Objective
 from acclimate.objectives.passes import Passes
+from acclimate.support import SOURCE
 
 HIDDEN = 256
 

@@ -1,9 +1,9 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from acclimate.core import SOURCE
 from acclimate.objectives.base import Objective
 from acclimate.objectives.passes import Passes
+from acclimate.support import SOURCE
 
 EPSILON = 1e-8
 

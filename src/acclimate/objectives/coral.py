@@ -1,8 +1,8 @@
 from torch import Tensor
 
-from acclimate.core import SOURCE
 from acclimate.objectives.base import Objective
 from acclimate.objectives.passes import Passes
+from acclimate.support import SOURCE
 
 
 def covariance(features: Tensor) -> Tensor:

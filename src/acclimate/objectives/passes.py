@@ -5,8 +5,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from acclimate.core import SOURCE
-from acclimate.core.outputs import Outputs
+from acclimate.backbones.outputs import Outputs
+from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
 from acclimate.tasks import Inputs, Task
 

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from acclimate.core.layers import all_tensors
+from acclimate.backbones.layers import all_tensors
 from acclimate.data.images import Images
 from acclimate.engine.runtime import Runtime
-from acclimate.evidence.adaptation import Adaptation
-from acclimate.evidence.comparison import per_class
-from acclimate.evidence.observation import Observation
+from acclimate.evaluation.adaptation import Adaptation
+from acclimate.evaluation.comparison import per_class
+from acclimate.evaluation.observation import Observation
 from acclimate.model import Adaptable, formats
 from acclimate.reports.identity import identity_of
 from acclimate.reports.overlays import legend_of, overlays

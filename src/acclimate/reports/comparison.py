@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from acclimate.evidence.comparison import Comparison
+from acclimate.evaluation.comparison import Comparison
 from acclimate.model import Adaptable
 from acclimate.reports.overlays import Overlay, legend_of
 from acclimate.reports.pages import Tile, write_page

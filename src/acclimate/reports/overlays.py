@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acclimate.core import SOURCE
 from acclimate.data.images import Images
 from acclimate.data.mask_files import PALETTE
 from acclimate.data.preprocessing import Preprocessing, conform, to_unit
@@ -16,6 +15,7 @@ from acclimate.engine.runtime import Runtime
 from acclimate.engine.segmenting import segment
 from acclimate.model import Adaptable
 from acclimate.reports.pages import as_url, displayable
+from acclimate.support import SOURCE
 
 SHOWN, SIDE, OPACITY = 3, 320, 0.55
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from acclimate.evidence.comparison import Compared
+    from acclimate.evaluation.comparison import Compared
 
 SHARES = {
     "accuracy": "Accuracy",

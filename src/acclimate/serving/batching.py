@@ -9,15 +9,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from acclimate.core import SOURCE
-from acclimate.core.outputs import check_outputs
+from acclimate.backbones.outputs import check_outputs
 from acclimate.data.preprocessing import to_unit
-from acclimate.data.signature import traits
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.segmenting import segment
-from acclimate.evidence.drift import groups_of
 from acclimate.model import Adaptable
 from acclimate.serving.fleet import Deployed
+from acclimate.shift.drift import groups_of
+from acclimate.summaries.signature import traits
+from acclimate.support import SOURCE
 
 
 class Job(NamedTuple):

@@ -16,11 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from acclimate.core import SOURCE
-from acclimate.core.mixed import Mixed, Tables
-from acclimate.core.views import copied
+from acclimate.backbones.mixed import Mixed, Tables
+from acclimate.backbones.views import copied
 from acclimate.model import Adaptable, Domain, formats
 from acclimate.model.opening import load
+from acclimate.support import SOURCE
 from acclimate.support.errors import InputError, brief, require
 from acclimate.support.files import PathLike, atomic, check_writable
 

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from torch import Tensor
 
-from acclimate.core import SOURCE
 from acclimate.data.raw import file_version
-from acclimate.data.signature import route
 from acclimate.model import AUTO, Adaptable, Domain, formats
 from acclimate.model.saving import read_adapter
+from acclimate.summaries.signature import route
+from acclimate.support import SOURCE
 from acclimate.support.errors import InputError, printable
 
 WINDOW = 200  # the latest images of a domain, on which its drift is measured

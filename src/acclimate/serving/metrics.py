@@ -7,9 +7,9 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from acclimate.evidence.drift import LEAST_IMAGES, departure
 from acclimate.serving.batching import Batcher
 from acclimate.serving.fleet import Fleet
+from acclimate.shift.drift import LEAST_IMAGES, departure
 
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 

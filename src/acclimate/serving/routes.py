@@ -19,7 +19,6 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from torch import Tensor
 
-from acclimate.core import SOURCE
 from acclimate.data.mask_files import as_png
 from acclimate.data.preprocessing import to_unit
 from acclimate.model import AUTO
@@ -27,6 +26,7 @@ from acclimate.serving import protocol, requests
 from acclimate.serving.batching import Answer, Batcher, Job
 from acclimate.serving.fleet import Deployed, Fleet, log
 from acclimate.serving.metrics import Metrics
+from acclimate.support import SOURCE
 from acclimate.support.errors import InputError, listing
 
 POLL_SECONDS = 1.0

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from acclimate.core import SOURCE
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision
 from acclimate.model import Adaptable
 from acclimate.serving.batching import Batcher, Job
 from acclimate.serving.fleet import Fleet
+from acclimate.support import SOURCE
 from acclimate.support.errors import InputError, require
 from acclimate.support.files import PathLike
 

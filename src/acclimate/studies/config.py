@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Field, PositiveInt
 
-from acclimate.engine.settings import Backbone, Settings
+from acclimate.engine.settings import BackboneMode, Settings
 from acclimate.support.errors import InputError, listing
 from acclimate.support.files import PathLike
 from acclimate.support.schema import Schema, read_toml
@@ -48,7 +48,7 @@ class Config(Schema):
     sources: tuple[str, ...] = ()
     tasks: tuple[str, ...] = ()
     methods: tuple[str, ...] = ()
-    backbones: tuple[Backbone, ...] = ()
+    backbones: tuple[BackboneMode, ...] = ()
     repeated: tuple[str, ...] = ()
     train_images: PositiveInt | None = None
     test_images: PositiveInt | None = None

@@ -11,12 +11,12 @@ from sklearn.datasets import load_digits
 from acclimate.api.adapting import adapt
 from acclimate.api.scoring import evaluate
 from acclimate.api.training import train
-from acclimate.core import SOURCE
 from acclimate.data.images import CPU, Images
 from acclimate.data.loading import Data
-from acclimate.data.rendered import render
+from acclimate.datasets.rendered import render
 from acclimate.engine.inputs import load_inputs
 from acclimate.model import Adaptable
+from acclimate.support import SOURCE
 from acclimate.support.files import PathLike, atomic, check_writable
 
 NET = "digit-16"

@@ -9,12 +9,11 @@ from dataclasses import dataclass
 import torch
 
 from acclimate.api.scoring import evaluate
-from acclimate.core import SOURCE
 from acclimate.engine.loop import fit
 from acclimate.objectives import Supervised
 from acclimate.studies.records import Folder, Record
 from acclimate.studies.workspace import Workspace
-from acclimate.support import parallel, progress
+from acclimate.support import SOURCE, parallel, progress
 from acclimate.support.files import discarding_last
 
 # Work is counted in images through each kind of pass.

@@ -11,7 +11,6 @@ from acclimate.api.adapting import adapt
 from acclimate.api.inspecting import angles_between
 from acclimate.api.scoring import evaluate
 from acclimate.api.training import train, untrained
-from acclimate.core import SOURCE
 from acclimate.engine.loop import fit
 from acclimate.engine.settings import Settings
 from acclimate.model import Adaptable
@@ -21,6 +20,7 @@ from acclimate.studies.config import Config
 from acclimate.studies.jobs import ADAPTER, FORWARD, FULL, Job
 from acclimate.studies.records import REFERENCE, Cell, Grid, Record
 from acclimate.studies.workspace import Workspace
+from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
 
 SUPERVISED, LAST_LAYER, FINE_TUNE = "supervised", "last-layer", "fine-tune"

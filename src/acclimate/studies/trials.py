@@ -14,11 +14,10 @@ from sklearn.manifold import TSNE
 from acclimate.api.adapting import adapt, adapter_for
 from acclimate.api.scoring import evaluate
 from acclimate.api.training import STEPS, train
-from acclimate.core import SOURCE
 from acclimate.engine.inference import outputs
 from acclimate.engine.loop import LOG_EVERY
 from acclimate.engine.runtime import Runtime
-from acclimate.engine.settings import Backbone
+from acclimate.engine.settings import BackboneMode
 from acclimate.methods import METHODS
 from acclimate.methods.base import Recipe
 from acclimate.model import Adaptable
@@ -27,6 +26,7 @@ from acclimate.studies.config import Config
 from acclimate.studies.jobs import ADAPTER, FORWARD, FULL, Job
 from acclimate.studies.records import Cell, Grid, Record
 from acclimate.studies.workspace import Workspace
+from acclimate.support import SOURCE
 from acclimate.support.errors import InputError, TrainingError, listing
 
 SOURCE_ONLY = "source-only"
@@ -42,7 +42,7 @@ class Trial:
     """`variant` names the adapter's `options`. `settings` lie between the method's and the study's."""
 
     method: str
-    backbone: Backbone = "frozen"
+    backbone: BackboneMode = "frozen"
     kind: str = "norm"
     variant: str = ""
     options: Mapping[str, Any] = field(default_factory=dict)

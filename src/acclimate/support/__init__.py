@@ -1,1 +1,3 @@
 """Errors, atomic files, seeds, progress and processes: what every layer may use."""
+
+SOURCE = "source"  # the domain that the shared weights belong to

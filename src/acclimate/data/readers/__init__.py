@@ -1,13 +1,9 @@
 """Decoding: a reader for each format, which gives a `Raw`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from acclimate.data.raw import Raw, concatenate
-from acclimate.data.readers import arrays, binary, folders, tables
-
-if TYPE_CHECKING:
-    from acclimate.data.finding import Found
+from acclimate.data.raw import Found, Raw, concatenate
+from acclimate.data.readers import arrays, binary, folders, rendered, tables
 
 HDF5 = (".h5", ".hdf5")
 READERS = {".npz": arrays.read_npz, ".npy": arrays.read_npy, ".mat": arrays.read_mat}
@@ -19,11 +15,9 @@ def holds_arrays(path: Path) -> bool:
     return idx[1] != "1" if idx else path.suffix.lower() in ARRAY_SUFFIXES
 
 
-def read(found: "Found", usual_split: str) -> Raw:
+def read(found: Found, usual_split: str) -> Raw:
     """`usual_split` is taken from a file that holds several."""
     if found.rendered is not None:
-        from acclimate.data import rendered
-
         return rendered.read_split(found.rendered)
     if found.images:
         return folders.read_images(found.images, found.root, found.class_depth, found.listed)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from acclimate.data.images import Images
-from acclimate.evidence.verdict import least_images, separation_gain, weigh
+from acclimate.evaluation.verdict import least_images, separation_gain, weigh
 from acclimate.methods.auto import few_labels, statistics, training
 from acclimate.methods.auto.search import Search
 from acclimate.methods.base import Method

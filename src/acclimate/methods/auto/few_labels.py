@@ -11,20 +11,20 @@ import torch.nn.functional as F
 from torch import nn
 
 from acclimate.adapters import Adapter, Norm, make_adapter
-from acclimate.core import SOURCE
-from acclimate.core.outputs import Outputs
+from acclimate.backbones.outputs import Outputs
 from acclimate.data.images import Images
-from acclimate.engine.alignment import adjustable_layers, under_mix, with_own_statistics
 from acclimate.engine.checks import unreachable_layers
 from acclimate.engine.loop import fit
-from acclimate.evidence.observation import Observation
-from acclimate.evidence.verdict import weigh
+from acclimate.evaluation.observation import Observation
+from acclimate.evaluation.verdict import weigh
 from acclimate.methods.auto.search import Candidate, Search
 from acclimate.methods.budget import MIN_STEPS, SCENES, learning_rate_for
 from acclimate.methods.folds import MIN_FOR_FOLDS, cross_validated
 from acclimate.methods.site import Fitted
 from acclimate.model import Adaptable, Domain
 from acclimate.objectives import Supervised
+from acclimate.shift.alignment import adjustable_layers, under_mix, with_own_statistics
+from acclimate.support import SOURCE
 
 STEPS, STEPS_LARGE = 80, 30  # of tuning
 RATE, MAX_RATE = 0.1, 0.3  # shares of the usual rate: the best for 10 labels, and for 100

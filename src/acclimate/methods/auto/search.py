@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from acclimate.adapters import Adapter
-from acclimate.core import SOURCE
 from acclimate.data.images import Images
-from acclimate.engine.alignment import Reference, align, as_stored, mean_shift, under_mix
 from acclimate.engine.inputs import signature_of
-from acclimate.engine.moments import ImageMoments
-from acclimate.engine.profiling import measure_profile
-from acclimate.evidence.observation import Observation
-from acclimate.evidence.verdict import weigh
+from acclimate.evaluation.observation import Observation
+from acclimate.evaluation.verdict import weigh
 from acclimate.methods.site import Fitted, Site
 from acclimate.model import Domain
-from acclimate.model.profile import Profile
 from acclimate.objectives import Objective
+from acclimate.shift.alignment import Reference, align, as_stored, mean_shift, under_mix
+from acclimate.shift.moments import ImageMoments
+from acclimate.shift.profiling import measure_profile
+from acclimate.summaries.profile import Profile
+from acclimate.support import SOURCE
 
 SAMPLE, SAMPLE_LARGE = 512, 128  # images; a layer's moments settle well before that
 # In deviations, against a profile. Unshifted sites reached 0.055, and no shift below 0.11 cost over three points.

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 import torch
 
-from acclimate.core.layers import has_statistics
-from acclimate.engine.alignment import adjustable_layers, mean_shift
-from acclimate.evidence.observation import Observation
-from acclimate.evidence.verdict import reliability, separation
+from acclimate.backbones.layers import has_statistics
+from acclimate.evaluation.observation import Observation
+from acclimate.evaluation.verdict import reliability, separation
 from acclimate.methods.auto.neighbours import coherence
 from acclimate.methods.auto.search import SHIFTED, Candidate, Search
-from acclimate.model.profile import Profile
+from acclimate.shift.alignment import adjustable_layers, mean_shift
+from acclimate.summaries.profile import Profile
 
 ROUNDS, ROUNDS_LARGE = 4, 2  # of estimating the mix; later ones gained 0.1 points
 VARIETY, COHERENCE = 0.3, 0.3  # weights in the merit

@@ -7,17 +7,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.adapters import Norm
-from acclimate.core.layers import norm_layers
-from acclimate.engine.alignment import mean_shift, with_own_statistics
+from acclimate.backbones.layers import norm_layers
 from acclimate.engine.checks import unreachable_layers
-from acclimate.evidence.observation import Observation
-from acclimate.evidence.verdict import MIN_IMAGES, collapsed, separation, separation_gain
+from acclimate.evaluation.observation import Observation
+from acclimate.evaluation.verdict import MIN_IMAGES, collapsed, separation, separation_gain
 from acclimate.methods.auto.clusters import by_clusters, regroup
 from acclimate.methods.auto.neighbours import coherence, relabel
 from acclimate.methods.auto.search import SHIFTED, Candidate, Search
 from acclimate.methods.budget import learning_rate_for, length_for, shortened
 from acclimate.model import Domain
 from acclimate.objectives import Consistency, Supervised
+from acclimate.shift.alignment import mean_shift, with_own_statistics
 
 CONSISTENCY_STEPS, NEIGHBOUR_STEPS, CLUSTER_STEPS = 800, 1600, 400
 # Shares of the adapter's usual learning rate. Batch statistics absorb part of every step; stored ones do not.

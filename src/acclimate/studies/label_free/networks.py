@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from acclimate.backbones import hubs
 from acclimate.data.images import CPU
 from acclimate.data.preprocessing import Preprocessing, normalise
 from acclimate.model import Adaptable
-from acclimate.nets import hubs
 from acclimate.studies.label_free.sites import PHOTO_SIDE, SMALL_SIDE
 from acclimate.support.seeds import seeded
 

@@ -13,7 +13,6 @@ import acclimate
 from acclimate.api.adapting import adapt
 from acclimate.api.profiling import profile
 from acclimate.api.scoring import evaluate
-from acclimate.core import SOURCE
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.statistics import owned_layers
 from acclimate.model import Adaptable
@@ -22,7 +21,7 @@ from acclimate.studies.config import Config
 from acclimate.studies.label_free import networks
 from acclimate.studies.label_free.records import SiteRecord, SitesFolder
 from acclimate.studies.label_free.sites import HALVES, Labelled, SitePlan, classes_of, plans, source_images
-from acclimate.support import parallel, progress
+from acclimate.support import SOURCE, parallel, progress
 from acclimate.support.errors import InputError, TrainingError, listing
 from acclimate.support.files import cache_folder, write_text
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from acclimate.core.layers import all_tensors
+from acclimate.backbones.layers import all_tensors
 from acclimate.support.errors import InputError, brief
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from acclimate.data.images import Images
 from acclimate.engine.loop import History
-from acclimate.evidence.comparison import Verdict
-from acclimate.evidence.observation import Observation
-from acclimate.evidence.verdict import Evidence
+from acclimate.evaluation.comparison import Verdict
+from acclimate.evaluation.observation import Observation
+from acclimate.evaluation.verdict import Evidence
 from acclimate.tasks import scores
 
 

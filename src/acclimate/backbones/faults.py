@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from acclimate.core.layers import AFFINE, STATISTICS, key, norm_layers, own_tensors
-from acclimate.core.outputs import Probe, tensors_in
-from acclimate.core.views import make_view
+from acclimate.backbones.layers import AFFINE, STATISTICS, key, norm_layers, own_tensors
+from acclimate.backbones.outputs import Probe, tensors_in
+from acclimate.backbones.views import make_view
 from acclimate.support.errors import listing
 
 

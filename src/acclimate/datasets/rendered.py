@@ -6,8 +6,6 @@ that the images do not depend on the machine.
 
 import functools
 import math
-from collections.abc import Iterator
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -16,14 +14,11 @@ import torch.nn.functional as F
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from acclimate.data.preprocessing import LUMA
-from acclimate.data.raw import Raw, row_numbers
-from acclimate.support.errors import InputError
 from acclimate.support.seeds import seeded
 
 GENERATOR = 1  # raise it whenever the images change
 SPLITS = {"train": 60_000, "test": 10_000}
-BLOCK = 500
+LUMA = (0.299, 0.587, 0.114)
 SIZE = 32
 GLYPH = 48  # side of a glyph's square mask
 INK = 36  # height of the digit within it
@@ -40,19 +35,6 @@ FACES = (
     (None, ord("0")),  # Pillow's Aileron
 )
 STROKES = (0, 2, 4)
-
-
-def read_split(split: str) -> Raw:
-    if split not in SPLITS:
-        raise InputError(f"rendered has the splits train and test, not '{split}'.")
-
-    def read(rows: np.ndarray) -> Iterator[Tensor]:
-        for block in np.unique(rows // BLOCK).tolist():
-            yield render(BLOCK, (split, block))[0][rows[rows // BLOCK == block] % BLOCK]
-
-    count = SPLITS[split]
-    made_with = ("rendered", split, GENERATOR, *map(version, ("matplotlib", "pillow", "torch")))
-    return Raw(row_numbers(count), lambda: [row % 10 for row in range(count)], read, made_with)
 
 
 def render(count: int, seed: object) -> tuple[Tensor, Tensor]:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from acclimate.core.layers import AFFINE, STATISTICS, has_statistics, key, own_tensors
-from acclimate.core.outputs import Probe
-from acclimate.core.views import make_view
+from acclimate.backbones.layers import AFFINE, STATISTICS, has_statistics, key, own_tensors
+from acclimate.backbones.outputs import Probe
+from acclimate.backbones.views import make_view
 
 Tensors = Mapping[str, Tensor]
 Tables = dict[str, Tensor]  # for each layer, m and b of every domain: 2×domains×channels

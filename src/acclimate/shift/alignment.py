@@ -16,15 +16,15 @@ import torch
 from torch import Tensor, nn
 
 from acclimate.adapters import Adapter
-from acclimate.core.layers import AFFINE, STATISTICS, has_statistics, key, own_tensors
-from acclimate.core.outputs import Outputs, check_outputs
+from acclimate.backbones.layers import AFFINE, STATISTICS, has_statistics, key, own_tensors
+from acclimate.backbones.outputs import Outputs, check_outputs
 from acclimate.data.images import Images
 from acclimate.engine.inference import collect, counted
-from acclimate.engine.moments import ImageMoments, Recorder, batch_size_for, measurable_layers
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.engine.statistics import trainable
 from acclimate.model import Adaptable, Domain
-from acclimate.model.profile import Profile
+from acclimate.shift.moments import ImageMoments, Recorder, batch_size_for, measurable_layers
+from acclimate.summaries.profile import Profile
 from acclimate.support import parallel
 
 EPSILON = 1e-5

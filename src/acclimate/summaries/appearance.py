@@ -9,7 +9,7 @@ import torch
 from pydantic import PositiveInt, model_validator
 from torch import Tensor
 
-from acclimate.data.signature import FLOOR, TRAITS, Signature
+from acclimate.summaries.signature import FLOOR, TRAITS, Signature
 from acclimate.support.schema import Schema
 
 MAX_GROUPS, GROUP_IMAGES = 32, 4

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from acclimate.core.outputs import Activation, Key, Probe, Tap, tensors_in
-from acclimate.core.views import make_view
+from acclimate.backbones.outputs import Activation, Key, Probe, Tap, tensors_in
+from acclimate.backbones.views import make_view
 from acclimate.support.errors import InputError, brief, listing
 
 OUTPUT_NAMES = ("logits", "out", "output", "outputs", "pred", "preds", "prediction", "predictions", "scores")

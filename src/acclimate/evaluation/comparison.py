@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from acclimate.data.images import Images
-from acclimate.evidence.intervals import Interval, bootstrap, confidence_sequence, wilson
-from acclimate.evidence.sampling import Sample, draw_order
+from acclimate.evaluation.intervals import Interval, bootstrap, confidence_sequence, wilson
+from acclimate.evaluation.sampling import Sample, draw_order
 from acclimate.tasks import Task, scores
 
 Verdict = Literal["helped", "no-change", "hurt", "unsure"]

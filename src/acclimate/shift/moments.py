@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from acclimate.core.layers import AFFINE, has_statistics, norm_layers, own_tensors
+from acclimate.backbones.layers import AFFINE, has_statistics, norm_layers, own_tensors
 from acclimate.model import Adaptable
 
 BATCH_VALUES = 64 * 3 * 224 * 224

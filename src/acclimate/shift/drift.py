@@ -6,11 +6,10 @@ The thresholds were set on the tuning half of `study label-free`; docs/fleet.md 
 import torch
 from torch import Tensor
 
-from acclimate.data.appearance import Appearance
 from acclimate.data.images import Images
-from acclimate.data.signature import traits
-from acclimate.evidence.observation import Observation
 from acclimate.model import Adaptable, Domain
+from acclimate.summaries.appearance import Appearance
+from acclimate.summaries.signature import traits
 from acclimate.tasks import Task
 
 LEAST_IMAGES = 16
@@ -28,10 +27,10 @@ def traits_of(images: Images, seed: int = 0) -> Tensor:
     return torch.cat([traits(batch) for batch in images.batches(32, seed=seed)])
 
 
-def appearance_of(model: Adaptable, images: Images, seen: Observation) -> Appearance | None:
+def appearance_of(model: Adaptable, images: Images, predictions: Tensor) -> Appearance | None:
     if not model.has_traits or len(images) < LEAST_IMAGES // 2:
         return None
-    return Appearance.of(traits_of(images), groups_of(model.task, seen.predictions))
+    return Appearance.of(traits_of(images), groups_of(model.task, predictions))
 
 
 def known_appearance(domain: Domain) -> Appearance | None:

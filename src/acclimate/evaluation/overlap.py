@@ -5,8 +5,8 @@ import math
 import numpy as np
 from torch import Tensor
 
-from acclimate.evidence.comparison import Gain, Verdict
-from acclimate.evidence.intervals import Interval, jackknife
+from acclimate.evaluation.comparison import Gain, Verdict
+from acclimate.evaluation.intervals import Interval, jackknife
 
 
 def mean_ious(counts: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from acclimate.core.outputs import Outputs, check_outputs
+from acclimate.backbones.outputs import Outputs, check_outputs
 from acclimate.data.images import Images
 from acclimate.engine.inference import collect, counted
 from acclimate.engine.runtime import Network, Runtime

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
+from acclimate.backbones.transforms import imitate
+from acclimate.backbones.unet import UNet
 from acclimate.data.labels import distinct
-from acclimate.nets.transforms import imitate
-from acclimate.nets.unet import UNet
 from acclimate.support.errors import InputError, require, with_place
 
 T = TypeVar("T")

@@ -4,15 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acclimate.core import SOURCE
 from acclimate.data.images import Images
 from acclimate.data.scenes import VOID
 from acclimate.engine.inference import all_outputs, collect, counted
-from acclimate.engine.moments import PixelRecorder, Recorder, measurable_layers
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.model import Adaptable
-from acclimate.model.profile import LayerProfile, Profile
-from acclimate.support import parallel
+from acclimate.shift.moments import PixelRecorder, Recorder, measurable_layers
+from acclimate.summaries.profile import LayerProfile, Profile
+from acclimate.support import SOURCE, parallel
 
 MOST, MOST_LARGE, MOST_SCENES = 2048, 768, 128  # images
 POINTS = 200  # pixels a class, for the centres of a segmenter's features

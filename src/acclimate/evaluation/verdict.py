@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.data.images import Images
-from acclimate.evidence.comparison import Verdict
-from acclimate.evidence.intervals import Interval, Z
-from acclimate.evidence.observation import Observation
+from acclimate.evaluation.comparison import Verdict
+from acclimate.evaluation.intervals import Interval, Z
+from acclimate.evaluation.observation import Observation
 from acclimate.tasks import Task
 
 NOTABLE = 0.01  # of the predictions

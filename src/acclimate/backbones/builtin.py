@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from acclimate.nets.classic import lenet, svhnet
-from acclimate.nets.digit import digit_net
-from acclimate.nets.unet import UNet
+from acclimate.backbones.classic import lenet, svhnet
+from acclimate.backbones.digit import digit_net
+from acclimate.backbones.unet import UNet
 from acclimate.support.errors import InputError
 
 MAX_WIDTH = 512

@@ -1,0 +1,1 @@
+"""The data sets that have a name: public digits, and our own rendered ones."""

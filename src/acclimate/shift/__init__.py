@@ -1,0 +1,1 @@
+"""How a site differs from the source, and moving a network's statistics to match."""
