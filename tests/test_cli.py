@@ -35,7 +35,7 @@ def test_help_does_not_import_torch():
 
 
 def test_every_public_name_exists():
-    assert all(getattr(acclimate, name).__name__ == name for name in acclimate.__all__)
+    assert all(getattr(acclimate, name).__name__.rpartition(".")[2] == name for name in acclimate.__all__)
 
 
 @pytest.mark.usefixtures("files")

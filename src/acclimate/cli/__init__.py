@@ -11,7 +11,9 @@ from acclimate.cli.commands import app
 from acclimate.cli.processes import let_leader_speak, stop_on_sigterm
 from acclimate.support.errors import InputError, TrainingError, printable
 
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+# From glibc's malloc.h.
+M_TRIM_THRESHOLD = -1
+M_MMAP_MAX = -4
 
 
 def main() -> None:

@@ -1,11 +1,13 @@
 """The list of commands."""
 
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 from typer import Option
 
 from acclimate.cli import files, fitting, fleet, scoring, studies
+from acclimate.cli.groups import expanded
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -26,17 +28,23 @@ def _main(
     """Adapt a trained vision network to new domains with adapters of a few kilobytes."""
 
 
-app.command()(studies.demo)
-app.command()(fitting.train)
-app.command()(fitting.profile)
-app.command()(fitting.adapt)
-app.command()(scoring.label)
-app.command(context_settings={"allow_extra_args": True})(scoring.compare)  # as in --adapter *.safetensors
-app.command("eval", cls=scoring.NoFlagTwice)(scoring.evaluate)
-app.command()(scoring.predict)
-app.command()(files.export)
-app.command()(fleet.serve)
-app.command(context_settings={"allow_extra_args": True})(fleet.drift)
-app.command()(files.inspect)
-app.command()(fleet.cache)
-app.command()(studies.study)
+def _add(command: Callable[..., None], name: str | None = None, **options: Any) -> None:
+    app.command(name, **options)(expanded(command))
+
+
+EXTRA_ARGUMENTS = {"allow_extra_args": True}  # as in --adapter *.safetensors
+
+_add(studies.demo)
+_add(fitting.train)
+_add(fitting.profile)
+_add(fitting.adapt)
+_add(scoring.label)
+_add(scoring.compare, context_settings=EXTRA_ARGUMENTS)
+_add(scoring.evaluate, "eval", cls=scoring.NoFlagTwice)
+_add(scoring.predict)
+_add(files.export)
+_add(fleet.serve)
+_add(fleet.drift, context_settings=EXTRA_ARGUMENTS)
+_add(files.inspect)
+_add(fleet.cache)
+_add(studies.study)

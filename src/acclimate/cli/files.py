@@ -16,20 +16,15 @@ def export(
     context: typer.Context,
     model: o.ModelFile,
     out: Annotated[Path, Option(metavar="FILE", help="Ends with .onnx, .safetensors or .pt2.")],
+    network: o.ModelNetwork,
     adapter: Annotated[list[Path] | None, Option(metavar="ADAPTER", help="Repeatable for .onnx.")] = None,
-    net: o.Net = None,
-    weights: o.Weights = None,
-    classes: o.Classes = None,
-    preprocessing: o.PreprocessingFile = None,
-    task: o.TaskName = None,
-    inputs: o.InputKind = None,
-    features: o.Features = None,
     json: o.Json = False,
 ) -> None:
     """Write a file that runs without acclimate, and check it."""
     outputs.claim(context, [out])
-    opened = o.open_model(context, model)
-    result = acclimate.export(opened, out, o.load_adapters(opened, adapter))
+    opened = network.open(model)
+    domains = o.load_adapters(opened, adapter)
+    result = acclimate.export(opened, out, domains)
     display.show(result, json, display.export)
 
 

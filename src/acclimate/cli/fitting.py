@@ -1,7 +1,7 @@
 """The commands that make models and adapters."""
 
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,6 +18,9 @@ def train(
     context: typer.Context,
     data: o.DataSpec,
     out: Annotated[Path, Option(metavar="MODEL", help="The safetensors file to write.")],
+    reading: o.LabelledReading,
+    network: o.Network,
+    run: o.TrainingRun,
     net: Annotated[
         str,
         Option(
@@ -28,55 +31,28 @@ def train(
     head_only: Annotated[bool, Option("--head-only", help="Train only the last layer.")] = False,
     target: Annotated[
         list[str] | None,
-        Option(
-            metavar="ADAPTER=DATA",
-            help="Also train this adapter on labelled DATA in the same run. Repeatable.",
-        ),
+        Option(metavar="ADAPTER=DATA", help="Also train this adapter on labelled DATA in the same run. Repeatable."),
     ] = None,
-    labels: o.Labels = None,
-    masks: o.Masks = None,
-    noise: o.NoiseSpec = None,
-    limit: o.Limit = None,
-    skip_unreadable: o.Skip = False,
-    weights: o.Weights = None,
-    classes: o.Classes = None,
-    preprocessing: o.PreprocessingFile = None,
-    task: o.TaskName = None,
-    inputs: o.InputKind = None,
-    features: o.Features = None,
     json: o.Json = False,
-    steps: o.Steps = None,
-    batch_size: o.BatchSize = None,
-    seed: o.Seed = None,
-    device: o.Device = None,
-    devices: o.Devices = 1,
-    precision: o.Precision = None,
-    config: o.Config = None,
-    resume: o.Resume = False,
 ) -> None:
     """Train a network on labelled images."""
     start = time.perf_counter()
     targets = _targets(target or [])
-    processes.launch(devices)
+    processes.launch(run.devices)
     outputs.claim(context, [out, *targets], also_read=list(targets.values()))
-    checkpoint = context.with_resource(processes.training(out, resume))
-    settings = o.settings(config, steps=steps, batch_size=batch_size, seed=seed, device=device, precision=precision)
+    checkpoint = context.with_resource(processes.training(out, run.resume))
+    settings = run.settings()
     from acclimate.model.opening import names_model
 
-    images = o.data(context)
-    trained = weights or classes or preprocessing or features or names_model(net)
-    model = acclimate.train(
-        images,
-        o.open_model(context, net, images) if trained else net,
-        targets={
-            path.stem: acclimate.Data(source, limit=limit, skip_unreadable=skip_unreadable)
-            for path, source in targets.items()
-        },
-        head_only=head_only,
-        checkpoint=checkpoint,
-        **({} if trained else o.given(task=task, inputs=inputs)),
-        **settings,
-    )
+    images = reading.data(data)
+    base: str | acclimate.Adaptable = net
+    if names_model(net) or network.weights or network.classes or network.preprocessing or network.features:
+        base = network.open(net, images)
+    else:
+        settings |= o.given(task=network.task, inputs=network.inputs)
+    target_reading = replace(reading, noise=None, labels=None, masks=None)  # these describe DATA alone
+    target_data = {path.stem: target_reading.data(source) for path, source in targets.items()}
+    model = acclimate.train(images, base, targets=target_data, head_only=head_only, checkpoint=checkpoint, **settings)
     if not processes.leads():
         return
     model.save(out)
@@ -112,29 +88,17 @@ def profile(
     model: o.ModelFile,
     data: o.DataSpec,
     out: Annotated[Path, Option(metavar="MODEL", help="The model with its profile. It may be MODEL itself.")],
-    labels: o.Labels = None,
-    masks: o.Masks = None,
-    noise: o.NoiseSpec = None,
-    limit: o.Limit = None,
-    skip_unreadable: o.Skip = False,
-    net: o.Net = None,
-    weights: o.Weights = None,
-    classes: o.Classes = None,
-    preprocessing: o.PreprocessingFile = None,
-    task: o.TaskName = None,
-    inputs: o.InputKind = None,
-    features: o.Features = None,
+    reading: o.LabelledReading,
+    network: o.ModelNetwork,
+    run: o.Run,
     json: o.Json = False,
-    seed: o.Seed = None,
-    device: o.Device = None,
-    precision: o.Precision = None,
 ) -> None:
     """Let a model remember its own domain, from labelled or unlabelled images. Its adapters keep working."""
     # Adding to a model in place loses nothing of it.
     outputs.claim(context, [out], may_replace="model")
-    images = o.data(context)
-    opened = o.open_model(context, model, images)
-    result = acclimate.profile(opened, images, **o.given(seed=seed, device=device, precision=precision))
+    images = reading.data(data)
+    opened = network.open(model, images)
+    result = acclimate.profile(opened, images, **run.keywords())
     opened.save(out)
     display.show({"model": str(out), "bytes": out.stat().st_size, **result}, json, display.profile)
 
@@ -144,6 +108,9 @@ def adapt(
     model: o.ModelFile,
     data: o.DataSpec,
     out: Annotated[Path, Option(metavar="ADAPTER", help="The safetensors file to write; its stem names the domain.")],
+    reading: o.LabelledReading,
+    network: o.ModelNetwork,
+    run: o.TrainingRun,
     unlabelled: Annotated[bool, Option("--unlabelled", "--unlabeled", help="Never read DATA's labels.")] = False,
     method: Annotated[
         str | None,
@@ -172,48 +139,28 @@ def adapt(
         list[Path] | None, Option("--from", metavar="ADAPTER", help="For infer to mix. Repeatable.")
     ] = None,
     report: Annotated[Path | None, Option(metavar="FILE.html", help="Write a page on what changed.")] = None,
-    labels: o.Labels = None,
-    masks: o.Masks = None,
-    noise: o.NoiseSpec = None,
-    limit: o.Limit = None,
-    skip_unreadable: o.Skip = False,
-    net: o.Net = None,
-    weights: o.Weights = None,
-    classes: o.Classes = None,
-    preprocessing: o.PreprocessingFile = None,
-    task: o.TaskName = None,
-    inputs: o.InputKind = None,
-    features: o.Features = None,
     json: o.Json = False,
-    steps: o.Steps = None,
-    batch_size: o.BatchSize = None,
-    seed: o.Seed = None,
-    device: o.Device = None,
-    devices: o.Devices = 1,
-    precision: o.Precision = None,
-    config: o.Config = None,
-    resume: o.Resume = False,
 ) -> None:
     """Fit an adapter for a new domain."""
     if (backbone in ("source", "joint")) != (out_model is not None):
         raise InputError("--out-model is needed with --backbone source or joint, and only then.")
-    processes.launch(devices)
+    processes.launch(run.devices)
+    checkpoint = None
     if not sites:
         outputs.claim(context, [out, out_model, report])
-    checkpoint = None if sites else context.with_resource(processes.training(out, resume))
+        checkpoint = context.with_resource(processes.training(out, run.resume))
     from acclimate.api.adapting import adapter_for
 
-    settings = o.settings(
-        config, "adapter", steps=steps, batch_size=batch_size, seed=seed, device=device, precision=precision
-    )
-    adapter = adapter_for(kind, settings.pop("adapter", {}) | o.given(budget=budget), method, backbone)
-    images = o.data(context)
-    opened = o.open_model(context, model, images)
+    settings = run.settings("adapter")
+    adapter_options = settings.pop("adapter", {}) | o.given(budget=budget)
+    adapter = adapter_for(kind, adapter_options, method, backbone)
+    images = reading.data(data)
+    opened = network.open(model, images)
     options: dict[str, Any] = {
         "unlabelled": unlabelled,
         "kind": adapter,
         "bank": o.load_adapters(opened, bank),
-        "source": source and acclimate.Data(source, skip_unreadable=skip_unreadable),
+        "source": source and acclimate.Data(source, skip_unreadable=reading.skip_unreadable),
         **o.given(method=method, report=report, backbone=backbone, effort=effort, start=start),
         **settings,
     }
@@ -221,7 +168,9 @@ def adapt(
         rows = acclimate.adapt_sites(opened, images, out, **options)
         if processes.leads():
             display.show({"table": str(out / "verdicts.csv"), "sites": rows}, json, display.sites)
-        raise typer.Exit(int(processes.leads() and any(row["status"] == "failed" for row in rows)))
+            if any(row["status"] == "failed" for row in rows):
+                raise typer.Exit(1)
+        return
     adaptation = acclimate.adapt(opened, images, out.stem, checkpoint=checkpoint, **options)
     if not processes.leads():
         return

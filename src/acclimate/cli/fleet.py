@@ -15,10 +15,14 @@ from acclimate.cli import options as o
 from acclimate.cli.scoring import NOT_SHOWN
 from acclimate.support.errors import InputError
 
+# The causes of drift under which each requirement still holds.
+ALLOWED_CAUSES = {"no-drift": [None], "same-appearance": [None, "class-mix"]}
+
 
 def serve(
-    context: typer.Context,
     model: o.ModelFile,
+    network: o.ModelNetwork,
+    hardware: o.Hardware,
     adapters: Annotated[
         Path | None, Option(metavar="DIR", help="Each file in it is a domain, while it lies there.")
     ] = None,
@@ -28,16 +32,7 @@ def serve(
     no_token: Annotated[bool, Option("--no-token", help="Let anyone who can reach the address use it.")] = False,
     queue: Annotated[int, Option(min=1, help="The most requests at a time; further ones get 503.")] = 128,
     batch_size: Annotated[int, Option(min=1, help="The most images in one pass.")] = 16,
-    net: o.Net = None,
-    weights: o.Weights = None,
-    classes: o.Classes = None,
-    preprocessing: o.PreprocessingFile = None,
-    task: o.TaskName = None,
-    inputs: o.InputKind = None,
-    features: o.Features = None,
     json: o.Json = False,
-    device: o.Device = None,
-    precision: o.Precision = None,
 ) -> None:
     """Answer over HTTP for a folder of adapters, from one copy of the network."""
 
@@ -47,47 +42,34 @@ def serve(
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("acclimate.serve").setLevel(logging.INFO)
-    flags = o.given(
-        host=host, port=port, token=token, queue=queue, batch_size=batch_size, device=device, precision=precision
-    )
-    acclimate.serve(o.open_model(context, model), adapters, no_token=no_token, on_ready=announce, **flags)
+    flags = o.given(host=host, port=port, token=token, queue=queue, batch_size=batch_size) | hardware.keywords()
+    acclimate.serve(network.open(model), adapters, no_token=no_token, on_ready=announce, **flags)
 
 
 def drift(
     context: typer.Context,
     model: o.ModelFile,
     data: o.DataSpec,
-    adapter: Annotated[list[Path] | None, Option(metavar="ADAPTER", help="Repeatable.")] = None,
+    reading: o.Reading,
+    network: o.ModelNetwork,
+    run: o.Run,
+    adapter: o.Adapters = None,
     domain: Annotated[
         str | None, Option(metavar="NAME", help="The one to ask about. Default: the one adapter, or else the nearest.")
     ] = None,
     require: Annotated[
         str | None, Option(metavar="no-drift|same-appearance", help="Exit with 3 unless this holds.")
     ] = None,
-    noise: o.NoiseSpec = None,
-    limit: o.Limit = None,
-    skip_unreadable: o.Skip = False,
-    net: o.Net = None,
-    weights: o.Weights = None,
-    classes: o.Classes = None,
-    preprocessing: o.PreprocessingFile = None,
-    task: o.TaskName = None,
-    inputs: o.InputKind = None,
-    features: o.Features = None,
     json: o.Json = False,
-    seed: o.Seed = None,
-    device: o.Device = None,
-    precision: o.Precision = None,
 ) -> None:
     """Tell whether new images still look like those that a domain was fitted on."""
-    allowed = {None: (), "no-drift": (None,), "same-appearance": (None, "class-mix")}
-    if require not in allowed:
+    if require is not None and require not in ALLOWED_CAUSES:
         raise InputError(f"Unknown requirement '{require}'. Use no-drift or same-appearance.")
-    images = o.data(context)
-    opened = o.open_model(context, model, images)
+    images = reading.data(data)
+    opened = network.open(model, images)
     o.load_adapters(opened, [*(adapter or []), *map(Path, context.args)])
-    result = acclimate.drift(opened, images, domain, **o.given(seed=seed, device=device, precision=precision))
-    met = None if require is None else result.cause in allowed[require]
+    result = acclimate.drift(opened, images, domain, **run.keywords())
+    met = None if require is None else result.cause in ALLOWED_CAUSES[require]
     display.show({**asdict(result), "require": require, "met": met}, json, display.drift)
     if met is False:
         raise typer.Exit(NOT_SHOWN)

@@ -1,118 +1,142 @@
-"""The arguments and flags that several commands share."""
+"""The arguments and flags that several commands share. A field of a group is a flag of each command that takes it."""
 
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
+
+import acclimate
 
 if TYPE_CHECKING:
-    from acclimate.data.loading import Data
-    from acclimate.model import Adaptable
+    from acclimate import Adaptable, Data
 
-RUN, OWN, DATA = "Run", "Your own network", "Data"
+# An option in each of the panels of --help.
+DataOption = partial(Option, rich_help_panel="Data")
+NetworkOption = partial(Option, rich_help_panel="Your own network")
+RunOption = partial(Option, rich_help_panel="Run")
+
+TASKS = "classification, binary, multi-label, regression, segmentation or module:Class"
 
 ModelFile = Annotated[str, Argument(metavar="MODEL", help="A file from train, or a NET that has weights.")]
 DataSpec = Annotated[
-    str,
-    Argument(metavar="DATA", help="A file, a folder, a quoted glob, or NAME:SPLIT under $ACCLIMATE_DATA."),
+    str, Argument(metavar="DATA", help="A file, a folder, a quoted glob, or NAME:SPLIT under $ACCLIMATE_DATA.")
 ]
-NoiseSpec = Annotated[
-    str | None, Option("--noise", help="Add gaussian:0.3 or salt-pepper:0.15 to DATA.", rich_help_panel=DATA)
-]
-Limit = Annotated[int | None, Option("--limit", min=1, help="Use a seeded random subset.", rich_help_panel=DATA)]
-Labels = Annotated[Path | None, Option("--labels", metavar="FILE", help="A label list for DATA.", rich_help_panel=DATA)]
-Masks = Annotated[
-    Path | None, Option("--masks", metavar="DIR", help="DATA's masks, if not beside its images.", rich_help_panel=DATA)
-]
-Skip = Annotated[bool, Option("--skip-unreadable", help="Name unreadable images and go on.", rich_help_panel=DATA)]
-Net = Annotated[
-    str | None, Option("--net", metavar="MODULE:FACTORY", help="The code for MODEL's file.", rich_help_panel=OWN)
-]
-Weights = Annotated[
-    Path | None, Option("--weights", metavar="FILE", help="Safetensors or a state dict for NET.", rich_help_panel=OWN)
-]
-Classes = Annotated[
-    Path | None, Option("--classes", metavar="FILE", help="NET's classes in order, one a line.", rich_help_panel=OWN)
-]
-PreprocessingFile = Annotated[
-    Path | None,
-    Option("--preprocessing", metavar="FILE.toml", help="NET's size, channels, mean, std.", rich_help_panel=OWN),
-]
-TaskName = Annotated[
-    str | None,
-    Option(
-        "--task",
-        help="classification, binary, multi-label, regression, segmentation or module:Class. Default: the file's.",
-        rich_help_panel=OWN,
-    ),
-]
-InputKind = Annotated[
-    str | None, Option("--inputs", help="photos, glyphs, spectrograms or signals.", rich_help_panel=OWN)
-]
-Features = Annotated[
-    str | None, Option("--features", metavar="LAYER", help="The layer that describes an image.", rich_help_panel=OWN)
-]
+Adapters = Annotated[list[Path] | None, Option(metavar="ADAPTER", help="Repeatable.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
-Steps = Annotated[int | None, Option("--steps", min=1, help="Training steps.", rich_help_panel=RUN)]
-Seed = Annotated[int | None, Option("--seed", min=0, help="Default: 0.", rich_help_panel=RUN)]
-BatchSize = Annotated[int | None, Option("--batch-size", min=1, help="Default: 64.", rich_help_panel=RUN)]
-Device = Annotated[
-    str | None, Option("--device", help="auto (default), cpu, cuda, cuda:N or mps.", rich_help_panel=RUN)
-]
-Devices = Annotated[int, Option("--devices", min=1, max=64, help="Run this many processes.", rich_help_panel=RUN)]
-Precision = Annotated[str | None, Option("--precision", help="auto (default), fp32 or bf16.", rich_help_panel=RUN)]
-Config = Annotated[
-    Path | None,
-    Option("--config", metavar="FILE.toml", help="Settings; flags override them.", rich_help_panel=RUN),
-]
-Resume = Annotated[bool, Option("--resume", help="Continue an interrupted run.", rich_help_panel=RUN)]
+Steps = Annotated[int | None, RunOption(min=1, help="Training steps.")]
+Devices = Annotated[int, RunOption(min=1, max=64, help="Run this many processes.")]
+
+
+@dataclass
+class Reading:
+    """How DATA is read. Each field is a keyword of `Data`."""
+
+    noise: Annotated[str | None, DataOption(help="Add gaussian:0.3 or salt-pepper:0.15 to DATA.")] = None
+    limit: Annotated[int | None, DataOption(min=1, help="Use a seeded random subset.")] = None
+    skip_unreadable: Annotated[bool, DataOption("--skip-unreadable", help="Name unreadable images and go on.")] = False
+
+    def data(self, source: str) -> "Data":
+        return acclimate.Data(source, **given(**asdict(self)))
+
+
+@dataclass
+class LabelledReading(Reading):
+    labels: Annotated[Path | None, DataOption(metavar="FILE", help="A label list for DATA.")] = None
+    masks: Annotated[Path | None, DataOption(metavar="DIR", help="DATA's masks, if not beside its images.")] = None
+
+
+@dataclass
+class Network:
+    """What the user says about a network of their own."""
+
+    weights: Annotated[Path | None, NetworkOption(metavar="FILE", help="Safetensors or a state dict for NET.")] = None
+    classes: Annotated[Path | None, NetworkOption(metavar="FILE", help="NET's classes in order, one a line.")] = None
+    preprocessing: Annotated[
+        Path | None, NetworkOption(metavar="FILE.toml", help="NET's size, channels, mean, std.")
+    ] = None
+    task: Annotated[str | None, NetworkOption(help=f"{TASKS}. Default: the file's.")] = None
+    inputs: Annotated[str | None, NetworkOption(help="photos, glyphs, spectrograms or signals.")] = None
+    features: Annotated[str | None, NetworkOption(metavar="LAYER", help="The layer that describes an image.")] = None
+
+    def open(self, name: str, like: "Data | None" = None) -> "Adaptable":
+        """A network that states no input size takes that of the first image of `like`."""
+        from acclimate.data.loading import first_shape
+        from acclimate.data.text import read_lines
+        from acclimate.model.opening import open_model
+        from acclimate.support.schema import read_toml
+
+        preprocessing = None
+        if self.preprocessing:
+            preprocessing = acclimate.Preprocessing.parse(read_toml(self.preprocessing), str(self.preprocessing))
+        classes = read_lines(self.classes) if self.classes else None
+        meaning = given(task=self.task, inputs=self.inputs, features=self.features)
+        shape = partial(first_shape, like) if like else None
+        return open_model(name, self.factory_for(name), self.weights, classes, preprocessing, meaning, shape)
+
+    def factory_for(self, name: str) -> str | None:
+        return None
+
+
+@dataclass
+class ModelNetwork(Network):
+    """For the commands that take a MODEL. `train` has a --net of its own."""
+
+    net: Annotated[str | None, NetworkOption(metavar="MODULE:FACTORY", help="The code for MODEL's file.")] = None
+
+    def factory_for(self, name: str) -> str | None:
+        return None if self.net == name else self.net
+
+
+@dataclass
+class Hardware:
+    device: Annotated[str | None, RunOption(help="auto (default), cpu, cuda, cuda:N or mps.")] = None
+    precision: Annotated[str | None, RunOption(help="auto (default), fp32 or bf16.")] = None
+
+    def keywords(self) -> dict[str, Any]:
+        """The flags that were given. The library has the defaults of the rest."""
+        return given(**asdict(self))
+
+
+@dataclass
+class Run(Hardware):
+    seed: Annotated[int | None, RunOption(min=0, help="Default: 0.")] = None
+
+
+@dataclass
+class BatchedRun(Run):
+    batch_size: Annotated[int | None, RunOption(min=1, help="Default: 64.")] = None
+
+
+@dataclass
+class TrainingRun(BatchedRun):
+    steps: Steps = None
+    devices: Devices = 1
+    config: Annotated[Path | None, RunOption(metavar="FILE.toml", help="Settings; flags override them.")] = None
+    resume: Annotated[bool, RunOption("--resume", help="Continue an interrupted run.")] = False
+
+    def settings(self, *tables: str) -> dict[str, Any]:
+        """The file's settings under the flags. The file may also hold the named `tables`."""
+        from acclimate.engine.settings import Settings
+        from acclimate.support.schema import read_toml
+
+        values = read_toml(self.config) if self.config else {}
+        plain = {name: value for name, value in values.items() if not (name in tables and isinstance(value, dict))}
+        Settings.parse(plain, str(self.config))
+        flags = {name: value for name, value in self.keywords().items() if name in Settings.model_fields}
+        return values | flags
 
 
 def given(**flags: Any) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
 
 
-def settings(config: Path | None, *tables: str, **flags: Any) -> dict[str, Any]:
-    """The file's settings under the flags. The file may also hold the named `tables`."""
-    from acclimate.engine.settings import Settings
-    from acclimate.support.schema import read_toml
-
-    values = read_toml(config) if config else {}
-    Settings.parse({k: v for k, v in values.items() if k not in tables or not isinstance(v, dict)}, str(config))
-    return values | given(**flags)
-
-
-def open_model(context: Context, name: str, like: "Data | None" = None) -> "Adaptable":
-    """The model, under the command's flags for the user's own network."""
-    from acclimate.data.loading import first_shape
-    from acclimate.data.preprocessing import Preprocessing
-    from acclimate.data.text import read_lines
-    from acclimate.model import opening
-    from acclimate.support.schema import read_toml
-
-    flags = context.params
-    file, classes = flags["preprocessing"], flags["classes"]
-    return opening.open_model(
-        name,
-        None if flags["net"] == name else flags["net"],
-        flags["weights"],
-        read_lines(Path(classes)) if classes else None,
-        Preprocessing.parse(read_toml(file), str(file)) if file else None,
-        {key: flags.get(key) for key in ("task", "inputs", "features")},
-        partial(first_shape, like) if like else None,
-    )
-
-
-def data(context: Context) -> "Data":
-    """DATA, under the command's flags for it."""
-    from acclimate.data.loading import Data
-
-    options = {key: context.params.get(key) for key in ("noise", "limit", "labels", "masks", "skip_unreadable")}
-    return Data(context.params["data"], **given(**options))
-
-
 def load_adapters(model: "Adaptable", paths: list[Path] | None) -> list[str]:
     """Each goes by its file's stem, or by its whole path where two have one stem."""
     stems = [path.stem for path in paths or []]
-    return [model.load_adapter(path, str(path) if stems.count(path.stem) > 1 else None) for path in paths or []]
+    names = []
+    for path in paths or []:
+        ambiguous = stems.count(path.stem) > 1
+        names.append(model.load_adapter(path, str(path) if ambiguous else None))
+    return names

@@ -29,7 +29,9 @@ def claim(context: Context, paths: Sequence[Path | None], also_read: Sequence[st
             for path in existing:
                 if os.path.isfile(read) and path.samefile(read):  # noqa: PTH113 (it never raises)
                     raise InputError(f"{path} is also an input of this command; write to another file.")
-    for path in outputs if leads() else ():
+    if not leads():
+        return
+    for path in outputs:
         if path.is_file() or not path.exists():  # a device or a pipe may have many writers
             context.with_resource(_locked(path))
 
@@ -45,16 +47,25 @@ def claim_masks(context: Context, folder: Path) -> None:
 def _inputs(context: Context, also_read: Sequence[str], may_replace: str) -> Iterator[Path]:
     from acclimate.data.finding import find
 
-    values = [context.params.get(name) for name in FILES if name != may_replace]
-    for value in [*values, *context.args]:
-        for name in value if isinstance(value, list | tuple) else [value] if value else []:
-            yield Path(name)
-            yield Path(str(name).partition(":")[0].replace(".", "/") + ".py")  # the code of a factory
-    for spec in filter(None, [*(context.params.get(name) for name in DATA), *also_read]):
+    files = _values(context, [name for name in FILES if name != may_replace])
+    for file in [*files, *context.args]:
+        yield Path(file)
+        module = file.partition(":")[0]  # if it names a factory
+        yield Path(module.replace(".", "/") + ".py")
+    for spec in [*_values(context, DATA), *also_read]:
         yield Path(spec)
-        found = find(str(spec), skip_unreadable=bool(context.params.get("skip_unreadable")))
+        found = find(spec, skip_unreadable=bool(context.params.get("skip_unreadable")))
         yield from (*found.images, *found.tables, *filter(None, [found.label_list]))
         yield from (table.with_name(table.name.replace("images-idx3", "labels-idx1")) for table in found.tables)
+
+
+def _values(context: Context, names: Sequence[str]) -> Iterator[str]:
+    for name in names:
+        value = context.params.get(name)
+        if isinstance(value, list | tuple):
+            yield from map(str, value)
+        elif value:
+            yield str(value)
 
 
 @contextlib.contextmanager

@@ -55,7 +55,8 @@ def let_leader_speak() -> None:
 @contextlib.contextmanager
 def training(out: Path, resume: bool) -> Iterator[Path]:
     """Yields the path of the run's checkpoint."""
-    checkpoint, name = out.with_name(f"{out.name}.checkpoint"), glob.escape(out.name)
+    checkpoint = out.with_name(f"{out.name}.checkpoint")
+    name = glob.escape(out.name)
 
     def saved() -> list[Path]:
         """`auto` numbers the checkpoints of its candidates."""
@@ -68,7 +69,7 @@ def training(out: Path, resume: bool) -> Iterator[Path]:
             yield checkpoint
     except KeyboardInterrupt:
         if leads():
-            print("Stopped." + " Add --resume to continue." * bool(saved()), file=sys.stderr)
+            print("Stopped. Add --resume to continue." if saved() else "Stopped.", file=sys.stderr)
         raise
 
 

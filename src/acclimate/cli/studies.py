@@ -11,21 +11,20 @@ from acclimate.cli import options as o
 
 
 def demo(
+    run: o.Run,
     out: Annotated[Path, Option(metavar="DIR", help="Folder for the files and picture.")] = Path("acclimate-demo"),
     json: o.Json = False,
     steps: o.Steps = None,
-    seed: o.Seed = None,
-    device: o.Device = None,
-    precision: o.Precision = None,
 ) -> None:
     """Train on rendered digits, then adapt to handwriting and to noise. Needs no data."""
-    result = acclimate.run_demo(out, **o.given(steps=steps, seed=seed, device=device, precision=precision))
+    result = acclimate.run_demo(out, **o.given(steps=steps), **run.keywords())
     display.show(result, json, display.demo)
 
 
 def study(
     name: Annotated[str, Argument(metavar="digits|noise|unsupervised|transfer|label-free", help="Which study to run.")],
     out: Annotated[Path, Option(metavar="DIR", help="Folder for the records, figures and report.")],
+    run: o.Run,
     profile: Annotated[str, Option(help="quick (a smoke test), cpu, or paper (needs a GPU).")] = "cpu",
     seeds: Annotated[int, Option(min=1, help="Repeat with this many seeds.")] = 1,
     config: Annotated[Path | None, Option(metavar="FILE.toml", help="Your own domains, net or steps.")] = None,
@@ -33,15 +32,11 @@ def study(
         list[str] | None, Option(metavar="PATTERN", help="Run only the cells that match. May be repeated.")
     ] = None,
     json: o.Json = False,
-    seed: o.Seed = None,
-    device: o.Device = None,
     devices: o.Devices = 1,
-    precision: o.Precision = None,
-    resume: Annotated[bool, Option("--resume", hidden=True)] = False,  # a study always resumes
 ) -> None:
     """Reproduce a study and write its report. Run it again to continue after an interruption."""
     processes.launch(devices)
-    flags = o.given(seed=seed, device=device, precision=precision, cells=cells)
+    flags = o.given(cells=cells) | run.keywords()
     result = acclimate.study(name, out, profile=profile, seeds=seeds, config=config, **flags)
     if processes.leads():
         display.show(result, json, display.study)

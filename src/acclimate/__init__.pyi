@@ -1,0 +1,36 @@
+# The public names. Type checkers read this file, and so does __init__.py.
+
+from . import objectives as objectives
+from .adapters import Norm as Norm
+from .adapters import Residual as Residual
+from .adapters import Transfer as Transfer
+from .api.adapting import adapt as adapt
+from .api.comparing import compare as compare
+from .api.drifting import Drift as Drift
+from .api.drifting import drift as drift
+from .api.inspecting import angles as angles
+from .api.inspecting import inspect as inspect
+from .api.labelling import label as label
+from .api.profiling import profile as profile
+from .api.scoring import Evaluation as Evaluation
+from .api.scoring import Predictions as Predictions
+from .api.scoring import evaluate as evaluate
+from .api.scoring import predict as predict
+from .api.sites import adapt_sites as adapt_sites
+from .api.training import train as train
+from .data.loading import Data as Data
+from .data.preprocessing import Preprocessing as Preprocessing
+from .engine.loop import fit as fit
+from .evaluation.adaptation import Adaptation as Adaptation
+from .evaluation.comparison import Comparison as Comparison
+from .methods.online import Online as Online
+from .model import Adaptable as Adaptable
+from .model.opening import load as load
+from .serving.exporting import export as export
+from .serving.server import serve as serve
+from .studies import study as study
+from .studies.demo import run_demo as run_demo
+from .support.cache import cache as cache
+from .support.errors import InputError as InputError
+from .support.errors import TrainingError as TrainingError
+from .tasks import Task as Task
