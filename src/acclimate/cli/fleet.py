@@ -16,7 +16,7 @@ from acclimate.cli.scoring import NOT_SHOWN
 from acclimate.support.errors import InputError
 
 # The causes of drift under which each requirement still holds.
-ALLOWED_CAUSES = {"no-drift": [None], "same-appearance": [None, "class-mix"]}
+ALLOWED_CAUSES: dict[str, list[str | None]] = {"no-drift": [None], "same-appearance": [None, "class-mix"]}
 
 
 def serve(

@@ -42,7 +42,7 @@ def evaluate(
     images = reading.data(data)
     opened = network.open(model, images)
     domain = opened.load_adapter(adapter) if adapter else opened.domains[0]
-    score = acclimate.evaluate(opened, images, domain, statistics=statistics, **run.keywords())
+    score = acclimate.evaluate(opened, images, domain, **o.given(statistics=statistics), **run.keywords())
     result = {**asdict(score), "task": opened.task.name, "domain": domain, "statistics": statistics}
     display.show(result, json, display.evaluate)
 
@@ -79,7 +79,7 @@ def predict(
     if domain is None and len(names) > 1:
         raise InputError(f"Several adapters are loaded; choose with --domain: auto, {', '.join(opened.domains)}.")
     domain = opened.domains[-1] if domain is None else domain
-    predictions = acclimate.predict(opened, images, domain, online=online, **run.keywords())
+    predictions = acclimate.predict(opened, images, domain, **o.given(online=online), **run.keywords())
     predictions.save(out)
     result = {"predictions": str(out), "images": len(predictions.items), "domain": domain}
     display.show(result | {"domains": Counter(predictions.domains)}, json, display.predict)
