@@ -13,6 +13,9 @@ from acclimate.support.errors import InputError, require, with_place
 
 T = TypeVar("T")
 
+# Arguments of timm's that say where weights come from or go to, and not what the architecture is.
+TIMM_LOADING = ("pretrained", "checkpoint_path", "cache_dir", "device", "dtype", "scriptable", "exportable", "no_jit")
+
 
 class Described(NamedTuple):
     net: nn.Module
@@ -35,28 +38,54 @@ def _explained(name: str, get: Callable[[], T]) -> T:
     except InputError:
         raise
     except Exception as error:  # each library raises its own kinds, and those of its HTTP client
-        hint = " Check the name and the connection." * isinstance(error, OSError)
+        hint = " Check the name and the connection." if isinstance(error, OSError) else ""
         raise InputError(f"Cannot get {name}: {with_place(error)}.{hint}") from error
 
 
 def _timm(name: str, pretrained: bool, spatial: bool) -> Described:
     timm = require("timm", "timm")
     name = name.removeprefix("timm/")
-    net = timm.create_model(
-        f"hf-hub:{name}" if "/" in name else name, pretrained=pretrained, features_only=spatial or None
-    )
+    config = None
+    if "/" in name:  # a repository, of which timm's own registry knows nothing
+        config = _timm_config(name)
+        name = f"hf-hub:{name}"
+    net = timm.create_model(name, pretrained=pretrained, features_only=spatial or None)
+    data = timm.data.resolve_model_data_config(net)
     if spatial:
-        return _under_a_decoder(net, timm.data.resolve_model_data_config(net))
-    data, subset = timm.data.resolve_model_data_config(net), timm.data.infer_imagenet_subset(net)
+        steps = {"size": 256, "channels": data["input_size"][0], "mean": data["mean"], "std": data["std"]}
+        return Described(_under_a_decoder(net), lambda: steps, (), config, headless=True)
+    subset = timm.data.infer_imagenet_subset(net)
     classes = net.pretrained_cfg.get("label_names") or []
     if subset and not classes:
         classes = timm.data.ImageNetInfo(subset).label_descriptions()
     headless = not net.num_classes
     if headless:
         net.reset_classifier(2)
-    transform, mode = timm.data.create_transform(**data), "L" if data["input_size"][0] == 1 else "RGB"
-    steps = partial(imitate, lambda image: transform(image.convert(mode)), name)
-    return Described(net, steps, distinct(classes), headless=headless)
+    transform = timm.data.create_transform(**data)
+    mode = "L" if data["input_size"][0] == 1 else "RGB"
+    preprocessing = partial(imitate, lambda image: transform(image.convert(mode)), name)
+    return Described(net, preprocessing, distinct(classes), config, headless)
+
+
+def _timm_config(repository: str) -> dict[str, Any]:
+    """The parts of a repository's config.json that shape the network."""
+    described, architecture, arguments = require("timm", "timm").models.load_model_config_from_hf(repository)
+    shapes = {key: described[key] for key in ("num_classes", "input_size", "fixed_input_size") if key in described}
+    return {"timm": {"architecture": architecture, "model_args": arguments, "pretrained_cfg": shapes}}
+
+
+def _timm_from_config(config: Mapping[str, Any], spatial: bool) -> nn.Module:
+    """By the architecture's own function, since `create_model` would read any repository or file that is named."""
+    build = require("timm", "timm").models.model_entrypoint(config["architecture"])
+    arguments = {key: value for key, value in config["model_args"].items() if not key.startswith(TIMM_LOADING)}
+    if spatial:
+        arguments["features_only"] = True
+    net = build(pretrained=False, pretrained_cfg=dict(config["pretrained_cfg"]), **arguments)
+    if spatial:
+        return _under_a_decoder(net)
+    if not net.num_classes:
+        net.reset_classifier(2)
+    return net
 
 
 class _From(nn.Module):
@@ -64,36 +93,34 @@ class _From(nn.Module):
 
     def __init__(self, encoder: nn.Module, first: int) -> None:
         super().__init__()
-        self.net, self._first = encoder, first
+        self.net = encoder
+        self._first = first
 
     def forward(self, images: Tensor) -> list[Tensor]:
         return self.net(images)[self._first :]
 
 
-def _under_a_decoder(encoder: Any, data: Mapping[str, Any]) -> Described:
+def _under_a_decoder(encoder: Any) -> nn.Module:
     first = sum(reduction < 4 for reduction in encoder.feature_info.reduction())
-    net = UNet(2, _From(encoder, first), encoder.feature_info.channels()[first:])
-    steps = {"size": 256, "channels": data["input_size"][0], "mean": data["mean"], "std": data["std"]}
-    return Described(net, lambda: steps, (), headless=True)
+    return UNet(2, _From(encoder, first), encoder.feature_info.channels()[first:])
 
 
 def _torchvision(name: str, pretrained: bool, spatial: bool) -> Described:
     models = require("torchvision.models", "torchvision")
     weights = models.get_model_weights(name).DEFAULT
-    # Without weights, these two would otherwise be built differently.
-    options = {"transform_input": True, "init_weights": False, "aux_logits": name == "inception_v3"}
-    options = options if name in ("googlenet", "inception_v3") and not pretrained else {}
+    steps = weights.transforms()
+    classes = distinct(weights.meta["categories"])
     if name in models.list_models(models.segmentation):
-        net, steps = (
-            models.get_model(name, weights=weights if pretrained else None, weights_backbone=None),
-            weights.transforms(),
-        )
+        net = models.get_model(name, weights=weights if pretrained else None, weights_backbone=None)
         if getattr(net, "aux_classifier", None) is not None:
             net.aux_classifier = None
         fields = {"size": steps.resize_size[0], "mean": steps.mean, "std": steps.std, "tile": False}
-        return Described(net, lambda: fields, distinct(weights.meta["categories"]))
-    net, steps = models.get_model(name, weights=weights if pretrained else None, **options), weights.transforms()
-    return Described(net, partial(imitate, steps, name), distinct(weights.meta["categories"]))
+        return Described(net, lambda: fields, classes)
+    options = {}
+    if name in ("googlenet", "inception_v3") and not pretrained:  # without weights, these are built differently
+        options = {"transform_input": True, "init_weights": False, "aux_logits": name == "inception_v3"}
+    net = models.get_model(name, weights=weights if pretrained else None, **options)
+    return Described(net, partial(imitate, steps, name), classes)
 
 
 def _hugging_face(name: str, pretrained: bool, spatial: bool) -> Described:
@@ -121,7 +148,9 @@ def _hugging_face(name: str, pretrained: bool, spatial: bool) -> Described:
 
 
 def from_config(config: Mapping[str, Any], classes: int | None = None, spatial: bool = False) -> nn.Module:
-    """An untrained Hugging Face network. Keys that can name code to import are dropped, as a file may supply them."""
+    """An untrained network, without a download. Keys that can name code are dropped, as a file may supply them."""
+    if "timm" in config:
+        return _explained("the saved timm network", partial(_timm_from_config, config["timm"], spatial))
 
     def safe(values: Mapping[str, Any]) -> dict[str, Any]:
         risky = ("implementation", "auto_map", "quantization", "remote", "kernel_config", "use_kernels")
@@ -136,7 +165,7 @@ def from_config(config: Mapping[str, Any], classes: int | None = None, spatial: 
 
 def under_module_names(net: nn.Module, state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
     """Hugging Face's checkpoints may name tensors differently from its modules."""
-    if state.keys() == net.state_dict().keys():
+    if not hasattr(net, "save_pretrained") or state.keys() == net.state_dict().keys():
         return state
     config = type(net.config).from_dict(net.config.to_dict())  # type: ignore[union-attr, operator]
     heads = [tensor for name, tensor in state.items() if "classifier" in name and tensor.ndim in (2, 4)]
