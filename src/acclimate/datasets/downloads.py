@@ -1,7 +1,7 @@
 """The public digit sets, fetched once into the cache and checked against their checksums."""
 
 import os
-import shutil
+import tarfile
 import tempfile
 from pathlib import Path
 
@@ -60,7 +60,9 @@ def fetch(name: str, split: str) -> Path:
     folder = cache_folder() / "downloads" / name
     folder.mkdir(parents=True, exist_ok=True)
     mirror = os.environ.get("ACCLIMATE_MIRROR", "").rstrip("/")
-    urls = {f: f"{mirror}/{name}/{f}" if mirror else address + f * address.endswith("/") for f in splits[split]}
+    if mirror:
+        address = f"{mirror}/{name}/"
+    urls = {file: address + file if address.endswith("/") else address for file in splits[split]}
     with FileLock(folder / ".lock"):
         try:
             for file, md5 in splits[split].items():
@@ -109,6 +111,18 @@ def _unpacked(archive: Path) -> Path:
     if not folder.is_dir():
         # Renamed only when whole, so that a kill cannot leave half of a data set.
         with tempfile.TemporaryDirectory(dir=archive.parent) as partial:
-            shutil.unpack_archive(archive, partial, filter="data")
+            _extract_files(archive, Path(partial).resolve())
             Path(partial, folder.name).rename(folder)
     return folder
+
+
+def _extract_files(archive: Path, folder: Path) -> None:
+    """Plain files only, and only within `folder`. tarfile's own filter for this needs Python 3.11.4."""
+    with tarfile.open(archive) as tar:
+        for member in tar:
+            target = (folder / member.name).resolve()
+            if not target.is_relative_to(folder):
+                raise InputError(f"{archive} holds {member.name}, which lies outside its folder.")
+            if member.isfile() and (contents := tar.extractfile(member)):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                target.write_bytes(contents.read())

@@ -132,6 +132,8 @@ def _glyphs() -> tuple[Tensor, Tensor]:
     folder = Path(matplotlib.get_data_path(), "fonts", "ttf")
     masks, widths = [], []
     for name, zero in FACES:
+        if name == "cmti10" and not (folder / "cmti10.ttf").is_file():  # Matplotlib ships it from 3.11
+            name = "STIXGeneralItalic"
         font = ImageFont.truetype(folder / f"{name}.ttf", 96) if name else ImageFont.load_default(96)
         for stroke in STROKES:
             for digit in range(10):

@@ -15,14 +15,14 @@ class TrainingError(RuntimeError):
     """A run diverged and was rolled back. The command line exits with 1."""
 
 
-def require(module: str, extra: str) -> Any:
-    """Import an optional dependency."""
+def require(module: str, extra: str, subject: object = "This") -> Any:
+    """Import an optional dependency, which `subject` needs."""
     try:
         return import_module(module)
     except ImportError as error:
         if not isinstance(error, ModuleNotFoundError) or not module.startswith(str(error.name)):
             raise InputError(f"{module} is installed, but cannot be imported: {with_place(error)}") from error
-        raise InputError(f"This needs {module}. In acclimate's clone, run: pip install '.[{extra}]'") from error
+        raise InputError(f"{subject} needs {module}. In acclimate's clone, run: pip install '.[{extra}]'") from error
 
 
 def listing(names: Iterable[object], most: int = 12) -> str:

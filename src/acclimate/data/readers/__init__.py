@@ -4,6 +4,7 @@ from pathlib import Path
 
 from acclimate.data.raw import Found, Raw, concatenate
 from acclimate.data.readers import arrays, binary, folders, rendered, tables
+from acclimate.support.errors import require
 
 HDF5 = (".h5", ".hdf5")
 READERS = {".npz": arrays.read_npz, ".npy": arrays.read_npy, ".mat": arrays.read_mat}
@@ -32,7 +33,8 @@ def _read_table(path: Path, group: str | None, usual_split: str) -> Raw:
     if suffix in HDF5:
         return binary.read_hdf5(path, group, usual_split)
     if suffix == ".parquet":
-        from acclimate.data.readers.parquet import read_parquet  # pyarrow is slow to import
+        require("pyarrow", "parquet", path)
+        from acclimate.data.readers.parquet import read_parquet
 
         return read_parquet(path)
     return binary.read_idx(path) if binary.IDX.search(path.name) else tables.read_pixels(path)

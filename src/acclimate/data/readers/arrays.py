@@ -17,10 +17,11 @@ from torch import Tensor
 from acclimate.data.batches import channels_first
 from acclimate.data.labels import Cell, with_names
 from acclimate.data.raw import Raw, row_numbers
-from acclimate.support.errors import InputError, brief, listing
+from acclimate.support.errors import InputError, brief, listing, require
 
 MAX_BYTES = 8 * 2**30  # npz and .mat arrays are read whole; npy files are mapped and have no limit
 CHUNK_VALUES = 2**22
+HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 IMAGE_KEYS = ("images", "image", "x", "data", "arr_0")
 LABEL_KEYS = ("labels", "label", "y", "targets", "target", "class", "arr_1")
 
@@ -60,7 +61,6 @@ def read_npy(path: Path) -> Raw:
 
 def read_mat(path: Path) -> Raw:
     """`X` is H×W×C×N. SVHN writes the digit 0 as 10, so labels from 1 to 10 are read that way."""
-    import h5py
     from scipy.io import loadmat, whosmat
     from scipy.io.matlab import MatReadError
 
@@ -70,8 +70,8 @@ def read_mat(path: Path) -> Raw:
         check_size(path, math.prod(shape))
 
     with reading(path, MatReadError, NotImplementedError, IndexError, TypeError):
-        if h5py.is_hdf5(path):  # MATLAB 7.3, which stores the axes in reverse
-            with h5py.File(path) as archive:
+        if _is_hdf5(path):  # MATLAB 7.3, which stores the axes in reverse
+            with require("h5py", "hdf5", path).File(path) as archive:
                 check(getattr(archive.get("X"), "shape", ()))
                 file = {name: np.asarray(archive[name]).T for name in ("X", "y") if name in archive}
         else:
@@ -86,6 +86,13 @@ def read_mat(path: Path) -> Raw:
         return label_array(y % 10 if y.min() >= 1 and y.max() == 10 else y, len(images), str(path))
 
     return from_array(images, labels, path)
+
+
+def _is_hdf5(path: Path) -> bool:
+    """MATLAB puts a header of 512 bytes before the signature."""
+    with path.open("rb") as file:
+        start = file.read(520)
+    return HDF5_SIGNATURE in (start[:8], start[512:])
 
 
 def label_array(values: np.ndarray, count: int, where: str) -> list[Cell]:

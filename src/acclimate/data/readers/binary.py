@@ -20,7 +20,7 @@ from acclimate.data.readers.arrays import (
     reading,
 )
 from acclimate.support import progress
-from acclimate.support.errors import InputError, listing
+from acclimate.support.errors import InputError, listing, require
 
 IDX = re.compile(r"idx(\d)[-.]ubyte(\.gz)?$", re.IGNORECASE)
 
@@ -50,8 +50,7 @@ def read_idx(path: Path) -> Raw:
 
 def read_hdf5(path: Path, group: str | None, usual: str) -> Raw:
     """Without a `group`, the arrays lie at the top, in the only group, or in the one named `usual`."""
-    import h5py
-
+    h5py = require("h5py", "hdf5", path)
     with reading(path, KeyError), h5py.File(path) as file:
         groups = [name for name in file if isinstance(file[name], h5py.Group)]
         if group is None and groups and not pick(file, IMAGE_KEYS):
@@ -61,11 +60,13 @@ def read_hdf5(path: Path, group: str | None, usual: str) -> Raw:
         if group is not None and group not in groups:
             raise InputError(f"{path} has the groups: {listing(groups)}. Name one, as in {path}:GROUP.")
         arrays = file[group] if group else file
-        name, label = pick(arrays, IMAGE_KEYS), pick(arrays, LABEL_KEYS)
+        name = pick(arrays, IMAGE_KEYS)
+        label = pick(arrays, LABEL_KEYS)
         if name is None or not isinstance(arrays[name], h5py.Dataset):
             raise InputError(f"{path} needs an array named 'images' or 'data'. It has {listing(arrays) or 'none'}.")
         check_size(path, arrays[name].nbytes)
-        images, label_key = np.asarray(arrays[name]), label and arrays[label].name
+        images = np.asarray(arrays[name])
+        label_key = label and arrays[label].name
 
     def labels() -> list[Cell]:
         with reading(path), h5py.File(path) as file:
