@@ -15,6 +15,8 @@ import tempfile
 from functools import partial
 from typing import NamedTuple
 
+from tables import markdown
+
 import acclimate
 from acclimate import Transfer, cli
 from acclimate.engine.inputs import load_inputs
@@ -22,8 +24,11 @@ from acclimate.methods import METHODS
 from acclimate.methods.adversarial import adversarial
 from acclimate.objectives import Rman
 from acclimate.studies import transfer
+from acclimate.studies.workspace import BATCH_SIZE
 
-SEEDS, SCORED = range(3), 5000
+SEEDS = range(3)
+SCORED = 5000
+BASE = {"steps": 2000, "batch_size": BATCH_SIZE}  # stated, so that a costly net does not get less
 METHODS["rman as published"] = adversarial(partial(Rman, raw=True, width=128), "classes")
 METHODS["narrow rman"] = adversarial(partial(Rman, width=128), "classes")
 
@@ -80,21 +85,23 @@ LARGE = {
         "`penalty = 0.2`": streams("svhnet", options={"penalty": 0.2}),
     },
 } | discriminators("digit-32")
-# Each group's tables, and how its bases train. `lenet` keeps the defaults, as in transfer.py.
-GROUPS = {"lenet": (LENET, {}), "large": (LARGE, transfer.RUNS.training)}
+# Each group's tables, and how its bases train. `lenet` keeps BASE, as in benchmarks/transfer.py.
+GROUPS = {"lenet": (LENET, {}), "large": (LARGE, transfer.TRAINING)}
 
 
 def train(folder, training, net, seed):
-    acclimate.train("svhn:train", net, seed=seed, **training.get(net, {})).save(f"{folder}/{net}{seed}")
+    acclimate.train("svhn:train", net, seed=seed, **BASE | training.get(net, {})).save(f"{folder}/{net}{seed}")
 
 
 def score(folder, case, seed):
     """The accuracy, and the ranks of a transfer adapter."""
-    model, ranks = acclimate.load(f"{folder}/{case.net}{seed}"), None
+    model = acclimate.load(f"{folder}/{case.net}{seed}")
+    ranks = None
     images = load_inputs(model, "mnist:train", labelled=True, seed=0).shuffled("gaps")
     if case.method:
         kind = "norm" if case.transfer is None else Transfer(**dict(case.transfer))
         options = {"method": case.method, "source": "svhn:train", "backbone": "joint", **dict(case.settings)}
+        options["batch_size"] = METHODS[case.method].run.settings["batch_size"]  # whatever the net costs
         ranks = acclimate.adapt(model, images[SCORED:].without_labels(), kind=kind, seed=seed, **options).ranks
     accuracy = 100 * acclimate.evaluate(model, images[:SCORED], model.domains[-1]).accuracy
     print(case, seed, f"{accuracy:.1f}", ranks, file=sys.stderr, flush=True)
@@ -117,10 +124,11 @@ def main(folder, tables, training, processes):
         pool.starmap(partial(train, folder, training), {(case.net, seed) for case, seed in jobs}, chunksize=1)
         found = dict(zip(jobs, pool.starmap(partial(score, folder), jobs, chunksize=1), strict=True))
     for headings, rows in tables.items():
-        print(f"\n| {' | '.join(headings)} |\n" + "|---" * len(headings) + "|")
+        lines = []
         for title, row in rows.items():
             texts = [text for case in row for text in cells(found[case, seed] for seed in SEEDS)]
-            print(f"| {title} | {' | '.join(texts)} |")
+            lines.append([title, *texts])
+        print("", *markdown(headings, lines), sep="\n")
 
 
 if __name__ == "__main__":

@@ -63,7 +63,8 @@ def checkout(name):
 
 def measure(name, *flags):
     command = f"{COMMANDS[name]} {shlex.join(flags)}".strip()
-    (folder, commit), (program, *words) = checkout(name), shlex.split(command)
+    folder, commit = checkout(name)
+    program, *words = shlex.split(command)
     study = program == "acclimate"
     data = Path(os.environ["ACCLIMATE_DATA"]).resolve()
     output = subprocess.check_output(

@@ -18,9 +18,8 @@ from itertools import groupby
 
 from measure import RECORDS, ROOT
 
-from acclimate.studies import LABEL_FREE, STUDIES, chosen, label_free
-from acclimate.studies.label_free.records import SiteRecord
-from acclimate.studies.records import Manifest, Record
+from acclimate.studies import STUDIES
+from acclimate.studies.records import Manifest
 from acclimate.support.files import write_text
 
 BLOCK = re.compile(r"(<!-- table: ([\w-]+)(?:, (.+?))? -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -32,11 +31,10 @@ def markdown(headings, rows):
 
 
 def report_of(head, rows):
-    name = head["study"]["study"]
-    if name == LABEL_FREE:
-        return label_free.describe([SiteRecord(**row) for row in rows])
-    records = [Record(**row) for row in rows]
-    return chosen.describe(STUDIES[name], Manifest(**head["study"]), records, {record.seed for record in records})
+    manifest = Manifest(**head["study"])
+    study = STUDIES[manifest.study]
+    records = [study.record(**row) for row in rows]
+    return study.report(manifest, records, {record.seed for record in records})
 
 
 @cache

@@ -21,7 +21,7 @@ from acclimate.studies import claims, digits, noise, transfer, unsupervised
 from acclimate.studies.analysis import ABOVE, BELOW, Results
 from acclimate.studies.config import Config, resolve
 from acclimate.studies.jobs import _wall_time
-from acclimate.studies.records import Grid, Record
+from acclimate.studies.records import Grid, Manifest, Record
 
 ODD = "<b>$pen$/..</b>"
 OWN = f"""
@@ -231,9 +231,9 @@ def test_synth_replaces_rendered_when_present(monkeypatch, tmp_path):
 @pytest.mark.parametrize("profile", ["quick", "cpu", "paper"])
 def test_every_profile_has_every_cell(profile):
     for module, count in ((digits, 64 + 24), (noise, 4 * 81 * 2), (unsupervised, 4 * 16), (transfer, 2 * 4 + 2 * 7)):
-        config = resolve(module.PROFILES, profile, None)
-        grids = module.layout(config)[1][:4]
-        assert len({c for grid in grids for c in module.RUNS.cells(config, grid, 0)}) == count
+        config = resolve(module.STUDY.profiles, profile, None)
+        manifest = Manifest(study="any", profile=profile, config=config, grids=module.layout(config)[1][:4], machine="")
+        assert len(set(module.STUDY.cells(manifest, 0))) == count
 
 
 @pytest.mark.parametrize(("name", "count"), [("digits", 88), ("noise", 648), ("transfer", 22)])

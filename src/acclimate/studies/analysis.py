@@ -8,9 +8,7 @@ import numpy as np
 from scipy import stats
 
 from acclimate.methods import METHODS
-from acclimate.studies.matrix import SUPERVISED
-from acclimate.studies.records import Grid, Record
-from acclimate.studies.trials import SOURCE_ONLY
+from acclimate.studies.records import SOURCE_ONLY, SUPERVISED, Grid, Record, SiteRecord
 
 ABOVE, BELOW, BOTH = "above the diagonal", "below the diagonal", "off the diagonal"
 ORDER = [SOURCE_ONLY, *METHODS]
@@ -88,7 +86,7 @@ class Runs:
         return mean_and_spread(self.find(*key))
 
 
-def mean_and_spread(records: Sequence[Record]) -> str:
+def mean_and_spread(records: Sequence[Record | SiteRecord]) -> str:
     """The mean, with the sample standard deviation if there are several seeds."""
     values = [100 * record.accuracy for record in records]
     spread = f" ± {np.std(values, ddof=1):.1f}" if len(values) > 1 else ""

@@ -10,6 +10,8 @@ from acclimate.support.errors import InputError, listing
 from acclimate.support.files import PathLike
 from acclimate.support.schema import Schema, read_toml
 
+Profiles = Mapping[str, Mapping[str, Any]]
+
 # Schneider et al. 2018: one constant rate for everything, dropout on, and running averages as statistics.
 PAPER_SETTINGS = {
     "backbone_rate": 3e-4,
@@ -56,13 +58,11 @@ class Config(Schema):
     adapt: dict[str, Any] = Field(default_factory=dict)
 
 
-def resolve(profiles: Mapping[str, Mapping[str, Any]], profile: str, path: PathLike | None) -> Config:
+def resolve(profiles: Profiles, profile: str, path: PathLike | None) -> Config:
     if profile not in profiles:
         raise InputError(f"Unknown profile '{profile}'. The profiles are: {listing(profiles)}.")
-    base, mine = (
-        Config.parse(profiles[profile], profile),
-        Config.parse(read_toml(path) if path else {}, str(path)),
-    )
+    base = Config.parse(profiles[profile], profile)
+    mine = Config.parse(read_toml(path) if path else {}, str(path))
     values = base.model_dump() | mine.model_dump(exclude_unset=True)
     for table in ("train", "adapt"):
         values[table] = getattr(base, table) | getattr(mine, table)

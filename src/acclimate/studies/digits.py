@@ -1,26 +1,24 @@
 """The transfer matrix between digit sets (Schneider et al. 2018, Fig. 2 and S7), or between any domains."""
 
-from acclimate.studies.config import PAPER_SETTINGS, QUICK, Config, Domain
+from acclimate.studies.config import PAPER_SETTINGS, QUICK, Config, Domain, Profiles
 from acclimate.studies.digits_report import describe
-from acclimate.studies.matrix import Matrix
+from acclimate.studies.grids import Layout
+from acclimate.studies.matrix import MatrixStudy
 from acclimate.studies.records import REFERENCE, Grid
 from acclimate.studies.workspace import synthetic
 from acclimate.support.errors import InputError, listing
 
-__all__ = ["PROFILES", "RUNS", "describe", "layout"]
-
 # 100 epochs, each as long as the smallest set, USPS.
 PAPER = PAPER_SETTINGS | {"steps": 11_400}
-PROFILES = {
+PROFILES: Profiles = {
     "quick": QUICK,
     "cpu": {"train": {"steps": 1600}, "adapt": {"steps": 300}},
     "paper": {"net": "digit", "joint": True, "train": PAPER, "adapt": PAPER},
 }
-RUNS = Matrix(("stored",))
 STRONGEST_NOISE = ("gaussian:0.3", "salt-pepper:0.36")
 
 
-def layout(config: Config) -> tuple[dict[str, Domain], tuple[Grid, ...]]:
+def layout(config: Config) -> Layout:
     if len(config.domains) == 1:
         raise InputError("A transfer matrix needs at least two domains.")
     standard = {name: Domain.named(name) for name in ("mnist", "usps", synthetic(), "svhn")}
@@ -33,3 +31,6 @@ def layout(config: Config) -> tuple[dict[str, Domain], tuple[Grid, ...]]:
         return domains, grids
     noisy = {noise: standard["svhn"].model_copy(update={"noise": noise}) for noise in STRONGEST_NOISE}
     return domains | noisy, (*grids, Grid(name=REFERENCE, source="svhn", domains=("svhn", *noisy)))
+
+
+STUDY = MatrixStudy(profiles=PROFILES, layout=layout, describe=describe)

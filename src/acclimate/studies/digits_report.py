@@ -10,9 +10,8 @@ from matplotlib.figure import Figure
 from acclimate.studies import claims
 from acclimate.studies.analysis import BOTH, Results
 from acclimate.studies.figures import COLOURS, heat_map, panels
-from acclimate.studies.matrix import FINE_TUNE, LAST_LAYER, SUPERVISED
-from acclimate.studies.records import REFERENCE, Manifest, Record
-from acclimate.studies.report import Picture, Report, Section, Table, angle_section, finish, matrix_departures
+from acclimate.studies.records import FINE_TUNE, LAST_LAYER, REFERENCE, SUPERVISED, Manifest, Record
+from acclimate.studies.report import Picture, Report, Section, Table, angle_section, matrix_departures
 
 PAPER_DOMAINS = ("MNIST", "USPS", "SYNTH", "SVHN")
 PAPER_FIG_2 = np.array(
@@ -66,7 +65,7 @@ def describe(manifest: Manifest, records: Sequence[Record]) -> Report:
             "SYNTH was not available. The set named rendered takes its place, and is not comparable with it."
         )
     title = "Adaptation between digit sets" if standard else "Adaptation between your domains"
-    return finish(manifest, Report(title, judged, sections, departures + matrix_departures(manifest.config)))
+    return Report(title, judged, sections, departures + matrix_departures(manifest.config))
 
 
 def _transfer(grids: Sequence[Results], beside_paper: bool) -> Figure:

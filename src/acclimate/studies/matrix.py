@@ -1,9 +1,9 @@
 """The jobs of a grid: train a backbone, fit each domain's adapter, and score every adapter on every domain."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -14,41 +14,45 @@ from acclimate.api.training import train, untrained
 from acclimate.engine.loop import fit
 from acclimate.engine.settings import Settings
 from acclimate.model import Adaptable
-from acclimate.model.opening import load
 from acclimate.objectives import Supervised
-from acclimate.studies.config import Config
-from acclimate.studies.jobs import ADAPTER, FORWARD, FULL, Job
-from acclimate.studies.records import REFERENCE, Cell, Grid, Record
+from acclimate.studies.grids import GridStudy
+from acclimate.studies.jobs import Job
+from acclimate.studies.records import FINE_TUNE, LAST_LAYER, REFERENCE, SUPERVISED, Cell, Grid, Manifest, Record
 from acclimate.studies.workspace import Workspace
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
 
-SUPERVISED, LAST_LAYER, FINE_TUNE = "supervised", "last-layer", "fine-tune"
 # The paper's code normalised test batches of this size by their own statistics.
 BATCH_STATISTICS_SIZE = 128
+OVERHEAD_IMAGES = 4000  # that `adapt` passes forward, for statistics and its summary
 
 
-@dataclass(frozen=True)
-class Matrix:
-    statistics: tuple[str, ...]
+@dataclass(frozen=True, kw_only=True)
+class MatrixStudy(GridStudy):
+    statistics: tuple[str, ...] = ("stored",)
+    compares_grids = True
 
-    def cells(self, config: Config, grid: Grid, seed: int) -> list[Cell]:
+    def cells(self, manifest: Manifest, seed: int) -> Iterator[Cell]:
+        config = manifest.config
         if config.tasks or config.methods or config.backbones or config.repeated:
             raise InputError("tasks, methods, backbones and repeated belong to the unsupervised and transfer studies.")
-        cell = partial(Cell, grid.name, grid.source, seed=seed)
-        others = [name for name in grid.domains if name != grid.source]
-        if grid.name == REFERENCE:
-            return [cell(name, name, SUPERVISED, "stored") for name in others]
-        matrix = [cell(i, j, SUPERVISED, kind) for i in grid.domains for j in grid.domains for kind in self.statistics]
-        tuned = [cell(i, i, method, "stored") for i in others for method in (LAST_LAYER, FINE_TUNE)]
-        return matrix + tuned * config.compare
+        for grid in manifest.grids:
+            cell = partial(Cell, grid=grid.name, source=grid.source, seed=seed, method=SUPERVISED)
+            if grid.name == REFERENCE:
+                yield from (cell(adapted=name, tested=name) for name in grid.targets)
+                continue
+            for adapted, tested, statistics in product(grid.domains, grid.domains, self.statistics):
+                yield cell(adapted=adapted, tested=tested, statistics=statistics)
+            if config.compare:
+                for name, method in product(grid.targets, (LAST_LAYER, FINE_TUNE)):
+                    yield cell(adapted=name, tested=name, method=method)
 
-    def name(self, cell: Cell) -> str:
+    def name_of(self, cell: Cell) -> str:
         unusual = [part for part in (cell.method, cell.statistics) if part not in (SUPERVISED, "stored")]
         return "/".join([cell.grid, cell.adapted, cell.tested, *unusual])
 
-    def jobs(self, space: Workspace, grid: Grid, seed: int, todo: Sequence[Cell], planned: set[Path]) -> Iterator[Job]:
-        return GridRun(space, grid, seed).jobs(todo, planned)
+    def jobs(self, space: Workspace, grid: Grid, seed: int, todo: Sequence[Cell]) -> Iterator[Job[Record]]:
+        return GridRun(space, grid, seed).jobs(todo)
 
 
 @dataclass(frozen=True)
@@ -57,91 +61,62 @@ class GridRun:
     grid: Grid
     seed: int
 
-    def jobs(self, todo: Sequence[Cell], planned: set[Path]) -> Iterator[Job]:
-        """`planned` gathers the files that earlier jobs will write: grids share backbones and adapters."""
-        if not todo:
-            return
-        config, source = self.space.config, self.grid.source
-        training, tuning = _images_seen(config.train), _images_seen(config.adapt)
+    def jobs(self, todo: Sequence[Cell]) -> Iterator[Job[Record]]:
+        config = self.space.config
+        cost = self.space.cost
+        source = self.grid.source
+        training = _images_seen(config.train)
+        tuning = _images_seen(config.adapt)
+        scored = [cell for cell in todo if cell.method == SUPERVISED]
 
-        def missing(file: Path) -> bool:
-            new = not file.exists() and file not in planned
-            planned.add(file)
-            return new
-
-        def job(title: str, work: dict[str, int], action: Callable[[], None], stage: int) -> Job:
-            def run() -> Iterator[Record]:
-                action()
-                yield from ()
-
-            return Job(title, Counter(work), run, self.space, stage)
-
-        if missing(self._file()):
-            work = {FULL: training, ADAPTER: training * len(self._targets) * config.joint}
-            yield job(f"train on {source}", work, self._train_jointly if config.joint else self._train, 0)
-        needed = _domains_of([cell for cell in todo if cell.method == SUPERVISED])
-        for name in self._targets:
-            if name in needed and not config.joint and missing(self._file(name)):
-                yield job(f"adapt {source} to {name}", {ADAPTER: tuning, FORWARD: 4000}, partial(self._adapt, name), 1)
+        if config.joint:
+            seconds = training * (cost.full + cost.adapter * len(self.grid.targets))
+            yield Job(f"train on {source}", self._train_jointly, seconds, file=self._file())
+        else:
+            yield Job(f"train on {source}", self._train, training * cost.full, file=self._file())
+            seconds = tuning * cost.adapter + OVERHEAD_IMAGES * cost.forward
+            for name in self.grid.targets:
+                if name in _domains_of(scored):
+                    yield Job(f"adapt {source} to {name}", partial(self._adapt, name), seconds, 1, self._file(name))
         for name in self.grid.domains:
-            if row := [cell for cell in todo if cell.adapted == name and cell.method == SUPERVISED]:
-                tests = sum(len(self.space.test[cell.tested]) for cell in row)
-                yield Job(
-                    f"score {source} adapted to {name}",
-                    Counter({FORWARD: tests}),
-                    partial(self._score, row),
-                    self.space,
-                    2,
-                )
+            if row := [cell for cell in scored if cell.adapted == name]:
+                seconds = cost.forward * sum(len(self.space.test[cell.tested]) for cell in row)
+                yield Job(f"score {source} adapted to {name}", partial(self._score, row), seconds, 2)
         for cell in todo:
             if cell.method != SUPERVISED:
-                counted = Counter({FULL if cell.method == FINE_TUNE else FORWARD: tuning})
-                counted[FORWARD] += len(self.space.test[cell.tested])
-                yield Job(
-                    f"{cell.method} {source} to {cell.adapted}", counted, partial(self._tune, cell), self.space, 1
-                )
-
-    @property
-    def _targets(self) -> list[str]:
-        return [name for name in self.grid.domains if name != self.grid.source]
+                seconds = tuning * (cost.full if cell.method == FINE_TUNE else cost.forward)
+                seconds += cost.forward * len(self.space.test[cell.tested])
+                yield Job(f"{cell.method} {source} to {cell.adapted}", partial(self._tune, cell), seconds, 1)
 
     def _file(self, *target: str) -> Path:
         # A joint run makes a grid's backbone and adapters together, so grids cannot share them.
         owner = [self.grid.name] if self.space.config.joint else []
         return self.space.file(self.seed, *owner, self.grid.source, *(f"to {name}" for name in target))
 
-    def _open(self) -> Adaptable:
-        return load(self._file(), self.space.scratch_model().net)
-
     def _train(self) -> None:
-        options = self.space.options(self.space.config.train, self.seed, self._file())
-        train(self.space.train[self.grid.source], self.space.net, **options).save(self._file())
+        self.space.train_source(self.grid.source, self.space.config.train, self.seed, self._file())
 
     def _train_jointly(self) -> None:
         """The paper's Eq. 1, with plain cross-entropy and nothing held out."""
         model, images = untrained(self.space.train[self.grid.source], self.space.net, self.seed)
         data = {SOURCE: images}
-        for number, name in enumerate(self._targets):
+        for number, name in enumerate(self.grid.targets):
             model.add(str(number))
             data[str(number)] = self.space.train[name]
         options = self.space.options(self.space.config.train, self.seed, self._file())
         fit(model, data, [Supervised(domain) for domain in data], backbone="source", **options)
-        for number, name in enumerate(self._targets):
+        for number, name in enumerate(self.grid.targets):
             model.save_adapter(str(number), self._file(name))
         model.save(self._file())  # last, as its presence marks the run finished
 
     def _adapt(self, name: str) -> None:
-        model, file = self._open(), self._file(name)
-        adapt(
-            model,
-            self.space.train[name],
-            "target",
-            **self.space.options(self.space.config.adapt, self.seed, file),
-        )
+        model = self.space.open(self._file())
+        file = self._file(name)
+        adapt(model, self.space.train[name], "target", **self.space.options(self.space.config.adapt, self.seed, file))
         model.save_adapter("target", file)
 
     def _score(self, row: Sequence[Cell]) -> Iterator[Record]:
-        model = self._open()
+        model = self.space.open(self._file())
         # Domains go by position here, since users' names may be ones that a model reserves.
         names = _domains_of(row)
         for number, name in enumerate(names):
@@ -152,12 +127,14 @@ class GridRun:
         adapters = [model.domain(domain).tensors() for domain in model.domains[1:]]
         angles = angles_between(adapters)
         for cell in row:
-            i, j = names.index(cell.adapted), names.index(cell.tested)
+            i = names.index(cell.adapted)
+            j = names.index(cell.tested)
             size = sum(tensor.numel() for tensor in adapters[i].values())
             yield self._record(cell, model, str(i), size, {part: matrix[i][j] for part, matrix in angles.items()})
 
     def _tune(self, cell: Cell) -> Iterator[Record]:
-        base, head_only = self._open(), cell.method == LAST_LAYER
+        base = self.space.open(self._file())
+        head_only = cell.method == LAST_LAYER
         options = self.space.options(self.space.config.adapt, self.seed, self._file(cell.adapted, cell.method))
         model = train(self.space.train[cell.adapted], base, head_only=head_only, **options)
         changed = model.net.get_submodule(model.probe.head or "") if head_only else model.net
@@ -170,7 +147,7 @@ class GridRun:
             options["batch_size"] = BATCH_STATISTICS_SIZE
         # The default seed fixes the test noise once for all runs.
         score = evaluate(model, self.space.test[cell.tested], domain, **options)
-        return Record(**cell._asdict(), accuracy=score.accuracy, images=score.images, parameters=size, angles=angles)
+        return Record(**dict(cell), accuracy=score.accuracy, images=score.images, parameters=size, angles=angles)
 
 
 def _domains_of(cells: Sequence[Cell]) -> list[str]:

@@ -1,17 +1,16 @@
 """The noise grids (Schneider et al. 2018, Fig. 3 and S1 to S6)."""
 
-from acclimate.studies.config import PAPER_SETTINGS, QUICK, Config, Domain
-from acclimate.studies.matrix import Matrix
+from acclimate.studies.config import PAPER_SETTINGS, QUICK, Config, Domain, Profiles
+from acclimate.studies.grids import Layout
+from acclimate.studies.matrix import MatrixStudy
 from acclimate.studies.noise_report import describe
 from acclimate.studies.records import REFERENCE, Grid
 from acclimate.studies.workspace import unavailable
 from acclimate.support.errors import InputError
 
-__all__ = ["PROFILES", "RUNS", "describe", "layout"]
-
-PROFILES = {
+PROFILES: Profiles = {
     "quick": QUICK | {"compare": False},
-    # Chosen on held-out training images: stronger decay and many small steps adapt furthest in the time.
+    # Stronger decay and many small steps adapt furthest in the time.
     "cpu": {
         "compare": False,
         "test_images": 1000,
@@ -21,7 +20,7 @@ PROFILES = {
     # The paper reports epoch 90, of 1,145 steps each.
     "paper": {"compare": False, "net": "digit", "joint": True, "train": PAPER_SETTINGS | {"steps": 103_050}},
 }
-RUNS = Matrix(("stored", "batch"))
+
 
 # In the authors' code, the first level of either family is faint Gaussian noise.
 FAINT = "gaussian:0.001"
@@ -31,7 +30,7 @@ LEVELS = {
 }
 
 
-def layout(config: Config) -> tuple[dict[str, Domain], tuple[Grid, ...]]:
+def layout(config: Config) -> Layout:
     own = list(config.domains.values())
     if len(own) > 1 or config.sources or config.compare or any(domain.noise for domain in own):
         raise InputError(
@@ -44,15 +43,15 @@ def layout(config: Config) -> tuple[dict[str, Domain], tuple[Grid, ...]]:
     for family, levels in LEVELS.items():
         names = (FAINT, *(f"{family}:{level}" for level in levels))
         domains |= {name: clean.model_copy(update={"noise": name}) for name in names}
-        grids += [
-            Grid(name=f"{family} from {end}", source=names[i], domains=names) for end, i in (("low", 0), ("high", -1))
-        ]
+        grids.append(Grid(name=f"{family} from low", source=names[0], domains=names))
+        grids.append(Grid(name=f"{family} from high", source=names[-1], domains=names))
 
     # The first claim compares noise with other digit sets. The grids do not need them, so they are optional.
-    others = (
-        [] if own else [n for n in ("mnist", "usps") if not (unavailable(f"{n}:train") or unavailable(f"{n}:test"))]
-    )
-    if others:
+    others = [name for name in ("mnist", "usps") if not (unavailable(f"{name}:train") or unavailable(f"{name}:test"))]
+    if others and not own:
         domains |= {name: Domain.named(name) for name in others}
         grids.append(Grid(name=REFERENCE, source=FAINT, domains=(FAINT, *others)))
     return domains, tuple(grids)
+
+
+STUDY = MatrixStudy(profiles=PROFILES, layout=layout, describe=describe, statistics=("stored", "batch"))

@@ -10,7 +10,7 @@ from acclimate.studies import claims
 from acclimate.studies.analysis import ABOVE, Results, coefficient
 from acclimate.studies.figures import COLOURS, heat_map, panels, scatter
 from acclimate.studies.records import REFERENCE, Manifest, Record
-from acclimate.studies.report import Picture, Report, Section, Table, angle_section, finish, matrix_departures
+from acclimate.studies.report import Picture, Report, Section, Table, angle_section, matrix_departures
 
 # Adapted to and tested at level 9.
 PAPER_LEVEL_9 = {
@@ -71,9 +71,7 @@ def describe(manifest: Manifest, records: Sequence[Record]) -> Report:
         picture = Picture("beside-paper", "Gaussian noise: this run and the authors'.", partial(_curves, *grids[:2]))
         sections.insert(2, Section("Beside the authors' run", text, [picture]))
     departures = ["Test noise is drawn once for each level; the authors' code draws it afresh for every test."]
-    return finish(
-        manifest, Report("Adaptation to noise", judged, sections, departures + matrix_departures(manifest.config))
-    )
+    return Report("Adaptation to noise", judged, sections, departures + matrix_departures(manifest.config))
 
 
 def _level(name: str) -> str:

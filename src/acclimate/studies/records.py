@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from filelock import FileLock
 from pydantic import Field
@@ -15,33 +15,27 @@ from acclimate.support.schema import Schema
 VERSION = 1
 # Cells outside the study's own matrix that a claim needs. They get a file of their own.
 REFERENCE = "reference"
+SOURCE_ONLY, SUPERVISED, LAST_LAYER, FINE_TUNE = "source-only", "supervised", "last-layer", "fine-tune"
+ELSEWHERE = "Choose another folder, or delete this one."
 
 
-class Cell(NamedTuple):
+class Cell(Schema):
     grid: str
     source: str
     adapted: str
     tested: str
     method: str
-    statistics: str
+    statistics: str = "stored"
     seed: int
     backbone: str = "frozen"
     kind: str = "norm"
     variant: str = ""
 
 
-class Record(Schema):
+class Record(Cell):
+    IMAGES: ClassVar = "Test images"
+
     version: int = VERSION
-    grid: str
-    source: str
-    adapted: str
-    tested: str
-    method: str
-    statistics: str
-    seed: int
-    backbone: str = "frozen"
-    kind: str = "norm"
-    variant: str = ""
     accuracy: float
     images: int
     parameters: int  # the numbers that `adapted` must store beside the source's model
@@ -56,7 +50,37 @@ class Record(Schema):
 
     @property
     def cell(self) -> Cell:
-        return Cell(*(getattr(self, name) for name in Cell._fields))
+        return Cell(**self.model_dump(include=set(Cell.model_fields)))
+
+
+class SiteCell(NamedTuple):
+    """In the label-free benchmark, each site is a grid."""
+
+    grid: str
+    method: str
+    seed: int
+
+
+class SiteRecord(Schema):
+    IMAGES: ClassVar = "Images seen"
+
+    version: int = VERSION
+    site: str
+    half: str
+    net: str
+    mix: str
+    shifted: bool
+    images: int  # that the method saw
+    method: str
+    seed: int
+    accuracy: float
+    verdict: str | None = None
+    chosen: str | None = None
+    seconds: float = 0.0  # for "base", of predicting the images that methods see
+
+    @property
+    def cell(self) -> SiteCell:
+        return SiteCell(self.site, self.method, self.seed)
 
 
 class Grid(Schema):
@@ -67,6 +91,10 @@ class Grid(Schema):
     domains: tuple[str, ...]
     net: str | None = None
 
+    @property
+    def targets(self) -> list[str]:
+        return [name for name in self.domains if name != self.source]
+
 
 class DomainFacts(Schema):
     train_images: int
@@ -76,76 +104,77 @@ class DomainFacts(Schema):
 
 
 class Manifest(Schema):
+    """The label-free benchmark stores no grids, domains or seconds."""
+
     version: int = VERSION
     study: str
     profile: str
     config: Config
-    grids: tuple[Grid, ...]
-    domains: dict[str, DomainFacts]
+    grids: tuple[Grid, ...] = ()
+    domains: dict[str, DomainFacts] = Field(default_factory=dict)
     machine: str
-    seconds: float = 0.0
+    seconds: float | None = None
 
 
+R = TypeVar("R", bound=Record | SiteRecord)
 S = TypeVar("S", bound=Schema)
 
 
-class Folder:
-    def __init__(self, path: Path) -> None:
+class Folder(Generic[R]):
+    def __init__(self, path: Path, record: type[R]) -> None:
         self.path = path
-        self.results, self._reference = path / "results.jsonl", path / "reference.jsonl"
+        self.results = path / "results.jsonl"
+        self._reference = path / "reference.jsonl"
         self._manifest = path / "study.json"
+        self._record = record
         self._turn = FileLock(path / ".records.lock")  # several processes may add to the files
-        self.manifest = (
-            parse_record(Manifest, _text(self._manifest), str(self._manifest)) if self._manifest.exists() else None
-        )
-        self.records = [*parse_lines(Record, self.results), *parse_lines(Record, self._reference)]
-        if self.records and self.manifest is None:
-            raise InputError(f"{path} has results but no study.json. Choose another folder.")
 
-    def describe(self, manifest: Manifest) -> None:
-        self.manifest = manifest
-        write_text(self._manifest, manifest.model_dump_json(indent=1))
+    def manifest(self) -> Manifest:
+        return _parse(Manifest, _text(self._manifest), str(self._manifest))
+
+    def resumed(self, asked: Manifest) -> Manifest | None:
+        """The stored manifest, which must have the settings of `asked`. A new folder has none."""
+        if not self._manifest.exists():
+            if _text(self.results).strip() or _text(self._reference).strip():
+                raise InputError(f"{self.path} has results but no study.json. Choose another folder.")
+            return None
+        old = self.manifest()
+        if (old.study, old.profile, old.config) != (asked.study, asked.profile, asked.config):
+            raise InputError(f"{self.path} holds a {old.study} study with other settings ({old.profile}). {ELSEWHERE}")
+        return old
+
+    def save(self, manifest: Manifest) -> None:
+        write_text(self._manifest, manifest.model_dump_json(indent=1, include={"version", *manifest.model_fields_set}))
 
     def spend(self, seconds: float) -> None:
         with self._turn:
-            manifest = parse_record(Manifest, _text(self._manifest), str(self._manifest))
-            self.describe(manifest.model_copy(update={"seconds": manifest.seconds + seconds}))
+            manifest = self.manifest()
+            if manifest.seconds is not None:
+                self.save(manifest.model_copy(update={"seconds": manifest.seconds + seconds}))
 
-    def add(self, record: Record) -> None:
+    def records(self) -> list[R]:
+        return self.read(self.results) + self.read(self._reference)
+
+    def read(self, file: Path) -> list[R]:
+        lines = enumerate(_text(file).split("\n"), start=1)
+        return [_parse(self._record, line, f"{file}, line {number}") for number, line in lines if line.strip()]
+
+    def add(self, record: R) -> None:
+        """The file is replaced whole, so a kill can never leave half a line."""
+        file = self._reference if record.cell.grid == REFERENCE else self.results
         with self._turn:
-            append_line(self._reference if record.grid == REFERENCE else self.results, record)
-
-
-def study_in(folder: Path) -> str | None:
-    """The name of the study that a folder holds."""
-    path = folder / "study.json"
-    return str(_fields(_text(path), str(path)).get("study")) if path.exists() else None
-
-
-def append_line(file: Path, record: Schema) -> None:
-    """The file is replaced whole, so a kill can never leave half a line."""
-    lines = _text(file).strip().split("\n") if file.exists() else []
-    write_text(file, "".join(f"{line}\n" for line in [*lines, record.model_dump_json()] if line))
-
-
-def parse_lines(schema: type[S], file: Path) -> list[S]:
-    lines = enumerate(_text(file).split("\n") if file.exists() else [], start=1)
-    return [parse_record(schema, line, f"{file}, line {number}") for number, line in lines if line.strip()]
+            write_text(file, f"{_text(file).strip()}\n{record.model_dump_json()}\n".lstrip())
 
 
 def _text(path: Path) -> str:
-    return path.read_text(encoding="utf-8", errors="replace")
+    return path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
 
 
-def parse_record(schema: type[S], text: str, where: str) -> S:
-    return schema.parse(_fields(text, where), where)
-
-
-def _fields(text: str, where: str) -> dict[str, Any]:
+def _parse(schema: type[S], text: str, where: str) -> S:
     try:
-        fields: dict[str, Any] = dict(json.loads(text))
+        fields = dict(json.loads(text))
     except (ValueError, TypeError) as error:
         raise InputError(f"{where} is damaged: {brief(error)}. Remove it to have it made again.") from None
     if fields.get("version") != VERSION:
         raise InputError(f"{where} has format {fields.get('version')}, which this release cannot read.")
-    return fields
+    return schema.parse(fields, where)

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -16,9 +16,8 @@ from acclimate.studies.analysis import ABOVE, BELOW, Results, Runs, coefficient
 from acclimate.studies.claims import Claim
 from acclimate.studies.config import Config
 from acclimate.studies.jobs import duration
-from acclimate.studies.records import Manifest, Record
+from acclimate.studies.records import Manifest, Record, SiteRecord
 from acclimate.support.files import atomic, write_text
-from acclimate.support.schema import Schema
 
 
 class Picture(NamedTuple):
@@ -51,14 +50,6 @@ class Report:
         "Schneider, Ecker, Macke and Bethge (2018), “Multi-Task Generalization and Adaptation between Noisy Digit "
         "Datasets: An Empirical Study”"
     )
-
-
-def finish(manifest: Manifest, report: Report) -> Report:
-    """A smoke test judges nothing."""
-    if manifest.profile != "quick":
-        return report
-    smoke = "The quick profile trains too briefly to judge a claim. "
-    return replace(report, claims=[Claim(c.claim, "inconclusive", smoke + c.evidence) for c in report.claims])
 
 
 def matrix_departures(config: Config) -> list[str]:
@@ -105,20 +96,15 @@ def troubles(tasks: Sequence[Runs]) -> list[Table]:
     return [Table("Runs that collapsed or diverged.", ["Run", "Seed", "What happened"], rows)] if rows else []
 
 
-def write_report(out: Path, manifest: Manifest, records: Sequence[Record], report: Report) -> None:
-    write_page(out, report, manifest, sorted({record.seed for record in records}), manifest.seconds)
-
-
-def write_page(out: Path, report: Report, manifest: Schema, seeds: list[int], seconds: float) -> None:
-    """A study of a paper has a manifest with domains; the benchmark has none."""
+def write_report(out: Path, manifest: Manifest, records: Sequence[Record | SiteRecord], report: Report) -> None:
     pictures = {p.name: _save(p, out / "figures") for section in report.sections for p in section.pictures}
     templates = Environment(loader=PackageLoader("acclimate.studies", ""), autoescape=True, undefined=StrictUndefined)
     page = templates.get_template("report.html").render(
         report=report,
         manifest=manifest,
         pictures=pictures,
-        seeds=seeds,
-        time=duration(seconds),
+        seeds=sorted({record.seed for record in records}),
+        time=duration(manifest.seconds or sum(record.seconds for record in records)),
     )
     write_text(out / "report.html", page)
 

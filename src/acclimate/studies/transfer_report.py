@@ -10,9 +10,8 @@ from matplotlib.figure import Figure
 from acclimate.studies import claims
 from acclimate.studies.analysis import Runs
 from acclimate.studies.figures import COLOURS, panels
-from acclimate.studies.records import Manifest, Record
-from acclimate.studies.report import Picture, Report, Section, Table, finish, troubles
-from acclimate.studies.trials import SOURCE_ONLY
+from acclimate.studies.records import SOURCE_ONLY, Manifest, Record
+from acclimate.studies.report import Picture, Report, Section, Table, troubles
 
 UNPRUNED = "unpruned"
 PAPER = "Rozantsev, Salzmann and Fua (2018), “Residual Parameter Transfer for Deep Domain Adaptation”"
@@ -36,7 +35,7 @@ def describe(manifest: Manifest, records: Sequence[Record]) -> Report:
         "probabilities, 1,024 wide. On lenet, DANN's discriminator sees the logits, not the hidden features.",
         "Each net's source is trained once, with seed 0.",
     ]
-    return finish(manifest, Report("Residual parameter transfer", _claims(pairs), sections, departures, PAPER))
+    return Report("Residual parameter transfer", _claims(pairs), sections, departures, PAPER)
 
 
 def _keys(task: Runs) -> list[tuple[str, ...]]:

@@ -1,7 +1,6 @@
 """Studies in which every cell is one call of `adapt`, starting from a source that they all share."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +12,7 @@ from sklearn.manifold import TSNE
 
 from acclimate.api.adapting import adapt, adapter_for
 from acclimate.api.scoring import evaluate
-from acclimate.api.training import STEPS, train
+from acclimate.api.training import STEPS
 from acclimate.engine.inference import outputs
 from acclimate.engine.loop import LOG_EVERY
 from acclimate.engine.runtime import Runtime
@@ -21,15 +20,14 @@ from acclimate.engine.settings import BackboneMode
 from acclimate.methods import METHODS
 from acclimate.methods.base import Recipe
 from acclimate.model import Adaptable
-from acclimate.model.opening import load
 from acclimate.studies.config import Config
-from acclimate.studies.jobs import ADAPTER, FORWARD, FULL, Job
-from acclimate.studies.records import Cell, Grid, Record
-from acclimate.studies.workspace import Workspace
+from acclimate.studies.grids import GridStudy
+from acclimate.studies.jobs import Job
+from acclimate.studies.records import SOURCE_ONLY, SUPERVISED, Cell, Grid, Manifest, Record
+from acclimate.studies.workspace import BATCH_SIZE, Workspace
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError, TrainingError, listing
 
-SOURCE_ONLY = "source-only"
 TARGET = "target"
 CURVE_POINTS, CURVE_IMAGES = 10, 512
 PLOTTED = 300  # images of each domain in a feature plot
@@ -51,45 +49,43 @@ class Trial:
     def cell(self, grid: Grid, seed: int) -> Cell:
         target = grid.domains[-1]
         adapted = grid.source if self.method == SOURCE_ONLY else target
-        rest = (self.backbone, self.kind, self.variant)
-        return Cell(grid.name, grid.source, adapted, target, self.method, "stored", seed, *rest)
+        how = {"method": self.method, "backbone": self.backbone, "kind": self.kind, "variant": self.variant}
+        return Cell(grid=grid.name, source=grid.source, adapted=adapted, tested=target, seed=seed, **how)
+
+    def is_chosen(self, config: Config) -> bool:
+        method = not config.methods or self.method in config.methods
+        backbone = not config.backbones or self.backbone in config.backbones
+        return self.method == SOURCE_ONLY or (method and backbone)
 
 
-@dataclass(frozen=True)
-class Trials:
-    """`of` lists a grid's trials. `training` has the settings of each net's source, where not the defaults."""
+@dataclass(frozen=True, kw_only=True)
+class TrialStudy(GridStudy):
+    """`training` has the settings of each net's source, where not the defaults."""
 
-    of: Callable[[Grid], list[Trial]]
+    trials: Callable[[Grid], list[Trial]]
     training: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
-    def cells(self, config: Config, grid: Grid, seed: int) -> list[Cell]:
-        if seed and config.repeated and grid.name not in config.repeated:
-            return []
-        chosen = [t for t in self.of(grid) if t.method in (SOURCE_ONLY, *(config.methods or METHODS))]
-        chosen = [t for t in chosen if t.method == SOURCE_ONLY or t.backbone in (config.backbones or [t.backbone])]
-        return [trial.cell(grid, seed) for trial in chosen]
+    def cells(self, manifest: Manifest, seed: int) -> Iterator[Cell]:
+        config = manifest.config
+        for grid in manifest.grids:
+            if seed == 0 or not config.repeated or grid.name in config.repeated:
+                yield from (trial.cell(grid, seed) for trial in self.trials(grid) if trial.is_chosen(config))
 
-    def name(self, cell: Cell) -> str:
+    def name_of(self, cell: Cell) -> str:
         how = () if cell.method == SOURCE_ONLY else (cell.backbone, cell.kind, cell.variant)
         return "/".join(filter(None, (cell.grid, cell.method, *how)))
 
-    def jobs(self, space: Workspace, grid: Grid, seed: int, todo: Sequence[Cell], planned: set[Path]) -> Iterator[Job]:
+    def jobs(self, space: Workspace, grid: Grid, seed: int, todo: Sequence[Cell]) -> Iterator[Job[Record]]:
         space = space.with_net(grid.net)
         source = space.file(0, space.config.net, grid.source)
         table = {**self.training.get(space.config.net, {}), **space.config.train}
-
-        def train_source() -> Iterator[Record]:
-            train(space.train[grid.source], space.net, **space.options(table, 0, source)).save(source)
-            yield from ()
-
-        if todo and not source.exists() and source not in planned:
-            planned.add(source)
-            work = Counter({FULL: table.get("steps", STEPS) * table.get("batch_size", 64)})
-            yield Job(f"train {space.config.net} on {grid.source}", work, train_source, space, 0)
-        for trial in self.of(grid):
-            if trial.cell(grid, seed) in todo:
-                title = f"{grid.name}: {trial.method}, {trial.backbone}, {trial.kind} {trial.variant}".strip()
-                yield Job(title, _work(space, grid, trial), partial(_run, space, grid, trial, seed, source), space, 1)
+        train = partial(space.train_source, grid.source, table, 0, source)
+        seconds = table.get("steps", STEPS) * table.get("batch_size", BATCH_SIZE) * space.cost.full
+        yield Job(f"train {space.config.net} on {grid.source}", train, seconds, file=source)
+        for trial in self.trials(grid):
+            if (cell := trial.cell(grid, seed)) in todo:
+                run = partial(_run, space, trial, cell, source)
+                yield Job(self.name_of(cell), run, _seconds(space, trial, cell), stage=1)
 
 
 def selected(config: Config, grids: Sequence[Grid]) -> tuple[Grid, ...]:
@@ -103,35 +99,39 @@ def selected(config: Config, grids: Sequence[Grid]) -> tuple[Grid, ...]:
 def _settings(space: Workspace, trial: Trial) -> dict[str, Any]:
     recipe = METHODS[trial.method].run
     usual = {"steps": recipe.steps, **recipe.settings} if isinstance(recipe, Recipe) else {"steps": 0}
-    return {"batch_size": 64, **usual, **trial.settings, **space.config.adapt}
+    return {"batch_size": BATCH_SIZE, **usual, **trial.settings, **space.config.adapt}
 
 
-def _work(space: Workspace, grid: Grid, trial: Trial) -> Counter[str]:
-    work = Counter({FORWARD: len(space.test[grid.domains[-1]])})
+def _seconds(space: Workspace, trial: Trial, cell: Cell) -> float:
+    cost = space.cost
+    seconds = len(space.test[cell.tested]) * cost.forward
     if trial.method != SOURCE_ONLY:
         settings = _settings(space, trial)
-        images = round(settings["steps"] * settings["batch_size"] * PASSES.get(trial.method, 2))
-        work[FORWARD] += min(12_000, 4 * len(space.train[grid.source]))
-        work[ADAPTER if (trial.backbone, trial.kind) == ("frozen", "norm") else FULL] += images
-    return work
+        images = settings["steps"] * settings["batch_size"] * PASSES.get(trial.method, 2)
+        seconds += images * (cost.adapter if (trial.backbone, trial.kind) == ("frozen", "norm") else cost.full)
+        seconds += min(12_000, 4 * len(space.train[cell.source])) * cost.forward
+    return seconds
 
 
-def _run(space: Workspace, grid: Grid, trial: Trial, seed: int, source: Path) -> Iterator[Record]:
-    model, domain = load(source, space.scratch_model().net), SOURCE
-    cell, facts = trial.cell(grid, seed), dict[str, Any](parameters=0)
+def _run(space: Workspace, trial: Trial, cell: Cell, source: Path) -> Iterator[Record]:
+    model = space.open(source)
+    facts: dict[str, Any] = {"parameters": 0}
     if trial.method != SOURCE_ONLY:
         try:
-            facts, domain = _adapt(space, model, trial, cell), TARGET
+            facts = _adapt(space, model, trial, cell)
         except TrainingError as error:
             facts["warnings"] = [str(error)]
+    domain = TARGET if TARGET in model else SOURCE
     score = evaluate(model, space.test[cell.tested], domain, **space.run)
-    points = _points(space, model, cell, domain) if seed == 0 and trial.method != "supervised" else []
-    yield Record(**cell._asdict(), accuracy=score.accuracy, images=score.images, points=tuple(points), **facts)
+    if cell.seed == 0 and trial.method != SUPERVISED:
+        facts["points"] = _points(space, model, cell, domain)
+    yield Record(**dict(cell), accuracy=score.accuracy, images=score.images, **facts)
 
 
 def _adapt(space: Workspace, model: Adaptable, trial: Trial, cell: Cell) -> dict[str, Any]:
     file = space.file(cell.seed, cell.grid, *filter(None, (trial.method, trial.backbone, trial.kind, trial.variant)))
-    steps = _settings(space, trial)["steps"]
+    usual = _settings(space, trial)
+    steps = usual["steps"]
     watched = space.test[cell.tested].shuffled("curve")[:CURVE_IMAGES]
 
     def monitor(step: int) -> dict[str, float]:
@@ -149,7 +149,7 @@ def _adapt(space: Workspace, model: Adaptable, trial: Trial, cell: Cell) -> dict
         source=space.train[cell.source] if METHODS[trial.method].source == "required" else None,
         backbone=trial.backbone,
         monitor=monitor,
-        **space.options({**trial.settings, **space.config.adapt}, cell.seed, file),
+        **space.options({**trial.settings, **space.config.adapt}, cell.seed, file, usual["batch_size"]),
     )
     model.save_adapter(TARGET, file)
     return {
@@ -164,7 +164,9 @@ def _adapt(space: Workspace, model: Adaptable, trial: Trial, cell: Cell) -> dict
 
 def _points(space: Workspace, model: Adaptable, cell: Cell, domain: str) -> list[tuple[float, float, int, int]]:
     """One t-SNE map of both domains' test features: (x, y, class, 1 for the target)."""
-    runtime, features, marks = Runtime.choose(**space.run), [], []
+    runtime = Runtime.choose(**space.run)
+    features = []
+    marks = []
     for side, (name, view) in enumerate(((cell.source, SOURCE), (cell.tested, domain))):
         images = space.test[name].shuffled("points")[:PLOTTED]
         features += [batch.features.cpu() for batch in outputs(model, view, images, runtime, 64, 0, False)]

@@ -1,16 +1,15 @@
 """Every solver under one protocol (Schneider et al. 2018, Fig. 4), in its published form and as an adapter."""
 
-from acclimate.studies.config import QUICK, Config, Domain
-from acclimate.studies.records import Grid
-from acclimate.studies.trials import SOURCE_ONLY, Trial, Trials, selected
+from acclimate.studies.config import QUICK, Config, Domain, Profiles
+from acclimate.studies.grids import Layout
+from acclimate.studies.records import SOURCE_ONLY, Grid
+from acclimate.studies.trials import Trial, TrialStudy, selected
 from acclimate.studies.unsupervised_report import describe
 from acclimate.studies.workspace import synthetic
 from acclimate.support.errors import InputError, listing
 
-__all__ = ["PROFILES", "RUNS", "describe", "layout"]
-
 PAPER_RATES = {"backbone_rate": 3e-4, "objective_rate": 3e-4}
-PROFILES = {
+PROFILES: Profiles = {
     "quick": QUICK | {"adapt": {"steps": 4, "batch_size": 16, "calibration": 64}},
     "cpu": {"repeated": ["svhn to mnist"]},
     # The paper does not confirm its length; this is ten epochs of SVHN.
@@ -23,10 +22,9 @@ PROFILES = {
 NOISE = "salt-pepper:0.15"
 SOLVERS = ("dann", "rman", "coral", "associative", "self-ensembling", "vada", "dirt-t")
 TRIALS = [Trial(SOURCE_ONLY), Trial("adabn"), *(Trial(name, b) for name in SOLVERS for b in ("joint", "frozen"))]
-RUNS = Trials(lambda grid: TRIALS)
 
 
-def layout(config: Config) -> tuple[dict[str, Domain], tuple[Grid, ...]]:
+def layout(config: Config) -> Layout:
     if domains := config.domains:
         sources = config.sources or tuple(domains)[:1]
         if len(domains) < 2 or not set(sources) <= set(domains):
@@ -39,3 +37,6 @@ def layout(config: Config) -> tuple[dict[str, Domain], tuple[Grid, ...]]:
         pairs = [("svhn", "mnist"), ("svhn", "noisy svhn"), (drawn, f"noisy {drawn}"), (drawn, "svhn")]
     grids = selected(config, [Grid(name=f"{a} to {b}", source=a, domains=(a, b)) for a, b in pairs])
     return {name: domains[name] for grid in grids for name in grid.domains}, grids
+
+
+STUDY = TrialStudy(profiles=PROFILES, layout=layout, describe=describe, trials=lambda grid: TRIALS)

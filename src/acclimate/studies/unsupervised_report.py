@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 from acclimate.studies import claims
 from acclimate.studies.analysis import Runs
 from acclimate.studies.figures import COLOURS, panels
-from acclimate.studies.records import Manifest, Record
-from acclimate.studies.report import Picture, Report, Section, Table, finish, troubles
-from acclimate.studies.trials import CURVE_IMAGES, SOURCE_ONLY
+from acclimate.studies.records import SOURCE_ONLY, Manifest, Record
+from acclimate.studies.report import Picture, Report, Section, Table, troubles
+from acclimate.studies.trials import CURVE_IMAGES
 
 # The first row is from each method's own paper, with its own network; the rest are from Schneider et al. 2018.
 PUBLISHED = {
@@ -39,7 +39,7 @@ def describe(manifest: Manifest, records: Sequence[Record]) -> Report:
     if standard and "rendered" in manifest.domains:
         departures.append("SYNTH was not available. The set named rendered takes its place, with no published figures.")
     judged = [_helps(tasks), _consistency([task for task in tasks if standard and "noisy" in task.grid.name])]
-    return finish(manifest, Report("Adaptation without target labels", judged, sections, departures))
+    return Report("Adaptation without target labels", judged, sections, departures)
 
 
 def _helps(tasks: Sequence[Runs]) -> claims.Claim:

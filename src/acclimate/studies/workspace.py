@@ -3,39 +3,56 @@
 import base64
 import hashlib
 import io
+import math
 import re
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
 
-from acclimate.api.training import untrained
+from acclimate.api.scoring import evaluate
+from acclimate.api.training import train, untrained
 from acclimate.data import readers
 from acclimate.data.finding import find
 from acclimate.data.images import CPU, Images
 from acclimate.data.loading import Data
 from acclimate.data.noise import Noise
 from acclimate.engine.inputs import load_inputs
+from acclimate.engine.loop import fit
 from acclimate.model import Adaptable, formats
-from acclimate.model.opening import resolve_net
+from acclimate.model.opening import load, resolve_net
+from acclimate.objectives import Supervised
 from acclimate.studies.config import Config, Domain
 from acclimate.studies.records import DomainFacts
+from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
 
 SAMPLES = 12
 SAMPLE_HEIGHT = 96
+BATCH_SIZE = 64
+
+
+class Cost(NamedTuple):
+    """Seconds an image: to train all weights, to train a norm adapter, and to score."""
+
+    full: float
+    adapter: float
+    forward: float
 
 
 class Workspace:
     """`run` holds the device and precision."""
 
     def __init__(self, folder: Path, config: Config, domains: Mapping[str, Domain], run: dict[str, Any]) -> None:
-        self.config, self.run = config, run
-        self._folder, self._domains = folder, domains
+        self.config = config
+        self.run = run
+        self._folder = folder
+        self._domains = domains
         self.train: dict[str, Images] = {}
         self.test: dict[str, Images] = {}
         self._others: dict[str, Workspace] = {}
@@ -52,14 +69,10 @@ class Workspace:
         self._template, _ = untrained(Data(self._domains[first].train, limit=1), self.net, seed=0)
         if not self._template.task.categorical:
             raise InputError(f"The studies compare accuracies, and this net's task is '{self._template.task.name}'.")
-        loaded: dict[tuple[str, int | None], Images] = {}
 
+        @cache
         def read(spec: str, limit: int | None) -> Images:
-            if (spec, limit) not in loaded:
-                model = self._template
-                data = Data(spec, limit=limit)
-                loaded[spec, limit] = load_inputs(model, data, labelled=True, seed=0)
-            return loaded[spec, limit]
+            return load_inputs(self._template, Data(spec, limit=limit), labelled=True, seed=0)
 
         for name, domain in self._domains.items():
             train = read(domain.train, self.config.train_images)
@@ -68,10 +81,12 @@ class Workspace:
             elif len(train) < 5:
                 raise InputError(f"{domain.train} has too few images to set some aside for testing.")
             else:
-                mixed, count = train.shuffled("test split"), len(train) // 5
-                train, test = mixed[count:], mixed[:count][: self.config.test_images]
+                mixed = train.shuffled("test split")
+                train = mixed[len(mixed) // 5 :]
+                test = mixed[: len(mixed) // 5][: self.config.test_images]
             noise = Noise.parse(domain.noise) if domain.noise else None
-            self.train[name], self.test[name] = replace(train, noise=noise), replace(test, noise=noise)
+            self.train[name] = replace(train, noise=noise)
+            self.test[name] = replace(test, noise=noise)
         return {name: _facts(self.train[name], self.test[name]) for name in self._domains}
 
     def with_net(self, net: str | None) -> "Workspace":
@@ -79,14 +94,10 @@ class Workspace:
         if net is None:
             return self
         if net not in self._others:
-            self._others[net] = Workspace(
-                self._folder, self.config.model_copy(update={"net": net}), self._domains, self.run
-            )
+            config = self.config.model_copy(update={"net": net})
+            self._others[net] = Workspace(self._folder, config, self._domains, self.run)
             self._others[net].load(next(iter(self._domains)))
         return self._others[net]
-
-    def scratch_model(self) -> Adaptable:
-        return self._template.bare()
 
     def file(self, seed: int, *names: str) -> Path:
         """A readable path that is safe for any names, and differs whenever they do."""
@@ -94,9 +105,48 @@ class Workspace:
         digest = hashlib.sha256(repr(names).encode()).hexdigest()[:6]
         return self._folder / "runs" / f"seed-{seed}" / f"{slug}-{digest}.safetensors"
 
-    def options(self, table: Mapping[str, Any], seed: int, file: Path) -> dict[str, Any]:
-        """The keywords of a run that will be saved as `file`."""
-        return {**table, **self.run, "seed": seed, "checkpoint": file.with_suffix(".checkpoint")}
+    def options(self, table: Mapping[str, Any], seed: int, file: Path, batch_size: int = BATCH_SIZE) -> dict[str, Any]:
+        """The keywords of a run that will be saved as `file`.
+
+        The papers' nets, which go by name, keep `batch_size` whatever they cost. Users' models get their defaults.
+        """
+        fixed = {"batch_size": batch_size} if isinstance(self.net, str) else {}
+        return {**fixed, **table, **self.run, "seed": seed, "checkpoint": file.with_suffix(".checkpoint")}
+
+    def train_source(self, domain: str, table: Mapping[str, Any], seed: int, file: Path) -> None:
+        train(self.train[domain], self.net, **self.options(table, seed, file)).save(file)
+
+    def open(self, file: Path) -> Adaptable:
+        return load(file, self._template.bare().net)
+
+    @cached_property
+    def cost(self) -> Cost:
+        """From a few passes of each kind on this machine, with the study's own network and data."""
+        brief = self.config.adapt.get("steps", math.inf) <= 16  # then the estimate must not take longer than the runs
+        timed, batch = (2, 16) if brief else (8, BATCH_SIZE)
+        images = next(iter(self.train.values()))[: timed * batch]
+
+        def training(steps: int, domain: str = SOURCE) -> int:
+            model = self._template.bare()
+            if domain != SOURCE:
+                model.add(domain)
+                if not list(model.adapter(domain).parameters()):
+                    return training(steps)  # no normalisation layers, so there is no cheaper step to time
+            settings = {**self.run, "steps": steps, "batch_size": batch, "calibration": 0}
+            settings["backbone"] = "source" if domain == SOURCE else "frozen"
+            fit(model, {domain: images}, [Supervised(domain)], **settings)
+            return steps * batch
+
+        def scoring(steps: int) -> int:
+            return evaluate(self._template.bare(), images[: steps * batch], **self.run).images
+
+        def seconds(passes: Callable[[int], int]) -> float:
+            passes(1)  # the first call also pays for imports and kernel selection
+            start = time.perf_counter()
+            count = passes(timed)
+            return (time.perf_counter() - start) / count
+
+        return Cost(seconds(training), seconds(lambda steps: training(steps, "target")), seconds(scoring))
 
 
 def unavailable(spec: str) -> str | None:
@@ -116,7 +166,8 @@ def synthetic() -> str:
 def _facts(train: Images, test: Images) -> DomainFacts:
     images = next(train.shuffled("samples")[:SAMPLES].batches(SAMPLES, CPU)).clamp(0, 1).expand(-1, 3, -1, -1)
     pixels = (torch.cat(list(images), dim=2).permute(1, 2, 0) * 255).round().byte()
-    strip, png = Image.fromarray(pixels.numpy()), io.BytesIO()
+    strip = Image.fromarray(pixels.numpy())
+    png = io.BytesIO()
     strip.thumbnail((strip.width, SAMPLE_HEIGHT))
     strip.save(png, "PNG")
     return DomainFacts(

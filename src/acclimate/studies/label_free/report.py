@@ -1,7 +1,7 @@
 """The benchmark's figures: how much of the gain each method takes, how much harm it does, and whether it says so."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean, median
@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 
 from acclimate.studies.claims import Claim, judge
 from acclimate.studies.figures import COLOURS, panels
-from acclimate.studies.label_free.records import SiteRecord
 from acclimate.studies.label_free.running import AUTOS, BASELINES, PHOTO_STEPS
 from acclimate.studies.label_free.sites import MIXES, PHOTO_SIDE, SMALL_SIDE
+from acclimate.studies.records import Manifest, SiteRecord
 from acclimate.studies.report import Picture, Report, Section, Table
 
 LOSS, GREAT = 2, 5  # points
@@ -40,7 +40,7 @@ class Outcome:
         return (verdict == "hurt" and gain > GREAT) or (verdict == "helped" and gain < -LOSS)
 
 
-def describe(records: Sequence[SiteRecord]) -> Report:
+def describe(manifest: Manifest, records: Sequence[SiteRecord]) -> Report:
     sites: dict[tuple[str, int], dict[str, SiteRecord]] = defaultdict(dict)
     for record in records:
         sites[record.site, record.seed][record.method] = record
@@ -115,18 +115,16 @@ def _summary(outcomes: list[Outcome], methods: list[str]) -> Table:
 
 
 def _groups(outcomes: list[Outcome], methods: list[str]) -> Table:
-    groups: dict[str, Callable[[SiteRecord], bool]] = {
-        "No shift": lambda site: not site.shifted,
-        **{
-            f"Shifted, {mix} mix": partial(lambda site, mix: site.shifted and site.mix == mix, mix=mix) for mix in MIXES
-        },
-        "100 images or fewer": lambda site: site.images <= 100,
-    }
-    groups |= {o.base.net: partial(lambda site, net: site.net == net, net=o.base.net) for o in outcomes}
+    groups = {"No shift": [o for o in outcomes if not o.base.shifted]}
+    for mix in MIXES:
+        groups[f"Shifted, {mix} mix"] = [o for o in outcomes if o.base.shifted and o.base.mix == mix]
+    groups["100 images or fewer"] = [o for o in outcomes if o.base.images <= 100]
+    for outcome in outcomes:
+        groups.setdefault(outcome.base.net, []).append(outcome)
     rows = [
         [name, str(len(members)), *(f"{fmean(o.gain(method) for o in members):+.1f}" for method in [*methods, ORACLE])]
-        for name, belongs in groups.items()
-        if (members := [o for o in outcomes if belongs(o.base)])
+        for name, members in groups.items()
+        if members
     ]
     return Table("Mean gain, by kind of site and by network.", ["Sites", "Count", *methods, ORACLE], rows)
 

@@ -2,12 +2,13 @@
 
 import hashlib
 import time
-from collections.abc import Iterator, Sequence
-from functools import cache, lru_cache
+from collections.abc import Iterator
+from functools import cache, lru_cache, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 import acclimate
 from acclimate.api.adapting import adapt
@@ -17,11 +18,13 @@ from acclimate.engine.runtime import Runtime
 from acclimate.engine.statistics import owned_layers
 from acclimate.model import Adaptable
 from acclimate.model.opening import load
+from acclimate.studies.base import Study
 from acclimate.studies.config import Config
+from acclimate.studies.jobs import Job
 from acclimate.studies.label_free import networks
-from acclimate.studies.label_free.records import SiteRecord, SitesFolder
 from acclimate.studies.label_free.sites import HALVES, Labelled, SitePlan, classes_of, plans, source_images
-from acclimate.support import SOURCE, parallel, progress
+from acclimate.studies.records import Folder, Manifest, SiteCell, SiteRecord
+from acclimate.support import SOURCE
 from acclimate.support.errors import InputError, TrainingError, listing
 from acclimate.support.files import cache_folder, write_text
 
@@ -31,40 +34,39 @@ TRAINING_STEPS = 800
 PHOTO_STEPS = 16  # of tent and infomax: two passes over the site, where their default of six would double the study
 
 
-def chosen_sites(config: Config, profile_name: str) -> list[SitePlan]:
+class SitesStudy(Study[SiteCell, SiteRecord]):
+    def cells(self, manifest: Manifest, seed: int) -> list[SiteCell]:
+        known = [*BASELINES, *AUTOS]
+        wanted = manifest.config.methods or known
+        if unknown := set(wanted) - set(known):
+            raise InputError(f"The study has no '{min(unknown)}'. Choose among: {listing(known)}.")
+        methods = [name for name in known if name == "base" or name in wanted]
+        return [SiteCell(plan.name, method, seed) for plan in _sites(manifest) for method in methods]
+
+    def name_of(self, cell: SiteCell) -> str:
+        return f"{cell.grid}/{cell.method}"
+
+    def prepare(
+        self, folder: Folder[SiteRecord], manifest: Manifest, todo: list[SiteCell], run: dict[str, Any]
+    ) -> Iterator[Job[SiteRecord]]:
+        folder.save(manifest)
+        sites = {plan.name: plan for plan in _sites(manifest)}
+        for (seed, name), cells in groupby(todo, lambda cell: (cell.seed, cell.grid)):
+            methods = [cell.method for cell in cells]
+            yield Job(name, partial(_run, sites[name], methods, seed, manifest.config, run))
+
+
+def _sites(manifest: Manifest) -> list[SitePlan]:
     """The daily profile stays in the tuning half, so that the other half is seen rarely."""
-    if unknown := set(config.methods) - {*BASELINES, *AUTOS}:
-        raise InputError(f"The study has no '{min(unknown)}'. Choose among: {listing([*BASELINES, *AUTOS])}.")
+    tasks = manifest.config.tasks
     sites = [plan for half in reversed(HALVES) for plan in plans(half)]
-    if config.tasks:
-        sites = [plan for plan in sites if any(text in plan.name for text in config.tasks)]
-    elif profile_name == "quick":
+    if tasks:
+        sites = [plan for plan in sites if any(text in plan.name for text in tasks)]
+    elif manifest.profile == "quick":
         sites = [plan for plan in sites if plan.half == "tune" and plan.net in networks.SMALL][::5]
     if not sites:
-        raise InputError(f"No site's name contains {listing(config.tasks)}. One is '{next(plans('tune')).name}'.")
+        raise InputError(f"No site's name contains {listing(tasks)}. One is '{next(plans('tune')).name}'.")
     return sites
-
-
-def complete(folder: SitesFolder, config: Config, sites: Sequence[SitePlan], seeds: range, run: dict[str, Any]) -> None:
-    """Several processes each take the next site that none has claimed."""
-    methods = [name for name in (*BASELINES, *AUTOS) if name in ("base", *(config.methods or [name]))]
-
-    def left(plan: SitePlan, seed: int) -> list[str]:
-        done = {record.method for record in folder.records if (record.site, record.seed) == (plan.name, seed)}
-        return [method for method in methods if method not in done]
-
-    with parallel.alone(), progress.bar("Sites", len(sites) * len(seeds)) as advance:
-        for seed in seeds:
-            for plan in sites:
-                advance(0, plan.name)
-                try:
-                    with FileLock(folder.path / ".claims" / _key(plan.name, seed), timeout=0):
-                        for record in _run(plan, left(plan, seed), seed, config, run):
-                            folder.add(record)
-                except Timeout:
-                    pass
-                advance()
-    parallel.wait()
 
 
 def _run(plan: SitePlan, methods: list[str], seed: int, config: Config, run: dict[str, Any]) -> Iterator[SiteRecord]:
@@ -87,21 +89,20 @@ def _run(plan: SitePlan, methods: list[str], seed: int, config: Config, run: dic
 def _measure(
     original: Adaptable, plan: SitePlan, images: Labelled, method: str, seed: int, settings: dict[str, Any]
 ) -> SiteRecord:
-    model, seen = original.on(original.device), images[0][: plan.seen]
+    model = original.on(original.device)
+    seen = images[0][: plan.seen]
     facts: dict[str, Any] = {}
-    domain, start = SOURCE, time.perf_counter()
+    domain = SOURCE
+    start = time.perf_counter()
     if method == "auto, no profile":
         model.update(SOURCE, profile=None)
     if method != "base" and (method != "adabn" or owned_layers(model, SOURCE)):
         usual: dict[str, Any] = {"steps": PHOTO_STEPS} if model.inputs.large and method in ("tent", "infomax") else {}
+        usual |= AUTOS.get(method, {})
         try:
-            result = adapt(
-                model, seen, method=method.partition(",")[0], seed=seed, **usual | AUTOS.get(method, {}) | settings
-            )
-            domain, facts = (
-                result.domain,
-                {"verdict": result.verdict, "chosen": result.chosen, "seconds": result.seconds},
-            )
+            result = adapt(model, seen, method=method.partition(",")[0], seed=seed, **usual | settings)
+            domain = result.domain
+            facts = {"verdict": result.verdict, "chosen": result.chosen, "seconds": result.seconds}
         except TrainingError:
             facts = {"verdict": "diverged"}
     accuracy = evaluate(model, images, domain, device=settings["device"], precision=settings["precision"]).accuracy
@@ -128,11 +129,8 @@ def network(half: str, source: str, net: str, steps: int = TRAINING_STEPS) -> Ad
 def _code() -> str:
     """Changes with any code that a baseline's result may depend on."""
     root = Path(acclimate.__file__).parent
-    files = [
-        path
-        for path in sorted(root.rglob("*.py"))
-        if not {"auto", "cli", "reports"} & set(path.relative_to(root).parts)
-    ]
+    unrelated = {"auto", "cli", "reports"}
+    files = [path for path in sorted(root.rglob("*.py")) if unrelated.isdisjoint(path.relative_to(root).parts)]
     return _key(*(path.read_bytes() for path in files))
 
 
