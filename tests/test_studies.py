@@ -21,7 +21,7 @@ from acclimate.studies import claims, digits, noise, transfer, unsupervised
 from acclimate.studies.analysis import ABOVE, BELOW, Results
 from acclimate.studies.config import Config, resolve
 from acclimate.studies.jobs import _wall_time
-from acclimate.studies.records import Grid, Manifest, Record
+from acclimate.studies.records import Grid, Manifest, Record, SiteRecord
 
 ODD = "<b>$pen$/..</b>"
 OWN = f"""
@@ -282,6 +282,54 @@ def test_the_label_free_benchmark_runs_resumes_and_reuses_its_baselines(cli, rea
     monkeypatch.delenv("ACCLIMATE_DATA")
     assert cli(line, "first").json == result
     assert "label-free study" in cli("study digits --out first", code=2).err
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_stored_benchmark_continues_with_chosen_cells(cli, monkeypatch):
+    out = Path(shutil.copytree(FIXTURES / "v2" / "sites", "out"))
+    manifest = (out / "study.json").read_text()
+    whole = records(out)
+    (out / "results.jsonl").write_text("".join(json.dumps(record) + "\n" for record in whole[:2]))
+    asked = []
+
+    def replay(plan, methods, *_):
+        asked.extend(methods)
+        return [SiteRecord(**record) for record in whole if record["method"] in methods]
+
+    monkeypatch.setattr("acclimate.studies.label_free.running._run", replay)
+    line = "study label-free --config out/own.toml --out out --json"
+    assert cli(line, "--cells", "*/tent", "--cells", "*/base").json["claims"] == []
+    assert "Cells left: 4." in (out / "report.html").read_text(encoding="utf-8")
+    assert len(cli(line).json["claims"]) == 5
+    assert asked == [record["method"] for record in whole[2:]]
+    assert records(out) == whole
+    assert (out / "study.json").read_text() == manifest
+
+
+@pytest.mark.usefixtures("no_figures")
+@pytest.mark.parametrize(
+    ("name", "cells", "sizes"),
+    [
+        ("digits", ["from source/<*/<*"], [64, 64, 64, 64]),
+        ("unsupervised", ["*/adabn/*", "*/dann/frozen/*", "*/associative/joint/*"], [64, 64, 32, 100]),
+    ],
+)
+def test_a_built_in_net_is_told_its_batch_size_but_the_manifest_is_not(own, monkeypatch, name, cells, sizes):
+    Path("own.toml").write_text(OWN.replace("batch_size = 16", ""))
+    given = []
+
+    def spy(function):
+        def call(*arguments, **settings):
+            given.append(settings.get("batch_size"))
+            return function(*arguments, **settings)
+
+        return call
+
+    for place in ("workspace.train", "matrix.train", "matrix.adapt", "trials.adapt"):
+        monkeypatch.setattr(f"acclimate.studies.{place}", spy(getattr(acclimate, place.partition(".")[2])))
+    acclimate.study(name, "out", config="own.toml", cells=cells)
+    assert given == sizes
+    assert "batch_size" not in Path("out/study.json").read_text()
 
 
 def test_the_benchmarks_halves_share_no_image(real_data):

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import stats
 
 from acclimate.methods import METHODS
-from acclimate.studies.records import SOURCE_ONLY, SUPERVISED, Grid, Record, SiteRecord
+from acclimate.studies.records import REFERENCE, SOURCE_ONLY, SUPERVISED, Grid, Manifest, Record, SiteRecord
 
 ABOVE, BELOW, BOTH = "above the diagonal", "below the diagonal", "off the diagonal"
 ORDER = [SOURCE_ONLY, *METHODS]
@@ -32,15 +32,15 @@ class Results:
                 self._cells[r.adapted, r.tested, r.method, r.statistics].append(r)
         self.parts = list(dict.fromkeys(p for cell in self._cells.values() for p in cell[0].angles))
 
-    def seeds(self, adapted: str, tested: str, method: str = SUPERVISED, statistics: str = "stored") -> list[Record]:
+    def find(self, adapted: str, tested: str, method: str = SUPERVISED, statistics: str = "stored") -> list[Record]:
         return self._cells.get((adapted, tested, method, statistics), [])
 
     def accuracy(self, adapted: str, tested: str, method: str = SUPERVISED, statistics: str = "stored") -> float:
         """In percent; NaN for a cell that was not run."""
-        return _mean([100 * r.accuracy for r in self.seeds(adapted, tested, method, statistics)])
+        return _mean([100 * r.accuracy for r in self.find(adapted, tested, method, statistics)])
 
     def text(self, adapted: str, tested: str, method: str = SUPERVISED) -> str:
-        return mean_and_spread(self.seeds(adapted, tested, method))
+        return mean_and_spread(self.find(adapted, tested, method))
 
     def accuracies(self, statistics: str = "stored") -> np.ndarray:
         names = self.grid.domains
@@ -48,14 +48,15 @@ class Results:
 
     def angles(self, part: str) -> np.ndarray:
         names = self.grid.domains
-        return np.array([[_mean([r.angles.get(part) for r in self.seeds(i, j)]) for j in names] for i in names])
+        return np.array([[_mean([r.angles.get(part) for r in self.find(i, j)]) for j in names] for i in names])
 
     def correlation(self, part: str, cells: str, statistics: str = "stored", relative: bool = False) -> Correlation:
         """Between a part's angle and accuracy, over the cells ABOVE (j > i), BELOW or on BOTH sides.
 
         `relative` subtracts the accuracy of the tested domain's own adapter, and so how hard that domain is.
         """
-        angles, accuracies = self.angles(part), self.accuracies(statistics)
+        angles = self.angles(part)
+        accuracies = self.accuracies(statistics)
         accuracies = accuracies - accuracies.diagonal() if relative else accuracies
         i, j = np.indices(angles.shape)
         chosen = {ABOVE: j > i, BELOW: j < i, BOTH: j != i}[cells] & np.isfinite(angles + accuracies)
@@ -69,21 +70,29 @@ class Runs:
     """The records of one task, found by method, backbone, kind and variant."""
 
     def __init__(self, grid: Grid, records: Sequence[Record]) -> None:
-        self.grid, self.records = grid, [record for record in records if record.grid == grid.name]
+        self.grid = grid
+        self.records = [record for record in records if record.grid == grid.name]
         # Processes finish in any order.
         self.records.sort(key=lambda r: (ORDER.index(r.method), r.backbone != "joint", r.kind, r.bytes, r.seed))
         self.methods = list(dict.fromkeys(record.method for record in self.records))
 
     def find(self, method: str, backbone: str = "frozen", kind: str = "norm", variant: str = "") -> list[Record]:
-        return [
-            r for r in self.records if (r.method, r.backbone, r.kind, r.variant) == (method, backbone, kind, variant)
-        ]
+        key = (method, backbone, kind, variant)
+        return [r for r in self.records if (r.method, r.backbone, r.kind, r.variant) == key]
 
     def accuracy(self, *key: str) -> float:
         return _mean([100 * record.accuracy for record in self.find(*key)])
 
     def text(self, *key: str) -> str:
         return mean_and_spread(self.find(*key))
+
+
+def matrices(manifest: Manifest, records: Sequence[Record]) -> tuple[list[Results], dict[str, float]]:
+    """The study's own grids, and the adapted accuracy on each target of the reference grid."""
+    every = {grid.name: Results(grid, records) for grid in manifest.grids}
+    reference = every.pop(REFERENCE, None)
+    scores = {name: reference.accuracy(name, name) for name in reference.grid.targets} if reference else {}
+    return list(every.values()), scores
 
 
 def mean_and_spread(records: Sequence[Record | SiteRecord]) -> str:

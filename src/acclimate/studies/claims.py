@@ -22,8 +22,11 @@ class Claim(NamedTuple):
 
 
 def judge(claim: str, checks: Sequence[bool], evidence: str) -> Claim:
-    verdict = "supported" if all(checks) else "partly supported" if any(checks) else "not supported"
-    return Claim(claim, verdict if checks else "not tested", evidence)
+    if not checks:
+        return Claim(claim, "not tested", evidence)
+    if all(checks):
+        return Claim(claim, "supported", evidence)
+    return Claim(claim, "partly supported" if any(checks) else "not supported", evidence)
 
 
 def harder(noise: Mapping[str, float], digits: Mapping[str, float]) -> Claim:

@@ -8,9 +8,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from acclimate.studies import claims
-from acclimate.studies.analysis import BOTH, Results
+from acclimate.studies.analysis import BOTH, Results, matrices
 from acclimate.studies.figures import COLOURS, heat_map, panels
-from acclimate.studies.records import FINE_TUNE, LAST_LAYER, REFERENCE, SUPERVISED, Manifest, Record
+from acclimate.studies.records import FINE_TUNE, LAST_LAYER, SUPERVISED, Manifest, Record
 from acclimate.studies.report import Picture, Report, Section, Table, angle_section, matrix_departures
 
 PAPER_DOMAINS = ("MNIST", "USPS", "SYNTH", "SVHN")
@@ -24,16 +24,13 @@ CLOSE = 2.0  # points
 
 
 def describe(manifest: Manifest, records: Sequence[Record]) -> Report:
-    every = [Results(grid, records) for grid in manifest.grids]
-    grids = [r for r in every if r.grid.name != REFERENCE]
+    grids, noise = matrices(manifest, records)
     standard = not manifest.config.domains
-    pairs = [(r, name) for r in grids for name in r.grid.domains if name != r.grid.source]
+    pairs = [(r, name) for r in grids for name in r.grid.targets]
 
-    noise = {n: r.accuracy(n, n) for r in every if r.grid.name == REFERENCE for n in r.grid.domains[1:]}
     from_svhn = {name: r.accuracy(name, name) for r, name in pairs if r.grid.source == "svhn"}
-    ranked = [
-        (a, b) for a in grids for b in grids if standard and a.grid.source not in PLAIN and b.grid.source in PLAIN
-    ]
+    plain = [r for r in grids if r.grid.source in PLAIN]
+    ranked = [(rich, other) for rich in grids if rich not in plain for other in plain] if standard else []
     judged = [claims.harder(noise, from_svhn), claims.predictive(grids, BOTH), claims.richer(ranked)]
 
     sections = [
@@ -69,21 +66,14 @@ def describe(manifest: Manifest, records: Sequence[Record]) -> Report:
 
 
 def _transfer(grids: Sequence[Results], beside_paper: bool) -> Figure:
-    ours, columns = np.array([r.accuracies().diagonal() for r in grids]), grids[0].grid.domains
-    figure, axes = panels(1, 1 + beside_paper, max(4.4, 0.8 * len(columns)), max(3.4, 0.5 * len(grids)))
+    ours = np.array([r.accuracies().diagonal() for r in grids])
+    columns = grids[0].grid.domains
+    figure, axes = panels(1, 2 if beside_paper else 1, max(4.4, 0.8 * len(columns)), max(3.4, 0.5 * len(grids)))
     limits = (min(80.0, float(ours.min())), 100.0)
     meaning = ("trained on", "adapted to and tested on")
     heat_map(axes[0, 0], ours, [r.grid.source for r in grids], columns, ("This run", *meaning), limits, 1)
     if beside_paper:
-        heat_map(
-            axes[0, 1],
-            PAPER_FIG_2,
-            PAPER_DOMAINS,
-            PAPER_DOMAINS,
-            ("Schneider et al. 2018", *meaning),
-            limits,
-            1,
-        )
+        heat_map(axes[0, 1], PAPER_FIG_2, PAPER_DOMAINS, PAPER_DOMAINS, ("Schneider et al. 2018", *meaning), limits, 1)
     return figure
 
 
@@ -96,25 +86,17 @@ def _matrix_table(grids: Sequence[Results], beside_paper: bool) -> Table:
 
     names = grids[0].grid.domains
     rows = [[r.grid.source, *(cell(r, name) for name in names)] for r in grids]
-    return Table(
-        "The paper's figures are in brackets." if beside_paper else "Adapted accuracy.",
-        ["Trained on", *names],
-        rows,
-    )
+    caption = "The paper's figures are in brackets." if beside_paper else "Adapted accuracy."
+    return Table(caption, ["Trained on", *names], rows)
 
 
 def _all_cells(grids: Sequence[Results]) -> Figure:
-    names, across = grids[0].grid.domains, min(4, len(grids))
+    names = grids[0].grid.domains
+    across = min(4, len(grids))
     figure, axes = panels(math.ceil(len(grids) / across), across, max(3.4, 0.6 * len(names)), max(3, 0.5 * len(names)))
     for axis, r in zip(axes.flat, grids, strict=False):
-        heat_map(
-            axis,
-            r.accuracies(),
-            names,
-            names,
-            (f"Trained on {r.grid.source}", "adapted to", "tested on"),
-            digits=1,
-        )
+        labels = (f"Trained on {r.grid.source}", "adapted to", "tested on")
+        heat_map(axis, r.accuracies(), names, names, labels, digits=1)
     for axis in axes.flat[len(grids) :]:
         axis.remove()
     return figure
@@ -134,7 +116,7 @@ def _comparable(pairs: Sequence[tuple[Results, str]]) -> claims.Claim:
 
 def _comparison(pairs: Sequence[tuple[Results, str]]) -> Section:
     first, target = pairs[0]
-    sizes = {m: f"{title} ({first.seeds(target, target, m)[0].parameters:,} values)" for m, title in METHODS.items()}
+    sizes = {m: f"{title} ({first.find(target, target, m)[0].parameters:,} values)" for m, title in METHODS.items()}
     titles = [f"{r.grid.source} → {name}" for r, name in pairs]
 
     def draw() -> Figure:

@@ -37,23 +37,16 @@ def heat_map(
 ) -> None:
     """Every cell carries its number. `labels` are the title, then the rows' and the columns' meaning."""
     image = axes.imshow(values, vmin=limits[0], vmax=limits[1], cmap=colours, aspect="auto")
+    size = 10 if len(columns) <= 5 else 7.5
     for (i, j), value in np.ndenumerate(values):
         red, green, blue, _ = image.cmap(image.norm(value))
         dark = not np.isnan(value) and 0.299 * red + 0.587 * green + 0.114 * blue < 0.55
         text = "–" if np.isnan(value) else f"{value:.{digits}f}"
-        size = 10 if len(columns) <= 5 else 7.5
-        axes.text(
-            j,
-            i,
-            text,
-            ha="center",
-            va="center",
-            size=size,
-            color="white" if dark else "black",
-            in_layout=False,
-        )
+        colour = "white" if dark else "black"
+        axes.text(j, i, text, ha="center", va="center", size=size, color=colour, in_layout=False)
     crowded = len(columns) * max(map(len, columns)) > 32
-    axes.set_xticks(range(len(columns)), columns, rotation=45 * crowded, ha="right" if crowded else "center")
+    rotation, alignment = (45, "right") if crowded else (0, "center")
+    axes.set_xticks(range(len(columns)), columns, rotation=rotation, ha=alignment)
     axes.set_yticks(range(len(rows)), rows)
     axes.tick_params(length=0, labelsize=8)
     axes.spines[:].set_visible(False)

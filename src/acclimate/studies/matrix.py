@@ -18,7 +18,7 @@ from acclimate.objectives import Supervised
 from acclimate.studies.grids import GridStudy
 from acclimate.studies.jobs import Job
 from acclimate.studies.records import FINE_TUNE, LAST_LAYER, REFERENCE, SUPERVISED, Cell, Grid, Manifest, Record
-from acclimate.studies.workspace import Workspace
+from acclimate.studies.workspace import ADAPTER, FORWARD, FULL, Workspace
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
 
@@ -63,29 +63,29 @@ class GridRun:
 
     def jobs(self, todo: Sequence[Cell]) -> Iterator[Job[Record]]:
         config = self.space.config
-        cost = self.space.cost
+        unit = self.space.pass_seconds
         source = self.grid.source
         training = _images_seen(config.train)
         tuning = _images_seen(config.adapt)
         scored = [cell for cell in todo if cell.method == SUPERVISED]
 
         if config.joint:
-            seconds = training * (cost.full + cost.adapter * len(self.grid.targets))
+            seconds = unit * training * (FULL + ADAPTER * len(self.grid.targets))
             yield Job(f"train on {source}", self._train_jointly, seconds, file=self._file())
         else:
-            yield Job(f"train on {source}", self._train, training * cost.full, file=self._file())
-            seconds = tuning * cost.adapter + OVERHEAD_IMAGES * cost.forward
+            yield Job(f"train on {source}", self._train, unit * training * FULL, file=self._file())
+            seconds = unit * (tuning * ADAPTER + OVERHEAD_IMAGES)
             for name in self.grid.targets:
                 if name in _domains_of(scored):
                     yield Job(f"adapt {source} to {name}", partial(self._adapt, name), seconds, 1, self._file(name))
         for name in self.grid.domains:
             if row := [cell for cell in scored if cell.adapted == name]:
-                seconds = cost.forward * sum(len(self.space.test[cell.tested]) for cell in row)
+                seconds = unit * sum(len(self.space.test[cell.tested]) for cell in row)
                 yield Job(f"score {source} adapted to {name}", partial(self._score, row), seconds, 2)
         for cell in todo:
             if cell.method != SUPERVISED:
-                seconds = tuning * (cost.full if cell.method == FINE_TUNE else cost.forward)
-                seconds += cost.forward * len(self.space.test[cell.tested])
+                seconds = unit * tuning * (FULL if cell.method == FINE_TUNE else FORWARD)
+                seconds += unit * len(self.space.test[cell.tested])
                 yield Job(f"{cell.method} {source} to {cell.adapted}", partial(self._tune, cell), seconds, 1)
 
     def _file(self, *target: str) -> Path:

@@ -7,9 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from acclimate.studies import claims
-from acclimate.studies.analysis import ABOVE, Results, coefficient
+from acclimate.studies.analysis import ABOVE, Results, coefficient, matrices
 from acclimate.studies.figures import COLOURS, heat_map, panels, scatter
-from acclimate.studies.records import REFERENCE, Manifest, Record
+from acclimate.studies.records import Manifest, Record
 from acclimate.studies.report import Picture, Report, Section, Table, angle_section, matrix_departures
 
 # Adapted to and tested at level 9.
@@ -30,13 +30,11 @@ AUTHORS_GAUSSIAN = {
 
 
 def describe(manifest: Manifest, records: Sequence[Record]) -> Report:
-    every = [Results(grid, records) for grid in manifest.grids]
-    grids = [r for r in every if r.grid.name != REFERENCE]
+    grids, digits = matrices(manifest, records)
     low, high = grids[0::2], grids[1::2]
     standard = not manifest.config.domains
 
     strongest = {n: r.accuracy(n, n) for r in low for n in r.grid.domains[-1:]}
-    digits = {n: r.accuracy(n, n) for r in every if r.grid.name == REFERENCE for n in r.grid.domains[1:]}
     judged = [
         claims.harder(strongest, digits),
         claims.predictive(low, ABOVE),
@@ -143,6 +141,9 @@ def _level_9(grids: Sequence[Results], beside_paper: bool) -> Table:
         first, last = results.grid.domains[0], results.grid.domains[-1]
         paper = [str(PAPER_LEVEL_9[results.grid.name])] if beside_paper else []
         rows.append([results.grid.name, results.text(first, last), results.text(last, last), *paper])
-    headings = ["Grid", "Level 1 adapter", "Level 9 adapter", *(["Paper, level 9 adapter"] * beside_paper)]
-    doubt = " The paper's 96 equals its score on clean images, and none of its saved outputs confirms it."
-    return Table("Tested at level 9, with stored statistics." + doubt * beside_paper, headings, rows)
+    caption = "Tested at level 9, with stored statistics."
+    headings = ["Grid", "Level 1 adapter", "Level 9 adapter"]
+    if beside_paper:
+        caption += " The paper's 96 equals its score on clean images, and none of its saved outputs confirms it."
+        headings.append("Paper, level 9 adapter")
+    return Table(caption, headings, rows)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -24,7 +23,8 @@ SMALLER = "The ranks shrink at little cost."
 def describe(manifest: Manifest, records: Sequence[Record]) -> Report:
     tasks = [Runs(grid, records) for grid in manifest.grids]
     tasks = [task for task in tasks if len(task.methods) > 1]
-    pairs, sizes = [t for t in tasks if t.grid.net], [t for t in tasks if not t.grid.net]
+    pairs = [task for task in tasks if task.grid.net]
+    sizes = [task for task in tasks if not task.grid.net]
     sections = [_pairs(pairs)] if pairs else []
     if sizes:
         sections.append(_sizes(sizes, manifest.config.net))
@@ -50,7 +50,8 @@ def _rank_sum(records: Sequence[Record]) -> float:
 def _claims(tasks: Sequence[Runs]) -> list[claims.Claim]:
     leads, kept, costs = {}, {}, {}
     for task in tasks:
-        name, (_, shared, pruned, whole) = task.grid.name, _keys(task)
+        name = task.grid.name
+        _, shared, pruned, whole = _keys(task)
         leads[name] = task.accuracy(*pruned) - task.accuracy(*shared)
         costs[name] = task.accuracy(*whole) - task.accuracy(*pruned)
         kept[name] = _rank_sum(task.find(*pruned)) / max(1, _rank_sum(task.find(*whole)))
@@ -87,7 +88,8 @@ def _ranks(tasks: Sequence[Runs]) -> Figure:
         layers = list(before[0]) if after and before else []
         for side, name in enumerate(("rows, l", "columns, r")):
             x = np.arange(len(layers)) + 0.4 * side - 0.2
-            axis.bar(x, [before[0][layer][side] for layer in layers], 0.36, color="#e4e4e4", label="before" * side)
+            label = "before" if side else ""  # once in the legend
+            axis.bar(x, [before[0][layer][side] for layer in layers], 0.36, color="#e4e4e4", label=label)
             means = [np.mean([ranks[layer][side] for ranks in after]) for layer in layers]
             axis.bar_label(axis.bar(x, means, 0.36, color=COLOURS[side], label=f"after: {name}"), fmt="%.0f")
         axis.set_xticks(range(len(layers)), layers)
@@ -111,11 +113,9 @@ def _sizes(tasks: Sequence[Runs], net: str) -> Section:
                 }
                 axis.plot(*zip(*points.values(), strict=True), style, color=colour, label=kind)
                 # The kinds' points lie close together, so their names go to opposite sides.
-                place: dict[str, Any] = (
-                    {"xytext": (-2, 6), "ha": "right"} if kind == "residual" else {"xytext": (4, -10)}
-                )
+                offset, side = ((-2, 6), "right") if kind == "residual" else ((4, -10), "left")
                 for variant, point in points.items():
-                    axis.annotate(variant, point, textcoords="offset points", size=8, color=colour, **place)
+                    axis.annotate(variant, point, offset, textcoords="offset points", ha=side, size=8, color=colour)
             title = f"{task.grid.domains[-1]} (unadapted: {task.text(SOURCE_ONLY)})"
             axis.set(title=title, xscale="log", xlabel="adapter file (KB)", ylabel="accuracy (%)")
             axis.xaxis.set_major_formatter("{x:g}")  # the default needs mathtext, which is off
@@ -124,17 +124,16 @@ def _sizes(tasks: Sequence[Runs], net: str) -> Section:
         axes[0].legend(frameon=False)
         return figure
 
-    rows = [["none", *(v for t in tasks for v in (t.text(SOURCE_ONLY), "–"))]]
-    rows += [
-        [
-            " ".join(key).strip(),
-            *(v for t in tasks for v in (t.text("supervised", "frozen", *key), f"{size(t, key):.0f}")),
-        ]
-        for key in keys
-    ]
+    headings = ["Adapter"]
+    rows = [["none"], *([" ".join(key).strip()] for key in keys)]
+    for task in tasks:
+        headings += [task.grid.domains[-1], "KB"]
+        rows[0] += [task.text(SOURCE_ONLY), "–"]
+        for row, key in zip(rows[1:], keys, strict=True):
+            row += [task.text("supervised", "frozen", *key), f"{size(task, key):.0f}"]
     return Section(
         "Accuracy against size",
         f"Each adapter is fitted with labels, over one frozen {net} from SVHN.",
         [Picture("sizes", "Accuracy against the size of the adapter's file.", draw)],
-        [Table("Accuracy and size.", ["Adapter", *(v for t in tasks for v in (t.grid.domains[-1], "KB"))], rows)],
+        [Table("Accuracy and size.", headings, rows)],
     )

@@ -24,7 +24,7 @@ from acclimate.studies.config import Config
 from acclimate.studies.grids import GridStudy
 from acclimate.studies.jobs import Job
 from acclimate.studies.records import SOURCE_ONLY, SUPERVISED, Cell, Grid, Manifest, Record
-from acclimate.studies.workspace import BATCH_SIZE, Workspace
+from acclimate.studies.workspace import ADAPTER, BATCH_SIZE, FULL, Workspace
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError, TrainingError, listing
 
@@ -80,12 +80,12 @@ class TrialStudy(GridStudy):
         source = space.file(0, space.config.net, grid.source)
         table = {**self.training.get(space.config.net, {}), **space.config.train}
         train = partial(space.train_source, grid.source, table, 0, source)
-        seconds = table.get("steps", STEPS) * table.get("batch_size", BATCH_SIZE) * space.cost.full
+        seconds = table.get("steps", STEPS) * table.get("batch_size", BATCH_SIZE) * FULL * space.pass_seconds
         yield Job(f"train {space.config.net} on {grid.source}", train, seconds, file=source)
         for trial in self.trials(grid):
             if (cell := trial.cell(grid, seed)) in todo:
                 run = partial(_run, space, trial, cell, source)
-                yield Job(self.name_of(cell), run, _seconds(space, trial, cell), stage=1)
+                yield Job(self.name_of(cell), run, _work(space, trial, cell) * space.pass_seconds, stage=1)
 
 
 def selected(config: Config, grids: Sequence[Grid]) -> tuple[Grid, ...]:
@@ -102,15 +102,14 @@ def _settings(space: Workspace, trial: Trial) -> dict[str, Any]:
     return {"batch_size": BATCH_SIZE, **usual, **trial.settings, **space.config.adapt}
 
 
-def _seconds(space: Workspace, trial: Trial, cell: Cell) -> float:
-    cost = space.cost
-    seconds = len(space.test[cell.tested]) * cost.forward
-    if trial.method != SOURCE_ONLY:
-        settings = _settings(space, trial)
-        images = settings["steps"] * settings["batch_size"] * PASSES.get(trial.method, 2)
-        seconds += images * (cost.adapter if (trial.backbone, trial.kind) == ("frozen", "norm") else cost.full)
-        seconds += min(12_000, 4 * len(space.train[cell.source])) * cost.forward
-    return seconds
+def _work(space: Workspace, trial: Trial, cell: Cell) -> float:
+    scoring = len(space.test[cell.tested])
+    if trial.method == SOURCE_ONLY:
+        return scoring
+    settings = _settings(space, trial)
+    images = settings["steps"] * settings["batch_size"] * PASSES.get(trial.method, 2)
+    training = images * (ADAPTER if (trial.backbone, trial.kind) == ("frozen", "norm") else FULL)
+    return scoring + training + min(12_000, 4 * len(space.train[cell.source]))
 
 
 def _run(space: Workspace, trial: Trial, cell: Cell, source: Path) -> Iterator[Record]:

@@ -6,16 +6,15 @@ import io
 import math
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from PIL import Image
 
-from acclimate.api.scoring import evaluate
 from acclimate.api.training import train, untrained
 from acclimate.data import readers
 from acclimate.data.finding import find
@@ -35,14 +34,8 @@ from acclimate.support.errors import InputError
 SAMPLES = 12
 SAMPLE_HEIGHT = 96
 BATCH_SIZE = 64
-
-
-class Cost(NamedTuple):
-    """Seconds an image: to train all weights, to train a norm adapter, and to score."""
-
-    full: float
-    adapter: float
-    forward: float
+# Work is counted in forward passes of one image. Gradients cost one for the inputs, and one for the weights.
+FORWARD, ADAPTER, FULL = 1, 2, 3
 
 
 class Workspace:
@@ -120,33 +113,16 @@ class Workspace:
         return load(file, self._template.bare().net)
 
     @cached_property
-    def cost(self) -> Cost:
-        """From a few passes of each kind on this machine, with the study's own network and data."""
+    def pass_seconds(self) -> float:
+        """The time of one unit of work, from a few training steps with the study's own network and data."""
         brief = self.config.adapt.get("steps", math.inf) <= 16  # then the estimate must not take longer than the runs
         timed, batch = (2, 16) if brief else (8, BATCH_SIZE)
-        images = next(iter(self.train.values()))[: timed * batch]
-
-        def training(steps: int, domain: str = SOURCE) -> int:
-            model = self._template.bare()
-            if domain != SOURCE:
-                model.add(domain)
-                if not list(model.adapter(domain).parameters()):
-                    return training(steps)  # no normalisation layers, so there is no cheaper step to time
-            settings = {**self.run, "steps": steps, "batch_size": batch, "calibration": 0}
-            settings["backbone"] = "source" if domain == SOURCE else "frozen"
-            fit(model, {domain: images}, [Supervised(domain)], **settings)
-            return steps * batch
-
-        def scoring(steps: int) -> int:
-            return evaluate(self._template.bare(), images[: steps * batch], **self.run).images
-
-        def seconds(passes: Callable[[int], int]) -> float:
-            passes(1)  # the first call also pays for imports and kernel selection
+        data = {SOURCE: next(iter(self.train.values()))[: timed * batch]}
+        settings = {**self.run, "backbone": "source", "batch_size": batch, "calibration": 0}
+        for steps in (1, timed):  # the first call also pays for imports and kernel selection
             start = time.perf_counter()
-            count = passes(timed)
-            return (time.perf_counter() - start) / count
-
-        return Cost(seconds(training), seconds(lambda steps: training(steps, "target")), seconds(scoring))
+            fit(self._template.bare(), data, [Supervised(SOURCE)], steps=steps, **settings)
+        return (time.perf_counter() - start) / (timed * batch * FULL)
 
 
 def unavailable(spec: str) -> str | None:

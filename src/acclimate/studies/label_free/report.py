@@ -63,9 +63,10 @@ def _claims(outcomes: list[Outcome], methods: list[str]) -> list[Claim]:
     for method, (share, when) in TARGETS.items():
         texts = f"{when}, auto takes {share:.0%} of the oracle's gain.", f"{when}, auto does next to no harm."
         if not outcomes or not {method, *BASELINES[1:]} <= set(methods):
-            claims += [Claim(text, "not tested", "This needs the reported half and every method.") for text in texts]
+            claims += [judge(text, [], "This needs the reported half and every method.") for text in texts]
             continue
-        gains, oracle = [o.gain(method) for o in outcomes], fmean(o.gain(ORACLE) for o in outcomes)
+        gains = [o.gain(method) for o in outcomes]
+        oracle = fmean(o.gain(ORACLE) for o in outcomes)
         losses = sum(gain < -LOSS for gain in gains)
         claims.append(judge(texts[0], [fmean(gains) >= share * oracle], f"{fmean(gains):+.1f} against {oracle:+.1f}."))
         evidence = f"{losses} of {len(gains)} sites lose over {LOSS} points, and the worst {-min(gains):.1f}."
@@ -99,7 +100,8 @@ def _cell(outcome: Outcome, method: str) -> str:
 
 
 def _summary(outcomes: list[Outcome], methods: list[str]) -> Table:
-    oracle, rows = fmean(o.gain(ORACLE) for o in outcomes), []
+    oracle = fmean(o.gain(ORACLE) for o in outcomes)
+    rows = []
     for method in [*methods, ORACLE]:
         gains = [o.gain(method) for o in outcomes]
         row = [method, f"{fmean(gains):+.1f}", f"{fmean(gains) / oracle:.0%}" if oracle else "", f"{min(gains):+.1f}"]
