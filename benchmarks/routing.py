@@ -15,7 +15,8 @@ from acclimate.backbones.layers import norm_layers
 from acclimate.data.preprocessing import normalise
 from acclimate.engine.inputs import load_inputs
 from acclimate.studies.label_free.running import network
-from acclimate.summaries.signature import Signature, route, traits
+from acclimate.summaries.signature import Signature, route
+from acclimate.summaries.traits import traits
 
 ROOT, IMAGES = Path(os.environ["ACCLIMATE_DATA"]), 480
 FLEETS = {

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from main_job import run
 
-from acclimate.methods.budget import TWO_STREAM_RATE, TWO_STREAM_STEPS
+from acclimate.methods.defaults import TWO_STREAM_RATE, TWO_STREAM_STEPS
 
 ADAPT = "adapt base mnist:train --method dann-logits --source svhn:train --backbone joint --out-model new --out adapter"
 CASES = {

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from acclimate import Adaptable, Data, Preprocessing
 from acclimate.adapters import make_adapter
-from acclimate.engine.inference import outputs
+from acclimate.engine.inference import predictor
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Settings
@@ -71,6 +71,7 @@ def test_scoring_on_another_device_leaves_the_shared_model_where_it_is(model):
     images = load_inputs(model, torch.rand(4, 3, 32, 32), labelled=False, seed=0)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
-        for batch in outputs(model, "a", images, Runtime(META, False), 2, 0, False):
-            assert batch.logits.is_meta
-            assert [tensor.data_ptr() for tensor in model.net.state_dict().values()] == pointers
+        predict = predictor(model, "a", Runtime(META, False))
+        with pytest.raises(RuntimeError, match="meta"):  # it ran there, and has no values to hand back
+            predict(next(images.batches(2)))
+    assert [tensor.data_ptr() for tensor in model.net.state_dict().values()] == pointers

@@ -102,7 +102,7 @@ def test_a_format_1_model_gets_the_default_task_and_keeps_its_version():
 
 def test_a_format_2_model_keeps_its_task_profile_and_outputs():
     model = acclimate.load(FIXTURES / "v2" / "model.safetensors", small_net(1))
-    assert (model.task.name, model.inputs.kind, model.probe.feature_layer) == ("binary", "photos", "6")
+    assert (model.task.name, model.inputs.kind, model.backbone.feature_layer) == ("binary", "photos", "6")
     assert Profile.restored(model.domain("source").profile).shares.tolist() == pytest.approx([2 / 3, 1 / 3])
     model.load_adapter(FIXTURES / "v2" / "head.safetensors")
     images = torch.linspace(0, 40, 2 * 3 * 12 * 12).sin().abs().view(2, 3, 12, 12)

@@ -12,6 +12,7 @@ from PIL import Image
 import acclimate
 from acclimate import Adaptable, InputError, Preprocessing
 from acclimate.summaries.appearance import Appearance
+from acclimate.summaries.traits import TRIANGLE
 
 
 def save(folder, images):
@@ -24,7 +25,7 @@ def test_the_distance_by_hand():
     """Two classes lie 4 apart along one trait, with a deviation of 1 in each trait."""
     means = torch.zeros(2, 16)
     means[1, 0] = 4
-    appearance = Appearance._packed([0, 1], [10**9] * 2, means, torch.eye(16))
+    appearance = Appearance._packed([0, 1], [10**9] * 2, means, torch.eye(16)[TRIANGLE])
 
     def distance(first, second):
         return appearance.distance(torch.tensor([first, second, *[0.0] * 14]).double().expand(16, 16))

@@ -18,8 +18,9 @@ from acclimate import Adaptable, Data, InputError, Norm
 from acclimate.backbones.outputs import Outputs
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
+from acclimate.evaluation.intervals import paired_mean
 from acclimate.evaluation.observation import Observation
-from acclimate.evaluation.verdict import paired_gain, separation, weigh
+from acclimate.evaluation.verdict import separation, verdict_of
 from acclimate.methods.auto.clusters import regroup
 from acclimate.methods.auto.neighbours import nearest, propagate, relabel
 from acclimate.methods.auto.training import _kept_neighbours
@@ -37,9 +38,10 @@ def seen(classes, features=POINTS):
     return Observation(Classification(), Outputs(9 * torch.eye(4)[classes], features))
 
 
-def verdict_of(before, after, labels=None, **options):
+def judged(before, after, labels=None, **options):
     model = Adaptable(nn.Linear(4, 4), example=POINTS)
-    return weigh(before, after, load_inputs(model, (POINTS, labels), labelled=None, seed=0), **options)
+    images = load_inputs(model, (POINTS, labels), labelled=None, seed=0)
+    return verdict_of(*(Observation.of(side.task, side.outputs, images) for side in (before, after)), **options)
 
 
 def test_separation_by_hand():
@@ -49,29 +51,29 @@ def test_separation_by_hand():
 
 def test_verdicts_by_hand():
     right, merged, one_class = seen(GROUPS), seen(GROUPS.clamp(max=2)), seen(0 * GROUPS)
-    verdict, evidence = verdict_of(merged, right)
+    verdict, evidence = judged(merged, right)
     assert verdict == "helped"
     assert (evidence.changed, *evidence.separation, evidence.score) == pytest.approx(
         (0.25, 2 / 3, 1, 2 / 3 * 120 / 124)
     )
-    assert verdict_of(right, merged)[0] == verdict_of(right, one_class)[0] == "hurt"
-    assert verdict_of(one_class, right)[0] == "helped"  # though nothing is steadier than one class
-    assert verdict_of(right, right)[0] == "no-change"
-    assert verdict_of(right, seen((GROUPS + 1) % 4))[0] == "unsure"  # the same groups under other names
-    assert verdict_of(merged, right, independent=False)[0] == "unsure"
-    assert verdict_of(merged, right, merged.classes)[0] == "hurt"  # labels overrule
+    assert judged(right, merged)[0] == judged(right, one_class)[0] == "hurt"
+    assert judged(one_class, right)[0] == "helped"  # though nothing is steadier than one class
+    assert judged(right, right)[0] == "no-change"
+    assert judged(right, seen((GROUPS + 1) % 4))[0] == "unsure"  # the same groups under other names
+    assert judged(merged, right, independent=False)[0] == "unsure"
+    assert judged(merged, right, merged.decisions.classes)[0] == "hurt"  # labels overrule
 
 
 def test_features_pulled_around_wrong_answers_earn_no_praise():
     split = torch.where(torch.arange(120) % 8 == 0, 3, GROUPS.clamp(max=2))
     blurred = POINTS[GROUPS.clamp(max=2)] + 0.1 * torch.randn(120, 4)
-    assert verdict_of(seen(GROUPS.clamp(max=2), blurred), seen(split, torch.eye(4)[split]))[0] != "helped"
+    assert judged(seen(GROUPS.clamp(max=2), blurred), seen(split, torch.eye(4)[split]))[0] != "helped"
 
 
 def test_the_interval_of_a_gain_by_hand():
     before, after = (torch.arange(18) >= 10).float(), (torch.arange(18) < 2).float()  # errors: 8 won, 2 lost
     width = 1.96 * math.sqrt(11 - 36 / 20) / 20
-    assert paired_gain(before, after) == (pytest.approx(1 / 3), pytest.approx((0.3 - width, 0.3 + width)))
+    assert paired_mean(before, after) == (pytest.approx(1 / 3), pytest.approx((0.3 - width, 0.3 + width)))
 
 
 def test_a_mix_of_groups_by_hand():
@@ -302,10 +304,7 @@ def test_training_may_not_part_neighbours_unless_it_revives_the_network(start, t
         sample=SimpleNamespace(batches=lambda size, seed: [features]),
         site=SimpleNamespace(given=SimpleNamespace(seed=0)),
     )
-    sides = (
-        SimpleNamespace(seen=SimpleNamespace(outputs=Outputs(features, features), classes=answers[name]))
-        for name in (start, trained)
-    )
+    sides = (SimpleNamespace(seen=seen(answers[name], features)) for name in (start, trained))
     assert _kept_neighbours(search, *sides) == kept
 
 

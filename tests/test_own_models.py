@@ -56,7 +56,7 @@ def test_a_head_on_photos_carries_over_to_another_site(real_data, office, monkey
         return acclimate.evaluate(model, real_data / "office31" / "dslr").accuracy
 
     with_decay = accuracy()
-    monkeypatch.setattr("acclimate.api.training.PHOTO_HEAD_DECAY", 0.0)
+    monkeypatch.setattr("acclimate.api.training.PRETRAINED_HEAD_DECAY", 0.0)
     assert with_decay > accuracy() + 0.05
 
 

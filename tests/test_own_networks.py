@@ -89,7 +89,7 @@ def test_each_habit_predicts_as_the_network_does_and_learns(habit):
     model, given = Adaptable(net, example=X), X.clone()
     torch.testing.assert_close(model.predict(given), net.head(net.body(X)).softmax(1))
     torch.testing.assert_close(model.predict(given[:1]), model.predict(given)[:1])
-    assert model.probe.head == "head"
+    assert model.backbone.head == "head"
     acclimate.adapt(model, (given, Y), steps=20, statistics="stored")
     assert torch.equal(given, X)
     before, after = (F.nll_loss(model.predict(X, name).log(), Y) for name in model.domains)

@@ -1,6 +1,7 @@
 import io
 import json
 import shutil
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -11,10 +12,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import acclimate
 from acclimate import Adaptable, Data, InputError, Preprocessing
-from acclimate.core import canvas
-from acclimate.evaluation.overlap import iou_gain
+from acclimate.evaluation.comparison import gain_at_one_look
 from acclimate.summaries.profile import Profile
 from acclimate.tasks import task_for, warps
+from acclimate.tasks.segmentation import tiling
 
 TASK = task_for("segmentation")
 CLASSES = ["red", "green", "blue"]
@@ -186,7 +187,7 @@ def test_tiles_give_what_one_pass_would(monkeypatch):
         torch.rand(1, 3, 150, 202),
         [],
     )
-    monkeypatch.setattr(canvas, "TILE", 64)
+    monkeypatch.setattr(tiling, "TILE", 64)
     with nn.modules.module.register_module_forward_pre_hook(lambda _, args: sides.append(max(args[0].shape[2:]))):
         tiled = model.predict(image)
     assert max(sides) == 64
@@ -297,12 +298,24 @@ def test_methods_for_whole_images_say_why_not(segmenter, method):
 
 
 def test_the_interval_counts_images_and_not_pixels():
-    before = torch.tensor([[50], [100], [100]]).repeat(6, 1, 1)
-    after = before + torch.tensor([20, 20, 20, -15, -15, 10]).view(6, 1, 1) * torch.tensor([[1], [0], [0]])
-    gain = iou_gain(before, after)
-    assert gain.gain == pytest.approx(340 / 860 - 1 / 3)
-    assert (gain.verdict, gain.fixed, gain.broken) == ("unsure", 4, 2)
-    assert iou_gain(1000 * before, 1000 * after).interval == pytest.approx(gain.interval)
+    def stats(changes, scale=1):
+        """Two classes of 100 pixels an image, each with 50 right and the rest taken for the other."""
+        pairs = [((0, 0), 1), ((1, 1), 1), ((0, 1), -1), ((1, 0), -1)]
+        return {"confusions": [Counter({pair: scale * (50 + sign * n) for pair, sign in pairs}) for n in changes]}
+
+    changes = [20, 20, 20, -15, -15, 10]
+    gain, interval = gain_at_one_look(TASK, stats([0] * 6), stats(changes))
+    assert gain == pytest.approx(340 / 860 - 1 / 3)
+    assert interval[0] < 0 < interval[1]
+    assert gain_at_one_look(TASK, stats([0] * 6, 1000), stats(changes, 1000))[1] == pytest.approx(interval)
+
+
+def test_every_command_gives_one_score_for_the_same_masks(segmenter):
+    """The images are larger than the window that training sees."""
+    images, masks = scenes(5, (60, 90), seed=1)
+    site = dusk(images), masks
+    summary = acclimate.adapt(segmenter, site, "dusk", steps=4).before.metrics
+    assert summary == acclimate.evaluate(segmenter, site).metrics == acclimate.compare(segmenter, site).base.metrics
 
 
 def test_the_commands(cli, tmp_path):

@@ -115,7 +115,9 @@ def test_metrics_by_hand():
     assert found == pytest.approx({"accuracy": 0.25, "balanced_accuracy": 1 / 6, "auroc": 1 / 3})
     found = task_for("multi-label").metrics(scores[:, None], labels[:, None].float())
     assert found == pytest.approx({"mean_average_precision": (1 + 2 / 3 + 3 / 4) / 3, "f1": 0.4})
-    assert task_for("multi-label").leading_metric(scores[:, None], labels[:, None].float()) == pytest.approx(29 / 36)
+    assert task_for("multi-label").leading_metric(
+        {"outputs": scores[:, None], "labels": labels[:, None].float()}
+    ) == pytest.approx(29 / 36)
     found = task_for("regression").metrics(torch.tensor([[1.0], [2]]), torch.tensor([[4.0], [-2]]))
     assert found == pytest.approx({"mae": 3.5, "rmse": 12.5**0.5})
 
@@ -267,9 +269,9 @@ def test_each_kind_of_input_keeps_what_carries_its_label():
     [(["(3.25)", "1"], "may be negative"), (["1,200", "950"], "thousands"), (["1,200", "−0,5"], [1.2, -0.5])],
 )
 def test_a_number_with_two_readings_is_refused(cells, expected):
-    coding = task_for("regression").coding
+    codec = task_for("regression").codec
     if isinstance(expected, str):
         with pytest.raises(InputError, match=expected):
-            coding.encode(cells, ["0"], "labels.csv")
+            codec.encode(cells, ["0"], "labels.csv")
     else:
-        assert coding.encode(cells, ["0"], "labels.csv")[:, 0].tolist() == pytest.approx(expected)
+        assert codec.encode(cells, ["0"], "labels.csv")[:, 0].tolist() == pytest.approx(expected)

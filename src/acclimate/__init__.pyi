@@ -13,7 +13,6 @@ from .api.inspecting import inspect as inspect
 from .api.labelling import label as label
 from .api.profiling import profile as profile
 from .api.scoring import Evaluation as Evaluation
-from .api.scoring import Predictions as Predictions
 from .api.scoring import evaluate as evaluate
 from .api.scoring import predict as predict
 from .api.sites import adapt_sites as adapt_sites
@@ -34,3 +33,4 @@ from .support.cache import cache as cache
 from .support.errors import InputError as InputError
 from .support.errors import TrainingError as TrainingError
 from .tasks import Task as Task
+from .tasks.answers import Predictions as Predictions

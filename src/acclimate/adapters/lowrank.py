@@ -38,7 +38,10 @@ class Memo:
     def get(self, key: object, compute: Callable[[], Tensor]) -> Tensor:
         results = {} if self._results is None else self._results
         if key not in results:
-            results[key] = compute()
+            # Activation checkpointing counts the tensors that a pass saves, and a repeated pass may find the result
+            # here. So those that lead to it are kept out of that count.
+            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+                results[key] = compute()
         return results[key]
 
 

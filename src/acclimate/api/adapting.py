@@ -4,7 +4,6 @@ import contextlib
 import copy
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, get_args
 
 import torch
@@ -17,11 +16,11 @@ from acclimate.engine.loop import Monitor, rolled_back_on_failure
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import BackboneMode, Settings
 from acclimate.evaluation.adaptation import Adaptation
+from acclimate.evaluation.details import details_of
 from acclimate.evaluation.observation import Observation
 from acclimate.methods import METHODS, method_named
-from acclimate.methods.base import NEEDS
-from acclimate.methods.budget import MIN_FOR_HOLDOUT, checked_count
 from acclimate.methods.concluding import conclude
+from acclimate.methods.defaults import MIN_FOR_HOLDOUT
 from acclimate.methods.site import Effort, Site
 from acclimate.methods.starting import PASSED_OVER, warmed
 from acclimate.model import Adaptable, Domain
@@ -29,8 +28,10 @@ from acclimate.model.saving import read_adapter
 from acclimate.support import SOURCE, parallel
 from acclimate.support.errors import InputError, listing
 from acclimate.support.files import PathLike, check_writable
+from acclimate.tasks.records import NEEDS
 
 MIN_UNLABELLED = 8
+CHECKED = 1000, 200  # the most images that a summary looks at, for a cheap and for a costly network
 PLENTY = 30  # labels a class
 
 
@@ -70,9 +71,11 @@ def adapt(
     check_adaptable(model)
     if report is not None:
         check_writable(report)
-    method, images = _method_and_images(
-        model, data, method or ("infer" if bank else "auto" if effort == "quick" else None), unlabelled, given.seed
-    )
+    if method is None and bank:
+        method = "infer"
+    elif method is None and effort == "quick":
+        method = "auto"
+    method, images = _method_and_images(model, data, method, unlabelled, given.seed)
     _check(model, method, source is not None, backbone, bool(bank))
     if effort == "quick" and method not in ("auto", "adabn", "infer"):
         raise InputError(f"{method} takes gradient steps, which --effort quick rules out. Use auto.")
@@ -103,9 +106,9 @@ def adapt(
     with contextlib.nullcontext() if backbone == "frozen" else rolled_back_on_failure(model.net):
         before = site.before  # now, as the backbone may be about to train
         site = site if old is None else warmed(site, old)
-        domain, after, result = conclude(site, method, chosen, chosen.run(site))
-        result.warnings.extend([PASSED_OVER] * (old is not None and site.start is None))
-        result = replace(result, seconds=time.perf_counter() - began)
+        domain, after, result = conclude(site, method, chosen, chosen.run(site), began)
+        if old is not None and site.start is None:
+            result.warnings.append(PASSED_OVER)
         if report is not None and parallel.rank() == 0:
             result.warnings.extend(_write_report(report, site, result, before, after))
         assert domain.adapter is not None
@@ -154,7 +157,9 @@ def _earlier(model: Adaptable, start: PathLike, method: str) -> Adapter:
 
 def _own_sample(model: Adaptable, images: Images, seed: int) -> Images:
     """Where none are held out: those with labels, if there are any."""
-    return images.labelled().shuffled(seed) if images.known.any() else images.shuffled(seed)[: checked_count(model)]
+    if images.known.any():
+        return images.labelled().shuffled(seed)
+    return images.shuffled(seed)[: model.budget.images(*CHECKED)]
 
 
 def _check(model: Adaptable, name: str, has_source: bool, backbone: str, has_bank: bool) -> None:
@@ -194,10 +199,11 @@ def _showing(monitor: Monitor, model: Adaptable, snapshot: Adaptable, name: str)
 
 def _write_report(path: PathLike, site: Site, result: Adaptation, before: Observation, after: Observation) -> list[str]:
     """Returns a warning if it fails. The adapter took far longer to make, and is not given up for a page."""
-    from acclimate.reports.adaptation import write_adaptation
+    from acclimate.reports.pages import write_adaptation
 
     try:
-        write_adaptation(path, site.model, result, site.checked, before, after, site.runtime, site.given.seed)
+        details = details_of(site.model, site.name, site.checked, before, after, site.runtime, site.given.seed)
+        write_adaptation(path, result, details)
     except Exception as error:
         return [f"The report was not written, but the adapter is kept. {error}"]
     return []

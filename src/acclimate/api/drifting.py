@@ -64,15 +64,12 @@ def drift(
     nearest = min(distances, key=lambda name: (round(distances[name], 1), name != domain, name == SOURCE))
     domain = nearest if domain is None else domain
     model.check_base([domain])
-    groups = groups_of(model.task, values[:, :1])
-    if model.task.one_class:
-        groups = groups_of(model.task, model.task.predict(all_outputs(model, domain, images, runtime, seed).logits))
-    scores = departure(model.domain(domain), values, groups)
-    cause: Cause | None = (
-        "appearance" if scores["appearance"] > 1 else "class-mix" if scores.get("class-mix", 0) > 1 else None
-    )
+    seen = all_outputs(model, domain, images, runtime, seed)
+    scores = departure(model.domain(domain), values, groups_of(model.task, seen))
+    causes: tuple[Cause, ...] = ("appearance", "class-mix")
+    cause = next((cause for cause in causes if scores.get(cause, 0) > 1), None)
     advice = _advice(cause, domain, nearest if distances[nearest] <= 1 else None)
-    if model.task.one_class and model.domain(domain).appearance is None:
+    if model.domain(domain).appearance is None and model.task.decisions(seen) is not None:
         advice += f" '{domain}' has no record of its classes, so a change of class mix may pass for one of appearance."
     return Drift(cause is not None, cause, domain, nearest, scores, distances, len(images), advice)
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from acclimate.data.text import write_table
-from acclimate.engine.inference import all_outputs
+from acclimate.engine.inference import all_outputs, side_by_side
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision
-from acclimate.evaluation.sampling import Sample, adapter_mark, draw_order, varied
+from acclimate.evaluation.sampling import Sample, draw_digest, draw_order, varied
 from acclimate.model import Adaptable
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
@@ -38,34 +38,35 @@ def label(
     starts with the same images. Returns the "file", the kind of "sample", and the numbers of images "chosen", of
     "disagreements" and of all "images".
     """
-    out, runtime = check_writable(out), Runtime.choose(device, precision)
+    out = check_writable(out)
+    runtime = Runtime.choose(device, precision)
     if out.suffix.lower() not in (".csv", ".html"):
         raise InputError(f"Cannot tell the format of {out}. End its name with .csv or .html.")
     if not 1 <= count <= MAX_COUNT:
         raise InputError(f"The count must lie between 1 and {MAX_COUNT:,}, not {count}.")
-    if model.task.spatial:
-        raise InputError("Masks cannot be typed in. Draw them for a random few images, and give those to compare.")
+    if model.task.codec.form is None:
+        raise InputError(f"The labels of {model.task.name} cannot be typed in. {model.task.gain_scale.remedy}")
     if out.suffix.lower() == ".html" and model.preprocessing is None:
         raise InputError("This model's inputs are not images, so no page can show them. Write a .csv.")
     _check_unfilled(out)
     names = model.adapted(domains)
     images = load_inputs(model, data, labelled=False, seed=seed, split="test")
-    base, disagreements = all_outputs(model, SOURCE, images, runtime, seed), None
+    disagreements = None
     if names:
-        differs = torch.zeros(len(images), dtype=torch.bool)
-        for name in names:
-            sides = base.logits, all_outputs(model, name, images, runtime, seed).logits
-            differs |= model.task.largest_change(*map(model.task.predict, sides)) > 0
-        order, disagreements = draw_order(images.items, seed), int(differs.sum())
+        _, bounds = side_by_side(model, names, images, runtime, seed)
+        differs = torch.stack(list(bounds.values())).amax(0) > 0
+        disagreements = int(differs.sum())
+        order = draw_order(images.items, seed)
         chosen = images[order[differs[order]][:count]]
-        sample = Sample("disagreements", seed, tuple(adapter_mark(model, name, images.items) for name in names))
+        sample = Sample("disagreements", seed, tuple(draw_digest(model, name, images.items) for name in names))
     else:
-        chosen, sample = images[varied(base.features, count, seed)], Sample("varied", seed)
+        chosen = images[varied(all_outputs(model, SOURCE, images, runtime, seed).features, count, seed)]
+        sample = Sample("varied", seed)
 
     if out.suffix.lower() == ".html":
         from acclimate.reports.labelling import write_labelling_page
 
-        write_labelling_page(out, model, chosen, str(sample), seed)
+        write_labelling_page(out, model.task.codec.form, model.classes, chosen, str(sample), seed)
     else:
         write_table(out, ["item", "label", "sample"], ([item, "", str(sample)] for item in chosen.items))
     counts = {"chosen": len(chosen), "disagreements": disagreements, "images": len(images)}

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from acclimate.engine.inference import all_outputs
 from acclimate.engine.inputs import load_inputs, signature_of
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision
-from acclimate.evaluation.observation import observe
 from acclimate.model import Adaptable
 from acclimate.shift.drift import appearance_of
 from acclimate.shift.profiling import measure_profile
@@ -13,7 +13,7 @@ from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
 
 MIN_IMAGES = 16
-DESCRIBED, DESCRIBED_LARGE = 1000, 256  # images, for the appearance
+DESCRIBED = 1000, 256  # images that give the appearance, for a cheap and for a costly network
 
 
 def profile(
@@ -25,14 +25,11 @@ def profile(
     as they are. Returns the number of "images" measured and of "groups", and whether those are "by_class".
     """
     runtime = Runtime.choose(device, precision)
-    images = load_inputs(model, data, labelled=None if model.task.categorical else False, seed=seed)
+    images = load_inputs(model, data, labelled=None if model.task.codec.holds_classes else False, seed=seed)
     if len(images.covering(MIN_IMAGES)) < MIN_IMAGES:
         raise InputError(f"{images.name} has {len(images)} images; a profile needs at least {MIN_IMAGES}.")
     stored = measure_profile(model, images, runtime, seed).stored()
     model.update(SOURCE, profile=stored, signature=model.domain(SOURCE).signature or signature_of(model, images))
-    sample = images.shuffled("appearance", seed).covering(DESCRIBED_LARGE if model.inputs.large else DESCRIBED)
-    model.update(
-        SOURCE,
-        appearance=appearance_of(model, sample, observe(model, SOURCE, sample, runtime, seed, False).predictions),
-    )
+    sample = images.shuffled("appearance", seed).covering(model.budget.images(*DESCRIBED))
+    model.update(SOURCE, appearance=appearance_of(model, sample, all_outputs(model, SOURCE, sample, runtime, seed, 32)))
     return stored.model_dump(include={"images", "groups", "by_class"})

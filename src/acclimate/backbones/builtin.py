@@ -13,8 +13,7 @@ from acclimate.support.errors import InputError
 
 MAX_WIDTH = 512
 DIGIT = re.compile(r"digit(?:-(printed)|-([1-9][0-9]{0,2}))?")
-SEGMENTER = "unet"
-CLASSIC: dict[str, Callable[[int], nn.Module]] = {"lenet": lenet, "svhnet": svhnet, SEGMENTER: UNet}
+CLASSIC: dict[str, Callable[[int], nn.Module]] = {"lenet": lenet, "svhnet": svhnet, "unet": UNet}
 
 
 def is_named(name: str) -> bool:
@@ -25,7 +24,7 @@ def input_of(name: str) -> dict[str, Any]:
     """The preprocessing that the net needs."""
     if name not in CLASSIC:
         _digit_options(name)
-    if name == SEGMENTER:
+    if name == "unet":
         return {"size": 256, "channels": 3}
     return {"size": 28, "channels": 1} if name == "lenet" else {"size": 32, "channels": 3}
 

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from acclimate.backbones.backbone import Backbone
 from acclimate.backbones.layers import AFFINE, STATISTICS, key, norm_layers, own_tensors
-from acclimate.backbones.outputs import Probe, tensors_in
+from acclimate.backbones.outputs import tensors_in
 from acclimate.backbones.views import make_view
 from acclimate.support.errors import listing
 
 
 @torch.no_grad()
-def fault_of(net: nn.Module, probe: Probe, shape: tuple[int, ...], device: torch.device) -> str | None:
+def fault_of(net: nn.Module, backbone: Backbone, shape: tuple[int, ...], device: torch.device) -> str | None:
     """Why the network cannot take an adapter, and the remedy; None if it can."""
     layers = dict(norm_layers(net))
     own = {
@@ -29,7 +30,7 @@ def fault_of(net: nn.Module, probe: Probe, shape: tuple[int, ...], device: torch
         view.get_submodule(path).register_forward_pre_hook(lambda _, args, path=path: calls.__setitem__(path, args))
     first, second, third = trial_inputs(shape, device, 3).split(1)
     with _watching(net) as reached:
-        outputs, again = (probe.logits(view(torch.cat([first, other])))[0] for other in (second, 1 - 0.5 * third))
+        outputs, again = (backbone.run(view, torch.cat([first, other]))[0] for other in (second, 1 - 0.5 * third))
     if reached:
         return (
             f"A copy of the network still runs the original's layer '{reached[0]}', so no adapter could act there. A "

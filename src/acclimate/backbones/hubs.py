@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
@@ -12,6 +12,10 @@ from acclimate.data.labels import distinct
 from acclimate.support.errors import InputError, require, with_place
 
 T = TypeVar("T")
+Role = Literal["classifier", "segmenter"]
+CLASSIFIER: Role = "classifier"
+SEGMENTER: Role = "segmenter"
+AUTO_CLASSES = {CLASSIFIER: "AutoModelForImageClassification", SEGMENTER: "AutoModelForSemanticSegmentation"}
 
 # Arguments of timm's that say where weights come from or go to, and not what the architecture is.
 TIMM_LOADING = ("pretrained", "checkpoint_path", "cache_dir", "device", "dtype", "scriptable", "exportable", "no_jit")
@@ -25,10 +29,10 @@ class Described(NamedTuple):
     headless: bool = False  # whether its head is untrained, as the publisher gives features only
 
 
-def fetch(name: str, pretrained: bool, spatial: bool = False) -> Described:
-    """With `spatial`, a segmenter. timm has none, so its networks get a new decoder."""
+def fetch(name: str, pretrained: bool, role: Role = CLASSIFIER) -> Described:
+    """timm has no segmenters, so for that role its networks get a new decoder."""
     hub, _, model = name.partition(":")
-    found = _explained(name, partial(HUBS[hub], model, pretrained, spatial))
+    found = _explained(name, partial(HUBS[hub], model, pretrained, role))
     return found._replace(preprocessing=partial(_explained, name, found.preprocessing))
 
 
@@ -42,16 +46,16 @@ def _explained(name: str, get: Callable[[], T]) -> T:
         raise InputError(f"Cannot get {name}: {with_place(error)}.{hint}") from error
 
 
-def _timm(name: str, pretrained: bool, spatial: bool) -> Described:
+def _timm(name: str, pretrained: bool, role: Role) -> Described:
     timm = require("timm", "timm")
     name = name.removeprefix("timm/")
     config = None
     if "/" in name:  # a repository, of which timm's own registry knows nothing
         config = _timm_config(name)
         name = f"hf-hub:{name}"
-    net = timm.create_model(name, pretrained=pretrained, features_only=spatial or None)
+    net = timm.create_model(name, pretrained=pretrained, features_only=role == SEGMENTER or None)
     data = timm.data.resolve_model_data_config(net)
-    if spatial:
+    if role == SEGMENTER:
         steps = {"size": 256, "channels": data["input_size"][0], "mean": data["mean"], "std": data["std"]}
         return Described(_under_a_decoder(net), lambda: steps, (), config, headless=True)
     subset = timm.data.infer_imagenet_subset(net)
@@ -74,14 +78,14 @@ def _timm_config(repository: str) -> dict[str, Any]:
     return {"timm": {"architecture": architecture, "model_args": arguments, "pretrained_cfg": shapes}}
 
 
-def _timm_from_config(config: Mapping[str, Any], spatial: bool) -> nn.Module:
+def _timm_from_config(config: Mapping[str, Any], role: Role) -> nn.Module:
     """By the architecture's own function, since `create_model` would read any repository or file that is named."""
     build = require("timm", "timm").models.model_entrypoint(config["architecture"])
     arguments = {key: value for key, value in config["model_args"].items() if not key.startswith(TIMM_LOADING)}
-    if spatial:
+    if role == SEGMENTER:
         arguments["features_only"] = True
     net = build(pretrained=False, pretrained_cfg=dict(config["pretrained_cfg"]), **arguments)
-    if spatial:
+    if role == SEGMENTER:
         return _under_a_decoder(net)
     if not net.num_classes:
         net.reset_classifier(2)
@@ -105,7 +109,7 @@ def _under_a_decoder(encoder: Any) -> nn.Module:
     return UNet(2, _From(encoder, first), encoder.feature_info.channels()[first:])
 
 
-def _torchvision(name: str, pretrained: bool, spatial: bool) -> Described:
+def _torchvision(name: str, pretrained: bool, role: Role) -> Described:
     models = require("torchvision.models", "torchvision")
     weights = models.get_model_weights(name).DEFAULT
     steps = weights.transforms()
@@ -123,34 +127,34 @@ def _torchvision(name: str, pretrained: bool, spatial: bool) -> Described:
     return Described(net, partial(imitate, steps, name), classes)
 
 
-def _hugging_face(name: str, pretrained: bool, spatial: bool) -> Described:
+def _hugging_face(name: str, pretrained: bool, role: Role) -> Described:
     if name.startswith("timm/"):
-        return _timm(name, pretrained, spatial)
+        return _timm(name, pretrained, role)
     library = _transformers()
     config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
     missing = []
     if pretrained:
-        kind = _auto_class(spatial)
+        kind = _auto_class(role)
         net, loading = kind.from_pretrained(name, trust_remote_code=False, output_loading_info=True)
         missing = loading["missing_keys"]
     else:
-        net = from_config(config.to_dict(), None, spatial)
+        net = from_config(config.to_dict(), None, role)
 
     def steps() -> dict[str, Any]:
         processor = library.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
         mode = "L" if getattr(config, "num_channels", 3) == 1 else "RGB"
         found = imitate(lambda image: processor(image.convert(mode), return_tensors="pt")["pixel_values"][0], name)
-        return found | ({"tile": False} if spatial else {})
+        return found | ({"tile": False} if role == SEGMENTER else {})
 
     classes = distinct([config.id2label[row] for row in range(config.num_labels)])
     rebuild = {k: v for k, v in config.to_dict().items() if k not in ("id2label", "label2id")}
     return Described(net.float(), steps, classes, rebuild, headless=any("classifier" in key for key in missing))
 
 
-def from_config(config: Mapping[str, Any], classes: int | None = None, spatial: bool = False) -> nn.Module:
+def from_config(config: Mapping[str, Any], classes: int | None = None, role: Role = CLASSIFIER) -> nn.Module:
     """An untrained network, without a download. Keys that can name code are dropped, as a file may supply them."""
     if "timm" in config:
-        return _explained("the saved timm network", partial(_timm_from_config, config["timm"], spatial))
+        return _explained("the saved timm network", partial(_timm_from_config, config["timm"], role))
 
     def safe(values: Mapping[str, Any]) -> dict[str, Any]:
         risky = ("implementation", "auto_map", "quantization", "remote", "kernel_config", "use_kernels")
@@ -160,7 +164,7 @@ def from_config(config: Mapping[str, Any], classes: int | None = None, spatial: 
     library = _transformers()
     built = library.AutoConfig.for_model(**safe(config))
     built.num_labels = classes or built.num_labels
-    return _auto_class(spatial).from_config(built, trust_remote_code=False).float()
+    return _auto_class(role).from_config(built, trust_remote_code=False).float()
 
 
 def under_module_names(net: nn.Module, state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
@@ -175,10 +179,8 @@ def under_module_names(net: nn.Module, state: Mapping[str, Tensor]) -> Mapping[s
     return state if report["missing_keys"] or report["unexpected_keys"] else loaded.state_dict()
 
 
-def _auto_class(spatial: bool) -> Any:
-    return getattr(
-        _transformers(), "AutoModelForSemanticSegmentation" if spatial else "AutoModelForImageClassification"
-    )
+def _auto_class(role: Role) -> Any:
+    return getattr(_transformers(), AUTO_CLASSES[role])
 
 
 def _transformers() -> Any:
@@ -188,7 +190,7 @@ def _transformers() -> Any:
     return library
 
 
-HUBS: dict[str, Callable[[str, bool, bool], Described]] = {
+HUBS: dict[str, Callable[[str, bool, Role], Described]] = {
     "timm": _timm,
     "torchvision": _torchvision,
     "hf": _hugging_face,

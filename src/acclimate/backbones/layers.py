@@ -9,6 +9,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 STATISTICS = ("running_mean", "running_var")
 AFFINE = ("weight", "bias")
+WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def own_tensors(layer: nn.Module) -> dict[str, Tensor]:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from acclimate.backbones.backbone import Backbone
 from acclimate.backbones.layers import AFFINE, STATISTICS, has_statistics, key, own_tensors
-from acclimate.backbones.outputs import Probe
 from acclimate.backbones.views import make_view
 
 Tensors = Mapping[str, Tensor]
@@ -32,9 +32,11 @@ class Mixed(nn.Module):
     """A view whose batch norms take each image's tensors from tables. It keeps none, so none can go stale."""
 
     @torch.no_grad()
-    def __init__(self, net: nn.Module, probe: Probe) -> None:
+    def __init__(self, net: nn.Module, backbone: Backbone) -> None:
         super().__init__()
-        self.view, self._probe, self._call = make_view(net, {}), probe, threading.local()
+        self.view = make_view(net, {})
+        self._backbone = backbone
+        self._call = threading.local()
         self._shared: dict[str, tuple[dict[str, Tensor], float]] = {}
         for path, layer in list(self.view.named_modules()):
             if path and has_statistics(layer):
@@ -63,11 +65,11 @@ class Mixed(nn.Module):
     def forward(self, inputs: Tensor, rows: Tensor, tables: Tables) -> Tensor:
         """Logits for inputs that each belong to the domain in one of the tables' `rows`."""
         self._call.rows, self._call.tables = rows, tables
-        return self._probe.run(self.view, inputs)
+        return self._backbone.run(self.view, inputs)
 
 
 @torch.no_grad()
-def mix(net: nn.Module, probe: Probe, example: Tensor) -> Mixed | None:
+def mix(net: nn.Module, backbone: Backbone, example: Tensor) -> Mixed | None:
     """None unless the network has batch norms, and these see one image in each row. `example` is one input."""
     changed = {
         key(path, "running_mean"): layer.get_buffer("running_mean") + 0.1
@@ -76,11 +78,12 @@ def mix(net: nn.Module, probe: Probe, example: Tensor) -> Mixed | None:
     }
     if not changed:
         return None
-    mixed, domains = Mixed(net, probe), [{}, changed]
+    mixed = Mixed(net, backbone)
+    domains = [{}, changed]
     with torch.autocast(example.device.type, enabled=False):
         try:
             found = mixed(torch.cat([example, example]), torch.arange(2, device=example.device), mixed.tables(domains))
         except (RuntimeError, AttributeError):
             return None
-        wanted = torch.cat([probe.run(make_view(net, own), example.clone()) for own in domains])
+        wanted = torch.cat([backbone.run(make_view(net, own), example.clone()) for own in domains])
     return mixed if (found - wanted).abs().max() <= 1e-2 * (1 + wanted.abs().max()) else None

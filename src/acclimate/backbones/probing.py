@@ -1,18 +1,25 @@
-"""Finding out how to read a network, by running it."""
+"""Measuring a network by running it, and finding its parts where nobody has stated them."""
 
+from collections.abc import Collection
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from acclimate.backbones.outputs import Activation, Key, Probe, Tap, tensors_in
+from acclimate.backbones.backbone import Activation, Backbone, Tap
+from acclimate.backbones.layers import WEIGHTED, norm_layers
+from acclimate.backbones.outputs import Key, tensors_in
+from acclimate.backbones.parts import Parts
 from acclimate.backbones.views import make_view
 from acclimate.support.errors import InputError, brief, listing
 
 OUTPUT_NAMES = ("logits", "out", "output", "outputs", "pred", "preds", "prediction", "predictions", "scores")
-WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+# Each output of a layer is written, normalised and activated, which takes a CPU as long as this many operations.
+# Without it, a MobileNet would seem a sixth as slow as it is.
+VALUE_COST = 450
 
 
 class Call(NamedTuple):
@@ -20,50 +27,100 @@ class Call(NamedTuple):
     linear: bool
     inputs: Tensor
     outputs: Tensor
+    cost: int
 
 
 @torch.no_grad()
-def probe(net: nn.Module, example: Tensor, feature_layer: str | None = None) -> Probe:
-    view, calls = make_view(net, {}), list[Call]()
-    layers = dict(view.named_modules())
-    if feature_layer is not None and feature_layer not in layers:
-        raise InputError(f"The network has no layer '{feature_layer}'. Its last ones are {listing([*layers][-8:])}.")
-    for path, layer in layers.items():
-        if isinstance(layer, WEIGHTED):
-            layer.register_forward_hook(
-                lambda layer, args, outputs, path=path: calls.append(
-                    Call(path, isinstance(layer, nn.Linear), args[0], outputs)
-                )
-            )
+def probe(net: nn.Module, example: Tensor, feature_layer: str | None, parts: Parts | None) -> Backbone:
+    paths = [path for path, _ in net.named_modules()]
+    if feature_layer is not None and feature_layer not in paths:
+        raise InputError(f"The network has no layer '{feature_layer}'. Its last ones are {listing(paths[-8:])}.")
     # A blank example can hide what a network does, so a varied input goes with it.
     varied = torch.linspace(0, 99, example[0].numel()).sin().abs().view_as(example[0]).to(example)
     batch = torch.stack([example[0], varied])
+    given = batch.clone()
+    found, calls = _traced(net, given)
+    if feature_layer is not None and feature_layer not in _activations(net, batch, [feature_layer]):
+        raise InputError(f"The layer '{feature_layer}' never runs, so it gives no features. Name one that does.")
+
+    by_image = {key: tensor for key, tensor in found.items() if tensor.ndim and len(tensor) == len(batch)}
+    key = parts.output if parts else _key_of_outputs(by_image, calls)
+    outputs = found[key] if found[key].ndim > 1 else found[key][:, None]
+    if stated := [call for call in calls if parts and call.path in parts.heads]:
+        head: Call | None = stated[-1]
+        heads = tuple(dict.fromkeys(call.path for call in stated))
+    else:
+        head = _head(outputs, calls)
+        heads = _heads(outputs, head, calls)
+    watched = [] if parts else [path for path, _ in norm_layers(net)]
+    watched += [] if feature_layer is None else [feature_layer]
+    backbone = Backbone(
+        output=key,
+        activation=None if parts else _activation(outputs, head),
+        heads=heads,
+        batch_axes=_batch_axes(net, batch, watched) if watched else {},
+        head=head.path if head else None,
+        feature_layer=feature_layer,
+        last_linear=next((call.path for call in reversed(calls) if call.linear), None),
+        width=outputs.shape[1],
+        maps=outputs[0, 0].numel() > 1,
+        cost=sum(call.cost for call in calls) / len(batch),
+        flat_features=head is not None and head.linear,
+        edits_input=not torch.equal(given, batch),
+    )
+    features, channels_last = _features_in_fastest_layout(Tap(make_view(net, {}), backbone), batch)
+    return replace(backbone, features=features, channels_last=channels_last)
+
+
+def _traced(net: nn.Module, batch: Tensor) -> tuple[dict[Key, Tensor], list[Call]]:
+    """What the network returns, and each call of a weighted layer on the way."""
+
+    def note(path: str, layer: Any, args: tuple[Tensor, ...], outputs: Tensor) -> None:
+        cost = outputs.numel() * (2 * layer.weight[0].numel() + VALUE_COST)
+        calls.append(Call(path, isinstance(layer, nn.Linear), args[0], outputs, cost))
+
+    calls: list[Call] = []
+    view = make_view(net, {})
+    for path, layer in view.named_modules():
+        if isinstance(layer, WEIGHTED):
+            layer.register_forward_hook(partial(note, path))
     try:
-        found = tensors_in(view(given := batch.clone()))
+        return tensors_in(view(batch)), calls
     except (RuntimeError, TypeError, ValueError, AssertionError, IndexError) as error:
         raise InputError(f"The network fails on an input of shape {tuple(batch.shape)}: {brief(error)}") from error
 
-    key = _key_of_outputs({key: t for key, t in found.items() if t.ndim and len(t) == len(batch)}, calls)
-    outputs = found[key] if found[key].ndim > 1 else found[key][:, None]
-    head = _head(outputs, calls)
-    result = Probe(
-        key=key,
-        outputs=outputs.shape[1],
-        spatial=outputs[0, 0].numel() > 1,
-        activation=_activation(outputs, head),
-        head=head.path if head else None,
-        last_linear=next((call.path for call in reversed(calls) if call.linear), None),
-        feature_layer=feature_layer,
-        features=0,
-        channels_last=False,
-        heads=_heads(outputs, head, calls),
-        edits_input=not torch.equal(given, batch),
-    )
-    tap = Tap(make_view(net, {}), result)
-    if feature_layer is not None and not _is_called(tap.view, feature_layer, batch):
-        raise InputError(f"The layer '{feature_layer}' never runs, so it gives no features. Name one that does.")
-    features, channels_last = _features_in_fastest_layout(tap, batch)
-    return replace(result, features=features, channels_last=channels_last)
+
+def _activations(net: nn.Module, batch: Tensor, paths: Collection[str]) -> dict[str, Tensor]:
+    """The first output of each of those layers that runs."""
+
+    def keep(path: str, layer: nn.Module, args: object, result: Any) -> None:
+        for tensor in tensors_in(result).values():
+            kept.setdefault(path, tensor.clone())
+
+    kept: dict[str, Tensor] = {}
+    view = make_view(net, {})
+    for path in paths:
+        view.get_submodule(path).register_forward_hook(partial(keep, path))
+    view(batch.clone())
+    return kept
+
+
+def _batch_axes(net: nn.Module, batch: Tensor, paths: Collection[str]) -> dict[str, int | None]:
+    """Only the second of two images is changed, so along the batch axis the first half stays as it was."""
+    before = _activations(net, batch, paths)
+    after = _activations(net, torch.stack([batch[0], 1 - batch[1] / 2]), paths)
+    axes: dict[str, int | None] = {}
+    for path, old in before.items():
+        new = after.get(path)
+        if new is None or new.shape != old.shape:
+            axes[path] = None
+            continue
+        changed = ~torch.isclose(old, new, rtol=1e-3, atol=1e-4, equal_nan=True)
+        halved = [axis for axis, side in enumerate(changed.shape) if side % 2 == 0]
+        steady = [axis for axis in halved if not changed.chunk(2, axis)[0].any()]
+        if 0 not in steady:
+            axes[path] = steady[0] if steady and changed.any() else None
+    return axes
 
 
 def _key_of_outputs(found: dict[Key, Tensor], calls: list[Call]) -> Key:
@@ -122,20 +179,13 @@ def _activation(outputs: Tensor, head: Call | None) -> Activation | None:
     return None
 
 
-def _is_called(view: nn.Module, path: str, batch: Tensor) -> bool:
-    calls = []
-    with view.get_submodule(path).register_forward_pre_hook(lambda *_: calls.append(path)):
-        view(batch.clone())
-    return bool(calls)
-
-
 def _features_in_fastest_layout(tap: Tap, batch: Tensor) -> tuple[int, bool]:
     """Many hand-written networks flatten with `.view`, which only works in the default memory layout."""
     # On a CPU, torch 2.9 crashes in the backward pass of a channels-last group norm whose input needs no gradient.
     crashes = torch.__version__ < "2.13" and any(isinstance(layer, nn.GroupNorm) for layer in tap.view.modules())
     if batch.ndim == 4 and not crashes:
         try:
-            return tap(batch.to(memory_format=torch.channels_last, copy=True)).features.shape[1], True
+            return tap.features(tap(batch.to(memory_format=torch.channels_last, copy=True))).shape[1], True
         except RuntimeError:
             pass
-    return tap(batch.clone()).features.shape[1], False
+    return tap.features(tap(batch.clone())).shape[1], False

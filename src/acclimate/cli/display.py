@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from acclimate.reports.words import change, figure, gain_in_words, title
+from acclimate.reports.words import change, figure, gain_in_words, metric, title
 from acclimate.support.errors import listing, printable
 
 Result = Mapping[str, Any]
@@ -51,7 +51,9 @@ def adapt(r: Result) -> Lines:
     rows = [(title(key), figure(key, before[key]), figure(key, after[key])) for key in after if after[key] is not None]
     if (evidence := r["evidence"]) and any(evidence["separation"]) and not r["cross_validated"]:
         rows.append(("Features explained by the answers", *map(_percent, evidence["separation"])))  # type: ignore[arg-type]
-    scope = "cross-validated" if r["cross_validated"] else "held-out" if r["held_out"] else "training"
+    scope = "held-out" if r["held_out"] else "training"
+    if r["cross_validated"]:
+        scope = "cross-validated"
     yield _table([f"On {r['checked']:,} {scope} images", "Before", "After"], rows)
     if r["chosen"]:
         marks = {name: " (chosen)" * (name == r["chosen"]) for name in r["candidates"]}
@@ -64,7 +66,7 @@ def adapt(r: Result) -> Lines:
         name = next(iter(r["after"]["metrics"]))
         yield f"{title(name)} after adapting, at 95 %: {' to '.join(figure(name, end) for end in r['interval'])}."
     if evidence and evidence["interval"]:
-        gain = gain_in_words(evidence["gain"], evidence["interval"], "mae" not in r["after"]["metrics"])
+        gain = gain_in_words(evidence["gain"], evidence["interval"], evidence["unit"])
         yield f"Gain on {evidence['labels']} labelled images: {gain}."
     if r["ranks"]:
         yield _table(
@@ -86,7 +88,7 @@ def evaluate(r: Result) -> Lines:
     yield from (f"{title(name)}: {figure(name, value, 2)}" for name, value in others)
     if r["per_class"]:
         rows = [(name, figure(first, value)) for name, value in r["per_class"].items()]
-        yield _table(["Output" if r["task"] == "regression" else "Class", title(first).removeprefix("Mean ")], rows)
+        yield _table([metric(first).each, title(first).removeprefix("Mean ")], rows)
 
 
 def profile(r: Result) -> Lines:
@@ -106,28 +108,22 @@ def label(r: Result) -> Lines:
 
 
 def compare(r: Result) -> Lines:
-    points = r["task"] not in ("regression", "custom")
-    rows = [
-        [a["domain"], change(a["gain"], points), " to ".join(change(end, points) for end in a["interval"]),
-         f"{a['labelled']:,} of {a['disagreements']:,}", a["verdict"]]
-        for a in r["adapters"]
-    ]  # fmt: skip
-    yield _table(
-        [
-            f"On {r['images']:,} images",
-            "Gain",
-            "95 % interval",
-            "Masks that differ" if r["task"] == "segmentation" else "Labelled disagreements",
-            "Verdict",
-        ],
-        rows,
-    )
+    rows = []
+    for a in r["adapters"]:
+        interval = " to ".join(change(end, r["unit"]) for end in a["interval"])
+        labelled = f"{a['labelled']:,} of {a['disagreements']:,}"
+        rows.append([a["domain"], change(a["gain"], r["unit"]), interval, labelled, a["verdict"]])
+    yield _table([f"On {r['images']:,} images", "Gain", "95 % interval", "Labelled disagreements", "Verdict"], rows)
     if scored := [a for a in r["adapters"] if a["scores"]]:
-        sides, first = [r["base"], *(a["scores"] for a in scored)], next(iter(r["base"]["metrics"]))
+        sides = [r["base"], *(a["scores"] for a in scored)]
+        first = next(iter(r["base"]["metrics"]))
         rows = [[title(key), *(figure(key, side["metrics"][key]) for side in sides)] for key in r["base"]["metrics"]]
         if r["base"]["calibration"]:
             rows.append(["Calibration error", *(_percent(side["calibration_error"]) for side in sides)])
-        classes, sign = scored[0]["per_class"], -1 if first == "mae" else 1
+        classes = {
+            name: row for name, row in scored[0]["per_class"].items() if all(name in a["per_class"] for a in scored)
+        }
+        sign = -1 if metric(first).lower_is_better else 1
         worst = sorted(
             classes, key=lambda c: min(sign * (a["per_class"][c]["after"] - classes[c]["before"]) for a in scored)
         )
@@ -250,5 +246,5 @@ def _percent(value: float, digits: int = 1) -> str:
 
 
 def _size(count: int) -> str:
-    power = 1 if count < 2**20 else 2 if count < 2**30 else 3
+    power = min(3, max(1, (count.bit_length() - 1) // 10))
     return f"{count / 1024**power:.1f} {'KMG'[power - 1]}iB"

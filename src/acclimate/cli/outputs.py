@@ -29,19 +29,14 @@ def claim(context: Context, paths: Sequence[Path | None], also_read: Sequence[st
             for path in existing:
                 if os.path.isfile(read) and path.samefile(read):  # noqa: PTH113 (it never raises)
                     raise InputError(f"{path} is also an input of this command; write to another file.")
-    if not leads():
-        return
     for path in outputs:
-        if path.is_file() or not path.exists():  # a device or a pipe may have many writers
-            context.with_resource(_locked(path))
+        lock(context, path)
 
 
-def claim_masks(context: Context, folder: Path) -> None:
-    from acclimate.data.mask_files import check_folder
-
-    check_folder(folder)
-    check_writable(folder / "mask.png")
-    context.with_resource(_locked(folder))
+def lock(context: Context, path: Path) -> None:
+    """Keep other runs from writing a file or a folder. A device or a pipe may have many writers."""
+    if leads() and (path.is_file() or path.is_dir() or not path.exists()):
+        context.with_resource(_locked(path))
 
 
 def _inputs(context: Context, also_read: Sequence[str], may_replace: str) -> Iterator[Path]:
@@ -72,9 +67,9 @@ def _values(context: Context, names: Sequence[str]) -> Iterator[str]:
 def _locked(path: Path) -> Iterator[None]:
     """The lock lies beside the output, where every run that could write it will look."""
     target = path.resolve()
-    lock = target.with_name(f".{target.name[:80]}.lock")
+    lock_file = target.with_name(f".{target.name[:80]}.lock")
     try:
-        held = FileLock(lock, timeout=0).acquire()
+        held = FileLock(lock_file, timeout=0).acquire()
     except Timeout:
         raise InputError(f"Another run is writing {path}. Wait for it, or choose another file.") from None
     with held:
@@ -85,4 +80,4 @@ def _locked(path: Path) -> Iterator[None]:
             yield
         finally:
             with contextlib.suppress(OSError):  # Windows removes it on release
-                lock.unlink()
+                lock_file.unlink()

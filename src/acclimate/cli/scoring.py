@@ -71,10 +71,9 @@ def predict(
         outputs.claim(context, [out])
     images = reading.data(data)
     opened = network.open(model, images)
-    if opened.task.spatial:
-        outputs.claim_masks(context, out)
-    elif not existed:
-        outputs.claim(context, [out])
+    opened.task.predictions_type.check_destination(out)
+    if not existed:
+        outputs.lock(context, out)
     names = o.load_adapters(opened, adapter)
     if domain is None and len(names) > 1:
         raise InputError(f"Several adapters are loaded; choose with --domain: auto, {', '.join(opened.domains)}.")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from acclimate.data.preprocessing import Preprocessing, at_own_size, conform
+from acclimate.data.preprocessing import Conform, Preprocessing, conform
 from acclimate.support.errors import InputError
 
 WHERE = "The data"
@@ -16,8 +16,8 @@ WHERE = "The data"
 BYTE_RANGE_HINT = 32
 
 
-def as_inputs(batch: Tensor | np.ndarray, wanted: Preprocessing | None, resize: bool = True) -> Tensor:
-    """As uint8 or float32, conformed if it holds images."""
+def as_inputs(batch: Tensor | np.ndarray, wanted: Preprocessing | None, conformed: Conform = conform) -> Tensor:
+    """As uint8 or float32, `conformed` if it holds images."""
     array = as_array(batch)
     if array.dtype.kind not in "buif":
         raise InputError(f"{WHERE} must hold numbers, not {array.dtype}.")
@@ -28,10 +28,8 @@ def as_inputs(batch: Tensor | np.ndarray, wanted: Preprocessing | None, resize: 
     if array.dtype != np.uint8 and array.size and BYTE_RANGE_HINT < array.max() < np.inf:
         raise InputError(f"{WHERE} has values up to {array.max():.0f}. Give uint8, or floats from 0 to 1.")
     images = torch.from_numpy(channels_first(array, WHERE).copy())
-    if not resize:
-        return at_own_size(images, wanted)
     # Under the order "crop", a batch of the right size is taken to have been cropped already.
-    return conform(images, wanted, crop=images.shape[2:] != wanted.size)
+    return conformed(images, wanted, images.shape[2:] != wanted.size)
 
 
 def channels_first(images: np.ndarray, where: str) -> np.ndarray:

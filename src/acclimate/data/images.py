@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,14 +11,25 @@ from torch import Tensor
 from acclimate.data.labels import UNLABELLED
 from acclimate.data.noise import Noise
 from acclimate.data.preprocessing import to_unit
+from acclimate.support.rows import Rows
 from acclimate.support.seeds import derive
 
 CPU = torch.device("cpu")
 NOISE_BLOCK = 64
 
 
+class Batch(NamedTuple):
+    """Whole images, as they are predicted and scored."""
+
+    images: Tensor
+    labels: Rows
+    known: Tensor  # which of them have a label
+
+
 @dataclass(frozen=True)
 class Images:
+    windowed: ClassVar[bool] = False  # whether `batches` show a part of each image, where `wholes` show all of it
+
     name: str
     pixels: Tensor  # uint8 or float32; subsets share it
     rows: Tensor  # this set's rows of `pixels`
@@ -44,6 +56,11 @@ class Images:
         missing = self.labels.isnan() if self.labels.is_floating_point() else self.labels == self.blank
         return ~missing.flatten(1).all(1) if missing.ndim > 1 else ~missing
 
+    @property
+    def by_class(self) -> bool:
+        """Whether every image has one class for its label."""
+        return self.blank == UNLABELLED and bool(self.known.all())
+
     def labelled(self) -> "Images":
         return self[self.known]
 
@@ -67,6 +84,14 @@ class Images:
     def original(self, position: int) -> Tensor:
         """One image, without noise."""
         return self.pixels[self.rows[position]]
+
+    def sample(self) -> Tensor:
+        """The pixels of at most 64 images, evenly spaced: enough to know a data set that may be huge."""
+        return self.stored(slice(None, None, 1 + len(self) // 64))
+
+    def with_pixels(self, pixels: Tensor) -> "Images":
+        """The same names and labels for other inputs, such as the images' features."""
+        return replace(self, pixels=pixels, rows=torch.arange(len(self)), names=self.items, noise=None)
 
     def examples(self, which: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
         """A training batch and its labels, with randomness from the global generator."""
@@ -94,6 +119,13 @@ class Images:
             joined = torch.cat(waiting) if len(waiting) > 1 else waiting[0]
             yield joined[:count]
             waiting = [joined[count:]] if count < len(joined) else []
+
+    def wholes(self, size: int, device: torch.device = CPU, seed: int = 0) -> Iterator[Batch]:
+        done = 0
+        for images in self.batches(size, device, seed):
+            part = self[done : done + len(images)]
+            yield Batch(images, part.labels, part.known)
+            done += len(images)
 
     @property
     def _block_size(self) -> int:

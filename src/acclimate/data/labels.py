@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -25,28 +25,36 @@ class UnknownClassError(InputError):
     names: tuple[str, ...] = ()
 
 
-class Coding(Protocol):
+class Codec:
     """How a task turns cells into a tensor with a row an image."""
 
-    @property
-    def blank(self) -> float:
-        """What stands in that tensor where there is no label."""
+    blank: float = UNLABELLED  # what stands in that tensor where there is no label
+    form: Literal["one", "many", "numbers"] | None = None  # how a person enters a label, if it can be typed
+    holds_classes = False  # whether each value of a label is a class
+    names_classes = True  # whether labels say which outputs a new head needs
 
     def classes_in(self, cells: Sequence[Cell], where: str) -> tuple[str, ...]:
         """The classes, or names of outputs, for a new model."""
+        raise NotImplementedError
 
-    def encode(self, cells: Sequence[Cell], classes: Sequence[str], where: str) -> Tensor: ...
+    def encode(self, cells: Sequence[Cell], classes: Sequence[str], where: str) -> Tensor:
+        raise NotImplementedError
+
+    def renumber(self, labels: Tensor, old: Sequence[str], new: Sequence[str], where: str) -> Tensor | None:
+        """Labels of the `old` classes as those of the `new`, or None if only reading them again can tell."""
+        return None
 
 
-class OneClass:
+class OneClass(Codec):
     """A class an image: its name, its number or a one-hot row."""
 
-    blank = UNLABELLED
+    form = "one"
+    holds_classes = True
 
     def classes_in(self, cells: Sequence[Cell], where: str) -> tuple[str, ...]:
         classes = classes_of(as_label(cell, where) for cell in cells)
         named = tuple(name for name in classes if name.casefold() not in MISSING)
-        if all(name.isdecimal() for name in named):
+        if are_numbers(named):
             return named
         for name in set(classes) - set(named):
             progress.note(f"Note: '{name}' is taken for a class. If it means no label, empty those cells.")
@@ -54,6 +62,9 @@ class OneClass:
 
     def encode(self, cells: Sequence[Cell], classes: Sequence[str], where: str) -> Tensor:
         return encode([as_label(cell, where) for cell in cells], classes, where)
+
+    def renumber(self, labels: Tensor, old: Sequence[str], new: Sequence[str], where: str) -> Tensor | None:
+        return None if are_numbers(old) else encode(old, new, where)[labels]
 
 
 def as_label(value: object, where: str) -> Label:
@@ -107,6 +118,10 @@ def numerals(count: int) -> tuple[str, ...]:
     return tuple(str(number) for number in range(count))
 
 
+def are_numbers(classes: Iterable[str]) -> bool:
+    return all(name.isdecimal() for name in classes)
+
+
 def classes_of(labels: Iterable[Label]) -> tuple[str, ...]:
     """The classes for a new model: numbers in numeric order, then names in code-point order."""
     names = {_composed(str(label)) for label in set(labels) if label is not None}
@@ -122,7 +137,7 @@ def positions(labels: Collection[Any], classes: Sequence[str], where: str, stric
     """Each label's position in `classes`. Bare numbers count as positions unless the classes are numbers."""
     exact = {_composed(name): position for position, name in enumerate(classes)}
     loose = _by_spelling(classes)
-    numbered = all(name.isdecimal() for name in classes)
+    numbered = are_numbers(classes)
 
     def find(label: Label) -> int | None:
         if label is None:

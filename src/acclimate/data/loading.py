@@ -1,28 +1,30 @@
 """From a DATA argument to decoded images with a model's size and classes: find, decode, label."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from acclimate.data import readers, store
-from acclimate.data.batches import check_finite
+from acclimate.data.batches import WHERE, check_finite
 from acclimate.data.finding import find
 from acclimate.data.images import Images
-from acclimate.data.labels import UNLABELLED, Coding, OneClass
+from acclimate.data.labels import UNLABELLED, Cell, Codec, OneClass
 from acclimate.data.lists import labels_from
 from acclimate.data.noise import Noise
 from acclimate.data.preprocessing import Preprocessing, conform
-from acclimate.data.raw import Raw, Unreadable, pass_over
+from acclimate.data.raw import Found, Raw, Unreadable, pass_over
 from acclimate.data.readers.memory import read_object
 from acclimate.support import progress
 from acclimate.support.errors import InputError
 from acclimate.support.files import PathLike
+
+ONE_CLASS = OneClass()
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,67 @@ class Data:
         if self.limit is not None and self.limit < 1:
             raise InputError(f"The limit must be at least 1, not {self.limit}.")
 
+    @property
+    def in_files(self) -> bool:
+        return isinstance(self.source, str | os.PathLike)
+
+    @property
+    def name(self) -> str:
+        return os.fspath(self.source) if self.in_files else WHERE
+
+
+class Request(NamedTuple):
+    """What a run wants of its data."""
+
+    wanted: Preprocessing | None  # None for inputs that are not images
+    classes: Sequence[str] | None  # None takes them from the data
+    reads_labels: bool
+    split: str  # to take from a file that holds several
+
+
+class Listing(NamedTuple):
+    """Data whose names and labels are known. Its pixels come later, so that only those that are wanted get decoded."""
+
+    known: Tensor  # whether each image has a label
+    decode: Callable[[Tensor], Images]  # ascending rows
+    no_labels: str  # what to say if a run needs some, and there are none
+
+
+def list_images(data: Data, request: Request, codec: Codec = ONE_CLASS) -> Listing:
+    """Images that are all brought to one size, with a label each."""
+    if data.masks:
+        raise InputError("Masks go with the task 'segmentation', and the model has another.")
+    found = find(data.name, data.skip_unreadable) if data.in_files else None
+    raw = readers.read(found, request.split) if found else read_object(data.source, request.wanted, request.classes)
+    count = len(raw.items)
+    if not count:
+        raise InputError(f"{data.name} holds no images.")
+    classes = tuple(request.classes or ())
+    listed = Images(
+        data.name, torch.empty(0), torch.arange(count), raw.items, torch.full((count,), UNLABELLED), classes
+    )
+    if request.reads_labels:
+        cells, label_file = _cells(data, found, raw)
+        where = str(data.labels or data.name)
+        if request.classes is None:
+            classes = codec.classes_in(cells, where)
+        labels = codec.encode(cells, classes, where)
+        listed = replace(listed, labels=labels, classes=classes, blank=codec.blank, label_file=label_file)
+
+    def decode(rows: Tensor) -> Images:
+        images = listed[rows]
+        wanted = request.wanted if found else None  # a reader of memory conforms its images itself
+        pixels, unreadable = _decode(raw, rows.numpy(), wanted, data.name, images.items, data.skip_unreadable)
+        images = replace(images, pixels=pixels, rows=torch.arange(len(images)), names=images.items)
+        for problem in unreadable.values():
+            pass_over(problem, data.skip_unreadable)
+        return images[~torch.isin(images.rows, torch.tensor(list(unreadable)))] if unreadable else images
+
+    remedy = "Put the images in a folder for each class, or give --labels FILE."
+    if data.labels:
+        remedy = f"Those in {data.labels} are empty."
+    return Listing(listed.known, decode, f"{data.name} has no labels. {remedy}")
+
 
 def load_images(
     data: Any,
@@ -59,77 +122,51 @@ def load_images(
     labelled: bool | None,
     seed: int = 0,
     usual_split: str = "train",
-    coding: Coding | None = None,
+    lister: Callable[[Data, Request], Listing] = list_images,
 ) -> Images:
     """With `labelled`, keep only the images that have a label; with False, never read one; with None, keep all.
 
-    `classes` None takes them from the data. `wanted` None means inputs that are not images. `coding` is the
-    task's, and by default reads one class an image.
+    `lister` is the task's, and by default reads one class an image.
     """
     if isinstance(data, Images):
-        images = data.without_labels() if labelled is False else data
-    else:
-        data = data if isinstance(data, Data) else Data(data)
-        if data.masks:
-            raise InputError("Masks go with the task 'segmentation', and the model has another.")
-        images = _load(data, wanted, classes, coding or OneClass(), labelled, seed, usual_split)
-    return images.labelled() if labelled else images
+        if labelled is None:
+            return data
+        return data.labelled() if labelled else data.without_labels()
+    data = data if isinstance(data, Data) else Data(data)
+    if data.in_files and wanted is None:
+        raise InputError(f"Cannot feed {data.name} to a model that does not take images; pass tensors.")
+    listed = lister(data, Request(wanted, classes, labelled is not False, usual_split))
+    rows = torch.arange(len(listed.known))
+    if labelled:
+        rows = rows[listed.known]
+        if not len(rows):
+            raise InputError(listed.no_labels)
+    if data.limit is not None and data.limit < len(rows):
+        rows = rows[np.sort(np.random.default_rng(seed).choice(len(rows), data.limit, replace=False))]
+    images = listed.decode(rows)
+    if not len(images):
+        raise InputError(f"{data.name} holds no readable images.")
+    return replace(images, noise=Noise.parse(data.noise) if data.noise else None)
 
 
 def first_shape(data: Data) -> tuple[int, int]:
     """The height and width of the first readable image in files."""
-    raw = readers.read(find(os.fspath(data.source), data.skip_unreadable), "train")
+    raw = readers.read(find(data.name, data.skip_unreadable), "train")
     for batch in raw.read(np.arange(len(raw.items))):
         if isinstance(batch, Tensor):
             return batch.shape[2], batch.shape[3]
     raise InputError(f"{data.source} holds no readable images.")
 
 
-def _load(
-    data: Data,
-    wanted: Preprocessing | None,
-    classes: Sequence[str] | None,
-    coding: Coding,
-    labelled: bool | None,
-    seed: int,
-    split: str,
-) -> Images:
-    from_files = isinstance(data.source, str | os.PathLike)
-    name = os.fspath(data.source) if from_files else "The data"
-    if from_files and wanted is None:
-        raise InputError(f"Cannot feed {name} to a model that does not take images; pass tensors.")
-    found = find(name, data.skip_unreadable) if from_files else None
-    raw = readers.read(found, split) if found else read_object(data.source, wanted, classes)
-    count = len(raw.items)
-    if not count:
-        raise InputError(f"{name} holds no images.")
-
-    # Labels come before pixels, so that only the images that are wanted get decoded.
-    images = Images(name, torch.empty(0), torch.arange(count), raw.items, torch.full((count,), UNLABELLED), ())
-    if labelled is not False:
-        label_list = Path(data.labels) if data.labels else found.label_list if found else None
-        unread = label_list if data.labels or not (found and found.listed is not None) else None
-        cells = labels_from(unread, raw.items, data.skip_unreadable) if unread else raw.labels()
-        where = str(data.labels or name)
-        classes = coding.classes_in(cells, where) if classes is None else classes
-        images = replace(images, labels=coding.encode(cells, classes, where), blank=coding.blank, label_file=label_list)
-    if labelled and not len(images := images.labelled()):
-        remedy = "Put the images in a folder for each class, or give --labels FILE."
-        raise InputError(f"{name} has no labels. {f'Those in {data.labels} are empty.' if data.labels else remedy}")
-    if data.limit is not None and data.limit < len(images):
-        chosen = np.random.default_rng(seed).choice(len(images), data.limit, replace=False)
-        images = images[torch.from_numpy(np.sort(chosen))]
-
-    names, skip = images.items, data.skip_unreadable
-    pixels, unreadable = _decode(raw, images.rows.numpy(), wanted if from_files else None, name, names, skip)
-    noise = Noise.parse(data.noise) if data.noise else None
-    rows = torch.arange(len(images))
-    images = replace(images, pixels=pixels, rows=rows, names=names, classes=tuple(classes or ()), noise=noise)
-    for problem in unreadable.values():
-        pass_over(problem, skip)
-    if len(unreadable) == len(images):
-        raise InputError(f"{name} holds no readable images.")
-    return images[~torch.isin(images.rows, torch.tensor(list(unreadable)))] if unreadable else images
+def _cells(data: Data, found: Found | None, raw: Raw) -> tuple[list[Cell], Path | None]:
+    """Each image's label, and the list that gave them."""
+    if data.labels:
+        return labels_from(Path(data.labels), raw.items, data.skip_unreadable), Path(data.labels)
+    if found is None or found.label_list is None:
+        return raw.labels(), None
+    if found.listed is not None:  # the list named the images, and has been read
+        return raw.labels(), found.label_list
+    return labels_from(found.label_list, raw.items, data.skip_unreadable), found.label_list
 
 
 def _decode(

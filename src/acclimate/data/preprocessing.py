@@ -1,5 +1,6 @@
 """The input that a model takes. It is saved with the model."""
 
+from collections.abc import Callable
 from typing import Literal, Self
 
 import numpy as np
@@ -51,6 +52,9 @@ class Preprocessing(Schema):
         return self
 
 
+Conform = Callable[[Tensor, Preprocessing, bool], Tensor]
+
+
 def conform(images: Tensor, wanted: Preprocessing, crop: bool = True) -> Tensor:
     """N×C×H×W images at the wanted size and channel count, in their own dtype."""
     x = images
@@ -69,7 +73,7 @@ def conform(images: Tensor, wanted: Preprocessing, crop: bool = True) -> Tensor:
     return x.expand(-1, wanted.channels, -1, -1)
 
 
-def at_own_size(images: Tensor, wanted: Preprocessing) -> Tensor:
+def at_own_size(images: Tensor, wanted: Preprocessing, crop: bool = False) -> Tensor:
     """With the wanted channels, and nothing else changed."""
     return conform(images, Preprocessing(size=(images.shape[2], images.shape[3]), channels=wanted.channels))
 
@@ -109,6 +113,14 @@ def _resized(x: Tensor, size: tuple[int, int], interpolation: str) -> Tensor:
 
 def to_unit(images: Tensor) -> Tensor:
     return images / 255 if images.dtype == torch.uint8 else images.float()
+
+
+def displayable(image: Tensor) -> Tensor:
+    """One image as 3×H×W from 0 to 1."""
+    image = to_unit(image)
+    if image.min() < -0.5 or image.max() > 1.5:  # normalised by the user's loader
+        image = (image - image.min()) / (image.max() - image.min()).clamp(min=1e-12)
+    return image.clamp(0, 1).expand(3, -1, -1)
 
 
 def normalise(images: Tensor, wanted: Preprocessing | None) -> Tensor:

@@ -73,11 +73,12 @@ def spool(batches: Iterator[Tensor]) -> Tensor:
         raise InputError(f"Cannot write to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR.") from error
 
 
-class Shelf:
+class ArrayFile:
     """Arrays of any shapes in an unnamed temporary file. They are read and not mapped, so none stays in memory."""
 
     def __init__(self) -> None:
-        self._file, self._places = tempfile.TemporaryFile(), list[int]()  # noqa: SIM115
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._places: list[int] = []
         weakref.finalize(self, self._file.close)
 
     def add(self, array: np.ndarray) -> None:

@@ -50,7 +50,7 @@ class DomainBranch:
         self._model, self._domain, self._runtime = model, domain, runtime
         self._seed = (settings.seed, role)
         if isinstance(images, Images):
-            balanced = settings.balance and model.task.one_class and bool(images.known.all())
+            balanced = settings.balance and images.by_class
             images = Stream(images, settings.batch_size, runtime.device, self._seed, balanced)
         self._feed = images
 

@@ -12,7 +12,7 @@ from acclimate.support.errors import InputError
 
 def check_adaptable(model: Adaptable) -> None:
     """Not done on wrapping, so that a saved model with such a network still opens and predicts."""
-    if fault := fault_of(model.net, model.probe, model.inputs.shape, model.device):
+    if fault := fault_of(model.net, model.backbone, model.inputs.shape, model.device):
         raise InputError(fault)
 
 
@@ -27,15 +27,15 @@ def unreachable_layers(model: Adaptable, adapter: Adapter) -> list[str]:
     if not parameters:
         return []
     view, inputs = Domain(trial).view(model.net), trial_inputs(model.inputs.shape, model.device, 2)
-    missed, through_input = without_gradients(lambda batch: model.probe.logits(view(batch)), parameters, inputs)
+    missed, through_input = without_gradients(lambda batch: model.backbone.answer(view(batch)), parameters, inputs)
     if through_input:
-        model.probe = replace(model.probe, gradient_through_input=True)
+        model.backbone = replace(model.backbone, gradient_through_input=True)
     if not missed:
         return []
     with torch.no_grad():
-        before = model.probe.logits(view(inputs.clone()))
+        before = model.backbone.answer(view(inputs.clone()))
         for name in missed:
             parameters[name].add_(1)
         # An auxiliary head gets no gradient either, and needs none.
-        matters = not torch.equal(before, model.probe.logits(view(inputs)))
+        matters = not torch.equal(before, model.backbone.answer(view(inputs)))
     return list(dict.fromkeys(name.rpartition(".")[0] for name in missed)) if matters else []

@@ -1,7 +1,8 @@
-"""A domain's outputs for a whole data set."""
+"""Running a domain over a whole data set. Every task's predictions and scores come through here."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,100 +10,128 @@ from torch import Tensor
 from acclimate.backbones.layers import has_statistics
 from acclimate.backbones.outputs import Outputs, check_outputs
 from acclimate.backbones.views import with_scratch_buffers
-from acclimate.data.images import Images
+from acclimate.data.images import Batch, Images
 from acclimate.engine.runtime import Network, Runtime
-from acclimate.engine.statistics import Moments, trainable
+from acclimate.engine.statistics import Estimator, trainable
 from acclimate.model import Adaptable
-from acclimate.support import progress
+from acclimate.support import SOURCE, progress
 from acclimate.support.errors import InputError
+from acclimate.support.rows import Joined, Rows, Stats, collect, join, take
+from acclimate.tasks import Task
+from acclimate.tasks.base import Net
+
+BATCH_SIZE = 64
+Predictor = Callable[[Tensor], Rows]  # from whole images to the task's results
 
 
-def collect(batches: Iterable[Sequence[Tensor]], count: int) -> list[Tensor]:
-    """Join each part of the batches into `count` rows, which end on the CPU.
+def predictor(model: Adaptable, domain: str, runtime: Runtime, own_statistics: bool = False) -> Predictor:
+    """With `own_statistics`, each batch is normalised by its own."""
+    model = model.on(runtime.device)
+    view = model.view(domain, with_scratch_buffers(model.net, model.domain(domain).tensors()))
+    for layer in filter(has_statistics, view.modules() if own_statistics else ()):
+        if trainable(layer):
+            layer.train()
+        else:
+            layer.register_forward_pre_hook(Estimator(pool=False))
+    return partial(_infer, model.task, Network(view, model, runtime).outputs, [domain])
 
-    Nothing of a batch is kept. A small result may be a slice of a large tensor, as a ViT's features are, and small
-    tensors left between large temporaries fragment the heap. Either costs gigabytes over a long data set.
-    """
-    joined: list[Tensor] = []
-    done = 0
-    for parts in batches:
-        joined = joined or [part.new_empty(count, *part.shape[1:]) for part in parts]
-        for whole, part in zip(joined, parts, strict=True):
-            whole[done : done + len(part)] = part
-        done += len(parts[0])
-    return [whole.cpu() for whole in joined]
+
+def infer_mixed(model: Adaptable, names: Sequence[str], images: Tensor, runtime: Runtime) -> Rows:
+    """The results of whole images, each under its own domain. `model` is on the runtime's device."""
+
+    def net(batch: Tensor) -> Tensor:
+        with runtime.autocast():
+            return model.run(names, batch)
+
+    return _infer(model.task, net, names, images)
+
+
+@torch.no_grad()
+def _infer(task: Task, net: Net, names: Sequence[str], images: Tensor) -> Rows:
+    def checked(batch: Tensor) -> Tensor:
+        outputs = net(batch)
+        if not outputs.isfinite().all():  # a logit of −∞ rules a class out, and does no harm
+            check_outputs(task.predict(outputs), names)
+        return outputs
+
+    return task.infer(checked, images)
 
 
 @contextmanager
-def counted(title: str, images: Images, size: int, device: torch.device, seed: int = 0) -> Iterator[Iterator[Tensor]]:
-    """The images' batches, under a progress bar."""
+def wholes(title: str, images: Images, size: int, device: torch.device, seed: int) -> Iterator[Iterator[Batch]]:
+    """Batches of whole images, under a progress bar."""
 
-    def batches() -> Iterator[Tensor]:
-        for batch in images.batches(size, device, seed):
+    def batches() -> Iterator[Batch]:
+        for batch in images.wholes(size, device, seed):
             yield batch
-            advance(len(batch))
+            advance(len(batch.images))
 
+    if size < 1:
+        raise InputError(f"The batch size must be at least 1, not {size}.")
     with progress.bar(title, len(images)) as advance:
         yield batches()
 
 
-@torch.no_grad()
-def outputs(
+def stats_of(task: Task, results: Rows, batch: Batch) -> Stats:
+    """Of the batch's labelled images."""
+    known = batch.known.nonzero()[:, 0]
+    return task.stats(take(results, known), take(batch.labels, known))
+
+
+def measure(
     model: Adaptable,
     domain: str,
     images: Images,
     runtime: Runtime,
-    batch_size: int,
     seed: int,
-    own_statistics: bool,
-) -> Iterator[Outputs]:
-    """Batch after batch, in order. With `own_statistics`, each batch is normalised by its own."""
-    if batch_size < 1 + own_statistics:
-        raise InputError(f"The batch size must be at least {1 + own_statistics}, not {batch_size}.")
+    batch_size: int = BATCH_SIZE,
+    own_statistics: bool = False,
+) -> Stats:
+    """The task's stats of labelled images."""
+    predict = predictor(model, domain, runtime, own_statistics)
+    with wholes(f"Scoring {domain}", images, batch_size, runtime.device, seed) as batches:
+        return join((stats_of(model.task, predict(batch.images), batch) for batch in batches), len(images))
+
+
+def side_by_side(
+    model: Adaptable, names: Sequence[str], images: Images, runtime: Runtime, seed: int
+) -> tuple[dict[str, Stats], dict[str, Tensor]]:
+    """Each domain's stats of the labelled images, the source's too, and its `largest_change` for every image."""
+    task = model.task
     model = model.on(runtime.device)
-    with counted(f"Scoring {domain}", images, batch_size, runtime.device, seed) as batches:
-        view = model.view(domain, with_scratch_buffers(model.net, model.domain(domain).tensors()))
-        for layer in filter(has_statistics, view.modules() if own_statistics else ()):
-            if trainable(layer) and len(images) > 1:
-                layer.train()
-            else:
-                layer.register_forward_pre_hook(Moments(pool=False))
-        yield from map(Network(view, model, runtime).summary, batches)
+    predictors = {name: predictor(model, name, runtime) for name in (SOURCE, *names)}
+    stats = {name: Joined(int(images.known.sum())) for name in predictors}
+    bounds = Joined(len(images))
+    with wholes("Comparing", images, BATCH_SIZE, runtime.device, seed) as batches:
+        for batch in batches:
+            results = {name: predict(batch.images) for name, predict in predictors.items()}
+            bounds.add({name: task.largest_change(results[SOURCE], results[name]) for name in names})
+            for name in predictors if batch.known.any() else ():
+                stats[name].add(stats_of(task, results[name], batch))
+    return {name: joined.result() for name, joined in stats.items()}, bounds.result()
 
 
-def all_outputs(model: Adaptable, domain: str, images: Images, runtime: Runtime, seed: int) -> Outputs:
-    found = Outputs(*collect(outputs(model, domain, images, runtime, 64, seed, False), len(images)))
+@torch.no_grad()
+def summarise(
+    title: str, network: Network, images: Images, device: torch.device, seed: int = 0, batch_size: int = 32
+) -> Outputs:
+    """The task's summary of what training would see of each image."""
+
+    def summaries() -> Iterator[Outputs]:
+        for batch in images.batches(batch_size, device, seed):
+            yield network.summary(batch)
+            advance(len(batch))
+
+    with progress.bar(title, len(images)) as advance:
+        return Outputs(*collect(summaries(), len(images)))
+
+
+def all_outputs(
+    model: Adaptable, domain: str, images: Images, runtime: Runtime, seed: int, batch_size: int = BATCH_SIZE
+) -> Outputs:
+    """`summarise` for a domain."""
+    model = model.on(runtime.device)
+    network = Network(model.view(domain), model, runtime)
+    found = summarise(f"Running {domain}", network, images, runtime.device, seed, batch_size)
     check_outputs(found.logits, [domain])
     return found
-
-
-def predictions(
-    model: Adaptable,
-    domain: str,
-    images: Images,
-    runtime: Runtime,
-    batch_size: int = 64,
-    seed: int = 0,
-    own_statistics: bool = False,
-) -> Iterator[Tensor]:
-    for batch in outputs(model, domain, images, runtime, batch_size, seed, own_statistics):
-        yield model.task.predict(batch.logits)
-
-
-@torch.no_grad()
-def mixed_predictions(
-    model: Adaptable, domain: str | Sequence[str], images: Images, runtime: Runtime, batch_size: int, seed: int
-) -> Iterator[tuple[list[str], Tensor]]:
-    """Each batch's domains and predictions, for "auto" or a name an image."""
-    if batch_size < 1:
-        raise InputError(f"The batch size must be at least 1, not {batch_size}.")
-    if not isinstance(domain, str) and len(domain) != len(images):
-        raise InputError(f"Got {len(domain)} domain names for {len(images)} images.")
-    model, done = model.on(runtime.device), 0
-    with counted("Predicting", images, batch_size, runtime.device, seed) as batches:
-        for batch in batches:
-            names = model.names_for(batch, domain if isinstance(domain, str) else domain[done : done + len(batch)])
-            with torch.autocast(runtime.device.type, torch.bfloat16, enabled=runtime.bf16):
-                logits = model.outputs(batch, names)
-            yield names, model.task.predict(logits)
-            done += len(batch)

@@ -7,21 +7,21 @@ import torch
 
 from acclimate.data.images import Images
 from acclimate.data.loading import load_images
-from acclimate.data.scene_loading import load_scenes
 from acclimate.model import Adaptable
 from acclimate.model.stamp import Meaning, Stamp
 from acclimate.summaries import signature
 from acclimate.summaries.signature import Signature
+from acclimate.summaries.traits import traits
 from acclimate.support.errors import InputError
 
 
 def load_inputs(model: Adaptable, data: Any, *, labelled: bool | None, seed: int, split: str = "train") -> Images:
     model.check_trained()
     images = load_under(model, data, model.classes, labelled=labelled, seed=seed, split=split)
-    if model.preprocessing is None and len(shape := tuple(images.stored(slice(1)).shape[1:])) != len(
-        model.inputs.shape
-    ):
-        raise InputError(f"The model takes inputs of shape {model.inputs.shape}, but the data has {shape}.")
+    if model.preprocessing is None:
+        shape = tuple(images.stored(slice(1)).shape[1:])
+        if len(shape) != len(model.inputs.shape):
+            raise InputError(f"The model takes inputs of shape {model.inputs.shape}, but the data has {shape}.")
     return images
 
 
@@ -35,10 +35,10 @@ def load_under(
     split: str = "train",
 ) -> Images:
     """Labelled with these `classes`, or with the data's own."""
-    if canvas := model.probe.canvas:
-        return load_scenes(data, model.preprocessing, canvas.size, classes, labelled=labelled, seed=seed)
-    options: dict[str, Any] = {"labelled": labelled, "seed": seed, "usual_split": split, "coding": model.task.coding}
-    return load_images(data, model.preprocessing, classes, **options)
+    lister = model.task.list_data
+    return load_images(
+        data, model.preprocessing, classes, labelled=labelled, seed=seed, usual_split=split, lister=lister
+    )
 
 
 def stamp_of(model: Adaptable, images: Images) -> Stamp:
@@ -52,4 +52,4 @@ def signature_of(model: Adaptable, images: Images) -> Signature | None:
     if not model.has_traits or len(images) < 2:
         return None
     batches = images.shuffled("signature").covering(signature.SAMPLE).batches(32)
-    return Signature.of(torch.cat([signature.traits(batch) for batch in batches]))
+    return Signature.of(torch.cat([traits(batch) for batch in batches]))

@@ -62,7 +62,9 @@ def fit(
     }
 
     history: History = []
-    changing = [model.adapter(domain) for domain in data if domain != SOURCE] + [model.net] * (backbone != "frozen")
+    changing: list[nn.Module] = [model.adapter(domain) for domain in data if domain != SOURCE]
+    if backbone != "frozen":
+        changing.append(model.net)
     with runtime.holding(model), rolled_back_on_failure(nn.ModuleList(changing)):
         if objectives and chosen.steps and (targets := [domain for domain in data if domain != SOURCE]):
             _check_gradients(model, targets[0])
@@ -185,8 +187,7 @@ def _identity(
     """What a checkpoint must share with this run, beside the settings. The data is sampled, as it may be huge."""
 
     def sample(data: Images) -> str:
-        pixels = data.stored(slice(None, None, 1 + len(data) // 64))
-        return f"{formats.digest({'pixels': pixels, 'labels': data.labels})} {data.noise}"
+        return f"{formats.digest({'pixels': data.sample(), 'labels': data.labels})} {data.noise}"
 
     def describe(objective: Objective) -> str:
         options = {k: v for k, v in vars(objective).items() if isinstance(v, int | float) and k != "training"}
@@ -198,7 +199,7 @@ def _identity(
         "model": formats.fingerprint(model.net),
         "adapters": [formats.digest(model.domain(domain).tensors()) for domain in images],
         "adapter options": json.loads(json.dumps([model.adapter(d).options() for d in images if d != SOURCE])),
-        "task": [model.task.name, model.inputs.kind, model.probe.feature_layer],
+        "task": [model.task.name, model.inputs.kind, model.backbone.feature_layer],
         "data": [sample(data) for data in images.values()],
         "objectives": [describe(objective) for objective in objectives],
     }

@@ -3,7 +3,7 @@
 import inspect
 import os
 import platform
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from acclimate.backbones.outputs import Outputs, Tap
-from acclimate.data.preprocessing import normalise
-from acclimate.data.scenes import on_grid
+from acclimate.backbones.backbone import Tap
+from acclimate.backbones.outputs import Outputs
+from acclimate.data.preprocessing import normalise, to_unit
 from acclimate.engine.winograd import accelerate
 from acclimate.model import Adaptable
 from acclimate.support import parallel
@@ -35,6 +35,9 @@ class Runtime:
             # PyTorch would still round convolutions to TF32, and has only this switch for the whole process.
             torch.backends.cudnn.allow_tf32 = False
         return cls(chosen, _native_bf16(chosen) if precision == "auto" else precision == "bf16")
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
 
     def shared(self, step: torch.nn.Module) -> torch.nn.Module:
         """`step`, with its gradients averaged over the processes."""
@@ -67,27 +70,27 @@ class Runtime:
 
 
 class Network:
-    """A private view on the fast path: images from 0 to 1 go in, float32 outputs come out."""
+    """A private view on the fast path: images in bytes or from 0 to 1 go in, float32 outputs come out."""
 
     def __init__(self, view: torch.nn.Module, model: Adaptable, runtime: Runtime) -> None:
         accelerate(view)
-        self._tap = Tap(view, model.probe)
-        self._preprocessing, self._runtime = model.preprocessing, runtime
-        self._probe = model.probe
+        self._tap = Tap(view, model.backbone)
+        self._model = model
+        self._runtime = runtime
 
     def __call__(self, images: Tensor) -> Outputs:
-        return self._through(self._tap, images)
+        outputs = self.outputs(images)
+        return Outputs(outputs, self._tap.features(outputs))
 
     def summary(self, images: Tensor) -> Outputs:
-        """What is small enough to keep of many images: for a segmenter, its logits and features on a grid."""
-        if self._probe.canvas is None:
-            return self(images)
-        return Outputs(*map(on_grid, self._through(self._tap.by_pixel, images)))
+        """What is small enough to keep of many images."""
+        outputs = self.outputs(images)
+        return self._model.task.summary(outputs, self._tap.activations(outputs))
 
-    def _through(self, tap: Callable[[Tensor], Outputs], images: Tensor) -> Outputs:
-        inputs = self._probe.prepared(normalise(images, self._preprocessing))
-        with torch.autocast(self._runtime.device.type, torch.bfloat16, enabled=self._runtime.bf16):
-            return tap(inputs)
+    def outputs(self, images: Tensor) -> Tensor:
+        inputs = normalise(to_unit(images.to(self._runtime.device)), self._model.preprocessing)
+        with self._runtime.autocast():
+            return self._model.task.forward(self._tap, self._model.backbone.prepared(inputs))
 
 
 def _device(name: str) -> torch.device:

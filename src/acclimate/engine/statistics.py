@@ -5,40 +5,37 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from acclimate.backbones.layers import STATISTICS, has_statistics
+from acclimate.backbones.moments import Moments
 from acclimate.data.images import Images
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.model import Adaptable
 from acclimate.support import SOURCE, parallel, progress
 
 
-class Moments:
-    """A forward pre-hook that sets a layer's statistics to those of every input that it has seen.
+class Estimator:
+    """A forward pre-hook that sets a layer's statistics to those of every input that it has seen, or of the last.
 
-    Counts, means and squared deviations are pooled, since an average of batch variances would miss the
-    spread between batches. Setting the buffers by hand also serves frozen batch norms, which never do so.
-    The statistics that the layer starts with count as `prior` images (Schneider et al. 2020).
+    Setting the buffers by hand also serves frozen batch norms, which never do so. The statistics that the layer
+    starts with count as `prior` images (Schneider et al. 2020).
     """
 
     def __init__(self, pool: bool = True, prior: int = 0) -> None:
-        self._pool, self._prior = pool, prior
-        self._count = self._images = 0
+        self._pool = pool
+        self._prior = prior
+        self._images = 0
+        self._seen: list[Moments] = []
         self._start: dict[str, Tensor] = {}
-        self._mean = self._squares = torch.zeros(())
 
     def __call__(self, layer: nn.Module, args: tuple[Tensor, ...]) -> None:
-        values = args[0].movedim(1, -1).flatten(0, -2).float()
-        mean = values.mean(0)
-        squares = (values - mean).square_().sum(0)
-        before, new = self._count * self._pool, len(values)
-        self._count = before + new
-        exact = torch.float32 if mean.is_mps else torch.float64  # Apple's GPUs have no doubles
-        shift = mean.to(exact) - self._mean
-        self._mean = self._mean + shift * new / self._count
-        self._squares = self._squares * self._pool + squares + shift.square() * before * new / self._count
+        exact = torch.float32 if args[0].is_mps else torch.float64  # Apple's GPUs have no doubles
+        batch = Moments.of(args[0].movedim(1, -1).flatten(0, -2)[None])
+        total = Moments.joined([*self._seen, Moments(*(part.to(exact) for part in batch))]).merged()
+        self._seen = [total] if self._pool else []
         self._images += len(args[0])
         self._start = self._start or {name: layer.get_buffer(name).to(exact, copy=True) for name in STATISTICS}
-        for name, value in zip(STATISTICS, (self._mean, self._squares / self._count), strict=True):
-            layer.get_buffer(name).copy_(value.lerp(self._start[name], self._prior / (self._prior + self._images)))
+        share = self._prior / (self._prior + self._images)
+        for name, value in zip(STATISTICS, (total.means[0], total.variances[0]), strict=True):
+            layer.get_buffer(name).copy_(value.lerp(self._start[name], share))
 
 
 def owned_layers(model: Adaptable, domain: str) -> list[str]:
@@ -77,9 +74,9 @@ def calibrate(
     if not layers:
         return
     for layer in layers:
-        layer.register_forward_pre_hook(Moments(prior=prior))
+        layer.register_forward_pre_hook(Estimator(prior=prior))
     network = Network(view, model, runtime)
     with progress.bar(f"Statistics of {domain}", len(images)) as advance:
         for batch in images.batches(batch_size, runtime.device):
-            network(batch)
+            network.outputs(batch)
             advance(len(batch))

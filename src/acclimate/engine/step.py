@@ -52,7 +52,7 @@ class Step(nn.Module):
         self._objectives = list(objectives)
         for objective in objectives:
             with seeded(runtime.device, "build", *self._seed(objective)):
-                objective.build(model.probe.features, len(model.classes))
+                objective.build(model.backbone.features, len(model.classes))
             objective.to(runtime.device)
 
         trained = [*self._shared.values(), *self.adapters.parameters()]

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from acclimate.data.images import Images
 from acclimate.engine.loop import History
 from acclimate.evaluation.comparison import Verdict
 from acclimate.evaluation.observation import Observation
@@ -21,13 +20,12 @@ class Snapshot:
     metrics: dict[str, float | None] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, seen: Observation, images: Images) -> "Snapshot":
-        known, confidences = images.known, seen.task.confidence(seen.predictions)
-        metrics = scores(seen.task, seen.predictions[known], images.labels[known]) if known.any() else {}
+    def of(cls, seen: Observation) -> "Snapshot":
+        metrics = scores(seen.task, seen.stats) if seen.stats else {}
+        confidences = seen.task.confidence(seen.predictions)
         confidence = None if confidences is None else confidences.mean().item()
-        return cls(
-            metrics.get("accuracy"), confidence, seen.mix.max().item() if seen.task.categorical else None, metrics
-        )
+        commonest = seen.decisions.mix.max().item() if seen.decides else None
+        return cls(metrics.get("accuracy"), confidence, commonest, metrics)
 
 
 @dataclass(frozen=True)

@@ -4,23 +4,26 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+import torch
+from torch import Tensor
 
 ALPHA = 0.05
 Z = 1.96
 # Shares of the largest stake that cannot bankrupt. Small ones pay after thousands of labels, large ones after ten.
 STAKES = np.array([0.02, 0.05, 0.1, 0.17, 0.27, 0.4, 0.6, 0.8, 0.95])
 STAKE_WEIGHTS = np.array([1, 1, 2, 3, 4, 4, 3, 2, 1]) / 21
-RESAMPLES, RESAMPLED_ROWS = 200, 2000
 LEAST_JACKKNIFED = 4
+MOST_GROUPS, MOST_ROWS = 100, 2000  # of a jackknife
 
 Interval = tuple[float, float]
 
 
 def wilson(right: int, count: int) -> Interval:
-    """For a share of successes (Wilson 1927)."""
-    centre = (right + Z**2 / 2) / (count + Z**2)
-    margin = Z * math.sqrt(right * (count - right) / count + Z**2 / 4) / (count + Z**2)
-    return max(0.0, centre - margin), min(1.0, centre + margin)
+    """For a share of successes."""
+    from scipy.stats import binomtest
+
+    low, high = binomtest(right, count).proportion_ci(1 - ALPHA, method="wilson")
+    return float(low), float(high)
 
 
 def confidence_sequence(values: np.ndarray, population: int | None = None) -> Interval:
@@ -30,8 +33,7 @@ def confidence_sequence(values: np.ndarray, population: int | None = None) -> In
     right the game is fair, and the wealth reaches 2/α with probability α/2 at most, ever. Values drawn in this order
     from a `population` of known size have μ_i = (population·μ − Σ_{j<i} x_j) / (population − i), and otherwise μ_i = μ.
     """
-    low, high = _lowest_mean(values, population), -_lowest_mean(-values, population)
-    return low, high
+    return _lowest_mean(values, population), -_lowest_mean(-values, population)
 
 
 def _lowest_mean(values: np.ndarray, population: int | None) -> float:
@@ -55,24 +57,37 @@ def _lowest_mean(values: np.ndarray, population: int | None) -> float:
     return low
 
 
-def jackknife(whole: float, left_out: np.ndarray, limits: Interval) -> Interval:
-    """For a statistic, from its values without each row in turn: Student's t on the jackknife (Tukey 1958)."""
+def jackknife(statistic: Callable[[Tensor], float], count: int, limits: Interval) -> Interval:
+    """For any statistic of some of `count` rows, at one look: Student's t on its values without each (Tukey 1958).
+
+    Unlike the bootstrap's, it is not too narrow on five rows. Of many rows, it leaves out groups of a sample, and
+    scales the margin to all. Where it has nothing to say, it returns the statistic's `limits`.
+    """
     from scipy.stats import t
 
-    count = len(left_out)
-    if count < LEAST_JACKKNIFED or not np.isfinite(left_out).all():
+    if count < LEAST_JACKKNIFED:
         return limits
-    margin = float(t.ppf(1 - ALPHA / 2, count - 1) * math.sqrt((count - 1) * left_out.var()))
+    rows = torch.randperm(count, generator=torch.Generator().manual_seed(0))[:MOST_ROWS]
+    groups = min(len(rows), MOST_GROUPS)
+    group = torch.arange(len(rows)) % groups
+    left_out = np.array([statistic(rows[group != number]) for number in range(groups)])
+    whole = statistic(torch.arange(count))
+    variance = (groups - 1) * left_out.var() * len(rows) / count
+    if not math.isfinite(whole + variance):
+        return limits
+    margin = float(t.ppf(1 - ALPHA / 2, groups - 1)) * math.sqrt(variance)
     return max(limits[0], whole - margin), min(limits[1], whole + margin)
 
 
-def bootstrap(statistic: Callable[[np.ndarray], float], count: int) -> Interval | None:
-    """For any statistic of some of `count` rows. Of many rows it resamples a part, and scales the spread to all."""
-    size, generator = min(count, RESAMPLED_ROWS), np.random.default_rng(0)
-    values = np.array([statistic(generator.integers(count, size=size)) for _ in range(RESAMPLES if count > 1 else 0)])
-    values = values[np.isfinite(values)]
-    if len(values) < RESAMPLES / 2:
-        return None
-    low, middle, high = np.quantile(values, [ALPHA / 2, 0.5, 1 - ALPHA / 2])
-    whole, scale = statistic(np.arange(count)), math.sqrt(size / count)
-    return float(whole + scale * (low - middle)), float(whole + scale * (high - middle))
+def paired_mean(before: Tensor, after: Tensor) -> tuple[float, Interval]:
+    """The fall in the mean of these errors, with the interval of Agresti and Min (2005), at one look.
+
+    For errors of 0 and 1, that adds half an image to each of the four outcomes. For others, the two halves that differ
+    do so by the largest difference that was seen.
+    """
+    gains = (before - after).double()
+    count = len(before) + 2
+    largest = float(gains.abs().max()) or float(torch.cat([before, after]).eq(0).any()) or float(before.abs().max())
+    centre = float(gains.sum()) / count
+    width = Z * math.sqrt(float(gains.square().sum()) + largest**2 - count * centre**2) / count
+    return float(gains.mean()), (max(-largest, centre - width), min(largest, centre + width))

@@ -1,22 +1,24 @@
 """What a domain makes of some images."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from acclimate.backbones.outputs import Outputs, check_outputs
+from acclimate.backbones.outputs import Outputs
 from acclimate.data.images import Images
-from acclimate.engine.inference import collect, counted
+from acclimate.engine.inference import all_outputs, measure
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.model import Adaptable
 from acclimate.support import parallel
+from acclimate.support.rows import Stats
 from acclimate.support.seeds import seeded
-from acclimate.tasks import Classification, Task
+from acclimate.tasks import Task
+from acclimate.tasks.records import Decisions
 
-WARPED, WARPED_LARGE = 256, 16  # images; steadiness is only shown, so it gets little of the time
+WARPED = 256, 16  # images, for a cheap and for a costly network
 
 
 def effective_classes(scores: Tensor) -> float:
@@ -27,28 +29,36 @@ def effective_classes(scores: Tensor) -> float:
 @dataclass(frozen=True)
 class Observation:
     task: Task
-    outputs: Outputs
+    outputs: Outputs  # the task's summary
+    stats: Stats | None = None  # of the labelled images, if there are any
     steadiness: float = 1.0  # how far warped copies of the first images agree with them
+
+    @classmethod
+    def of(cls, task: Task, outputs: Outputs, images: Images) -> "Observation":
+        """From the outputs of whole images."""
+        known = images.known
+        return cls(task, outputs, task.stats(outputs.logits[known], images.labels[known]) if known.any() else None)
+
+    def __len__(self) -> int:
+        return len(self.outputs.logits)
 
     @property
     def predictions(self) -> Tensor:
         return self.task.predict(self.outputs.logits)
 
-    @property
-    def classes(self) -> Tensor:
-        return self.predictions.argmax(1)
+    @cached_property
+    def _decisions(self) -> Decisions | None:
+        return self.task.decisions(self.outputs)
 
     @property
-    def mix(self) -> Tensor:
-        return self.classes.flatten().bincount(minlength=self.predictions.shape[1]) / self.classes.numel()
+    def decides(self) -> bool:
+        """Whether the outputs are choices among classes."""
+        return self._decisions is not None
 
     @property
-    def decisions(self) -> "Observation":
-        """With a row for each choice among the classes, so that pixels can be judged as images are."""
-        if not self.task.spatial:
-            return self
-        features = self.outputs.features.movedim(1, -1).flatten(0, -2)
-        return Observation(Classification(), Outputs(self.task.class_logits(self.outputs.logits), features))
+    def decisions(self) -> Decisions:
+        assert self._decisions is not None
+        return self._decisions
 
     def changed_from(self, other: "Observation") -> float:
         return 1 - float(self.task.agreement(self.predictions, other.predictions).mean())
@@ -57,23 +67,19 @@ class Observation:
 @torch.no_grad()
 def observe(model: Adaptable, domain: str, images: Images, runtime: Runtime, seed: int, warp: bool) -> Observation:
     """With `warp`, every domain sees the same warped copies."""
-    model, task = model.on(runtime.device), model.task
-    network = Network(model.view(domain), model, runtime).summary
-    with counted("Checking", images, 32, runtime.device, seed) as batches:
-        outputs = Outputs(*collect(map(network, batches), len(images)))
+    model = model.on(runtime.device)
+    outputs = all_outputs(model, domain, images, runtime, seed, batch_size=32)
     parallel.follow_leader(outputs)  # all processes must reach one verdict
-    check_outputs(outputs.logits, [domain])
+    if images.windowed and images.known.any():
+        seen = Observation(model.task, outputs, measure(model, domain, images.labelled(), runtime, seed))
+    else:
+        seen = Observation.of(model.task, outputs, images)
     if not warp:
-        return Observation(task, outputs)
-    first = next(images.batches(WARPED_LARGE if model.inputs.large else WARPED, runtime.device, seed))
+        return seen
+    network = Network(model.view(domain), model, runtime)
+    first = next(images.batches(model.budget.images(*WARPED), runtime.device, seed))
     with seeded(runtime.device, "copies", seed):
-        if task.spatial:
-            return Observation(task, outputs, _steady_pixels(model, network, first, Observation(task, outputs).classes))
-        warped = network(model.inputs.perturb(first)).logits.cpu()
-    agreement = task.agreement(task.predict(warped), task.predict(outputs.logits[: len(first)]))
-    return Observation(task, outputs, float(agreement.mean()))
-
-
-def _steady_pixels(model: Adaptable, network: Callable[[Tensor], Outputs], images: Tensor, classes: Tensor) -> float:
-    warped, moved = model.task.warped(model.inputs.perturb, images, classes[: len(images)].to(images.device))
-    return 1 - float(model.task.errors(network(warped).logits, moved).mean())
+        steadiness = model.task.steadiness(
+            lambda batch: network.summary(batch).logits, model.inputs.perturb, first, outputs.logits[: len(first)]
+        )
+    return replace(seen, steadiness=steadiness)

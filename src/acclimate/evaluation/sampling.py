@@ -13,11 +13,11 @@ from torch import Tensor
 from acclimate.data.images import Images
 from acclimate.data.readers.binary import IDX
 from acclimate.data.text import read_text
-from acclimate.model import Adaptable, formats
+from acclimate.model import Adaptable
 from acclimate.support.seeds import derive
 
 RECORD = re.compile(r"\b(disagreements|varied) seed (\d+)((?: of-[0-9a-f]{8})*)", re.IGNORECASE)
-MARKED = 24  # of an adapter's labelled training images
+REMEMBERED = 24  # of an adapter's labelled training images
 
 
 @dataclass(frozen=True)
@@ -26,20 +26,20 @@ class Sample:
 
     kind: Literal["random", "disagreements", "varied"] = "random"
     seed: int = 0
-    adapters: tuple[str, ...] = ()  # a mark for each: of which images it disagreed on
+    adapters: tuple[str, ...] = ()  # the `draw_digest` of each
 
     def __str__(self) -> str:
-        return " ".join([f"{self.kind} seed {self.seed}", *(f"of-{mark}" for mark in self.adapters)])
+        return " ".join([f"{self.kind} seed {self.seed}", *(f"of-{digest}" for digest in self.adapters)])
 
     @classmethod
     def recorded_in(cls, text: str) -> "Sample":
-        records = {(kind.lower(), int(seed), marks.lower()) for kind, seed, marks in RECORD.findall(text)}
+        records = {(kind.lower(), int(seed), digests.lower()) for kind, seed, digests in RECORD.findall(text)}
         if not records:
             return cls()
         if len(records) > 1:
             return cls("varied")  # several draws joined: no one rule gives each image's chance
-        ((kind, seed, marks),) = records
-        return cls("varied" if kind == "varied" else "disagreements", seed, tuple(marks.replace("of-", "").split()))
+        ((kind, seed, digests),) = records
+        return cls("varied" if kind == "varied" else "disagreements", seed, tuple(digests.replace("of-", "").split()))
 
 
 def sample_of(images: Images) -> Sample:
@@ -55,9 +55,9 @@ def draw_order(items: Sequence[str], seed: int) -> Tensor:
     return torch.tensor([derive("sample", seed, item) for item in items], dtype=torch.int64).argsort(stable=True)
 
 
-def adapter_mark(model: Adaptable, domain: str, items: Sequence[str]) -> str:
+def draw_digest(model: Adaptable, domain: str, items: Sequence[str]) -> str:
     """Identifies an adapter together with the images that it was compared on."""
-    text = "\n".join([formats.digest(model.adapter(domain).saved()), *sorted(items)])
+    text = "\n".join([model.digest(domain), *sorted(items)])
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
 
 
@@ -79,12 +79,12 @@ def varied(features: Tensor, count: int, seed: int) -> Tensor:
     return pool[chosen]
 
 
-def image_marks(images: Images) -> list[str]:
+def image_digests(images: Images) -> list[str]:
     return [
         hashlib.sha256(images.original(position).numpy().tobytes()).hexdigest()[:8] for position in range(len(images))
     ]
 
 
-def training_marks(images: Images) -> str:
+def label_digests(images: Images) -> str:
     """Enough to notice later that an adapter is being scored on the labels that it learnt."""
-    return " ".join(image_marks(images.labelled().shuffled("marks")[:MARKED]))
+    return " ".join(image_digests(images.labelled().shuffled("marks")[:REMEMBERED]))

@@ -4,21 +4,18 @@ across them. A network that gives every image one class explains nothing, howeve
 The thresholds were set on the tuning half of `study label-free`; docs/label-free.md has what was measured.
 """
 
-import math
 from dataclasses import dataclass
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acclimate.data.images import Images
-from acclimate.evaluation.comparison import Verdict
-from acclimate.evaluation.intervals import Interval, Z
+from acclimate.evaluation.comparison import Verdict, gain_at_one_look
+from acclimate.evaluation.intervals import Interval
 from acclimate.evaluation.observation import Observation
-from acclimate.tasks import Task
+from acclimate.support.rows import count_of
+from acclimate.tasks.records import Decisions
 
 NOTABLE = 0.01  # of the predictions
-MIN_IMAGES = 48
 MARGIN, STAKE = 0.035, 0.4  # the score that is needed: the first, and the second times the share of changed answers
 
 
@@ -32,12 +29,8 @@ class Evidence:
     labels: int
     gain: float | None  # on those labels: in accuracy, or the fall in another task's error
     interval: Interval | None  # of the gain, at 95 %
-    separation: tuple[float, float] = (0.0, 0.0)
-
-
-def least_images(task: Task) -> int:
-    """To judge on. A segmenter makes a thousand decisions in each, though far from independent ones."""
-    return MIN_IMAGES // 4 if task.spatial else MIN_IMAGES
+    unit: str  # of the gain; "points" are hundredths
+    separation: tuple[float, float]
 
 
 def separation(features: Tensor, classes: Tensor) -> float:
@@ -48,9 +41,10 @@ def separation(features: Tensor, classes: Tensor) -> float:
     return float(between / centred.square().sum().clamp(min=1e-30))
 
 
-def reliability(seen: Observation) -> float:
-    """N / (N + K). Where most images have a class to themselves, separation says nothing."""
-    return len(seen.predictions) / (len(seen.predictions) + seen.predictions.shape[1])
+def reliability(decisions: Decisions) -> float:
+    """M / (M + K). Where most decisions have a class to themselves, separation says nothing."""
+    count, classes = decisions.logits.shape
+    return count / (count + classes)
 
 
 def separation_gain(before: Observation, after: Observation) -> float:
@@ -58,22 +52,21 @@ def separation_gain(before: Observation, after: Observation) -> float:
 
     Training can pull features together around any answers, which inflates the first term but not the second.
     """
-    before, after = before.decisions, after.decisions
-    old = separation(before.outputs.features, before.classes)
-    own, unchanged = (separation(side.outputs.features, after.classes) for side in (after, before))
-    return reliability(before) * (own + unchanged - 2 * old)
+    old, new = before.decisions, after.decisions
+    own, unchanged = (separation(side.features, new.classes) for side in (new, old))
+    return reliability(old) * (own + unchanged - 2 * separation(old.features, old.classes))
 
 
-def weigh(
-    before: Observation, after: Observation, images: Images, independent: bool = True
-) -> tuple[Verdict, Evidence]:
+def verdict_of(before: Observation, after: Observation, independent: bool = True) -> tuple[Verdict, Evidence]:
     """Labels decide where they can. Images that chose the adapter are not `independent`, and prove no gain."""
-    task, changed = before.task, after.changed_from(before)
-    score, separations = 0.0, (0.0, 0.0)
-    if task.categorical:
-        score, (old, new) = separation_gain(before, after), (before.decisions, after.decisions)
-        separations = separation(old.outputs.features, old.classes), separation(new.outputs.features, new.classes)
-    needed, enough = MARGIN + STAKE * changed, len(images) >= least_images(task)
+    task = before.task
+    changed = after.changed_from(before)
+    score = old = new = 0.0
+    if before.decides:
+        score = separation_gain(before, after)
+        old, new = (separation(side.decisions.features, side.decisions.classes) for side in (before, after))
+    needed = MARGIN + STAKE * changed
+    enough = len(before) >= task.defaults.judged_images
 
     verdict: Verdict = "unsure"
     if changed <= NOTABLE:
@@ -83,29 +76,17 @@ def weigh(
     elif enough and independent and score > needed:
         verdict = "helped"
 
-    known, gain, interval = images.known, None, None
-    if known.any():
-        errors = (task.errors(side.outputs.logits[known], images.labels[known]) for side in (before, after))
-        gain, interval = paired_gain(*errors)
+    labels = 0
+    gain = interval = None
+    if before.stats and after.stats:
+        labels = count_of(after.stats)
+        gain, interval = gain_at_one_look(task, before.stats, after.stats)
         if interval[0] > 0 or interval[1] < 0:
             verdict = "helped" if gain > 0 else "hurt"
         elif (verdict == "helped" and gain < 0) or (verdict == "hurt" and gain > 0):
             verdict = "unsure"
     steadiness = before.steadiness, after.steadiness
-    return verdict, Evidence(changed, steadiness, score, int(known.sum()), gain, interval, separations)
-
-
-def paired_gain(before: Tensor, after: Tensor) -> tuple[float, Interval]:
-    """The fall in the mean of these errors, with the interval of Agresti and Min (2005).
-
-    For errors of 0 and 1, that adds half an image to each of the four outcomes. For others, the two halves that differ
-    do so by the largest difference that was seen.
-    """
-    gains, count = (before - after).double(), len(before) + 2
-    largest = float(gains.abs().max()) or float(torch.cat([before, after]).eq(0).any()) or float(before.abs().max())
-    centre = float(gains.sum()) / count
-    width = Z * math.sqrt(float(gains.square().sum()) + largest**2 - count * centre**2) / count
-    return float(gains.mean()), (max(-largest, centre - width), min(largest, centre + width))
+    return verdict, Evidence(changed, steadiness, score, labels, gain, interval, task.gain_scale.unit, (old, new))
 
 
 def collapsed(before: Observation, after: Observation) -> bool:
@@ -113,6 +94,6 @@ def collapsed(before: Observation, after: Observation) -> bool:
 
     At a site with one common class, they do.
     """
-    if not before.task.categorical or after.mix.max() <= (1 + before.mix.max()) / 2:
+    if not before.decides or after.decisions.mix.max() <= (1 + before.decisions.mix.max()) / 2:
         return False
     return separation_gain(before, after) < 0

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
-from acclimate.methods.base import ADVERSARIAL, Method, Need, solver
+from acclimate.methods.base import ADVERSARIAL, Method, solver
 from acclimate.objectives import Dann, Rman, Supervised
 from acclimate.support import SOURCE
+from acclimate.tasks.records import Need
 
 
 def adversarial(game: Callable[[str], Dann], needs: Need | None) -> Method:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from acclimate.adapters import Transfer
 from acclimate.data.images import Images
-from acclimate.methods.budget import (
+from acclimate.methods.defaults import (
     GENTLE_RATE,
     TWO_STREAM_RATE,
     TWO_STREAM_STEPS,
@@ -20,18 +20,12 @@ from acclimate.model import Adaptable
 from acclimate.objectives import Objective, Supervised
 from acclimate.support import SOURCE
 from acclimate.tasks import Task
+from acclimate.tasks.records import Need
 
 SAME_CLASSES = "This method does harm where the class mix differs from the source's."
 EVEN_CLASSES = "This method does harm where some classes are rare or absent."
 ADVERSARIAL = (0.5, 0.99)  # Adam's betas: less momentum, as the opponent keeps moving
 
-Need = Literal["classes", "choices", "rows", "uncertainty"]
-NEEDS = {
-    "classes": "one class an image",
-    "choices": "one class an image or a pixel",
-    "rows": "one row of outputs an image",
-    "uncertainty": "an uncertainty to minimise",
-}
 Objectives = Callable[[Site], list[Objective]]
 
 
@@ -51,8 +45,7 @@ class Method:
     caution: str = EVEN_CLASSES
 
     def suits(self, task: Task) -> bool:
-        has = {"classes": task.one_class, "choices": task.categorical, "rows": not task.spatial}
-        return self.needs is None or (has | {"uncertainty": task.has_uncertainty})[self.needs]
+        return self.needs is None or self.needs in task.offers
 
 
 @dataclass(frozen=True)
@@ -74,7 +67,8 @@ class Recipe:
             objectives = [Supervised(SOURCE), *objectives]
         notes: tuple[str, ...] = ()
         if objectives and site.backbone == "frozen" and site.adapter.tensors() and not [*site.adapter.parameters()]:
-            objectives, notes = [], ("The adapter has no scales or offsets to train, so it holds statistics alone.",)
+            objectives = []
+            notes = ("The adapter has no scales or offsets to train, so it holds statistics alone.",)
 
         # A backbone that trains on the source alone must not learn even the size of the target.
         counted = site.source if site.backbone == "source" and site.source is not None else site.images
@@ -82,8 +76,10 @@ class Recipe:
         two_streams = self.adversarial and site.backbone == "joint" and isinstance(site.adapter, Transfer)
         usual |= length_for(site.model, counted, TWO_STREAM_STEPS if two_streams else self.steps)
         if site.backbone != "frozen" and is_delicate(site.model):
-            usual["backbone_rate"] = TWO_STREAM_RATE if two_streams and not site.model.inputs.large else GENTLE_RATE
-        start, usual = (site.adapter, usual) if site.start is None else (site.start, shortened(usual))
+            usual["backbone_rate"] = TWO_STREAM_RATE if two_streams and not site.model.pretrained else GENTLE_RATE
+        start = site.adapter if site.start is None else site.start
+        if site.start is not None:
+            usual = shortened(usual)
         fitted = site.fit(start, objectives, usual | dict(site.settings), checkpoint=site.checkpoint)
         return replace(fitted, notes=notes)
 

@@ -7,15 +7,17 @@ import torch
 from acclimate.backbones.outputs import Outputs
 from acclimate.data.images import Images
 from acclimate.evaluation.observation import Observation
-from acclimate.tasks import Task
+from acclimate.support.rows import collect, join, select
 
 MIN_FOR_FOLDS = 4
 
 
-def cross_validated(task: Task, images: Images, folds: int, run: Callable[[Images, Images], Outputs]) -> Observation:
-    """Each image's outputs from a `run` that trained on the other folds. Every class is dealt out evenly."""
-    order = images.labels.argsort(stable=True) if task.one_class else torch.arange(len(images))
+def cross_validated(images: Images, folds: int, run: Callable[[Images, Images], Observation]) -> Observation:
+    """Each image as seen by a `run` that trained on the other folds. Every class is dealt out evenly."""
+    order = images.labels.argsort(stable=True) if images.by_class else torch.arange(len(images))
     fold = order.argsort() % folds
     parts = [run(images[fold != number], images[fold == number]) for number in range(folds)]
     back = fold.argsort(stable=True).argsort()
-    return Observation(task, Outputs(*(torch.cat(pieces)[back] for pieces in zip(*parts, strict=True))))
+    outputs = collect((part.outputs for part in parts), len(images))
+    stats = join((part.stats or {} for part in parts), len(images))
+    return Observation(parts[0].task, Outputs(*(whole[back] for whole in outputs)), select(stats, back))

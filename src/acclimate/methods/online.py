@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from acclimate.adapters import Norm
 from acclimate.backbones.layers import STATISTICS
+from acclimate.backbones.moments import Recorder
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.engine.settings import Precision, Settings
 from acclimate.engine.statistics import owned_layers
@@ -19,7 +20,6 @@ from acclimate.model import Adaptable, Domain
 from acclimate.objectives import Entropy, Objective
 from acclimate.objectives.streams import Eata, Roid, Sar
 from acclimate.shift.alignment import as_stored, shift_of
-from acclimate.shift.moments import Recorder
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError, listing
 
@@ -27,7 +27,7 @@ Method = Literal["tent", "eata", "sar", "roid"]
 
 BLOCK = 64
 ENOUGH_CLASSES = 4  # in a block, however many the model has: sorted input brings one or two at a time
-NOT_THE_MIX = 0.5  # deviations at the first layer: one class alone moved it 0.45 at most, fog and haze 0.64 and more
+NOT_THE_MIX = 0.5  # deviations at the first layer: more than a single class moves it
 STREAM = "stream"
 OBJECTIVES: dict[str, Callable[[str, list[nn.Parameter]], Objective]] = {
     "tent": lambda domain, parameters: Entropy(domain),
@@ -66,7 +66,8 @@ class Online:
     ) -> None:
         if method not in OBJECTIVES:
             raise InputError(f"Unknown online method '{method}'. Use {listing(OBJECTIVES)}.")
-        if model.task.spatial or not (model.task.categorical or (method == "tent" and model.task.has_uncertainty)):
+        needs = {"rows", "uncertainty"} if method == "tent" else {"classes"}
+        if not needs <= model.task.offers:
             raise InputError(f"Adapting online by {method} makes no sense for the task '{model.task.name}'.")
         self._runtime = Runtime.choose(device, precision)
         self._model = model.on(self._runtime.device)
@@ -74,37 +75,45 @@ class Online:
         if not self._start.scales_and_offsets():
             raise InputError("Adapting online needs normalisation layers with scales and offsets of the domain's own.")
         settings = {"adapter_rate": rate, "schedule": "constant", "betas": (0.9, 0.999)}
-        self._method, self._settings = method, Settings.parse(settings, "Online")
+        self._method = method
+        self._settings = Settings.parse(settings, "Online")
         self._unadapted = Network(Domain(self._start).view(self._model.net), self._model, self._runtime)
-        self._waiting, self._block = list[tuple[Tensor, Tensor]](), Block()
+        self._waiting: list[tuple[Tensor, Tensor]] = []
+        self._block = Block()
         self._reset()
         self.resets = 0
 
     def __call__(self, images: Tensor | np.ndarray) -> Tensor:
         """The task's predictions for uint8 or 0..1 images, from before they are learnt from."""
-        rest, results = self._model.batch(images).to(self._model.device), []
+        return self._model.task.predict(self.outputs(images))
+
+    def outputs(self, images: Tensor | np.ndarray) -> Tensor:
+        rest = self._model.batch(images).to(self._model.device)
+        results = []
         while len(rest):
             room = BLOCK - sum(len(part) for part, _ in self._waiting)
             part, rest = rest[:room], rest[room:]
-            results.append(self._predict(self._predictor, part))
+            with torch.no_grad():
+                results.append(self._predictor.outputs(part))
             self._waiting.append((part, results[-1]))
             if len(part) == room:
                 with torch.inference_mode(False):
-                    block, predictions = map(torch.cat, zip(*self._waiting, strict=True))
+                    block, outputs = map(torch.cat, zip(*self._waiting, strict=True))
                     self._waiting.clear()
-                    self._learn(block, predictions)
-        return torch.cat(results) if results else rest.new_empty(0, len(self._model.classes))
+                    self._learn(block, outputs)
+        return torch.cat(results) if results else rest.new_empty(0, self._model.backbone.width)
 
-    @torch.no_grad()
-    def _predict(self, network: Network, images: Tensor) -> Tensor:
-        return self._model.task.predict(network(images).logits)
-
-    def _learn(self, images: Tensor, predictions: Tensor) -> None:
-        before, now = effective_classes(self._predict(self._unadapted, images)), effective_classes(predictions)
+    def _learn(self, images: Tensor, outputs: Tensor) -> None:
+        task = self._model.task
+        predictions = task.predict(outputs)
+        with torch.no_grad():
+            before = effective_classes(task.predict(self._unadapted.outputs(images)))
+        now = effective_classes(predictions)
+        enough = max(1.5, min(len(self._model.classes) / 2.5, ENOUGH_CLASSES))
         if now < before / 2 or not predictions.isfinite().all():
             self.resets += 1
             self._reset()
-        elif max(before, now) >= self._enough_classes():
+        elif max(before, now) >= enough or task.class_logits(outputs) is None:
             self._block.images = images
             self._trainer.update(self._updates)
             self._updates += 1
@@ -114,8 +123,9 @@ class Online:
     @torch.no_grad()
     def _follow_first_layer(self, images: Tensor) -> None:
         """Few classes are also what a network predicts once a shift has broken it. Its first layer tells which."""
-        view, owned = self._model.view(STREAM), owned_layers(self._model, STREAM)
-        recorders = {path: Recorder(view, path) for path in owned}
+        view = self._model.view(STREAM)
+        owned = owned_layers(self._model, STREAM)
+        recorders = {path: Recorder(view, path, self._model.backbone) for path in owned}
         Network(view, self._model, self._runtime)(images)
         path = min(recorders, key=lambda path: recorders[path].first_run, default=None)
         if path is None or (moments := recorders[path].moments) is None:
@@ -125,11 +135,6 @@ class Online:
             for name, value in zip(STATISTICS, (mean, variance), strict=True):
                 view.get_submodule(path).get_buffer(name).copy_(value)
 
-    def _enough_classes(self) -> float:
-        if not self._model.task.categorical:
-            return 0.0
-        return max(1.5, min(len(self._model.classes) / 2.5, ENOUGH_CLASSES))
-
     @torch.inference_mode(False)
     def _reset(self) -> None:
         adapter = self._model.built(self._start)
@@ -138,5 +143,6 @@ class Online:
         self._model.put(STREAM, Domain(adapter))
         objective = OBJECTIVES[self._method](STREAM, adapter.scales_and_offsets())
         step = Step(self._model, {STREAM: self._block}, [objective], "frozen", self._settings, self._runtime)
-        self._trainer, self._updates = Trainer(step, self._settings, fused=False), 0
+        self._trainer = Trainer(step, self._settings, fused=False)
+        self._updates = 0
         self._predictor = Network(self._model.view(STREAM), self._model, self._runtime)

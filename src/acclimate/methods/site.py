@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from acclimate.adapters import Adapter
+from acclimate.backbones.outputs import Outputs
 from acclimate.data.images import Images
 from acclimate.engine.loop import History, Monitor, fit
 from acclimate.engine.runtime import Runtime
@@ -29,7 +30,7 @@ class Fitted:
     candidates: dict[str, Verdict] = field(default_factory=dict)
     weights: dict[str, float] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
-    sampled: tuple[Images, Observation] | None = None  # more images than are checked, if it has looked at any
+    sampled: tuple[Images, Outputs] | None = None  # more images than are checked, if it has looked at any
     cross_validated: bool = False  # whether `seen` comes from runs that each left those images out
     independent: bool = True  # whether the checked images had no say in a choice among candidates
 
@@ -73,8 +74,9 @@ class Site:
     def observe(self, domain: Domain, images: Images | None = None) -> Observation:
         """Of the checked images, unless others are given."""
         self.model.put(self.name, domain)
-        warp, images = self.warp and images is None, self.checked if images is None else images
-        return observe(self.model, self.name, images, self.runtime, self.given.seed, warp)
+        if images is None:
+            return observe(self.model, self.name, self.checked, self.runtime, self.given.seed, self.warp)
+        return observe(self.model, self.name, images, self.runtime, self.given.seed, False)
 
     def fit(
         self,

@@ -9,8 +9,8 @@ from acclimate.evaluation.verdict import separation_gain
 from acclimate.methods.site import Site
 from acclimate.model import Domain
 
-SAMPLE, SAMPLE_LARGE = 512, 96
-STATISTICS = {"steps": 0, "calibration": SAMPLE}
+SAMPLE = 512, 96  # images, for a cheap and for a costly network
+STATISTICS = {"steps": 0, "calibration": max(SAMPLE)}
 PASSED_OVER = "The earlier adapter does no better on this base than new statistics alone, so this run started afresh."
 
 
@@ -21,8 +21,8 @@ def warmed(site: Site, old: Adapter) -> Site:
     """
     known = site.images.known
     sample = (site.images[known] if known.any() else site.images).shuffled("start", site.given.seed)
-    sample, task = sample[: SAMPLE_LARGE if site.model.inputs.large else SAMPLE], site.model.task
-    if not known.any() and not task.categorical:
+    sample = sample[: site.model.budget.images(*SAMPLE)]
+    if not known.any() and not site.before.decides:
         return site  # there is no telling
     quiet = replace(site, backbone="frozen", monitor=None, source=None)
 
@@ -33,11 +33,12 @@ def warmed(site: Site, old: Adapter) -> Site:
             domains.append(quiet.fit(adapter, [], STATISTICS, sample).domain)
         return [(domain.adapter or adapter, quiet.observe(domain, sample)) for domain in domains]
 
-    cold, warm = forms(site.unchanged()), forms(old)
+    cold = forms(site.unchanged())
+    warm = forms(old)
 
     def score(form: tuple[Adapter, Observation]) -> float:
-        if known.any():
-            return -float(task.errors(form[1].outputs.logits, sample.labels).mean())
+        if stats := form[1].stats:
+            return -float(site.model.task.errors_in(stats).mean())
         return separation_gain(cold[0][1], form[1])
 
     best = max(warm, key=score)

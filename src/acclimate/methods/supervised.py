@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from acclimate.backbones.outputs import Outputs
 from acclimate.data.images import Images
+from acclimate.evaluation.observation import Observation
 from acclimate.methods.base import Method, Recipe
-from acclimate.methods.budget import hold_out
+from acclimate.methods.defaults import hold_out
 from acclimate.methods.folds import MIN_FOR_FOLDS, cross_validated
 from acclimate.methods.site import Fitted, Site
-from acclimate.objectives import Supervised
+from acclimate.objectives import Objective, Supervised
 
 UNSCORED = "No image could be held out, so there is no score: one on training images would mislead."
 
@@ -24,7 +24,7 @@ class Scored(Recipe):
             return replace(fitted, notes=(*fitted.notes, UNSCORED))
         steps = (fitted.domain.training["settings"]["steps"] + 1) // 2
 
-        def run(train: Images, test: Images) -> Outputs:
+        def run(train: Images, test: Images) -> Observation:
             half = replace(
                 site,
                 images=train,
@@ -33,16 +33,16 @@ class Scored(Recipe):
                 checkpoint=None,
                 monitor=None,
             )
-            return site.observe(Recipe.__call__(self, half).domain, test).outputs
+            return site.observe(Recipe.__call__(self, half).domain, test)
 
-        return replace(fitted, seen=cross_validated(site.model.task, site.checked, 2, run), cross_validated=True)
+        return replace(fitted, seen=cross_validated(site.checked, 2, run), cross_validated=True)
+
+
+def objectives(site: Site) -> list[Objective]:
+    model = site.model
+    return [Supervised(site.name, augment=model.inputs.perturb if model.task.defaults.augment else None)]
 
 
 SUPERVISED = Method(
-    Scored(
-        lambda site: [Supervised(site.name, augment=site.model.inputs.perturb if site.model.task.spatial else None)],
-        steps=1100,
-    ),
-    labels="required",
-    split=lambda model, images, seed: hold_out(images, seed),
+    Scored(objectives, steps=1100), labels="required", split=lambda model, images, seed: hold_out(images, seed)
 )

@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from acclimate.backbones.backbone import Backbone
 from acclimate.backbones.layers import STATISTICS, has_statistics, key
 from acclimate.backbones.mixed import Mixed, mix
-from acclimate.backbones.outputs import Probe
 from acclimate.model.domain import Domain
 
 T = TypeVar("T")
@@ -43,9 +43,9 @@ class Views:
 
         return self._get("lent", net, domain, make)
 
-    def mixed(self, net: nn.Module, probe: Probe, shape: tuple[int, ...], device: torch.device) -> Mixed | None:
+    def mixed(self, net: nn.Module, backbone: Backbone, shape: tuple[int, ...], device: torch.device) -> Mixed | None:
         def make() -> Mixed | None:
-            return mix(net, probe, torch.linspace(0, 1, math.prod(shape), device=device).view(1, *shape))
+            return mix(net, backbone, torch.linspace(0, 1, math.prod(shape), device=device).view(1, *shape))
 
         return self._get("mixed", net, Domain(), make)
 

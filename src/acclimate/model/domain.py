@@ -36,14 +36,3 @@ class Domain:
         if self.adapter is not None:
             self.adapter.bind(view, own)
         return view
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where the network's code comes from, so that a saved model can be built again."""
-
-    net: str | None = None  # a built-in or hub name
-    config: dict[str, Any] | None = None  # of a Hugging Face net
-    factory: str | None = None
-    generic: bool = False  # whether the head is a hub's, and says nothing about the user's classes
-    headless: bool = False  # whether that head has never been trained

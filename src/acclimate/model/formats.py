@@ -40,7 +40,7 @@ class ModelHeader(Header):
     VERSION = 2
 
     net: str | None  # None for the user's own module
-    config: dict[str, Any] | None = None  # of a Hugging Face net
+    config: dict[str, Any] | None = None  # what rebuilds a network from a repository
     factory: str | None = None  # only ever shown, never imported
     classes: tuple[str, ...] = Field(min_length=1)
     input_shape: tuple[PositiveInt, ...]

@@ -1,6 +1,5 @@
 """Models from a net's name, a saved file or the user's factory."""
 
-import math
 import os
 import pkgutil
 import re
@@ -15,20 +14,21 @@ import torch
 from torch import nn
 
 from acclimate.backbones import builtin, hubs
+from acclimate.backbones.parts import stated
 from acclimate.backbones.weights import input_channels, load_weights, read_weights, resize_heads
 from acclimate.data.images import CPU
 from acclimate.data.preprocessing import Preprocessing
 from acclimate.model import formats
 from acclimate.model.adaptable import Adaptable
-from acclimate.model.domain import Domain, Origin
+from acclimate.model.base import Origin
+from acclimate.model.domain import Domain
 from acclimate.support import SOURCE, progress
 from acclimate.support.errors import InputError, listing, with_place
 from acclimate.support.files import PathLike
 from acclimate.support.seeds import seeded
-from acclimate.tasks import TASKS, Task, task_for
+from acclimate.tasks import TASKS, Task, name_of, task_for, task_of_net
 
 FACTORY = re.compile(r"[\w.]+:\w+")
-MAX_GUESSED_SIDE = 224
 
 FirstShape = Callable[[], tuple[int, int]]
 
@@ -74,14 +74,14 @@ def open_model(
     if net is not None:
         raise InputError(f"{name} is a net already. A second one goes with a model's file only.")
 
-    if name == builtin.SEGMENTER:
-        meaning.setdefault("task", task_for("segmentation"))
-    spatial = getattr(meaning.get("task"), "spatial", False)
+    if own_task := task_of_net(name):
+        meaning.setdefault("task", own_task)
+    task = task_for(meaning.get("task"))
     known: Sequence[str] = ()
     example = None
     if hubs.is_named(name):
         with seeded(CPU, "hub"):  # a new decoder or head is random, and must not differ between runs
-            module, steps, known, config, headless = hubs.fetch(name, weights is None, spatial)
+            module, steps, known, config, headless = hubs.fetch(name, weights is None, task.defaults.role)
         preprocessing = preprocessing or Preprocessing.parse(steps(), name)
         origin = Origin(name, config, generic=weights is None, headless=headless and weights is None)
     elif builtin.is_named(name):
@@ -103,13 +103,15 @@ def open_model(
             preprocessing = preprocessing.model_copy(update=grey)
             progress.note(f"{weights} takes one channel, so images are made grey. If not so, give --preprocessing.")
 
-    if origin.generic and getattr(meaning.get("task"), "name", None) == "binary":
-        resize_heads(module, 1)
-        known, origin = (), replace(origin, headless=True)
+    if origin.generic and (width := task.fixed_width()):
+        resize_heads(module, width)
+        known = ()
+        origin = replace(origin, headless=True)
 
     if preprocessing is None and example is None:
-        preprocessing = _guessed_preprocessing(module, name, first_shape, spatial)
-    model = Adaptable(module, example=example, classes=classes, preprocessing=preprocessing, **meaning)
+        preprocessing = _guessed_preprocessing(module, name, first_shape, task)
+    parts = stated(module) if origin.net else None
+    model = Adaptable(module, example=example, classes=classes, preprocessing=preprocessing, _parts=parts, **meaning)
     if classes is None and len(known) == len(model.classes):
         model.classes = tuple(known)
     model.origin = origin
@@ -138,7 +140,7 @@ def names_model(name: str) -> bool:
 def create(name: str, classes: Sequence[str], task: Task, preprocessing: Preprocessing, **meaning: Any) -> Adaptable:
     """A freshly initialised model from a net's name."""
     net = builtin.build(name, task.outputs_for(classes))
-    model = Adaptable(net, classes=classes, preprocessing=preprocessing, task=task, **meaning)
+    model = Adaptable(net, classes=classes, preprocessing=preprocessing, task=task, _parts=stated(net), **meaning)
     model.origin = Origin(name)
     return model
 
@@ -148,7 +150,7 @@ def preprocessing_of(name: str) -> Preprocessing:
 
 
 def _meaning(model: Adaptable) -> dict[str, Any]:
-    return {"task": model.task, "inputs": model.inputs.kind, "features": model.probe.feature_layer}
+    return {"task": model.task, "inputs": model.inputs.kind, "features": model.backbone.feature_layer}
 
 
 def _is_code(name: str) -> bool:
@@ -176,14 +178,10 @@ def _imported_and_called(name: str) -> Any:
             raise InputError(f"Calling {name} without arguments failed: {with_place(error)}") from error
 
 
-def _guessed_preprocessing(net: nn.Module, name: str, first_shape: FirstShape | None, spatial: bool) -> Preprocessing:
+def _guessed_preprocessing(net: nn.Module, name: str, first_shape: FirstShape | None, task: Task) -> Preprocessing:
     if first_shape is None:
         raise InputError(f"{name} does not say what input it takes. Give its preprocessing.")
-    size = first_shape()
-    if spatial:  # only the window, and one that any encoder can halve five times
-        size = min(512, 32 * math.ceil(size[0] / 32)), min(512, 32 * math.ceil(size[1] / 32))
-    elif max(size) > MAX_GUESSED_SIDE:
-        size = MAX_GUESSED_SIDE, MAX_GUESSED_SIDE
+    size = task.input_size(*first_shape())
     wanted = Preprocessing(size=size, channels=1 if input_channels(net) in (None, 1) else 3)
     shape = f"{wanted.channels}×{size[0]}×{size[1]}"
     progress.note(f"Feeding {name} {shape} images from 0 to 1. If it needs others, give --preprocessing.")
@@ -209,13 +207,16 @@ def _read(path: str, net: nn.Module | str | None, meaning: dict[str, Any]) -> Ad
         )
     load_weights(module, tensors, path, any_ends=module is not net)
     example = torch.zeros(2, *header.input_shape)
-    model = Adaptable(module, example=example, preprocessing=header.preprocessing, **saved | meaning)
+    parts = None if factory or module is net else stated(module)
+    model = Adaptable(module, example=example, preprocessing=header.preprocessing, _parts=parts, **saved | meaning)
     # A binary model's two names mean nothing to another task of the same one output.
-    if len(header.classes) <= len(model.classes) or model.probe.outputs > 1:
-        model.classes = model.task.class_names(header.classes, model.probe.outputs)
+    if len(header.classes) <= len(model.classes) or model.backbone.width > 1:
+        model.classes = model.task.class_names(header.classes, model.backbone.width)
     model.origin = Origin(header.net, header.config, factory or header.factory)
     # A profile describes the features and the classes that it was measured with.
-    same = model.probe.feature_layer == header.features and (model.task.name == header.task or "task" not in meaning)
+    same = model.backbone.feature_layer == header.features and (
+        name_of(model.task) == header.task or "task" not in meaning
+    )
     source = Domain(None, header.training, header.signature)
     model.put(SOURCE, replace(source, profile=header.profile, appearance=header.appearance) if same else source)
     return model
@@ -227,9 +228,9 @@ def _rebuilt(header: formats.ModelHeader, path: str) -> nn.Module:
             f"{path} holds the weights of a custom module, and no file may have code imported. Add --net "
             f"{header.factory or 'package.module:factory'}, or open it with acclimate.load(path, net)."
         )
-    spatial = header.task == "segmentation"
+    role = TASKS.get(header.task or "", Task).defaults.role
     if header.config is not None:
-        return hubs.from_config(header.config, len(header.classes), spatial)
+        return hubs.from_config(header.config, len(header.classes), role)
     if header.net.startswith(("timm:", "torchvision:", "hf:timm/")):
-        return hubs.fetch(header.net, False, spatial).net
+        return hubs.fetch(header.net, False, role).net
     return builtin.build(header.net, len(header.classes))

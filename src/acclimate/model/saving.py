@@ -1,29 +1,18 @@
 """A model and its domains, to and from their files."""
 
-from typing import TYPE_CHECKING
-
 import torch
 
-from acclimate.adapters import make_adapter
+from acclimate.adapters import Adapter, make_adapter
 from acclimate.model import formats
+from acclimate.model.base import Base
 from acclimate.model.domain import Domain
 from acclimate.model.stamp import REMEDY, Stamp
-from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
 from acclimate.support.files import PathLike
-from acclimate.tasks import TASKS, Task
-
-if TYPE_CHECKING:
-    from acclimate.model.adaptable import Adaptable
+from acclimate.tasks import name_of
 
 
-def name_of(task: Task) -> str:
-    """A built-in task's name, or "module:Class" for the user's own."""
-    return task.name if type(task) in TASKS.values() else f"{type(task).__module__}:{type(task).__qualname__}"
-
-
-def save_model(model: "Adaptable", path: PathLike) -> None:
-    source = model.domain(SOURCE)
+def save_model(model: Base, source: Domain, path: PathLike) -> None:
     header = formats.ModelHeader(
         net=model.origin.net,
         config=model.origin.config,
@@ -35,16 +24,14 @@ def save_model(model: "Adaptable", path: PathLike) -> None:
         signature=source.signature,
         task=name_of(model.task),
         inputs=model.inputs.kind,
-        features=model.probe.feature_layer,
+        features=model.backbone.feature_layer,
         profile=source.profile,
         appearance=source.appearance,
     )
     formats.write(path, header, model.net.state_dict())
 
 
-def save_adapter(model: "Adaptable", name: str, path: PathLike) -> None:
-    domain, adapter = model.domain(name), model.adapter(name)
-    model.check_base([name], thorough=True)
+def save_adapter(model: Base, domain: Domain, adapter: Adapter, path: PathLike) -> None:
     header = formats.AdapterHeader(
         kind=adapter.kind,
         options=adapter.options(),
@@ -59,7 +46,7 @@ def save_adapter(model: "Adaptable", name: str, path: PathLike) -> None:
 
 
 @torch.inference_mode(False)
-def read_adapter(model: "Adaptable", path: PathLike, any_base: bool = False) -> Domain:
+def read_adapter(model: Base, path: PathLike, any_base: bool = False) -> Domain:
     """With `any_base`, the network need only have the same layers."""
     header, tensors = formats.read(path, formats.AdapterHeader)
     mine = formats.fingerprint(model.net)

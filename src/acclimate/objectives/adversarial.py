@@ -49,10 +49,12 @@ class Dann(Objective):
         return outputs.logits if self.logits else outputs.features
 
     def forward(self, passes: Passes) -> dict[str, Tensor]:
-        both = [passes[SOURCE], passes[self.target]]
-        if passes.task.categorical:
-            both = [outputs._replace(logits=passes.class_logits(outputs)) for outputs in both]
-        source, target = map(self.represent, both)
+        def represented(outputs: Outputs) -> Tensor:
+            logits = passes.task.class_logits(outputs.logits)
+            return self.represent(outputs if logits is None else outputs._replace(logits=logits))
+
+        source = represented(passes[SOURCE])
+        target = represented(passes[self.target])
         fixed = {name: parameter.detach() for name, parameter in self.discriminator.named_parameters()}
         fooled = domain_loss(*(functional_call(self.discriminator, fixed, z) for z in (target, source)))
         return {

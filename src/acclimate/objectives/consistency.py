@@ -3,7 +3,6 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor
 
-from acclimate.data.scenes import VOID
 from acclimate.objectives.base import Objective
 from acclimate.objectives.entropy import diversity
 from acclimate.objectives.passes import Passes
@@ -37,7 +36,7 @@ class Consistency(Objective):
         augment = self.augment or passes.inputs.perturb
         outputs = passes[self.domain]
         confidence, labels = passes.class_logits(outputs).detach().softmax(1).max(1)
-        unsure = VOID if passes.task.spatial else -1
+        unsure = int(passes.task.codec.blank)
         labels = labels.where(confidence > self.threshold, unsure).view(-1, *outputs.logits.shape[2:])
         images, labels = passes.task.warped(augment, passes.images(self.domain), labels)
         logits = passes.class_logits(passes.rerun(self.domain, images))

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from acclimate.objectives.base import Objective
 from acclimate.objectives.passes import Passes
-from acclimate.tasks.classification import entropy
+from acclimate.tasks.records import entropy
 
 
 def diversity(logits: Tensor) -> Tensor:

@@ -40,11 +40,14 @@ class Passes:
         task: Task,
         inputs: Inputs,
     ) -> None:
-        self.task, self.inputs = task, inputs
-        self._branches, self._labelled = branches, labelled
+        self.task = task
+        self.inputs = inputs
+        self._branches = branches
+        self._labelled = labelled
         # A loss that reads a target would carry it into the backbone along the source's outputs.
         self._shielded = SOURCE if shield and set(branches) != {SOURCE} else None
-        self.step, self.progress = step, step / steps
+        self.step = step
+        self.progress = step / steps
 
     def __getitem__(self, domain: str) -> Outputs:
         """Logits and features. They are computed once a step, however many objectives ask."""
@@ -53,7 +56,10 @@ class Passes:
 
     def class_logits(self, outputs: Outputs) -> Tensor:
         """A row of logits over the classes for each decision. A task that chooses no class refuses."""
-        return self.task.class_logits(outputs.logits)
+        logits = self.task.class_logits(outputs.logits)
+        if logits is None:
+            raise InputError(f"This objective needs a choice among classes, which the task '{self.task.name}' lacks.")
+        return logits
 
     def images(self, domain: str) -> Tensor:
         """The batch, as floats from 0 to 1, before normalisation."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from acclimate.objectives.base import Objective
 from acclimate.objectives.passes import Passes
-from acclimate.tasks.classification import entropy
+from acclimate.tasks.records import entropy
 
 RELIABLE = 0.4  # times ln K: an image with more entropy is not learnt from
 TEMPERATURE, MEMORY, PULL = 1 / 3, 0.9, 0.01  # ROID's, as published

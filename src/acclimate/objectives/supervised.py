@@ -16,9 +16,9 @@ class Supervised(Objective):
         self.domain, self.smoothing, self.augment = domain, smoothing, augment
 
     def forward(self, passes: Passes) -> dict[str, Tensor]:
-        domain, labels = self.domain, passes.labels(self.domain)
+        domain = self.domain
+        labels = passes.labels(domain)
         if self.augment:
             images, labels = passes.task.warped(self.augment, passes.images(domain), labels)
         logits = (passes.rerun(domain, images) if self.augment else passes[domain]).logits
-        name = "cross-entropy" if passes.task.takes_logits else "loss"
-        return {name: passes.task.smoothed_loss(logits, labels, self.smoothing)}
+        return {passes.task.loss_name: passes.task.smoothed_loss(logits, labels, self.smoothing)}

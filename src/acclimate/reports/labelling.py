@@ -1,23 +1,24 @@
 """The page on which images are labelled. It works offline, and shows nothing that a model said."""
 
 import hashlib
+from collections.abc import Sequence
 
 from acclimate.data.images import Images
 from acclimate.data.text import as_text
-from acclimate.model import Adaptable
-from acclimate.reports.pages import pictures, write_page
+from acclimate.reports.pages import as_url, write_page
 from acclimate.support.files import PathLike
 
 
-def write_labelling_page(path: PathLike, model: Adaptable, images: Images, sample: str, seed: int) -> None:
-    task = model.task
+def write_labelling_page(
+    path: PathLike, form: str, classes: Sequence[str], images: Images, sample: str, seed: int
+) -> None:
     job = {
-        "mode": "one" if task.categorical else "many" if task.takes_logits else "numbers",
-        "classes": [{"name": name, "cell": as_text(name)} for name in model.classes],
+        "mode": form,
+        "classes": [{"name": name, "cell": as_text(name)} for name in classes],
         "items": list(map(as_text, images.items)),
-        "pictures": pictures(images, seed, 448),
+        "pictures": [as_url(image, 448) for batch in images.batches(64, seed=seed) for image in batch],
         "sample": sample,
     }
     # The same draw with a higher count starts with the same image, and so finds the labels given so far.
-    key = hashlib.sha256(repr((sample, model.classes, job["pictures"][:1])).encode()).hexdigest()[:16]
+    key = hashlib.sha256(repr((sample, tuple(classes), job["pictures"][:1])).encode()).hexdigest()[:16]
     write_page(path, "labelling.html", job=job | {"key": f"acclimate-{key}"})

@@ -4,39 +4,58 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from acclimate.evaluation.adaptation import Adaptation
     from acclimate.evaluation.comparison import Compared
+    from acclimate.tasks.records import Metric
 
-SHARES = {
-    "accuracy": "Accuracy",
-    "balanced_accuracy": "Balanced accuracy",
-    "mean_average_precision": "Mean average precision",
-    "f1": "F1",
-    "mean_iou": "Mean IoU",
-    "pixel_accuracy": "Pixel accuracy",
-    "confidence": "Mean confidence",
-    "commonest": "Most predicted class",
+# What summaries show beside a task's metrics.
+SHARES = {"confidence": "Mean confidence", "commonest": "Most predicted class"}
+WITHOUT_LABELS = {
+    "helped": "Measure before shipping: the adapter looks better than the base, but no label has confirmed it.",
+    "unsure": "Do not ship yet: without labels, there is no telling whether the adapter is better than the base.",
+    "hurt": "Do not ship: the adapter's answers fit the images worse than the base's.",
+    "no-change": "Keep the base: the adapter changes next to no answer.",
 }
-NUMBERS = {"auroc": "AUROC", "mae": "MAE", "rmse": "RMSE"}
 
 
-def title(metric: str) -> str:
-    return (SHARES | NUMBERS).get(metric, metric)
+def metric(name: str) -> "Metric":
+    from acclimate.tasks import metric_named  # the command line loads this module before it needs torch
+    from acclimate.tasks.records import Metric
+
+    return Metric(SHARES[name], share=True) if name in SHARES else metric_named(name)
 
 
-def figure(metric: str, value: float | None, digits: int = 1) -> str:
+def title(name: str) -> str:
+    return metric(name).title
+
+
+def figure(name: str, value: float | None, digits: int = 1) -> str:
     if value is None:
         return "undefined"
-    return f"{100 * value:.{digits}f} %" if metric in SHARES else f"{value:.4g}"
+    return f"{100 * value:.{digits}f} %" if metric(name).share else f"{value:.4g}"
 
 
-def change(gain: float, in_points: bool) -> str:
-    return f"{100 * gain:+.1f}" if in_points else f"{gain:+.3g}"
+def change(gain: float, unit: str) -> str:
+    return f"{100 * gain:+.1f}" if unit == "points" else f"{gain:+.3g}"
 
 
-def gain_in_words(gain: float, interval: Sequence[float], in_points: bool) -> str:
-    low, high = (change(end, in_points) for end in interval)
-    unit = "points" if in_points else "in the mean error's units"
-    return f"{change(gain, in_points)} {unit} (95 % interval: {low} to {high})"
+def gain_in_words(gain: float, interval: Sequence[float], unit: str) -> str:
+    low, high = (change(end, unit) for end in interval)
+    return f"{change(gain, unit)} {unit} (95 % interval: {low} to {high})"
+
+
+def advise(result: "Adaptation") -> str:
+    """What to do after `adapt`."""
+    if not result.after.metrics:
+        return WITHOUT_LABELS[result.verdict or "unsure"]
+    if (evidence := result.evidence) and evidence.gain is not None and evidence.interval:
+        advice = "Confirm with `compare` on new labels, then ship" if result.verdict == "helped" else "Do not ship yet"
+        return (
+            f"{advice}: the cross-validated gain is {gain_in_words(evidence.gain, evidence.interval, evidence.unit)}."
+        )
+    name = next(iter(result.after.metrics))
+    old, new = (figure(name, side.metrics[name]) for side in (result.before, result.after))
+    return f"Confirm with `compare` on new labels before shipping: {title(name).lower()} went from {old} to {new}."
 
 
 def leading(adapters: Sequence["Compared"]) -> "Compared":
@@ -44,9 +63,9 @@ def leading(adapters: Sequence["Compared"]) -> "Compared":
     return max(adapters, key=lambda adapter: (adapter.verdict == "helped", adapter.gain))
 
 
-def recommend(adapters: Sequence["Compared"], in_points: bool, unit: str = "labelled disagreements") -> str:
+def recommend(adapters: Sequence["Compared"], unit: str, labels: str) -> str:
     best = leading(adapters)
-    gain = f"its gain over the base is {gain_in_words(best.gain, best.interval, in_points)}"
+    gain = f"its gain over the base is {gain_in_words(best.gain, best.interval, unit)}"
     if best.verdict == "no-change":
         return f"Keep the base: '{best.domain}' is neither better nor worse on these images."
     if best.verdict != "unsure":
@@ -55,5 +74,5 @@ def recommend(adapters: Sequence["Compared"], in_points: bool, unit: str = "labe
         return f"Do not ship '{best.domain}' yet: these labels cannot show whether it helps."
     if best.more_labels is None:
         return f"Do not ship '{best.domain}' yet: {gain}, and more labels are unlikely to settle that."
-    more = f"about {best.more_labels:,} more {unit}"
+    more = f"about {best.more_labels:,} more {labels}"
     return f"Do not ship '{best.domain}' yet: {gain}, and {more} would likely settle it."

@@ -9,15 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from acclimate.backbones.outputs import check_outputs
 from acclimate.data.preprocessing import to_unit
+from acclimate.engine.inference import infer_mixed
 from acclimate.engine.runtime import Runtime
-from acclimate.engine.segmenting import segment
 from acclimate.model import Adaptable
 from acclimate.serving.fleet import Deployed
-from acclimate.shift.drift import groups_of
-from acclimate.summaries.signature import traits
+from acclimate.summaries.traits import traits
 from acclimate.support import SOURCE
+from acclimate.tasks.answers import Answer
 
 
 class Job(NamedTuple):
@@ -25,22 +24,22 @@ class Job(NamedTuple):
     deployed: Deployed
 
 
-class Answer(NamedTuple):
+class Reply(NamedTuple):
     deployed: Deployed
-    prediction: Tensor  # for a segmenter, its H×W classes
-    label: str
-    confidence: float | None
+    answer: Answer
 
 
 class Batcher:
     """Nothing waits for a batch to fill: a lone request runs at once, and batches grow with the load."""
 
     def __init__(self, model: Adaptable, runtime: Runtime, size: int) -> None:
-        self._model, self._runtime, self._size = model, runtime, 1 if model.task.spatial else size
-        self._waiting: asyncio.Queue[tuple[Job, asyncio.Future[Answer]]] = asyncio.Queue()
+        self._model = model
+        self._runtime = runtime
+        self._size = min(size, model.task.defaults.at_once or size)
+        self._waiting: asyncio.Queue[tuple[Job, asyncio.Future[Reply]]] = asyncio.Queue()
         self.batches = 0
 
-    async def answers(self, jobs: Sequence[Job]) -> list[Answer]:
+    async def replies(self, jobs: Sequence[Job]) -> list[Reply]:
         futures = [asyncio.get_running_loop().create_future() for _ in jobs]
         for entry in zip(jobs, futures, strict=True):
             self._waiting.put_nowait(entry)
@@ -59,7 +58,7 @@ class Batcher:
                     if not future.done():  # its client may have gone
                         future.set_exception(result) if isinstance(result, Exception) else future.set_result(result)
 
-    def _tried(self, jobs: list[Job]) -> Sequence[Answer | Exception]:
+    def _tried(self, jobs: list[Job]) -> Sequence[Reply | Exception]:
         """One job's fault must not fail the others in its batch."""
         try:
             return self.run(jobs)
@@ -67,30 +66,17 @@ class Batcher:
             return [error] if len(jobs) == 1 else [self._tried([job])[0] for job in jobs]
 
     @torch.no_grad()
-    def run(self, jobs: Sequence[Job]) -> list[Answer]:
+    def run(self, jobs: Sequence[Job]) -> list[Reply]:
         # Under their digests, as an old and a new adapter of one name may meet in a batch.
-        model, task = copy.copy(self._model), self._model.task
+        model = copy.copy(self._model)
         names = [SOURCE if job.deployed.name == SOURCE else job.deployed.digest for job in jobs]
         for name, job in zip(names, jobs, strict=True):
             model.put(name, job.deployed.domain)
-        if task.spatial:
-            (job,), found = jobs, segment(model, jobs[0].image, names[0], self._runtime)
-            label = model.classes[int(found.classes.flatten().bincount().argmax())]
-            if model.has_traits:
-                job.deployed.window.append((traits(to_unit(model.window_of(job.image[None])))[0].tolist(), 0))
-            return [Answer(job.deployed, found.classes, label, found.confidence)]
-
-        images = torch.stack([to_unit(job.image) for job in jobs])
-        with torch.autocast(self._runtime.device.type, torch.bfloat16, enabled=self._runtime.bf16):
-            outputs = model.outputs(images.to(self._runtime.device), names)
-        predictions = check_outputs(task.predict(outputs).cpu(), [job.deployed.name for job in jobs])
+        # A lone image stays in bytes, as it may be large.
+        images = jobs[0].image[None] if len(jobs) == 1 else torch.stack([to_unit(job.image) for job in jobs])
+        answers = model.task.answers(infer_mixed(model, names, images, self._runtime), model.classes)
         if model.has_traits:
-            for job, values, group in zip(
-                jobs, traits(images).tolist(), groups_of(task, predictions).tolist(), strict=True
-            ):
-                job.deployed.window.append((values, group))
-        confidences = task.confidence(predictions)
-        sure = [None] * len(jobs) if confidences is None else confidences.tolist()
-        return list(
-            map(Answer, [job.deployed for job in jobs], predictions, task.answers(predictions, model.classes), sure)
-        )
+            looks = traits(to_unit(model.task.window(images))).tolist()
+            for job, values, answer in zip(jobs, looks, answers, strict=True):
+                job.deployed.window.append((values, answer.group))
+        return [Reply(job.deployed, answer) for job, answer in zip(jobs, answers, strict=True)]

@@ -37,7 +37,7 @@ class Normalise(nn.Module):
 
     def __init__(self, model: Adaptable) -> None:
         super().__init__()
-        wanted, self._copies = model.preprocessing, model.probe.edits_input
+        wanted, self._copies = model.preprocessing, model.backbone.edits_input
         self._bgr, self._scales = bool(wanted and wanted.bgr), wanted is not None
         for name in ("mean", "std") if wanted else ():
             self.register_buffer(name, torch.tensor(getattr(wanted, name)).view(-1, 1, 1))
@@ -53,10 +53,13 @@ class Served(nn.Module):
 
     def __init__(self, net: nn.Module, model: Adaptable) -> None:
         super().__init__()
-        self.net, self.normalise, self._probe = net, Normalise(model), model.probe
+        self.net = net
+        self.normalise = Normalise(model)
+        self._backbone = model.backbone
+        self._task = model.task
 
     def forward(self, image: Tensor) -> Tensor:
-        return self._probe.run(self.net, self.normalise(image))
+        return self._task.forward(lambda inputs: self._backbone.run(self.net, inputs), self.normalise(image))
 
 
 class ServedMixed(nn.Module):
@@ -64,7 +67,10 @@ class ServedMixed(nn.Module):
 
     def __init__(self, model: Adaptable, names: list[str]) -> None:
         super().__init__()
-        self.net, self.normalise, self._count = Mixed(model.net, model.probe), Normalise(model), len(names)
+        self.net = Mixed(model.net, model.backbone)
+        self.normalise = Normalise(model)
+        self._count = len(names)
+        self._task = model.task
         tables = self.net.tables([model.domain(name).tensors() for name in names])
         self._paths = list(tables)
         for number, table in enumerate(tables.values()):
@@ -73,7 +79,8 @@ class ServedMixed(nn.Module):
     def forward(self, image: Tensor, domain: Tensor) -> Tensor:
         tables: Tables = {path: getattr(self, f"table{number}") for number, path in enumerate(self._paths)}
         # ONNX counts a negative index from the end; one past the end is an error, as it should be.
-        return self.net(self.normalise(image), torch.where(domain < 0, self._count, domain), tables)
+        rows = torch.where(domain < 0, self._count, domain)
+        return self._task.forward(lambda inputs: self.net(inputs, rows, tables), self.normalise(image))
 
 
 def export(model: Adaptable, path: PathLike, domains: Sequence[str] | str | None = None) -> dict[str, Any]:
@@ -134,7 +141,7 @@ def _about(model: Adaptable, names: list[str]) -> dict[str, str]:
         "task": model.task.name,
     }
     about |= {"base": formats.fingerprint(model.net), "meaning": model.meaning.model_dump()}
-    about |= {"adapters": {name: formats.digest(model.adapter(name).saved()) for name in names if name != SOURCE}}
+    about |= {"adapters": {name: model.digest(name) for name in names if name != SOURCE}}
     return {key: json.dumps(value) for key, value in about.items()}
 
 

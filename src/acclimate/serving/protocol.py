@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from acclimate.model import Adaptable
-from acclimate.serving.batching import Answer
+from acclimate.serving.batching import Reply
 from acclimate.serving.requests import MAX_IMAGES
 from acclimate.support.errors import InputError, listing
 
@@ -40,15 +40,14 @@ class Inference(BaseModel):
 
 
 def metadata(model: Adaptable, name: str, digest: str) -> dict[str, Any]:
-    shape = [model.inputs.shape[0], -1, -1] if model.task.spatial else list(model.inputs.shape)
-    first = {"name": "predictions", "datatype": "FP32", "shape": [-1, len(model.classes)]}
+    tensors = model.task.tensors(model.inputs.shape, model.classes)
     return {
         "name": name,
         "versions": [digest],
         "platform": "acclimate",
-        "inputs": [{"name": "image", "datatype": "FP32", "shape": [-1, *shape]}],
+        "inputs": [{"name": "image", "datatype": "FP32", "shape": [-1, *tensors.input_shape]}],
         "outputs": [
-            {"name": "mask", "datatype": "UINT8", "shape": [-1, -1, -1]} if model.task.spatial else first,
+            {"name": tensors.output, "datatype": tensors.datatype, "shape": [-1, *tensors.output_shape]},
             {"name": "label", "datatype": "BYTES", "shape": [-1]},
             {"name": "confidence", "datatype": "FP32", "shape": [-1]},
         ],
@@ -87,11 +86,14 @@ def parse(body: bytes, json_length: str | None) -> tuple[Inference, np.ndarray |
         raise InputError(f"Cannot read the request's input: {error}.") from error
 
 
-def respond(request: Inference, name: str, answers: Sequence[Answer], spatial: bool) -> Response:
+def respond(request: Inference, name: str, replies: Sequence[Reply], model: Adaptable) -> Response:
+    answers = [reply.answer for reply in replies]
     if len({answer.prediction.shape for answer in answers}) > 1:
         raise InputError("Masks of several sizes do not fit one tensor. Send those images one at a time.")
     tensors = {
-        "mask" if spatial else "predictions": torch.stack([answer.prediction for answer in answers]).numpy(),
+        model.task.tensors(model.inputs.shape, model.classes).output: torch.stack(
+            [answer.prediction for answer in answers]
+        ).numpy(),
         "label": np.array([answer.label for answer in answers], dtype=object),
         "confidence": np.array([answer.confidence or 0 for answer in answers], dtype="<f4"),
     }
@@ -114,8 +116,8 @@ def respond(request: Inference, name: str, answers: Sequence[Answer], spatial: b
         return values[0] if len(set(values)) == 1 else ",".join(values)
 
     about = {
-        "domain": joined([a.deployed.name for a in answers]),
-        "adapter": joined([a.deployed.digest for a in answers]),
+        "domain": joined([reply.deployed.name for reply in replies]),
+        "adapter": joined([reply.deployed.digest for reply in replies]),
     }
     fields = {"model_name": name, "model_version": about["adapter"], "parameters": about, "outputs": outputs}
     head = json.dumps(fields | ({} if request.id is None else {"id": request.id})).encode()

@@ -9,7 +9,6 @@ from starlette.requests import Request
 from torch import Tensor
 
 from acclimate.data.batches import as_inputs, check_finite
-from acclimate.data.preprocessing import at_own_size, conform
 from acclimate.data.raw import Unreadable
 from acclimate.data.readers.decode import TooLargeError, decode, open_image
 from acclimate.model import Adaptable
@@ -49,7 +48,7 @@ def from_file(model: Adaptable, file: bytes) -> Tensor:
         pass
     if isinstance(pixels := decode(io.BytesIO(file), "The body"), Unreadable):
         raise InputError(f"{pixels}.")
-    return (at_own_size if model.task.spatial else conform)(pixels, model.preprocessing)
+    return model.task.conform(pixels, model.preprocessing, True)
 
 
 def from_files(model: Adaptable, files: list[bytes]) -> list[Tensor]:
@@ -62,8 +61,11 @@ def from_files(model: Adaptable, files: list[bytes]) -> list[Tensor]:
 
 
 def from_array(model: Adaptable, array: np.ndarray) -> list[Tensor]:
-    batch = as_inputs(array, model.preprocessing, resize=not model.task.spatial)
-    if batch.shape[1:] != model.inputs.shape and not model.task.spatial:
+    batch = as_inputs(array, model.preprocessing, model.task.conform)
+    wanted = model.task.tensors(model.inputs.shape, model.classes).input_shape
+    if batch.ndim != 1 + len(wanted) or any(
+        side not in (own, -1) for side, own in zip(wanted, batch.shape[1:], strict=True)
+    ):
         raise InputError(f"The model takes inputs of shape {model.inputs.shape}, not {tuple(batch.shape[1:])}.")
     check_finite(batch, "The input", range(len(batch)))
     return list(torch.unbind(batch))

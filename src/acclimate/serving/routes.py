@@ -1,7 +1,6 @@
 """The server's routes. None writes a file or fetches anything."""
 
 import asyncio
-import base64
 import contextlib
 import hmac
 import time
@@ -19,11 +18,10 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from torch import Tensor
 
-from acclimate.data.mask_files import as_png
 from acclimate.data.preprocessing import to_unit
 from acclimate.model import AUTO
 from acclimate.serving import protocol, requests
-from acclimate.serving.batching import Answer, Batcher, Job
+from acclimate.serving.batching import Batcher, Job, Reply
 from acclimate.serving.fleet import Deployed, Fleet, log
 from acclimate.serving.metrics import Metrics
 from acclimate.support import SOURCE
@@ -35,7 +33,7 @@ DECODERS = 2  # threads; each may hold one large image
 
 T = TypeVar("T")
 Handler = Callable[[Request], Awaitable[Response]]
-Inferring = Callable[[Request, bytes, Deployed | None], Awaitable[tuple[Response, list[Answer]]]]
+Inferring = Callable[[Request, bytes, Deployed | None], Awaitable[tuple[Response, list[Reply]]]]
 
 
 class Service:
@@ -91,12 +89,14 @@ class Service:
         """A request is counted, and takes its place in the queue before its body is read."""
 
         async def admitted(request: Request) -> Response:
-            began, name, answers = time.perf_counter(), "", list[Answer]()
+            began = time.perf_counter()
+            name = ""
+            replies: list[Reply] = []
             try:
                 deployed = self._asked_for(request)
                 name = deployed.name if deployed else AUTO
                 with self._place():
-                    response, answers = await infer(
+                    response, replies = await infer(
                         request, await asyncio.wait_for(requests.body_of(request), BODY_SECONDS), deployed
                     )
             except (HTTPException, InputError, TimeoutError, ClientDisconnect) as error:
@@ -104,12 +104,13 @@ class Service:
             except Exception:
                 log.exception("A request for '%s' failed.", name)
                 response = JSONResponse({"error": "The server failed; its log has the cause."}, 500)
-            name = answers[0].deployed.name if len(answers) == 1 else name
+            name = replies[0].deployed.name if len(replies) == 1 else name
             self._metrics.requests.labels(name, response.status_code).inc()
-            if answers:
+            if replies:
                 self._metrics.seconds.labels(name).observe(time.perf_counter() - began)
-            for answer in answers if self._model.task.categorical else ():
-                self._metrics.answers.labels(answer.deployed.name, answer.label).inc()
+            for served, answer in replies:
+                if answer.is_class:
+                    self._metrics.answers.labels(served.name, answer.label).inc()
             return response
 
         return admitted
@@ -144,24 +145,17 @@ class Service:
         def routed(image: Tensor) -> Deployed:
             if not self._model.has_traits:
                 raise InputError("This model's inputs are not images, so they cannot be routed. Name a domain.")
-            return self._fleet.routed(to_unit(self._model.window_of(image[None])))[0]
+            return self._fleet.routed(to_unit(self._model.task.window(image[None])))[0]
 
         return [Job(image, deployed or routed(image)) for image in images]
 
-    async def _predict(self, request: Request, body: bytes, deployed: Deployed | None) -> tuple[Response, list[Answer]]:
-        model = self._model
-        (answer,) = await self._batcher.answers(
-            await self._aside(lambda: self._jobs(requests.from_files(model, [body]), deployed))
-        )
-        fields: dict[str, Any] = {"label": answer.label, "confidence": answer.confidence}
-        fields |= {"domain": answer.deployed.name, "adapter": answer.deployed.digest}
-        if model.task.spatial:
-            fields["mask"] = base64.b64encode(await self._aside(lambda: as_png(answer.prediction.numpy()))).decode()
-        elif not model.task.categorical and answer.prediction.shape == (len(model.classes),):
-            fields["values"] = dict(zip(model.classes, answer.prediction.tolist(), strict=True))
-        return JSONResponse(fields), [answer]
+    async def _predict(self, request: Request, body: bytes, deployed: Deployed | None) -> tuple[Response, list[Reply]]:
+        jobs = await self._aside(lambda: self._jobs(requests.from_files(self._model, [body]), deployed))
+        (reply,) = await self._batcher.replies(jobs)
+        fields = await self._aside(reply.answer.fields)
+        return JSONResponse(fields | {"domain": reply.deployed.name, "adapter": reply.deployed.digest}), [reply]
 
-    async def _infer(self, request: Request, body: bytes, deployed: Deployed | None) -> tuple[Response, list[Answer]]:
+    async def _infer(self, request: Request, body: bytes, deployed: Deployed | None) -> tuple[Response, list[Reply]]:
         def read() -> tuple[protocol.Inference, list[Job]]:
             asked, given = protocol.parse(body, request.headers.get(protocol.JSON_LENGTH))
             images = (
@@ -173,8 +167,8 @@ class Service:
 
         model, name = self._model, request.path_params["name"]
         asked, jobs = await self._aside(read)
-        answers = await self._batcher.answers(jobs)
-        return await self._aside(lambda: protocol.respond(asked, name, answers, model.task.spatial)), answers
+        replies = await self._batcher.replies(jobs)
+        return await self._aside(lambda: protocol.respond(asked, name, replies, model)), replies
 
     async def _metadata(self, request: Request) -> Response:
         deployed = self._asked_for(request)

@@ -8,6 +8,7 @@ site's mean μt and variance vt are compared with the μs and vs that the source
 With no shift, that leaves the stored statistics as they are, whatever the mix.
 """
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import NamedTuple
@@ -17,17 +18,18 @@ from torch import Tensor, nn
 
 from acclimate.adapters import Adapter
 from acclimate.backbones.layers import AFFINE, STATISTICS, has_statistics, key, own_tensors
+from acclimate.backbones.moments import Moments, Recorder, measurable_layers
 from acclimate.backbones.outputs import Outputs, check_outputs
 from acclimate.data.images import Images
-from acclimate.engine.inference import collect, counted
+from acclimate.engine.inference import summarise
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.engine.statistics import trainable
 from acclimate.model import Adaptable, Domain
-from acclimate.shift.moments import ImageMoments, Recorder, batch_size_for, measurable_layers
 from acclimate.summaries.profile import Profile
 from acclimate.support import parallel
 
 EPSILON = 1e-5
+BATCH_VALUES = 64 * 3 * 224 * 224
 MAX_SCALE = 3.0  # of a layer without statistics, where a channel may be all but constant
 
 
@@ -43,11 +45,11 @@ class Expected(NamedTuple):
 class Pass(NamedTuple):
     adapter: Adapter
     outputs: Outputs
-    moments: dict[str, ImageMoments]
+    moments: dict[str, Moments]
 
 
 Reference = Mapping[str, Expected]
-Mover = Callable[[ImageMoments], bool]
+Mover = Callable[[Moments], bool]
 
 
 def under_mix(profile: Profile, shares: Tensor) -> Reference:
@@ -66,7 +68,7 @@ def as_stored(net: nn.Module) -> Reference:
     }
 
 
-def shift_of(moments: ImageMoments, expected: Expected) -> tuple[Tensor, Tensor, float]:
+def shift_of(moments: Moments, expected: Expected) -> tuple[Tensor, Tensor, float]:
     """The site's mean and variance, and how far they lie from the source's, in deviations.
 
     Both differences are shrunk by the share of their size that sampling explains (James and Stein 1961), so a few
@@ -76,8 +78,11 @@ def shift_of(moments: ImageMoments, expected: Expected) -> tuple[Tensor, Tensor,
     expected = Expected(
         expected.mean.to(device), expected.variance.to(device), expected.error.to(device), expected.images
     )
-    (mean, variance), count, unit = moments.pooled(), len(moments.means), expected.variance + EPSILON
-    offset, ratio = mean - expected.mean, ((variance + EPSILON) / unit).log()
+    mean, variance = moments.pooled()
+    count = len(moments.means)
+    unit = expected.variance + EPSILON
+    offset = mean - expected.mean
+    ratio = ((variance + EPSILON) / unit).log()
     offset_noise = (moments.means.var(0, correction=0) / count + expected.error) / unit
     ratio_noise = (moments.spreads(mean) / (variance + EPSILON)).var(0, correction=0) * (
         1 / count + 1 / expected.images
@@ -88,7 +93,7 @@ def shift_of(moments: ImageMoments, expected: Expected) -> tuple[Tensor, Tensor,
     return expected.mean + offset, unit * ratio.exp() - EPSILON, float(size)
 
 
-def mean_shift(moments: Mapping[str, ImageMoments], reference: Reference) -> float:
+def mean_shift(moments: Mapping[str, Moments], reference: Reference) -> float:
     """The root mean square over layers of `shift_of`'s size."""
     squares = [shift_of(moments[path], expected)[2] ** 2 for path, expected in reference.items() if path in moments]
     return (sum(squares) / max(1, len(squares))) ** 0.5
@@ -133,7 +138,8 @@ def with_own_statistics(model: Adaptable, start: Adapter, images: Images, runtim
     own = adapter.tensors()
     for path in filter(moments.__contains__, paths):
         weight, bias, mean, variance = (own[key(path, name)] for name in (*AFFINE, *STATISTICS))
-        (new_mean, new_variance), eps = moments[path].pooled(), getattr(model.net.get_submodule(path), "eps", EPSILON)
+        new_mean, new_variance = moments[path].pooled()
+        eps = getattr(model.net.get_submodule(path), "eps", EPSILON)
         scale = weight * (variance + eps).rsqrt()
         bias.add_(scale * (new_mean - mean))
         weight.copy_(scale * (new_variance + eps).sqrt())
@@ -145,12 +151,15 @@ def with_own_statistics(model: Adaptable, start: Adapter, images: Images, runtim
 @torch.no_grad()
 def _run(model: Adaptable, start: Adapter, images: Images, runtime: Runtime, rule: Callable[..., Mover | None]) -> Pass:
     adapter = model.built(start)
-    view, own = Domain(adapter).view(model.net), adapter.tensors()
+    view = Domain(adapter).view(model.net)
+    own = adapter.tensors()
     recorders = {
-        path: Recorder(view, path, rule(path, view.get_submodule(path), own)) for path in measurable_layers(view)
+        path: Recorder(view, path, model.backbone, rule(path, view.get_submodule(path), own))
+        for path in measurable_layers(view)
     }
-    with counted("Measuring", images, batch_size_for(model), runtime.device) as batches:
-        outputs = Outputs(*collect(map(Network(view, model, runtime).summary, batches), len(images)))
+    # As many as fit, since a layer is set from the images seen so far before the next layer sees them.
+    batch_size = max(16, min(512, BATCH_VALUES // math.prod(model.inputs.shape)))
+    outputs = summarise("Measuring", Network(view, model, runtime), images, runtime.device, batch_size=batch_size)
     in_order = sorted(recorders.items(), key=lambda entry: entry[1].first_run)
     moments = {path: found for path, recorder in in_order if (found := recorder.moments) is not None}
     # All processes must come to the same choices.
@@ -160,23 +169,22 @@ def _run(model: Adaptable, start: Adapter, images: Images, runtime: Runtime, rul
 
 
 def _move(
-    layer: nn.Module, before: Mapping[str, Tensor], expected: Expected, owns_statistics: bool, moments: ImageMoments
+    layer: nn.Module, before: Mapping[str, Tensor], expected: Expected, owns_statistics: bool, moments: Moments
 ) -> bool:
     live = own_tensors(layer)
     if not has_statistics(layer) and not torch.equal(live["weight"], before["weight"]):
         return False  # later outputs have been moved already, so the first batch decides
     mean, variance, _ = shift_of(moments, expected)
-    source_mean, scale = expected.mean.to(mean), ((variance + EPSILON) / (expected.variance.to(mean) + EPSILON)).sqrt()
+    source_mean = expected.mean.to(mean)
+    scale = ((variance + EPSILON) / (expected.variance.to(mean) + EPSILON)).sqrt()
     if not has_statistics(layer):
         scale = scale.clamp(1 / MAX_SCALE, MAX_SCALE)
         live["weight"].copy_(before["weight"] / scale)
         live["bias"].copy_((before["bias"] - mean) / scale + source_mean)
         return True
     eps = getattr(layer, "eps", EPSILON)
-    new_mean, deviation = (
-        mean - (source_mean - before["running_mean"]) * scale,
-        (before["running_var"] + eps).sqrt() * scale,
-    )
+    new_mean = mean - (source_mean - before["running_mean"]) * scale
+    deviation = (before["running_var"] + eps).sqrt() * scale
     if owns_statistics:
         live["running_mean"].copy_(new_mean)
         live["running_var"].copy_((deviation.square() - eps).clamp(min=0))

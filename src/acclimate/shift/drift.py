@@ -6,31 +6,35 @@ The thresholds were set on the tuning half of `study label-free`; docs/fleet.md 
 import torch
 from torch import Tensor
 
+from acclimate.backbones.outputs import Outputs
 from acclimate.data.images import Images
 from acclimate.model import Adaptable, Domain
 from acclimate.summaries.appearance import Appearance
-from acclimate.summaries.signature import traits
+from acclimate.summaries.traits import traits
 from acclimate.tasks import Task
 
 LEAST_IMAGES = 16
-# In deviations. Unshifted sites reached 0.24 under any class mix, and shifts that cost over five points began at 1.9.
-DISTANCE = 1.0
+DISTANCE = 1.0  # deviations: well above what a class mix can cause, and below any shift that costs much
 MIX_CHANGE, CHANCE = 0.15, 0.001  # a share of the images; a p-value that a scheduled job will rarely meet by luck
 SIGNED_IMAGES = 1024
 
 
-def groups_of(task: Task, predictions: Tensor) -> Tensor:
-    return predictions.argmax(1) if task.one_class else torch.zeros(len(predictions), dtype=torch.long)
+def groups_of(task: Task, seen: Outputs) -> Tensor:
+    """Each image's class, or else one group for all."""
+    decisions = task.decisions(seen)
+    if decisions is None or decisions.per_image > 1:
+        return torch.zeros(len(seen.logits), dtype=torch.long)
+    return decisions.classes
 
 
 def traits_of(images: Images, seed: int = 0) -> Tensor:
     return torch.cat([traits(batch) for batch in images.batches(32, seed=seed)])
 
 
-def appearance_of(model: Adaptable, images: Images, predictions: Tensor) -> Appearance | None:
+def appearance_of(model: Adaptable, images: Images, seen: Outputs) -> Appearance | None:
     if not model.has_traits or len(images) < LEAST_IMAGES // 2:
         return None
-    return Appearance.of(traits_of(images), groups_of(model.task, predictions))
+    return Appearance.of(traits_of(images), groups_of(model.task, seen))
 
 
 def known_appearance(domain: Domain) -> Appearance | None:

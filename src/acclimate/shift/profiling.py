@@ -4,17 +4,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from acclimate.backbones.moments import PositionRecorder, Recorder, measurable_layers
 from acclimate.data.images import Images
-from acclimate.data.scenes import VOID
-from acclimate.engine.inference import all_outputs, collect, counted
+from acclimate.engine.inference import all_outputs, summarise
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.model import Adaptable
-from acclimate.shift.moments import PixelRecorder, Recorder, measurable_layers
 from acclimate.summaries.profile import LayerProfile, Profile
 from acclimate.support import SOURCE, parallel
 
-MOST, MOST_LARGE, MOST_SCENES = 2048, 768, 128  # images
-POINTS = 200  # pixels a class, for the centres of a segmenter's features
+MOST = 2048, 768  # images, for a cheap and for a costly network
+MOST_WINDOWS = 128
+POINTS = 200  # positions a class, for the centres of features that are maps
 # The size grows with the groups, so a network with more classes than this gets clusters in their place.
 MAX_CLASSES, MAX_CLUSTERS = 100, 32
 CLASS_IMAGES, CLUSTER_IMAGES = 4, 32  # the least on average
@@ -23,74 +23,82 @@ SPARE_AXES = 8  # of the features, beside those that the groups' centres span
 
 @torch.no_grad()
 def measure_profile(model: Adaptable, images: Images, runtime: Runtime, seed: int) -> Profile:
-    """Images without a label count as the class that the network gives them."""
-    if model.task.spatial:
-        return _by_pixel(
-            model.on(runtime.device), images.shuffled("profile", seed).covering(MOST_SCENES), runtime, seed
-        )
-    classes = len(model.classes)
-    by_class = model.task.categorical and classes <= MAX_CLASSES and len(images) >= CLASS_IMAGES * classes
-    all_labelled = by_class and bool(images.known.all())
-    sample = images.shuffled("profile", seed)
-    if all_labelled:
-        sample = sample[_turns(sample.labels).argsort(stable=True)]  # so that a rare class is measured well too
-    sample = sample[: MOST_LARGE if model.inputs.large else MOST]
+    """What has no label counts as the class that the network gives it."""
+    measure = _by_position if images.windowed else _by_image
+    return measure(model.on(runtime.device), images, runtime, seed)
 
-    model = model.on(runtime.device)
+
+def _by_image(model: Adaptable, images: Images, runtime: Runtime, seed: int) -> Profile:
+    classes = len(model.classes)
+    few_classes = classes <= MAX_CLASSES and len(images) >= CLASS_IMAGES * classes
+    stratified = few_classes and images.by_class
+    sample = images.shuffled("profile", seed)
+    if stratified:
+        sample = sample[_turns(sample.labels).argsort(stable=True)]  # so that a rare class is measured well too
+    sample = sample[: model.budget.images(*MOST)]
+
     view = model.view(SOURCE)
-    recorders = {path: Recorder(view, path) for path in measurable_layers(view)}
-    with counted("Profiling the source", sample, 32, runtime.device, seed) as batches:
-        logits, features = collect(map(Network(view, model, runtime), batches), len(sample))
-    if by_class:
-        groups = torch.where(sample.known, sample.labels, model.task.predict(logits).argmax(1))
+    recorders = {path: Recorder(view, path, model.backbone) for path in measurable_layers(view)}
+    seen = summarise("Profiling the source", Network(view, model, runtime), sample, runtime.device, seed)
+    decisions = model.task.decisions(seen) if few_classes else None
+    if decisions is None:
+        groups = _clusters(seen.features, max(1, min(MAX_CLUSTERS, len(sample) // CLUSTER_IMAGES)))
     else:
-        groups = _clusters(features, max(1, min(MAX_CLUSTERS, len(sample) // CLUSTER_IMAGES)))
+        groups = torch.where(sample.known, sample.labels, decisions.classes)
     parallel.follow_leader([groups])
 
     present, groups, counts = groups.unique(return_inverse=True, return_counts=True)
-    averaging = (F.one_hot(groups) / counts).T
+    averaging = _averaging(groups, len(present))
     layers = {}
     for path, recorder in recorders.items():
         if (moments := recorder.moments) is not None and len(moments.means) == len(sample):
             means = averaging @ moments.means.cpu()
             offsets = (moments.means.cpu() - means[groups]).square()
             layers[path] = LayerProfile(means, averaging @ (moments.variances.cpu() + offsets), offsets.mean(0))
-    totals = images.labels.bincount()[present] if all_labelled else counts
-    centre = features.mean(0)
-    projection = _whitening(features - centre, groups, averaging)
-    centres = averaging @ (features - centre) @ projection
-    return Profile(totals / totals.sum(), counts, present if by_class else None, layers, centre, projection, centres)
+    totals = torch.bincount(images.labels)[present] if stratified else counts
+    space = _feature_space(seen.features, groups, averaging)
+    return Profile(totals / totals.sum(), counts, None if decisions is None else present, layers, *space)
 
 
-def _by_pixel(model: Adaptable, sample: Images, runtime: Runtime, seed: int) -> Profile:
-    """A first pass gives a class to the pixels that no mask does, and a second measures each class."""
-    logits, features = all_outputs(model, SOURCE, sample, runtime, seed)
-    classes = model.task.predict(logits).argmax(1) if model.task.categorical else torch.zeros_like(logits[:, 0]).long()
+def _by_position(model: Adaptable, images: Images, runtime: Runtime, seed: int) -> Profile:
+    """A first pass gives a class to the positions that no label does, and a second measures each class."""
+    sample = images.shuffled("profile", seed).covering(MOST_WINDOWS)
+    seen = all_outputs(model, SOURCE, sample, runtime, seed)
+    decisions = model.task.decisions(seen)
+    assert decisions is not None
+    classes = decisions.classes.view_as(seen.logits[:, 0])
     if sample.known.any():
-        classes = classes.where(sample.labels == VOID, sample.labels.long())
+        classes = classes.where(sample.labels == sample.blank, sample.labels.long())
     parallel.follow_leader([classes])
-    present, groups, pixels = classes.unique(return_inverse=True, return_counts=True)
+    present, groups, positions = classes.unique(return_inverse=True, return_counts=True)
 
     view = model.view(SOURCE)
-    recorders = {path: PixelRecorder(view, path, groups, len(present)) for path in measurable_layers(view)}
-    network = Network(view, model, runtime)
-    with counted("Profiling the source", sample, 32, runtime.device, seed) as batches:
-        for batch in batches:
-            network(batch)
+    recorders = {path: PositionRecorder(view, path, model.backbone, groups) for path in measurable_layers(view)}
+    summarise("Profiling the source", Network(view, model, runtime), sample, runtime.device, seed)
     layers = {
-        path: LayerProfile(*recorder.by_class(moments), moments.means.var(0).cpu())
+        path: LayerProfile(*recorder.by_group(moments), moments.means.var(0).cpu())
         for path, recorder in recorders.items()
         if (moments := recorder.moments) is not None and len(moments.means) == len(sample)
     }
-    some = _turns(groups.flatten()[::7]) < POINTS
-    points, groups = features.movedim(1, -1).flatten(0, -2)[::7][some], groups.flatten()[::7][some]
-    members = F.one_hot(groups, len(present))
-    centre, averaging = points.mean(0), (members / members.sum(0).clamp(min=1)).T
-    projection, shares = _whitening(points - centre, groups, averaging), pixels / pixels.sum()
-    centres = averaging @ (points - centre) @ projection
-    return Profile(
-        shares, shares * len(sample), present if model.task.categorical else None, layers, centre, projection, centres
-    )
+    spread_out = groups.flatten()[::7]
+    some = _turns(spread_out) < POINTS
+    averaging = _averaging(spread_out[some], len(present))
+    space = _feature_space(decisions.features[::7][some], spread_out[some], averaging)
+    shares = positions / positions.sum()
+    return Profile(shares, shares * len(sample), present, layers, *space)
+
+
+def _averaging(groups: Tensor, count: int) -> Tensor:
+    """G×N: the matrix that takes each group's mean."""
+    members = F.one_hot(groups, count)
+    return (members / members.sum(0).clamp(min=1)).T
+
+
+def _feature_space(features: Tensor, groups: Tensor, averaging: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A profile's centre, projection and centres."""
+    centre = features.mean(0)
+    projection = _whitening(features - centre, groups, averaging)
+    return centre, projection, averaging @ (features - centre) @ projection
 
 
 def _turns(labels: Tensor) -> Tensor:

@@ -137,7 +137,7 @@ class GridRun:
         head_only = cell.method == LAST_LAYER
         options = self.space.options(self.space.config.adapt, self.seed, self._file(cell.adapted, cell.method))
         model = train(self.space.train[cell.adapted], base, head_only=head_only, **options)
-        changed = model.net.get_submodule(model.probe.head or "") if head_only else model.net
+        changed = model.net.get_submodule(model.backbone.head or "") if head_only else model.net
         size = sum(tensor.numel() for tensor in changed.state_dict().values() if tensor.is_floating_point())
         yield self._record(cell, model, SOURCE, size, {})
 

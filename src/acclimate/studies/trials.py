@@ -13,7 +13,7 @@ from sklearn.manifold import TSNE
 from acclimate.api.adapting import adapt, adapter_for
 from acclimate.api.scoring import evaluate
 from acclimate.api.training import STEPS
-from acclimate.engine.inference import outputs
+from acclimate.engine.inference import all_outputs
 from acclimate.engine.loop import LOG_EVERY
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import BackboneMode
@@ -168,7 +168,7 @@ def _points(space: Workspace, model: Adaptable, cell: Cell, domain: str) -> list
     marks = []
     for side, (name, view) in enumerate(((cell.source, SOURCE), (cell.tested, domain))):
         images = space.test[name].shuffled("points")[:PLOTTED]
-        features += [batch.features.cpu() for batch in outputs(model, view, images, runtime, 64, 0, False)]
+        features.append(all_outputs(model, view, images, runtime, 0).features)
         marks += [(label, side) for label in images.labels.tolist()]
     joined = torch.cat(features)
     if len(joined) < 4 or joined.shape[1] < 2 or not joined.std(0).sum() > 0:

@@ -60,7 +60,7 @@ class Workspace:
         if problems := [problem for spec in sorted(specs) if (problem := unavailable(spec))]:
             raise InputError("The study lacks data.\n" + "\n".join(f"  {problem}" for problem in problems))
         self._template, _ = untrained(Data(self._domains[first].train, limit=1), self.net, seed=0)
-        if not self._template.task.categorical:
+        if "accuracy" not in self._template.task.units:
             raise InputError(f"The studies compare accuracies, and this net's task is '{self._template.task.name}'.")
 
         @cache

@@ -9,12 +9,12 @@ import torch
 from pydantic import PositiveInt, model_validator
 from torch import Tensor
 
-from acclimate.summaries.signature import FLOOR, TRAITS, Signature
+from acclimate.summaries.signature import Signature
+from acclimate.summaries.traits import TRAITS, TRIANGLE, packed_factor, unpacked_factor, whitened
 from acclimate.support.schema import Schema
 
 MAX_GROUPS, GROUP_IMAGES = 32, 4
 REST = -1  # the group of all classes that are too rare for their own
-TRIANGLE = tuple(torch.tril_indices(TRAITS, TRAITS))
 
 
 class Appearance(Schema):
@@ -39,14 +39,13 @@ class Appearance(Schema):
         means = traits.new_zeros(len(classes), TRAITS).index_add_(0, groups, traits) / counts[:, None]
         residuals = traits - means[groups]
         covariance = residuals.T @ residuals / max(1, len(traits) - len(classes))
-        ridge = max(0.05, TRAITS / (TRAITS + len(traits)))  # few images seem to vary in few directions
-        factor = torch.linalg.cholesky(covariance + torch.diag(ridge * covariance.diagonal() + FLOOR**2))
+        factor = packed_factor(covariance, len(traits), least_ridge=0.05)
         return cls._packed(classes.tolist(), counts.tolist(), means, factor)
 
     @classmethod
     def from_signature(cls, signature: Signature, images: int) -> "Appearance":
         """For a file that holds no more than that: one group of all classes."""
-        return cls._packed([REST], [images], torch.tensor([signature.mean]), signature.triangle())
+        return cls._packed([REST], [images], torch.tensor([signature.mean]), torch.tensor(signature.factor))
 
     def distance(self, traits: Tensor) -> float:
         """How far the images' mean lies from that of any mix of the classes, in deviations within a class.
@@ -57,10 +56,7 @@ class Appearance(Schema):
         from scipy.optimize import nnls
 
         means, triangle = self._numbers.split([TRAITS * len(self.classes), len(TRIANGLE[0])])
-        factor = means.new_zeros(TRAITS, TRAITS).index_put_(TRIANGLE, triangle)
-        offsets = torch.linalg.solve_triangular(
-            factor, (means.view(-1, TRAITS) - traits.mean(0)).T, upper=False
-        ).numpy()
+        offsets = whitened(means.view(-1, TRAITS) - traits.mean(0), unpacked_factor(triangle)).numpy()
         heavy = 100 * max(1.0, float(np.abs(offsets).max()))  # the last row asks for shares that sum to 1
         shares, _ = nnls(np.vstack([offsets, np.full(len(self.classes), heavy)]), np.append(np.zeros(TRAITS), heavy))
         noise = TRAITS * (1 / len(traits) + float(shares**2 @ (1 / np.array(self.counts))))
@@ -80,7 +76,7 @@ class Appearance(Schema):
 
     @classmethod
     def _packed(cls, classes: list[int], counts: list[int], means: Tensor, factor: Tensor) -> "Appearance":
-        numbers = torch.cat([means.flatten(), factor[TRIANGLE]]).clamp(-6e4, 6e4).numpy().astype("<f2")
+        numbers = torch.cat([means.flatten(), factor]).clamp(-6e4, 6e4).numpy().astype("<f2")
         return cls(classes=tuple(classes), counts=tuple(counts), values=base64.b64encode(numbers.tobytes()).decode())
 
     @property

@@ -11,6 +11,7 @@ from pydantic import PositiveInt
 from safetensors import SafetensorError
 from torch import Tensor
 
+from acclimate.backbones.moments import Moments
 from acclimate.support.errors import InputError
 from acclimate.support.schema import Schema
 
@@ -23,9 +24,8 @@ class LayerProfile(NamedTuple):
     scatter: Tensor  # C: the variance, within a group, of one image's mean
 
     def mixed(self, shares: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean μ = Σ π m and the variance Σ π (v + (m − μ)²) that the source would have under the mix π."""
-        mean = shares @ self.means
-        return mean, shares @ (self.variances + (self.means - mean).square())
+        """The mean and variance that the source would have under that mix."""
+        return Moments(self.means, self.variances, shares).pooled()
 
 
 class StoredProfile(Schema):

@@ -2,21 +2,21 @@
 
 import math
 
-from torch import Tensor
-
 from acclimate.support.errors import InputError, listing
+from acclimate.support.rows import Stats
 from acclimate.tasks.base import Task
 from acclimate.tasks.classification import Binary, Classification
 from acclimate.tasks.inputs import Inputs
 from acclimate.tasks.multi_label import MultiLabel
+from acclimate.tasks.records import Metric
 from acclimate.tasks.regression import Regression
-from acclimate.tasks.segmentation import Segmentation
+from acclimate.tasks.segmentation.task import Segmentation
 
 TASKS: dict[str, type[Task]] = {
     task.name: task for task in (Classification, Binary, MultiLabel, Regression, Segmentation)
 }
 
-__all__ = ["TASKS", "Classification", "Inputs", "Task", "scores", "task_for"]
+__all__ = ["TASKS", "Inputs", "Task", "metric_named", "name_of", "scores", "task_for", "task_of_net"]
 
 
 def task_for(task: str | Task | None, outputs: int = 2) -> Task:
@@ -30,7 +30,23 @@ def task_for(task: str | Task | None, outputs: int = 2) -> Task:
     return TASKS[task]()
 
 
-def scores(task: Task, predictions: Tensor, labels: Tensor) -> dict[str, float | None]:
+def task_of_net(net: str) -> Task | None:
+    """The task that a built-in net was made for, where its outputs suit no other."""
+    owners = [task for task in TASKS.values() if task.defaults.net == net]
+    return owners[0]() if len(owners) == 1 else None
+
+
+def name_of(task: Task) -> str:
+    """A built-in task's name, or "module:Class" for the user's own."""
+    return task.name if type(task) in TASKS.values() else f"{type(task).__module__}:{type(task).__qualname__}"
+
+
+def metric_named(name: str) -> Metric:
+    """One that no built-in task has is a plain number, under its own name."""
+    return next((task.units[name] for task in TASKS.values() if name in task.units), Metric(name))
+
+
+def scores(task: Task, stats: Stats) -> dict[str, float | None]:
     """The task's metrics as JSON values: plain floats, and None for one that is not defined."""
-    metrics = {name: float(value) for name, value in task.metrics(predictions, labels).items()}
+    metrics = {name: float(value) for name, value in task.score(stats).items()}
     return {name: value if math.isfinite(value) else None for name, value in metrics.items()}

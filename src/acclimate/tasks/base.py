@@ -1,30 +1,52 @@
-"""What every task provides."""
+"""What every task provides. Code outside this folder calls these, and never asks which task it has."""
 
-from collections.abc import Callable, Sequence
-from typing import ClassVar
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from acclimate.data.labels import Coding, numerals
-from acclimate.data.targets import AsGiven
+from acclimate.backbones.backbone import Backbone
+from acclimate.backbones.outputs import Outputs, pooled
+from acclimate.data.labels import Codec, numerals
+from acclimate.data.preprocessing import Preprocessing, conform
 from acclimate.support.errors import InputError, listing
+from acclimate.support.rows import Rows, Stats
+from acclimate.tasks.answers import Answer, Predictions
+from acclimate.tasks.codecs import AsGiven
+from acclimate.tasks.records import Decisions, Defaults, Drawing, GainScale, Metric, Need, Tensors
+
+if TYPE_CHECKING:
+    from acclimate.data.loading import Data, Listing, Request
+
+Net = Callable[[Tensor], Tensor]
+Change = Callable[[Tensor], Tensor]
+MAX_GUESSED_SIDE = 224
+
+
+class Setup(NamedTuple):
+    task: "Task"
+    backbone: Backbone
+    preprocessing: Preprocessing | None
 
 
 class Task:
     """What a network's outputs mean. Subclass it with `loss`, `predict` and `metrics`; the rest is optional.
 
     `outputs` are the network's, in float32 with a row an image. `labels` are the data's, in their own shape: int64
-    if they are all integers, and otherwise float32.
+    if they are all integers, and otherwise float32. `results` are what `infer` makes of whole images, and `stats`
+    what scoring keeps of each labelled one. Both may be ragged.
     """
 
     name: ClassVar[str] = "custom"
-    coding: ClassVar[Coding] = AsGiven()
-    # Whether the outputs are logits, so that a softmax or sigmoid at the network's end has to be undone.
-    takes_logits: ClassVar[bool] = False
-    # Whether each prediction is a choice among the classes. Such a task has `class_logits`.
-    categorical: ClassVar[bool] = False
-    spatial: ClassVar[bool] = False  # whether it predicts for each pixel
+    codec: ClassVar[Codec] = AsGiven()
+    units: ClassVar[Mapping[str, Metric]] = {}
+    gain_scale: ClassVar[GainScale] = GainScale("in the mean loss")
+    defaults: ClassVar[Defaults] = Defaults()
+    loss_name: ClassVar[str] = "loss"
+    predictions_type: ClassVar[type[Predictions]] = Predictions
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """One number for the batch, to be minimised."""
@@ -51,51 +73,11 @@ class Task:
         deviation = torch.cat([first, second]).std(0, correction=0).clamp(min=1e-12)
         return (1 - (first - second).abs() / deviation).clamp(min=0).mean(1)
 
-    @property
-    def one_class(self) -> bool:
-        """Whether the answer is one class an image."""
-        return self.categorical and not self.spatial
+    # Wrapping a network
 
-    @property
-    def has_uncertainty(self) -> bool:
-        return type(self).uncertainty is not Task.uncertainty
-
-    @property
-    def in_points(self) -> bool:
-        """Whether `errors` are shares, so that their changes are percentage points."""
-        return self.takes_logits
-
-    def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """For each image, what a gain is measured in: by default its loss."""
-        return torch.tensor([float(self.loss(*pair)) for pair in zip(outputs.split(1), labels.split(1), strict=True)])
-
-    def largest_change(self, first: Tensor, second: Tensor) -> Tensor:
-        """For each image, the most that the errors of two predictions can differ by, whatever its label."""
-        # A loss may read what `predict` hides, such as a margin, so no image is ruled out unless all are alike.
-        return torch.full((len(first),), 0.0 if torch.equal(first, second) else torch.inf)
-
-    def leading_metric(self, predictions: Tensor, labels: Tensor) -> float:
-        return float(next(iter(self.metrics(predictions, labels).values())))
-
-    def confusion(self, predictions: Tensor, labels: Tensor) -> Tensor:
-        """Counts, with a row for each true class."""
-        raise NotImplementedError
-
-    def truths(self, labels: Tensor, classes: Sequence[str]) -> list[str]:
-        """Labels as text, like `answers`."""
-        return self.answers(labels, classes)
-
-    def class_logits(self, outputs: Tensor) -> Tensor:
-        """A row of logits over the classes for each decision."""
-        raise InputError(f"This objective needs one choice among classes, which the task '{self.name}' does not make.")
-
-    def warped(self, change: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Changed images, and their labels."""
-        return change(images), labels
-
-    def smoothed_loss(self, outputs: Tensor, labels: Tensor, smoothing: float) -> Tensor:
-        """`loss` with label smoothing, where the task has such a thing."""
-        return self.loss(outputs, labels)
+    def attach(self, net: nn.Module, example: Tensor, backbone: Backbone, preprocessing: Preprocessing | None) -> Setup:
+        """Refuse a network that does not suit. The user's own loss gets the outputs as the network gives them."""
+        return Setup(self, replace(backbone, activation=None), preprocessing)
 
     def class_names(self, names: Sequence[str] | None, outputs: int) -> tuple[str, ...]:
         """The model's `classes`, from the names that the user gave."""
@@ -107,17 +89,181 @@ class Task:
         return classes
 
     def outputs_for(self, classes: Sequence[str]) -> int:
+        """The width of a new head."""
         return len(classes)
 
-    def per_class(self, predictions: Tensor, labels: Tensor) -> dict[int, float]:
+    def fixed_width(self) -> int | None:
+        """The width of a new head, if it is the same for any data."""
+        return None
+
+    def input_size(self, height: int, width: int) -> tuple[int, int]:
+        """For a network that does not say, from the size of an image."""
+        return (height, width) if max(height, width) <= MAX_GUESSED_SIDE else (MAX_GUESSED_SIDE, MAX_GUESSED_SIDE)
+
+    # Data
+
+    def list_data(self, data: "Data", request: "Request") -> "Listing":
+        from acclimate.data.loading import list_images  # predicting on tensors needs no image library
+
+        return list_images(data, request, self.codec)
+
+    def conform(self, images: Tensor, wanted: Preprocessing, crop: bool) -> Tensor:
+        """Whole images as `infer` takes them."""
+        return conform(images, wanted, crop)
+
+    def window(self, images: Tensor) -> Tensor:
+        """What training would see of conformed images."""
+        return images
+
+    def warped(self, change: Change, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Changed images, and their labels."""
+        return change(images), labels
+
+    # Running the network
+
+    def forward(self, net: Net, inputs: Tensor) -> Tensor:
+        """One pass over normalised inputs, as in training and in an export."""
+        return net(inputs)
+
+    def summary(self, outputs: Tensor, activations: Tensor) -> Outputs:
+        """What is small enough to keep of many passes. The features come from the `activations`."""
+        return Outputs(outputs, pooled(activations))
+
+    def outputs(self, net: Net, images: Tensor) -> Tensor:
+        """For whole images, in as many passes of `net` as they take."""
+        return net(images)
+
+    def infer(self, net: Net, images: Tensor) -> Rows:
+        """The results of whole images, on the CPU: by default their outputs."""
+        return net(images).cpu()
+
+    # Learning
+
+    @property
+    def offers(self) -> set[Need]:
+        """Which of the methods' needs it meets."""
+        has_uncertainty = type(self).uncertainty is not Task.uncertainty
+        return {"rows", "uncertainty"} if has_uncertainty else {"rows"}
+
+    def smoothed_loss(self, outputs: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+        """`loss` with label smoothing, where the task has such a thing."""
+        return self.loss(outputs, labels)
+
+    def class_logits(self, outputs: Tensor) -> Tensor | None:
+        """A row of logits for each choice among the classes; None if the task makes none."""
+        return None
+
+    def decisions(self, seen: Outputs) -> Decisions | None:
+        """Those choices in a `summary`, each with its features."""
+        logits = self.class_logits(seen.logits)
+        if logits is None:
+            return None
+        features = seen.features.movedim(1, -1).flatten(0, -2)
+        return Decisions(logits, features, len(logits) // len(seen.logits))
+
+    def steadiness(self, summarise: Net, change: Change, images: Tensor, outputs: Tensor) -> float:
+        """How far the answers for changed `images` agree with `outputs`. Both are those of a `summary`."""
+        warped = summarise(change(images)).cpu()
+        return float(self.agreement(self.predict(warped), self.predict(outputs)).mean())
+
+    def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """For each image, what a gain is measured in: by default its loss."""
+        return torch.tensor([float(self.loss(*pair)) for pair in zip(outputs.split(1), labels.split(1), strict=True)])
+
+    # Scoring
+
+    def stats(self, results: Any, labels: Any) -> Stats:
+        """Of labelled images. Those of any sample of them can be joined and scored."""
+        return {"outputs": results, "labels": labels}
+
+    def score(self, stats: Stats) -> dict[str, float]:
+        return self.metrics(self.predict(stats["outputs"]), stats["labels"])
+
+    def leading_metric(self, stats: Stats) -> float:
+        return float(next(iter(self.score(stats).values())))
+
+    def per_class(self, stats: Stats) -> dict[int, float]:
         """The leading metric for each class or output that has one."""
         return {}
+
+    def errors_in(self, stats: Stats) -> Tensor:
+        return self.errors(stats["outputs"], stats["labels"])
+
+    def confusion(self, stats: Stats) -> Counter[tuple[int, int]]:
+        """How often each true class got each answer. It is empty if the task chooses no class."""
+        return Counter()
+
+    def confidences_in(self, stats: Stats) -> Tensor | None:
+        """For each image, the probability that it has no error."""
+        return self.confidence(self.predict(stats["outputs"]))
+
+    def largest_change(self, first: Any, second: Any) -> Tensor:
+        """For each image, the most that the errors of two results can differ by, whatever its label."""
+        differs = (first != second).reshape(len(first), -1).any(1)
+        return torch.where(differs, torch.inf, 0.0)
+
+    # Showing
 
     def confidence(self, predictions: Tensor) -> Tensor | None:
         """For each image, the probability of its answer."""
         return None
 
-    def answers(self, predictions: Tensor, classes: Sequence[str]) -> list[str]:
-        """Each image's prediction as text, such as a label list holds."""
+    def shares(self, outputs: Tensor) -> Tensor | None:
+        """How much of a `summary` goes to each class."""
+        return None
+
+    def texts(self, predictions: Tensor, classes: Sequence[str]) -> list[str]:
+        """Each image's prediction, as a label list would hold it."""
         rows = predictions.reshape(len(predictions), -1).tolist()
         return [";".join(f"{value:.6g}" for value in row) for row in rows]
+
+    def truths(self, labels: Tensor, classes: Sequence[str]) -> list[str]:
+        return self.texts(labels, classes)
+
+    def answers(self, results: Any, classes: Sequence[str]) -> Sequence[Answer]:
+        predictions = self.predict(results)
+        confidences = self.confidence(predictions)
+        by_output = predictions.shape[1:] == (len(classes),)
+        answers = []
+        for row, text in enumerate(self.texts(predictions, classes)):
+            confidence = None if confidences is None else confidences[row].item()
+            values = dict(zip(classes, predictions[row].tolist(), strict=True)) if by_output else {}
+            answers.append(Answer(text, confidence, predictions[row], values))
+        return answers
+
+    def tensors(self, input_shape: tuple[int, ...], classes: Sequence[str]) -> Tensors:
+        return Tensors(input_shape, "predictions", "FP32", (len(classes),))
+
+    def draw(self, image: Tensor, before: Any, after: Any, label: Any, classes: Sequence[str]) -> Drawing:
+        """One image with two results. Its `label` may be None."""
+        old, new = self.texts(self.predict(torch.stack([before, after])), classes)
+        truth = None if label is None else self.truths(label[None], classes)[0]
+        return Drawing({"Image": image}, old, new, truth)
+
+    def legend(self, classes: Sequence[str]) -> dict[str, str]:
+        """The colour that `draw` gives each class."""
+        return {}
+
+
+class OnLogits(Task):
+    """A task whose outputs are a row of logits, so that a softmax or sigmoid at the network's end is undone."""
+
+    gain_scale = GainScale("points")
+    loss_name = "cross-entropy"
+
+    def attach(self, net: nn.Module, example: Tensor, backbone: Backbone, preprocessing: Preprocessing | None) -> Setup:
+        check_rows(self, backbone)
+        return Setup(self, backbone, preprocessing)
+
+
+def check_rows(task: Task, backbone: Backbone) -> None:
+    if backbone.maps:
+        raise InputError(
+            f"The task '{task.name}' needs a row of outputs an image, and the network gives maps. "
+            "Is its task segmentation?"
+        )
+
+
+def check_several(classes: Sequence[str]) -> None:
+    if len(classes) < 2:
+        raise InputError(f"The data has only the class '{classes[0]}'; training needs at least two.")

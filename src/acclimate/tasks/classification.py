@@ -1,6 +1,10 @@
 """One class an image: from a logit a class, or from one logit for two."""
 
+import math
+from collections import Counter
 from collections.abc import Sequence
+from statistics import fmean
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -8,21 +12,39 @@ from torch import Tensor
 
 from acclimate.data.labels import OneClass
 from acclimate.support.errors import InputError
-from acclimate.tasks.base import Task
+from acclimate.support.rows import Stats
+from acclimate.tasks.answers import Answer
+from acclimate.tasks.base import OnLogits, check_several
+from acclimate.tasks.records import Metric, Need, entropy
 
 
-def entropy(logits: Tensor) -> Tensor:
-    """H(p) = −Σ_k p_k ln p_k over the last axis."""
-    log_p = logits.log_softmax(-1)
-    return -(log_p.exp() * log_p).sum(-1)
+def recalls(answers: Tensor, labels: Tensor) -> dict[int, float]:
+    """Of each class that occurs."""
+    present, rows, counts = labels.unique(return_inverse=True, return_counts=True)
+    right = rows.bincount((answers == labels).double())
+    return dict(zip(present.tolist(), (right / counts).tolist(), strict=True))
 
 
-class Classification(Task):
+def auroc(scores: Tensor, labels: Tensor) -> float:
+    from sklearn.metrics import roc_auc_score
+
+    both_occur = len(labels.unique()) == 2
+    return float(roc_auc_score(labels.numpy(), scores.numpy())) if both_occur else math.nan
+
+
+class Classification(OnLogits):
     """Logits N×K, labels N, and probabilities N×K that sum to 1."""
 
     name = "classification"
-    coding = OneClass()
-    takes_logits = categorical = True
+    codec = OneClass()
+    units: ClassVar = {
+        "accuracy": Metric("Accuracy", share=True, binomial=True),
+        "balanced_accuracy": Metric("Balanced accuracy", share=True),
+    }
+
+    @property
+    def offers(self) -> set[Need]:
+        return {"classes", "choices", "rows", "uncertainty"}
 
     def class_logits(self, outputs: Tensor) -> Tensor:
         return outputs
@@ -44,37 +66,52 @@ class Classification(Task):
         return (first.argmax(1) == second.argmax(1)).float()
 
     def metrics(self, predictions: Tensor, labels: Tensor) -> dict[str, float]:
-        recalls = self.per_class(predictions, labels).values()
+        answers = predictions.argmax(1)
         return {
-            "accuracy": (predictions.argmax(1) == labels).double().mean().item(),
-            "balanced_accuracy": sum(recalls) / len(recalls),
+            "accuracy": (answers == labels).double().mean().item(),
+            "balanced_accuracy": fmean(recalls(answers, labels).values()),
         }
 
-    def per_class(self, predictions: Tensor, labels: Tensor) -> dict[int, float]:
-        from sklearn.metrics import recall_score
-
-        present = labels.unique().tolist()
-        recalls = recall_score(labels.numpy(), predictions.argmax(1).numpy(), labels=present, average=None)
-        return dict(zip(present, recalls.tolist(), strict=True))
+    def per_class(self, stats: Stats) -> dict[int, float]:
+        return recalls(self._classes(stats["outputs"]), stats["labels"])
 
     def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        return (self.predict(outputs).argmax(1) != labels).float()
+        return (self._classes(outputs) != labels).float()
 
     def largest_change(self, first: Tensor, second: Tensor) -> Tensor:
-        return 1 - self.agreement(first, second)
+        return (self._classes(first) != self._classes(second)).float()
 
-    def confusion(self, predictions: Tensor, labels: Tensor) -> Tensor:
-        count = predictions.shape[1]
-        return (labels * count + predictions.argmax(1)).bincount(minlength=count**2).view(count, count)
-
-    def truths(self, labels: Tensor, classes: Sequence[str]) -> list[str]:
-        return [classes[position] for position in labels.tolist()]
+    def confusion(self, stats: Stats) -> Counter[tuple[int, int]]:
+        return Counter(zip(stats["labels"].tolist(), self._classes(stats["outputs"]).tolist(), strict=True))
 
     def confidence(self, predictions: Tensor) -> Tensor:
         return predictions.amax(1)
 
-    def answers(self, predictions: Tensor, classes: Sequence[str]) -> list[str]:
-        return [classes[position] for position in predictions.argmax(1).tolist()]
+    def shares(self, outputs: Tensor) -> Tensor:
+        return torch.bincount(self._classes(outputs), minlength=self.class_logits(outputs).shape[1]) / len(outputs)
+
+    def texts(self, predictions: Tensor, classes: Sequence[str]) -> list[str]:
+        return self.truths(predictions.argmax(1), classes)
+
+    def truths(self, labels: Tensor, classes: Sequence[str]) -> list[str]:
+        return [classes[position] for position in labels.tolist()]
+
+    def answers(self, results: Tensor, classes: Sequence[str]) -> list[Answer]:
+        predictions = self.predict(results)
+        confidences, positions = predictions.max(1)
+        return [
+            Answer(classes[position], confidence, prediction, is_class=True, group=position)
+            for position, confidence, prediction in zip(
+                positions.tolist(), confidences.tolist(), predictions, strict=True
+            )
+        ]
+
+    def outputs_for(self, classes: Sequence[str]) -> int:
+        check_several(classes)
+        return len(classes)
+
+    def _classes(self, outputs: Tensor) -> Tensor:
+        return self.predict(outputs).argmax(1)
 
     def class_names(self, names: Sequence[str] | None, outputs: int) -> tuple[str, ...]:
         if outputs == 1:
@@ -89,16 +126,21 @@ class Binary(Classification):
     """
 
     name = "binary"
+    units: ClassVar = Classification.units | {"auroc": Metric("AUROC")}
 
     def class_logits(self, outputs: Tensor) -> Tensor:
         return torch.cat([torch.zeros_like(outputs), outputs], dim=1) if outputs.shape[1] == 1 else outputs
 
     def metrics(self, predictions: Tensor, labels: Tensor) -> dict[str, float]:
-        from sklearn.metrics import roc_auc_score
+        return super().metrics(predictions, labels) | {"auroc": auroc(predictions[:, 1], labels)}
 
-        both_occur = len(labels.unique()) == 2
-        auroc = float(roc_auc_score(labels.numpy(), predictions[:, 1].numpy())) if both_occur else float("nan")
-        return super().metrics(predictions, labels) | {"auroc": auroc}
+    def score(self, stats: Stats) -> dict[str, float]:
+        """AUROC ranks the logits, as large ones all have a probability of 1."""
+        margins = self.class_logits(stats["outputs"]).diff(dim=1)[:, 0]
+        return super().score(stats) | {"auroc": auroc(margins.nan_to_num(), stats["labels"])}
+
+    def fixed_width(self) -> int:
+        return 1
 
     def class_names(self, names: Sequence[str] | None, outputs: int) -> tuple[str, ...]:
         if outputs > 2:

@@ -10,7 +10,7 @@ from acclimate.tasks import warps
 
 WARPS = {"photos": warps.photos, "glyphs": warps.glyphs, "spectrograms": warps.spectrograms, "signals": warps.signals}
 # Digit and character sets have sides of 16 to 64, and pretrained networks take 96 or more.
-LARGE_SIDE = 96
+PHOTO_SIDE = 96
 
 
 @dataclass(frozen=True)
@@ -21,18 +21,15 @@ class Inputs:
     @classmethod
     def of(cls, shape: tuple[int, ...], kind: str | None = None) -> "Inputs":
         """Without a `kind`, large images are taken for photos, and small ones for glyphs, which are never mirrored."""
+        if kind is None and len(shape) != 3:
+            return cls("signals", shape)
         if kind is None:
-            return cls("signals" if len(shape) != 3 else "photos" if _is_large(shape) else "glyphs", shape)
+            return cls("photos" if min(shape[1:]) >= PHOTO_SIDE else "glyphs", shape)
         if kind not in WARPS:
             raise InputError(f"Unknown inputs '{kind}'. Use {listing(WARPS)}.")
         if kind != "signals" and len(shape) != 3 and (kind, len(shape)) != ("spectrograms", 2):
             raise InputError(f"Inputs of shape {shape} cannot be {kind}. Use signals.")
         return cls(kind, shape)
-
-    @property
-    def large(self) -> bool:
-        """Such an input costs some forty times as much as a digit, and its network is nearly always pretrained."""
-        return _is_large(self.shape)
 
     def perturb(self, batch: Tensor) -> Tensor:
         """A small random change of each input."""
@@ -53,7 +50,3 @@ class Inputs:
         levels = noise * torch.rand(len(batch), 1, 1, 1, device=batch.device)
         noisy = warped + levels * warped.std(warps.IMAGE, keepdim=True) * torch.randn_like(warped)
         return warps.inverted(noisy, batch) if invert else noisy
-
-
-def _is_large(shape: tuple[int, ...]) -> bool:
-    return len(shape) == 3 and min(shape[1:]) >= LARGE_SIDE

@@ -1,22 +1,39 @@
 """Any number of classes an image."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acclimate.data.targets import NONE, ClassSets
-from acclimate.tasks.base import Task
-from acclimate.tasks.classification import entropy
+from acclimate.support.rows import Stats
+from acclimate.tasks.base import OnLogits
+from acclimate.tasks.codecs import NONE, ClassSets
+from acclimate.tasks.records import Metric, entropy
 
 
-class MultiLabel(Task):
+def average_precisions(predictions: Tensor, labels: Tensor) -> dict[int, float]:
+    """Of each class that occurs."""
+    from sklearn.metrics import average_precision_score
+
+    precisions = {}
+    for position, (truth, scores) in enumerate(zip(labels.T, predictions.T, strict=True)):
+        known = ~truth.isnan()
+        if (truth == 1).any():
+            precisions[position] = float(average_precision_score(truth[known].numpy(), scores[known].numpy()))
+    return precisions
+
+
+class MultiLabel(OnLogits):
     """Logits N×K, labels N×K of zeros and ones, and independent probabilities N×K. A NaN label is not known."""
 
     name = "multi-label"
-    coding = ClassSets()
-    takes_logits = True
+    codec = ClassSets()
+    units: ClassVar = {
+        "mean_average_precision": Metric("Mean average precision", share=True),
+        "f1": Metric("F1", share=True),
+    }
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """The mean of −y ln σ(z) − (1 − y) ln(1 − σ(z)) over the known labels."""
@@ -40,25 +57,19 @@ class MultiLabel(Task):
     def metrics(self, predictions: Tensor, labels: Tensor) -> dict[str, float]:
         from sklearn.metrics import f1_score
 
-        precisions, known = list(self.per_class(predictions, labels).values()), ~labels.isnan()
+        precisions = list(average_precisions(predictions, labels).values())
+        known = ~labels.isnan()
         return {
             "mean_average_precision": torch.tensor(precisions, dtype=torch.float64).mean().item(),
             "f1": float(f1_score(labels[known].numpy(), (predictions[known] > 0.5).numpy(), zero_division=1)),
         }
 
-    def per_class(self, predictions: Tensor, labels: Tensor) -> dict[int, float]:
-        """Average precision, which a class has only if it occurs."""
-        from sklearn.metrics import average_precision_score
+    def per_class(self, stats: Stats) -> dict[int, float]:
+        return average_precisions(self.predict(stats["outputs"]), stats["labels"])
 
-        return {
-            position: float(average_precision_score(truth[~truth.isnan()].numpy(), scores[~truth.isnan()].numpy()))
-            for position, (truth, scores) in enumerate(zip(labels.T, predictions.T, strict=True))
-            if (truth == 1).any()
-        }
-
-    def leading_metric(self, predictions: Tensor, labels: Tensor) -> float:
-        """For resampling, which asks hundreds of times: all classes at once, and without regard to ties."""
-        ranked = labels.gather(0, predictions.argsort(0, descending=True))
+    def leading_metric(self, stats: Stats) -> float:
+        """For an interval, which asks a hundred times: all classes at once, and without regard to ties."""
+        ranked = stats["labels"].gather(0, stats["outputs"].argsort(0, descending=True))
         hits = ranked.nan_to_num()
         precisions = hits.cumsum(0) / (~ranked.isnan()).cumsum(0).clamp(min=1)
         return float(((precisions * hits).sum(0) / hits.sum(0)).nanmean())
@@ -68,12 +79,15 @@ class MultiLabel(Task):
         return (labels == (outputs <= 0)).float().mean(1)
 
     def largest_change(self, first: Tensor, second: Tensor) -> Tensor:
-        return ((first > 0.5) != (second > 0.5)).float().mean(1)
+        return ((first > 0) != (second > 0)).float().mean(1)
 
     def confidence(self, predictions: Tensor) -> Tensor:
         """That of the least certain decision."""
         return predictions.maximum(1 - predictions).amin(1)
 
-    def answers(self, predictions: Tensor, classes: Sequence[str]) -> list[str]:
+    def shares(self, outputs: Tensor) -> Tensor:
+        return (outputs > 0).float().mean(0)
+
+    def texts(self, predictions: Tensor, classes: Sequence[str]) -> list[str]:
         chosen = ([classes[position] for position in row.nonzero()[:, 0].tolist()] for row in predictions > 0.5)
         return [";".join(names) or NONE for names in chosen]

@@ -1,16 +1,31 @@
 """Numbers for each image."""
 
-from torch import Tensor
+from typing import ClassVar
 
-from acclimate.data.targets import Numbers
-from acclimate.tasks.base import Task
+from torch import Tensor, nn
+
+from acclimate.backbones.backbone import Backbone
+from acclimate.data.preprocessing import Preprocessing
+from acclimate.support.rows import Stats
+from acclimate.tasks.base import Setup, Task, check_rows
+from acclimate.tasks.codecs import Numbers
+from acclimate.tasks.records import GainScale, Metric
 
 
 class Regression(Task):
     """Outputs and labels N×K, in the labels' own units. A NaN label is not known."""
 
     name = "regression"
-    coding = Numbers()
+    codec = Numbers()
+    gain_scale = GainScale("in the mean absolute error")
+    units: ClassVar = {
+        "mae": Metric("MAE", lower_is_better=True, each="Output"),
+        "rmse": Metric("RMSE", lower_is_better=True, each="Output"),
+    }
+
+    def attach(self, net: nn.Module, example: Tensor, backbone: Backbone, preprocessing: Preprocessing | None) -> Setup:
+        check_rows(self, backbone)
+        return super().attach(net, example, backbone, preprocessing)
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """The mean of |output − y| over the known labels. Unlike Huber's loss, it has no threshold in their units."""
@@ -18,13 +33,8 @@ class Regression(Task):
         return ((outputs - labels.nan_to_num()).abs() * known).sum() / known.sum()
 
     def metrics(self, predictions: Tensor, labels: Tensor) -> dict[str, float]:
-        from sklearn.metrics import mean_absolute_error, root_mean_squared_error
-
-        pair = labels[~labels.isnan()].numpy(), predictions[~labels.isnan()].numpy()
-        return {"mae": float(mean_absolute_error(*pair)), "rmse": float(root_mean_squared_error(*pair))}
-
-    def leading_metric(self, predictions: Tensor, labels: Tensor) -> float:
-        return float((predictions - labels).abs().nanmean())
+        errors = (predictions - labels).double()
+        return {"mae": float(errors.abs().nanmean()), "rmse": float(errors.square().nanmean().sqrt())}
 
     def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return (outputs - labels).abs().nan_to_num().mean(1)
@@ -32,9 +42,6 @@ class Regression(Task):
     def largest_change(self, first: Tensor, second: Tensor) -> Tensor:
         return (first - second).abs().mean(1)  # by the triangle inequality
 
-    def per_class(self, predictions: Tensor, labels: Tensor) -> dict[int, float]:
-        return {
-            position: self.metrics(values, truth)["mae"]
-            for position, (truth, values) in enumerate(zip(labels.T, predictions.T, strict=True))
-            if not truth.isnan().all()
-        }
+    def per_class(self, stats: Stats) -> dict[int, float]:
+        errors = (stats["outputs"] - stats["labels"]).double().abs().nanmean(0)
+        return {position: float(error) for position, error in enumerate(errors) if not error.isnan()}

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from acclimate.data.images import Images
-from acclimate.evaluation.verdict import least_images, separation_gain, weigh
+from acclimate.evaluation.verdict import separation_gain, verdict_of
 from acclimate.methods.auto import few_labels, statistics, training
 from acclimate.methods.auto.search import Search
 from acclimate.methods.base import Method
@@ -11,7 +11,7 @@ from acclimate.methods.site import Fitted, Site
 from acclimate.model import Adaptable, Domain
 from acclimate.support.files import discarding_last
 
-CHECKED, CHECKED_LARGE = 512, 128
+CHECKED = 512, 128  # images, for a cheap and for a costly network
 NO_SHIFT = "No shift was seen, so this adapter changes nothing. The base will do for this site."
 NO_REPAIR = (
     "A shift was seen, but no repair could be shown to be safe, so this adapter changes nothing. Label some of the "
@@ -33,15 +33,16 @@ def auto(site: Site) -> Fitted:
         search.warm = bool(site.images.known.any()) or separation_gain(best.seen, earlier.seen) > 0
         best = earlier if search.warm else best
     # A few labels do more in seconds than training without them does, unless there are thousands of small images.
-    spared = site.images.known.any() and (site.model.inputs.large or len(site.images) < training.NEIGHBOUR_IMAGES)
+    spared = site.images.known.any() and (site.model.pretrained or len(site.images) < training.NEIGHBOUR_IMAGES)
     if site.effort == "full" and search.shifted is not False and not spared:
         best = training.improved(search, best)
     if site.images.known.any():
         return few_labels.improved(search, best)
 
     seen = site.before if best is search.unchanged else site.observe(Domain(best.adapter))
-    if weigh(site.before, seen, site.checked)[0] == "hurt":
-        best, seen = search.unchanged, site.before
+    if verdict_of(site.before, seen)[0] == "hurt":
+        best = search.unchanged
+        seen = site.before
     notes = [{True: NO_REPAIR, False: NO_SHIFT, None: NO_SIGHT}[search.shifted]] if best is search.unchanged else []
     if best is search.unchanged and not site.adapter.tensors():
         notes = ["The network has no normalisation layers, so this adapter changes nothing. Try --kind transfer."]
@@ -50,7 +51,7 @@ def auto(site: Site) -> Fitted:
     return replace(
         search.fitted(best),
         seen=seen,
-        sampled=(search.sample, best.seen),
+        sampled=(search.sample, best.seen.outputs),
         notes=tuple(notes),
         independent=site.held_out,
     )
@@ -58,10 +59,11 @@ def auto(site: Site) -> Fitted:
 
 def split(model: Adaptable, images: Images, seed: int) -> tuple[Images, Images | None]:
     """A quarter is kept for the verdict, if that leaves enough. With labels, cross-validation takes its place."""
-    images, least = images.shuffled("held out", seed), least_images(model.task)
+    images = images.shuffled("held out", seed)
+    least = model.task.defaults.judged_images
     if images.known.any() or len(images) < 2 * least:
         return images, None
-    count = min(CHECKED_LARGE if model.inputs.large else CHECKED, max(least, len(images) // 4))
+    count = min(model.budget.images(*CHECKED), max(least, len(images) // 4))
     return images[count:], images[:count]
 
 

@@ -19,8 +19,7 @@ from acclimate.support import parallel
 
 MOST = 4000  # photos, as each takes a pass through the network
 NEIGHBOURS, SHARING, ROUNDS = 5, 0.8, 5
-# Shares of the classes that the base's mean prediction covers, as e^H / K. Sites with under a third of the classes
-# lay below 0.8, and even ones above 0.9.
+# Shares of the classes that the base's mean prediction covers, as e^H / K, where most are absent and where all occur.
 NARROW, BROAD = 0.75, 0.9
 
 
@@ -40,7 +39,7 @@ def regroup(features: Tensor, probabilities: Tensor, evenness: float = 0.0) -> T
 
     With the centroid c_k and the share π_k of the images now in class k, each round spreads
     q_k ∝ p_k · exp(10·(1 + e)·cos(z, c_k)) · π_k^(½ − e) among neighbours. At an evenness e of 0, rare classes fade
-    away. At 1, they are favoured, which gains 5 points at an even site and loses 10 where most classes are absent.
+    away. At 1, they are favoured, which helps an even site and harms one where most classes are absent.
     """
     unit, near = F.normalize(features - features.mean(0)), nearest(features, NEIGHBOURS)
     scores = propagate(probabilities, near, sharing=SHARING)

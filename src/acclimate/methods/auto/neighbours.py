@@ -11,10 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.data.images import Images
-from acclimate.engine.inference import collect, counted
+from acclimate.engine.inference import wholes
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.model import Adaptable
 from acclimate.support import parallel
+from acclimate.support.rows import collect
 
 MOST = 20_000  # images, as the search is quadratic
 GRID, NEIGHBOURS, ROUNDS, BLOCK = 5, 7, 20, 512
@@ -69,12 +70,12 @@ def _describe(model: Adaptable, domain: str, images: Images, layer: str, runtime
         latest[:] = [(F.adaptive_avg_pool2d(maps, GRID) if maps.ndim == 4 else maps).flatten(1)]
 
     def describe(batch: Tensor) -> tuple[Tensor, Tensor]:
-        probabilities = model.task.predict(network(batch).logits)
+        probabilities = model.task.predict(network.outputs(batch))
         return latest[0].float(), probabilities
 
     model = model.on(runtime.device)
-    with counted("Finding neighbours", images, 64, runtime.device) as batches:
-        view = model.view(domain)
-        view.get_submodule(layer).register_forward_hook(keep)
-        network = Network(view, model, runtime)
-        return collect(map(describe, batches), len(images))
+    view = model.view(domain)
+    view.get_submodule(layer).register_forward_hook(keep)
+    network = Network(view, model, runtime)
+    with wholes("Finding neighbours", images, 64, runtime.device, 0) as batches:
+        return collect((describe(batch.images) for batch in batches), len(images))

@@ -6,22 +6,21 @@ from pathlib import Path
 from typing import Any
 
 from acclimate.adapters import Adapter
+from acclimate.backbones.moments import Moments
 from acclimate.data.images import Images
 from acclimate.engine.inputs import signature_of
 from acclimate.evaluation.observation import Observation
-from acclimate.evaluation.verdict import weigh
+from acclimate.evaluation.verdict import verdict_of
 from acclimate.methods.site import Fitted, Site
 from acclimate.model import Domain
 from acclimate.objectives import Objective
 from acclimate.shift.alignment import Reference, align, as_stored, mean_shift, under_mix
-from acclimate.shift.moments import ImageMoments
 from acclimate.shift.profiling import measure_profile
 from acclimate.summaries.profile import Profile
 from acclimate.support import SOURCE
 
-SAMPLE, SAMPLE_LARGE = 512, 128  # images; a layer's moments settle well before that
-# In deviations, against a profile. Unshifted sites reached 0.055, and no shift below 0.11 cost over three points.
-SHIFTED = 0.08
+SAMPLE = 512, 128  # images, for a cheap and for a costly network; a layer's moments settle well before that
+SHIFTED = 0.08  # deviations: above what an unshifted site reaches, and below any shift that costs much
 
 
 @dataclass(frozen=True)
@@ -29,14 +28,15 @@ class Candidate:
     name: str
     adapter: Adapter
     seen: Observation  # of the search's sample
-    moments: Mapping[str, ImageMoments]
+    moments: Mapping[str, Moments]
     trained: Fitted | None = None
 
 
 class Search:
     def __init__(self, site: Site) -> None:
-        self.site, self.model = replace(site, monitor=None), site.model
-        self.sample = site.images.covering(SAMPLE_LARGE if site.model.inputs.large else SAMPLE).without_labels()
+        self.site = replace(site, monitor=None)
+        self.model = site.model
+        self.sample = site.images.covering(site.model.budget.images(*SAMPLE)).without_labels()
         self.tried: list[Candidate] = []
         self._runs = 0
         self.warm = False  # whether the best so far is an earlier adapter
@@ -54,7 +54,9 @@ class Search:
             return as_stored(self.model.net)
         if like is None:
             return under_mix(self.profile, self.profile.shares)
-        seen = like.seen.decisions
+        seen = like.seen
+        if seen.decides:
+            return under_mix(self.profile, self.profile.mix_of(seen.decisions.probabilities, seen.decisions.features))
         return under_mix(self.profile, self.profile.mix_of(seen.predictions, seen.outputs.features))
 
     def aligned(self, name: str, start: Adapter, reference: Reference, layers: Collection[str]) -> Candidate:
@@ -77,7 +79,8 @@ class Search:
 
     def as_asked(self, candidate: Candidate) -> Adapter:
         """The kind of adapter that the user asked for, starting from the candidate's tensors."""
-        adapter, start = self.model.built(self.site.adapter), candidate.adapter.tensors()
+        adapter = self.model.built(self.site.adapter)
+        start = candidate.adapter.tensors()
         for name, tensor in adapter.tensors().items():
             if name in start:
                 tensor.detach().copy_(start[name])
@@ -89,12 +92,13 @@ class Search:
         training = best.trained.domain.training if best.trained else {"backbone": "frozen", "settings": settings}
         training = {**training, "images": len(self.site.images)}
         domain = Domain(best.adapter, training, signature_of(self.model, self.site.images))
-        verdicts = {other.name: weigh(self.unchanged.seen, other.seen, self.sample)[0] for other in self.tried}
+        verdicts = {other.name: verdict_of(self.unchanged.seen, other.seen)[0] for other in self.tried}
         return Fitted(domain, best.trained.history if best.trained else [], chosen=best.name, candidates=verdicts)
 
     def _is_shifted(self) -> bool | None:
         """None if there is no telling: stored statistics also differ from a site's where only its class mix does."""
-        reference, moments = self.reference(self.unchanged), self.unchanged.moments
+        reference = self.reference(self.unchanged)
+        moments = self.unchanged.moments
         if not reference.keys() & moments.keys():
             return None
         if self.profile is not None:

@@ -10,11 +10,11 @@ from acclimate.adapters import Norm
 from acclimate.backbones.layers import norm_layers
 from acclimate.engine.checks import unreachable_layers
 from acclimate.evaluation.observation import Observation
-from acclimate.evaluation.verdict import MIN_IMAGES, collapsed, separation, separation_gain
+from acclimate.evaluation.verdict import collapsed, separation, separation_gain
 from acclimate.methods.auto.clusters import by_clusters, regroup
 from acclimate.methods.auto.neighbours import coherence, relabel
 from acclimate.methods.auto.search import SHIFTED, Candidate, Search
-from acclimate.methods.budget import learning_rate_for, length_for, shortened
+from acclimate.methods.defaults import learning_rate_for, length_for, shortened
 from acclimate.model import Domain
 from acclimate.objectives import Consistency, Supervised
 from acclimate.shift.alignment import mean_shift, with_own_statistics
@@ -24,33 +24,28 @@ CONSISTENCY_STEPS, NEIGHBOUR_STEPS, CLUSTER_STEPS = 800, 1600, 400
 RATES = {"batch": 0.35, "stored": 0.1}
 TAUGHT, CLUSTER_RATE = 2.0, 3.0  # fixed labels cannot drift, so they take more
 NEAR_EVEN = 0.18  # the share of the answers that would have to change for an even mix
-# Of the answers. Runs that gained changed up to 0.33; the two that lost over 5 points, 0.47 and more.
-MAX_CHANGED = 0.4
-PARTED = (
-    0.015  # of the neighbours. This limit cut the sites that lose over 2 points from 8 to 3, at the same mean gain.
-)
-REVIVED = 0.5  # a rise in separation. Runs that revived a collapsed network reached 0.66, and losing ones 0.37.
+MAX_CHANGED = 0.4  # of the answers; a run that changes more has usually lost its way
+PARTED = 0.015  # of the neighbours, which a run may set apart
+REVIVED = 0.5  # a rise in separation that only a collapsed network can show
 STEADY = 0.98  # of the answers under a warp, which leaves consistency nothing to teach
-REGROUPED = 0.05  # of the answers; where the clusters overrule fewer, learning them gained nothing
+REGROUPED = 0.05  # of the answers; where the clusters overrule fewer, there is nothing to learn
 CLASS_IMAGES = 3  # on average, for clusters to form
 NEIGHBOUR_IMAGES = 2000  # for a style to have neighbours
 
 
 def improved(search: Search, best: Candidate) -> Candidate:
-    model, images = search.model, search.site.images
-    # A segmenter's small classes fade under consistency and entropy alike: mean IoU fell by up to five points.
-    if (
-        not model.task.categorical
-        or model.task.spatial
-        or len(images) < max(MIN_IMAGES, CLASS_IMAGES * len(model.classes))
-    ):
+    model = search.model
+    # Where an image holds many decisions, small classes fade under consistency and entropy alike.
+    if not best.seen.decides or best.seen.decisions.per_image > 1:
+        return best
+    if len(search.site.images) < max(model.task.defaults.judged_images, CLASS_IMAGES * len(model.classes)):
         return best
     start = search.as_asked(best)
     if not list(start.parameters()) or (start.scales_and_offsets() and unreachable_layers(model, start)):
         return best
     if best is search.unchanged and search.shifted is None and not _may_gain(search):
         return best
-    if model.inputs.large:
+    if model.pretrained:
         clustered = _clusters(search, best)
         return clustered if clustered and separation_gain(best.seen, clustered.seen) > 0 else best
     consistent, statistics = _consistency(search, best)
@@ -63,7 +58,7 @@ def _may_gain(search: Search) -> bool:
     """Without a profile: not if the base is steady, or the first layer, which a class mix moves least, is unmoved."""
     first = dict(list(search.reference().items())[:1])
     unmoved = bool(first) and mean_shift(search.unchanged.moments, first) <= SHIFTED
-    return not unmoved and (search.model.inputs.large or search.site.before.steadiness < STEADY)
+    return not unmoved and (search.model.pretrained or search.site.before.steadiness < STEADY)
 
 
 def _stayed_near(start: Candidate, trained: Candidate) -> bool:
@@ -76,18 +71,20 @@ def _kept_neighbours(search: Search, start: Candidate, trained: Candidate) -> bo
 
     Training can touch neither. A start that gives nearly all images one class has no agreement worth keeping.
     """
-    old, new = (separation(side.seen.outputs.features, side.seen.classes) for side in (start, trained))
+    old, new = (separation(side.seen.outputs.features, side.seen.decisions.classes) for side in (start, trained))
     if new > old + REVIVED:
         return True
     pixels = torch.cat([batch.flatten(1) for batch in search.sample.batches(64, seed=search.site.given.seed)])
     spaces = pixels, start.seen.outputs.features
-    old, new = (sum(coherence(space, side.seen.classes) for space in spaces) / 2 for side in (start, trained))
+    old, new = (sum(coherence(space, side.seen.decisions.classes) for space in spaces) / 2 for side in (start, trained))
     return new >= old - PARTED
 
 
 def _consistency(search: Search, best: Candidate) -> tuple[Candidate, str]:
     """Warped copies learn their image's answer, while the class mix is held where it was estimated to be."""
-    model, site, start = search.model, search.site, search.as_asked(best)
+    model = search.model
+    site = search.site
+    start = search.as_asked(best)
     rewritten = with_own_statistics(model, start, search.sample, site.runtime)
     statistics = "stored" if rewritten is None else "batch"
     objective = Consistency(site.name, mix=estimated_mix(best.seen))
@@ -108,24 +105,25 @@ def estimated_mix(seen: Observation) -> Tensor:
 
 
 def _neighbours(search: Search, best: Candidate, statistics: str) -> Candidate | None:
-    model, site, paths = search.model, search.site, list(best.moments)
+    model = search.model
+    site = search.site
+    paths = list(best.moments)
     if len(site.images) < NEIGHBOUR_IMAGES or not paths:
         return None
     model.put(site.name, Domain(best.adapter))
     images = relabel(model, site.name, site.images, paths[len(paths) // 2], site.runtime)
     if images is None:
         return None
-    objective, settings = (
-        Supervised(site.name, augment=model.inputs.perturb),
-        _usual(search, NEIGHBOUR_STEPS, statistics),
-    )
+    objective = Supervised(site.name, augment=model.inputs.perturb)
+    settings = _usual(search, NEIGHBOUR_STEPS, statistics)
     settings["adapter_rate"] *= TAUGHT
     return search.trained("consistency, then neighbours", best.adapter, objective, settings, images)
 
 
 def _clusters(search: Search, best: Candidate) -> Candidate | None:
     """The last quarter of the layers learn the clusters as well as all would, and spare most of the backward pass."""
-    model, site = search.model, search.site
+    model = search.model
+    site = search.site
     model.put(site.name, Domain(best.adapter))
     images, regrouped = by_clusters(model, site.name, site.images, site.runtime)
     if regrouped < REGROUPED:

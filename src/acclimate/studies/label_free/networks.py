@@ -36,7 +36,7 @@ def trained(name: str, classes: int, pixels: Tensor, labels: Tensor, steps: int,
         if name in SMALL:
             _train(model.net, pixels / 255, labels, steps)
         elif classes != 1000:
-            head, features = model.net.get_submodule(model.probe.head or ""), []
+            head, features = model.net.get_submodule(model.backbone.head or ""), []
             with torch.no_grad(), head.register_forward_pre_hook(lambda _, args: features.append(args[0])):
                 for batch in pixels.split(64):
                     model.net(normalise(batch / 255, model.preprocessing))

@@ -97,7 +97,7 @@ def _measure(
     if method == "auto, no profile":
         model.update(SOURCE, profile=None)
     if method != "base" and (method != "adabn" or owned_layers(model, SOURCE)):
-        usual: dict[str, Any] = {"steps": PHOTO_STEPS} if model.inputs.large and method in ("tent", "infomax") else {}
+        usual: dict[str, Any] = {"steps": PHOTO_STEPS} if model.pretrained and method in ("tent", "infomax") else {}
         usual |= AUTOS.get(method, {})
         try:
             result = adapt(model, seen, method=method.partition(",")[0], seed=seed, **usual | settings)

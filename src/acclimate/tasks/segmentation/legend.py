@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from acclimate.data.labels import numerals, positions
-from acclimate.data.scenes import VOID
 from acclimate.data.text import read_lines, read_text, rows_of
 from acclimate.support import progress
 from acclimate.support.errors import InputError, listing
+from acclimate.tasks.segmentation.windows import VOID
 
 TABLES = ("colors", "colours", "class_dict", "labelmap", "label_colors", "label_colours", "classes")
 NO_CLASS = {"void", "unlabelled", "unlabeled", "ignore"}

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acclimate.data.images import CPU, Images
+from acclimate.data.images import CPU, Batch, Images
 from acclimate.data.preprocessing import Preprocessing, conform, to_unit
 from acclimate.support.seeds import derive
 
@@ -18,7 +18,7 @@ GRID = 32  # points a side, at which a window's outputs and labels are kept for 
 BATCH_PIXELS = 2**20
 
 
-class Scene(NamedTuple):
+class Masked(NamedTuple):
     image: Tensor  # C×H×W, uint8 or float32
     mask: Tensor | None  # H×W uint8
 
@@ -30,14 +30,16 @@ def on_grid(maps: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Scenes(Images):
+class Windows(Images):
     """No pixels are held: `read` fetches an image and its mask. `labels` has each mask's window `on_grid`.
 
     A row beyond the number of `names` is a further window of the image that the remainder gives.
     """
 
+    windowed = True
+
     _: KW_ONLY
-    read: Callable[[int, bool], Scene]  # by row; with the mask if asked
+    read: Callable[[int, bool], Masked]  # by row; with the mask if asked
     sizes: Tensor  # a height and a width for each of `names`
     masked: Tensor  # whether each has a mask
     window: tuple[int, int]
@@ -51,13 +53,13 @@ class Scenes(Images):
     def known(self) -> Tensor:
         return self.masked[self.rows % len(self.names)] & (self.labels.ndim > 1)
 
-    def wholes(self, seed: int = 0) -> Iterator[Scene]:
-        """Each image at its own size, with its noise."""
+    def wholes(self, size: int, device: torch.device = CPU, seed: int = 0) -> Iterator[Batch]:
+        """One image at a time, at its own size. It stays on the CPU, as only a tile of it may fit the device."""
         for row, known in zip(self.rows.tolist(), self.known.tolist(), strict=True):
             image, mask = self.read(row % len(self.names), known)
             if self.noise:
                 image = self.noise(to_unit(image), torch.Generator().manual_seed(derive("noise", seed, row)))
-            yield Scene(image, mask)
+            yield Batch(image[None], [mask], torch.tensor([known]))
 
     def covering(self, count: int) -> Images:
         """A large image gives several windows, if there are too few images."""
@@ -83,12 +85,12 @@ class Scenes(Images):
     def batches(self, size: int, device: torch.device = CPU, seed: int = 0) -> Iterator[Tensor]:
         return super().batches(min(size, self._block_size), device, seed)
 
-    def cut(self, scene: Scene, row: int | None) -> Scene:
+    def cut(self, pair: Masked, row: int | None) -> Masked:
         """That row's own window, or a random one. Beyond its edges, the image is mirrored and the mask void."""
-        image, mask = scene
+        image, mask = pair
         if self.shrink:
             picked = None if mask is None else F.interpolate(mask[None, None], self.window, mode="nearest-exact")[0, 0]
-            return Scene(conform(image[None], self.shrink)[0], picked)
+            return Masked(conform(image[None], self.shrink)[0], picked)
         for axis, side in zip((-2, -1), self.window, strict=True):
             length = image.shape[axis]
             if length >= side:
@@ -100,7 +102,7 @@ class Scenes(Images):
                 image = image.index_select(axis, positions.minimum(2 * length - 1 - positions))
                 border = (0, side - length) if axis == -1 else (0, 0, 0, side - length)
                 mask = None if mask is None else F.pad(mask, border, value=VOID)
-        return Scene(image, mask)
+        return Masked(image, mask)
 
     @property
     def _block_size(self) -> int:

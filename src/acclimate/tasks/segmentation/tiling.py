@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from acclimate.data.preprocessing import Preprocessing, conform
+
 # A U-Net of 64 channels takes under a gigabyte for such a tile. Both are multiples of any usual stride, so that
 # a tile's pooling windows are those of the whole image.
 TILE, MARGIN = 768, 64
@@ -28,9 +30,10 @@ class Piece(NamedTuple):
 class Canvas:
     size: tuple[int, int]  # of the example
     multiple: int | None  # of the sides that the network takes; None if it takes `size` only
+    whole: Preprocessing | None  # if each image is resized whole, and not cut into tiles
 
     @classmethod
-    def of(cls, net: Callable[[Tensor], object], example: Tensor) -> "Canvas":
+    def of(cls, net: Callable[[Tensor], object], example: Tensor, whole: Preprocessing | None) -> "Canvas":
         """Skip connections fail unless each halving is exact, and position embeddings on any other size."""
         size = example.shape[2], example.shape[3]
         for multiple in (1, 2, 4, 8, 16, 32, 64):
@@ -38,8 +41,8 @@ class Canvas:
                 net(example.new_zeros(1, example.shape[1], LEAST + multiple, 2 * LEAST + multiple))
             except (RuntimeError, ValueError, AssertionError):
                 continue
-            return cls(size, multiple)
-        return cls(size, None)
+            return cls(size, multiple, whole)
+        return cls(size, None, whole)
 
     def padded(self, height: int, width: int) -> tuple[int, int]:
         if self.multiple is None:
@@ -62,7 +65,22 @@ class Canvas:
             outputs = F.interpolate(outputs, (high, wide), mode="bilinear")
         return outputs[:, :, :height, :width]
 
-    def tiled(self, run: Run, images: Tensor) -> Iterator[Piece]:
+    def window(self, images: Tensor) -> Tensor:
+        """What the network trains on, from the middle of images of any size."""
+        if self.whole:
+            return conform(images, self.whole)
+        high, wide = self.size
+        top = max(0, images.shape[2] - high) // 2
+        left = max(0, images.shape[3] - wide) // 2
+        return images[:, :, top : top + high, left : left + wide]
+
+    def pieces(self, run: Run, images: Tensor) -> Iterator[Piece]:
+        """The outputs for whole images, a tile at a time."""
+        if self.whole:
+            return _enlarged(run(conform(images, self.whole)), *images.shape[2:])
+        return self._tiled(run, images)
+
+    def _tiled(self, run: Run, images: Tensor) -> Iterator[Piece]:
         """Tiles overlap, and each gives only its inner part, where the network has seen the surroundings."""
         sides = self.size if self.multiple is None else tuple(max(TILE, side) for side in self.size)
         spans = (
@@ -74,7 +92,7 @@ class Canvas:
             yield Piece(kept_rows, kept_columns, outputs[:, :, inner[0], inner[1]])
 
 
-def enlarged(outputs: Tensor, height: int, width: int) -> Iterator[Piece]:
+def _enlarged(outputs: Tensor, height: int, width: int) -> Iterator[Piece]:
     """Bilinear resizing, a tile at a time: all of a large image's logits would not fit in memory."""
     down, across = ((2 * torch.arange(side, device=outputs.device) + 1) / side - 1 for side in (height, width))
     for (rows, _), (columns, _) in itertools.product(_spans(height, TILE, 0), _spans(width, TILE, 0)):

@@ -3,23 +3,34 @@
 import math
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from acclimate.data.labels import MISSING, Cell, classes_of, numerals, positions
+from acclimate.data.labels import (
+    MISSING,
+    Cell,
+    Codec,
+    UnknownClassError,
+    are_numbers,
+    classes_of,
+    encode,
+    numerals,
+    positions,
+)
 from acclimate.support.errors import InputError, listing
 
 NONE = "none"  # an image that has none of the classes; an empty cell is one without a label
 WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 
-class Numbers:
+class Numbers(Codec):
     """K numbers an image: in a row, in columns named as the outputs, or in one cell with semicolons between."""
 
     blank = math.nan
+    form: Literal["many", "numbers"] = "numbers"
 
     def classes_in(self, cells: Sequence[Cell], where: str) -> tuple[str, ...]:
         first = next((cell for cell in cells if cell is not None), 0)
@@ -34,6 +45,13 @@ class Numbers:
         )
         return torch.tensor([self.row(cell, classes, where) for cell in rows], dtype=torch.float32)
 
+    def renumber(self, labels: Tensor, old: Sequence[str], new: Sequence[str], where: str) -> Tensor | None:
+        if are_numbers(old) and len(old) != len(new):
+            raise UnknownClassError(f"{where} has {len(old)} values an image, for {len(new)} outputs.")
+        if are_numbers(old):
+            return None
+        return labels.new_full((len(labels), len(new)), math.nan).index_copy_(1, encode(old, new, where), labels)
+
     def row(self, cell: Cell, classes: Sequence[str], where: str) -> list[float]:
         if _is_missing(cell):
             return [math.nan] * len(classes)
@@ -45,6 +63,8 @@ class Numbers:
 
 class ClassSets(Numbers):
     """K zeros and ones an image, given as `Numbers` are, or the names of its classes."""
+
+    form = "many"
 
     def classes_in(self, cells: Sequence[Cell], where: str) -> tuple[str, ...]:
         given = [cell for cell in cells if not _is_missing(cell)]
@@ -70,10 +90,12 @@ class ClassSets(Numbers):
         return labels
 
 
-class AsGiven:
+class AsGiven(Codec):
     """For the user's own task: numbers keep their shape and stay whole if they are, and names become positions."""
 
     blank = torch.iinfo(torch.int64).min  # −1 may well be a label
+    form = "numbers"
+    names_classes = False
 
     def classes_in(self, cells: Sequence[Cell], where: str) -> tuple[str, ...]:
         raise InputError("The data cannot tell how many outputs your own task needs. Train a network that has them.")

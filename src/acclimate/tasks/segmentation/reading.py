@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 import numpy as np
+from PIL import Image
 
-from acclimate.data.legend import Table, packed
 from acclimate.data.raw import pass_over
 from acclimate.data.readers.decode import open_image, turn_of, turned
 from acclimate.data.walking import find_images
 from acclimate.support import progress
 from acclimate.support.errors import InputError, brief, listing
+from acclimate.tasks.segmentation.legend import Table, packed
 
 IMAGES, MASKS = ("images", "imgs", "jpegimages"), ("masks", "labels", "annotations", "segmentationclass")
 
@@ -69,13 +70,7 @@ def read_mask(path: Path, image: Path | None, size: tuple[int, int], table: Tabl
                 with open_image(image) as other:
                     turn = turn_of(other) if other.size == file.size else None
             mask = turned(file, turn)
-            values = np.array(
-                mask.convert("RGB")
-                if mask.mode in ("RGBA", "CMYK")
-                else mask.getchannel(0)
-                if mask.mode == "LA"
-                else mask
-            )
+            values = np.array(_without_alpha(mask))
             palette = np.array(mask.getpalette() or [], dtype=np.uint8).reshape(-1, 3)
     except Exception as error:  # as in `decode`
         raise InputError(f"Cannot read the mask {path}: {brief(error)}. Repair or remove it.") from error
@@ -83,6 +78,12 @@ def read_mask(path: Path, image: Path | None, size: tuple[int, int], table: Tabl
     if len(palette) > values.max() and colours >= set(packed(palette[np.unique(values)]).tolist()):
         values = packed(palette)[values]  # a program that shrinks PNGs numbers their colours anew
     return as_values(values, size, f"The mask {path}", colours)
+
+
+def _without_alpha(mask: Image.Image) -> Image.Image:
+    if mask.mode in ("RGBA", "CMYK"):
+        return mask.convert("RGB")
+    return mask.getchannel(0) if mask.mode == "LA" else mask
 
 
 def as_values(values: np.ndarray, size: tuple[int, int], where: str, colours: set[int]) -> np.ndarray:

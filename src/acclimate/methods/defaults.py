@@ -8,34 +8,22 @@ from acclimate.data.images import Images
 from acclimate.engine.settings import Settings
 from acclimate.engine.statistics import owned_layers
 from acclimate.model import Adaptable
+from acclimate.model.budget import SHORT
 from acclimate.support import SOURCE
+from acclimate.tasks.records import Length
 
 GENTLE_RATE = 1e-4
-# Ours, as the paper gives neither. On LeNet, ranks hardly fell in 600 steps, and the gentle rate cost three points.
-TWO_STREAM_STEPS, TWO_STREAM_RATE = 3000, 5e-4
-MIN_STEPS = 100
-MAX_EPOCHS, LARGE_EPOCHS = 30, 3
-SCENES = 8  # in a batch
+TWO_STREAM_STEPS, TWO_STREAM_RATE = 3000, 5e-4  # the paper gives neither, and ranks need this long to fall
 MIN_FOR_HOLDOUT = 200
-CHECKED, CHECKED_LARGE = 1000, 200
 
 
-def checked_count(model: Adaptable) -> int:
-    """The most images that a summary looks at."""
-    return CHECKED_LARGE if model.inputs.large else CHECKED
-
-
-def length_for(model: Adaptable, images: Images, most: int) -> dict[str, int]:
+def length_for(model: Adaptable, images: Images, most: int, length: Length | None = None) -> dict[str, int]:
     """`most` steps, or fewer where they would only memorise a small set, or where each one costs much."""
-    if model.task.spatial:
-        return {
-            "steps": min(most // 4, max(MIN_STEPS, math.ceil(LARGE_EPOCHS * len(images) / SCENES))),
-            "batch_size": SCENES,
-        }
-    if model.inputs.large:
-        steps = min(most // 4, max(MIN_STEPS // 2, math.ceil(LARGE_EPOCHS * len(images) / 32)))
-        return {"steps": steps, "batch_size": 32}
-    return {"steps": min(most, max(MIN_STEPS, math.ceil(MAX_EPOCHS * len(images) / 64)))}
+    affordable = SHORT if model.pretrained else model.budget.length
+    epochs, least, share, batch_size = model.task.defaults.length or length or affordable
+    steps = math.ceil(max(least, epochs * len(images) / (batch_size or Settings().batch_size)))
+    chosen = {"steps": min(int(share * most), steps)}
+    return chosen if batch_size is None else chosen | {"batch_size": batch_size}
 
 
 def shortened(usual: dict[str, Any]) -> dict[str, Any]:
@@ -50,8 +38,8 @@ def learning_rate_for(adapter: Adapter, share: float) -> float:
 
 
 def is_delicate(model: Adaptable) -> bool:
-    """A high learning rate would undo a large network's pretraining, and one without batch norm cannot take it."""
-    return model.inputs.large or not owned_layers(model, SOURCE)
+    """A high learning rate would undo pretraining, and a network without batch norm cannot take it."""
+    return model.pretrained or not owned_layers(model, SOURCE)
 
 
 def hold_out(images: Images, seed: int) -> tuple[Images, Images | None]:

@@ -1,0 +1,94 @@
+"""A network's parts, and reading its outputs and features through them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from acclimate.backbones.outputs import Key, pooled, tensors_in
+
+Activation = Literal["softmax", "sigmoid"]
+TINY = 1e-30
+
+
+@dataclass(frozen=True)
+class Backbone:
+    """How to read a network. A hub states the first four, and probing finds them for any other module."""
+
+    output: Key  # which of the tensors that `forward` returns is the answer
+    activation: Activation | None  # one that the network ends in, and that `answer` undoes
+    heads: tuple[str, ...]  # the layer that gives the answer, after any twin whose outputs are joined with its own
+    # Of each normalisation layer whose images do not lie along axis 0. None if they lie along no one axis.
+    batch_axes: Mapping[str, int | None]
+
+    head: str | None  # the layer whose input is the features, unless the user names a `feature_layer`
+    feature_layer: str | None
+    last_linear: str | None
+    width: int  # the outputs of an image, or of a position
+    maps: bool  # whether there are outputs for each position, N×K×H×W
+    cost: float  # of one image's pass, in operations
+    features: int = 0
+    flat_features: bool = False  # whether a linear head reads them, so that there are no positions to pool
+    channels_last: bool = False
+    edits_input: bool = False  # in place
+    gradient_through_input: bool = False  # whether gradients only flow if the input asks for one
+
+    def prepared(self, inputs: Tensor) -> Tensor:
+        if self.channels_last:
+            inputs = inputs.contiguous(memory_format=torch.channels_last)
+        if self.gradient_through_input and torch.is_grad_enabled() and not inputs.requires_grad:
+            inputs = inputs.detach().requires_grad_()
+        return inputs.clone() if self.edits_input else inputs
+
+    def run(self, view: nn.Module, inputs: Tensor) -> Tensor:
+        return self.answer(view(inputs))
+
+    def answer(self, result: Any) -> Tensor:
+        """The raw outputs in float32, from whatever `forward` returned."""
+        found = tensors_in(result)
+        # Some networks return a tuple while they train, and a bare tensor otherwise.
+        key = self.output if self.output in found else next(iter(found))
+        outputs = found[key].float()
+        if not self.maps:
+            outputs = outputs.reshape(-1, self.width)  # `squeeze` drops the axis of one output, or of one image
+        if self.activation == "softmax":
+            return outputs.clamp(min=TINY).log()
+        if self.activation == "sigmoid":
+            return outputs.logit(eps=1e-7)
+        return outputs
+
+
+class Tap:
+    """Runs a private view, and keeps the activations that the features come from until they are taken."""
+
+    def __init__(self, view: nn.Module, backbone: Backbone) -> None:
+        self.view = view
+        self._backbone = backbone
+        self._seen: list[Tensor] = []
+        if backbone.feature_layer is not None:
+            view.get_submodule(backbone.feature_layer).register_forward_hook(self._keep_output)
+        elif backbone.head is not None:
+            view.get_submodule(backbone.head).register_forward_pre_hook(self._keep_input)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        self._seen.clear()
+        return self._backbone.run(self.view, inputs)
+
+    def activations(self, outputs: Tensor) -> Tensor:
+        """Those of the last pass. Where the network has no such layer, its `outputs` stand in."""
+        return self._seen.pop() if self._seen else outputs
+
+    def features(self, outputs: Tensor) -> Tensor:
+        return pooled(self.activations(outputs))
+
+    def _keep_input(self, layer: nn.Module, args: tuple[Tensor, ...]) -> None:
+        inputs = args[0].float()
+        self._seen.append(inputs.flatten(1) if self._backbone.flat_features else inputs)
+
+    def _keep_output(self, layer: nn.Module, args: object, result: Any) -> None:
+        values = next(iter(tensors_in(result).values())).float()
+        if (axis := self._backbone.batch_axes.get(self._backbone.feature_layer or "")) is not None:
+            values = values.movedim(axis, 0)
+        self._seen.append(values.clone())  # or an in-place ReLU further on would rewrite them

@@ -1,0 +1,145 @@
+"""Means and variances at a normalisation layer. Every estimate of statistics is made of these."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from acclimate.backbones.backbone import Backbone
+from acclimate.backbones.layers import AFFINE, has_statistics, norm_layers, own_tensors
+
+_clock = itertools.count()
+
+
+class Moments(NamedTuple):
+    """For G groups of positions, such as images or classes: G×C means and variances, and each group's size."""
+
+    means: Tensor
+    variances: Tensor
+    sizes: Tensor
+
+    @classmethod
+    def of(cls, values: Tensor) -> "Moments":
+        """From G×positions×C."""
+        values = values.float()
+        means = values.mean(1)
+        variances = (values - means[:, None]).square_().mean(1)
+        return cls(means, variances, means.new_full((len(values),), values.shape[1]))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Moments"]) -> "Moments":
+        return cls(*map(torch.cat, zip(*parts, strict=True)))
+
+    def spreads(self, mean: Tensor) -> Tensor:
+        """Each group's mean squared distance from `mean`."""
+        return self.variances + (self.means - mean).square()
+
+    def pooled(self) -> tuple[Tensor, Tensor]:
+        """μ = Σ π m and Σ π (v + (m − μ)²), with each group's share π. A mean of variances would miss the last term."""
+        shares = (self.sizes / self.sizes.sum())[:, None]
+        mean = (shares * self.means).sum(0)
+        return mean, (shares * self.spreads(mean)).sum(0)
+
+    def merged(self) -> "Moments":
+        """As one group."""
+        mean, variance = self.pooled()
+        return Moments(mean[None], variance[None], self.sizes.sum()[None])
+
+
+def measurable_layers(net: nn.Module) -> list[str]:
+    """Those whose channels a domain can shift and scale: by their statistics, or by their scales and offsets."""
+
+    def has_affine(layer: nn.Module) -> bool:
+        return all(name in own_tensors(layer) and own_tensors(layer)[name].ndim == 1 for name in AFFINE)
+
+    return [path for path, layer in norm_layers(net) if has_statistics(layer) or has_affine(layer)]
+
+
+class Recorder:
+    """Collects each image's moments at a layer: of its input if it has statistics, and otherwise of its output.
+
+    `then` is called with all of them so far. It may change the layer, and returns whether it did.
+    """
+
+    def __init__(
+        self, view: nn.Module, path: str, backbone: Backbone, then: Callable[[Moments], bool] | None = None
+    ) -> None:
+        self.first_run = math.inf  # when, so that layers can be put in their order
+        self._batch_axis = backbone.batch_axes.get(path, 0)
+        self._then = then
+        self._parts: list[Moments] = []
+        self._images = 0  # in the current batch; none once it is recorded, as a layer may run twice
+        view.register_forward_pre_hook(self._begin)
+        layer = view.get_submodule(path)
+        if has_statistics(layer):
+            layer.register_forward_pre_hook(self._before)
+        else:
+            layer.register_forward_hook(self._after)
+
+    @property
+    def moments(self) -> Moments | None:
+        """None for a layer that never runs, or that does not see the images one by one."""
+        return Moments.joined(self._parts) if self._parts else None
+
+    def _keep(self, values: Tensor, images: int) -> None:
+        """`values` have the images first and the channels last."""
+        self._parts.append(Moments.of(values.reshape(images, -1, values.shape[-1])))
+
+    def _begin(self, view: nn.Module, args: tuple[Tensor, ...]) -> None:
+        self._images = len(args[0])
+
+    def _before(self, layer: nn.Module, args: tuple[Tensor, ...]) -> None:
+        self._record(args[0], channel_axis=1)
+
+    def _after(self, layer: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor | None:
+        channels = len(own_tensors(layer)["weight"])
+        by_class = isinstance(layer, nn.GroupNorm) or type(layer).__name__.endswith(("1d", "2d", "3d"))
+        channels_first = output.shape[-1] != channels or (by_class and output.shape[1] == channels)
+        changed = self._record(output, channel_axis=1 if channels_first else -1)
+        return layer.forward(*args) if changed else None
+
+    def _record(self, values: Tensor, channel_axis: int) -> bool:
+        images = self._images
+        self._images = 0
+        self.first_run = min(self.first_run, next(_clock))
+        if not images or self._batch_axis is None or values.shape[self._batch_axis] % images:
+            return False
+        with torch.autocast(values.device.type, enabled=False):
+            self._keep(values.movedim((self._batch_axis, channel_axis), (0, -1)), images)
+            return self._then is not None and self._then(Moments.joined(self._parts))
+
+
+class PositionRecorder(Recorder):
+    """Also gathers the moments of each group's positions. `groups` is N×h×w, for the images in their order."""
+
+    def __init__(self, view: nn.Module, path: str, backbone: Backbone, groups: Tensor) -> None:
+        super().__init__(view, path, backbone)
+        self._groups = groups
+        self._count = int(groups.max()) + 1
+        self._done = 0
+        self._sums = torch.zeros((), dtype=torch.float64)
+
+    def by_group(self, whole: Moments) -> tuple[Tensor, Tensor]:
+        """Means and variances, G×C. A group that no position shows, or a layer without positions, gets the whole's."""
+        mean, variance = (part.cpu().double().expand(self._count, -1) for part in whole.pooled())
+        if self._sums.ndim:
+            counts, sums, squares = self._sums.split([1, mean.shape[1], mean.shape[1]], dim=1)
+            mean = torch.where(counts > 0, sums / counts, mean)
+            variance = torch.where(counts > 0, squares / counts - mean.square(), variance).clamp(min=0)
+        return mean.float(), variance.float()
+
+    def _keep(self, values: Tensor, images: int) -> None:
+        super()._keep(values, images)
+        groups = self._groups[self._done : self._done + images, None].to(values.device).float()
+        self._done += images
+        if values.ndim != 4 or values.shape[1:3] == (1, 1) or len(groups) != len(values):
+            return
+        groups = F.interpolate(groups, values.shape[1:3], mode="nearest-exact").long().flatten()
+        members = F.one_hot(groups, self._count).T.float()
+        values = values.flatten(0, 2).float()
+        sums = torch.cat([members.sum(1, keepdim=True), members @ values, members @ values.square()], dim=1)
+        self._sums = self._sums + sums.cpu()

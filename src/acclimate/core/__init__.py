@@ -1,1 +1,0 @@
-"""Running a network that answers for each pixel."""

@@ -1,0 +1,131 @@
+"""What a page shows beside a result. All that takes the network is done here, so that pages need records only."""
+
+import datetime
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from acclimate.backbones.layers import all_tensors
+from acclimate.backbones.outputs import Outputs
+from acclimate.data.images import Images
+from acclimate.engine.inference import BATCH_SIZE, predictor
+from acclimate.engine.runtime import Runtime
+from acclimate.evaluation.comparison import image_gains
+from acclimate.evaluation.observation import Observation
+from acclimate.evaluation.scores import PerClass, per_class
+from acclimate.model import Adaptable, formats
+from acclimate.support import SOURCE
+from acclimate.tasks.records import Drawing
+
+CLASSES, LAYERS = 12, 5  # that are shown
+
+
+@dataclass(frozen=True)
+class Galleries:
+    """Under each title, images by name. `legend` has the colours in their drawings."""
+
+    images: dict[str, list[tuple[str, Drawing]]]
+    legend: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Details:
+    """Of one run of `adapt`."""
+
+    identity: dict[str, str]
+    per_class: PerClass
+    mix: list[tuple[str, float, float]]  # the commonest classes, each with its share before and after
+    layers: list[tuple[str, float]]  # those that changed most
+    galleries: Galleries
+
+
+def details_of(
+    model: Adaptable, domain: str, images: Images, before: Observation, after: Observation, runtime: Runtime, seed: int
+) -> Details:
+    task = model.task
+    identity = identity_of(model, images) | {"adapter": f"{domain}, digest {model.digest(domain)[:12]}"}
+    classes: PerClass = {}
+    if before.stats and after.stats:
+        classes = per_class(task, before.stats, after.stats, images.labelled())
+        gains = image_gains(task, before.stats, after.stats, images)
+        orders = {"Fixed": gains, "Broken": -gains}
+    else:
+        images = images.without_labels()
+        orders = {"Changed": 1 - task.agreement(before.predictions, after.predictions)}
+    # Cross-validated outputs are not the final adapter's, so they are shown as they are where they can be.
+    known = None if images.windowed else (before.outputs, after.outputs)
+    pictures = galleries(model, domain, images, orders, runtime, seed, known)
+    return Details(identity, classes, _mix(model, before, after), _layer_changes(model, domain)[:LAYERS], pictures)
+
+
+def identity_of(model: Adaptable, images: Images) -> dict[str, str]:
+    """What a report is about, so that it can be matched to its files later."""
+    net = model.origin.net or model.origin.factory or type(model.net).__name__
+    pixels = formats.digest({"pixels": images.sample()})
+    labels = f"{int(images.known.sum()):,} labelled" + (f" in {images.label_file}" if images.label_file else "")
+    return {
+        "date": datetime.date.today().isoformat(),
+        "base": f"{net}, {model.task.name}, fingerprint {formats.fingerprint(model.net)[:12]}",
+        "data": f"{images.name}: {len(images):,} images, {labels}, digest {pixels[:12]}",
+    }
+
+
+def galleries(
+    model: Adaptable,
+    domain: str,
+    images: Images,
+    orders: Mapping[str, Tensor],
+    runtime: Runtime,
+    seed: int,
+    known: tuple[Outputs, Outputs] | None = None,
+) -> Galleries:
+    """For each order, the images with the largest positive values. They run again, unless their outputs are `known`."""
+    task = model.task
+    if model.preprocessing is None:
+        return Galleries({}, {})
+    chosen = {title: _largest(values, task.defaults.drawn) for title, values in orders.items()}
+    wanted = {position for positions in chosen.values() for position in positions}
+    predictors = [predictor(model, name, runtime) for name in (SOURCE, domain)]
+    # In their own order, which gives each the noise that it was scored with.
+    batches = images.wholes(BATCH_SIZE, runtime.device, seed)
+    one_by_one = islice((entry for batch in batches for entry in zip(*batch, strict=True)), max(wanted, default=-1) + 1)
+    drawings = {}
+    for position, (image, label, has_label) in enumerate(one_by_one):
+        if position in wanted:
+            results = (
+                [side.logits[position] for side in known] if known else [run(image[None])[0] for run in predictors]
+            )
+            drawings[position] = task.draw(
+                image.cpu().clone(), results[0], results[1], label if has_label else None, model.classes
+            )
+    items = images.items
+    named = {title: [(items[position], drawings[position]) for position in chosen[title]] for title in chosen}
+    return Galleries(named, task.legend(model.classes))
+
+
+def _largest(values: Tensor, most: int) -> list[int]:
+    return values.argsort(descending=True, stable=True)[: min(most, int((values > 0).sum()))].tolist()
+
+
+def _mix(model: Adaptable, before: Observation, after: Observation) -> list[tuple[str, float, float]]:
+    old, new = (model.task.shares(seen.outputs.logits) for seen in (before, after))
+    if old is None or new is None:
+        return []
+    shown = sorted((old + new).argsort(descending=True, stable=True)[:CLASSES].tolist())
+    return [(model.classes[k], float(old[k]), float(new[k])) for k in shown]
+
+
+def _layer_changes(model: Adaptable, domain: str) -> list[tuple[str, float]]:
+    """For each layer, ‖new − old‖ / ‖old‖ over its tensors, largest first. Variances count as deviations."""
+    shared = all_tensors(model.net)
+    layers: dict[str, list[Tensor]] = {}
+    for key, new in all_tensors(model.fold(domain)).items():
+        if key in shared and new.is_floating_point():
+            pair = torch.stack([shared[key].detach().flatten(), new.detach().flatten()])
+            layers.setdefault(key.rpartition(".")[0], []).append(pair.sqrt() if key.endswith("_var") else pair)
+    joined = {path: torch.cat(pairs, dim=1) for path, pairs in layers.items()}
+    changes = [(path, float((new - old).norm() / old.norm().clamp(min=1e-12))) for path, (old, new) in joined.items()]
+    return sorted((change for change in changes if change[1] > 0), key=lambda change: -change[1])

@@ -1,0 +1,84 @@
+"""What is said of labelled images. All of it comes from the task's stats."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from acclimate.data.images import Images
+from acclimate.evaluation.intervals import Interval, jackknife, wilson
+from acclimate.support.rows import Stats, count_of, select
+from acclimate.tasks import Task, scores
+from acclimate.tasks.records import Metric
+
+BINS = 10
+MAX_CONFUSED = 100  # classes, for a matrix
+
+PerClass = dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One side, on the labelled images. `confusion` has a row for each true class of `Comparison.classes`."""
+
+    metrics: dict[str, float | None]
+    confusion: list[list[int]] | None
+    calibration_error: float | None
+    calibration: list[dict[str, float]]  # for each bin of confidence that has images
+
+    @classmethod
+    def of(cls, task: Task, stats: Stats, shown: list[int]) -> "Scores":
+        metrics = scores(task, stats)
+        counts = task.confusion(stats)
+        confusion = [[counts[true, answer] for answer in shown] for true in shown] or None
+        confidences = task.confidences_in(stats)
+        if confidences is None:
+            return cls(metrics, confusion, None, [])
+        right = (task.errors_in(stats) == 0).float()
+        bins = (confidences * BINS).long().clamp(max=BINS - 1)
+        table = [
+            {"confidence": confidences[rows].mean().item(), "accuracy": right[rows].mean().item(), "images": len(rows)}
+            for rows in ((bins == number).nonzero()[:, 0] for number in bins.unique())
+        ]
+        error = sum(row["images"] * abs(row["confidence"] - row["accuracy"]) for row in table) / len(right)
+        return cls(metrics, confusion, error, table)
+
+
+def leading_interval(task: Task, stats: Stats) -> Interval | None:
+    """For the task's first metric, on a random sample of images."""
+    name, value = next(iter(scores(task, stats).items()))
+    metric = task.units.get(name, Metric(name))
+    count = count_of(stats)
+    if metric.binomial and value is not None:
+        return wilson(round(value * count), count)
+
+    def statistic(rows: Tensor) -> float:
+        try:
+            return task.leading_metric(select(stats, rows))
+        except (ValueError, ZeroDivisionError):  # the user's own metric may be undefined on some of the images
+            return math.nan
+
+    low, high = jackknife(statistic, count, (0.0, 1.0) if metric.share else (-math.inf, math.inf))
+    return (low, high) if math.isfinite(high - low) else None
+
+
+def per_class(task: Task, before: Stats, after: Stats, labelled: Images) -> PerClass:
+    """The leading metric of each class, and where an image has one class, its images fixed and broken."""
+    old = task.per_class(before)
+    new = task.per_class(after)
+    table: dict[int, dict[str, Any]] = {
+        k: {"before": old.get(k, 0.0), "after": new.get(k, 0.0)} for k in sorted(old | new)
+    }
+    if labelled.by_class:
+        gains = task.errors_in(before) - task.errors_in(after)
+        for position, row in table.items():
+            own = gains[labelled.labels == position]
+            row |= {"images": len(own), "fixed": int((own > 0).sum()), "broken": int((own < 0).sum())}
+    return {labelled.classes[position]: row for position, row in table.items()}
+
+
+def confused_classes(task: Task, sides: list[Stats]) -> list[int]:
+    """The classes that occur as a label or an answer, if they are few enough for a matrix."""
+    present = {position for stats in sides for pair in task.confusion(stats) for position in pair}
+    return sorted(present) if len(present) <= MAX_CONFUSED else []

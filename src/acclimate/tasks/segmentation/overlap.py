@@ -1,0 +1,34 @@
+"""How far predicted masks overlap the true ones."""
+
+import math
+from collections import Counter
+from statistics import fmean
+
+from torch import Tensor
+
+from acclimate.tasks.segmentation.windows import VOID
+
+Confusion = Counter[tuple[int, int]]  # pixels, by their true class and their answer
+
+
+def confusion(answers: Tensor, mask: Tensor) -> Confusion:
+    """Of one image. Void pixels count for nothing."""
+    counts = (mask.int() * (VOID + 1) + answers.int()).flatten().bincount()[: VOID * (VOID + 1)]
+    return Counter({divmod(pair, VOID + 1): int(counts[pair]) for pair in counts.nonzero()[:, 0].tolist()})
+
+
+def ious(pixels: Confusion) -> dict[int, float]:
+    """IoU = right / (true or predicted), for the classes that are either anywhere."""
+    unions: Counter[int] = Counter()
+    for pair, count in pixels.items():
+        unions.update(dict.fromkeys(pair, count))
+    return {position: pixels[position, position] / unions[position] for position in sorted(unions)}
+
+
+def mean_iou(pixels: Confusion) -> float:
+    return fmean(ious(pixels).values()) if pixels else math.nan
+
+
+def accuracy(pixels: Confusion) -> float:
+    right = sum(count for (true, answer), count in pixels.items() if true == answer)
+    return right / pixels.total() if pixels else math.nan

@@ -1,0 +1,77 @@
+"""Predicted masks as PNG files: the values are class indices, and a palette makes them visible."""
+
+import base64
+import colorsys
+import io
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from acclimate.support.errors import InputError
+from acclimate.support.files import PathLike, atomic, check_writable
+from acclimate.tasks.answers import Answer, Predictions
+from acclimate.tasks.segmentation.windows import VOID
+
+MARK = ("Software", "acclimate")
+# Hues a golden angle apart, so that any first few are far from each other. Void is black.
+SHADES = ((0.85, 1.0), (0.5, 0.95), (1.0, 0.6))  # saturation and value
+COLOURS = [colorsys.hsv_to_rgb((0.56 + 0.382 * k) % 1, *SHADES[k % 3]) for k in range(VOID)]
+PALETTE = (255 * np.array([*COLOURS, (0, 0, 0)])).round().astype(np.uint8)
+
+
+def as_png(classes: np.ndarray) -> bytes:
+    from PIL import Image
+    from PIL.PngImagePlugin import PngInfo
+
+    picture = Image.fromarray(classes)
+    about = PngInfo()
+    picture.putpalette(PALETTE.tobytes())
+    about.add_text(*MARK)
+    picture.save(buffer := io.BytesIO(), "png", pnginfo=about)
+    return buffer.getvalue()
+
+
+class MaskAnswer(Answer):
+    """Its prediction is H×W classes."""
+
+    def fields(self) -> dict[str, Any]:
+        return super().fields() | {"mask": base64.b64encode(as_png(self.prediction.numpy())).decode()}
+
+
+class MaskPredictions(Predictions):
+    def append(self, domain: str, answer: Answer) -> None:
+        super().append(domain, answer)
+        self.masks.append(as_png(answer.prediction.numpy()))
+
+    def save(self, path: PathLike) -> None:
+        self.check_destination(Path(path))
+        owners: dict[str, str] = {}
+        for item in self.items:
+            if (other := owners.setdefault(str(PurePosixPath(item).with_suffix(".png")), item)) != item:
+                raise InputError(f"{other} and {item} have one stem, so their masks would share a file. Rename one.")
+        for name, mask in zip(owners, self.masks, strict=True):
+            with atomic(Path(path, name)) as partial:
+                partial.write_bytes(mask)
+
+    @staticmethod
+    def check_destination(path: Path) -> None:
+        """A mask has its image's stem, so in the wrong folder it would replace an image or somebody's own mask."""
+        from acclimate.data.walking import find_images
+
+        if path.suffix.lower() in (".csv", ".png") or (path.exists() and not path.is_dir()):
+            raise InputError(f"A segmenter writes a PNG for each image, so {path} must be a folder.")
+        for file in find_images([path], skip_unreadable=True) if path.is_dir() else ():
+            if not _is_predicted(file):
+                raise InputError(f"{path} holds {file.name}, which is not a predicted mask. Write to another folder.")
+        check_writable(path / "mask.png")
+
+
+def _is_predicted(file: Path) -> bool:
+    from acclimate.data.readers.decode import open_image
+
+    try:
+        with open_image(file) as image:
+            return image.info.get(MARK[0]) == MARK[1]
+    except (OSError, ValueError):
+        return False
