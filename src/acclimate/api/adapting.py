@@ -17,6 +17,7 @@ from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import BackboneMode, Settings
 from acclimate.evaluation.adaptation import Adaptation
 from acclimate.evaluation.details import details_of
+from acclimate.evaluation.misreadings import stop_if_misread
 from acclimate.evaluation.observation import Observation
 from acclimate.methods import METHODS, method_named
 from acclimate.methods.concluding import conclude
@@ -79,6 +80,7 @@ def adapt(
     _check(model, method, source is not None, backbone, bool(bank))
     if effort == "quick" and method not in ("auto", "adabn", "infer"):
         raise InputError(f"{method} takes gradient steps, which --effort quick rules out. Use auto.")
+    stop_if_misread(model, images, runtime)
     chosen = METHODS[method]
 
     snapshot = model.on(runtime.device) if backbone == "frozen" else copy.copy(model)
@@ -128,7 +130,7 @@ def adapter_for(kind: str, options: Mapping[str, Any], method: str | None, backb
 def _method_and_images(
     model: Adaptable, data: Any, method: str | None, unlabelled: bool, seed: int
 ) -> tuple[str, Images]:
-    """Labels are read by supervised, and by auto where only some images have one."""
+    """Labels are read by supervised and by auto."""
     labels = method_named(method or "auto").labels
     if unlabelled and labels == "required":
         raise InputError(f"The method '{method}' needs labels, so it cannot run unlabelled.")
@@ -142,7 +144,7 @@ def _method_and_images(
         return method or "supervised", known
     if len(images.covering(MIN_UNLABELLED)) < MIN_UNLABELLED:
         raise InputError(f"{images.name} has {len(images)} images; {method or 'auto'} needs at least {MIN_UNLABELLED}.")
-    return method or "auto", images.without_labels() if len(known) in (0, len(images)) else images
+    return method or "auto", images if len(known) else images.without_labels()
 
 
 def _earlier(model: Adaptable, start: PathLike, method: str) -> Adapter:

@@ -10,6 +10,7 @@ from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision
 from acclimate.evaluation.comparison import Compared, Comparison, image_gains, measure_gain
 from acclimate.evaluation.details import galleries, identity_of
+from acclimate.evaluation.misreadings import stop_if_misread
 from acclimate.evaluation.sampling import draw_digest, image_digests, sample_of
 from acclimate.evaluation.scores import Scores, confused_classes, per_class
 from acclimate.model import Adaptable
@@ -48,6 +49,7 @@ def compare(
     if report is not None:
         check_writable(report)
     everything = load_inputs(model, data, labelled=None, seed=seed, split="test")
+    stop_if_misread(model, everything, runtime)
     labelled = everything.labelled()
     # A pooled gain cannot use where the two agree, so the images without a label have nothing to add.
     images = labelled if task.gain_scale.pooled else everything

@@ -4,16 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from acclimate.data.text import write_table
-from acclimate.engine.inference import all_outputs, side_by_side
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision
-from acclimate.evaluation.sampling import Sample, draw_digest, draw_order, varied
+from acclimate.evaluation.sampling import draw
 from acclimate.model import Adaptable
-from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
 from acclimate.support.files import PathLike, check_writable
 
@@ -27,6 +23,7 @@ def label(
     domains: Sequence[str] | str | None = None,
     *,
     count: int = 100,
+    labels: PathLike | None = None,
     seed: int = 0,
     device: str = "auto",
     precision: Precision = "auto",
@@ -51,18 +48,7 @@ def label(
     _check_unfilled(out)
     names = model.adapted(domains)
     images = load_inputs(model, data, labelled=False, seed=seed, split="test")
-    disagreements = None
-    if names:
-        _, bounds = side_by_side(model, names, images, runtime, seed)
-        differs = torch.stack(list(bounds.values())).amax(0) > 0
-        disagreements = int(differs.sum())
-        order = draw_order(images.items, seed)
-        chosen = images[order[differs[order]][:count]]
-        sample = Sample("disagreements", seed, tuple(draw_digest(model, name, images.items) for name in names))
-    else:
-        chosen = images[varied(all_outputs(model, SOURCE, images, runtime, seed).features, count, seed)]
-        sample = Sample("varied", seed)
-
+    chosen, sample, disagreements = draw(model, names, images, count, runtime, seed)
     if out.suffix.lower() == ".html":
         from acclimate.reports.labelling import write_labelling_page
 

@@ -6,6 +6,7 @@ from acclimate.engine.inference import all_outputs
 from acclimate.engine.inputs import load_inputs, signature_of
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision
+from acclimate.evaluation.misreadings import stop_if_misread
 from acclimate.model import Adaptable
 from acclimate.shift.drift import appearance_of
 from acclimate.shift.profiling import measure_profile
@@ -28,6 +29,8 @@ def profile(
     images = load_inputs(model, data, labelled=None if model.task.codec.holds_classes else False, seed=seed)
     if len(images.covering(MIN_IMAGES)) < MIN_IMAGES:
         raise InputError(f"{images.name} has {len(images)} images; a profile needs at least {MIN_IMAGES}.")
+    stop_if_misread(model, images, runtime)
+    model.remember(images.readings)
     stored = measure_profile(model, images, runtime, seed).stored()
     model.update(SOURCE, profile=stored, signature=model.domain(SOURCE).signature or signature_of(model, images))
     sample = images.shuffled("appearance", seed).covering(model.budget.images(*DESCRIBED))

@@ -11,6 +11,7 @@ from acclimate.engine.inference import infer_mixed, measure, predictor, wholes
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision, Statistics
+from acclimate.evaluation.misreadings import stop_if_misread
 from acclimate.evaluation.sampling import sample_of
 from acclimate.evaluation.scores import leading_interval
 from acclimate.methods import online as streams
@@ -56,6 +57,7 @@ def evaluate(
     model.check_base([domain])
     runtime = Runtime.choose(device, precision)
     images = load_inputs(model, data, labelled=True, seed=seed, split="test")
+    stop_if_misread(model, images, runtime)
     by_batch = statistics == "batch"
     if by_batch and (images.windowed or min(batch_size, len(images)) < 2):
         raise InputError("These images run one at a time, so there are no batch statistics. Adapt with adabn.")

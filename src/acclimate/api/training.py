@@ -2,37 +2,33 @@
 
 import copy
 import glob
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 from torch import nn
 
 from acclimate.api import profiling
 from acclimate.api.scoring import evaluate
-from acclimate.backbones.weights import replace_head
-from acclimate.data.images import CPU, Images
-from acclimate.data.labels import UnknownClassError, lookalikes, numerals
-from acclimate.data.loading import load_images
+from acclimate.api.untrained import DEFAULT_NET, heads_of, untrained
+from acclimate.data.images import Images
 from acclimate.engine.inference import all_outputs
-from acclimate.engine.inputs import load_inputs, load_under, signature_of
+from acclimate.engine.inputs import signature_of
 from acclimate.engine.loop import fit
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Settings
 from acclimate.engine.statistics import owned_layers
+from acclimate.evaluation.misreadings import stop_if_misread
 from acclimate.methods.defaults import GENTLE_RATE, hold_out, length_for
 from acclimate.model import Adaptable
 from acclimate.model.budget import LONG
-from acclimate.model.opening import create, load, names_model, preprocessing_of, task_named
+from acclimate.model.opening import load, names_model
 from acclimate.objectives import Supervised
-from acclimate.support import SOURCE, progress
-from acclimate.support.errors import InputError, listing
+from acclimate.support import SOURCE
+from acclimate.support.errors import InputError
 from acclimate.support.files import PathLike
-from acclimate.support.seeds import seeded
-from acclimate.tasks import Task, task_for, task_of_net
-from acclimate.tasks.records import Defaults
+from acclimate.tasks import Task
 
-DEFAULT_NET = Defaults.net
 STEPS = 2000
 # A high rate with strong decay wipes the random start out of the filters, which leaves a backbone that
 # normalisation alone can adapt much further, above all to noise.
@@ -74,10 +70,13 @@ def train(
         net = load(net, task=task, inputs=inputs)
     elif isinstance(net, Adaptable) and (task or inputs):
         raise InputError("A model has its task and inputs already. Give them to Adaptable or load.")
-    Runtime.choose(given.device, given.precision)
+    runtime = Runtime.choose(given.device, given.precision)
     if head_only and (isinstance(net, str) or targets):
         raise InputError("Training only the head needs a trained model, and no targets.")
     model, images = untrained(data, net, given.seed, head_only, task, inputs)
+    model.remember(images.readings)
+    if isinstance(net, Adaptable):
+        stop_if_misread(net, images, runtime)
     images, held_out = hold_out(images, given.seed)
 
     if head_only:
@@ -123,7 +122,7 @@ def _fit_head(model: Adaptable, images: Images, settings: Mapping[str, Any]) -> 
     """The rest of the network is fixed, so each image passes through it once."""
     given = Settings.parse(settings, "Settings")
     runtime = Runtime.choose(given.device, given.precision)
-    heads = _heads_of(model)
+    heads = heads_of(model)
     head = model.net.get_submodule(heads[0])
     if len(heads) > 1 or not isinstance(head, nn.Linear):
         # Twin or convolutional heads do not read one row of features, so they train inside the network.
@@ -145,78 +144,3 @@ def _fit_head(model: Adaptable, images: Images, settings: Mapping[str, Any]) -> 
     fit(alone, {SOURCE: data}, objectives, backbone="source", **settings)
     training = {**alone.domain(SOURCE).training, "method": "head only"}
     model.update(SOURCE, training=training, signature=signature_of(model, images))
-
-
-def _heads_of(model: Adaptable) -> tuple[str, ...]:
-    heads = model.backbone.heads
-    if (
-        not heads
-        or not heads[0]
-        or len(cast(nn.Linear, model.net.get_submodule(heads[0])).weight) != model.backbone.width
-    ):
-        raise InputError("Fitting a head needs a network that ends in a linear or convolutional layer. Add one.")
-    return heads
-
-
-def _for_classes(original: Adaptable, data: Any, seed: int, new_classes: bool) -> tuple[Adaptable, Images]:
-    """A copy of the model with the data's classes, where its own are unknown or may go."""
-    model = original.bare()
-    generic = original.origin.generic
-    nameless = model.classes == numerals(len(model.classes)) and not original.domain(SOURCE).training
-    if not (generic or new_classes or nameless) or not model.task.codec.names_classes:
-        return model, load_inputs(model, data, labelled=True, seed=seed)
-    images = load_under(model, data, None, labelled=True, seed=seed)
-    if not generic and (matched := _under_own_classes(model, data, images, seed)) is not None:
-        return model, matched
-    _note_lookalikes(images.classes)
-    # Outputs without names are taken to follow the sorted class folders, as torchvision's loader has them.
-    if generic or not nameless or len(images.classes) != len(model.classes):
-        count = model.task.outputs_for(images.classes)
-        for path in _heads_of(model):
-            replace_head(model.net, path, count)
-        model.backbone = replace(model.backbone, width=count)
-    model.classes = images.classes
-    model.origin = replace(model.origin, generic=False, headless=False)
-    return model, images
-
-
-def _under_own_classes(model: Adaptable, data: Any, images: Images, seed: int) -> Images | None:
-    """The images with the model's own classes, unless they have others."""
-    try:
-        labels = model.task.codec.renumber(images.labels, images.classes, model.classes, images.name)
-        if labels is None or isinstance(data, Images):
-            return load_inputs(model, data, labelled=True, seed=seed)
-    except UnknownClassError as error:
-        if error.names and model.classes != numerals(len(model.classes)):
-            progress.note(f"Note: the model gets a new head, as it lacks {listing(map(repr, error.names))}.")
-        return None
-    return replace(images, labels=labels, classes=model.classes)
-
-
-def _note_lookalikes(classes: Sequence[str]) -> None:
-    for names in lookalikes(classes):
-        progress.note(f"Note: {listing(map(repr, names))} are separate classes. If they are one, rename them.")
-
-
-def untrained(
-    data: Any,
-    net: str | Adaptable,
-    seed: int,
-    new_classes: bool = False,
-    task: str | Task | None = None,
-    inputs: str | None = None,
-) -> tuple[Adaptable, Images]:
-    """The model that training starts from, and the data as it takes them."""
-    if isinstance(net, Adaptable):
-        return _for_classes(net, data, seed, new_classes)
-    if not isinstance(net, str):
-        hint = " Wrap it first: Adaptable(net, example=batch)." if isinstance(net, nn.Module) else ""
-        raise InputError(f"net must be a net's name or an Adaptable, not a {type(net).__name__}.{hint}")
-    task = task_named(task or task_of_net(net) or task_for(None))
-    net = task.defaults.net if net == DEFAULT_NET else net
-    wanted = preprocessing_of(net)
-    images = load_images(data, wanted, None, labelled=True, seed=seed, lister=task.list_data)
-    wanted = wanted.model_copy(update={"size": tuple(images.stored(slice(1)).shape[2:])})  # a window may have shrunk
-    _note_lookalikes(images.classes)
-    with seeded(CPU, "weights", seed):
-        return create(net, images.classes, task, wanted, inputs=inputs), images

@@ -160,7 +160,7 @@ def adapt(
         "unlabelled": unlabelled,
         "kind": adapter,
         "bank": o.load_adapters(opened, bank),
-        "source": source and acclimate.Data(source, skip_unreadable=reading.skip_unreadable),
+        "source": source and replace(reading, noise=None, limit=None, labels=None, masks=None).data(source),
         **o.given(method=method, report=report, backbone=backbone, effort=effort, start=start),
         **settings,
     }

@@ -36,6 +36,14 @@ class Reading:
     noise: Annotated[str | None, DataOption(help="Add gaussian:0.3 or salt-pepper:0.15 to DATA.")] = None
     limit: Annotated[int | None, DataOption(min=1, help="Use a seeded random subset.")] = None
     skip_unreadable: Annotated[bool, DataOption("--skip-unreadable", help="Name unreadable images and go on.")] = False
+    range: Annotated[
+        tuple[float, float] | None,
+        DataOption(metavar="LOW HIGH", help="The stored values that stand for 0 and 1, above 8 bits."),
+    ] = None
+    every: Annotated[float | None, DataOption(metavar="SECONDS", help="Between the frames taken from a video.")] = None
+    masks: Annotated[
+        str | None, DataOption(metavar="DIR|GLOB", help="DATA's masks, if not in a folder beside its images.")
+    ] = None
 
     def data(self, source: str) -> "Data":
         return acclimate.Data(source, **given(**asdict(self)))
@@ -44,7 +52,9 @@ class Reading:
 @dataclass
 class LabelledReading(Reading):
     labels: Annotated[Path | None, DataOption(metavar="FILE", help="A label list for DATA.")] = None
-    masks: Annotated[Path | None, DataOption(metavar="DIR", help="DATA's masks, if not beside its images.")] = None
+    mask_values: Annotated[
+        str | None, DataOption(metavar="0=NAME,...", help="What each value of a mask means; void is no class.")
+    ] = None
 
 
 @dataclass

@@ -94,6 +94,7 @@ def label(
     run: o.Run,
     adapter: Annotated[list[Path] | None, Option(metavar="ADAPTER", help="To be compared later. Repeatable.")] = None,
     count: Annotated[int, Option(min=1, help="The most images to choose.")] = 100,
+    labels: Annotated[Path | None, Option(metavar="FILE", help="Go on from these answers, saved earlier.")] = None,
     json: o.Json = False,
 ) -> None:
     """Choose images to label: where an adapter and the base disagree, or else a varied set to train on."""
@@ -101,7 +102,7 @@ def label(
     images = reading.data(data)
     opened = network.open(model, images)
     domains = o.load_adapters(opened, adapter)
-    result = acclimate.label(opened, images, out, domains, count=count, **run.keywords())
+    result = acclimate.label(opened, images, out, domains, count=count, labels=labels, **run.keywords())
     display.show(result, json, display.label)
 
 

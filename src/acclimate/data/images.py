@@ -1,7 +1,7 @@
 """A decoded data set, ready to be cut into batches."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from acclimate.data.labels import UNLABELLED
 from acclimate.data.noise import Noise
 from acclimate.data.preprocessing import to_unit
+from acclimate.support.readings import Reading
 from acclimate.support.rows import Rows
 from acclimate.support.seeds import derive
 
@@ -39,6 +40,8 @@ class Images:
     noise: Noise | None = None
     blank: float = UNLABELLED  # what stands in `labels` where there is none
     label_file: Path | None = None  # the list that gave the labels
+    predicted: frozenset[str] = frozenset()  # the items whose label's own file says that acclimate predicted it
+    readings: Mapping[str, Reading] = field(default_factory=dict)  # what was settled in reading them
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -1,7 +1,7 @@
 """From a DATA argument to decoded images with a model's size and classes: find, decode, label."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from acclimate.data.readers.memory import read_object
 from acclimate.support import progress
 from acclimate.support.errors import InputError
 from acclimate.support.files import PathLike
+from acclimate.support.readings import Reading, recording
 
 ONE_CLASS = OneClass()
 
@@ -35,7 +36,8 @@ class Data:
     or a DataLoader. `noise` is "gaussian:SIGMA" or "salt-pepper:FRACTION". `limit` keeps a random subset,
     chosen by the run's seed, in its original order. `labels` is a label list's file. For segmentation, it is a table of
     classes or their colours, and `masks` is the masks' folder. `skip_unreadable` goes on without images that
-    cannot be read, and names them on standard error.
+    cannot be read, and names them on standard error. `range` is the two stored values that stand for 0 and 1,
+    `mask_values` what each value of a mask means, and `every` the seconds between the frames of a video.
     """
 
     source: Any
@@ -45,6 +47,9 @@ class Data:
     labels: PathLike | None = None
     skip_unreadable: bool = False
     masks: PathLike | None = None
+    range: tuple[float, float] | None = None
+    mask_values: str | Mapping[int, str] | None = None
+    every: float | None = None
 
     def __post_init__(self) -> None:
         if self.noise is not None:
@@ -68,6 +73,7 @@ class Request(NamedTuple):
     classes: Sequence[str] | None  # None takes them from the data
     reads_labels: bool
     split: str  # to take from a file that holds several
+    remembered: Mapping[str, Reading]  # the model's, so that nobody is asked twice
 
 
 class Listing(NamedTuple):
@@ -123,6 +129,7 @@ def load_images(
     seed: int = 0,
     usual_split: str = "train",
     lister: Callable[[Data, Request], Listing] = list_images,
+    remembered: Mapping[str, Reading] | None = None,
 ) -> Images:
     """With `labelled`, keep only the images that have a label; with False, never read one; with None, keep all.
 
@@ -135,18 +142,24 @@ def load_images(
     data = data if isinstance(data, Data) else Data(data)
     if data.in_files and wanted is None:
         raise InputError(f"Cannot feed {data.name} to a model that does not take images; pass tensors.")
-    listed = lister(data, Request(wanted, classes, labelled is not False, usual_split))
+    request = Request(wanted, classes, labelled is not False, usual_split, remembered or {})
+    with recording() as readings:
+        listed = lister(data, request)
+        images = listed.decode(_chosen(listed, bool(labelled), data.limit, seed))
+    if not len(images):
+        raise InputError(f"{data.name} holds no readable images.")
+    return replace(images, noise=Noise.parse(data.noise) if data.noise else None, readings=readings)
+
+
+def _chosen(listed: Listing, labelled: bool, limit: int | None, seed: int) -> Tensor:
     rows = torch.arange(len(listed.known))
     if labelled:
         rows = rows[listed.known]
         if not len(rows):
             raise InputError(listed.no_labels)
-    if data.limit is not None and data.limit < len(rows):
-        rows = rows[np.sort(np.random.default_rng(seed).choice(len(rows), data.limit, replace=False))]
-    images = listed.decode(rows)
-    if not len(images):
-        raise InputError(f"{data.name} holds no readable images.")
-    return replace(images, noise=Noise.parse(data.noise) if data.noise else None)
+    if limit is not None and limit < len(rows):
+        rows = rows[np.sort(np.random.default_rng(seed).choice(len(rows), limit, replace=False))]
+    return rows
 
 
 def first_shape(data: Data) -> tuple[int, int]:

@@ -35,9 +35,15 @@ def load_under(
     split: str = "train",
 ) -> Images:
     """Labelled with these `classes`, or with the data's own."""
-    lister = model.task.list_data
     return load_images(
-        data, model.preprocessing, classes, labelled=labelled, seed=seed, usual_split=split, lister=lister
+        data,
+        model.preprocessing,
+        classes,
+        labelled=labelled,
+        seed=seed,
+        usual_split=split,
+        lister=model.task.list_data,
+        remembered=model.readings,
     )
 
 

@@ -4,16 +4,20 @@ import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from acclimate.backbones.outputs import pooled
 from acclimate.data.images import Images
 from acclimate.data.readers.binary import IDX
 from acclimate.data.text import read_text
+from acclimate.engine.inference import all_outputs, side_by_side
+from acclimate.engine.runtime import Runtime
 from acclimate.model import Adaptable
+from acclimate.support import SOURCE
 from acclimate.support.seeds import derive
 
 RECORD = re.compile(r"\b(disagreements|varied) seed (\d+)((?: of-[0-9a-f]{8})*)", re.IGNORECASE)
@@ -48,6 +52,24 @@ def sample_of(images: Images) -> Sample:
     if path is None or path.suffix.lower() == ".npy" or IDX.search(path.name):
         return Sample()
     return Sample.recorded_in(read_text(path, quiet=True))
+
+
+class Draw(NamedTuple):
+    images: Images  # in the order in which to label them
+    sample: Sample
+    disagreements: int | None
+
+
+def draw(model: Adaptable, names: Sequence[str], images: Images, count: int, runtime: Runtime, seed: int) -> Draw:
+    """At random among the images on which any of the domains disagrees with the source, or else a varied set."""
+    if not names:
+        features = all_outputs(model, SOURCE, images, runtime, seed).features
+        return Draw(images[varied(pooled(features), count, seed)], Sample("varied", seed), None)
+    _, bounds = side_by_side(model, names, images, runtime, seed)
+    differs = torch.stack(list(bounds.values())).amax(0) > 0
+    order = draw_order(images.items, seed)
+    sample = Sample("disagreements", seed, tuple(draw_digest(model, name, images.items) for name in names))
+    return Draw(images[order[differs[order]][:count]], sample, int(differs.sum()))
 
 
 def draw_order(items: Sequence[str], seed: int) -> Tensor:

@@ -1,7 +1,7 @@
 """The shared network with all that is known of it: what every adapter of a model is fitted on."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,8 +20,10 @@ from acclimate.model.budget import Budget
 from acclimate.model.stamp import Meaning
 from acclimate.summaries.traits import MIN_SIDE
 from acclimate.support.errors import InputError
+from acclimate.support.readings import Reading
 from acclimate.tasks import Inputs, Task, task_for
 
+REMEMBERED = ("range", "mask values", "class order")  # of the readings of its own data
 MIN_PRETRAINED = 200_000  # weights; a smaller network is trained anew in minutes
 
 
@@ -58,6 +60,7 @@ class Base:
             preprocessing = Preprocessing.parse(shape, "The example")
         self.net = net
         self.origin = Origin()
+        self.readings: Mapping[str, Reading] = {}  # replaced whole, as snapshots share it
         self.inputs = Inputs.of(tuple(example.shape[1:]), inputs)
         example = to_unit(example[:1]).to(self.device)
         backbone = probe(net, example, features, parts)
@@ -97,6 +100,10 @@ class Base:
         if not adapter.tensors():
             adapter.build(self.net, self.backbone.last_linear)
         return adapter
+
+    def remember(self, readings: Mapping[str, Reading]) -> None:
+        """Keep what was settled about the model's own data and holds for all its sites."""
+        self.readings = {**self.readings, **{name: readings[name] for name in REMEMBERED if name in readings}}
 
     def check_trained(self) -> None:
         if self.origin.headless:

@@ -21,6 +21,7 @@ from acclimate.summaries.profile import StoredProfile
 from acclimate.summaries.signature import Signature
 from acclimate.support.errors import InputError, brief
 from acclimate.support.files import PathLike, atomic
+from acclimate.support.readings import Reading
 from acclimate.support.schema import Schema
 
 KEY = "acclimate"
@@ -37,7 +38,7 @@ class Header(Schema):
 
 class ModelHeader(Header):
     FORMAT = "model"
-    VERSION = 2
+    VERSION = 3
 
     net: str | None  # None for the user's own module
     config: dict[str, Any] | None = None  # what rebuilds a network from a repository
@@ -53,6 +54,8 @@ class ModelHeader(Header):
     features: str | None = None
     profile: StoredProfile | None = None
     appearance: Appearance | None = None
+    # Versions 1 and 2 lack this.
+    readings: tuple[Reading, ...] = ()
 
 
 class AdapterHeader(Header):

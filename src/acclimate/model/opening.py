@@ -212,6 +212,7 @@ def _read(path: str, net: nn.Module | str | None, meaning: dict[str, Any]) -> Ad
     # A binary model's two names mean nothing to another task of the same one output.
     if len(header.classes) <= len(model.classes) or model.backbone.width > 1:
         model.classes = model.task.class_names(header.classes, model.backbone.width)
+    model.readings = {reading.name: reading for reading in header.readings}
     model.origin = Origin(header.net, header.config, factory or header.factory)
     # A profile describes the features and the classes that it was measured with.
     same = model.backbone.feature_layer == header.features and (

@@ -27,6 +27,7 @@ def save_model(model: Base, source: Domain, path: PathLike) -> None:
         features=model.backbone.feature_layer,
         profile=source.profile,
         appearance=source.appearance,
+        readings=tuple(model.readings.values()),
     )
     formats.write(path, header, model.net.state_dict())
 

@@ -10,7 +10,8 @@ from typing import Any
 from acclimate.api.adapting import adapt
 from acclimate.api.inspecting import angles_between
 from acclimate.api.scoring import evaluate
-from acclimate.api.training import train, untrained
+from acclimate.api.training import train
+from acclimate.api.untrained import untrained
 from acclimate.engine.loop import fit
 from acclimate.engine.settings import Settings
 from acclimate.model import Adaptable

@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from PIL import Image
 
-from acclimate.api.training import train, untrained
+from acclimate.api.training import train
+from acclimate.api.untrained import untrained
 from acclimate.data import readers
 from acclimate.data.finding import find
 from acclimate.data.images import CPU, Images
