@@ -1,11 +1,10 @@
 """Whole jobs on a second device: a pretend one everywhere, and CUDA where there is one."""
 
-from functools import partial
-
 import pytest
 import torch
 from helpers import PRINTED, small_model, toy_data
 from pretend_gpu import pretending
+from test_label_free import _pen, hazy
 from test_segmentation import by_colour, dusk, scenes
 
 import acclimate
@@ -55,17 +54,19 @@ def test_from_adapting_to_shipping(gpu, digits, handwriting, lives_there, tmp_pa
     assert torch.allclose(mixed[::2].cpu(), twin.predict(x[:4:2], "pen"), atol=0.02)
 
 
-def test_without_labels_and_with_a_few(gpu, digits, printed):
-    x, y = printed
-    noisy = partial(Data, noise="gaussian:0.1")
-    acclimate.profile(digits, (x[:200], y[:200]))
-    acclimate.adapt(digits, noisy(x[200:360]), "none", steps=10)
-    few = torch.where(torch.arange(160) < 40, y[200:360], -1)
-    acclimate.adapt(digits, noisy((x[200:360], few)), "few", effort="quick")
-    acclimate.adapt(digits, noisy(x[200:264]), "mixed", bank=["none", "few"])
-    base, *others = (acclimate.evaluate(digits, noisy((x[400:700], y[400:700])), d).accuracy for d in digits.domains)
-    assert min(others) > base - 0.05  # so few images and steps gain little, but a fault would lose much
-    assert acclimate.Online(digits)(x[:64]).sum(1).tolist() == pytest.approx([1] * 64, abs=1e-3)
+def test_without_labels_and_with_a_few(gpu, monkeypatch):
+    with monkeypatch.context() as on_the_cpu:
+        on_the_cpu.setattr("acclimate.engine.runtime._device", lambda name: torch.device("cpu"))
+        trained, x, y = _pen()
+    model = trained.bare()
+    acclimate.profile(model, (x[:200], y[:200]))
+    site = hazy(x[200:360])
+    acclimate.adapt(model, site, "none", steps=10)
+    acclimate.adapt(model, (site, torch.where(torch.arange(160) < 40, y[200:360], -1)), "few", effort="quick")
+    acclimate.adapt(model, site[:64], "mixed", bank=["none", "few"])
+    base, *others = (acclimate.evaluate(model, (hazy(x[400:700]), y[400:700]), d).accuracy for d in model.domains)
+    assert base + 0.5 < 0.8 < min(others)
+    assert acclimate.Online(model)(x[:64]).sum(1).tolist() == pytest.approx([1] * 64, abs=1e-3)
 
 
 def test_a_run_of_all_weights_continues_on_the_cpu(gpu, tmp_path, monkeypatch):

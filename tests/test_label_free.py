@@ -261,21 +261,22 @@ def test_neighbours_improve_labels_unless_they_disagree_with_the_network(model, 
     assert (labels == images.labels).float().mean() > acclimate.evaluate(model, images, "pen").accuracy
 
 
-def test_auto_trains_where_that_pays_and_shows_why(cli, model, handwriting):
+def test_auto_trains_where_that_pays_and_shows_why(cli, pen):
+    """Statistics remove the haze, and only training learns that the digits lie a pixel to the right."""
+    model, x, y = pen
+    site = hazy(x.roll(1, -1))
     model.classes = ("<b>0</b>", *model.classes[1:])
     model.save("base.safetensors")
-    np.savez("pen.npz", images=handwriting.train[0])
-    result = cli("adapt base.safetensors pen.npz --out pen.safetensors --report pen.html --json").json
+    np.savez("pen.npz", images=site)
+    line = "adapt base.safetensors pen.npz --net test_label_free:ten_outputs --out pen.safetensors --report pen.html"
+    result = cli(f"{line} --json").json
     assert (result["method"], result["chosen"], result["held_out"]) == ("auto", "consistency", True)
-    assert result["verdict"] in ("helped", "unsure")
+    assert result["verdict"] == "helped"
     model.load_adapter("pen.safetensors")
-    before, after = (acclimate.evaluate(model, handwriting.test, domain).accuracy for domain in model.domains)
-    assert after > before + 0.05
+    acclimate.adapt(model, site, "quick", effort="quick")
+    assert score(model, site, y, "pen") > score(model, site, y, "quick") + 0.05
     page = Path("pen.html").read_text(encoding="utf-8")
-    assert all(
-        text in page
-        for text in (f"Verdict: {result['verdict']}", "Layers that shifted most", "&lt;b&gt;0", "data:image/png")
-    )
+    assert all(text in page for text in ("Verdict: helped", "Layers that shifted most", "&lt;b&gt;0", "data:image/png"))
     assert "<b>0" not in page
 
 
@@ -350,14 +351,15 @@ def test_labels_that_are_ruled_out_change_nothing(pen):
 
 
 def test_a_new_head_is_chosen_saved_and_served(pen, tmp_path):
-    """The site swaps the names of two classes, which no statistics can follow."""
+    """The site counts its sevens as ones, which no statistics can follow."""
     model, x, y = pen
-    x, y = x[y < 2], 1 - y[y < 2]
+    x, y = (part[torch.isin(y, torch.tensor([0, 1, 7]))] for part in (x, y))
+    y = y.clamp(max=1)
     result = acclimate.adapt(model, (x, torch.where(torch.arange(len(y)) < 40, y, -1)), effort="quick")
     assert result.chosen.endswith("a new head")
     model.save_adapter("target", tmp_path / "again")
     model.load_adapter(tmp_path / "again")
-    assert score(model, x, y, "again") > 0.8
+    assert score(model, x, y, "again") > 0.9 > score(model, x, y, "source") + 0.2
     torch.testing.assert_close(model.predict(x[:2], ["again", "source"])[0], model.fold("target")(x[:1]).softmax(1)[0])
 
 
