@@ -4,4 +4,4 @@ from acclimate.studies.label_free.report import describe
 from acclimate.studies.label_free.running import SitesStudy
 from acclimate.studies.records import SiteRecord
 
-STUDY = SitesStudy(record=SiteRecord, profiles={"quick": {}, "cpu": {}, "paper": {}}, describe=describe)
+STUDY: SitesStudy = SitesStudy(record=SiteRecord, profiles={"quick": {}, "cpu": {}, "paper": {}}, describe=describe)
