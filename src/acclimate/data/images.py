@@ -1,6 +1,6 @@
 """A decoded data set, ready to be cut into batches."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar, NamedTuple
@@ -42,6 +42,7 @@ class Images:
     label_file: Path | None = None  # the list that gave the labels
     predicted: frozenset[str] = frozenset()  # the items whose label's own file says that acclimate predicted it
     readings: Mapping[str, Reading] = field(default_factory=dict)  # what was settled in reading them
+    reread: Callable[[int], Tensor | None] | None = None  # a row of `pixels` from its file, unless that has gone
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -88,13 +89,18 @@ class Images:
         """One image, without noise."""
         return self.pixels[self.rows[position]]
 
+    def photo(self, position: int) -> Tensor:
+        """One image to look at, C×H×W: at its own resolution if it has a file, and otherwise as it is stored."""
+        photo = self.reread(int(self.rows[position])) if self.reread else None
+        return self.original(position) if photo is None else photo
+
     def sample(self) -> Tensor:
         """The pixels of at most 64 images, evenly spaced: enough to know a data set that may be huge."""
         return self.stored(slice(None, None, 1 + len(self) // 64))
 
     def with_pixels(self, pixels: Tensor) -> "Images":
         """The same names and labels for other inputs, such as the images' features."""
-        return replace(self, pixels=pixels, rows=torch.arange(len(self)), names=self.items, noise=None)
+        return replace(self, pixels=pixels, rows=torch.arange(len(self)), names=self.items, noise=None, reread=None)
 
     def examples(self, which: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
         """A training batch and its labels, with randomness from the global generator."""

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -84,12 +85,17 @@ class Listing(NamedTuple):
     no_labels: str  # what to say if a run needs some, and there are none
 
 
+def read_files(found: Found, data: Data, request: Request) -> Raw:
+    """The images in files, at their own sizes: uint8, or float32 from 0 to 1 under the data set's range."""
+    return readers.read(found, request.split)
+
+
 def list_images(data: Data, request: Request, codec: Codec = ONE_CLASS) -> Listing:
     """Images that are all brought to one size, with a label each."""
     if data.masks:
         raise InputError("Masks go with the task 'segmentation', and the model has another.")
     found = find(data.name, data.skip_unreadable) if data.in_files else None
-    raw = readers.read(found, request.split) if found else read_object(data.source, request.wanted, request.classes)
+    raw = read_files(found, data, request) if found else read_object(data.source, request.wanted, request.classes)
     count = len(raw.items)
     if not count:
         raise InputError(f"{data.name} holds no images.")
@@ -110,6 +116,8 @@ def list_images(data: Data, request: Request, codec: Codec = ONE_CLASS) -> Listi
         wanted = request.wanted if found else None  # a reader of memory conforms its images itself
         pixels, unreadable = _decode(raw, rows.numpy(), wanted, data.name, images.items, data.skip_unreadable)
         images = replace(images, pixels=pixels, rows=torch.arange(len(images)), names=images.items)
+        if raw.version is not None:
+            images = replace(images, reread=partial(_reread, raw, rows))
         for problem in unreadable.values():
             pass_over(problem, data.skip_unreadable)
         return images[~torch.isin(images.rows, torch.tensor(list(unreadable)))] if unreadable else images
@@ -118,6 +126,14 @@ def list_images(data: Data, request: Request, codec: Codec = ONE_CLASS) -> Listi
     if data.labels:
         remedy = f"Those in {data.labels} are empty."
     return Listing(listed.known, decode, f"{data.name} has no labels. {remedy}")
+
+
+def _reread(raw: Raw, rows: Tensor, row: int) -> Tensor | None:
+    try:
+        image = raw.image(int(rows[row]))
+    except InputError:
+        return None
+    return image[0] if isinstance(image, Tensor) else None
 
 
 def load_images(

@@ -39,6 +39,11 @@ class Raw:
     read: Callable[[np.ndarray], Iterator[Tensor | Unreadable]]
     # Set when decoding is slow enough to cache, and gives uint8. It changes whenever the pixels may have.
     version: object | None = None
+    files: Sequence[Path] = ()  # each item's, if they are image files. Pages and frames share theirs.
+
+    def image(self, row: int) -> Tensor | Unreadable:
+        """One image at its own size, as 1×C×H×W."""
+        return next(self.read(np.array([row])))
 
 
 def pass_over(problem: str, skip: bool, remedy: str = "Repair or remove it") -> None:

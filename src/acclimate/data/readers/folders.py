@@ -19,6 +19,7 @@ def read_images(files: Sequence[Path], root: Path, class_depth: int, listed: Seq
         labels=lambda: _labels(relative, root, class_depth) if listed is None else list(listed),
         read=lambda rows: (decode(files[row], str(files[row])) for row in rows),
         version=[file_version(file) for file in files],
+        files=files,
     )
 
 
