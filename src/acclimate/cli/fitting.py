@@ -160,7 +160,8 @@ def adapt(
         "unlabelled": unlabelled,
         "kind": adapter,
         "bank": o.load_adapters(opened, bank),
-        "source": source and replace(reading, noise=None, limit=None, labels=None, masks=None).data(source),
+        "source": source
+        and replace(reading, noise=None, limit=None, labels=None, masks=None, mask_values=None).data(source),
         **o.given(method=method, report=report, backbone=backbone, effort=effort, start=start),
         **settings,
     }

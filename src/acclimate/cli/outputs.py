@@ -15,7 +15,7 @@ from acclimate.support.files import PARTIAL_NAME, check_writable
 
 # The parameters, of any command, that name something to read.
 FILES = ("model", "net", "weights", "classes", "preprocessing", "config", "labels", "adapter", "bank", "start", "task")
-DATA = ("data", "source", "masks")
+DATA = ("data", "source")
 
 
 def claim(context: Context, paths: Sequence[Path | None], also_read: Sequence[str] = (), may_replace: str = "") -> None:
@@ -41,7 +41,9 @@ def lock(context: Context, path: Path) -> None:
 
 def _inputs(context: Context, also_read: Sequence[str], may_replace: str) -> Iterator[Path]:
     from acclimate.data.finding import find
+    from acclimate.tasks.segmentation.pairing import mask_files
 
+    skip = bool(context.params.get("skip_unreadable"))
     files = _values(context, [name for name in FILES if name != may_replace])
     for file in [*files, *context.args]:
         yield Path(file)
@@ -49,9 +51,11 @@ def _inputs(context: Context, also_read: Sequence[str], may_replace: str) -> Ite
         yield Path(module.replace(".", "/") + ".py")
     for spec in [*_values(context, DATA), *also_read]:
         yield Path(spec)
-        found = find(spec, skip_unreadable=bool(context.params.get("skip_unreadable")))
+        found = find(spec, skip_unreadable=skip)
         yield from (*found.images, *found.tables, *filter(None, [found.label_list]))
         yield from (table.with_name(table.name.replace("images-idx3", "labels-idx1")) for table in found.tables)
+    for spec in _values(context, ["masks"]):
+        yield from mask_files(spec, skip).files
 
 
 def _values(context: Context, names: Sequence[str]) -> Iterator[str]:

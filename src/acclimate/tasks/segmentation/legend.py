@@ -1,154 +1,87 @@
-"""What the values of masks mean: class indices, 0 and 255 for two classes, or colours with a table."""
+"""A settled reading of a data set's masks, which turns each of them into classes."""
 
-import re
-from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
 
 import numpy as np
 
-from acclimate.data.labels import numerals, positions
-from acclimate.data.text import read_lines, read_text, rows_of
-from acclimate.support import progress
 from acclimate.support.errors import InputError, listing
+from acclimate.tasks.segmentation.reading import OWN_COLOURS
+from acclimate.tasks.segmentation.values import COLOUR, RINGING, STRAYS, Stored, View, counted, rings, spelt, unpacked
 from acclimate.tasks.segmentation.windows import VOID
 
-TABLES = ("colors", "colours", "class_dict", "labelmap", "label_colors", "label_colours", "classes")
-NO_CLASS = {"void", "unlabelled", "unlabeled", "ignore"}
-HEADINGS = {"name", "class", "label"}
-COLUMNS = (HEADINGS, {"r", "red"}, {"g", "green"}, {"b", "blue"})
-COLOUR = 1 << 24  # added to 0xRRGGBB, which sets a colour apart from an index
-GAP = r'[\s,;:"]'
+JPEG_STRAYS = 0.2  # it blends the pixels along every edge
+UNKNOWN = -1
 
 
-@dataclass(frozen=True)
-class Table:
-    """Class names in the order of their indices, and their colours if it has any."""
+def nearest(values: np.ndarray, known: list[int], most: float = np.inf) -> np.ndarray:
+    """For each value, the position of the known one that JPEG moved it from, or UNKNOWN.
 
-    path: Path
-    names: list[str]
-    colours: list[int]
+    It must lie within `most` in every channel, and within a third of the way to the next known value.
+    """
+    from scipy.spatial import KDTree
 
-    @classmethod
-    def read(cls, path: Path) -> "Table":
-        if headed := _by_header(path):
-            return cls(path, [name for name, _ in headed], [colour for _, colour in headed])
-        lines = [line for line in read_lines(path) if re.sub(GAP, "", line) and not line.startswith("# ")]
-        if coloured := [entry for line in lines if (entry := _coloured(line, path))]:
-            first = next(number for number, line in enumerate(lines) if _coloured(line, path))
-            if bare := [line for line in lines[first:] if not _coloured(line, path)]:
-                raise InputError(f"{path}: the line '{bare[0]}' has no colour. Write such as road,128,64,128.")
-            return cls(path, [name for name, _ in coloured], [colour for _, colour in coloured])
-        return cls(path, lines[bool(lines) and lines[0].casefold() in HEADINGS :], [])
-
-    @classmethod
-    def near(cls, folder: Path) -> "Table | None":
-        """In the masks' folder or up to three above it, as in SET/TIME/SPLIT/masks."""
-        for place in [folder.resolve(), *folder.resolve().parents][:4]:
-            files = {path.stem.lower(): path for path in place.glob("*.???") if path.suffix.lower() in (".csv", ".txt")}
-            if path := next((files[stem] for stem in TABLES if stem in files), None):
-                return cls.read(path)
-        return None
-
-
-def _by_header(path: Path) -> list[tuple[str, int]]:
-    """Names and colours from a table whose header has a column for each, in any order and among others."""
-    text = read_text(path, quiet=True)
-    for separator in ",;\t|":
-        rows = [(line, cells) for line, cells in rows_of(text, separator, path) if any(cells)]
-        for number, (_, cells) in enumerate(rows):
-            columns = [next((i for i, cell in enumerate(cells) if cell.casefold() in names), -1) for names in COLUMNS]
-            if min(columns) >= 0:
-                return [
-                    _entry([row[i] if i < len(row) else "" for i in columns], line, path)
-                    for line, row in rows[number + 1 :]
-                ]
-    return []
-
-
-def _entry(cells: list[str], line: int, path: Path) -> tuple[str, int]:
-    name, *channels = cells
-    if not name or not all(re.fullmatch(r"\d{1,3}([.,]0*)?", cell) and _whole(cell) <= 255 for cell in channels):
-        raise InputError(f"{path}, line {line}: a row needs a name, and three whole numbers from 0 to 255.")
-    return name, COLOUR + int.from_bytes(bytes(map(_whole, channels)), "big")
-
-
-def _whole(text: str) -> int:
-    return int(re.split("[.,]", text)[0])
-
-
-def _coloured(line: str, path: Path) -> tuple[str, int] | None:
-    match = re.search(
-        rf"#([0-9a-fA-F]{{6}})|(?:^|{GAP})(\d+){GAP}+(\d+){GAP}+(\d+)(?!{GAP}+\d+({GAP}|$))(?={GAP}|$)", line
-    )
-    if not match:
-        return None
-    channels = list(bytes.fromhex(match[1])) if match[1] else [int(part) for part in match.groups()[1:4]]
-    if max(channels) > 255:
-        raise InputError(f"{path}: the line '{line}' has a colour beyond 255.")
-    name = re.sub(rf"^{GAP}*(\d+{GAP}+(?=[^\s,;:]))?|{GAP}+$", "", f"{line[: match.start()]} {line[match.end() :]}")
-    return name, COLOUR + int.from_bytes(bytes(channels), "big")
-
-
-def packed(rgb: np.ndarray) -> np.ndarray:
-    """…×3 bytes as one number a colour."""
-    red, green, blue = (rgb[..., channel].astype(np.int32) for channel in range(3))
-    return COLOUR + (red << 16) + (green << 8) + blue
+    tree = KDTree(unpacked(np.array(known)))
+    gaps = tree.query(tree.data, k=2, p=np.inf)[0][:, 1]
+    distances, positions = tree.query(unpacked(values), p=np.inf)
+    return np.where(distances <= np.minimum(gaps[positions] / 3, most), positions, UNKNOWN)
 
 
 @dataclass(frozen=True)
 class Legend:
     classes: tuple[str, ...]
     meanings: dict[int, int]  # a mask's value, and its class or VOID
+    view: View = "shown"
 
-    @classmethod
-    def of(cls, found: dict[int, str], table: Table | None, classes: Sequence[str] | None) -> "Legend":
-        """`found` has every value in the masks, with the first mask that holds it."""
-        named = [name for name in table.names if name.casefold() not in NO_CLASS] if table else []
-        count = len(classes or named) or max([value + 1 for value in found if 0 <= value < VOID], default=0)
-        two_tone = count <= 2 and VOID in found and found.keys() <= {0, VOID}
-        classes = tuple(classes or dict.fromkeys(named)) or numerals(max(2, count))
-        if len(classes) > VOID:
-            raise InputError(f"Segmentation takes at most {VOID} classes, not {len(classes)}.")
-        meanings = {value: VOID for value in found if value < 0} | {index: index for index in range(len(classes))}
-        meanings[VOID] = 1 if two_tone else VOID
-        if two_tone:
-            progress.note(f"Note: the masks hold only 0 and 255, so 255 is read as the class '{classes[1]}'.")
-        elif table and (listed := _positions(table, classes)):
-            meanings |= dict(enumerate(listed)) | dict(zip(table.colours, listed, strict=False))
-        for value, where in found.items():
-            if value not in meanings:
-                raise InputError(f"{where} {_unknown(value, table, classes)}")
-        return cls(classes, meanings)
+    @cached_property
+    def _sorted(self) -> tuple[np.ndarray, np.ndarray]:
+        """The known values and their meanings. Masks from `predict` are known in every reading."""
+        meanings = dict(zip(OWN_COLOURS, range(len(self.classes)), strict=False)) | self.meanings
+        known = sorted(meanings)
+        return np.array(known), np.array([meanings[value] for value in known], np.int16)
 
-    def read(self, values: np.ndarray) -> np.ndarray:
-        known = np.array(sorted(self.meanings))
-        meanings = np.array([self.meanings[value] for value in known.tolist()], dtype=np.uint8)
-        lookup = meanings[np.searchsorted(known, np.arange(256)).clip(max=len(known) - 1)]
-        return lookup[values] if values.dtype == np.uint8 else meanings[np.searchsorted(known, values)]
+    def _look_up(self, values: np.ndarray) -> np.ndarray:
+        known, meanings = self._sorted
+        positions = np.searchsorted(known, values).clip(max=len(known) - 1)
+        return np.where(values < 0, VOID, np.where(known[positions] == values, meanings[positions], UNKNOWN))
 
+    def check_survives_jpeg(self, name: str) -> None:
+        known = [value for value in self.meanings if value >= 0]
+        channels = unpacked(np.array(known))
+        gaps = np.abs(channels[:, None] - channels).max(-1)
+        if len(close := np.argwhere((gaps > 0) & (gaps < RINGING))):
+            first, second = (spelt(known[position]) for position in close[0])
+            raise InputError(
+                f"The mask {name} is compressed as JPEG does it, which cannot keep {first} and {second} apart. "
+                "Save the masks as PNG from their originals."
+            )
 
-def _positions(table: Table, classes: Sequence[str]) -> list[int] | None:
-    """Each row's class: by name, or by order if the model's classes are bare numbers."""
-    real = [name for name in table.names if name.casefold() not in NO_CLASS or name in classes]
-    found = positions(real, classes, str(table.path), strict=False)
-    if tuple(classes) == numerals(len(classes)) and len(found) < len(set(real)):
-        rows = table.names if len(table.names) == len(classes) else real
-        found = {name: row for row, name in enumerate(rows)} if len(rows) <= len(classes) else {}
-    if any(name not in found for name in real):
-        if table.colours:
-            positions(real, classes, str(table.path))  # names the classes that the model lacks
-        return None
-    return [found.get(name, VOID) for name in table.names]
+    def read(self, mask: Stored) -> np.ndarray:
+        """H×W classes. JPEG's ringing goes back to its value, and a few stray pixels are void."""
+        plane = mask.plane(self.view)
+        stored, counts = counted(plane.stored)
+        values = plane.values(stored)
+        meanings = self._look_up(values)
+        if (unknown := meanings == UNKNOWN).any():
+            if mask.lossy or rings(values):
+                known = [value for value in self.meanings if value >= 0]
+                positions = nearest(values[unknown], known)
+                meanings[unknown] = np.where(positions < 0, UNKNOWN, self._look_up(np.array(known)[positions]))
+                unknown = meanings == UNKNOWN
+            self._check_strays(mask, values[unknown], counts[unknown])
+            meanings[unknown] = VOID
+        if plane.stored.dtype != np.uint8:
+            return meanings.astype(np.uint8)[np.searchsorted(stored, plane.stored)]
+        lookup = np.zeros(256, np.uint8)
+        lookup[stored] = meanings
+        return lookup[plane.stored]
 
-
-def _unknown(value: int, table: Table | None, classes: Sequence[str]) -> str:
-    if value < COLOUR:
-        return (
-            f"has the unknown value {value}. The classes are 0 to {len(classes) - 1} ({listing(classes, 4)}), and "
-            f"{VOID} is void. A mask that was resized smoothly or saved as JPEG has such values."
-        )
-    colour = ",".join(map(str, (value - COLOUR).to_bytes(3, "big")))
-    if table and table.colours:
-        return f"has the colour {colour}, which is not in {table.path}. Add it, as void if it is no class."
-    return f"has colours, such as {colour}, and there is no table of them. Give --labels FILE with rows of name,R,G,B."
+    def _check_strays(self, mask: Stored, values: np.ndarray, counts: np.ndarray) -> None:
+        limit = JPEG_STRAYS if mask.lossy else STRAYS
+        if (share := counts.sum() / mask.values.size) > limit:
+            commonest = values[np.argsort(-counts)].tolist()
+            kind = "colours" if commonest[0] >= COLOUR else "values"
+            raise InputError(
+                f"The mask {mask.name} has unknown {kind} in {share:.1%} of its pixels, and the limit is {limit:.0%}: "
+                f"{listing(map(spelt, commonest), 4)}. Was it resized smoothly? If not, name them in --mask-values."
+            )

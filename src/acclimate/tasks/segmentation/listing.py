@@ -1,7 +1,9 @@
 """Images with masks. Each pair is checked when it is listed, and read again whenever it is needed."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -15,16 +17,19 @@ from torch import Tensor
 from acclimate.data.batches import WHERE, as_array, as_inputs, check_finite
 from acclimate.data.finding import find
 from acclimate.data.images import Images
-from acclimate.data.loading import Data, Listing, Request
+from acclimate.data.loading import Data, Listing, Request, read_files
 from acclimate.data.preprocessing import at_own_size
 from acclimate.data.raw import Unreadable, pass_over, row_numbers
-from acclimate.data.readers.decode import REDUCED_PIXELS, decode, from_pil, open_image
+from acclimate.data.readers.decode import REDUCED_PIXELS, from_pil, open_image
 from acclimate.data.readers.memory import samples_of
 from acclimate.data.store import ArrayFile
 from acclimate.support import progress
 from acclimate.support.errors import InputError
-from acclimate.tasks.segmentation import reading
-from acclimate.tasks.segmentation.legend import Legend, Table
+from acclimate.tasks.segmentation import pairing, reading
+from acclimate.tasks.segmentation.deciding import Claim, Question
+from acclimate.tasks.segmentation.legend import Legend
+from acclimate.tasks.segmentation.tables import Table, parse_values
+from acclimate.tasks.segmentation.values import Stored, Survey
 from acclimate.tasks.segmentation.windows import GRID, VOID, Masked, Windows, on_grid
 
 KEPT = 6  # decoded images, so that training on a handful of large ones does not decode each at every step
@@ -36,24 +41,37 @@ class Pairs(NamedTuple):
     items: Sequence[str]
     image: Callable[[int], Tensor | Unreadable]
     has_mask: Sequence[bool]
-    mask: Callable[[int, tuple[int, int]], np.ndarray]  # given its image's size
-    mask_names: Sequence[object]
+    mask: Callable[[int, tuple[int, int]], Stored]  # given its image's size
+    folder: Path | None = None  # of the masks
+
+
+class Said(NamedTuple):
+    """What the user says that the values of the masks mean."""
+
+    values: dict[int, str | None] | None = None
     table: Table | None = None
+
+    @classmethod
+    def about(cls, data: Data) -> "Said":
+        values = None if data.mask_values is None else parse_values(data.mask_values)
+        return cls(values, Table.read(Path(data.labels)) if data.labels else None)
 
 
 def list_pairs(data: Data, request: Request, window: tuple[int, int]) -> Listing:
-    pairs = _from_files(data, request) if data.in_files else _from_memory(data, request)
-    no_masks = f"{data.name} has no masks. Put a folder masks beside its folder images, or give --masks DIR."
+    said = Said.about(data) if request.reads_labels else Said()
+    pairs = _from_files(data, request) if data.in_files else _from_memory(data, request, said)
+    no_masks = f"{data.name} has no masks. Put a folder masks beside its folder images, or give --masks DIR or GLOB."
     known = torch.tensor(pairs.has_mask, dtype=torch.bool)
-    return Listing(known, partial(_windows, pairs, data, request, window), no_masks)
+    return Listing(known, partial(_windows, pairs, said, data, request, window), no_masks)
 
 
-def _windows(pairs: Pairs, data: Data, request: Request, window: tuple[int, int], chosen: Tensor) -> Images:
+def _windows(pairs: Pairs, said: Said, data: Data, request: Request, window: tuple[int, int], chosen: Tensor) -> Images:
     """The window shrinks to the usual image, if that is smaller."""
-    sizes, values = _survey(pairs, chosen.tolist(), data.name, data.skip_unreadable)
-    legend = Legend.of(values, pairs.table, request.classes)
-    if values and all(legend.meanings[value] == VOID for value in values):
-        raise InputError(f"{data.name}: every pixel of its masks is void.")
+    sizes, survey = _survey(pairs, chosen.tolist(), data.name, data.skip_unreadable)
+    legend = Legend(tuple(request.classes or ()), {})
+    if survey.masks:
+        nearby = Table.near(pairs.folder) if pairs.folder and said == Said() else []
+        legend = Question(data.name, survey, request.classes, request.remembered).decide(*said, nearby)
     rows = list(sizes)
 
     @lru_cache(KEPT if len(rows) <= KEPT else 0)
@@ -80,16 +98,27 @@ def _windows(pairs: Pairs, data: Data, request: Request, window: tuple[int, int]
         window=(high, wide),
         shrink=shrink,
     )
+    if not survey.masks:
+        return windows.without_labels()
+    predicted = set()
+    all_void = True
     for position in windows.masked.nonzero()[:, 0].tolist():
-        if (mask := windows.cut(read(position, True), position).mask) is not None:
-            windows.labels[position] = on_grid(mask)
-    return windows if values else replace(windows, classes=tuple(request.classes or ())).without_labels()
+        row = rows[position]
+        stored = pairs.mask(row, sizes[row])
+        mask = torch.from_numpy(legend.read(stored))
+        windows.labels[position] = on_grid(windows.cut_mask(mask, windows.corner(sizes[row], position)))
+        all_void = all_void and bool((mask == VOID).all())
+        if stored.predicted:
+            predicted.add(pairs.items[row])
+    if all_void:
+        raise InputError(f"{data.name}: every pixel of its masks is void.")
+    return replace(windows, predicted=frozenset(predicted))
 
 
-def _survey(pairs: Pairs, rows: list[int], name: str, skip: bool) -> tuple[dict[int, tuple[int, int]], dict[int, str]]:
-    """The size of each readable image, and each value of the masks with the first mask that has it."""
+def _survey(pairs: Pairs, rows: list[int], name: str, skip: bool) -> tuple[dict[int, tuple[int, int]], Survey]:
+    """The size of each readable image, and the values of their masks."""
     sizes: dict[int, tuple[int, int]] = {}
-    values: dict[int, str] = {}
+    survey = Survey()
     with progress.bar("Reading images", len(rows)) as advance:
         for row in rows:
             if isinstance(image := pairs.image(row), Unreadable):
@@ -97,67 +126,63 @@ def _survey(pairs: Pairs, rows: list[int], name: str, skip: bool) -> tuple[dict[
                 continue
             check_finite(image[None], name, [pairs.items[row]])
             sizes[row] = image.shape[1], image.shape[2]
-            for value in np.unique(pairs.mask(row, sizes[row])).tolist() if pairs.has_mask[row] else ():
-                values.setdefault(value, f"The mask {pairs.mask_names[row]}")
+            if pairs.has_mask[row]:
+                survey.add(pairs.mask(row, sizes[row]))
             advance()
     if not sizes:
         raise InputError(f"{name} holds no readable images.")
-    return sizes, values
+    return sizes, survey
 
 
 def _from_files(data: Data, request: Request) -> Pairs:
     wanted = request.wanted
     assert wanted is not None
     found = find(data.name, data.skip_unreadable)
-    folder = None
-    if found.images:
-        inside, folder = reading.folders_of(found.root)
-        found = replace(found, root=inside, images=tuple(f for f in found.images if f.is_relative_to(inside)))
-    folder = Path(data.masks) if data.masks else folder
     if not found.images:
         raise InputError(f"Segmentation reads image files, and {data.source} has none. From Python, arrays work too.")
-    files = [file for file in found.images if not (folder and file.resolve().is_relative_to(folder.resolve()))]
-    items = [file.relative_to(found.root).as_posix() for file in files]
-    paths: list[Path | None] = [None] * len(files)
-    table = None
-    if folder and request.reads_labels:
-        paths = reading.paired(items, folder, data.skip_unreadable)
-        table = Table.read(Path(data.labels)) if data.labels else Table.near(folder)
+    files = pairing.Files(found.root, list(found.images))
+    photos, masks = pairing.sort_out(files, data.masks, request.reads_labels, data.skip_unreadable)
+    mask_of = dict(zip(photos.files, pairing.paired(photos, masks, data.skip_unreadable), strict=True))
+    raw = read_files(replace(found, root=photos.root, images=tuple(photos.files), listed=None), data, request)
+    for file, count in Counter(raw.files).items():
+        if count > 1 and mask_of[file]:
+            raise InputError(f"{file} holds {count} images, and has one mask. Save each as a file, with its own mask.")
 
     def image(row: int) -> Tensor | Unreadable:
-        if isinstance(pixels := decode(files[row], str(files[row])), Unreadable):
+        if isinstance(pixels := raw.image(row), Unreadable):
             return pixels
         if math.prod(pixels.shape[2:]) > REDUCED_PIXELS // 4:
-            with open_image(files[row]) as file:
+            with suppress(Image.UnidentifiedImageError), open_image(raw.files[row]) as file:
                 if file.width * file.height > REDUCED_PIXELS:
-                    return Unreadable(f"{files[row]} is over segmentation's limit of {REDUCED_PIXELS:,} pixels")
+                    return Unreadable(f"{raw.files[row]} is over segmentation's limit of {REDUCED_PIXELS:,} pixels")
         return at_own_size(pixels, wanted)[0]
 
-    def mask(row: int, size: tuple[int, int]) -> np.ndarray:
-        return reading.read_mask(paths[row] or Path(), files[row], size, table)
+    def mask(row: int, size: tuple[int, int]) -> Stored:
+        photo = raw.files[row]
+        return reading.check_size(reading.read_mask(mask_of[photo] or Path(), photo), size)
 
-    return Pairs(items, image, [path is not None for path in paths], mask, paths, table)
+    return Pairs(raw.items, image, [mask_of[file] is not None for file in raw.files], mask, masks.root)
 
 
-def _from_memory(data: Data, request: Request) -> Pairs:
+def _from_memory(data: Data, request: Request, said: Said) -> Pairs:
+    """A mask that is void throughout stands for an image without one."""
     images = ArrayFile()
     given = ArrayFile()
     has_mask: list[bool] = []
-    table = Table.read(Path(data.labels)) if data.labels else None
+    remembered = Claim.remembered(request.remembered)
+    names = said.values or (remembered.names if remembered else {})
+    void = -1 if names.get(VOID) else VOID
     for image, mask in _pairs(data.source):
         pixels = from_pil(image) if isinstance(image, Image.Image) else as_array(image)[None]
         images.add(as_inputs(pixels, request.wanted, at_own_size)[0].numpy())
         values = as_array(mask if mask is not None and request.reads_labels else [])
         given.add(values)
-        has_mask.append(bool(values.size and ((values >= 0) & (values != VOID)).any()))
+        has_mask.append(bool(values.size and ((values >= 0) & (values != void)).any()))
 
-    def read(row: int, size: tuple[int, int]) -> np.ndarray:
-        return reading.as_values(given[row], size, f"The mask of image {row}", set(table.colours if table else ()))
+    def read(row: int, size: tuple[int, int]) -> Stored:
+        return reading.check_size(reading.from_array(given[row], size, f"of image {row}"), size)
 
-    items = row_numbers(len(has_mask))
-    return Pairs(
-        items, lambda row: torch.from_numpy(images[row]), has_mask, read, [f"of image {i}" for i in items], table
-    )
+    return Pairs(row_numbers(len(has_mask)), lambda row: torch.from_numpy(images[row]), has_mask, read)
 
 
 def _pairs(source: Any) -> Iterator[tuple[Any, Any]]:

@@ -86,23 +86,45 @@ class Windows(Images):
         return super().batches(min(size, self._block_size), device, seed)
 
     def cut(self, pair: Masked, row: int | None) -> Masked:
-        """That row's own window, or a random one. Beyond its edges, the image is mirrored and the mask void."""
+        """That row's own window, or a random one."""
         image, mask = pair
+        corner = self.corner((image.shape[1], image.shape[2]), row)
+        return Masked(self._cut_image(image, corner), None if mask is None else self.cut_mask(mask, corner))
+
+    def corner(self, size: tuple[int, int], row: int | None) -> list[int]:
+        """The top and the left of a window in an image of that size."""
+        starts = []
+        for axis, length, side in zip((-2, -1), size, self.window, strict=True):
+            room = length - side + 1
+            if self.shrink or room < 1:
+                starts.append(0)
+            elif row is None:
+                starts.append(int(torch.randint(room, ())))
+            else:
+                starts.append(derive("window", row, axis) % room)
+        return starts
+
+    def cut_mask(self, mask: Tensor, corner: list[int]) -> Tensor:
+        """Beyond its edges, it is void."""
         if self.shrink:
-            picked = None if mask is None else F.interpolate(mask[None, None], self.window, mode="nearest-exact")[0, 0]
-            return Masked(conform(image[None], self.shrink)[0], picked)
-        for axis, side in zip((-2, -1), self.window, strict=True):
+            return F.interpolate(mask[None, None], self.window, mode="nearest-exact")[0, 0]
+        top, left = corner
+        high, wide = self.window
+        inside = mask[top : top + high, left : left + wide]
+        return F.pad(inside, (0, wide - inside.shape[1], 0, high - inside.shape[0]), value=VOID)
+
+    def _cut_image(self, image: Tensor, corner: list[int]) -> Tensor:
+        """Beyond its edges, it is mirrored."""
+        if self.shrink:
+            return conform(image[None], self.shrink)[0]
+        for axis, start, side in zip((-2, -1), corner, self.window, strict=True):
             length = image.shape[axis]
             if length >= side:
-                room = length - side + 1
-                start = int(torch.randint(room, ())) if row is None else derive("window", row, axis) % room
-                image, mask = image.narrow(axis, start, side), None if mask is None else mask.narrow(axis, start, side)
+                image = image.narrow(axis, start, side)
             else:
                 positions = torch.arange(side) % (2 * length)
                 image = image.index_select(axis, positions.minimum(2 * length - 1 - positions))
-                border = (0, side - length) if axis == -1 else (0, 0, 0, side - length)
-                mask = None if mask is None else F.pad(mask, border, value=VOID)
-        return Masked(image, mask)
+        return image
 
     @property
     def _block_size(self) -> int:

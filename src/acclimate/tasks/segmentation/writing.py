@@ -2,9 +2,10 @@
 
 import base64
 import colorsys
+import hashlib
 import io
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,7 +14,11 @@ from acclimate.support.files import PathLike, atomic, check_writable
 from acclimate.tasks.answers import Answer, Predictions
 from acclimate.tasks.segmentation.windows import VOID
 
+if TYPE_CHECKING:
+    from PIL import Image
+
 MARK = ("Software", "acclimate")
+DIGEST = "Predicted pixels"  # an editor keeps a PNG's text, so only this tells a corrected mask from a predicted one
 # Hues a golden angle apart, so that any first few are far from each other. Void is black.
 SHADES = ((0.85, 1.0), (0.5, 0.95), (1.0, 0.6))  # saturation and value
 COLOURS = [colorsys.hsv_to_rgb((0.56 + 0.382 * k) % 1, *SHADES[k % 3]) for k in range(VOID)]
@@ -28,8 +33,21 @@ def as_png(classes: np.ndarray) -> bytes:
     about = PngInfo()
     picture.putpalette(PALETTE.tobytes())
     about.add_text(*MARK)
+    about.add_text(DIGEST, _digest(picture))
     picture.save(buffer := io.BytesIO(), "png", pnginfo=about)
     return buffer.getvalue()
+
+
+def is_predicted(picture: "Image.Image") -> bool:
+    """Whether `as_png` wrote it, and no pixel has changed since. A mark without a digest is taken at its word."""
+    if DIGEST in picture.info:
+        return bool(picture.info[DIGEST] == _digest(picture))
+    return bool(picture.info.get(MARK[0]) == MARK[1])
+
+
+def _digest(picture: "Image.Image") -> str:
+    """Of the colours, which stay as they are when a program numbers the palette anew."""
+    return hashlib.sha256(picture.convert("RGB").tobytes()).hexdigest()
 
 
 class MaskAnswer(Answer):
@@ -62,16 +80,19 @@ class MaskPredictions(Predictions):
         if path.suffix.lower() in (".csv", ".png") or (path.exists() and not path.is_dir()):
             raise InputError(f"A segmenter writes a PNG for each image, so {path} must be a folder.")
         for file in find_images([path], skip_unreadable=True) if path.is_dir() else ():
-            if not _is_predicted(file):
-                raise InputError(f"{path} holds {file.name}, which is not a predicted mask. Write to another folder.")
+            if not _holds_prediction(file):
+                raise InputError(
+                    f"{path} holds {file.name}, which is not a predicted mask, or has been corrected since. "
+                    "Write to another folder."
+                )
         check_writable(path / "mask.png")
 
 
-def _is_predicted(file: Path) -> bool:
+def _holds_prediction(file: Path) -> bool:
     from acclimate.data.readers.decode import open_image
 
     try:
         with open_image(file) as image:
-            return image.info.get(MARK[0]) == MARK[1]
+            return is_predicted(image)
     except (OSError, ValueError):
         return False

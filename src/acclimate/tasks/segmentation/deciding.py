@@ -1,0 +1,361 @@
+"""The reading "mask values": given, declared by a table, remembered by the model, or proven by the masks."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from acclimate.data.labels import numerals, positions
+from acclimate.support import progress
+from acclimate.support.errors import InputError, listing
+from acclimate.support.readings import Origin, Reading, ambiguous, settle
+from acclimate.tasks.segmentation.legend import UNKNOWN, Legend, nearest
+from acclimate.tasks.segmentation.reading import OWN_COLOURS
+from acclimate.tasks.segmentation.tables import Table, parse_value
+from acclimate.tasks.segmentation.values import COLOUR, RINGING, Census, Survey, View, spelt, unpacked
+from acclimate.tasks.segmentation.windows import VOID
+
+NAME = "mask values"
+FLAG = "--mask-values"
+MODEL = "the model's file"
+NO_CLASS = {"void", "unlabelled", "unlabeled", "ignore"}  # unless the model has such a class
+RARE_CLASS = 64  # pixels in one mask, from which the index after the last plain one is a class
+
+Names = dict[int, str | None]  # by value, in the order of the classes; None is void
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What somebody says that the values mean."""
+
+    names: Names
+    origin: Origin
+    basis: str
+    by_colour: bool = False
+
+    @classmethod
+    def remembered(cls, readings: Mapping[str, Reading]) -> "Claim | None":
+        if (reading := readings.get(NAME)) is None:
+            return None
+        return cls({parse_value(value): name for value, name in reading.value.items()}, reading.origin, MODEL)
+
+    def __str__(self) -> str:
+        return f"{_as_flag(self.names)} ({self.basis})"
+
+
+class Fit(NamedTuple):
+    """A claim that accounts for the masks: for every pixel if `exact`, and otherwise for all but strays."""
+
+    claim: Claim
+    view: View
+    exact: bool
+
+
+@dataclass(frozen=True)
+class Question:
+    """What the masks of the data set `where` mean, to a model with these `classes` or to a new one."""
+
+    where: str
+    survey: Survey
+    classes: Sequence[str] | None
+    readings: Mapping[str, Reading]  # the model's
+
+    def decide(self, given: Names | None, table: Table | None, nearby: Sequence[Table]) -> Legend:
+        if not self._census("shown").found and self.classes is not None:
+            settle("predicted masks", "the model's classes", "declared", "their palette")
+            return Legend(tuple(self.classes), {})
+        if given is not None:
+            fit = self._required([Claim(given, "given", FLAG)])
+        elif table is not None:
+            fit = self._required(self._claims_of(table, "given"))
+        else:
+            fit = self._unasked(nearby)
+        legend = self._legend(fit)
+        if self.survey.lossy:
+            legend.check_survives_jpeg(self.survey.lossy)
+        if strays := sorted(self._census(fit.view).minor.keys() - legend.meanings.keys()):
+            progress.note(f"Note: a few stray pixels in the masks count as void: {listing(map(spelt, strays), 4)}.")
+        value = {spelt(value): name for value, name in _names_in(legend).items()}
+        settle(NAME, value, fit.claim.origin, fit.claim.basis)
+        return legend
+
+    def _census(self, view: View) -> Census:
+        own = OWN_COLOURS if self.classes is None else OWN_COLOURS[: len(self.classes)]
+        return self.survey.censuses[view].without(set(own))
+
+    def _views(self, claim: Claim | None = None) -> list[View]:
+        count = len(self.classes) if self.classes else None
+        if claim is None:
+            return self.survey.views(count)
+        return self.survey.views(count, claim.by_colour or max(claim.names) >= COLOUR, claim.basis == FLAG)
+
+    @property
+    def _reduces(self) -> bool:
+        """Whether the model's config says that 0 is void. That holds for its own classes, and not for new ones."""
+        reading = self.readings.get("reduce labels")
+        if reading is None or not reading.value:
+            return False
+        return self.classes is not None or 0 not in self._census(self._views()[0]).found
+
+    def _claims_of(self, table: Table, origin: Origin) -> list[Claim]:
+        starts_at_one = self._reduces and not _is_void(table.rows[0].name)
+        names = table.by_value(first=int(starts_at_one))
+        if self._reduces:
+            names.setdefault(0, None)
+        claims = [Claim(names, origin, str(table.path))]
+        if colours := table.by_colour():
+            claims.insert(0, Claim(colours, origin, str(table.path), by_colour=True))
+        return claims
+
+    def _fit(self, claims: Iterable[Claim]) -> Fit | None:
+        fits = []
+        for claim in claims:
+            for view in self._views(claim):
+                census = self._census(view)
+                completed = _completed(claim, census)
+                if not _unknown(completed.names, census):
+                    fits.append(Fit(completed, view, census.found <= completed.names.keys()))
+        return max(fits, key=lambda fit: fit.exact, default=None)
+
+    def _required(self, claims: Sequence[Claim]) -> Fit:
+        if fit := self._fit(claims):
+            return fit
+        in_colour = max(self._census(self._views()[0]).found, default=0) >= COLOUR
+        claim = claims[0] if in_colour or self.survey.renumbered else claims[-1]
+        raise self._misfit(claim, self._census(self._views(claim)[0]))
+
+    def _unasked(self, nearby: Sequence[Table]) -> Fit:
+        remembered = Claim.remembered(self.readings)
+        known = self._fit([remembered]) if remembered else None
+        if declared := self._declared(nearby, known):
+            return declared
+        if known and known.exact:
+            return known
+        if known:
+            with suppress(InputError):  # what looks like strays may be thin objects of another value
+                if (proven := self._proven(remembered)).exact:
+                    return proven
+            return known
+        if nearby:
+            return self._required(self._claims_of(nearby[0], "declared"))
+        return self._proven(remembered)
+
+    def _declared(self, nearby: Sequence[Table], known: Fit | None) -> Fit | None:
+        """Tables that were merely found must agree with the masks, with each other and with what the user once said."""
+        said = known if known and known.claim.origin == "given" else None
+        fits = []
+        for table in nearby:
+            fit = self._fit(self._claims_of(table, "declared"))
+            if fit is None or (known and known.exact and not fit.exact):
+                continue
+            if said and {row.name for row in table.rows}.isdisjoint(said.claim.names.values()):
+                continue
+            if table.plain:
+                self._check_list(table, fit)
+            fits.append(fit)
+        if not fits:
+            return None
+        for other in [*fits[1:], *filter(None, [said])]:
+            self._check_agree(fits[0], other)
+        return said or fits[0]
+
+    def _check_list(self, table: Table, fit: Fit) -> None:
+        """Names alone could be meant for other data, or leave out the background."""
+        legend = self._legend(fit)
+        remedy = f"Give --labels {table.path} if it is right, or else {FLAG}."
+        listed = set(legend.meanings.values()) - {VOID}
+        if self.classes is None:
+            found = self._census(fit.view).found
+            shown = {legend.meanings.get(value) for value in found} & listed
+            if found and 2 * len(shown) < len(listed):
+                first = f"the {len(listed)} in {table.path}"
+                raise ambiguous(f"The classes of {self.where}", first, f"the {len(shown)} in its masks", remedy)
+        elif listed != set(range(len(listed))):
+            raise ambiguous(self._what, str(fit.claim), "the indices of the model's classes", remedy)
+
+    def _check_agree(self, first: Fit, second: Fit) -> None:
+        one, other = (_names_in(self._legend(fit)) for fit in (first, second))
+        shared = self._census(first.view).found & one.keys() & other.keys()
+        if any(one[value] != other[value] for value in shared):
+            raise ambiguous(self._what, str(first.claim), str(second.claim), f"Say which with {FLAG}.")
+
+    def _proven(self, remembered: Claim | None) -> Fit:
+        errors = []
+        for view in self._views():
+            census = self._census(view)
+            try:
+                claim = _completed(self._proof(census, view), census)
+                if _unknown(claim.names, census):
+                    raise self._misfit(claim, census)
+            except InputError as error:
+                errors.append(error)
+                continue
+            fit = Fit(claim, view, census.found <= claim.names.keys())
+            if remembered and self.classes is not None:
+                self._check_agree(fit, Fit(remembered, view, exact=False))
+            return fit
+        raise errors[0]
+
+    def _proof(self, census: Census, view: View) -> Claim:
+        first = int(self._reduces)
+        classes = self.classes or numerals(self._count(census, view, first))
+        names: Names = dict(enumerate(classes, first))
+        if first:
+            return Claim(names | {0: None, VOID: None}, "declared", "do_reduce_labels")
+        if view == "index":
+            return Claim(names, "declared", "the indices of their palette")
+        return Claim(names, "proven", "they are black and white" if census.white else "they are class indices")
+
+    def _count(self, census: Census, view: View, first: int) -> int:
+        """The classes of a new model, from masks that are plainly indices."""
+        if census.white or census.blurred or max(census.main, default=0) >= COLOUR:
+            return 2
+        indices = census.main.keys() - {VOID}
+        rare = {value for value in census.minor if value < min(VOID, 2 * max(indices, default=0) + 2)}
+        indices |= {value for value in rare if value < 2 or census.minor[value] >= RARE_CLASS}
+        count = max(indices, default=0) + 1
+        if doubtful := [value for value in rare if value >= count]:
+            what = f"The value {min(doubtful)}, of a few pixels in the masks of {self.where},"
+            raise ambiguous(what, "a class", "stray", f"Name the classes with {FLAG}.")
+        indices |= rare
+        declared = view == "index" and self.survey.coloured_palette
+        if indices and not declared and (first not in indices or 2 * len(indices) < count):
+            values = sorted({*indices, *census.main})
+            raise ambiguous(
+                f"The values {listing(values, 6)} in the masks of {self.where}",
+                f"{len(values)} classes",
+                f"indices of {count} classes, some of which never occur",
+                f"Say what each means, as in {FLAG} {_as_flag({value: f'NAME{value}' for value in values})}.",
+            )
+        return max(2, count - first, self._predicted_classes)
+
+    @property
+    def _predicted_classes(self) -> int:
+        found = self.survey.censuses["shown"].found
+        return max((index + 1 for index, colour in enumerate(OWN_COLOURS) if colour in found), default=0)
+
+    @property
+    def _what(self) -> str:
+        return f"The values in the masks of {self.where}"
+
+    def _misfit(self, claim: Claim, census: Census) -> InputError:
+        """Names the first mask that the claim does not account for, and what else its values could mean."""
+        unknown = _unknown(_completed(claim, census).names, census)
+        value = unknown[0]
+        mask = census.main.get(value) or census.blurred.get(value)
+        holder = f"The mask {mask}" if mask else f"A mask of {self.where}"
+        if value in census.blurred and not census.white:
+            return InputError(
+                f"{holder} has been through JPEG, and has patches of {spelt(value)}. If the masks' values lie far "
+                f"apart, name them all with {FLAG}. JPEG cannot keep indices apart: save their originals as PNG."
+            )
+        if value >= COLOUR:
+            return self._unknown_colour(holder, value, claim)
+        names = [name for name in claim.names.values() if name is not None]
+        values = sorted({*census.main, *unknown})
+        if census.white and claim.basis != FLAG and len(names) > 1:
+            first = f"a class, as in 0={names[0]},{value}={names[-1]}"
+            return ambiguous(f"{holder} is black and white, and {value}", first, "void", f"Say which with {FLAG}.")
+        problem = f"{holder} has the unknown value {value}, beside {claim}."
+        if claim.basis == FLAG:
+            return InputError(f"{problem} Add it, as {value}=void if it is no class.")
+        if unknown == [len(names)]:
+            from_one = _as_flag({0: None} | dict(enumerate(names, 1)))
+            second = f"from 0, with {value}=void or a class that is not listed"
+            return ambiguous(f"{problem} Its classes", f"counted from 1 ({from_one})", second, f"Give {FLAG}.")
+        if len(values) == len(names):
+            in_order = _as_flag(dict(zip(values, names, strict=True)))
+            return ambiguous(f"{problem} The values", in_order, "in another order", f"Say which with {FLAG}.")
+        return InputError(f"{problem} Repair the mask, or say what each value means with {FLAG}.")
+
+    def _unknown_colour(self, holder: str, value: int, claim: Claim) -> InputError:
+        colour = ",".join(map(str, unpacked(np.array(value)).tolist()))
+        if claim.by_colour or max(claim.names) >= COLOUR:
+            return InputError(
+                f"{holder} has the colour {colour} ({spelt(value)}), which is not in {claim.basis}. "
+                "Add it, as void if it is no class."
+            )
+        remedy = f"Give --labels FILE with rows of name,R,G,B, or {FLAG} {spelt(value)}=NAME,..."
+        if self.survey.renumbered:
+            what = f"The palette of {self.survey.renumbered} differs from the others, so a class"
+            return ambiguous(what, "an index", "a colour", remedy)
+        return InputError(f"{holder} has colours, such as {colour}, and there is no table of them. {remedy}")
+
+    def _legend(self, fit: Fit) -> Legend:
+        names = [name for name in dict.fromkeys(fit.claim.names.values()) if name is not None]
+        classes = tuple(self.classes or (name for name in names if not _is_void(name)))
+        if len(classes) > VOID:
+            raise InputError(f"Segmentation takes at most {VOID} classes, not {len(classes)}.")
+        if self._predicted_classes > len(classes):
+            raise InputError(f"{self.where} has predicted masks of more classes than {fit.claim.basis} names.")
+        found = _positions(names, classes, fit.claim)
+        meanings = {value: found.get(name, VOID) for value, name in fit.claim.names.items()}
+        return Legend(classes, meanings, fit.view)
+
+
+def _is_void(name: str) -> bool:
+    return name.casefold().strip("_") in NO_CLASS
+
+
+def _is_background(name: str | None) -> bool:
+    return str(name).casefold().strip("_") in ("background", "bg")
+
+
+def _completed(claim: Claim, census: Census) -> Claim:
+    """With what goes without saying beside class indices: 255 is void, or the second of two in black and white."""
+    names = {value: name for value, name in claim.names.items() if value >= 0}
+    white = census.white
+    if claim.by_colour or (white or VOID) in names or max(names, default=0) > len(names):
+        return claim
+    if white is None:
+        return replace(claim, names=claim.names | {VOID: None}) if VOID in census.found else claim
+    rare_indices = census.minor.keys() - {0, white}
+    if claim.basis == FLAG or (rare_indices and rare_indices <= names.keys()):
+        return claim
+    if list(names) == [0] and not _is_background(names[0]):
+        return replace(claim, names={0: "background", white: names[0]})
+    if list(names) == [0, 1] and names[1] is not None and not _is_background(names[1]):
+        return replace(claim, names={0: names[0], white: names[1]})
+    return claim
+
+
+def _unknown(names: Names, census: Census) -> list[int]:
+    """The values that are too many to be strays, and that `names` lacks."""
+    needed = list(census.main)
+    if census.white in census.minor:
+        needed.append(census.white)
+    if 0 not in census.found and len(names) in census.minor:
+        needed.append(len(names))  # as when classes are counted from 1, and the last is rare
+    unknown = [value for value in needed if value not in names]
+    if blurred := list(census.blurred):
+        found = nearest(np.array(blurred), list(names), RINGING).tolist()
+        unknown += [value for value, position in zip(blurred, found, strict=True) if position == UNKNOWN]
+    return list(dict.fromkeys(unknown))
+
+
+def _positions(names: list[str], classes: Sequence[str], claim: Claim) -> dict[str | None, int]:
+    """Each name's class. Order stands in where the model's classes are bare numbers, or have been renamed."""
+    real = [name for name in names if not _is_void(name) or positions([name], classes, claim.basis, strict=False)]
+    found = positions(real, classes, claim.basis, strict=False)
+    if len(found) == len(real):
+        return found
+    if not found and all(name.isdecimal() and int(name) < len(classes) for name in real):
+        return {name: int(name) for name in real}
+    if claim.basis == MODEL or tuple(classes) == numerals(len(classes)):
+        rows = names if len(names) == len(classes) else real
+        are_indices = [value for value, name in claim.names.items() if name in rows] == list(range(len(rows)))
+        if len(rows) == len(classes) or (len(rows) < len(classes) and are_indices):
+            return {name: row for row, name in enumerate(rows)}
+    return positions(real, classes, claim.basis)  # which names the classes that the model lacks
+
+
+def _names_in(legend: Legend) -> Names:
+    meanings = sorted(legend.meanings.items(), key=lambda entry: entry[1])
+    return {value: None if meaning == VOID else legend.classes[meaning] for value, meaning in meanings}
+
+
+def _as_flag(names: Names) -> str:
+    entries = [f"{spelt(value)}={name or 'void'}" for value, name in names.items()]
+    return ",".join(entries if len(entries) <= 5 else [*entries[:3], "...", entries[-1]])

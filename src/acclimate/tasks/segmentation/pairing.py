@@ -1,0 +1,263 @@
+"""Which files are photos and which are masks, and which mask is whose."""
+
+import glob
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from acclimate.data.raw import pass_over
+from acclimate.data.walking import find_images
+from acclimate.support import progress
+from acclimate.support.errors import InputError, listing
+from acclimate.support.readings import ambiguous, settle
+from acclimate.tasks.segmentation.reading import read_mask
+from acclimate.tasks.segmentation.values import COLOUR, FLAT, counted, unpacked
+
+IMAGES = ("images", "imgs", "jpegimages")
+MASKS = ("masks", "labels", "annotations", "segmentationclass")
+PHOTO_WORDS = {*IMAGES, "image", "img", "photo", "photos", "rgb", "sat", "input", "raw", "leftimg8bit"}
+MASK_WORDS = {
+    *(*MASKS, "mask", "label", "labelids", "annotation", "anno", "annot", "seg", "segmentation", "segmentations"),
+    *("segmentationobject", "gt", "gtfine", "gtcoarse", "groundtruth", "truth", "trimap", "trimaps"),
+}
+TOKEN = re.compile(r"[^\W\d_]+|\d+")
+JPEG = (".jpg", ".jpeg")
+SAMPLES = 3  # files that are looked at, of each kind
+
+
+class Files(NamedTuple):
+    root: Path
+    files: list[Path]
+
+
+def mask_files(spec: str | os.PathLike[str], skip: bool) -> Files:
+    """`--masks`: a folder or a glob."""
+    path = Path(spec).expanduser()
+    if os.path.isdir(path):  # noqa: PTH112 (it never raises)
+        return Files(path, find_images([path], skip))
+    matches = [path] if os.path.isfile(path) else glob.glob(str(path), recursive=True)  # noqa: PTH113, PTH207
+    if not (files := find_images(list(map(Path, matches)), skip)):
+        raise InputError(f"--masks {spec} is no folder, and matches no image file.")
+    return Files(next(parent for parent in path.parents if os.path.isdir(parent)), files)  # noqa: PTH112
+
+
+def sort_out(found: Files, spec: str | os.PathLike[str] | None, labelled: bool, skip: bool) -> tuple[Files, Files]:
+    """The photos among what DATA holds, and their masks. Files that are masks are never photos, whoever asks."""
+    root = next(iter(_children(found.root, IMAGES)), found.root)
+    files = [file for file in found.files if file.is_relative_to(root)]
+    masks = mask_files(spec, skip) if spec else None
+    if masks is not None:
+        real = {file.resolve() for file in masks.files}
+        if others := [file for file in files if file.resolve() not in real]:
+            files = others
+        else:
+            masks = None  # it names the images' own folder
+    among = _masks_among(Files(root, files), settled=masks is not None)
+    photos = Files(root, [file for file in files if file not in among])
+    if not photos.files:
+        raise InputError(f"{root} holds masks, such as {min(among, default='')}, and no photos.")
+    if among:
+        settle("masks among the images", len(among), "proven", "their names and their few values")
+    if masks is None and labelled:
+        masks = _folder_beside(root, skip) or Files(root, [file for file, is_label in among.items() if is_label])
+    return photos, masks if masks and labelled else Files(root, [])
+
+
+def _children(folder: Path, names: Sequence[str]) -> list[Path]:
+    found = {child.name.lower(): child for child in folder.glob("*") if child.name.lower() in names and child.is_dir()}
+    return [found[name] for name in names if name in found]
+
+
+def _folder_beside(images: Path, skip: bool) -> Files | None:
+    if images.absolute().name.lower() not in IMAGES:
+        return None
+    folders = [mask_files(folder, skip) for folder in _children(images.absolute().parent, MASKS)]
+    folders = [folder for folder in folders if folder.files]
+    if len(folders) > 1:
+        first, second = (f"in {folder.root}" for folder in folders[:2])
+        raise ambiguous(f"The masks of {images}", first, second, "Say which with --masks.")
+    return folders[0] if folders else None
+
+
+@dataclass(frozen=True)
+class Look:
+    """What a file's pixels say about it."""
+
+    few_values: bool = False
+    flat: bool = False
+    grey: bool = False
+    predicted: bool = False
+    readable: bool = True
+
+    @classmethod
+    def at(cls, path: Path) -> "Look":
+        try:
+            mask = read_mask(path)
+        except InputError:
+            return cls(readable=False)  # reading it as a photo will name the fault
+        values, counts = counted(mask.values)
+        middle = unpacked(mask.values[:: 1 + len(mask.values) // 64])
+        steps = np.abs(np.diff(middle, axis=1)).max(-1)
+        return cls(
+            few_values=np.sort(counts)[-32:].sum() >= 0.9 * counts.sum(),
+            flat=len(values) <= 8 or 2 * (steps <= (FLAT if mask.lossy else 0)).sum() > steps.size,
+            grey=values.max() < COLOUR and mask.palette is None,
+            predicted=mask.own_palette,
+        )
+
+    @property
+    def like_a_mask(self) -> bool:
+        return bool(self.few_values and self.flat)
+
+
+def _cores(stem: str) -> Iterator[tuple[str, str]]:
+    """The stem, and what is left of it without a word at either end; each with the glob that it fills."""
+    yield stem, "*"
+    if match := re.fullmatch(r"(.+?)([\W_]+[^\W\d_]+\d?)", stem):
+        yield match[1], f"*{match[2]}"
+    if match := re.fullmatch(r"([^\W\d_]+[\W_]+)(.+)", stem):
+        yield match[2], f"{match[1]}*"
+
+
+def _mask_word(file: Path, root: Path) -> str | None:
+    *folders, name = file.relative_to(root).parts
+    words = [word for part in (name.rpartition(".")[0], *folders) for word in TOKEN.findall(part.casefold())]
+    return next((word for word in words if word in MASK_WORDS), None)
+
+
+def _masks_among(found: Files, settled: bool) -> dict[Path, bool]:
+    """The files that are no photos, and whether each is named as a label. A name raises the question, and pixels
+    answer it. If the user has `settled` which files are masks, only a name such as X_mask.png still does."""
+    worded: dict[tuple[str, str], list[Path]] = defaultdict(list)
+    by_core: dict[str, list[tuple[str, Path]]] = defaultdict(list)
+    for file in found.files:
+        if word := _mask_word(file, found.root):
+            worded[word, file.suffix].append(file)
+            continue
+        for core, pattern in _cores(file.stem):
+            by_core[core.casefold()].append((f"{file.parent}/{pattern}{file.suffix}", file))
+    masks: dict[Path, bool] = {}
+    for files in worded.values():
+        named_after = any(core.casefold() in by_core for file in files for core, _ in _cores(file.stem))
+        if _are_masks(files, named_after):
+            masks |= dict.fromkeys(files, True)
+    for pattern, (files, partner) in _twins(by_core).items():
+        if not all(Look.at(file).like_a_mask for file in _sample(files)):
+            continue
+        if all(Look.at(file).predicted for file in _sample(files)):
+            masks |= {file: False for file in files if Look.at(file).predicted}
+        elif not settled and not Look.at(partner).like_a_mask:
+            remedy = f"Give --masks '{pattern}' if so, or else move them to a data set of their own."
+            raise ambiguous(str(files[0]), "a photo", f"the mask of {partner.name}", remedy)
+    return masks
+
+
+def _twins(by_core: dict[str, list[tuple[str, Path]]]) -> dict[str, tuple[list[Path], Path]]:
+    """By their glob, files that share a part of their name with another; and that other, for the first of them."""
+    twins: dict[str, tuple[list[Path], Path]] = {}
+    for sharing in by_core.values():
+        for number, (pattern, file) in enumerate(sharing if len(sharing) > 1 else ()):
+            if file.suffix.lower() not in JPEG:
+                twins.setdefault(pattern, ([], sharing[number - 1][1]))[0].append(file)
+    return twins
+
+
+def _sample(files: list[Path]) -> list[Path]:
+    return files[:: max(1, len(files) // SAMPLES)][:SAMPLES]
+
+
+def _are_masks(files: list[Path], named_after_photos: bool) -> bool:
+    """Photos of people who wear masks have such names too."""
+    looks = {file: Look.at(file) for file in _sample(files)}
+    masks = [
+        file
+        for file, look in looks.items()
+        if look.like_a_mask or (named_after_photos and (look.few_values or look.grey))
+    ]
+    photos = [file for file, look in looks.items() if file not in masks and look.readable]
+    if masks and photos:
+        remedy = "Name the masks with --masks GLOB, or rename the photos."
+        raise ambiguous(f"Files named like {masks[0]}", "masks", f"photos, as {photos[0].name} is", remedy)
+    return bool(masks)
+
+
+def paired(photos: Files, masks: Files, skip: bool) -> list[Path | None]:
+    """Each photo's mask: the file with its stem, or with its stem and the prefix or suffix that all masks share."""
+    if not masks.files:
+        return [None] * len(photos.files)
+    stems = [file.stem.casefold() for file in photos.files]
+    by_stem = _by_stem(masks.files, set(stems))
+    if not by_stem:
+        stems = [_without_photo_word(stem) for stem in stems]
+        by_stem = _by_stem(masks.files, set(stems))
+    by_place = defaultdict(list)
+    for stem, files in by_stem.items():
+        for file in files:
+            by_place[file.parent.absolute(), stem].append(file)
+            by_place[_place(file, masks.root), stem].append(file)
+    found: list[Path | None] = []
+    owners: dict[Path, Path] = {}
+    for photo, stem in zip(photos.files, stems, strict=True):
+        place = _place(photo, photos.root)
+        elsewhere = by_place.get(((), stem)) if place else by_stem.get(stem)
+        matches = by_place.get((photo.parent.absolute(), stem)) or by_place.get((place, stem)) or elsewhere or []
+        if len(matches) > 1:
+            raise InputError(f"{photo} has several masks: {listing(matches)}. Keep one, or choose with --masks GLOB.")
+        if matches and owners.setdefault(matches[0], photo) != photo:
+            raise InputError(f"{matches[0]} could be the mask of {owners[matches[0]]} or of {photo}. Rename one.")
+        found.append(matches[0] if matches else None)
+    bare = [photo.relative_to(photos.root) for photo, mask in zip(photos.files, found, strict=True) if mask is None]
+    if bare and (strays := [file for file in masks.files if file not in owners]):
+        problem = f"{strays[0]} matches no image, while {listing(bare, 3)} lack a mask"
+        pass_over(problem, skip, "Give each mask its image's stem")
+    if bare and owners:
+        progress.note(f"Note: {len(bare):,} of {len(found):,} images have no mask: {listing(bare, 5)}.")
+    return found
+
+
+def _place(file: Path, root: Path) -> tuple[str, ...]:
+    """The folders below `root`, but for those that only say what a file is."""
+    folders = (folder.casefold() for folder in file.relative_to(root).parts[:-1])
+    return tuple(folder for folder in folders if folder not in PHOTO_WORDS and folder not in MASK_WORDS)
+
+
+def _without_photo_word(stem: str) -> str:
+    words = "|".join(sorted(PHOTO_WORDS))
+    return re.sub(rf"^({words})([\W_]+|(?=\d))|([\W_]+|(?<=\d))({words})$", "", stem)
+
+
+def _by_stem(masks: list[Path], stems: set[str]) -> dict[str, list[Path]]:
+    """The masks by their photos' stems, under the one prefix and suffix that pair them."""
+    by_affixes: dict[tuple[str, str], list[tuple[str, Path]]] = defaultdict(list)
+    if exact := [(file.stem.casefold(), file) for file in masks if file.stem.casefold() in stems]:
+        by_affixes["", ""] = exact
+    else:
+        for file in masks:
+            for prefix, stem, suffix in _splits(file.stem.casefold()):
+                if stem in stems and re.search(r"[^\W\d_]", prefix + suffix):
+                    by_affixes[prefix, suffix].append((stem, file))
+    ranked = sorted(by_affixes, key=lambda affixes: (-len(by_affixes[affixes]), len("".join(affixes))))
+    by_stem = defaultdict(list)
+    for stem, file in by_affixes[ranked[0]] if ranked else ():
+        by_stem[stem].append(file)
+    taken = {file for files in by_stem.values() for file in files}
+    for affixes in ranked[1:]:
+        if others := [file for _, file in by_affixes[affixes] if file not in taken]:
+            first, second = ("*".join(pair) for pair in (ranked[0], affixes))
+            remedy = "Choose with --masks GLOB, or merge them."
+            raise ambiguous("The masks", f"the files {first}", f"{second}, such as {others[0]}", remedy)
+    return by_stem
+
+
+def _splits(name: str) -> Iterator[tuple[str, str, str]]:
+    """Every way to cut a name into a prefix, a stem and a suffix, without cutting a word or a number."""
+    cuts = sorted({0, len(name), *(edge for token in TOKEN.finditer(name) for edge in token.span())})
+    for number, start in enumerate(cuts):
+        for end in cuts[number + 1 :]:
+            yield name[:start], name[start:end], name[end:]
