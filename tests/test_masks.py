@@ -158,6 +158,8 @@ def test_reduced_labels(tmp_path):
     wanted = np.array([255, 0, 1])[TRUTH]
     assert (read(site(tmp_path / "bare", TRUTH), remembered=reduce) == wanted).all()
     assert (read(site(tmp_path / "listed", TRUTH, classes_txt="\n".join(NAMES)), remembered=reduce) == wanted).all()
+    retrained = reduce | dict(load(tmp_path / "listed", None, reduce).readings)
+    assert (read(tmp_path / "listed", remembered=retrained) == TRUTH).all()
 
 
 VOC = np.zeros((256, 3), np.uint8)
@@ -203,6 +205,7 @@ def test_grey_palettes_and_alpha(tmp_path, masks, truth):
         (TRUTH, "_classes_csv", "Pixel Value, Class\n0, background\n1, crop\n2, weed"),
         (TRUTH, "class_names_txt", "_background_\ncrop\nweed"),
         (TRUTH, "labels_txt", "__ignore__\n_background_\ncrop\nweed"),
+        (TRUTH, "classes_csv", "sep=;\nOur classes\n\nnote;name\nbare;background\n;crop\n;weed"),
         (TRUTH, "classes_txt", "2 weed\n0 background\n1 crop"),
         (TRUTH + 1, "classes_csv", "Our classes\n\nName;Note;ID\nweed;;3,0\nbackground;bare;1,0\ncrop;;2,0\n;;"),
         (GREYS[TRUTH], "classes_csv", "id,name\n0,background\n128,crop\n255,weed"),
@@ -328,9 +331,27 @@ def test_masks_of_other_names_are_asked_about(tmp_path, mask):
     assert len(load(tmp_path, labelled=False, masks=pattern)) == 4
 
 
+def test_black_and_white_jpegs_are_asked_about(tmp_path):
+    with pytest.raises(InputError, match="a photo, or the mask of"):
+        load(site(tmp_path, 255 * TWO, "{}.jpg", "{}_m.jpg"), labelled=False)
+
+
 def test_photos_of_masks_stay_photos(tmp_path):
     photos = np.random.default_rng(1).integers(256, size=(4, 48, 64, 3), dtype=np.uint8)
     assert len(load(site(tmp_path, photos, "face{}.png", "face{}_mask.png"), labelled=False)) == 8
+
+
+def test_a_classifier_takes_no_mask_for_a_photo(tmp_path):
+    site(tmp_path, 255 * TWO, "benign/scan ({}).png", "benign/scan ({})_mask.png")
+    site(tmp_path, 255 * TWO[:1], "benign/scan ({}).png", "benign/scan ({})_mask_1.png")
+    images = load_images(tmp_path, Preprocessing(size=8), None, labelled=True)
+    assert images.items == [f"benign/scan ({number}).png" for number in range(4)]
+
+
+def test_masks_that_were_predicted_into_the_data_are_no_photos(tmp_path):
+    (predicted(tmp_path, TRUTH) / "masks").rename(tmp_path / "out")
+    (tmp_path / "images").rename(tmp_path / "frames")
+    assert len(load(tmp_path, labelled=False)) == 4
 
 
 def test_two_kinds_of_masks_need_a_glob(tmp_path):

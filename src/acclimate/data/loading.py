@@ -17,6 +17,7 @@ from acclimate.data.finding import find
 from acclimate.data.images import Images
 from acclimate.data.labels import UNLABELLED, Cell, Codec, OneClass
 from acclimate.data.lists import labels_from
+from acclimate.data.masks import without_masks
 from acclimate.data.noise import Noise
 from acclimate.data.preprocessing import Preprocessing, conform
 from acclimate.data.raw import Found, Raw, Unreadable, pass_over
@@ -94,7 +95,7 @@ def list_images(data: Data, request: Request, codec: Codec = ONE_CLASS) -> Listi
     """Images that are all brought to one size, with a label each."""
     if data.masks:
         raise InputError("Masks go with the task 'segmentation', and the model has another.")
-    found = find(data.name, data.skip_unreadable) if data.in_files else None
+    found = without_masks(find(data.name, data.skip_unreadable)) if data.in_files else None
     raw = read_files(found, data, request) if found else read_object(data.source, request.wanted, request.classes)
     count = len(raw.items)
     if not count:

@@ -11,6 +11,8 @@ from acclimate.data.labels import Cell
 from acclimate.support import progress
 from acclimate.support.errors import InputError
 
+MARK = ("Software", "acclimate")  # in the text of a PNG that `predict` wrote
+
 
 class Unreadable(str):
     """Stands for one image that cannot be decoded, and says why."""

@@ -82,7 +82,7 @@ class Question:
         return legend
 
     def _census(self, view: View) -> Census:
-        own = OWN_COLOURS if self.classes is None else OWN_COLOURS[: len(self.classes)]
+        own = self.survey.own if self.classes is None else OWN_COLOURS[: len(self.classes)]
         return self.survey.censuses[view].without(set(own))
 
     def _views(self, claim: Claim | None = None) -> list[View]:
@@ -97,6 +97,8 @@ class Question:
         reading = self.readings.get("reduce labels")
         if reading is None or not reading.value:
             return False
+        if (remembered := Claim.remembered(self.readings)) and remembered.names.get(0):
+            return False  # it has been trained on other masks since
         return self.classes is not None or 0 not in self._census(self._views()[0]).found
 
     def _claims_of(self, table: Table, origin: Origin) -> list[Claim]:
@@ -150,7 +152,7 @@ class Question:
             fit = self._fit(self._claims_of(table, "declared"))
             if fit is None or (known and known.exact and not fit.exact):
                 continue
-            if said and {row.name for row in table.rows}.isdisjoint(said.claim.names.values()):
+            if said and self._unrelated(table):
                 continue
             if table.plain:
                 self._check_list(table, fit)
@@ -160,6 +162,12 @@ class Question:
         for other in [*fits[1:], *filter(None, [said])]:
             self._check_agree(fits[0], other)
         return said or fits[0]
+
+    def _unrelated(self, table: Table) -> bool:
+        """Whether it names none of the model's classes."""
+        if self.classes is None:
+            return False
+        return not positions([row.name for row in table.rows], self.classes, str(table.path), strict=False)
 
     def _check_list(self, table: Table, fit: Fit) -> None:
         """Names alone could be meant for other data, or leave out the background."""
@@ -233,8 +241,7 @@ class Question:
 
     @property
     def _predicted_classes(self) -> int:
-        found = self.survey.censuses["shown"].found
-        return max((index + 1 for index, colour in enumerate(OWN_COLOURS) if colour in found), default=0)
+        return max((index + 1 for index, colour in enumerate(OWN_COLOURS) if colour in self.survey.own), default=0)
 
     @property
     def _what(self) -> str:

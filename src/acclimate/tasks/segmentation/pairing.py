@@ -1,34 +1,22 @@
-"""Which files are photos and which are masks, and which mask is whose."""
+"""Where the masks of a data set are, and which is whose."""
 
 import glob
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
+from acclimate.data.masks import FOLDERS, TOKEN, WORDS, masks_among
 from acclimate.data.raw import pass_over
 from acclimate.data.walking import find_images
 from acclimate.support import progress
 from acclimate.support.errors import InputError, listing
-from acclimate.support.readings import ambiguous, settle
-from acclimate.tasks.segmentation.reading import read_mask
-from acclimate.tasks.segmentation.values import COLOUR, FLAT, counted, unpacked
+from acclimate.support.readings import ambiguous
 
 IMAGES = ("images", "imgs", "jpegimages")
-MASKS = ("masks", "labels", "annotations", "segmentationclass")
 PHOTO_WORDS = {*IMAGES, "image", "img", "photo", "photos", "rgb", "sat", "input", "raw", "leftimg8bit"}
-MASK_WORDS = {
-    *(*MASKS, "mask", "label", "labelids", "annotation", "anno", "annot", "seg", "segmentation", "segmentations"),
-    *("segmentationobject", "gt", "gtfine", "gtcoarse", "groundtruth", "truth", "trimap", "trimaps"),
-}
-TOKEN = re.compile(r"[^\W\d_]+|\d+")
-JPEG = (".jpg", ".jpeg")
-SAMPLES = 3  # files that are looked at, of each kind
 
 
 class Files(NamedTuple):
@@ -58,12 +46,10 @@ def sort_out(found: Files, spec: str | os.PathLike[str] | None, labelled: bool, 
             files = others
         else:
             masks = None  # it names the images' own folder
-    among = _masks_among(Files(root, files), settled=masks is not None)
+    among = masks_among(files, root, settled=masks is not None)
     photos = Files(root, [file for file in files if file not in among])
     if not photos.files:
         raise InputError(f"{root} holds masks, such as {min(among, default='')}, and no photos.")
-    if among:
-        settle("masks among the images", len(among), "proven", "their names and their few values")
     if masks is None and labelled:
         masks = _folder_beside(root, skip) or Files(root, [file for file, is_label in among.items() if is_label])
     return photos, masks if masks and labelled else Files(root, [])
@@ -77,114 +63,12 @@ def _children(folder: Path, names: Sequence[str]) -> list[Path]:
 def _folder_beside(images: Path, skip: bool) -> Files | None:
     if images.absolute().name.lower() not in IMAGES:
         return None
-    folders = [mask_files(folder, skip) for folder in _children(images.absolute().parent, MASKS)]
+    folders = [mask_files(folder, skip) for folder in _children(images.absolute().parent, FOLDERS)]
     folders = [folder for folder in folders if folder.files]
     if len(folders) > 1:
         first, second = (f"in {folder.root}" for folder in folders[:2])
         raise ambiguous(f"The masks of {images}", first, second, "Say which with --masks.")
     return folders[0] if folders else None
-
-
-@dataclass(frozen=True)
-class Look:
-    """What a file's pixels say about it."""
-
-    few_values: bool = False
-    flat: bool = False
-    grey: bool = False
-    predicted: bool = False
-    readable: bool = True
-
-    @classmethod
-    def at(cls, path: Path) -> "Look":
-        try:
-            mask = read_mask(path)
-        except InputError:
-            return cls(readable=False)  # reading it as a photo will name the fault
-        values, counts = counted(mask.values)
-        middle = unpacked(mask.values[:: 1 + len(mask.values) // 64])
-        steps = np.abs(np.diff(middle, axis=1)).max(-1)
-        return cls(
-            few_values=np.sort(counts)[-32:].sum() >= 0.9 * counts.sum(),
-            flat=len(values) <= 8 or 2 * (steps <= (FLAT if mask.lossy else 0)).sum() > steps.size,
-            grey=values.max() < COLOUR and mask.palette is None,
-            predicted=mask.own_palette,
-        )
-
-    @property
-    def like_a_mask(self) -> bool:
-        return bool(self.few_values and self.flat)
-
-
-def _cores(stem: str) -> Iterator[tuple[str, str]]:
-    """The stem, and what is left of it without a word at either end; each with the glob that it fills."""
-    yield stem, "*"
-    if match := re.fullmatch(r"(.+?)([\W_]+[^\W\d_]+\d?)", stem):
-        yield match[1], f"*{match[2]}"
-    if match := re.fullmatch(r"([^\W\d_]+[\W_]+)(.+)", stem):
-        yield match[2], f"{match[1]}*"
-
-
-def _mask_word(file: Path, root: Path) -> str | None:
-    *folders, name = file.relative_to(root).parts
-    words = [word for part in (name.rpartition(".")[0], *folders) for word in TOKEN.findall(part.casefold())]
-    return next((word for word in words if word in MASK_WORDS), None)
-
-
-def _masks_among(found: Files, settled: bool) -> dict[Path, bool]:
-    """The files that are no photos, and whether each is named as a label. A name raises the question, and pixels
-    answer it. If the user has `settled` which files are masks, only a name such as X_mask.png still does."""
-    worded: dict[tuple[str, str], list[Path]] = defaultdict(list)
-    by_core: dict[str, list[tuple[str, Path]]] = defaultdict(list)
-    for file in found.files:
-        if word := _mask_word(file, found.root):
-            worded[word, file.suffix].append(file)
-            continue
-        for core, pattern in _cores(file.stem):
-            by_core[core.casefold()].append((f"{file.parent}/{pattern}{file.suffix}", file))
-    masks: dict[Path, bool] = {}
-    for files in worded.values():
-        named_after = any(core.casefold() in by_core for file in files for core, _ in _cores(file.stem))
-        if _are_masks(files, named_after):
-            masks |= dict.fromkeys(files, True)
-    for pattern, (files, partner) in _twins(by_core).items():
-        if not all(Look.at(file).like_a_mask for file in _sample(files)):
-            continue
-        if all(Look.at(file).predicted for file in _sample(files)):
-            masks |= {file: False for file in files if Look.at(file).predicted}
-        elif not settled and not Look.at(partner).like_a_mask:
-            remedy = f"Give --masks '{pattern}' if so, or else move them to a data set of their own."
-            raise ambiguous(str(files[0]), "a photo", f"the mask of {partner.name}", remedy)
-    return masks
-
-
-def _twins(by_core: dict[str, list[tuple[str, Path]]]) -> dict[str, tuple[list[Path], Path]]:
-    """By their glob, files that share a part of their name with another; and that other, for the first of them."""
-    twins: dict[str, tuple[list[Path], Path]] = {}
-    for sharing in by_core.values():
-        for number, (pattern, file) in enumerate(sharing if len(sharing) > 1 else ()):
-            if file.suffix.lower() not in JPEG:
-                twins.setdefault(pattern, ([], sharing[number - 1][1]))[0].append(file)
-    return twins
-
-
-def _sample(files: list[Path]) -> list[Path]:
-    return files[:: max(1, len(files) // SAMPLES)][:SAMPLES]
-
-
-def _are_masks(files: list[Path], named_after_photos: bool) -> bool:
-    """Photos of people who wear masks have such names too."""
-    looks = {file: Look.at(file) for file in _sample(files)}
-    masks = [
-        file
-        for file, look in looks.items()
-        if look.like_a_mask or (named_after_photos and (look.few_values or look.grey))
-    ]
-    photos = [file for file, look in looks.items() if file not in masks and look.readable]
-    if masks and photos:
-        remedy = "Name the masks with --masks GLOB, or rename the photos."
-        raise ambiguous(f"Files named like {masks[0]}", "masks", f"photos, as {photos[0].name} is", remedy)
-    return bool(masks)
 
 
 def paired(photos: Files, masks: Files, skip: bool) -> list[Path | None]:
@@ -224,7 +108,7 @@ def paired(photos: Files, masks: Files, skip: bool) -> list[Path | None]:
 def _place(file: Path, root: Path) -> tuple[str, ...]:
     """The folders below `root`, but for those that only say what a file is."""
     folders = (folder.casefold() for folder in file.relative_to(root).parts[:-1])
-    return tuple(folder for folder in folders if folder not in PHOTO_WORDS and folder not in MASK_WORDS)
+    return tuple(folder for folder in folders if folder not in PHOTO_WORDS and folder not in WORDS)
 
 
 def _without_photo_word(stem: str) -> str:

@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
+from acclimate.data.masks import LOSSY
 from acclimate.data.readers.decode import open_image, turn_of, turned
 from acclimate.support.errors import InputError, brief
-from acclimate.tasks.segmentation.values import Stored, counted, packed
+from acclimate.tasks.segmentation.values import Stored, packed
 from acclimate.tasks.segmentation.windows import VOID
 from acclimate.tasks.segmentation.writing import PALETTE, is_predicted
 
-LOSSY = ("JPEG", "MPO", "AVIF", "HEIF")
 OWN_COLOURS: list[int] = packed(PALETTE[:VOID]).tolist()  # by class
 OWN_OR_BLACK = frozenset([*OWN_COLOURS, 0])
 
@@ -40,8 +40,7 @@ def read_mask(path: Path, image: Path | None = None) -> Stored:
         return Stored(str(path), values, alpha=alpha, lossy=lossy, predicted=predicted)
     shows = np.zeros(256, np.int32)
     shows[: len(palette) // 3] = packed(np.array(palette, np.uint8).reshape(-1, 3))
-    own = not OWN_OR_BLACK.isdisjoint(shows[shows > 0].tolist())
-    own = own and OWN_OR_BLACK.issuperset(shows[counted(values)[0]].tolist())
+    own = bool(shows.any()) and OWN_OR_BLACK.issuperset(shows.tolist())
     if own:
         shows[shows == 0] = -1  # black is void there
     return Stored(str(path), values, shows, own_palette=own, predicted=predicted)

@@ -40,6 +40,7 @@ COLOUR_TEXT = re.compile(
 )
 VALUE_FIRST = re.compile(rf"(?P<value>{WHOLE})(?P<gap>{GAP}+)(?P<name>.+)")
 VALUE_LAST = re.compile(rf"(?P<name>.+?)(?P<gap>{GAP}+)(?P<value>{WHOLE})")
+REMARK = re.compile(r'^("?#[ \t].*|"?sep=.*|```.*)', re.MULTILINE)
 FLAG_ENTRY = re.compile(r"(?:^|[,;])\s*(#[0-9a-fA-F]{6}|\(?\d+[ ,:]+\d+[ ,:]+\d+\)?|-?\d+)\s*=")
 
 
@@ -71,9 +72,13 @@ class Table:
 
     @classmethod
     def _parse(cls, text: str, path: Path) -> "Table":
-        lines = [line.strip() for line in text.splitlines()]
-        lines = [line for line in lines if re.sub(GAP, "", line) and not re.match(r'"?#(\s|$)', line)]
-        rows = _by_header(text, path) or _coloured(lines, path) or _numbered(lines, path) or _names(lines)
+        text = "\n".join(text.splitlines())
+        # A header may be written as a comment.
+        text = REMARK.sub(lambda remark: remark[0] if _columns(remark[0].split(","), path) else "", text)
+        lines = [line.strip() for line in text.splitlines() if re.sub(GAP, "", line)]
+        if unclosed := [line for line in lines if line.startswith('"') and line.count('"') % 2]:
+            raise InputError(f"{path}: the quote in the line {unclosed[0]} is not closed on that line.")
+        rows = _by_header(text, path) or _coloured(lines, path) or _numbered(lines, path) or _names(text, lines, path)
         if not rows:
             raise InputError(f"{path} names no classes.")
         if rows[0].value is not None:
@@ -159,8 +164,6 @@ def _columns(header: list[str], path: Path) -> dict[str, int]:
 def _rows(body: list[tuple[int, list[str]]], columns: dict[str, int], width: int, path: Path) -> Iterator[Row]:
     for line, row in body:
         where = f"{path}, line {line}"
-        if row[0].startswith("# "):
-            continue
         cells = {role: row[column] if column < len(row) else "" for role, column in columns.items()}
         if not cells["name"] or any("\n" in cell for cell in cells.values()):
             raise InputError(f"{where}: a row needs a name, on one line.")
@@ -242,12 +245,30 @@ def _numbered(lines: list[str], path: Path) -> list[Row]:
     return []
 
 
-def _names(lines: list[str]) -> list[Row]:
-    names = [_trimmed(line) for line in lines]
-    if names and _heading(names[0]) in HEADINGS["name"]:
-        names = names[1:]
+def _names(text: str, lines: list[str], path: Path) -> list[Row]:
+    names = _column_of_names(text, path)
+    if names is None:
+        names = [_trimmed(line) for line in lines]
+    if names and _heading(names[0]) in HEADINGS["value"]:
+        raise InputError(f"{path} has the heading '{names[0]}', and no column of names. Head that 'name'.")
     if names[:1] == [LABELME_VOID]:
         return [Row(name, value) for value, name in enumerate(names, -1)]
     if names[:1] == [LABELME_BACKGROUND]:
         return [Row(name, value) for value, name in enumerate(names)]
     return [Row(name) for name in names]
+
+
+def _column_of_names(text: str, path: Path) -> list[str] | None:
+    """A class may be called "label", so a heading on its own stands first, or below an empty row."""
+    for separator in ",;\t|":
+        rows = [cells for _, cells in rows_of(text, separator, path)]
+        for number, header in enumerate(rows):
+            columns = [column for column, cell in enumerate(header) if _heading(cell) in HEADINGS["name"]]
+            if columns and (number == 0 or not any(rows[number - 1]) or sum(map(bool, header)) > 1):
+                body = [cells for cells in rows[number + 1 :] if any(cells) and cells != header]
+                if len(header) == 1:
+                    return [_trimmed(separator.join(cells)) for cells in body]
+                if bare := [cells for cells in body if not any(cells[columns[0] : columns[0] + 1])]:
+                    raise InputError(f"{path}: the row '{separator.join(bare[0])}' needs a name.")
+                return [cells[columns[0]] for cells in body]
+    return None

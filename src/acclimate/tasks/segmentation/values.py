@@ -6,11 +6,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 from PIL import Image
 
+from acclimate.data.masks import FLAT
+
 COLOUR = 1 << 24  # added to 0xRRGGBB, which sets a colour apart from an index
 WHITE = 255
 STRAYS = 0.01  # the share of a mask's pixels that may have unknown values
 RINGING = 32  # how far JPEG may move a value where the mask is flat
-FLAT = 8  # and how much it may vary there
 MOST_MINOR = 4096
 
 # Where in a file the values are: in what it shows, in its palette's indices, or in its alpha channel.
@@ -161,6 +162,7 @@ class Survey:
     shows: dict[int, int] = field(default_factory=dict)  # by each index that palettes use
     renumbered: str | None = None  # the first mask in which an index shows something else
     palette_values: set[int] = field(default_factory=set)
+    own: set[int] = field(default_factory=set)  # the colours in masks with the palette of `predict`
     transparent: bool = False
     paints: set[int] = field(default_factory=set)  # up to two values of visible pixels, in files with alpha
 
@@ -169,7 +171,9 @@ class Survey:
         tallies = dict.fromkeys(VIEWS, Tally.of(mask.plane("shown"), mask.lossy))
         if mask.lossy:
             self.lossy = self.lossy or mask.name
-        if mask.palette is not None and not mask.own_palette:
+        if mask.own_palette:
+            self.own.update(tallies["shown"].main, tallies["shown"].minor)
+        elif mask.palette is not None:
             tallies["index"] = Tally.of(mask.plane("index"), mask.lossy)
             self._add_palette(mask.palette, tallies["index"].main, mask.name)
         if mask.alpha is not None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from acclimate.data.raw import MARK
 from acclimate.support.errors import InputError
 from acclimate.support.files import PathLike, atomic, check_writable
 from acclimate.tasks.answers import Answer, Predictions
@@ -17,7 +18,6 @@ from acclimate.tasks.segmentation.windows import VOID
 if TYPE_CHECKING:
     from PIL import Image
 
-MARK = ("Software", "acclimate")
 DIGEST = "Predicted pixels"  # an editor keeps a PNG's text, so only this tells a corrected mask from a predicted one
 # Hues a golden angle apart, so that any first few are far from each other. Void is black.
 SHADES = ((0.85, 1.0), (0.5, 0.95), (1.0, 0.6))  # saturation and value

@@ -1,0 +1,184 @@
+"""Masks that lie among the photos. A name raises the question, and the pixels of a few such files answer it."""
+
+import glob
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from acclimate.data.raw import MARK, Found
+from acclimate.data.readers.decode import open_image
+from acclimate.support.readings import ambiguous, settle
+
+FOLDERS = ("masks", "labels", "annotations", "segmentationclass")
+WORDS = {
+    *(*FOLDERS, "mask", "label", "labelids", "annotation", "anno", "annot", "seg", "segmentation", "segmentations"),
+    *("segmentationobject", "gt", "gtfine", "gtcoarse", "groundtruth", "truth", "trimap", "trimaps"),
+}
+TOKEN = re.compile(r"[^\W\d_]+|\d+")
+LOSSY = ("JPEG", "MPO", "AVIF", "HEIF")
+FLAT = 8  # how much JPEG may vary a value where the mask is flat
+SAMPLES = 3  # files that are looked at, of each kind
+SAMPLED_ROWS = 128
+
+
+@dataclass(frozen=True)
+class Look:
+    """What a file's pixels say about it."""
+
+    few_values: bool
+    flat: bool
+    grey: bool
+    marked: bool
+    black_and_white: bool
+
+    @classmethod
+    def at(cls, path: Path) -> "Look | None":
+        try:
+            with open_image(path) as image:
+                pixels = _pixels(image)
+                step = FLAT if image.format in LOSSY else 0
+                marked = image.info.get(MARK[0]) == MARK[1]
+        except Exception:
+            return None  # reading it as a photo will name the fault
+        _, counts = np.unique(pixels @ 256.0 ** np.arange(pixels.shape[2]), return_counts=True)
+        level = np.abs(np.diff(pixels, axis=1)).max(-1) <= step
+        light = pixels >= 255 - 2 * FLAT
+        return cls(
+            few_values=bool(np.sort(counts)[-32:].sum() >= 0.9 * counts.sum()),
+            flat=bool(len(counts) <= 8 or 2 * level.sum() > level.size),
+            grey=bool((pixels == pixels[..., :1]).all()),
+            marked=marked,
+            black_and_white=bool(light.any() and (light | (pixels <= 2 * FLAT)).mean() >= 0.9),
+        )
+
+    @property
+    def like_a_mask(self) -> bool:
+        return self.few_values and self.flat
+
+
+def _pixels(image: Image.Image) -> np.ndarray:
+    """Some rows × W × C."""
+    pixels = np.atleast_3d(np.array(image))[:: 1 + image.height // SAMPLED_ROWS].astype(np.float64)
+    if image.mode not in ("LA", "RGBA"):
+        return pixels
+    return pixels[..., -1:] if (pixels[..., -1] == 0).any() else pixels[..., :-1]
+
+
+def _looks(files: Sequence[Path]) -> Iterator[tuple[Path, Look]]:
+    for file in files[:: max(1, len(files) // SAMPLES)][:SAMPLES]:
+        if look := Look.at(file):
+            yield file, look
+
+
+def _word_in(name: str) -> str | None:
+    return next((word for word in TOKEN.findall(name.casefold()) if word in WORDS), None)
+
+
+def _without_word(stem: str, word: str) -> set[str]:
+    """What stands before and after the word, as x in x_mask_2 and in mask_x."""
+    before, _, after = stem.casefold().rpartition(word)
+    return {before.rstrip("_-. "), after.lstrip("_-. ")} - {""}
+
+
+def _cores(stem: str) -> Iterator[tuple[str, str]]:
+    """The stem, and what is left of it without a word at either end; each with the glob that it fills."""
+    yield stem, "*"
+    if match := re.fullmatch(r"(.+?)([\W_]+[^\W\d_]+\d?)", stem):
+        yield match[1], f"*{match[2]}"
+    if match := re.fullmatch(r"([^\W\d_]+[\W_]+)(.+)", stem):
+        yield match[2], f"{match[1]}*"
+
+
+def without_masks(found: Found) -> Found:
+    """For a task that has no use for masks: without files such as X_mask.png beside X.jpg."""
+    if found.listed is not None or not any("mask" in file.name.lower() for file in found.images):
+        return found
+    photos = {(file.parent, file.stem.casefold()) for file in found.images}
+    named = [
+        file
+        for file in found.images
+        if _word_in(file.stem) == "mask"
+        if any((file.parent, stem) in photos for stem in _without_word(file.stem, "mask"))
+    ]
+    masks = set(named) if _are_masks(named, named_after_photos=True, settled=True) else set()
+    _settle(len(masks))
+    return replace(found, images=tuple(file for file in found.images if file not in masks))
+
+
+def masks_among(files: Sequence[Path], root: Path, settled: bool) -> dict[Path, bool]:
+    """The files that are no photos, and whether each is named as a mask. Where that is in doubt, it refuses, unless
+    the user has `settled` which files the masks are."""
+    by_name: dict[tuple[str, str], list[Path]] = defaultdict(list)
+    by_folder: dict[tuple[str, str], list[Path]] = defaultdict(list)
+    by_core: dict[str, list[tuple[str, Path]]] = defaultdict(list)
+    folder_words = {folder: _word_in(str(folder.relative_to(root))) for folder in {file.parent for file in files}}
+    for file in files:
+        if word := _word_in(file.stem):
+            by_name[word, file.suffix].append(file)
+        elif word := folder_words[file.parent]:
+            by_folder[word, file.suffix].append(file)
+        else:
+            for core, pattern in _cores(file.stem):
+                by_core[core.casefold()].append((pattern, file))
+    masks: dict[Path, bool] = {}
+    for (word, _), group in by_name.items():
+        named_after_photos = any(stem in by_core for file in group for stem in _without_word(file.stem, word))
+        if _are_masks(group, named_after_photos, settled):
+            masks |= dict.fromkeys(group, True)
+    for group in by_folder.values():
+        if _are_masks(group, False, settled):
+            masks |= dict.fromkeys(group, True)
+    for pattern, (group, partner) in _twins(by_core, root).items():
+        masks |= dict.fromkeys(_predicted(group, partner, pattern, settled), False)
+    _settle(len(masks))
+    return masks
+
+
+def _settle(count: int) -> None:
+    if count:
+        settle("masks among the images", count, "proven", "their names and their few values")
+
+
+def _are_masks(files: Sequence[Path], named_after_photos: bool, settled: bool) -> bool:
+    """Photos of people who wear masks have such names too."""
+    looks = dict(_looks(files))
+    masks = [file for file, look in looks.items() if look.like_a_mask or (named_after_photos and look.few_values)]
+    others = [file for file in looks if file not in masks]
+    remedy = "Name the masks with --masks GLOB, or rename the photos."
+    if masks and others:
+        raise ambiguous(f"Files named like {masks[0]}", "masks", f"photos, as {others[0].name} seems to be", remedy)
+    if named_after_photos and not settled and others and all(look.grey for look in looks.values()):
+        raise ambiguous(str(others[0]), "a mask", "a grey photo", remedy)
+    return bool(masks)
+
+
+def _twins(by_core: dict[str, list[tuple[str, Path]]], root: Path) -> dict[str, tuple[list[Path], Path]]:
+    """By their glob, files that share a part of their name with another; and that other, for the first of them."""
+    twins: dict[str, tuple[list[Path], Path]] = {}
+    for sharing in filter(lambda sharing: len(sharing) > 1, by_core.values()):
+        for number, (name, file) in enumerate(sharing):
+            folder = re.sub(r"\d+", "*", glob.escape(str(file.parent.relative_to(root))))
+            pattern = str(Path(glob.escape(str(root)), folder, name + file.suffix))
+            twins.setdefault(pattern, ([], sharing[number - 1][1]))[0].append(file)
+    return twins
+
+
+def _predicted(files: list[Path], partner: Path, pattern: str, settled: bool) -> list[Path]:
+    """Of files whose names say nothing, only those from `predict` are surely masks."""
+    marked = []
+    for file, look in _looks(files):
+        # In a JPEG, a smooth photo looks as flat as a mask does.
+        if not look.like_a_mask or (file.suffix.lower() in (".jpg", ".jpeg") and not look.black_and_white):
+            return []
+        marked.append(look.marked)
+    if any(marked):
+        return [file for file in files if (own := Look.at(file)) and own.marked]
+    if marked and not settled and (other := Look.at(partner)) and not other.like_a_mask:
+        remedy = f"Give --masks '{pattern}' if it is, or else move such files to a data set of their own."
+        raise ambiguous(str(files[0]), "a photo", f"the mask of {partner.name}", remedy)
+    return []
