@@ -73,8 +73,10 @@ def as_shards(root):
 
 
 def as_mat(root):
-    scipy.io.savemat(root / "a.mat", {"X": PIXELS.transpose(1, 2, 3, 0), "y": np.where(LABELS, LABELS, 10)[:, None]})
-    return root / "a.mat"
+    scipy.io.savemat(
+        root / "test_32x32.mat", {"X": PIXELS.transpose(1, 2, 3, 0), "y": np.where(LABELS, LABELS, 10)[:, None]}
+    )
+    return root / "test_32x32.mat"
 
 
 FORMS = {
@@ -143,7 +145,7 @@ def test_a_datasets_own_class_names_are_used():
 
 def test_images_are_decoded_once_until_they_change(tmp_path, monkeypatch):
     decoded = []
-    monkeypatch.setattr(folders, "decode", lambda *args: decoded.append(args) or decode.decode(*args))
+    monkeypatch.setattr(folders, "stored", lambda *args: decoded.append(args) or decode.stored(*args))
     as_folder(tmp_path)
     assert torch.equal(pixels(load(tmp_path)), pixels(load(tmp_path)))
     assert len(decoded) == 6
@@ -176,7 +178,7 @@ def with_nan(root):
         (lambda root: root, "holds no image files"),
         (lambda root: as_npz(root).parent, "It holds data.npz"),
         (lambda root: truncated(as_npz(root)), "Cannot read .*data.npz"),
-        (lambda root: truncated(as_mat(root)), "Cannot read .*a.mat"),
+        (lambda root: truncated(as_mat(root)), "Cannot read .*32x32.mat"),
         (lambda root: truncated(write_parquet(root / "a.parquet")), "Cannot read .*a.parquet"),
         (lambda root: truncated(as_folder(root) / "1" / "2.PNG").parents[1], "2.PNG"),
         (with_nan, "image 4 has NaN"),

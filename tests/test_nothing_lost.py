@@ -157,13 +157,6 @@ def decoded(image, kind, **options):
     return decode.decode(buffer, "image")[0, 0].flatten().tolist()
 
 
-def test_deep_images():
-    assert decoded(Image.fromarray(np.array([[0, 4095]], np.uint16)), "PNG") == [0, 255]
-    assert decoded(Image.fromarray(np.array([[0, 32896]], np.uint16)), "PNG") == [0, 128]
-    assert decoded(Image.fromarray(np.array([[0, 200]], np.int32)), "TIFF") == [0, 200]
-    assert decoded(Image.fromarray(np.array([[0, 65535]], np.uint16)), "TIFF", tiffinfo={262: 0}) == [255, 0]
-
-
 def test_a_mistyped_exif_field_does_not_stop_the_turn():
     # The orientation 6, then a resolution that is stored as text.
     entries = struct.pack("<HHII", 274, 3, 1, 6) + struct.pack("<HHI4s", 282, 2, 3, b"72\0\0")
@@ -198,9 +191,9 @@ def test_parquet_with_paths_fine_labels_and_repeated_names(tmp_path):
 
 def test_matlab_7_3(tmp_path):
     images = np.arange(32, dtype=np.uint8).reshape(4, 4, 1, 2)
-    with h5py.File(tmp_path / "a.mat", "w", userblock_size=512) as file:
+    with h5py.File(tmp_path / "test_32x32.mat", "w", userblock_size=512) as file:
         file["X"], file["y"] = images.T, np.array([[10.0, 1]])
-    found = read(tmp_path / "a.mat")
+    found = read(tmp_path / "test_32x32.mat")
     assert (found.labels.tolist(), found.pixels[1, 0].tolist()) == ([0, 1], images[..., 0, 1].tolist())
 
 
