@@ -1,19 +1,23 @@
 """Finding the files that a DATA argument means."""
 
+import contextvars
 import glob
 import os
 import re
 from dataclasses import replace
 from pathlib import Path
 
-from acclimate.data import lists
+import numpy as np
+
+from acclimate.data import lists, readers
 from acclimate.data.labels import Cell
 from acclimate.data.raw import Found
 from acclimate.data.readers import ARRAY_SUFFIXES, HDF5, binary, holds_arrays, tables
-from acclimate.data.walking import find_images
+from acclimate.data.readers.arrays import reading
+from acclimate.data.walking import JUNK, find_images
 from acclimate.datasets import downloads
-from acclimate.support import progress
 from acclimate.support.errors import InputError, listing
+from acclimate.support.readings import ambiguous
 
 TEXT = (".csv", ".tsv", ".txt", ".gz", ".bz2")
 NAMED = re.compile(r"([\w.-]{2,}):([\w.-]+)")
@@ -29,26 +33,23 @@ def find(text: str, skip_unreadable: bool = False) -> Found:
     if file.lower().endswith(HDF5):
         return Found(Path(file).parent, tables=(Path(file),), group=group)
     if named := NAMED.fullmatch(text):
-        return _named(named[1], named[2], skip_unreadable)
+        return replace(_named(named[1], named[2], skip_unreadable), named=named[1])
     if not WILDCARD.search(text):
         raise InputError(f"'{text}' does not exist. Give a file, a folder, a quoted glob or NAME:SPLIT.")
     return _matching(path, skip_unreadable)
 
 
 def _matching(pattern: Path, skip: bool) -> Found:
-    """In sites/*/train/*/*.jpg, the last folder with a wildcard is the class."""
+    """Any folder with a wildcard may be the class. Under **, so may the one that holds the image."""
     matches = sorted(Path(match) for match in glob.glob(str(pattern), recursive=True))  # noqa: PTH207
     if not matches:
         raise InputError(f"No file matches '{pattern}'.")
     root = next(parent for parent in pattern.parents if not WILDCARD.search(str(parent)))
     folders = pattern.relative_to(root).parts[: None if all(match.is_dir() for match in matches) else -1]
     depths = [depth for depth, name in enumerate(folders) if WILDCARD.search(name)]
-    depth = -1 if "**" in folders[:-1] else depths[-1] if depths and "**" not in folders else 0
-    found = _among(matches, root, skip)
-    if depth and found.images:
-        example = found.images[0].relative_to(root)
-        progress.note(f"If labels are read, the class of {example} is '{example.parent.parts[depth]}'.")
-    return replace(found, class_depth=depth)
+    if "**" in folders:
+        depths = [*(depth for depth in depths if depth <= folders.index("**")), -1]
+    return replace(_among(matches, root, skip), class_depths=tuple(depths or [0]))
 
 
 def _named(name: str, split: str, skip: bool) -> Found:
@@ -84,10 +85,14 @@ def _folder(folder: Path, skip: bool) -> Found:
 
 def _among(paths: list[Path], root: Path, skip: bool) -> Found:
     files = [path for path in paths if path.is_file()]
+    if images := find_images(paths, skip):
+        beside = [file for file in root.glob("*") if not file.name.startswith(JUNK)] if paths == [root] else files
+        for rival in filter(_holds_images, filter(holds_arrays, beside)):
+            first = f"the image files, such as {images[0].name}"
+            raise ambiguous(f"The data in {root}", first, rival.name, "Name the file, or give a glob of the images.")
+        return Found(root, images=tuple(images))
     if arrays := tuple(filter(holds_arrays, files)):
         return Found(root, tables=arrays)
-    if images := find_images(paths, skip):
-        return Found(root, images=tuple(images))
     if not files:
         inside = sorted(p.name for p in paths[0].glob("*") if holds_arrays(p) or p.suffix.lower() in TEXT)
         hint = f" It holds {listing(inside, most=4)}: name one of them, or several with a glob." if inside else ""
@@ -97,6 +102,18 @@ def _among(paths: list[Path], root: Path, skip: bool) -> Found:
     parts = [_listed(file, skip) for file in files]
     images, labels = [image for part in parts for image in part], [cell for part in parts for cell in part.values()]
     return Found(root, images=tuple(images), label_list=files[0], listed=tuple(labels))
+
+
+def _holds_images(path: Path) -> bool:
+    """Of its own: not labels, features, weights or the names of the files around it."""
+    try:
+        if path.suffix.lower() == ".npy":
+            with reading(path):
+                return np.lib.format.open_memmap(path, mode="r").ndim > 2
+        raw = contextvars.Context().run(readers.read, Found(path.parent, tables=(path,)), "train")  # settles nothing
+    except InputError:
+        return False
+    return bool(raw.items) and not os.path.isfile(path.parent / raw.items[0])  # noqa: PTH113 (it never raises)
 
 
 def _listed(path: Path, skip: bool) -> dict[Path, Cell]:

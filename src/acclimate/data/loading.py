@@ -1,25 +1,28 @@
 """From a DATA argument to decoded images with a model's size and classes: find, decode, label."""
 
+import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from acclimate.data import readers, store
-from acclimate.data.batches import WHERE, check_finite
+from acclimate.data.batches import WHERE, as_array, check_finite
 from acclimate.data.finding import find
 from acclimate.data.images import Images
-from acclimate.data.labels import UNLABELLED, Cell, Codec, OneClass
+from acclimate.data.labels import UNLABELLED, Cell, Codec, OneClass, UnknownClassError
 from acclimate.data.lists import labels_from
 from acclimate.data.noise import Noise
 from acclimate.data.preprocessing import Preprocessing, conform
-from acclimate.data.raw import Found, Raw, Unreadable, pass_over
+from acclimate.data.ranges import scaled
+from acclimate.data.raw import Deep, Found, Raw, Unreadable, pass_over
+from acclimate.data.readers.arrays import rows_of
 from acclimate.data.readers.memory import read_object
 from acclimate.support import progress
 from acclimate.support.errors import InputError
@@ -27,6 +30,10 @@ from acclimate.support.files import PathLike
 from acclimate.support.readings import Reading, recording
 
 ONE_CLASS = OneClass()
+COUNTED_FROM_ONE = (
+    "Labels are read as they are written. Only under their own names are SVHN's 10 the digit 0 (test_32x32.mat), and "
+    "USPS's labels the digit + 1 (usps.t). Otherwise give --labels FILE."
+)
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,10 @@ class Data:
             Noise.parse(self.noise)
         if self.limit is not None and self.limit < 1:
             raise InputError(f"The limit must be at least 1, not {self.limit}.")
+        if self.range is not None and not (len(self.range) == 2 and 0 < self.range[1] - self.range[0] < math.inf):
+            raise InputError(f"The range must be two numbers, the lower first, not {self.range}.")
+        if self.every is not None and not 0 < self.every < math.inf:
+            raise InputError(f"The seconds between frames must be above 0, not {self.every}.")
 
     @property
     def in_files(self) -> bool:
@@ -87,7 +98,22 @@ class Listing(NamedTuple):
 
 def read_files(found: Found, data: Data, request: Request) -> Raw:
     """The images in files, at their own sizes: uint8, or float32 from 0 to 1 under the data set's range."""
-    return readers.read(found, request.split)
+    return scaled(readers.read(found, request.split, data.every, request.classes), data.range, request.remembered)
+
+
+def _read_memory(data: Data, request: Request) -> Raw:
+    """An array of counts is read as a file's is. Other values in memory are taken as they are."""
+    raw = read_object(data.source, request.wanted, request.classes)
+    array = data.source[0] if isinstance(data.source, tuple) else data.source
+    if not isinstance(array, Tensor | np.ndarray) or request.wanted is None:
+        if data.range:
+            raise InputError("A range goes with images in files or in one array. Scale others from 0 to 1 yourself.")
+        return raw
+    if not data.range and array.dtype not in (np.uint16, torch.uint16):
+        return raw
+    counts = scaled(replace(raw, read=rows_of(as_array(array), WHERE)), data.range, request.remembered)
+    wanted = request.wanted
+    return replace(raw, read=lambda rows: (conform(cast(Tensor, batch), wanted) for batch in counts.read(rows)))
 
 
 def list_images(data: Data, request: Request, codec: Codec = ONE_CLASS) -> Listing:
@@ -95,7 +121,7 @@ def list_images(data: Data, request: Request, codec: Codec = ONE_CLASS) -> Listi
     if data.masks:
         raise InputError("Masks go with the task 'segmentation', and the model has another.")
     found = find(data.name, data.skip_unreadable) if data.in_files else None
-    raw = read_files(found, data, request) if found else read_object(data.source, request.wanted, request.classes)
+    raw = read_files(found, data, request) if found else _read_memory(data, request)
     count = len(raw.items)
     if not count:
         raise InputError(f"{data.name} holds no images.")
@@ -108,7 +134,12 @@ def list_images(data: Data, request: Request, codec: Codec = ONE_CLASS) -> Listi
         where = str(data.labels or data.name)
         if request.classes is None:
             classes = codec.classes_in(cells, where)
-        labels = codec.encode(cells, classes, where)
+        try:
+            labels = codec.encode(cells, classes, where)
+        except UnknownClassError as error:
+            if found and found.tables and error.names == ("10",):
+                error.args = (f"{error} {COUNTED_FROM_ONE}",)
+            raise
         listed = replace(listed, labels=labels, classes=classes, blank=codec.blank, label_file=label_file)
 
     def decode(rows: Tensor) -> Images:
@@ -164,6 +195,8 @@ def load_images(
         images = listed.decode(_chosen(listed, bool(labelled), data.limit, seed))
     if not len(images):
         raise InputError(f"{data.name} holds no readable images.")
+    if data.range and "range" not in readings:
+        progress.note(f"Note: {data.name} has 8 bits, so its range stays 0 to 255.")
     return replace(images, noise=Noise.parse(data.noise) if data.noise else None, readings=readings)
 
 
@@ -180,31 +213,49 @@ def _chosen(listed: Listing, labelled: bool, limit: int | None, seed: int) -> Te
 
 def first_shape(data: Data) -> tuple[int, int]:
     """The height and width of the first readable image in files."""
-    raw = readers.read(find(data.name, data.skip_unreadable), "train")
+    raw = readers.read(find(data.name, data.skip_unreadable), "train", data.every)
     for batch in raw.read(np.arange(len(raw.items))):
-        if isinstance(batch, Tensor):
-            return batch.shape[2], batch.shape[3]
+        if not isinstance(batch, Unreadable):
+            shape = batch.values.shape if isinstance(batch, Deep) else batch.shape
+            return shape[2], shape[3]
     raise InputError(f"{data.source} holds no readable images.")
 
 
 def _cells(data: Data, found: Found | None, raw: Raw) -> tuple[list[Cell], Path | None]:
     """Each image's label, and the list that gave them."""
     if data.labels:
-        return labels_from(Path(data.labels), raw.items, data.skip_unreadable), Path(data.labels)
+        return _listed(Path(data.labels), raw, data.skip_unreadable), Path(data.labels)
     if found is None or found.label_list is None:
         return raw.labels(), None
     if found.listed is not None:  # the list named the images, and has been read
         return raw.labels(), found.label_list
-    return labels_from(found.label_list, raw.items, data.skip_unreadable), found.label_list
+    return _listed(found.label_list, raw, data.skip_unreadable), found.label_list
+
+
+def _listed(path: Path, raw: Raw, skip: bool) -> list[Cell]:
+    """A list may also name a whole video or stack. That labels those of its images which have no row of their own."""
+    wholes = {}
+    for row, file in enumerate(raw.files if path.suffix.lower() != ".npy" else ()):
+        whole, _, last = raw.items[row].rpartition("/")
+        if last != file.name:
+            wholes[row] = whole
+    names = list(dict.fromkeys(wholes.values()))
+    cells = labels_from(path, [*raw.items, *names], skip)
+    of_whole = dict(zip(names, cells[len(raw.items) :], strict=True))
+    for row, whole in wholes.items():
+        if cells[row] is None:
+            cells[row] = of_whole[whole]
+    return cells[: len(raw.items)]
 
 
 def _decode(
     raw: Raw, rows: np.ndarray, wanted: Preprocessing | None, name: str, items: list[str], skip: bool
 ) -> tuple[Tensor, dict[int, str]]:
-    def batches(skip: bool = skip) -> Iterator[Any]:
+    def batches(skip: bool = skip) -> Generator[Any, None, None]:
         done = 0
         with progress.bar("Reading images", len(rows)) as advance:
             for batch in raw.read(rows):
+                assert not isinstance(batch, Deep)
                 count = 1 if isinstance(batch, Unreadable) else len(batch)
                 if isinstance(batch, Unreadable):
                     if not skip:
@@ -216,7 +267,10 @@ def _decode(
                 done += count
                 advance(count)
 
+    def still_unreadable(positions: list[int]) -> bool:
+        return all(isinstance(batch, Unreadable) for batch in raw.read(rows[positions]))
+
     if raw.version is None or wanted is None:
         return store.spool(batches(skip=False)), {}
     key = (raw.version, rows.tobytes(), wanted.crop, wanted.order, wanted.interpolation)
-    return store.cached(key, (len(rows), wanted.channels, *wanted.size), batches)
+    return store.cached(key, (len(rows), wanted.channels, *wanted.size), batches, still_unreadable)

@@ -16,6 +16,23 @@ class Unreadable(str):
     """Stands for one image that cannot be decoded, and says why."""
 
 
+Range = tuple[float, float]  # the stored values that stand for 0 and 1
+
+
+@dataclass(frozen=True)
+class Deep:
+    """Images as their file stores them. Which values are black and white is settled for the whole data set."""
+
+    values: np.ndarray  # N×C×H×W
+    where: str
+    declared: Range | None = None
+    basis: str = ""  # what declares it
+    physical: bool = False  # in units that are the same at every site, as CT's are
+    inverted: bool = False  # whether the least value is white
+    opacity: np.ndarray | None = None  # N×1×H×W from 0 to 1
+    from_array: bool = False
+
+
 @dataclass(frozen=True)
 class Found:
     """Either `images`, a file each, or `tables`, which hold many, or the split of `rendered` digits."""
@@ -25,7 +42,8 @@ class Found:
     tables: tuple[Path, ...] = ()
     rendered: str | None = None
     group: str | None = None  # within an HDF5 file
-    class_depth: int = 0  # which folder below `root` names an image's class
+    named: str | None = None  # the NAME of NAME:SPLIT
+    class_depths: tuple[int, ...] = (0,)  # which folders below `root` may name an image's class
     label_list: Path | None = None  # lies beside the images, or named them
     listed: tuple[Cell, ...] | None = None  # the labels of `images`, if a list named them
 
@@ -35,15 +53,17 @@ class Raw:
     items: Sequence[str]
     # Called only for labelled runs, so that labels can neither reach nor stop a run without them.
     labels: Callable[[], list[Cell]]
-    # Ascending row numbers to N×C×H×W batches, uint8 or float32.
-    read: Callable[[np.ndarray], Iterator[Tensor | Unreadable]]
-    # Set when decoding is slow enough to cache, and gives uint8. It changes whenever the pixels may have.
+    # Ascending row numbers to N×C×H×W batches, uint8 or float32. After `ranges.scaled`, none is `Deep`.
+    read: Callable[[np.ndarray], Iterator[Tensor | Deep | Unreadable]]
+    # Set when decoding is slow enough to cache. It changes whenever the pixels may have.
     version: object | None = None
     files: Sequence[Path] = ()  # each item's, if they are image files. Pages and frames share theirs.
 
     def image(self, row: int) -> Tensor | Unreadable:
         """One image at its own size, as 1×C×H×W."""
-        return next(self.read(np.array([row])))
+        (image,) = self.read(np.array([row]))
+        assert not isinstance(image, Deep)
+        return image
 
 
 def pass_over(problem: str, skip: bool, remedy: str = "Repair or remove it") -> None:
@@ -71,7 +91,7 @@ def concatenate(parts: dict[str, Raw]) -> Raw:
         return next(iter(parts.values()))
     starts = np.cumsum([0, *(len(part.items) for part in parts.values())])
 
-    def read(rows: np.ndarray) -> Iterator[Tensor | Unreadable]:
+    def read(rows: np.ndarray) -> Iterator[Tensor | Deep | Unreadable]:
         for part, start, end in zip(parts.values(), starts, starts[1:], strict=False):
             yield from part.read(rows[(rows >= start) & (rows < end)] - start)
 

@@ -9,52 +9,94 @@ import os
 import tempfile
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from acclimate.data.preprocessing import to_unit
 from acclimate.data.raw import Unreadable
 from acclimate.support.cache import make_room
 from acclimate.support.errors import InputError
 from acclimate.support.files import atomic, cache_folder, write_text
+from acclimate.support.readings import Reading, recording, settle
+from acclimate.support.schema import Schema
 
 # Raise this whenever decoding or resizing gives other pixels, to retire older cache entries.
-DECODER = 2
+DECODER = 3
+Batches = Generator[Tensor | Unreadable, None, None]
+
+
+class Notes(Schema):
+    """What lies beside an entry's pixels."""
+
+    dtype: Literal["uint8", "float32"]
+    unreadable: dict[int, str]  # by row
+    readings: list[Reading]
 
 
 def cached(
-    key: object, shape: tuple[int, ...], batches: Callable[[], Iterable[Tensor | Unreadable]]
+    key: object, shape: tuple[int, ...], batches: Callable[[], Batches], still_unreadable: Callable[[list[int]], bool]
 ) -> tuple[Tensor, dict[int, str]]:
-    """uint8 images of `shape`, decoded by `batches` only the first time that `key` is seen.
+    """Images of `shape`, decoded by `batches` only the first time that `key` is seen. They are uint8 if all are.
 
-    Also returns why some rows, which are left black, could not be read.
+    Also returns why some rows, which are left black, could not be read. Those are tried again each time, since the
+    fault may have been the machine's.
     """
     digest = hashlib.sha256(repr((DECODER, key, shape)).encode()).hexdigest()
     path = cache_folder() / "decoded" / f"{digest[:32]}.uint8"
-    notes, row_bytes = path.with_suffix(".json"), math.prod(shape[1:])
-    if _read_notes(notes) is None or not path.is_file() or path.stat().st_size != math.prod(shape):
-        make_room(math.prod(shape))
-        with atomic(path) as partial, partial.open("wb") as file:
-            unreadable = []
-            for batch in batches():
-                if isinstance(batch, Unreadable):
-                    unreadable.append((file.tell() // row_bytes, batch))
-                file.write(bytes(row_bytes) if isinstance(batch, Unreadable) else batch.numpy().tobytes())
-            write_text(notes, json.dumps(unreadable))
+    notes = _notes_of(path, shape)
+    if notes is None or (notes.unreadable and not still_unreadable(sorted(notes.unreadable))):
+        try:
+            notes = _write(path, shape, "uint8", batches)
+        except _TooDeepError:
+            notes = _write(path, shape, "float32", batches)
+    for reading in notes.readings:
+        settle(reading.name, reading.value, reading.origin, reading.basis)
     with contextlib.suppress(OSError):  # a shared cache may be read-only
         os.utime(path)
-    return _mapped(path, np.dtype(np.uint8)).view(shape), _read_notes(notes) or {}
+    return _mapped(path, np.dtype(notes.dtype)).view(shape), notes.unreadable
 
 
-def _read_notes(path: Path) -> dict[int, str] | None:
+class _TooDeepError(Exception):
+    """A deep image has turned up in an entry of bytes."""
+
+
+def _write(
+    path: Path, shape: tuple[int, ...], dtype: Literal["uint8", "float32"], batches: Callable[[], Batches]
+) -> Notes:
+    row_bytes = math.prod(shape[1:]) * np.dtype(dtype).itemsize
+    make_room(shape[0] * row_bytes)
+    unreadable = {}
+    with atomic(path) as partial, partial.open("wb") as file, recording() as readings:
+        with contextlib.closing(batches()) as decoded:
+            for batch in decoded:
+                if isinstance(batch, Unreadable):
+                    unreadable[file.tell() // row_bytes] = str(batch)
+                    file.write(bytes(row_bytes))
+                elif dtype == "float32":
+                    file.write(to_unit(batch).numpy().tobytes())
+                elif batch.dtype == torch.uint8:
+                    file.write(batch.numpy().tobytes())
+                else:
+                    raise _TooDeepError
+        notes = Notes(dtype=dtype, unreadable=unreadable, readings=list(readings.values()))
+        path.with_suffix(".json").unlink(missing_ok=True)
+    # After the pixels, so that a kill cannot leave black rows that no note names.
+    write_text(path.with_suffix(".json"), json.dumps(notes.model_dump()))
+    return notes
+
+
+def _notes_of(path: Path, shape: tuple[int, ...]) -> Notes | None:
+    """None unless the entry is whole."""
     try:
-        return dict(json.loads(path.read_bytes()))
+        notes = Notes(**json.loads(path.with_suffix(".json").read_bytes()))
+        return notes if path.stat().st_size == math.prod(shape) * np.dtype(notes.dtype).itemsize else None
     except (OSError, ValueError, TypeError):
-        return None  # so the entry is made again
+        return None
 
 
 def _mapped(file: Any, dtype: np.dtype) -> Tensor:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from acclimate.data.raw import pass_over
 from acclimate.data.readers.decode import SUFFIXES
+from acclimate.data.readers.dicom import is_dicom
 
 JUNK = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 
@@ -14,7 +15,7 @@ JUNK = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", 
 def find_images(paths: list[Path], skip_unreadable: bool) -> list[Path]:
     files = [path for path in paths if not path.is_dir()]
     files += _walk([path for path in paths if path.is_dir()], skip_unreadable)
-    return sorted({file for file in files if file.suffix.lower() in SUFFIXES})
+    return sorted({file for file in files if file.suffix.lower() in SUFFIXES or is_dicom(file)})
 
 
 def _walk(roots: list[Path], skip: bool) -> Iterator[Path]:

@@ -1,6 +1,7 @@
 """The public digit sets, fetched once into the cache and checked against their checksums."""
 
 import os
+import re
 import tarfile
 import tempfile
 from pathlib import Path
@@ -50,6 +51,18 @@ SETS: dict[str, tuple[str, dict[str, dict[str, str]]]] = {
     ),
     "mnist-m": (MNIST_M, {"train": ARCHIVE, "test": ARCHIVE}),
 }
+# The files of the two sets that do not label a digit by its value, as they are distributed or unpacked.
+FILE_NAMES = {
+    "svhn": re.compile(r"(svhn.*|train|test|extra)_32x32\.mat", re.IGNORECASE),
+    "usps": re.compile(r"usps(\.t)?(\.bz2|\.gz)?", re.IGNORECASE),
+}
+
+
+def known_set(path: Path, named: str | None) -> str | None:
+    """The set that a file belongs to: the NAME of NAME:SPLIT, or else by the file's own name."""
+    if named:
+        return named.lower()
+    return next((name for name, pattern in FILE_NAMES.items() if pattern.fullmatch(path.name)), None)
 
 
 def fetch(name: str, split: str) -> Path:

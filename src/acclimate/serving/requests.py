@@ -9,8 +9,9 @@ from starlette.requests import Request
 from torch import Tensor
 
 from acclimate.data.batches import as_inputs, check_finite
+from acclimate.data.ranges import Scale
 from acclimate.data.raw import Unreadable
-from acclimate.data.readers.decode import TooLargeError, decode, open_image
+from acclimate.data.readers.decode import Oversized, decode
 from acclimate.model import Adaptable
 from acclimate.support.errors import InputError
 
@@ -39,14 +40,10 @@ def from_file(model: Adaptable, file: bytes) -> Tensor:
         raise InputError("This model's inputs are not images. Send a tensor to /v2/models/DOMAIN/infer.")
     if file.startswith(b"--"):
         raise InputError("The body is a form. Send the file itself: curl --data-binary @FILE.")
-    try:
-        with open_image(io.BytesIO(file), MAX_PIXELS):
-            pass
-    except TooLargeError as error:
-        raise HTTPException(413, f"The image's size of {error}.") from error
-    except Exception:  # `decode` names the fault
-        pass
-    if isinstance(pixels := decode(io.BytesIO(file), "The body"), Unreadable):
+    pixels = decode(io.BytesIO(file), "The body", Scale(remembered=model.readings), MAX_PIXELS)
+    if isinstance(pixels, Oversized):
+        raise HTTPException(413, f"{pixels}.")
+    if isinstance(pixels, Unreadable):
         raise InputError(f"{pixels}.")
     return model.task.conform(pixels, model.preprocessing, True)
 

@@ -1,14 +1,16 @@
 """Decoding: a reader for each format, which gives a `Raw`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from acclimate.data.raw import Found, Raw, concatenate
 from acclimate.data.readers import arrays, binary, folders, rendered, tables
+from acclimate.datasets.downloads import known_set
 from acclimate.support.errors import require
 
 HDF5 = (".h5", ".hdf5")
-READERS = {".npz": arrays.read_npz, ".npy": arrays.read_npy, ".mat": arrays.read_mat}
-ARRAY_SUFFIXES = (*READERS, ".parquet", *HDF5)
+READERS = {".npz": arrays.read_npz, ".npy": arrays.read_npy}
+ARRAY_SUFFIXES = (*READERS, ".mat", ".parquet", *HDF5)
 
 
 def holds_arrays(path: Path) -> bool:
@@ -16,25 +18,29 @@ def holds_arrays(path: Path) -> bool:
     return idx[1] != "1" if idx else path.suffix.lower() in ARRAY_SUFFIXES
 
 
-def read(found: Found, usual_split: str) -> Raw:
-    """`usual_split` is taken from a file that holds several."""
+def read(found: Found, usual_split: str, every: float | None = None, classes: Sequence[str] | None = None) -> Raw:
+    """`usual_split` is taken from a file that holds several. A model's `classes` may show which folders are such."""
     if found.rendered is not None:
         return rendered.read_split(found.rendered)
     if found.images:
-        return folders.read_images(found.images, found.root, found.class_depth, found.listed)
-    parts = {str(path.relative_to(found.root)): _read_table(path, found.group, usual_split) for path in found.tables}
+        return folders.read_images(found, every, classes)
+    parts = {str(path.relative_to(found.root)): _read_table(path, found, usual_split) for path in found.tables}
     return concatenate(parts)
 
 
-def _read_table(path: Path, group: str | None, usual_split: str) -> Raw:
+def _read_table(path: Path, found: Found, usual_split: str) -> Raw:
     suffix = path.suffix.lower()
     if suffix in READERS:
         return READERS[suffix](path)
+    if suffix == ".mat":
+        return arrays.read_mat(path, ten_is_zero=known_set(path, found.named) == "svhn")
     if suffix in HDF5:
-        return binary.read_hdf5(path, group, usual_split)
+        return binary.read_hdf5(path, found.group, usual_split)
     if suffix == ".parquet":
         require("pyarrow", "parquet", path)
         from acclimate.data.readers.parquet import read_parquet
 
         return read_parquet(path)
-    return binary.read_idx(path) if binary.IDX.search(path.name) else tables.read_pixels(path)
+    if binary.IDX.search(path.name):
+        return binary.read_idx(path)
+    return tables.read_pixels(path, from_one=known_set(path, found.named) == "usps")

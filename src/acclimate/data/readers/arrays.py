@@ -1,4 +1,4 @@
-"""Images held as one array: npz, npy, and the .mat files of SVHN and SYNTH."""
+"""Images held as one array: npz, npy, and .mat files laid out as SVHN's."""
 
 import bz2
 import gzip
@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from acclimate.data.batches import channels_first
 from acclimate.data.labels import Cell, with_names
-from acclimate.data.raw import Raw, row_numbers
+from acclimate.data.raw import Deep, Raw, row_numbers
 from acclimate.support.errors import InputError, brief, listing, require
+from acclimate.support.readings import ambiguous, settle
 
 MAX_BYTES = 8 * 2**30  # npz and .mat arrays are read whole; npy files are mapped and have no limit
 CHUNK_VALUES = 2**22
@@ -32,40 +32,77 @@ def pick(names: Iterable[str], wanted: Sequence[str]) -> str | None:
     return next((folded[name] for name in wanted if name in folded), None)
 
 
+def the_one(names: Iterable[str], wanted: Sequence[str], what: str, path: Path) -> str | None:
+    """The name among `names` that means `what`, "image" or "label". That word itself wins over its synonyms."""
+    names = list(names)
+    if pick(names, ["x"]) and pick(names, ("image", "images")):
+        wanted = [name for name in wanted if name not in ("x", "y")]  # they are coordinates there
+    found = [name for name in names if pick([name], wanted)]
+    found = [name for name in found if pick([name], (what, f"{what}s"))] or found
+    if len(found) > 1:
+        remedy = f"Name only the right one '{what}'" + (", or give --labels FILE." if what == "label" else ".")
+        raise ambiguous(f"{path}: the {what}s", f"'{found[0]}'", f"'{found[1]}'", remedy)
+    return settle(f"{what}s from", found[0], "declared", f"its name in {path.name}") if found else None
+
+
 def read_npz(path: Path) -> Raw:
     with reading(path), zipfile.ZipFile(path) as archive:
         check_size(path, sum(member.file_size for member in archive.infolist()))
     with reading(path), np.load(path, allow_pickle=False) as file:
         names = file.files
-        name = names[0] if len(names) == 1 else pick(names, IMAGE_KEYS)
+        name = names[0] if len(names) == 1 else the_one(names, IMAGE_KEYS, "image", path)
         if name is None:
             raise InputError(f"{path} needs an array named 'images'. It has {listing(names) or 'none'}.")
         images = np.asarray(file[name])
 
     def labels() -> list[Cell]:
-        values, classes = pick(names, LABEL_KEYS), pick(names, ("classes", "class_names"))
+        values = the_one(names, LABEL_KEYS, "label", path)
+        classes = pick(names, ("classes", "class_names"))
         if values is None:
             return [None] * len(images)
         with reading(path), np.load(path, allow_pickle=False) as file:
             found = label_array(file[values], len(images), str(path))
             return with_names(found, file[classes].astype(str).tolist(), str(path)) if classes else found
 
+    if not pick(names, LABEL_KEYS):
+        _check_several(images, path)
     return from_array(images, labels, path)
 
 
 def read_npy(path: Path) -> Raw:
     with reading(path):
         images = np.lib.format.open_memmap(path, mode="r")
+    _check_several(images, path)
     return from_array(images, lambda: [None] * len(images), path)
 
 
-def read_mat(path: Path) -> Raw:
-    """`X` is H×W×C×N. SVHN writes the digit 0 as 10, so labels from 1 to 10 are read that way."""
+def _check_several(array: np.ndarray, path: Path) -> None:
+    """Where no labels count the images, one image can have the shape of several."""
+    if array.dtype.kind not in "buif" or array.ndim not in (2, 3):
+        return
+    if array.ndim == 3:
+        is_one = len(array) == 3
+    else:
+        rows = array[:1024].astype(np.float32)
+        side = math.isqrt(rows.shape[1])
+        is_one = side**2 == rows.shape[1] and 1 < side < len(rows) and 2 * roughness(rows.T, 1) < roughness(rows, side)
+    if is_one:
+        what = f"{path}: an array of shape {array.shape}"
+        raise ambiguous(what, "one image", f"{len(array)} grey images", "Save it with four axes, as N×C×H×W.")
+
+
+def roughness(rows: np.ndarray, step: int) -> float:
+    """The mean difference of values that are `step` apart in a row. It is small if they are neighbouring pixels."""
+    return float(np.abs(rows[:, step:] - rows[:, :-step]).mean())
+
+
+def read_mat(path: Path, ten_is_zero: bool) -> Raw:
+    """`X` is H×W×C×N. SVHN writes the digit 0 as 10."""
     from scipy.io import loadmat, whosmat
     from scipy.io.matlab import MatReadError
 
     def check(shape: tuple[int, ...]) -> None:
-        if len(shape) != 4:
+        if len(shape) != 4 or shape[2] not in (1, 3, 4):
             raise InputError(f"{path} needs an array X of height × width × channels × images, as SVHN has.")
         check_size(path, math.prod(shape))
 
@@ -77,15 +114,18 @@ def read_mat(path: Path) -> Raw:
         else:
             check(next((shape for name, shape, _ in whosmat(path) if name == "X"), ()))
             file = loadmat(path, variable_names=["X", "y"])
-    images = file["X"].transpose(3, 0, 1, 2)
+    images = file["X"].transpose(3, 2, 0, 1)
 
     def labels() -> list[Cell]:
         if "y" not in file:
             return [None] * len(images)
         y = file["y"]
-        return label_array(y % 10 if y.min() >= 1 and y.max() == 10 else y, len(images), str(path))
+        if ten_is_zero and y.dtype.kind in "uif" and y.min() >= 1 and y.max() <= 10:
+            settle("digit labels", "10 is the digit 0", "declared", "as in SVHN's files")
+            y = y % 10
+        return label_array(y, len(images), str(path))
 
-    return from_array(images, labels, path)
+    return from_array(images, labels, path, channel_axis=1)
 
 
 def _is_hdf5(path: Path) -> bool:
@@ -109,39 +149,59 @@ def chunks(array: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
     return (array[rows[start : start + size]] for start in range(0, len(rows), size))
 
 
-def from_array(array: np.ndarray, labels: Callable[[], list[Cell]], path: Path) -> Raw:
+def from_array(array: np.ndarray, labels: Callable[[], list[Cell]], path: Path, channel_axis: int | None = None) -> Raw:
+    return Raw(row_numbers(len(array) if array.ndim else 0), labels, rows_of(array, str(path), channel_axis))
+
+
+def rows_of(
+    array: np.ndarray, where: str, channel_axis: int | None = None
+) -> Callable[[np.ndarray], Iterator[Tensor | Deep]]:
+    """A `Raw`'s `read` for an array of stored values."""
     if array.dtype.kind not in "buif" or array.size == 0:
-        raise InputError(f"{path} holds no images: its array is {array.dtype} of shape {array.shape}.")
-    images = channels_first(array, str(path))
-    low, high = _value_range(images, path)
+        raise InputError(f"{where} holds no images: its array is {array.dtype} of shape {array.shape}.")
+    images = _without_alpha(_laid_out(array, where, channel_axis), where)
 
-    def read(rows: np.ndarray) -> Iterator[Tensor]:
+    def read(rows: np.ndarray) -> Iterator[Tensor | Deep]:
         for chunk in chunks(images, rows):
-            if high == 255 and images.dtype.kind in "ui":
-                yield torch.from_numpy(chunk.astype(np.uint8))
+            if chunk.dtype == np.uint8:
+                yield torch.from_numpy(np.array(chunk))
+            elif chunk.dtype == bool:
+                yield torch.from_numpy(chunk.astype(np.float32))
             else:
-                yield (torch.from_numpy(chunk.astype(np.float32)) - low) / (high - low)
+                yield Deep(chunk, where, from_array=True)
 
-    return Raw(row_numbers(len(images)), labels, read)
+    return read
 
 
-def _value_range(images: np.ndarray, path: Path) -> tuple[int, int]:
-    """The values that stand for black and white."""
-    if images.dtype == np.uint8:
-        return 0, 255
-    least, most = float(images.min()), float(images.max())
-    if not math.isfinite(least + most):
-        row = next(row for row, image in enumerate(images) if not np.isfinite(image).all())
-        raise InputError(f"{path}: image {row} has NaN or infinite pixels. Repair or remove it.")
-    for low, high in ((0, 1), (-1, 1), (0, 255), (0, 4095), (0, 65535)):
-        # Resampled floats overshoot their range a little, but values up to 2 are surely not bytes.
-        slack = 0.25 if images.dtype.kind == "f" else 0
-        if low - slack <= least and most <= high * (1 + slack) and (high == 1 or most > 2):
-            return low, high
-    raise InputError(
-        f"{path}: pixel values run from {least:.3g} to {most:.3g}. Save them unstandardised: "
-        "0 to 1, -1 to 1, 0 to 255, 0 to 4095 or 0 to 65535."
-    )
+def _laid_out(array: np.ndarray, where: str, channel_axis: int | None) -> np.ndarray:
+    """As N×C×H×W. The channels lie on the only axis that is short enough."""
+    shape = array.shape
+    if array.ndim == 2 and (side := math.isqrt(shape[1])) ** 2 == shape[1]:
+        settle("array layout", f"N rows of {side}×{side}", "proven", f"the shape {shape}")
+        return array.reshape(len(array), 1, side, side)
+    if array.ndim == 3 and shape[2] in (1, 3, 4) and shape[1] > 4:
+        raise InputError(f"{where}: an array of shape {shape} is one image. Make it a batch, as image[None].")
+    if array.ndim == 3:
+        settle("array layout", "N×H×W", "proven", f"the shape {shape}")
+        return array[:, None]
+    axes = [axis for axis in (1, 3) if array.ndim == 4 and shape[axis] in (1, 3, 4)]
+    axes = [axis for axis in axes if shape[axis] != 4] or axes
+    if channel_axis:
+        return np.moveaxis(array, channel_axis, 1)
+    if not axes:
+        raise InputError(f"{where}: an array of shape {shape} is not a set of images. Use N×H×W, N×H×W×C or N×C×H×W.")
+    if len(axes) > 1 and shape[1] * shape[3] > 1:
+        raise ambiguous(f"{where}: an array of shape {shape}", "N×C×H×W", "N×H×W×C", "Save the images as files.")
+    settle("array layout", "N×C×H×W" if axes[0] == 1 else "N×H×W×C", "proven", f"the shape {shape}")
+    return np.moveaxis(array, axes[0], 1)
+
+
+def _without_alpha(images: np.ndarray, where: str) -> np.ndarray:
+    """A fourth channel may go only if it holds nothing."""
+    if images.shape[1] == 4 and images[:, 3].min() != images[:, 3].max():
+        what = f"{where}: the fourth channel"
+        raise ambiguous(what, "alpha", "a band such as infrared", "Save the 1 or 3 channels that the model takes.")
+    return images[:, :3]
 
 
 def check_size(path: Path, size: int) -> None:

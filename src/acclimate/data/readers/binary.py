@@ -18,9 +18,11 @@ from acclimate.data.readers.arrays import (
     opened,
     pick,
     reading,
+    the_one,
 )
-from acclimate.support import progress
+from acclimate.data.readers.folders import SPLITS
 from acclimate.support.errors import InputError, listing, require
+from acclimate.support.readings import ambiguous, settle
 
 IDX = re.compile(r"idx(\d)[-.]ubyte(\.gz)?$", re.IGNORECASE)
 
@@ -49,27 +51,39 @@ def read_idx(path: Path) -> Raw:
 
 
 def read_hdf5(path: Path, group: str | None, usual: str) -> Raw:
-    """Without a `group`, the arrays lie at the top, in the only group, or in the one named `usual`."""
+    """Without a `group`, the arrays lie at the top, in the only group, or in the split named `usual`."""
     h5py = require("h5py", "hdf5", path)
     with reading(path, KeyError), h5py.File(path) as file:
         groups = [name for name in file if isinstance(file[name], h5py.Group)]
-        if group is None and groups and not pick(file, IMAGE_KEYS):
-            group = groups[0] if len(groups) == 1 else usual
-            if group in groups and len(groups) > 1:
-                progress.note(f"Reading {path}:{group}. It also has {listing(set(groups) - {group})}.")
-        if group is not None and group not in groups:
+        at_top = any(pick([name], IMAGE_KEYS) for name in file if name not in groups)
+        if group is None and groups and not at_top:
+            group = _group(groups, usual, path)
+        if group is not None and not isinstance(file.get(group), h5py.Group):
             raise InputError(f"{path} has the groups: {listing(groups)}. Name one, as in {path}:GROUP.")
         arrays = file[group] if group else file
-        name = pick(arrays, IMAGE_KEYS)
-        label = pick(arrays, LABEL_KEYS)
+        names = list(arrays)
+        name = the_one(names, IMAGE_KEYS, "image", path)
         if name is None or not isinstance(arrays[name], h5py.Dataset):
             raise InputError(f"{path} needs an array named 'images' or 'data'. It has {listing(arrays) or 'none'}.")
         check_size(path, arrays[name].nbytes)
         images = np.asarray(arrays[name])
-        label_key = label and arrays[label].name
+        place = arrays.name
 
     def labels() -> list[Cell]:
+        if (label := the_one(names, LABEL_KEYS, "label", path)) is None:
+            return [None] * len(images)
         with reading(path), h5py.File(path) as file:
-            return label_array(np.asarray(file[label_key]), len(images), str(path)) if label else [None] * len(images)
+            return label_array(np.asarray(file[place][label]), len(images), str(path))
 
     return from_array(images, labels, path)
+
+
+def _group(groups: list[str], usual: str, path: Path) -> str:
+    if len(groups) == 1:
+        return groups[0]
+    if usual in groups and {name.lower() for name in groups} <= SPLITS:
+        return settle("split", usual, "declared", f"{path.name} has the splits {listing(groups)}")
+    others = listing(groups[1:])
+    raise ambiguous(
+        f"{path} has the groups: {listing(groups)}. The data", groups[0], others, f"Name one: {path}:GROUP."
+    )

@@ -1,12 +1,13 @@
-"""One encoded image to pixels."""
+"""Encoded images to pixels."""
 
-import functools
 import math
 import struct
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,19 +16,22 @@ import torch
 from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
 
-from acclimate.data.raw import Unreadable
-from acclimate.support import progress
+from acclimate.data.ranges import BYTES, Scale, to_fractions
+from acclimate.data.raw import Deep, Unreadable
+from acclimate.data.readers import deep, dicom, tiff, video
 from acclimate.support.errors import InputError, brief, require
 
 MAX_PIXELS = 250_000_000  # phones take 200 million
 REDUCED_PIXELS = 80_000_000  # a larger image is first shrunk by a whole factor
 SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".jp2", ".png", ".webp", ".avif", ".heic", ".heif", ".hif"),
-    *(".tif", ".tiff", ".bmp", ".gif", ".pbm", ".pgm", ".ppm", ".pnm"),
+    *(".bmp", ".gif", ".pbm", ".pgm", ".ppm", ".pnm"),
+    *tiff.SUFFIXES,
+    *dicom.SUFFIXES,
+    *video.SUFFIXES,
 }
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
 HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
-WHITE_IS_ZERO = 0
 # By EXIF's number for an orientation.
 TURNS: dict[object, Image.Transpose] = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -38,6 +42,15 @@ TURNS: dict[object, Image.Transpose] = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+ARRAY_TURNS: dict[Image.Transpose, Callable[[np.ndarray], np.ndarray]] = {
+    Image.Transpose.FLIP_LEFT_RIGHT: lambda x: x[..., ::-1],
+    Image.Transpose.ROTATE_180: lambda x: x[..., ::-1, ::-1],
+    Image.Transpose.FLIP_TOP_BOTTOM: lambda x: x[..., ::-1, :],
+    Image.Transpose.TRANSPOSE: lambda x: x.mT,
+    Image.Transpose.ROTATE_270: lambda x: x.mT[..., ::-1],
+    Image.Transpose.TRANSVERSE: lambda x: x.mT[..., ::-1, ::-1],
+    Image.Transpose.ROTATE_90: lambda x: x.mT[..., ::-1, :],
+}
 _limits: list[int | None] = []
 _limit_lock = threading.Lock()
 
@@ -46,46 +59,165 @@ class TooLargeError(ValueError):
     pass
 
 
-def decode(file: Path | BinaryIO, where: str) -> Tensor | Unreadable:
-    """The upright first frame as 1×3×H×W uint8."""
+class Oversized(Unreadable):
+    pass
+
+
+# From the number of a page or frame, and its name for messages, to its pixels.
+Source = Callable[[int, str], Tensor | Deep]
+
+
+def decode(
+    file: Path | BinaryIO, where: str, scale: Scale | None = None, most: int | None = None
+) -> Tensor | Unreadable:
+    """A file's only image, upright, as 1×C×H×W: uint8, or float32 by `scale`. `most` limits its pixels."""
+    (image,) = stored(file, where, most=most)
+    return (scale or Scale())(image) if isinstance(image, Deep) else image
+
+
+def part_numbers(path: Path, every: float | None) -> Sequence[int | None]:
+    """The pages or frames to take from a file, or just None for a file that is one image."""
     try:
-        with open_image(file) as image:
-            turn = turn_of(image)
-            factor = _reduction(image)
-            if factor > 1:
-                image.draft(None, (image.width // factor, image.height // factor))
-            return from_pil(turned(_as_bytes(image), turn))
+        if video.is_video(path):
+            return video.frame_numbers(path, every)
+        if path.suffix.lower() in tiff.SUFFIXES or dicom.is_dicom(path):
+            with ExitStack() as stack:
+                count, _ = _source(path, str(path), None, stack)
+            return range(count) if count > 1 else [None]
     except InputError:
-        raise  # a missing decoder is no fault of the file, which must be neither skipped nor cached as unreadable
-    except UnidentifiedImageError:
-        return Unreadable(f"{where} is not a readable image")
-    except Exception as error:  # a damaged file makes each of Pillow's decoders fail in its own way
-        return Unreadable(f"Cannot read {where}: {brief(error)}")
+        raise
+    except Exception:  # decoding will name the fault
+        pass
+    return [None]
+
+
+def stored(
+    file: Path | BinaryIO, where: str, numbers: Sequence[int | None] = (None,), most: int | None = None
+) -> Iterator[Tensor | Deep | Unreadable]:
+    """The images with these ascending numbers. Those of 8 bits are 1×3×H×W uint8."""
+    with ExitStack() as stack:
+        opened = None
+        for number in numbers:
+            name = where if number is None else f"{where}, image {number}"
+            try:
+                count, source = opened = opened or _source(file, where, most, stack)
+                if number is None and count > 1:
+                    raise InputError(f"{where} holds several pages or frames, and only one image can be taken here.")
+                image = source(number or 0, name)
+                yield _finished(image) if isinstance(image, Deep) else image
+            except InputError:
+                raise  # a missing decoder is no fault of the file, which must not be skipped
+            except UnidentifiedImageError:
+                yield Unreadable(f"{name} is not a readable image")
+            except TooLargeError as error:
+                yield Oversized(f"Cannot read {name}: {error}")
+            except Exception as error:  # a damaged file makes each decoder fail in its own way
+                yield Unreadable(f"Cannot read {name}: {brief(error)}")
+
+
+def _source(file: Path | BinaryIO, where: str, most: int | None, stack: ExitStack) -> tuple[float, Source]:
+    """How many images a file has, and how to get them. Its content tells the format, as names often lie."""
+    check = partial(_check_size, most=most)
+    if isinstance(file, Path) and video.is_video(file):
+        return math.inf, stack.enter_context(video.frames_of(file, check))
+    stream = stack.enter_context(file.open("rb")) if isinstance(file, Path) else file
+    stream.seek(0)
+    start = stream.read(dicom.PREAMBLE + 4)
+    if dicom.has_signature(start) or (isinstance(file, Path) and file.suffix.lower() in dicom.SUFFIXES):
+        header = dicom.header_of(stream, where)
+        return dicom.count_frames(header), partial(_dicom_frame, stream, header, most)
+    if start.startswith(tiff.SIGNATURES):
+        pages = stack.enter_context(tiff.pages_of(stream))
+        picture = cache(lambda: stack.enter_context(open_image(stream, most)))
+        return len(pages), partial(_tiff_page, pages, picture, most)
+    return 1, partial(_picture, stream, most)
+
+
+def _dicom_frame(stream: BinaryIO, header: Any, most: int | None, number: int, where: str) -> Deep:
+    _check_size(header.Columns, header.Rows, most)
+    return dicom.values_of(stream, header, number, where)
+
+
+def _tiff_page(
+    pages: list[Any], picture: Callable[[], Image.Image], most: int | None, number: int, where: str
+) -> Tensor | Deep:
+    page = pages[number]
+    _check_size(page.imagewidth, page.imagelength * math.ceil(page.samplesperpixel / 4), most)
+    if (values := tiff.values_of(page, where)) is not None:
+        return _turned_values(values, TURNS.get(page.tags.valueof("Orientation")))
+    picture().seek(page.index)
+    return _from_bytes(picture())
+
+
+def _picture(stream: BinaryIO, most: int | None, number: int, where: str) -> Tensor | Deep:
+    with open_image(stream, most, where) as image:
+        if (values := deep.from_file(image, stream, where)) is not None:
+            return _turned_values(values, turn_of(image))
+        turn = turn_of(image)
+        factor = _reduction(*image.size)
+        if factor > 1:
+            image.draft(None, (image.width // factor, image.height // factor))
+        return _from_bytes(turned(image, turn))
+
+
+def _finished(image: Deep) -> Tensor | Deep:
+    if image.values.dtype.kind == "f" and not np.isfinite(image.values).all():
+        raise ValueError("it has NaN or infinite pixels")
+    if (factor := _reduction(*image.values.shape[2:])) > 1:
+        image = _each_plane(image, partial(_reduced, factor=factor))
+    if image.values.dtype != np.uint8 or image.declared not in (None, BYTES):
+        return image
+    pixels = to_fractions(image, BYTES, clip=True)
+    if pixels.is_floating_point():
+        pixels = (255 * pixels).round().byte()
+    return pixels.expand(-1, 3, -1, -1)
+
+
+def _reduced(planes: np.ndarray, factor: int) -> np.ndarray:
+    """The means of square blocks, in the same type."""
+    height, width = (max(1, side // factor) for side in planes.shape[2:])
+    blocks = planes[..., : height * factor, : width * factor]
+    blocks = blocks.reshape(*planes.shape[:2], height, blocks.shape[2] // height, width, -1)
+    means = blocks.mean((3, 5), dtype=np.float32)
+    return means if planes.dtype.kind == "f" else means.round().astype(planes.dtype)
+
+
+def _turned_values(image: Deep, turn: Image.Transpose | None) -> Deep:
+    return image if turn is None else _each_plane(image, ARRAY_TURNS[turn])
+
+
+def _each_plane(image: Deep, change: Callable[[np.ndarray], np.ndarray]) -> Deep:
+    opacity = None if image.opacity is None else change(image.opacity).copy()
+    return replace(image, values=change(image.values), opacity=opacity)
+
+
+def _check_size(width: int, height: int, most: int | None) -> None:
+    if width * height > (most := most or MAX_PIXELS):
+        raise TooLargeError(f"{width}×{height} is over the limit of {most:,} pixels")
 
 
 @contextmanager
-def open_image(file: Path | BinaryIO, most: int | None = None) -> Iterator[Image.Image]:
+def open_image(file: Path | BinaryIO, most: int | None = None, where: str = "") -> Iterator[Image.Image]:
     """Under our limit in place of Pillow's lower one, which it checks on opening and on loading."""
     with _limit_lock:
         _limits.append(Image.MAX_IMAGE_PIXELS)
         Image.MAX_IMAGE_PIXELS = None
     try:
-        with _identified(file) as image:
-            if image.width * image.height > (most := most or MAX_PIXELS):
-                raise TooLargeError(f"{image.width}×{image.height} is over the limit of {most:,} pixels")
+        with _identified(file, where or str(file)) as image:
+            _check_size(*image.size, most)
             yield image
     finally:
         with _limit_lock:
             Image.MAX_IMAGE_PIXELS = _limits.pop()
 
 
-def _identified(file: Path | BinaryIO) -> Image.Image:
+def _identified(file: Path | BinaryIO, where: str) -> Image.Image:
     try:
         return Image.open(file, formats=FORMATS)
     except UnidentifiedImageError:
         if not _is_heif(file):
             raise
-    require("pillow_heif", "heic", file if isinstance(file, Path) else "A HEIC image").register_heif_opener()
+    require("pillow_heif", "heic", where).register_heif_opener()
     return Image.open(file, formats=["HEIF"])
 
 
@@ -110,51 +242,20 @@ def turned(image: Image.Image, turn: Image.Transpose | None) -> Image.Image:
 
 
 def from_pil(image: Image.Image) -> Tensor:
-    image = _as_bytes(image)
+    """1×C×H×W of an image in memory. A deep one must prove its range by itself."""
+    values = deep.from_memory(image, "A Pillow image")
+    return _from_bytes(image) if values is None else Scale()(values)
+
+
+def _from_bytes(image: Image.Image) -> Tensor:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("RGB")
-    if (factor := _reduction(image)) > 1:
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    if (factor := _reduction(*image.size)) > 1:
         image = image.reduce(factor)
     return torch.from_numpy(np.array(image)).permute(2, 0, 1)[None]
 
 
-def _reduction(image: Image.Image) -> int:
-    return math.ceil(math.sqrt(image.width * image.height / REDUCED_PIXELS))
-
-
-def _is_deep(image: Image.Image) -> bool:
-    return image.mode == "F" or image.mode.startswith("I")
-
-
-def _as_bytes(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips deep images at 255 in place of scaling them, and never inverts them."""
-    if not _is_deep(image):
-        return image
-    values = np.array(image, dtype=np.float32)
-    tags = getattr(image, "tag_v2", {})
-    values /= 1 if image.mode == "F" else _white(image, float(values.max()), tags)
-    if not ((values >= 0) & (values <= 1)).all():
-        raise ValueError("it has NaN or out-of-range pixels (floats run 0 to 1, integers 0 to 65535)")
-    if tags.get(ExifTags.Base.PhotometricInterpretation) == WHITE_IS_ZERO:
-        values = 1 - values
-    return Image.fromarray((values * 255).round().astype(np.uint8))
-
-
-def _white(image: Image.Image, brightest: float, tags: Mapping[int, Any]) -> int:
-    """Cameras store 12 bits in 16 without saying so, and NumPy stores bytes in 32."""
-    bits = max(tags.get(ExifTags.Base.BitsPerSample, (16,)))
-    if bits < 16 or image.format == "PPM":  # the file states its depth
-        return 2**bits - 1
-    if 0 < brightest < 2**12:
-        bits = 8 if image.mode == "I" and brightest < 2**8 else 12
-        _note_depth(bits)
-        return 2**bits - 1
-    return 2**16 - 1
-
-
-@functools.cache
-def _note_depth(bits: int) -> None:
-    progress.note(
-        f"Note: deep images that stay below {2**bits} are read as {bits}-bit. If yours are dark, rescale them."
-    )
+def _reduction(width: int, height: int) -> int:
+    return math.ceil(math.sqrt(width * height / REDUCED_PIXELS))

@@ -1,31 +1,99 @@
-"""Image files. An image's class is the name of the top-level folder that it lies in."""
+"""Image files, with their pages and frames. An image's class is the name of a folder that it lies in."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
+from torch import Tensor
+
 from acclimate.data.labels import Cell
-from acclimate.data.raw import Raw, file_version
-from acclimate.data.readers.decode import decode
-from acclimate.support.errors import InputError
+from acclimate.data.raw import Deep, Found, Raw, Unreadable, file_version
+from acclimate.data.readers.decode import part_numbers, stored
+from acclimate.data.readers.video import is_video
+from acclimate.support.errors import InputError, listing
+from acclimate.support.readings import ambiguous, settle
 
 NO_CLASS = {"unlabelled", "unlabeled"}
 SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
-def read_images(files: Sequence[Path], root: Path, class_depth: int, listed: Sequence[Cell] | None) -> Raw:
-    relative = [file.relative_to(root) for file in files]
-    return Raw(
-        items=[path.as_posix() for path in relative],
-        labels=lambda: _labels(relative, root, class_depth) if listed is None else list(listed),
-        read=lambda rows: (decode(files[row], str(files[row])) for row in rows),
-        version=[file_version(file) for file in files],
-        files=files,
-    )
+def read_images(found: Found, every: float | None, classes: Sequence[str] | None) -> Raw:
+    """A page or frame is the item FILE/NUMBER, as if its file were a folder."""
+    files = found.images
+    relative = [file.relative_to(found.root) for file in files]
+    owners: list[int] = []  # each item's position in `files`
+    numbers: list[int | None] = []
+    items: list[str] = []
+    for position, file in enumerate(files):
+        name = relative[position].as_posix()
+        for number in part_numbers(file, every):
+            owners.append(position)
+            numbers.append(number)
+            items.append(name if number is None else f"{name}/{number:06}")
+    _settle_frames(found, every)
+
+    def labels() -> list[Cell]:
+        cells = found.listed or _labels(relative, found.root, _class_depth(found, relative, classes))
+        return [cells[position] for position in owners]
+
+    def read(rows: np.ndarray) -> Iterator[Tensor | Deep | Unreadable]:
+        for position, own in itertools.groupby(rows.tolist(), owners.__getitem__):
+            yield from stored(files[position], str(files[position]), [numbers[row] for row in own])
+
+    # The numbers too, since a file that could not be opened for a moment was listed as one image.
+    version = [file_version(file) for file in files], numbers
+    return Raw(items, labels, read, version, [files[position] for position in owners])
+
+
+def _settle_frames(found: Found, every: float | None) -> None:
+    videos = list(filter(is_video, found.images))
+    if not videos:
+        return
+    if every is not None:
+        settle("seconds between frames", every, "given", "--every")
+    elif len(videos) < len(found.images):  # one clip has more frames than most folders have photos
+        raise ambiguous(
+            f"{found.root} holds videos ({listing((file.name for file in videos), 3)}) among its photos, so the data",
+            "the photos and the videos' frames",
+            "the photos alone",
+            "Give --every SECONDS for the first, or a quoted glob of the photos.",
+        )
+
+
+def _class_depth(found: Found, relative: list[Path], classes: Sequence[str] | None) -> int:
+    """Which of a glob's folders with a wildcard is the class."""
+    last = found.class_depths[-1]
+    if len(found.class_depths) == 1:
+        return last
+    columns = {depth: _folders(relative, depth) for depth in found.class_depths}
+    names = {depth: set(filter(None, column)) for depth, column in columns.items()}
+    known = {name.casefold() for name in classes or ()}
+    matching = [depth for depth in names if names[depth] and {name.casefold() for name in names[depth]} <= known]
+    varying = [depth for depth in names if len({name.lower() for name in names[depth]} - SPLITS) > 1]
+    *outer, inner = matching or varying or [last]
+    outer = [depth for depth in outer if columns[depth] != columns[inner]]
+    # Classes come again at each site. A class's own subfolders, such as its patients, do not.
+    nested = outer and len(set(zip(columns[outer[-1]], columns[inner], strict=True))) == len(set(columns[inner]))
+    if outer and (matching or nested):
+        row = next(row for row, name in enumerate(columns[inner]) if name != columns[outer[-1]][row])
+        first, second = (f"'{columns[depth][row]}'" for depth in (outer[-1], inner))
+        raise ambiguous(f"The class of {relative[row]}", first, second, "Give --labels FILE, or one wildcard folder.")
+    example = next((f"{name}, for {path}" for name, path in zip(columns[inner], relative, strict=True) if name), None)
+    if matching:
+        settle("class folder", example, "proven", "only these folders have the names of the model's classes")
+    else:
+        settle("class folder", example, "given", "the glob's last wildcard that tells images apart")
+    return inner
+
+
+def _folders(relative: list[Path], depth: int) -> list[str | None]:
+    names = [path.parent.parts[depth] if len(path.parent.parts) > max(depth, 0) else None for path in relative]
+    return [None if name is None or name.lower() in NO_CLASS else name for name in names]
 
 
 def _labels(relative: list[Path], root: Path, depth: int) -> list[Cell]:
-    names = [path.parent.parts[depth] if len(path.parent.parts) > max(depth, 0) else None for path in relative]
-    folders = [None if name is None or name.lower() in NO_CLASS else name for name in names]
+    folders = _folders(relative, depth)
     found = sorted({folder for folder in folders if folder})
     splits = [folder for folder in found if folder.lower() in SPLITS]
     if len(found) == len(splits) == 1 and all(folders) and not depth:

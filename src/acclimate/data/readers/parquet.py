@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from acclimate.data.labels import Cell, distinct, with_names
-from acclimate.data.raw import Raw, Unreadable, file_version, row_numbers
-from acclimate.data.readers.arrays import CHUNK_VALUES, LABEL_KEYS, from_array, label_array, pick
-from acclimate.data.readers.decode import decode
+from acclimate.data.raw import Deep, Raw, Unreadable, file_version, row_numbers
+from acclimate.data.readers.arrays import CHUNK_VALUES, LABEL_KEYS, from_array, label_array, pick, the_one
+from acclimate.data.readers.decode import stored
 from acclimate.data.readers.tables import MIN_PIXELS, split_columns
 from acclimate.data.store import spool
 from acclimate.support.errors import InputError, brief, listing
@@ -28,13 +28,13 @@ def read_parquet(path: Path) -> Raw:
     with _opened(path) as file:
         schema = file.schema_arrow
         encoded = [field.name for field in schema if _holds_images(field.type)]
-        column = encoded[0] if len(encoded) == 1 else pick(encoded, ("image", "img"))
+        column = encoded[0] if len(encoded) == 1 else the_one(encoded, ("image", "img"), "image", path)
         numeric = [
             field.name for field in schema if pa.types.is_integer(field.type) or pa.types.is_floating(field.type)
         ]
         if column is None and len(numeric) >= MIN_PIXELS:
             return _read_pixels(file, numeric, path)
-        column = column or pick([f.name for f in schema if _is_text(f.type)], PATH_KEYS)
+        column = column or the_one([f.name for f in schema if _is_text(f.type)], PATH_KEYS, "image", path)
         if column is None:
             raise InputError(
                 f"{path} needs a column of images or paths, or a column a pixel. It has {listing(schema.names)}."
@@ -50,7 +50,7 @@ def read_parquet(path: Path) -> Raw:
             features = (
                 json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {}).get("features", {})
             )
-            name = pick(schema.names, (*LABEL_KEYS, "fine_label"))
+            name = the_one(schema.names, (*LABEL_KEYS, "fine_label"), "label", path)
             if name is None:
                 others = [key for key in schema.names if "label" in key.casefold() or "names" in features.get(key, {})]
                 if len(others) > 1:
@@ -64,7 +64,7 @@ def read_parquet(path: Path) -> Raw:
         declared = feature.get("names")
         return with_names(values, distinct(declared), str(path)) if declared else values
 
-    def read(rows: np.ndarray) -> Iterator[Tensor | Unreadable]:
+    def read(rows: np.ndarray) -> Iterator[Tensor | Deep | Unreadable]:
         start = 0
         with _opened(path) as file:
             for batch in file.iter_batches(256, columns=[column]):
@@ -73,9 +73,9 @@ def read_parquet(path: Path) -> Raw:
                     cell = batch.column(0)[int(row - start)].as_py()
                     blob = cell.get("bytes") if isinstance(cell, dict) else cell
                     if isinstance(blob, bytes):
-                        yield decode(io.BytesIO(blob), f"{path}, row {row}")
+                        yield from stored(io.BytesIO(blob), f"{path}, row {row}")
                     else:
-                        yield decode(path.parent / items[row], f"{path}, row {row} ({items[row]})")
+                        yield from stored(path.parent / items[row], f"{path}, row {row} ({items[row]})")
                 start += len(batch)
 
     outside = items and os.path.isfile(path.parent / items[0])  # noqa: PTH113 (it never raises)
@@ -91,6 +91,8 @@ def _read_pixels(file: pq.ParquetFile, names: list[str], path: Path) -> Raw:
             yield np.stack([column.to_numpy(zero_copy_only=False) for column in batch.columns], axis=1, dtype="f4")
 
     pixels, label = split_columns(next(rows(), np.zeros((1, len(names)))), names, path)
+    in_text = label is None and pick(file.schema_arrow.names, LABEL_KEYS)
+    texts = file.read([in_text]).column(0).to_pylist() if in_text else None
     labels: list[np.ndarray] = []
 
     def images() -> Iterator[Tensor]:
@@ -99,7 +101,7 @@ def _read_pixels(file: pq.ParquetFile, names: list[str], path: Path) -> Raw:
             yield torch.from_numpy(values[:, pixels])
 
     array = spool(images()).numpy()
-    return from_array(array, lambda: label_array(np.concatenate(labels), len(array), str(path)), path)
+    return from_array(array, lambda: texts or label_array(np.concatenate(labels), len(array), str(path)), path)
 
 
 def _is_text(kind: pa.DataType) -> bool:

@@ -4,6 +4,7 @@ import io
 import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,12 +13,25 @@ import numpy as np
 
 from acclimate.data.labels import Cell
 from acclimate.data.raw import Raw
-from acclimate.data.readers.arrays import LABEL_KEYS, check_size, from_array, label_array, opened, pick, reading
+from acclimate.data.readers.arrays import (
+    CHUNK_VALUES,
+    LABEL_KEYS,
+    check_size,
+    from_array,
+    label_array,
+    opened,
+    pick,
+    reading,
+    roughness,
+    the_one,
+)
 from acclimate.data.readers.decode import SUFFIXES
 from acclimate.data.text import separator_of
 from acclimate.support.errors import InputError
+from acclimate.support.readings import ambiguous, settle
 
 MIN_PIXELS = 16
+SAMPLE = 1024  # rows from which a layout is proven
 MAX_LINE = 2**24
 NUMBER = r'"?[-+]?[\d.][\d.,e+-]*"?'
 NOT_PIXELS = {"", "id", "index", "unnamed: 0", "__index_level_0__"}
@@ -36,12 +50,13 @@ def holds_pixels(path: Path) -> bool:
     return _layout(path) is not None
 
 
-def read_pixels(path: Path) -> Raw:
+def read_pixels(path: Path, from_one: bool) -> Raw:
+    """With `from_one`, LIBSVM's labels are the digit + 1, as in USPS."""
     layout = _layout(path)
     assert layout is not None
     with reading(path):
         if layout.sparse:
-            return _read_libsvm(path)
+            return _read_libsvm(path, from_one)
         lines = ((number, line) for number, line in _lines(path) if number >= layout.first)
         return from_columns(_values(path, lines, layout.separator, layout.width, layout.kept), layout.names, path)
 
@@ -85,29 +100,56 @@ def from_columns(values: np.ndarray, names: Sequence[str], path: Path) -> Raw:
 def split_columns(values: np.ndarray, names: Sequence[str], path: Path) -> tuple[list[int], int | None]:
     """A row is a square grey image, and perhaps its label. Returns the columns of each."""
     pixels = [c for c in range(values.shape[1]) if not names or names[c].casefold() not in NOT_PIXELS]
-    label = names.index(name) if (name := pick(names, LABEL_KEYS)) else None
-    if label is None and not _square(len(pixels)):
-        # The label comes first, unless that column never varies while the last one does.
-        first, last = (np.ptp(values[:, c]) > 0 for c in (pixels[0], pixels[-1]))
-        label = pixels[-1] if last and not first else pixels[0]
+    label = names.index(name) if (name := the_one(names, LABEL_KEYS, "label", path)) else None
+    if label is None and _square(len(pixels) - 1):
+        label = _label_column(values[:SAMPLE], names, pixels, path)
     pixels = [column for column in pixels if column != label]
     if not _square(len(pixels)):
         raise InputError(f"{path}: rows of {values.shape[1]} values are not a square image with or without a label.")
     return pixels, label
 
 
-def _read_libsvm(path: Path) -> Raw:
+def _label_column(values: np.ndarray, names: Sequence[str], columns: list[int], path: Path) -> int:
+    """The one column too many for a square: headed unlike the others, or else an end that is unlike a pixel."""
+    stems = {column: re.sub(r"\d+", "", names[column]) for column in columns if names}
+    counts = Counter(stems.values())
+    odd = [column for column, stem in stems.items() if counts[stem] == 1]
+    if len(odd) == 1:
+        settle("labels from", names[odd[0]], "declared", "the only heading that is unlike the pixels'")
+        return odd[0]
+    ends = {"the first column": columns[0], "the last column": columns[-1]}
+    neighbours = {"the first column": columns[1], "the last column": columns[-2]}
+    gaps = {end: np.nan_to_num(np.abs(values[:, ends[end]] - values[:, neighbours[end]]), nan=np.inf) for end in ends}
+    # A corner is like the pixel beside it. In noise it is not, but there it spreads as widely.
+    apart = [end for end in ends if gaps[end].mean() > 3 * min(gap.mean() for gap in gaps.values())]
+    narrow = [end for end in ends if 4 * np.ptp(values[:, ends[end]]) < np.ptp(values[:, neighbours[end]])]
+    whole = [end for end in ends if not (values[:, ends[end]] % 1).any()]
+    for found in (whole, apart, narrow):
+        if len(found) == 1:
+            return ends[settle("labels from", found[0], "proven", "the other end is a pixel")]
+    raise ambiguous(f"{path}: the label", "the first column", "the last", "Add a header that calls it 'label'.")
+
+
+def _read_libsvm(path: Path, from_one: bool) -> Raw:
     from sklearn.datasets import load_svmlight_file
 
     with opened(path) as file:
         sparse, y = load_svmlight_file(file, dtype=np.float32, zero_based=False)
-    side = math.isqrt(sparse.shape[1] - 1) + 1  # pixels of zero are left out, the last ones too
-    check_size(path, 4 * len(y) * side**2)
+    # Pixels of zero are left out, so whole last rows may be. The true side puts like pixels below each other.
+    least = math.isqrt(sparse.shape[1] - 1) + 1
+    check_size(path, 4 * len(y) * least**2)
+    sample = sparse[: max(1, min(SAMPLE, CHUNK_VALUES // least**2))].toarray()
+    steps = {side: roughness(sample, side) for side in range(least, min(2 * least, sample.shape[1]))}
+    side = min(steps, key=steps.__getitem__, default=least)
+    if steps and steps[side] > 0.9 * steps[least]:
+        side = least
     sparse.resize(len(y), side**2)
 
     def labels() -> list[Cell]:
-        is_usps = side == 16 and y.min() >= 1 and y.max() <= 10  # it stores the digit + 1
-        return label_array(y - is_usps, len(y), str(path))
+        if from_one and y.min() >= 1:
+            settle("digit labels", "the digit + 1", "declared", "as in USPS's files")
+            return label_array(y - 1, len(y), str(path))
+        return label_array(y, len(y), str(path))
 
     return from_array(sparse.toarray(), labels, path)
 

@@ -1,0 +1,241 @@
+"""From stored values of more than 8 bits to 0..1, under one range for a whole data set."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from acclimate.data.raw import Deep, Range, Raw, Unreadable
+from acclimate.support.errors import InputError
+from acclimate.support.readings import Origin, Reading, ambiguous, settle
+
+UNIT = (0, 1)
+CENTRED = (-1, 1)
+BYTES = (0, 255)
+TWELVE_BITS = (0, 4095)
+SIXTEEN_BITS = (0, 65535)
+SURVEYED = 256  # images, evenly spaced through the whole data set
+STRAY = 0.01  # hot pixels and markers make up less of an image than this
+OVERSHOOT = 0.25  # of their range, by which resampled or noisy floats may pass it
+FRACTIONS = 2  # values up to this are not counts
+REMEDY = "Give --range LOW HIGH, the stored values that stand for 0 and 1. train and profile save it in the model."
+
+
+class Choice(NamedTuple):
+    range: Range
+    origin: Origin
+    basis: str
+
+
+@dataclass
+class Survey:
+    """What the sampled images hold."""
+
+    least: float = np.inf
+    most: float = -np.inf
+    past_twelve_bits: bool = False  # in more than stray pixels of some image
+    values: int = 0
+    outside: int = 0  # values beyond the range that the model remembers
+
+    def add(self, images: np.ndarray, remembered: Range) -> None:
+        values = images[np.isfinite(images)]
+        if not values.size:
+            return
+        self.least = min(self.least, float(values.min()))
+        self.most = max(self.most, float(values.max()))
+        self.past_twelve_bits |= bool((images > TWELVE_BITS[1]).mean((1, 2, 3)).max() > STRAY)
+        self.values += values.size
+        self.outside += int(((values < remembered[0]) | (values > remembered[1])).sum())
+
+
+class Scale:
+    """Maps one data set's deep images by (x − low) / (high − low). `sample` yields some of its images, if need be."""
+
+    def __init__(
+        self,
+        given: Range | None = None,
+        remembered: Mapping[str, Reading] | None = None,
+        sample: Callable[[], Iterable[object]] = tuple,
+    ) -> None:
+        self.given = Choice((given[0], given[1]), "given", "--range") if given else None
+        self.remembered = None
+        if (reading := (remembered or {}).get("range")) and reading.value:
+            self.remembered = Choice(tuple(reading.value), reading.origin, "the model remembers it")
+        self._sample = sample
+        self._surveyed: dict[object, Choice] = {}
+        self._used: set[Range] = set()
+
+    def __call__(self, deep: Deep) -> Tensor:
+        choice = self._choose(deep)
+        self._used.add(choice.range)
+        if len(self._used) == 1:
+            settle("range", list(choice.range), choice.origin, choice.basis)
+        elif deep.physical:
+            first, second = map(_words, sorted(self._used)[:2])
+            raise ambiguous(f"{deep.where} is rescaled unlike other files, so their range", first, second, REMEDY)
+        else:
+            settle("range", None, "declared", "the files differ in depth, and each has its own")
+        if choice is not self.given:
+            _check(deep, choice)
+        # A proven range holds all values but for overshoot, which is signal too.
+        return to_fractions(deep, choice.range, clip=choice.origin != "proven")
+
+    def _choose(self, deep: Deep) -> Choice:
+        if self.given:
+            return self.given
+        if deep.declared and not self._overruled(deep, deep.declared):
+            return Choice(deep.declared, "declared", deep.basis)
+        kind = _kind(deep)
+        if kind not in self._surveyed:
+            self._surveyed[kind] = self._from_values(deep, self._survey(deep))
+        return self._surveyed[kind]
+
+    def _overruled(self, deep: Deep, declared: Range) -> bool:
+        """A file declares its own white. But a user's choice holds at every site, as do units such as CT's, and
+        "all 16 bits" is often only the size of the container."""
+        if self.remembered is None:
+            return False
+        return self.remembered.origin == "given" or deep.physical or declared[1] - declared[0] == SIXTEEN_BITS[1]
+
+    def _survey(self, first: Deep) -> Survey:
+        survey = Survey()
+        remembered = self.remembered.range if self.remembered else UNIT
+        for deep in self._sample():
+            if isinstance(deep, Deep) and _kind(deep) == _kind(first):
+                survey.add(deep.values, remembered)
+        if not survey.values:
+            survey.add(first.values, remembered)
+        return survey
+
+    def _from_values(self, deep: Deep, survey: Survey) -> Choice:
+        if not survey.values:
+            raise InputError(f"{deep.where} has only NaN or infinite pixels. Repair or remove it.")
+        found = f"values from {survey.least:.6g} to {survey.most:.6g}"
+        what = f"{deep.where}: the data has {found}, so its range"
+        proven = None if deep.declared else _proven(deep, survey)
+        known = self.remembered
+        if known and _are_fractions(*known.range) == _are_fractions(survey.least, survey.most):
+            spans_its_own = proven == (survey.least, survey.most) and proven != known.range
+            if _holds(known, survey) and (known.origin == "given" or not spans_its_own):
+                return known
+            if known.origin == "given" or deep.physical:
+                first = f"{_words(known.range)}, as the model remembers, which cuts them off"
+                raise ambiguous(what, first, _words(proven or (survey.least, survey.most)), REMEDY)
+        if deep.declared:
+            return Choice(deep.declared, "declared", deep.basis)
+        if proven is None:
+            raise ambiguous(what, *_rivals(survey), REMEDY)
+        return Choice(proven, "proven", found)
+
+
+def scaled(raw: Raw, given: Range | None, remembered: Mapping[str, Reading]) -> Raw:
+    """The same data set, whose `read` gives no `Deep`. The range is settled when the first is met."""
+
+    def sample() -> Iterable[object]:
+        count = len(raw.items)
+        return raw.read(np.linspace(0, count - 1, min(count, SURVEYED)).round().astype(int))
+
+    scale = Scale(given, remembered, sample)
+
+    def read(rows: np.ndarray) -> Iterator[Tensor | Unreadable]:
+        return (scale(batch) if isinstance(batch, Deep) else batch for batch in raw.read(rows))
+
+    if raw.version is None:
+        return replace(raw, read=read)
+    return replace(raw, read=read, version=(raw.version, scale.given, scale.remembered))
+
+
+def to_fractions(deep: Deep, span: Range, clip: bool) -> Tensor:
+    """N×C×H×W float32. Whole numbers that are bytes stay bytes."""
+    low, high = span
+    if span == BYTES and deep.values.dtype.kind in "ui" and not deep.inverted and deep.opacity is None:
+        return torch.from_numpy(deep.values.clip(low, high).astype(np.uint8))
+    images = torch.from_numpy(deep.values.astype(np.float32)).sub_(low).div_(high - low)
+    if clip and images.isfinite().all():  # or infinite pixels would pass for white
+        images.clamp_(0, 1)
+    if deep.inverted:
+        images = 1 - images
+    if deep.opacity is not None:
+        images = 1 + torch.from_numpy(deep.opacity) * (images - 1)
+    return images
+
+
+def _kind(deep: Deep) -> object:
+    """Images of one kind are surveyed together. An image file's floats are no measure for another's counts."""
+    return deep.declared, deep.values.dtype.kind == "f" and not deep.from_array
+
+
+def _proven(deep: Deep, survey: Survey) -> Range | None:
+    """A type of image file can prove only one range, so a darker site is refused and never stretched.
+
+    An array's type says less, as bytes and centred values are saved in any. Bytes must reach half of their range.
+    """
+    dtype = deep.values.dtype
+    is_float = dtype.kind == "f"
+    if survey.past_twelve_bits and _within(SIXTEEN_BITS, survey.least, survey.most, is_float):
+        return SIXTEEN_BITS if deep.from_array or not is_float else None
+    if not deep.from_array:
+        return UNIT if is_float and _within(UNIT, survey.least, survey.most, is_float) else None
+    if dtype.kind == "u" and dtype.itemsize == 2:
+        return None
+    if _within(UNIT, survey.least, survey.most, is_float):
+        return UNIT
+    if _within(CENTRED, survey.least, survey.most, is_float) and survey.least <= -0.5:
+        return CENTRED
+    overshoots = is_float and survey.least < OVERSHOOT * BYTES[1]
+    if _within(BYTES, survey.least, survey.most, overshoots) and survey.most > BYTES[1] / 2:
+        return BYTES
+    return None
+
+
+def _rivals(survey: Survey) -> tuple[str, str]:
+    """Two readings of values that prove none."""
+    if survey.least < 0 or not FRACTIONS <= survey.most <= SIXTEEN_BITS[1]:
+        return _words((survey.least, survey.most)), "another, such as a window or that of the unstandardised images"
+    if survey.most <= BYTES[1]:
+        return "0 to 255 (8 bits) or less", "0 to 4095 or 65535 (12 or 16 bits, with dark images)"
+    if survey.most <= TWELVE_BITS[1]:
+        return "0 to 4095 (12 bits, or fewer)", "0 to 65535 (16-bit, with dark images)"
+    return "0 to 65535 (16-bit)", "less, such as 0 to 4095 with a few hot pixels"
+
+
+def _holds(known: Choice, survey: Survey) -> bool:
+    """Whether the values suit a remembered range. A window, as on CT's units, is meant to cut most of them off."""
+    if known.origin == "proven":
+        return _within(known.range, survey.least, survey.most, True)
+    low, high = known.range
+    is_depth = low == 0 and np.log2(high + 1) % 1 == 0 and high > 1
+    return survey.outside / survey.values <= (STRAY if is_depth else 1 - STRAY)
+
+
+def _check(deep: Deep, choice: Choice) -> None:
+    """Refuse images that belie a range which others have settled."""
+    if deep.declared:
+        return
+    least = float(deep.values.min())
+    most = float(deep.values.max())
+    if not np.isfinite(least + most):
+        return  # the caller names the image
+    is_float = deep.values.dtype.kind == "f"
+    beyond = choice.origin == "proven" and not _within(choice.range, least, most, is_float)
+    faint = is_float and not _are_fractions(*choice.range) and most > 0 and _within(CENTRED, least, most, True)
+    if beyond or faint:
+        what = f"{deep.where} has values from {least:.6g} to {most:.6g}, so its range"
+        raise ambiguous(what, f"{_words(choice.range)}, as for the other images", "one of its own", REMEDY)
+
+
+def _within(span: Range, least: float, most: float, overshoots: bool) -> bool:
+    slack = OVERSHOOT * span[1] if overshoots else 0
+    return span[0] - slack <= least and most <= span[1] + slack
+
+
+def _are_fractions(least: float, most: float) -> bool:
+    """Black alone suits any range."""
+    return 0 < max(abs(least), abs(most)) <= FRACTIONS
+
+
+def _words(span: Range) -> str:
+    return f"{span[0]:.6g} to {span[1]:.6g}"

@@ -1,0 +1,92 @@
+"""DICOM through pydicom: values in the modality's own units, with the range that the header gives them."""
+
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from acclimate.data.raw import Deep
+from acclimate.support.errors import InputError, require
+
+SUFFIXES = (".dcm", ".dicom", ".ima")
+PREAMBLE = 128
+
+
+def has_signature(start: bytes) -> bool:
+    return start[PREAMBLE : PREAMBLE + 4] == b"DICM"
+
+
+def is_dicom(path: Path) -> bool:
+    """Scanners name their files by a number or a UID, without a suffix."""
+    if path.suffix.lower() in SUFFIXES:
+        return True
+    if path.suffix[1:2].isalpha() or path.name.upper() == "DICOMDIR" or not path.is_file():
+        return False
+    try:
+        with path.open("rb") as file:
+            return has_signature(file.read(PREAMBLE + 4))
+    except OSError:
+        return False
+
+
+def header_of(file: BinaryIO, where: str) -> Any:
+    file.seek(0)
+    header = require("pydicom", "dicom", where).dcmread(file, stop_before_pixels=True)
+    if "Rows" not in header:
+        raise ValueError("it is a DICOM file without an image")
+    return header
+
+
+def count_frames(header: Any) -> int:
+    return int(header.get("NumberOfFrames") or 1)
+
+
+def values_of(file: BinaryIO, header: Any, number: int, where: str) -> Deep:
+    """x = slope × stored + intercept. The range is that of the stored bits, rescaled in the same way."""
+    from pydicom import pixels
+
+    file.seek(0)
+    syntax = header.file_meta.TransferSyntaxUID
+    try:
+        values = pixels.pixel_array(_source(file, syntax), index=number)
+    except RuntimeError as error:
+        if "plugins are missing" not in str(error):
+            raise
+        lines = " ".join(str(error).split())
+        raise InputError(f"{where} needs a further decoder. {lines}") from error
+    kind = header.PhotometricInterpretation
+    bits = header.get("BitsStored", 0)
+    if kind == "PALETTE COLOR":
+        values = pixels.apply_color_lut(values, header)[..., :3]
+        bits = 8 * values.itemsize
+    planes = np.atleast_3d(values).transpose(2, 0, 1)[None]
+    inverted = kind == "MONOCHROME1"
+    if values.dtype.kind == "f":
+        return Deep(planes, where, inverted=inverted)
+    low = -(2 ** (bits - 1)) if values.dtype.kind == "i" else 0
+    ends = [low, low + 2**bits - 1]
+    slope, intercept = _rescale(header, number)
+    physical = (slope, intercept) != (1, 0) or (header.get("Modality") == "CT" and bits > 8)
+    if header.get("ModalityLUTSequence"):
+        planes = pixels.apply_modality_lut(planes, header)
+        ends = [0, 2 ** header.ModalityLUTSequence[0].LUTDescriptor[2] - 1]
+    elif physical:
+        planes = planes.astype(np.float32) * slope + intercept
+        ends = [end * slope + intercept for end in ends]
+    basis = "DICOM's bits stored and rescale"
+    return Deep(planes, where, declared=(min(ends), max(ends)), basis=basis, physical=physical, inverted=inverted)
+
+
+def _source(file: BinaryIO, syntax: Any) -> Any:
+    """pydicom reads one frame straight from a file, unless that is deflated as a whole."""
+    from pydicom import dcmread
+
+    return dcmread(file) if syntax.is_deflated else file
+
+
+def _rescale(header: Any, number: int) -> tuple[float, float]:
+    """Enhanced files keep it for each frame, or once for all."""
+    own = header.get("PerFrameFunctionalGroupsSequence", [])[number : number + 1]
+    groups = [*own, *header.get("SharedFunctionalGroupsSequence", [])]
+    holder = next((item for group in groups for item in group.get("PixelValueTransformationSequence", [])), header)
+    return float(holder.get("RescaleSlope") or 1), float(holder.get("RescaleIntercept") or 0)

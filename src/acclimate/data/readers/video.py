@@ -1,0 +1,98 @@
+"""Video through PyAV. A frame's number counts from 0 in the order of showing, whichever frames are taken."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from acclimate.data.raw import Deep, file_version
+from acclimate.support.errors import require
+
+SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".mts", ".m2ts", ".wmv", ".flv", ".ogv")
+SUFFIXES += (".3gp", ".mxf")
+# By content FFmpeg would also open playlists, which name other files and addresses.
+CONTAINERS = "mov,avi,matroska,mpeg,mpegvideo,mpegts,asf,flv,ogg,mxf"
+INDEXED = ("mov", "matroska")  # their packets have the times of showing, and can be sought
+FAR = 250  # frames, beyond which seeking is quicker than decoding on
+
+
+class Timeline(NamedTuple):
+    seconds: np.ndarray  # of each frame, from the first
+    stamps: np.ndarray | None  # in the stream's own units, if frames can be found by them
+
+
+def is_video(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES
+
+
+def frame_numbers(path: Path, every: float | None) -> list[int]:
+    """All, or the first frame at or after each multiple of `every` seconds."""
+    seconds = _timeline(path, file_version(path)).seconds
+    if every is None:
+        return list(range(len(seconds)))
+    periods = np.floor((seconds + 1e-3) / every)  # Matroska rounds times to milliseconds
+    return np.unique(periods, return_index=True)[1].tolist()
+
+
+@contextmanager
+def frames_of(path: Path, check: Callable[[int, int], None]) -> Iterator[Callable[[int, str], Deep]]:
+    """Yields a function from ascending numbers to upright frames. `check` may refuse their width and height."""
+    stamps = _timeline(path, file_version(path)).stamps
+    with _opened(path) as (container, stream):
+        check(stream.width, stream.height)
+        frames = container.decode(stream)
+        reached = -1
+        frame = None
+
+        def image(number: int, where: str) -> Deep:
+            nonlocal frames, reached, frame
+            if stamps is not None and number - reached > FAR:
+                container.seek(int(stamps[number]), stream=stream)
+                frames = container.decode(stream)
+            while reached < number and (frame := next(frames, None)) is not None:
+                reached = reached + 1 if stamps is None else int(np.searchsorted(stamps, frame.pts))
+            if reached != number:
+                raise ValueError("the frame is damaged or missing")
+            return _values(frame, where)
+
+        yield image
+
+
+def _values(frame: Any, where: str) -> Deep:
+    bits = frame.format.components[0].bits
+    declared = None
+    if bits <= 8:
+        values = frame.to_ndarray(format="rgb24")
+    elif frame.format.name.startswith("gray"):  # as thermal cameras record
+        values = frame.to_ndarray(format=f"gray{bits}le")[..., None]
+        declared = (0, 2**bits - 1) if bits < 16 else None
+    else:
+        values = frame.to_ndarray(format="rgb48le")
+        declared = (0, 2**16 - 1)
+    upright = np.rot90(values, round(frame.rotation / 90))
+    return Deep(upright.transpose(2, 0, 1)[None], where, declared=declared, basis="the video's bit depth")
+
+
+@functools.lru_cache(16)
+def _timeline(path: Path, version: object) -> Timeline:
+    """From the packets, which need no decoding."""
+    with _opened(path) as (container, stream):
+        stamps = [packet.pts for packet in container.demux(stream) if packet.size and not packet.is_discard]
+        if not stamps:
+            raise ValueError("it has no frames")
+        if None in stamps or not container.format.name.startswith(INDEXED):
+            return Timeline(np.arange(len(stamps)) / float(stream.guessed_rate), None)
+        ordered = np.unique(stamps)
+        return Timeline((ordered - ordered[0]) * float(stream.time_base), ordered)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
+    av = require("av", "video", path)
+    with av.open(str(path.absolute()), container_options={"format_whitelist": CONTAINERS}) as container:
+        if not container.streams.video:
+            raise ValueError("it has no video stream")
+        yield container, container.streams.best("video")
