@@ -368,6 +368,25 @@ def test_no_output_replaces_a_mask_of_a_glob(cli, tmp_path):
     assert "also an input" in refusal.err
 
 
+def test_the_pages_of_a_stack_are_paired(tmp_path):
+    for folder, stack in (("images", 100 * TRUTH), ("masks", TRUTH)):
+        (tmp_path / folder).mkdir()
+        first, *others = map(Image.fromarray, stack)
+        first.save(tmp_path / folder / "stack.tif", save_all=True, append_images=others)
+    assert (read(tmp_path) == TRUTH).all()
+    acclimate.predict(segmenter(), tmp_path).save(tmp_path / "out")
+    assert len(load(tmp_path, masks=tmp_path / "out").predicted) == 4
+
+
+def test_deep_images_are_read_under_one_range(tmp_path):
+    counts = 1000 * TRUTH.astype(np.uint16)
+    for data in (site(tmp_path, counts, "masks/{}.png", "images/{}.png"), counts[:, None]):
+        images = load(data, labelled=False, range=(0, 4000))
+        assert images.stored(slice(None))[:, 0].numpy() == pytest.approx(TRUTH / 4)
+    Image.new("L", (64, 48), 51).save(tmp_path / "images/0.png")
+    assert load(tmp_path, labelled=False, range=(0, 4000)).stored(slice(None))[0].max() == pytest.approx(0.2)
+
+
 def predicted(root, masks):
     site(root, masks)
     for number, mask in enumerate(masks):

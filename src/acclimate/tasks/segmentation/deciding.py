@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from acclimate.data.labels import numerals, positions
+from acclimate.data.labels import UNLABELLED, numerals, positions
 from acclimate.support import progress
 from acclimate.support.errors import InputError, listing
 from acclimate.support.readings import Origin, Reading, ambiguous, settle
@@ -297,7 +297,7 @@ class Question:
             raise InputError(f"Segmentation takes at most {VOID} classes, not {len(classes)}.")
         if self._predicted_classes > len(classes):
             raise InputError(f"{self.where} has predicted masks of more classes than {fit.claim.basis} names.")
-        found = _positions(names, classes, fit.claim)
+        found = {name: row for name, row in _positions(names, classes, fit.claim).items() if row != UNLABELLED}
         meanings = {value: found.get(name, VOID) for value, name in fit.claim.names.items()}
         return Legend(classes, meanings, fit.view)
 

@@ -1,7 +1,6 @@
 """Images with masks. Each pair is checked when it is listed, and read again whenever it is needed."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -19,7 +18,9 @@ from acclimate.data.finding import find
 from acclimate.data.images import Images
 from acclimate.data.loading import Data, Listing, Request, read_files
 from acclimate.data.preprocessing import at_own_size
-from acclimate.data.raw import Unreadable, pass_over, row_numbers
+from acclimate.data.ranges import scaled
+from acclimate.data.raw import Raw, Unreadable, pass_over, row_numbers
+from acclimate.data.readers.arrays import rows_of
 from acclimate.data.readers.decode import REDUCED_PIXELS, from_pil, open_image
 from acclimate.data.readers.memory import samples_of
 from acclimate.data.store import ArrayFile
@@ -142,11 +143,10 @@ def _from_files(data: Data, request: Request) -> Pairs:
         raise InputError(f"Segmentation reads image files, and {data.source} has none. From Python, arrays work too.")
     files = pairing.Files(found.root, list(found.images))
     photos, masks = pairing.sort_out(files, data.masks, request.reads_labels, data.skip_unreadable)
-    mask_of = dict(zip(photos.files, pairing.paired(photos, masks, data.skip_unreadable), strict=True))
     raw = read_files(replace(found, root=photos.root, images=tuple(photos.files), listed=None), data, request)
-    for file, count in Counter(raw.files).items():
-        if count > 1 and mask_of[file]:
-            raise InputError(f"{file} holds {count} images, and has one mask. Save each as a file, with its own mask.")
+    pages = reading.pages_of(masks.files)
+    items = pairing.Files(photos.root, [photos.root / item for item in raw.items])
+    paths = pairing.paired(items, pairing.Files(masks.root, list(pages)), data.skip_unreadable)
 
     def image(row: int) -> Tensor | Unreadable:
         if isinstance(pixels := raw.image(row), Unreadable):
@@ -158,10 +158,10 @@ def _from_files(data: Data, request: Request) -> Pairs:
         return at_own_size(pixels, wanted)[0]
 
     def mask(row: int, size: tuple[int, int]) -> Stored:
-        photo = raw.files[row]
-        return reading.check_size(reading.read_mask(mask_of[photo] or Path(), photo), size)
+        file, page = pages[paths[row] or Path()]
+        return reading.check_size(reading.read_mask(file, page, raw.files[row]), size)
 
-    return Pairs(raw.items, image, [mask_of[file] is not None for file in raw.files], mask, masks.root)
+    return Pairs(raw.items, image, [path is not None for path in paths], mask, masks.root)
 
 
 def _from_memory(data: Data, request: Request, said: Said) -> Pairs:
@@ -172,7 +172,7 @@ def _from_memory(data: Data, request: Request, said: Said) -> Pairs:
     remembered = Claim.remembered(request.remembered)
     names = said.values or (remembered.names if remembered else {})
     void = -1 if names.get(VOID) else VOID
-    for image, mask in _pairs(data.source):
+    for image, mask in _in_range(data, request):
         pixels = from_pil(image) if isinstance(image, Image.Image) else as_array(image)[None]
         images.add(as_inputs(pixels, request.wanted, at_own_size)[0].numpy())
         values = as_array(mask if mask is not None and request.reads_labels else [])
@@ -183,6 +183,20 @@ def _from_memory(data: Data, request: Request, said: Said) -> Pairs:
         return reading.check_size(reading.from_array(given[row], size, f"of image {row}"), size)
 
     return Pairs(row_numbers(len(has_mask)), lambda row: torch.from_numpy(images[row]), has_mask, read)
+
+
+def _in_range(data: Data, request: Request) -> Iterator[tuple[Any, Any]]:
+    """An array of counts is read as a file's is. Other values in memory are taken as they are."""
+    array = data.source[0] if isinstance(data.source, tuple) else data.source
+    in_one_array = isinstance(array, Tensor | np.ndarray)
+    if data.range and not in_one_array:
+        raise InputError("A range goes with images in files or in one array. Scale others from 0 to 1 yourself.")
+    if not data.range and not (in_one_array and array.dtype in (np.uint16, torch.uint16)):
+        yield from _pairs(data.source)
+        return
+    raw = scaled(Raw(row_numbers(len(array)), list, rows_of(as_array(array), WHERE)), data.range, request.remembered)
+    for row, (_, mask) in enumerate(_pairs(data.source)):
+        yield raw.image(row)[0], mask
 
 
 def _pairs(source: Any) -> Iterator[tuple[Any, Any]]:

@@ -1,5 +1,6 @@
 """Decoding a mask without changing a value."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -7,7 +8,8 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from acclimate.data.masks import LOSSY
-from acclimate.data.readers.decode import open_image, turn_of, turned
+from acclimate.data.readers import tiff
+from acclimate.data.readers.decode import open_image, part_numbers, turn_of, turned
 from acclimate.support.errors import InputError, brief
 from acclimate.tasks.segmentation.values import Stored, packed
 from acclimate.tasks.segmentation.windows import VOID
@@ -17,12 +19,23 @@ OWN_COLOURS: list[int] = packed(PALETTE[:VOID]).tolist()  # by class
 OWN_OR_BLACK = frozenset([*OWN_COLOURS, 0])
 
 
-def read_mask(path: Path, image: Path | None = None) -> Stored:
+def pages_of(files: Sequence[Path]) -> dict[Path, tuple[Path, int | None]]:
+    """Each mask's file and page. A page goes by the name FILE/NUMBER, as that of a stack of images does."""
+    pages = {}
+    for file in files:
+        for page in part_numbers(file, None) if file.suffix.lower() in tiff.SUFFIXES else [None]:
+            pages[file if page is None else file / f"{page:06}"] = file, page
+    return pages
+
+
+def read_mask(path: Path, page: int | None, image: Path) -> Stored:
     """Upright. A mask that is stored as its image is turns with it."""
     try:
         with open_image(path) as file:
+            if page:
+                file.seek(page)
             turn = turn_of(file)
-            if turn is None and image is not None:
+            if turn is None:
                 with suppress(UnidentifiedImageError), open_image(image) as other:  # only Pillow's formats turn
                     turn = turn_of(other) if other.size == file.size else None
             lossy = file.format in LOSSY

@@ -29,6 +29,12 @@ def on_grid(maps: Tensor) -> Tensor:
     return maps[..., rows[:, None], columns]
 
 
+def _stacked(images: list[Tensor]) -> Tensor:
+    """Bytes stay bytes, unless deeper images are among them."""
+    alike = len({image.dtype for image in images}) == 1
+    return torch.stack(images if alike else [to_unit(image) for image in images])
+
+
 @dataclass(frozen=True)
 class Windows(Images):
     """No pixels are held: `read` fetches an image and its mask. `labels` has each mask's window `on_grid`.
@@ -69,7 +75,7 @@ class Windows(Images):
 
     def stored(self, which: Tensor | slice) -> Tensor:
         rows = self.rows[which].tolist()
-        return torch.stack([self.cut(self.read(row % len(self.names), False), row).image for row in rows])
+        return _stacked([self.cut(self.read(row % len(self.names), False), row).image for row in rows])
 
     def original(self, position: int) -> Tensor:
         return self.read(int(self.rows[position]) % len(self.names), False).image
@@ -77,7 +83,7 @@ class Windows(Images):
     def examples(self, which: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
         chosen = zip(self.rows[which].tolist(), self.known[which].tolist(), strict=True)
         cuts = [self.cut(self.read(row % len(self.names), known), None) for row, known in chosen]
-        images = to_unit(torch.stack([cut.image for cut in cuts]).to(device))
+        images = to_unit(_stacked([cut.image for cut in cuts]).to(device))
         void = torch.full(self.window, VOID, dtype=torch.uint8)
         masks = torch.stack([void if cut.mask is None else cut.mask for cut in cuts]).to(device).long()
         return self.noise(images) if self.noise else images, masks
