@@ -119,7 +119,7 @@ def _read_memory(data: Data, request: Request) -> Raw:
 
 def list_images(data: Data, request: Request, codec: Codec = ONE_CLASS) -> Listing:
     """Images that are all brought to one size, with a label each."""
-    if data.masks:
+    if data.masks or data.mask_values:
         raise InputError("Masks go with the task 'segmentation', and the model has another.")
     found = without_masks(find(data.name, data.skip_unreadable)) if data.in_files else None
     raw = read_files(found, data, request) if found else _read_memory(data, request)

@@ -80,7 +80,7 @@ def paired(photos: Files, masks: Files, skip: bool) -> list[Path | None]:
     if not by_stem:
         stems = [_without_photo_word(stem) for stem in stems]
         by_stem = _by_stem(masks.files, set(stems))
-    by_place = defaultdict(list)
+    by_place: dict[tuple[object, str], list[Path]] = defaultdict(list)
     for stem, files in by_stem.items():
         for file in files:
             by_place[file.parent.absolute(), stem].append(file)
