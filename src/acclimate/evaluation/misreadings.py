@@ -1,9 +1,174 @@
-"""Tests of the whole chain from a file to an answer, which catch what no reader can."""
+"""Tests of the whole chain from a file to an answer, which catch what no reader can.
+
+A misreading looks like a domain shift, but differs in one way: undoing it leaves no shift at all. A real shift may
+come nearer to the source under another reading, and still does not arrive there.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 from acclimate.data.images import Images
+from acclimate.data.preprocessing import Preprocessing, to_unit
+from acclimate.engine.inference import measure
 from acclimate.engine.runtime import Runtime
+from acclimate.evaluation.intervals import paired_mean
+from acclimate.evaluation.pairing import mispairing
 from acclimate.model import Adaptable
+from acclimate.shift.drift import DISTANCE
+from acclimate.shift.first_layer import expectation, misfit
+from acclimate.summaries.traits import traits
+from acclimate.support import SOURCE
+from acclimate.support.errors import InputError
+from acclimate.support.rows import Stats
+
+SAMPLE = 64, 32  # images, for a cheap and for a costly network
+SAMPLE_VALUES = 32 * 3 * 256 * 256
+LEAST_IMAGES = 8
+NOTICED = 0.04  # deviations at the first layer: the least misfit that could matter
+# Stored statistics are of augmented images, or of other ones, so no reading fits them exactly. No real shift changes
+# the sign of an image's values, so a reading that does need only come near. Any other must come very near.
+NEAR, VERY_NEAR = 0.75, 0.15
+BETTER = 2.0  # times as near
+NEGATIVE = 0.05  # the share of values well below 0 that only normalising gives
+FAR_HIGHER = 0.03  # what another reading must surely gain, where only labels can tell
+USUAL = {"ImageNet's mean and std": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), "0.5 and 0.5": ((0.5,), (0.5,))}
+ONCE_LESS = "Give images from 0 to 1 that no loader has normalised, or say in --preprocessing what the network takes."
+OTHERWISE = "Give the mean and std that the network was trained with, in --preprocessing."
+OVERRULE = "If the data is right as it is, add --no-check."
+
+
+class Rereading(NamedTuple):
+    """The same images under another reading, as they would have to be given to the model."""
+
+    images: Tensor
+    how: str
+    remedy: str
+    changes_sign: bool  # whether the network gets negative values under just one of the two readings
 
 
 def stop_if_misread(model: Adaptable, images: Images, runtime: Runtime) -> None:
-    """Refuse data that is clearly read in another way than the model expects."""
+    """Refuse inputs that are clearly other than the network expects. It takes a few passes up to the first layer."""
+    if images.checked and (problem := misread_inputs(model, images, runtime)):
+        raise InputError(f"{problem} {OVERRULE}")
+
+
+def stop_if_mispaired(model: Adaptable, images: Images, stats: Stats | None) -> None:
+    """Refuse labels that clearly belong to other classes, from the base's `stats` of them."""
+    if images.checked and stats and (problem := mispairing(model.task.confusion(stats), model.classes)):
+        raise InputError(f"{images.name}: {problem} {OVERRULE}")
+
+
+@torch.no_grad()
+def misread_inputs(model: Adaptable, images: Images, runtime: Runtime) -> str | None:
+    """Whether another reading fits what is known of the source, where this one does not."""
+    if model.preprocessing is None or len(images.covering(LEAST_IMAGES)) < LEAST_IMAGES:
+        return None
+    model = model.on(runtime.device)
+    batch = to_unit(_sample(model, images).stored(slice(None))).to(runtime.device)
+    others = list(rereadings(batch, model.preprocessing))
+    appearance = model.domain(SOURCE).appearance if model.has_traits else None
+    if appearance is not None:
+        drift = appearance.distance(traits(batch))
+        most = min(DISTANCE, drift / BETTER)
+        others = [other for other in others if drift > DISTANCE and appearance.distance(traits(other.images)) <= most]
+    if not others:
+        return None
+    reference = expectation(model)
+    if not reference and appearance is None:
+        return _beyond_example(model, images, batch)
+    if not reference:
+        return f"{images.name} looks like the model's own images only {others[0].how}. {others[0].remedy}"
+
+    now = misfit(model, batch, reference, runtime)
+    if now < NOTICED:
+        return None
+    misfits = [misfit(model, other.images, reference, runtime) for other in others]
+    for then, other in sorted(zip(misfits, others, strict=True), key=lambda pair: pair[0]):
+        bound = now
+        if appearance is None:
+            bound = min(now / BETTER, NEAR if other.changes_sign else VERY_NEAR)
+        if max(then, NOTICED) < bound:
+            return (
+                f"{images.name} does not fit the network as it is read. Its first layer lies {now:.2f} deviations from "
+                f"what it expects, and only {then:.2f} {other.how}. {other.remedy}"
+            )
+    return None
+
+
+def better_by_labels(model: Adaptable, images: Images, stats: Stats, runtime: Runtime) -> str | None:
+    """Whether another reading scores far higher than the `stats` of this one. It takes a whole pass for each."""
+    if model.preprocessing is None or model.domain(SOURCE).appearance or not images.by_class:
+        return None
+    errors = model.task.errors_in(stats)
+    gains = []
+    for other in rereadings(to_unit(images.stored(slice(None))), model.preprocessing):
+        reread = measure(model, SOURCE, images.with_pixels(other.images), runtime, 0)
+        gain, (low, _) = paired_mean(errors, model.task.errors_in(reread))
+        if low > FAR_HIGHER:
+            gains.append((gain, f"{images.name} scores {100 * gain:.0f} points higher {other.how}. {other.remedy}"))
+    return max(gains)[1] if gains else None
+
+
+def rereadings(images: Tensor, wanted: Preprocessing) -> Iterator[Rereading]:
+    """The usual mistakes, undone. `images` are N×C×H×W, before the model's own normalisation."""
+
+    def by_channel(values: tuple[float, ...]) -> Tensor:
+        column = images.new_tensor(values).view(-1, 1, 1)
+        return column if len(column) <= images.shape[1] else column.mean(0, keepdim=True)
+
+    def is_normalised(values: Tensor) -> bool:
+        return bool((values < -0.2).float().mean() > NEGATIVE)
+
+    if images.shape[1] == 3 and not torch.equal(images[:, 0], images[:, 2]):
+        remedy = f"Give RGB images, or set bgr = {str(not wanted.bgr).lower()} in --preprocessing."
+        yield Rereading(images.flip(1), "with red and blue swapped", remedy, False)
+    usual = {name: tuple(map(by_channel, constants)) for name, constants in USUAL.items()}
+    own_mean, own_std = by_channel(wanted.mean), by_channel(wanted.std)
+    normalises = (wanted.mean, wanted.std) != ((0.0,), (1.0,))
+    if is_normalised(images):
+        if normalises:
+            usual = {"the model's own mean and std": (own_mean, own_std)} | usual
+        for name, (mean, std) in usual.items():
+            yield Rereading(images * std + mean, f"with a normalisation by {name} undone", ONCE_LESS, True)
+        spread = images.max() - images.min()
+        yield Rereading((images - images.min()) / spread, "when not normalised, but from 0 to 1", ONCE_LESS, True)
+        return
+
+    inputs = {}
+    if normalises:
+        inputs["when not normalised"] = images
+    else:
+        deviation, centre = torch.std_mean(images, (0, 2, 3), keepdim=True)
+        usual["their own mean and std"] = centre, deviation.clamp(min=1e-6)
+    inputs |= {f"when normalised by {name}": (images - mean) / std for name, (mean, std) in usual.items()}
+    inputs["when scaled from 0 to 255"] = 255 * images
+    as_read = (images - own_mean) / own_std
+    for how, values in inputs.items():
+        if not torch.allclose(values, as_read, atol=0.05):
+            changes_sign = is_normalised(values) != is_normalised(as_read)
+            yield Rereading(values * own_std + own_mean, how, OTHERWISE, changes_sign)
+
+
+def _sample(model: Adaptable, images: Images) -> Images:
+    fitting = max(LEAST_IMAGES, SAMPLE_VALUES // images.stored(slice(1)).numel())
+    return images.shuffled("misreadings").covering(min(fitting, model.budget.images(*SAMPLE)))
+
+
+def _beyond_example(model: Adaptable, images: Images, batch: Tensor) -> str | None:
+    """Only normalising takes a good part of an image below 0."""
+    if (example := model.readings.get("input range")) is None:
+        return None
+    low, high = example.value
+    if low < -0.5 and batch.min() >= 0 and batch.max() <= 1 and batch.max() - batch.min() > 0.5:
+        remedy = "Normalise them as the example was, or give that mean and std in a Preprocessing."
+    elif low >= 0 and (batch < -0.25).float().mean() > 0.2:
+        remedy = "Give them as the example was, without normalising."
+    else:
+        return None
+    return (
+        f"{images.name} runs from {batch.min():.2f} to {batch.max():.2f}, and the example from {low:.2f} to "
+        f"{high:.2f}, so only one of them is normalised. {remedy}"
+    )

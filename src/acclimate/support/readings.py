@@ -16,6 +16,10 @@ T = TypeVar("T")
 Origin = Literal["given", "declared", "proven"]
 
 
+class AmbiguityError(InputError):
+    """Two readings remain."""
+
+
 class Reading(Schema):
     name: str
     value: Any  # a JSON value
@@ -34,9 +38,9 @@ def settle(name: str, value: T, origin: Origin, basis: str = "") -> T:
     return value
 
 
-def ambiguous(what: str, first: str, second: str, remedy: str) -> InputError:
+def ambiguous(what: str, first: str, second: str, remedy: str) -> AmbiguityError:
     """The refusal where two readings remain. It names both, and the flag that settles it."""
-    return InputError(f"{what} could be {first}, or {second}. {remedy}")
+    return AmbiguityError(f"{what} could be {first}, or {second}. {remedy}")
 
 
 @contextmanager

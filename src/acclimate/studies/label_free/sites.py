@@ -109,6 +109,13 @@ def source_images(name: str, half: str) -> Labelled:
     return _at_size(pixels, name), labels
 
 
+def unshifted(name: str, half: str, count: int) -> Labelled:
+    """A random few of the images that are kept for sites."""
+    pixels, labels = part(name, half, "site")
+    rows = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))[:count]
+    return _at_size(pixels[rows], name), labels[rows]
+
+
 def part(name: str, half: str, role: str) -> Labelled:
     """A half's images for training a network, or for its sites. Each class is cut in the order of its files."""
     pixels, labels = _whole(name)

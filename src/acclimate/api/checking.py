@@ -1,0 +1,77 @@
+"""`check`: how acclimate reads a network and its data, and whether the two fit."""
+
+from typing import Any
+
+from acclimate.data.images import Images
+from acclimate.data.labels import UnknownClassError
+from acclimate.engine.inference import measure
+from acclimate.engine.inputs import load_inputs
+from acclimate.engine.runtime import Runtime
+from acclimate.engine.settings import Precision
+from acclimate.evaluation.checking import Check, drawn
+from acclimate.evaluation.details import identity_of
+from acclimate.evaluation.misreadings import better_by_labels, misread_inputs
+from acclimate.evaluation.pairing import mispairing
+from acclimate.model import Adaptable
+from acclimate.support import SOURCE
+from acclimate.support.files import PathLike, check_writable
+from acclimate.support.readings import AmbiguityError
+from acclimate.tasks import scores
+
+SCORED = 1000, 256  # labelled images, for a cheap and for a costly network
+
+
+def check(
+    model: Adaptable,
+    data: Any,
+    *,
+    report: PathLike | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    precision: Precision = "auto",
+) -> Check:
+    """List each reading of the model and of `data` with its origin, and test the whole chain for misreadings.
+
+    `report` is an HTML file to write, which shows some images as the network sees them, with their labels.
+    """
+    runtime = Runtime.choose(device, precision)
+    if report is not None:
+        check_writable(report)
+    images, problems = _loaded(model, data, seed)
+    readings = dict(model.readings)
+    metrics = {}
+    if images is not None:
+        readings |= images.readings
+        labelled = images.labelled().shuffled("check", seed)[: model.budget.images(*SCORED)]
+        found = [misread_inputs(model, images, runtime)]
+        if len(labelled):
+            stats = measure(model, SOURCE, labelled, runtime, seed)
+            metrics = scores(model.task, stats)
+            found.append(mispairing(model.task.confusion(stats), model.classes))
+            found.append(None if any(found) else better_by_labels(model, labelled, stats, runtime))
+        problems += filter(None, found)
+    result = Check(
+        readings=list(readings.values()),
+        problems=problems,
+        images=0 if images is None else len(images),
+        labelled=0 if images is None else int(images.known.sum()),
+        metrics=metrics,
+    )
+    if report is not None:
+        from acclimate.reports.pages import write_page
+
+        identity = {} if images is None else identity_of(model, images)
+        write_page(report, "check.html", r=result, identity=identity, galleries=drawn(model, images, runtime, seed))
+    return result
+
+
+def _loaded(model: Adaptable, data: Any, seed: int) -> tuple[Images | None, list[str]]:
+    """A question that the data leaves open is a problem to list. If only the labels raise one, the images go on."""
+    problems: list[str] = []
+    for labelled in (None, False):
+        try:
+            return load_inputs(model, data, labelled=labelled, seed=seed, split="test"), problems
+        except (AmbiguityError, UnknownClassError) as error:
+            if str(error) not in problems:
+                problems.append(str(error))
+    return None, problems

@@ -1,0 +1,41 @@
+"""How well inputs fit what a network's first normalisation layer expects. Later ones also move with the content."""
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+from acclimate.backbones.moments import Moments, Recorder, measurable_layers
+from acclimate.engine.runtime import Network, Runtime
+from acclimate.model import Adaptable
+from acclimate.shift.alignment import Reference, as_stored, mean_shift, under_mix
+from acclimate.summaries.profile import Profile
+from acclimate.support import SOURCE
+
+
+class _MeasuredError(Exception):
+    """Ends a pass early."""
+
+
+def expectation(model: Adaptable) -> Reference:
+    """From the profile, or else from the stored statistics. It is empty if there is neither."""
+    if stored := model.domain(SOURCE).profile:
+        profile = Profile.restored(stored)
+        return under_mix(profile, profile.shares)
+    return as_stored(model.net)
+
+
+@torch.no_grad()
+def misfit(model: Adaptable, images: Tensor, reference: Reference, runtime: Runtime) -> float:
+    """In deviations, for one batch. `model` is on the runtime's device."""
+
+    def stop(moments: Moments) -> bool:
+        raise _MeasuredError
+
+    view = model.view(SOURCE)
+    paths = [path for path in measurable_layers(view) if path in reference]
+    recorders = {path: Recorder(view, path, model.backbone, stop) for path in paths}
+    with contextlib.suppress(_MeasuredError):
+        Network(view, model, runtime).outputs(images)
+    moments = {path: found for path, recorder in recorders.items() if (found := recorder.moments) is not None}
+    return mean_shift(moments, reference)
