@@ -1,56 +1,419 @@
-"""The labelling page, in a browser."""
+"""Sheets to label, going on from saved answers, and the page in Chromium and Firefox, opened as a file."""
 
+import csv
+import io
+import random
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from test_compare import good_and_bad, site  # noqa: F401
+from helpers import small_model, write_images
+from PIL import Image
+from torch import nn
 
 import acclimate
-from acclimate import Data
+from acclimate import Data, InputError
+from acclimate.engine.inputs import load_inputs
+
+webdriver = pytest.importorskip("selenium.webdriver")
+Keys = webdriver.Keys
+PETS = ["cat", "dog", "bird"]
+BROWSERS = {
+    "chromium": (("chromium", "google-chrome"), "chromedriver"),
+    "firefox": (("firefox-esr", "firefox"), "geckodriver"),
+}
 
 
-@pytest.fixture
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("Chromium is not on the PATH")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=chromium).new_page()
+def model_of(classes, task="classification"):
+    net = nn.Sequential(nn.Flatten(), nn.Linear(192, len(classes)))
+    return acclimate.Adaptable(net, example=torch.zeros(1, 3, 8, 8), classes=classes, task=task)
 
 
-def saved_from(page, path):
-    with page.expect_download() as download:
-        page.click("#save")
-    download.value.save_as(path)
-    return Data("site.npz", labels=path)
+@pytest.fixture(autouse=True)
+def site(tmp_path, monkeypatch):
+    """Six photos that no other test has, so that a shared browser knows no answers for them."""
+    monkeypatch.chdir(tmp_path)
+    add_photos(*"abcdef")
 
 
-def test_the_page_in_a_browser(cli, site, model, browser):  # noqa: F811
-    cli("label base site.npz --adapter good --count 4 --out page.html")
-    browser.goto(Path("page.html").resolve().as_uri())
-    for key in ("7", "3", "ArrowLeft", "ArrowRight", "0"):
-        browser.keyboard.press(key)
-    browser.reload()
-    assert browser.inner_text("#count") == "2 of 4 labelled"
-    browser.click("#classes button:nth-child(6)")
-    assert browser.is_visible("#done")
-    result = acclimate.compare(model, saved_from(browser, "labels.csv"), "good")
-    assert (result.sample, result.adapters[0].warnings) == ("disagreements", [])
-    assert list(result.adapters[0].per_class) == ["0", "5", "7"]
+def add_photos(*stems, folder="site", size=(12, 12)):
+    Path(folder).mkdir(exist_ok=True)
+    for stem in stems:
+        path = Path(folder, f"{stem}.png").resolve()
+        pixels = random.Random(f"{path} {path.exists()}").randbytes(3 * size[0] * size[1])
+        Image.frombytes("RGB", size, pixels).save(path)
 
 
-def test_the_page_searches_many_classes_and_keeps_their_names_as_text(cli, browser):
-    names = ["</script><b>", '=SUM(1,"2")', *(f"class {number}" for number in range(20))]
-    model = acclimate.Adaptable(
-        torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 22)), example=torch.zeros(1, 1, 8, 8), classes=names
-    )
-    np.savez("site.npz", images=np.random.default_rng(0).random((9, 8, 8)))
-    acclimate.label(model, "site.npz", "page.html", count=3)
-    browser.goto(Path("page.html").resolve().as_uri())
-    for query in ("script", "sum", "class 1"):
-        browser.keyboard.type(query)
-        browser.keyboard.press("Enter")
-    assert list(acclimate.evaluate(model, saved_from(browser, "labels.csv")).per_class) == [*names[:2], "class 1"]
+def rows_in(path):
+    return list(csv.DictReader(io.StringIO(Path(path).read_text("utf-8-sig"))))
+
+
+def answers_in(path):
+    return {row["item"]: row["label"] for row in rows_in(path) if row["label"] and row["item"]}
+
+
+def write_rows(path, rows, **dialect):
+    with Path(path).open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(rows[0]), **dialect)
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+def filled(model, path="old.csv", **dialect):
+    acclimate.label(model, "site", path)
+    write_rows(path, [row | {"label": PETS[n % 3]} for n, row in enumerate(rows_in(path))], **dialect)
+
+
+def read_back(model, path):
+    images = load_inputs(model, Data("site", labels=path), labelled=True, seed=0)
+    return dict(zip(images.items, images.labels.tolist(), strict=True))
+
+
+def test_going_on_keeps_every_answer_also_outside_the_draw(cli):
+    model = model_of(PETS)
+    filled(model)
+    add_photos(*"ghi")
+    result = acclimate.label(model, "site", "new.csv", count=4, labels="old.csv")
+    rows = rows_in("new.csv")
+    assert answers_in("new.csv") == answers_in("old.csv")
+    assert read_back(model, "new.csv") == read_back(model, "old.csv")
+    assert [bool(row["sample"]) for row in rows] == [True] * 4 + [False] * (len(rows) - 4)
+    assert result["answered"] == sum(bool(row["label"]) for row in rows[:4])
+    with pytest.raises(InputError, match="already holds labels"):
+        acclimate.label(model, "site", "new.csv", labels="old.csv")
+
+
+def test_a_sheet_of_the_last_release_from_a_spreadsheet():
+    lines = ["My labels;;", "", "Item;Label;Sample", "B.PNG;Dog;varied seed 0", "a.png;;varied seed 0", "gone.png;2;"]
+    Path("old.csv").write_text("\r\n".join(lines), "utf-16")
+    acclimate.label(model_of(PETS), "site", "new.csv", labels="old.csv")
+    assert answers_in("new.csv") == {"b.png": "dog", "gone.png": "bird"}
+
+
+def test_an_answer_follows_its_photo_and_not_its_name():
+    model = model_of(PETS)
+    filled(model)
+    before = answers_in("old.csv")
+    shutil.copy("site/a.png", "a.png")
+    add_photos("a")
+    Path("site/b.png").rename("site/z.png")
+    acclimate.label(model, "site", "new.csv", labels="old.csv")
+    assert answers_in("new.csv") == {f"{stem}.png": before[f"{stem}.png"] for stem in "cdef"} | {
+        "z.png": before["b.png"]
+    }
+    assert "a.png" not in read_back(model, "new.csv")
+
+    shutil.copy("a.png", "site/back.png")
+    acclimate.label(model, "site", "newer.csv", labels="new.csv")
+    assert answers_in("newer.csv")["back.png"] == before["a.png"]
+
+
+def test_what_is_not_an_answer_for_these_images_is_refused():
+    model = model_of(PETS)
+    filled(model)
+    add_photos(*"abcdef", folder="other")
+    acclimate.predict(model, "site").save("predicted.csv")
+    Path("wolf.csv").write_text("item,label\na.png,wolf\n")
+    Path("twice.csv").write_text("item,label\na.png,cat\na.png,dog\n")
+    for data, sheet, cause in [
+        ("other", "old.csv", "another site"),
+        ("site", "predicted.csv", "predictions"),
+        ("site", "wolf.csv", "wolf"),
+        ("site", "twice.csv", "labelled both"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            acclimate.label(model, data, "new.csv", labels=sheet)
+    assert not Path("new.csv").exists()
+
+
+def test_a_segmenter_gets_a_list_of_images_to_mask():
+    net = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.BatchNorm2d(4), nn.Conv2d(4, 3, 1))
+    model = acclimate.Adaptable(net, example=torch.zeros(1, 3, 12, 12), task="segmentation")
+    for _ in range(2):
+        assert not acclimate.label(model, "site", "list.csv", count=4)["typed"]
+    assert len({row["item"] for row in rows_in("list.csv")} & {path.name for path in Path("site").iterdir()}) == 4
+    add_photos("g", "h")
+    acclimate.adapt(model, "site", "here", method="adabn")
+    result = acclimate.label(model, "site", "list.csv", count=3)
+    assert (result["sample"], len(rows_in("list.csv"))) == ("disagreements", 3)
+    with pytest.raises(InputError, match="labelling tool"):
+        acclimate.label(model, "site", "page.html")
+
+
+def test_a_page_stays_within_its_size(monkeypatch, capsys):
+    monkeypatch.setattr("acclimate.reports.labelling.page.MAX_PICTURE_BYTES", 300_000)
+    write_images(Path("large"), ["a.jpg", "b.jpg", "c.jpg"], size=(600, 800))
+    acclimate.label(small_model(), "large", "page.html")
+    assert 200_000 < Path("page.html").stat().st_size < 350_000
+    assert "3 photos were reduced" in capsys.readouterr().err
+
+
+class Browser:
+    """What a user does with the page."""
+
+    def __init__(self, driver, downloads):
+        self.driver = driver
+        self.downloads = downloads
+
+    def open(self, path="page.html"):
+        self.driver.get(Path(path).resolve().as_uri())
+
+    def make(self, model, path="page.html", data="site", **options):
+        acclimate.label(model, data, path, **options)
+        self.open(path)
+
+    def find(self, selector):
+        return self.driver.find_element("css selector", selector)
+
+    def text(self, selector):
+        return self.find(selector).text
+
+    def actions(self):
+        return webdriver.ActionChains(self.driver, duration=0)
+
+    def press(self, *keys):
+        self.actions().send_keys(*keys).perform()
+
+    def click(self, selector):
+        self.find(selector).click()
+
+    def wait(self, condition):
+        from selenium.webdriver.support.wait import WebDriverWait
+
+        return WebDriverWait(self.driver, 30, 0.02).until(lambda _: condition())
+
+    def load(self, path):
+        self.find("#file").send_keys(str(Path(path).resolve()))
+        self.wait(lambda: Path(path).name in self.text("#message") and not self.find("#file").get_property("value"))
+        return self.text("#message")
+
+    def save(self, path="labels.csv"):
+        """The saved labels, in the sheet's order."""
+        self.click("#save")
+        saved = self.downloads / "labels.csv"
+        self.wait(lambda: list(self.downloads.iterdir()) == [saved] and saved.stat().st_size)
+        shutil.move(saved, path)
+        return [row["label"] for row in rows_in(path)]
+
+
+def launch(name, downloads):
+    programs, driver_name = BROWSERS[name]
+    program = next(filter(None, map(shutil.which, programs)), None)
+    driver_path = shutil.which(driver_name)
+    if not program or not driver_path:
+        pytest.skip(f"{programs[0]} and {driver_name} are not both on the PATH")
+    if name == "firefox":
+        options = webdriver.FirefoxOptions()
+        options.binary_location = program
+        options.add_argument("-headless")
+        options.set_preference("browser.download.folderList", 2)
+        options.set_preference("browser.download.dir", str(downloads))
+        options.set_preference("browser.download.alwaysOpenPanel", False)
+        return webdriver.Firefox(options, webdriver.FirefoxService(driver_path))
+    options = webdriver.ChromeOptions()
+    options.binary_location = program
+    for argument in ("--headless", "--no-sandbox", "--disable-dev-shm-usage"):
+        options.add_argument(argument)
+    downloading = {"profile.default_content_setting_values.automatic_downloads": 1}
+    options.add_experimental_option("prefs", {"download.default_directory": str(downloads), **downloading})
+    return webdriver.Chrome(options, webdriver.ChromeService(driver_path))
+
+
+@pytest.fixture(scope="module", params=BROWSERS)
+def browser(request, tmp_path_factory):
+    downloads = tmp_path_factory.mktemp("downloads")
+    with launch(request.param, downloads) as driver:
+        driver.set_window_size(1100, 800)
+        yield Browser(driver, downloads)
+
+
+def test_labelling_skipping_and_reviewing(browser):
+    browser.make(model_of([str(number) for number in range(10)]), count=4)
+    browser.press("7", "3", Keys.LEFT, Keys.RIGHT, "0")
+    browser.driver.refresh()
+    assert browser.text("#count") == "2 of 4 labelled"
+    assert browser.text("#recent").split() == ["0", "Skipped", "7"]
+    browser.press("5")
+    assert browser.text("#grid").split() == ["7", "Skipped", "0", "5"]
+    assert browser.save() == ["7", "", "0", "5"]
+    browser.click("#resume")
+    browser.press("2")
+    browser.click("#grid button")
+    assert browser.text("#answer") == "Recorded: 7"
+    browser.press("1")
+    assert browser.save() == ["1", "2", "0", "5"]
+
+
+def test_answers_stay_with_their_photos_when_the_page_is_made_again(browser):
+    model = model_of(PETS)
+    browser.make(model)
+    browser.press(*"123312")
+    browser.save("first.csv")
+    add_photos(*"aghij")
+    browser.make(model)
+    browser.save()
+    expected = answers_in("first.csv")
+    del expected["a.png"]
+    assert answers_in("labels.csv") == expected
+    browser.load("first.csv")
+    browser.save()
+    assert set(read_back(model, "labels.csv")) == set(expected)
+
+    add_photos(*"abcdef", folder="other")
+    browser.make(model, data="other")
+    assert "Nothing was taken" in browser.load("first.csv")
+    assert browser.text("#count") == "0 of 6 labelled"
+
+
+def test_a_stale_tab_changes_nothing_newer(browser):
+    browser.make(model_of(PETS))
+    browser.press("1")
+    stale = browser.driver.current_window_handle
+    browser.driver.switch_to.new_window("tab")
+    browser.open()
+    browser.press("2", "2", "2")
+    browser.click("#recent button:last-child")
+    browser.press("2")
+    browser.driver.close()
+    browser.driver.switch_to.window(stale)
+    browser.wait(lambda: browser.text("#recent").split() == ["dog"] * 4)
+    browser.press("3")
+    assert "another tab" in browser.text("#message")
+    browser.press(Keys.LEFT)
+    assert browser.save() == ["dog"] * 4 + ["", ""]
+
+
+def test_the_later_of_a_sheet_and_the_browser_stands(browser):
+    model = model_of(PETS)
+    browser.make(model)
+    browser.press(*"111", Keys.RIGHT)
+    browser.save("old.csv")
+    browser.press(Keys.LEFT, Keys.LEFT, Keys.LEFT, "2")
+    browser.load("old.csv")
+    assert browser.save() == ["cat", "dog", "", "", "", ""]
+
+    rows = rows_in("old.csv")
+    rows[0]["label"] = "Bird"
+    rows[3]["label"] = "dog"
+    write_rows("corrected.csv", rows, delimiter=";")
+    browser.load("corrected.csv")
+    browser.load("old.csv")
+    browser.make(model, labels="old.csv")
+    assert browser.save() == ["bird", "dog", "", "dog", "", ""]
+
+
+@pytest.mark.parametrize("by", ["page", "command"])
+def test_a_new_page_goes_on_from_a_sheet_of_the_last_release(browser, by):
+    model = model_of(PETS)
+    acclimate.label(model, "site", "all.csv")
+    rows = [{"item": row["item"], "label": "dog", "sample": row["sample"]} for row in rows_in("all.csv")]
+    rows[1]["label"] = ""
+    write_rows("old.csv", rows, quoting=csv.QUOTE_ALL)
+    browser.make(model, count=3, labels="old.csv" if by == "command" else None)
+    if by == "page":
+        browser.load("old.csv")
+    browser.driver.refresh()
+    browser.press("1")
+    browser.save()
+    assert answers_in("labels.csv") == answers_in("old.csv") | {rows[1]["item"]: "cat"}
+
+
+def test_the_search_saves_the_class_that_was_meant(browser):
+    names = ["tiger shark, Galeocerdo", "tiger, Panthera tigris", "lesser panda", "the giant panda", "</script><b>"]
+    browser.make(model_of([*names, *(f"class {number}" for number in range(20))]))
+    browser.press("tiger", Keys.ENTER, "panda", Keys.TAB, Keys.TAB, Keys.ENTER, "panda", Keys.DOWN, Keys.ENTER)
+    browser.press("script", Keys.ENTER, Keys.ENTER, "class 1", Keys.ENTER, "wolf", Keys.ENTER)
+    assert browser.save() == [names[1], names[3], names[3], names[4], "class 1", ""]
+
+
+def test_numerals_are_typed_as_they_read_and_a_double_click_counts_once(browser):
+    browser.make(model_of([str(number) for number in range(11)]))
+    browser.press("7", "10", "1", Keys.ENTER)
+    browser.actions().double_click(browser.find("#choices button")).perform()
+    assert browser.save() == ["7", "10", "1", "0", "", ""]
+
+
+def test_enter_on_a_button_does_what_the_button_says(browser):
+    browser.make(model_of(PETS, "multi-label"))
+    browser.click("#choices button")
+    browser.press("3", Keys.ENTER, "2", Keys.ENTER)
+    browser.find("#undo").send_keys(Keys.ENTER)
+    browser.find("#skip").send_keys(Keys.ENTER)
+    browser.click("#record")
+    assert browser.save() == ["cat;bird", "", "none", "", "", ""]
+
+
+def test_a_number_with_two_readings_is_asked_again(browser):
+    browser.make(model_of(["weight"], "regression"))
+    browser.press("1,200", Keys.ENTER)
+    assert "1200 or 1.2" in browser.text("#message")
+    for typed in ("1200", "-1,5", "1,200.5", "1.200,5", "0x10", "1e99"):
+        browser.press(Keys.ESCAPE, typed, Keys.ENTER)
+    assert browser.save() == ["1200", "-1.5", "1200.5", "1200.5", "", ""]
+
+
+AWKWARD = [
+    *("a, b", "a;b", "a|b", '"quoted"', "it's", "'", "=SUM(1,2)", "-1", "+x", "@home", "[x]", "1,200", "1.0", "007"),
+    *("0", "1", "2", "none", "None", "label", "item", "NA", "true", "two  spaces", "ünï 猫", "x.png", "a", "A", "b"),
+]
+NUMBERS = [0, 1, -1, 2, 1200, 1.2, 1.234, -0.001, 1e-7, 1e21, 123456.5]
+
+
+def cases(rng):
+    for task in ("classification", "multi-label"):
+        for classes in (["0", "1"], ["2", "0", "1"], ["none", "label"], ["b", "0", "1"], PETS):
+            yield task, classes
+        for _ in range(6):
+            yield task, rng.sample(AWKWARD, rng.choice([2, 3, 6, 14]))
+    yield "multi-label", ["1"]
+    for count in (1, 2, 3):
+        yield "regression", rng.sample(AWKWARD, count)
+
+
+def test_whatever_the_page_writes_reads_back_as_the_same_labels(browser):
+    rng = random.Random(0)
+    for task, classes in cases(rng):
+        model = model_of(classes, task)
+        positions = range(len(classes))
+        if task == "classification":
+            expected = [rng.choice(positions) for _ in range(6)]
+            values = [[position] for position in expected]
+        elif task == "multi-label":
+            expected = [
+                [0] * len(classes),
+                [1] * len(classes),
+                *([rng.randrange(2) for _ in classes] for _ in range(4)),
+            ]
+            values = [np.flatnonzero(flags).tolist() for flags in expected]
+        else:
+            values = [rng.choices(NUMBERS, k=len(classes)) for _ in range(6)]
+            expected = torch.tensor(values, dtype=torch.float32).tolist()
+        browser.make(model)
+        text = browser.driver.execute_script("arguments[0].forEach(record); return sheetText()", values)
+        reopen = "return answersIn(arguments[0]).map(answer => valuesOf(answer.label))"
+        reopened = browser.driver.execute_script(reopen, text.removeprefix("\ufeff"))
+        Path("labels.csv").write_text(text, "utf-8", newline="")
+        assert reopened == values, (task, classes)
+        Path("again.csv").unlink(missing_ok=True)
+        acclimate.label(model, "site", "again.csv", labels="labels.csv")
+        for sheet in ("labels.csv", "again.csv"):
+            labels = read_back(model, sheet)
+            assert [labels.get(row["item"]) for row in rows_in(sheet)] == expected, (task, classes)
+
+
+def test_a_phone_shows_the_whole_photo_and_every_control(browser):
+    add_photos("a", folder="large", size=(900, 700))
+    acclimate.label(model_of([f"class {number} with a long name" for number in range(1000)]), "large", "page.html")
+    # No desktop browser makes a window this narrow.
+    Path("phone.html").write_text('<iframe src="page.html" width="360" height="600"></iframe>')
+    browser.open("phone.html")
+    browser.driver.switch_to.frame(0)
+    assert browser.wait(lambda: browser.find("#photo").get_property("naturalWidth")) == 900
+    for name in ("photo", "search", "skip", "undo", "save", "recent"):
+        box = browser.wait(lambda name=name: browser.find(f"#{name}").rect)
+        assert 0 <= box["x"] < box["x"] + box["width"] <= 360, name
+        assert 0 <= box["y"] < box["y"] + box["height"] <= 600, name
+    browser.click("#stage")
+    assert browser.find("#photo").rect["width"] == pytest.approx(900, abs=1)

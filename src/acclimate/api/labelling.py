@@ -1,15 +1,26 @@
 """`label`: choose the images that are worth labelling."""
 
+import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from acclimate.data.images import Images
+from acclimate.data.lists import Finder
 from acclimate.data.text import write_table
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision
 from acclimate.evaluation.sampling import draw
 from acclimate.model import Adaptable
+from acclimate.reports.labelling.page import MAX_PICTURE_BYTES, Picture, write_labelling_page
+from acclimate.reports.labelling.sheet import Row, check_unfilled, read_answers, with_answers, write_sheet
+from acclimate.reports.labelling.spelling import Spelling
+from acclimate.support import progress
 from acclimate.support.errors import InputError
 from acclimate.support.files import PathLike, check_writable
 
@@ -32,39 +43,105 @@ def label(
 
     They are a random sample of the images on which any of the `domains`, by default all added ones, disagrees with
     the source. Without domains they are a varied set to train on. With a higher count and the same seed, a sample
-    starts with the same images. Returns the "file", the kind of "sample", and the numbers of images "chosen", of
-    "disagreements" and of all "images".
+    starts with the same images. `labels` is a sheet that was saved earlier, all of whose answers are taken over.
+    Where a label cannot be typed, as a mask cannot, the .csv only lists the images.
+
+    Returns the "file", the kind of "sample", whether labels are "typed" into the file, and the numbers of images
+    "chosen", of those that are "answered" already, of "disagreements" and of all "images".
     """
     out = check_writable(out)
     runtime = Runtime.choose(device, precision)
+    _check_request(model, out, count, labels)
+    spelling = Spelling.of(model.task.codec, model.classes) if model.task.codec.form else None
+    answers = read_answers(Path(labels), spelling) if spelling and labels is not None else []
+    names = model.adapted(domains)
+    images = load_inputs(model, data, labelled=False, seed=seed, split="test")
+    drawn = draw(model, names, images, count, runtime, seed)
+
+    answered = 0
+    if spelling is None:
+        write_table(out, ["item", "sample"], ([item, str(drawn.sample)] for item in drawn.images.items))
+    else:
+        photos = _Photos(images)
+        pictures = photos.read(drawn.images, for_page=_is_page(out))
+        rows = [replace(photos.rows[item], sample=str(drawn.sample)) for item in drawn.images.items]
+        rows = with_answers(rows, answers, photos.identify, str(labels))
+        answered = sum(bool(row.label and row.sample) for row in rows)
+        if _is_page(out):
+            write_labelling_page(out, rows, pictures, spelling)
+            _note_reduced(pictures)
+        else:
+            write_sheet(out, rows)
+    return {
+        "file": str(out),
+        "sample": drawn.sample.kind,
+        "typed": spelling is not None,
+        "chosen": len(drawn.images),
+        "answered": answered,
+        "disagreements": drawn.disagreements,
+        "images": len(images),
+    }
+
+
+def _is_page(out: Path) -> bool:
+    return out.suffix.lower() == ".html"
+
+
+def _check_request(model: Adaptable, out: Path, count: int, labels: PathLike | None) -> None:
     if out.suffix.lower() not in (".csv", ".html"):
         raise InputError(f"Cannot tell the format of {out}. End its name with .csv or .html.")
     if not 1 <= count <= MAX_COUNT:
         raise InputError(f"The count must lie between 1 and {MAX_COUNT:,}, not {count}.")
-    if model.task.codec.form is None:
-        raise InputError(f"The labels of {model.task.name} cannot be typed in. {model.task.gain_scale.remedy}")
-    if out.suffix.lower() == ".html" and model.preprocessing is None:
+    if model.task.codec.form is None and (_is_page(out) or labels is not None):
+        raise InputError(
+            f"The labels of {model.task.name} are drawn in a labelling tool, so there is no page and no --labels. "
+            "Write a .csv, which lists the images for that tool."
+        )
+    if _is_page(out) and model.preprocessing is None:
         raise InputError("This model's inputs are not images, so no page can show them. Write a .csv.")
-    _check_unfilled(out)
-    names = model.adapted(domains)
-    images = load_inputs(model, data, labelled=False, seed=seed, split="test")
-    chosen, sample, disagreements = draw(model, names, images, count, runtime, seed)
-    if out.suffix.lower() == ".html":
-        from acclimate.reports.labelling import write_labelling_page
-
-        write_labelling_page(out, model.task.codec.form, model.classes, chosen, str(sample), seed)
-    else:
-        write_table(out, ["item", "label", "sample"], ([item, "", str(sample)] for item in chosen.items))
-    counts = {"chosen": len(chosen), "disagreements": disagreements, "images": len(images)}
-    return {"file": str(out), "sample": sample.kind, **counts}
+    if not _is_page(out):
+        check_unfilled(out)
 
 
-def _check_unfilled(out: Path) -> None:
-    """Labels are somebody's work, and running the command again must not wipe them."""
-    if out.suffix.lower() == ".csv" and out.is_file():
-        from acclimate.data.text import read_text, rows_of, separator_of
+class _Photos:
+    """Reads each photo once, and holds only one at a time."""
 
-        text = read_text(out)
-        rows = [cells for _, cells in rows_of(text, separator_of(text), out) if any(cells)]
-        if rows and not (rows[0][:2] == ["item", "label"] and not any(cells[1:2] != [""] for cells in rows[1:])):
-            raise InputError(f"{out} already holds labels or other data. Write to another file.")
+    def __init__(self, images: Images) -> None:
+        self.rows: dict[str, Row] = {}  # the name and digest of those that were read
+        self._images = images
+        self._items = images.items
+        self._find = Finder(self._items)
+
+    def read(self, drawn: Images, for_page: bool) -> list[Picture]:
+        pictures = []
+        with progress.bar("Reading photos", len(drawn)) as advance:
+            for position, item in enumerate(drawn.items):
+                photo = self._open(drawn, position, item)
+                if for_page:
+                    pictures.append(Picture.of(photo, len(drawn)))
+                advance()
+        return pictures
+
+    def identify(self, name: str) -> Row | None:
+        found = self._find(name)
+        if len(found) != 1:
+            return None
+        item = self._items[found[0]]
+        if item not in self.rows:
+            self._open(self._images, found[0], item)
+        return self.rows[item]
+
+    def _open(self, images: Images, position: int, item: str) -> Tensor:
+        photo = images.photo(position).cpu()
+        content = photo.contiguous().flatten().view(torch.uint8).numpy().data
+        # The letters keep a spreadsheet from taking it for a number.
+        self.rows[item] = Row(item, digest=f"px{hashlib.sha256(content).hexdigest()[:16]}")
+        return photo
+
+
+def _note_reduced(pictures: Sequence[Picture]) -> None:
+    if reduced := sum(picture.size != picture.own_size for picture in pictures):
+        progress.note(
+            f"{reduced:,} photos were reduced, as a page holds {MAX_PICTURE_BYTES // 10**6} MB of them. "
+            "A lower --count shows more detail."
+        )

@@ -1,0 +1,108 @@
+// What has been answered. The browser keeps an entry for each image, so a page or tab can only touch the images that
+// somebody answers in it. An entry is {label, time}: `label` is the sheet's cell, and is empty for a skipped image.
+
+/** A browser's storage as JSON. What it refuses stays in memory, and `failed` says so. */
+class Store {
+  failed = false;
+  #unstored = new Map();
+
+  constructor(kind, prefix) {
+    this.kind = kind;
+    this.prefix = `acclimate/${prefix}/`;
+  }
+
+  get(key) {
+    if (this.#unstored.has(key)) return this.#unstored.get(key);
+    try {
+      return JSON.parse(window[this.kind].getItem(this.prefix + key));
+    } catch {
+      return null;
+    }
+  }
+
+  set(key, value) {
+    try {
+      window[this.kind].setItem(this.prefix + key, JSON.stringify(value));
+      this.#unstored.delete(key);
+    } catch {
+      this.#unstored.set(key, value);
+      this.failed = true;
+    }
+  }
+}
+
+const stored = new Store("localStorage", job.question);
+const thisTab = new Store("sessionStorage", job.page);
+const positions = [...job.images.keys()];
+
+const entryAt = position => stored.get(job.images[position].key);
+const labelAt = position => entryAt(position)?.label ?? "";
+const sameEntry = (one, other) => one?.time === other?.time && one?.label === other?.label;
+
+function stateAt(position) {
+  const entry = entryAt(position);
+  if (entry?.label) return "labelled";
+  return entry?.skipped ? "skipped" : "open";
+}
+
+/** The new entry is later than the one that it replaces, even if the clock was set back. */
+function write(position, entry) {
+  const before = entryAt(position);
+  const after = {...entry, time: Math.max(Date.now(), (before?.time ?? 0) + 1)};
+  if (!after.label) after.withdrawn = before?.label || before?.withdrawn;
+  stored.set(job.images[position].key, after);
+  return after;
+}
+
+const undoable = () => thisTab.get("changes") ?? [];
+
+function change(position, entry) {
+  const before = entryAt(position) ?? {label: ""};
+  const after = write(position, entry);
+  thisTab.set("changes", [...undoable(), {position, before, after}].slice(-200));
+}
+
+/** Takes back this tab's last change, unless the image has been answered again elsewhere. */
+function undoChange() {
+  const changes = undoable();
+  const {position, before, after} = changes.pop();
+  const undone = sameEntry(entryAt(position), after);
+  if (undone) {
+    const restored = write(position, before);
+    const previous = changes.findLast(earlier => earlier.position === position);
+    if (previous && sameEntry(previous.after, before)) previous.after = restored;
+  }
+  thisTab.set("changes", changes);
+  return {position, undone};
+}
+
+/** Whether a sheet's answer replaces an entry. Its time is 0 if it was typed into a spreadsheet. */
+function supersedes(answer, entry) {
+  if (!entry?.label) return answer.time > entry?.time || answer.label !== entry?.withdrawn;
+  if (answer.label === entry.label) return answer.time > entry.time;
+  if (answer.time !== entry.time) return answer.time > entry.time;
+  // Both stem from one answer, so one of them was corrected in a spreadsheet: the one that is not known yet.
+  return !entry.corrects?.includes(answer.label);
+}
+
+function merged(answer, entry) {
+  if (!supersedes(answer, entry)) return entry;
+  if (answer.time !== entry?.time) return answer;
+  return {...answer, corrects: [...(entry.corrects ?? []), entry.label]};
+}
+
+/** Takes in a sheet's answer, and returns whether it now stands. */
+function mergeAnswer(position, {label, time}) {
+  stored.set(job.images[position].key, merged({label, time}, entryAt(position)));
+  return labelAt(position) === label;
+}
+
+/** The answers for images that are not on this page. They go into every sheet that it saves. */
+const carried = () => stored.get(`carried/${job.page}`) ?? [];
+
+function carry(answers) {
+  const nameOf = answer => answer.item || answer.digest;
+  const known = new Map(carried().map(answer => [nameOf(answer), answer]));
+  for (const answer of answers) known.set(nameOf(answer), merged(answer, known.get(nameOf(answer))));
+  stored.set(`carried/${job.page}`, [...known.values()]);
+}

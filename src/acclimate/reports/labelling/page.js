@@ -1,0 +1,244 @@
+// The two views, one image and the review of all, and the way from each image to the next.
+
+const MOST_RECENT = 14;
+const DOUBLE_TAP = 350; // milliseconds
+
+const zoom = new Zoom(get("stage"), get("photo"));
+const form = formFor(record);
+let current = null; // the position of the image in view, or null in the review
+let seen = null; // its entry, as it was shown
+let fromReview = false;
+
+const photoAt = position => get(`photo-${position}`).textContent;
+const thumbnailAt = position => get(`thumbnail-${position}`).textContent || photoAt(position);
+const inState = state => positions.filter(position => stateAt(position) === state);
+const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+
+function say(text, warning = false) {
+  get("message").textContent = text;
+  get("message").classList.toggle("warning", warning);
+}
+
+function captionAt(position) {
+  const state = stateAt(position);
+  if (state === "labelled") return describe(labelAt(position));
+  return state === "skipped" ? "Skipped" : "To do";
+}
+
+function tile(position) {
+  const caption = captionAt(position);
+  const onclick = () => {
+    fromReview = current === null;
+    say("");
+    show(position);
+  };
+  return element(
+    "button",
+    {className: `tile ${stateAt(position)}`, title: `Image ${position + 1}: ${caption}`, onclick},
+    element("img", {loading: "lazy", alt: `Image ${position + 1}`, src: thumbnailAt(position)}),
+    element("span", {}, caption),
+  );
+}
+
+function drawProgress() {
+  const labelled = inState("labelled").length;
+  const skipped = inState("skipped").length;
+  get("count").textContent = `${labelled} of ${positions.length} labelled`;
+  get("review").textContent = skipped ? `${skipped} skipped` : "Review";
+  get("review").disabled = current === null;
+  Object.assign(get("progress"), {max: positions.length || 1, value: labelled});
+  get("undo").disabled = !undoable().length;
+  get("undo-last").disabled = !undoable().length;
+  get("unkept").hidden = !stored.failed;
+  get("work").hidden = current === null;
+  get("overview").hidden = current !== null;
+
+  const times = positions.map(position => entryAt(position)?.time);
+  const done = positions.filter(position => stateAt(position) !== "open");
+  done.sort((a, b) => times[b] - times[a] || b - a);
+  get("recent").replaceChildren(...done.slice(0, MOST_RECENT).map(tile));
+}
+
+function show(position) {
+  current = position;
+  seen = entryAt(position);
+  drawProgress();
+  zoom.show(photoAt(position));
+  get("place").textContent = `Image ${position + 1}`;
+  get("size").textContent = job.images[position].size;
+  get("recorded").hidden = !seen?.label;
+  get("answer").textContent = `Recorded: ${captionAt(position)}`;
+  form.show(seen?.label ? valuesOf(seen.label) : []);
+}
+
+function drawGrid() {
+  const wanted = get("filter").value;
+  const captions = positions.map(captionAt);
+  const groups = Map.groupBy(positions, position => captions[position]);
+  const options = [...groups].map(([caption, members]) => new Option(`${caption} (${members.length})`, caption));
+  options.sort((a, b) => a.value.localeCompare(b.value, "en", {numeric: true}));
+  get("filter").replaceChildren(new Option("All images", ""), ...options);
+  get("filter").value = groups.has(wanted) ? wanted : "";
+  get("grid").replaceChildren(...(groups.get(wanted) ?? positions).map(tile));
+}
+
+function review() {
+  current = null;
+  fromReview = false;
+  drawProgress();
+  drawGrid();
+  const open = inState("open");
+  const skipped = inState("skipped");
+  const first = skipped[0] ?? open[0];
+  let advice = "Every image has a label. Click one to change it, then save the CSV and give it as --labels.";
+  if (open.length) advice = `${counted(open.length, "image")} to go. You can save now, and go on later.`;
+  if (skipped.length) advice = `${counted(skipped.length, "image")} skipped. Each skip weakens the result, so look again.`;
+  get("advice").textContent = advice;
+  get("resume").hidden = first === undefined;
+  get("resume").textContent = skipped.length ? "Return to the skipped" : "Go on labelling";
+  get("resume").onclick = () => show(first);
+}
+
+/** Always the first image without an answer, since only an unbroken run from the top is a random sample. */
+function advance() {
+  let next = inState("open")[0];
+  if (seen?.skipped) next = inState("skipped").find(position => position > current) ?? next;
+  if (next === undefined || fromReview) review();
+  else show(next);
+}
+
+/** Makes a change to the image in view, unless that would replace an answer that the user has not seen. */
+function submit(entry) {
+  if (labelAt(current) && !sameEntry(entryAt(current), seen)) {
+    say("This image was answered in another tab, so nothing was changed.", true);
+    show(current);
+    return false;
+  }
+  change(current, entry);
+  return true;
+}
+
+function record(values) {
+  if (!submit({label: cellOf(values)})) return;
+  say(`Image ${current + 1}: ${captionAt(current)}`);
+  advance();
+}
+
+function skip() {
+  if (stateAt(current) === "open") change(current, {label: "", skipped: true});
+  say(labelAt(current) ? "" : `Skipped image ${current + 1}.`);
+  advance();
+}
+
+function clear() {
+  if (submit({label: ""})) show(current);
+}
+
+function undo() {
+  if (!undoable().length) return;
+  const {position, undone} = undoChange();
+  say(undone ? `Undid image ${position + 1}.` : "This image was answered again elsewhere, and that stands.", !undone);
+  fromReview = false;
+  show(position);
+}
+
+function start() {
+  const [first] = inState("open");
+  fromReview = false;
+  if (first === undefined) review();
+  else show(first);
+}
+
+function save() {
+  const href = URL.createObjectURL(new Blob([sheetText()], {type: "text/csv"}));
+  element("a", {href, download: "labels.csv"}).click();
+  say(`Your browser is saving labels.csv, with ${counted(inState("labelled").length + carried().length, "answer")}.`);
+}
+
+async function openFile(file) {
+  try {
+    const {taken, outdated, others} = openSheet(await textOf(file));
+    const sentences = [`Took ${counted(taken, "answer")} from ${file.name}.`];
+    if (outdated) sentences.push(`For ${counted(outdated, "image")}, what was done in this browser stands.`);
+    if (others) sentences.push(`${counted(others, "answer")} for other images will be saved too.`);
+    say(sentences.join(" "));
+    start();
+  } catch (error) {
+    say(`Nothing was taken from ${file.name}. ${error.message} Try: acclimate label --labels`, true);
+  }
+}
+
+/** Whether the page used the key. */
+function press(event) {
+  const onControl = event.target.matches("button, select");
+  if (onControl && (event.key === "Enter" || event.key === " ")) return false;
+  if (event.key === "ArrowLeft" && (current === null || !form.typed)) undo();
+  else if (current === null) return false;
+  else if (event.key === "ArrowRight" && !form.typed) skip();
+  else if (form.key(event)) return true;
+  else if (event.key === "Enter") form.confirm();
+  else if (event.key === "PageUp") zoom.by(2);
+  else if (event.key === "PageDown") zoom.by(0.5);
+  else return false;
+  return true;
+}
+
+document.onkeydown = event => {
+  if ((event.ctrlKey || event.metaKey) && event.key === "s") {
+    event.preventDefault();
+    save();
+  }
+  if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return;
+  // A key that is held down would answer images that nobody has seen.
+  const harmless = ["Backspace", "Delete", "Tab", "ArrowUp", "ArrowDown", "PageUp", "PageDown"].includes(event.key);
+  if ((event.repeat && !harmless) || press(event)) event.preventDefault();
+};
+
+// So would the second click of a double click. Not every touch screen counts its taps.
+let lastTap = {time: -Infinity};
+document.addEventListener("click", event => {
+  if (event.target.closest("#caption, input")) return;
+  const tap = {time: event.timeStamp, x: event.clientX, y: event.clientY};
+  const tappedAgain = tap.time - lastTap.time < DOUBLE_TAP && Math.hypot(tap.x - lastTap.x, tap.y - lastTap.y) < 20;
+  if (event.detail > 1 || tappedAgain) event.stopPropagation();
+  if (event.pointerType === "touch") lastTap = tap;
+}, true);
+
+// A clicked button that kept the focus would take the next Enter.
+document.onmousedown = event => {
+  if (!event.target.closest("button, #stage")) return;
+  event.preventDefault();
+  if (document.activeElement.matches("button")) document.activeElement.blur();
+};
+
+get("record").onclick = () => form.confirm();
+get("skip").onclick = skip;
+get("clear").onclick = clear;
+get("undo").onclick = undo;
+get("undo-last").onclick = undo;
+get("review").onclick = review;
+get("filter").onchange = drawGrid;
+get("zoom-in").onclick = () => zoom.by(2);
+get("zoom-out").onclick = () => zoom.by(0.5);
+get("save").onclick = save;
+get("open").onclick = () => get("file").click();
+get("file").onchange = async () => {
+  for (const file of get("file").files) await openFile(file);
+  get("file").value = "";
+};
+document.ondragover = event => event.preventDefault();
+document.ondrop = async event => {
+  event.preventDefault();
+  for (const file of [...event.dataTransfer.files]) await openFile(file);
+};
+
+// Another tab's answers show at once, but the image in view stays, since a key may be on its way.
+window.onstorage = () => (current === null ? review() : drawProgress());
+window.onbeforeunload = event => {
+  if (stored.failed) event.preventDefault();
+};
+
+job.images.forEach((image, position) => image.label && mergeAnswer(position, image));
+carry(job.carried);
+if (!inState("labelled").length) say("Label from the top, and skip as few as you can. To go on with earlier answers, open their CSV.");
+start();

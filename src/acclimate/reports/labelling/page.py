@@ -1,0 +1,114 @@
+"""The page on which images are labelled. It works offline, and shows nothing that a model said."""
+
+import base64
+import hashlib
+import io
+import math
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from PIL import Image
+from torch import Tensor
+
+from acclimate.data.preprocessing import displayable
+from acclimate.reports.labelling.sheet import Row
+from acclimate.reports.labelling.spelling import Spelling
+from acclimate.support.files import atomic
+
+MAX_PICTURE_BYTES = 200 * 10**6  # in one page, as text
+THUMBNAIL = 160  # pixels
+MAX_LOSSLESS = 512  # pixels on the longer side
+MAX_SIDE = 16_000  # browsers and JPEG draw nothing much larger
+
+
+class Picture(NamedTuple):
+    photo: str  # a data URL
+    thumbnail: str  # empty if the photo is as small
+    size: tuple[int, int]  # as shown
+    own_size: tuple[int, int]
+
+    @classmethod
+    def of(cls, pixels: Tensor, count: int) -> "Picture":
+        """At its own resolution, or as near as its share of a page of `count` allows."""
+        photo = _as_photo(pixels)
+        thumbnail = ""
+        if max(photo.size) > THUMBNAIL:
+            thumbnail = _url(_scaled(photo, THUMBNAIL / max(photo.size)), "jpeg")
+        room = MAX_PICTURE_BYTES // count - len(thumbnail)
+        if max(photo.size) <= MAX_LOSSLESS and len(url := _url(photo, "png")) <= room:
+            return cls(url, thumbnail, photo.size, photo.size)
+        scale = min(1, MAX_SIDE / max(photo.size))
+        while len(url := _url(shown := _scaled(photo, scale), "jpeg")) > room:
+            scale *= 0.9 * math.sqrt(room / len(url))
+        return cls(url, thumbnail, shown.size, photo.size)
+
+    @property
+    def caption(self) -> str:
+        shown, own = (f"{width} × {height}" for width, height in (self.size, self.own_size))
+        return shown if shown == own else f"{shown}, reduced from {own}"
+
+
+def _as_photo(pixels: Tensor) -> Image.Image:
+    if pixels.dtype != torch.uint8:
+        pixels = (255 * displayable(pixels)).round().byte()
+    return Image.merge("RGB", [Image.fromarray(channel.numpy()) for channel in pixels.expand(3, -1, -1)])
+
+
+def _scaled(photo: Image.Image, scale: float) -> Image.Image:
+    if scale == 1:
+        return photo
+    width, height = (max(1, round(side * scale)) for side in photo.size)
+    return photo.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=1.5)
+
+
+def _url(picture: Image.Image, kind: str) -> str:
+    picture.save(buffer := io.BytesIO(), kind, quality=85)
+    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def write_labelling_page(path: Path, rows: Sequence[Row], pictures: Sequence[Picture], spelling: Spelling) -> None:
+    """The first rows are those of the `pictures`. The rest are answers that the page only hands on."""
+    drawn, carried = rows[: len(pictures)], rows[len(pictures) :]
+    images = [
+        {**_answer(row), "key": key, "size": picture.caption}
+        for row, key, picture in zip(drawn, _keys(drawn), pictures, strict=True)
+    ]
+    question = (spelling.codec.form, list(spelling.classes), list(spelling.cells), spelling.flags)
+    job = {
+        "form": spelling.codec.form,
+        "classes": list(spelling.classes),
+        "cells": list(spelling.cells),
+        "flags": spelling.flags,
+        "sized": spelling.codec.names_classes,
+        "sample": drawn[0].sample if drawn else "",
+        "images": images,
+        "carried": [_answer(row) for row in carried],
+        # The browser keeps answers under the question that they answer, and the rest under the page.
+        "question": _digest(question),
+        "page": _digest((question, [(row.item, row.digest) for row in drawn])),
+    }
+    templates = Environment(loader=PackageLoader(__package__, ""), autoescape=True, undefined=StrictUndefined)
+    with atomic(path) as partial:
+        templates.get_template("page.html").stream(job=job, pictures=pictures).dump(str(partial), "utf-8")
+
+
+def _answer(row: Row) -> dict[str, Any]:
+    return {"item": row.item, "digest": row.digest, "label": row.label, "time": row.time}
+
+
+def _keys(rows: Sequence[Row]) -> list[str]:
+    """Under which each image's answer is stored. Copies of one photo are numbered, as each has its own row."""
+    copies: Counter[str] = Counter()
+    keys = []
+    for row in rows:
+        keys.append(f"{row.digest}/{copies[row.digest]}")
+        copies[row.digest] += 1
+    return keys
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
