@@ -238,7 +238,7 @@ def test_labelling_skipping_and_reviewing(browser):
     browser.press("5")
     assert browser.text("#grid").split() == ["7", "Skipped", "0", "5"]
     assert browser.save() == ["7", "", "0", "5"]
-    browser.click("#resume")
+    browser.click("#retry")
     browser.press("2")
     browser.click("#grid button")
     assert browser.text("#answer") == "Recorded: 7"
@@ -341,8 +341,8 @@ def test_enter_on_a_button_does_what_the_button_says(browser):
     browser.press("3", Keys.ENTER, "2", Keys.ENTER)
     browser.find("#undo").send_keys(Keys.ENTER)
     browser.find("#skip").send_keys(Keys.ENTER)
-    browser.click("#record")
-    assert browser.save() == ["cat;bird", "", "none", "", "", ""]
+    browser.press("2", Keys.ENTER, Keys.ENTER)
+    assert browser.save() == ["cat;bird", "", "dog", "none", "", ""]
 
 
 def test_a_number_with_two_readings_is_asked_again(browser):

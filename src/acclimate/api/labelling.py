@@ -68,7 +68,7 @@ def label(
         rows = with_answers(rows, answers, photos.identify, str(labels))
         answered = sum(bool(row.label and row.sample) for row in rows)
         if _is_page(out):
-            write_labelling_page(out, rows, pictures, spelling)
+            write_labelling_page(out, rows, pictures, spelling, labels)
             _note_reduced(pictures)
         else:
             write_sheet(out, rows)

@@ -76,24 +76,20 @@ function undoChange() {
   return {position, undone};
 }
 
-/** Whether a sheet's answer replaces an entry. Its time is 0 if it was typed into a spreadsheet. */
+/**
+ * Whether a sheet's answer replaces an entry. Its time is 0 if it was typed into a spreadsheet. A correction made
+ * there keeps the time of the answer, so then the sheet that was `saved` last decides.
+ */
 function supersedes(answer, entry) {
   if (!entry?.label) return answer.time > entry?.time || answer.label !== entry?.withdrawn;
-  if (answer.label === entry.label) return answer.time > entry.time;
   if (answer.time !== entry.time) return answer.time > entry.time;
-  // Both stem from one answer, so one of them was corrected in a spreadsheet: the one that is not known yet.
-  return !entry.corrects?.includes(answer.label);
-}
-
-function merged(answer, entry) {
-  if (!supersedes(answer, entry)) return entry;
-  if (answer.time !== entry?.time) return answer;
-  return {...answer, corrects: [...(entry.corrects ?? []), entry.label]};
+  return answer.saved > (entry.saved ?? 0);
 }
 
 /** Takes in a sheet's answer, and returns whether it now stands. */
-function mergeAnswer(position, {label, time}) {
-  stored.set(job.images[position].key, merged({label, time}, entryAt(position)));
+function mergeAnswer(position, {label, time, saved}) {
+  const answer = {label, time, saved};
+  if (supersedes(answer, entryAt(position))) stored.set(job.images[position].key, answer);
   return labelAt(position) === label;
 }
 
@@ -103,6 +99,8 @@ const carried = () => stored.get(`carried/${job.page}`) ?? [];
 function carry(answers) {
   const nameOf = answer => answer.item || answer.digest;
   const known = new Map(carried().map(answer => [nameOf(answer), answer]));
-  for (const answer of answers) known.set(nameOf(answer), merged(answer, known.get(nameOf(answer))));
+  for (const answer of answers) {
+    if (supersedes(answer, known.get(nameOf(answer)))) known.set(nameOf(answer), answer);
+  }
   stored.set(`carried/${job.page}`, [...known.values()]);
 }

@@ -78,8 +78,10 @@ class KeyForm extends ClassForm {
 
   key(event) {
     const position = this.keys.indexOf(event.key.toLowerCase());
-    if (position >= 0) this.pick(position);
-    return position >= 0;
+    if (position < 0) return false;
+    document.activeElement.blur(); // or a button would take the Enter that is meant for these classes
+    this.pick(position);
+    return true;
   }
 }
 

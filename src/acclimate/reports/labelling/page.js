@@ -1,6 +1,7 @@
 // The two views, one image and the review of all, and the way from each image to the next.
 
 const MOST_RECENT = 14;
+const REPEATING = ["Tab", "ArrowUp", "ArrowDown", "PageUp", "PageDown"];
 const DOUBLE_TAP = 350; // milliseconds
 
 const zoom = new Zoom(get("stage"), get("photo"));
@@ -44,7 +45,7 @@ function drawProgress() {
   const labelled = inState("labelled").length;
   const skipped = inState("skipped").length;
   get("count").textContent = `${labelled} of ${positions.length} labelled`;
-  get("review").textContent = skipped ? `${skipped} skipped` : "Review";
+  get("skips").textContent = skipped ? `${skipped} skipped` : "";
   get("review").disabled = current === null;
   Object.assign(get("progress"), {max: positions.length || 1, value: labelled});
   get("undo").disabled = !undoable().length;
@@ -89,14 +90,12 @@ function review() {
   drawGrid();
   const open = inState("open");
   const skipped = inState("skipped");
-  const first = skipped[0] ?? open[0];
   let advice = "Every image has a label. Click one to change it, then save the CSV and give it as --labels.";
   if (open.length) advice = `${counted(open.length, "image")} to go. You can save now, and go on later.`;
-  if (skipped.length) advice = `${counted(skipped.length, "image")} skipped. Each skip weakens the result, so look again.`;
+  if (skipped.length) advice = `${skipped.length} skipped. Each skip weakens the result, so look again.`;
   get("advice").textContent = advice;
-  get("resume").hidden = first === undefined;
-  get("resume").textContent = skipped.length ? "Return to the skipped" : "Go on labelling";
-  get("resume").onclick = () => show(first);
+  get("retry").hidden = !skipped.length;
+  get("resume").hidden = !open.length;
 }
 
 /** Always the first image without an answer, since only an unbroken run from the top is a random sample. */
@@ -120,7 +119,7 @@ function submit(entry) {
 
 function record(values) {
   if (!submit({label: cellOf(values)})) return;
-  say(`Image ${current + 1}: ${captionAt(current)}`);
+  say(`Recorded image ${current + 1}.`);
   advance();
 }
 
@@ -157,7 +156,7 @@ function save() {
 
 async function openFile(file) {
   try {
-    const {taken, outdated, others} = openSheet(await textOf(file));
+    const {taken, outdated, others} = openSheet(await textOf(file), file.lastModified);
     const sentences = [`Took ${counted(taken, "answer")} from ${file.name}.`];
     if (outdated) sentences.push(`For ${counted(outdated, "image")}, what was done in this browser stands.`);
     if (others) sentences.push(`${counted(others, "answer")} for other images will be saved too.`);
@@ -190,7 +189,7 @@ document.onkeydown = event => {
   }
   if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return;
   // A key that is held down would answer images that nobody has seen.
-  const harmless = ["Backspace", "Delete", "Tab", "ArrowUp", "ArrowDown", "PageUp", "PageDown"].includes(event.key);
+  const harmless = form.typed ? event.key !== "Enter" : REPEATING.includes(event.key);
   if ((event.repeat && !harmless) || press(event)) event.preventDefault();
 };
 
@@ -217,6 +216,8 @@ get("clear").onclick = clear;
 get("undo").onclick = undo;
 get("undo-last").onclick = undo;
 get("review").onclick = review;
+get("retry").onclick = () => show(inState("skipped")[0]);
+get("resume").onclick = start;
 get("filter").onchange = drawGrid;
 get("zoom-in").onclick = () => zoom.by(2);
 get("zoom-out").onclick = () => zoom.by(0.5);
@@ -238,7 +239,9 @@ window.onbeforeunload = event => {
   if (stored.failed) event.preventDefault();
 };
 
-job.images.forEach((image, position) => image.label && mergeAnswer(position, image));
-carry(job.carried);
-if (!inState("labelled").length) say("Label from the top, and skip as few as you can. To go on with earlier answers, open their CSV.");
+for (const [position, image] of job.images.entries()) {
+  if (image.label) mergeAnswer(position, {...image, label: cellOf(valuesOf(image.label)), saved: job.saved});
+}
+carry(job.carried.map(answer => ({...answer, saved: job.saved})));
+if (!inState("labelled").length) say("Skip as few as you can. To go on from earlier answers, open their CSV.");
 start();

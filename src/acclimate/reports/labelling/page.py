@@ -17,7 +17,7 @@ from torch import Tensor
 from acclimate.data.preprocessing import displayable
 from acclimate.reports.labelling.sheet import Row
 from acclimate.reports.labelling.spelling import Spelling
-from acclimate.support.files import atomic
+from acclimate.support.files import PathLike, atomic
 
 MAX_PICTURE_BYTES = 200 * 10**6  # in one page, as text
 THUMBNAIL = 160  # pixels
@@ -70,8 +70,10 @@ def _url(picture: Image.Image, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def write_labelling_page(path: Path, rows: Sequence[Row], pictures: Sequence[Picture], spelling: Spelling) -> None:
-    """The first rows are those of the `pictures`. The rest are answers that the page only hands on."""
+def write_labelling_page(
+    path: Path, rows: Sequence[Row], pictures: Sequence[Picture], spelling: Spelling, earlier: PathLike | None
+) -> None:
+    """The first rows are those of the `pictures`. The rest are answers from the `earlier` sheet, to be handed on."""
     drawn, carried = rows[: len(pictures)], rows[len(pictures) :]
     images = [
         {**_answer(row), "key": key, "size": picture.caption}
@@ -87,6 +89,7 @@ def write_labelling_page(path: Path, rows: Sequence[Row], pictures: Sequence[Pic
         "sample": drawn[0].sample if drawn else "",
         "images": images,
         "carried": [_answer(row) for row in carried],
+        "saved": 0 if earlier is None else Path(earlier).stat().st_mtime_ns // 10**6,
         # The browser keeps answers under the question that they answer, and the rest under the page.
         "question": _digest(question),
         "page": _digest((question, [(row.item, row.digest) for row in drawn])),

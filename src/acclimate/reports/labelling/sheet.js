@@ -16,7 +16,7 @@ function parseNumber(typed) {
   const text = typed.trim().replace("−", "-");
   let plain = text.replace(",", ".");
   if (/^[-+]?[1-9]\d{0,2},\d{3}$/.test(text)) {
-    throw new Unreadable(`Is ${text} ${text.replace(",", "")} or ${Number(plain)}? Type one of those.`);
+    throw new Unreadable(`Does "${text}" mean ${text.replace(",", "")} or ${Number(plain)}? Type one of those.`);
   }
   if (/^[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?$/.test(text)) plain = text.replaceAll(",", "");
   else if (/^[-+]?[1-9]\d{0,2}(\.\d{3})+,\d+$/.test(text)) plain = text.replaceAll(".", "").replace(",", ".");
@@ -125,8 +125,8 @@ function positionOf({item, digest}) {
 }
 
 /** Takes in all of a sheet's answers or none, and says what became of them. */
-function openSheet(text) {
-  const answers = answersIn(text).map(answer => ({answer, position: positionOf(answer)}));
+function openSheet(text, saved) {
+  const answers = answersIn(text).map(answer => ({answer: {...answer, saved}, position: positionOf(answer)}));
   const here = answers.filter(({position}) => position >= 0);
   if (!here.length) throw new Unreadable("It has no answer for any image on this page.");
   const taken = here.filter(({answer, position}) => mergeAnswer(position, answer)).length;
