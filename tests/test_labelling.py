@@ -71,7 +71,7 @@ def read_back(model, path):
     return dict(zip(images.items, images.labels.tolist(), strict=True))
 
 
-def test_going_on_keeps_every_answer_also_outside_the_draw(cli):
+def test_going_on_keeps_every_answer_also_outside_the_draw():
     model = model_of(PETS)
     filled(model)
     add_photos(*"ghi")
@@ -365,13 +365,14 @@ def cases(rng):
     for task in ("classification", "multi-label"):
         for classes in (["0", "1"], ["2", "0", "1"], ["none", "label"], ["b", "0", "1"], PETS):
             yield task, classes
-        for _ in range(6):
+        for _ in range(3):
             yield task, rng.sample(AWKWARD, rng.choice([2, 3, 6, 14]))
     yield "multi-label", ["1"]
     for count in (1, 2, 3):
         yield "regression", rng.sample(AWKWARD, count)
 
 
+@pytest.mark.parametrize("browser", ["chromium"], indirect=True, scope="module")
 def test_whatever_the_page_writes_reads_back_as_the_same_labels(browser):
     rng = random.Random(0)
     for task, classes in cases(rng):

@@ -52,7 +52,7 @@ def label(
     out = check_writable(out)
     runtime = Runtime.choose(device, precision)
     _check_request(model, out, count, labels)
-    spelling = Spelling.of(model.task.codec, model.classes) if model.task.codec.form else None
+    spelling = Spelling.of(model.task.codec, model.classes, model.readings) if model.task.codec.form else None
     answers = read_answers(Path(labels), spelling) if spelling and labels is not None else []
     names = model.adapted(domains)
     images = load_inputs(model, data, labelled=False, seed=seed, split="test")
@@ -133,7 +133,7 @@ class _Photos:
 
     def _open(self, images: Images, position: int, item: str) -> Tensor:
         photo = images.photo(position).cpu()
-        content = photo.contiguous().flatten().view(torch.uint8).numpy().data
+        content = torch.atleast_1d(photo).movedim(0, -1).contiguous().flatten().view(torch.uint8).numpy().data
         # The letters keep a spreadsheet from taking it for a number.
         self.rows[item] = Row(item, digest=f"px{hashlib.sha256(content).hexdigest()[:16]}")
         return photo

@@ -20,9 +20,13 @@ from acclimate.reports.labelling.spelling import Spelling
 from acclimate.support.files import PathLike, atomic
 
 MAX_PICTURE_BYTES = 200 * 10**6  # in one page, as text
+LOWER_QUALITY = 65  # of JPEG, which costs less detail than fewer pixels do
 THUMBNAIL = 160  # pixels
 MAX_LOSSLESS = 512  # pixels on the longer side
 MAX_SIDE = 16_000  # browsers and JPEG draw nothing much larger
+TEMPLATES = Environment(
+    loader=PackageLoader("acclimate.reports.labelling", ""), autoescape=True, undefined=StrictUndefined
+)
 
 
 class Picture(NamedTuple):
@@ -42,8 +46,14 @@ class Picture(NamedTuple):
         if max(photo.size) <= MAX_LOSSLESS and len(url := _url(photo, "png")) <= room:
             return cls(url, thumbnail, photo.size, photo.size)
         scale = min(1, MAX_SIDE / max(photo.size))
-        while len(url := _url(shown := _scaled(photo, scale), "jpeg")) > room:
+        shown = _scaled(photo, scale)
+        url = _url(shown, "jpeg")
+        if len(url) > room:
+            url = _url(shown, "jpeg", LOWER_QUALITY)
+        while len(url) > room:
             scale *= 0.9 * math.sqrt(room / len(url))
+            shown = _scaled(photo, scale)
+            url = _url(shown, "jpeg", LOWER_QUALITY)
         return cls(url, thumbnail, shown.size, photo.size)
 
     @property
@@ -55,7 +65,7 @@ class Picture(NamedTuple):
 def _as_photo(pixels: Tensor) -> Image.Image:
     if pixels.dtype != torch.uint8:
         pixels = (255 * displayable(pixels)).round().byte()
-    return Image.merge("RGB", [Image.fromarray(channel.numpy()) for channel in pixels.expand(3, -1, -1)])
+    return Image.fromarray(pixels.expand(3, -1, -1).permute(1, 2, 0).contiguous().numpy())
 
 
 def _scaled(photo: Image.Image, scale: float) -> Image.Image:
@@ -65,8 +75,8 @@ def _scaled(photo: Image.Image, scale: float) -> Image.Image:
     return photo.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=1.5)
 
 
-def _url(picture: Image.Image, kind: str) -> str:
-    picture.save(buffer := io.BytesIO(), kind, quality=85)
+def _url(picture: Image.Image, kind: str, quality: int = 85) -> str:
+    picture.save(buffer := io.BytesIO(), kind, quality=quality)
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
@@ -94,9 +104,8 @@ def write_labelling_page(
         "question": _digest(question),
         "page": _digest((question, [(row.item, row.digest) for row in drawn])),
     }
-    templates = Environment(loader=PackageLoader(__package__, ""), autoescape=True, undefined=StrictUndefined)
     with atomic(path) as partial:
-        templates.get_template("page.html").stream(job=job, pictures=pictures).dump(str(partial), "utf-8")
+        TEMPLATES.get_template("page.html").stream(job=job, pictures=pictures).dump(str(partial), "utf-8")
 
 
 def _answer(row: Row) -> dict[str, Any]:

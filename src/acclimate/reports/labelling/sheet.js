@@ -9,8 +9,8 @@ const LARGEST = 3.4e38; // of a float32
 class Unreadable extends Error {}
 
 const fold = text => text.normalize("NFKC").toLowerCase().replace(/[\s_-]+/g, " ").trim();
-const unguarded = cell => cell.replace(/^'(?=\s*[=+@-])/, "");
-const guarded = cell => (/^\s*[=+@-]/.test(cell) && !DECIMAL.test(cell) ? `'${cell}` : cell);
+const unguarded = cell => cell.replace(/^'(?='*\s*[=+@-])/, "");
+const guarded = cell => (/^'*\s*[=+@-]/.test(cell) && !DECIMAL.test(cell) ? `'${cell}` : cell);
 
 function parseNumber(typed) {
   const text = typed.trim().replace("−", "-");

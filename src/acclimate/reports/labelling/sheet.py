@@ -3,9 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass, fields, replace
 from datetime import datetime
+from itertools import zip_longest
 from pathlib import Path
+from typing import NamedTuple
 
-from acclimate.data.text import read_text, rows_of, separator_of, write_table
+from acclimate.data.text import SEPARATORS, read_text, rows_of, unescaped, write_table
 from acclimate.reports.labelling.spelling import Spelling
 from acclimate.support import progress
 from acclimate.support.errors import InputError, listing
@@ -39,34 +41,43 @@ def check_unfilled(path: Path) -> None:
     """Labels are somebody's work, and running the command again must not wipe them."""
     if not path.is_file() or not path.stat().st_size:
         return
-    lines = _lines(path)
-    header = lines[0] if lines else ["item"]
-    ours = [name in ("item", "sample", "digest") for name in header]
-    filled = any(cell and ours[column : column + 1] != [True] for line in lines[1:] for column, cell in enumerate(line))
-    if filled or (lines and "sample" not in header):
+    table = _table(path, {"item", "sample"})
+    ours = ("item", "sample", "digest")
+    if table is None or any(cell and name not in ours for row in table.rows for name, cell in row):
         raise InputError(f"{path} already holds labels or other data. Write to another file.")
 
 
-def _lines(path: Path) -> list[list[str]]:
-    text = read_text(path)
-    return [cells for _, cells in rows_of(text, separator_of(text), path) if any(cells)]
+class Table(NamedTuple):
+    header: list[str]  # in lower case
+    rows: list[list[tuple[str, str]]]  # each cell with its heading, which is empty if it has none
+
+
+def _table(path: Path, headings: set[str]) -> Table | None:
+    """The separator is the one under which a line has these headings."""
+    text = read_text(path, quiet=True)
+    for separator in SEPARATORS:
+        try:
+            lines = [cells for _, cells in rows_of(text, separator, path)]
+        except InputError:  # under another separator, a quote may never close
+            continue
+        folded = [[cell.casefold() for cell in line] for line in lines]
+        if header := next((line for line in folded if headings <= set(line)), None):
+            below = [lines[number] for number in range(folded.index(header), len(lines)) if folded[number] != header]
+            return Table(header, [list(zip_longest(header, line, fillvalue="")) for line in below])
+    return None
 
 
 def read_answers(path: Path, spelling: Spelling) -> list[Row]:
     """The rows of a sheet that have a label."""
-    lines = _lines(path)
-    folded = [[cell.casefold() for cell in line] for line in lines]
-    header = next((line for line in folded if {"item", "label"} <= set(line)), None)
-    if header is None:
+    table = _table(path, {"item", "label"})
+    if table is None:
         raise InputError(f"{path} is not a sheet from `label`: it needs the columns 'item' and 'label'.")
-    if "confidence" in header:
+    if "confidence" in table.header:
         raise InputError(f"{path} holds a model's predictions. Go on from answers that a person gave.")
-    below = [lines[line] for line in range(folded.index(header), len(lines)) if folded[line] != header]
-    if wide := next((line for line in below if any(line[len(header) :])), None):
-        raise InputError(f"{path}: the row of '{wide[0]}' has more cells than the header. Put its label in quotes.")
-    records = [dict(zip(header, line, strict=False)) for line in below]
-    rows = [Row(**{name: record.get(name, "") for name in COLUMNS}) for record in records]
-    rows = [row for row in rows if row.item or row.digest]
+    if stray := next((cell for row in table.rows for _, cell in row[len(table.header) :] if cell), None):
+        raise InputError(f"{path}: '{stray}' has no heading. If it is a part of a label, put that in quotes.")
+    rows = [Row(**{name: cell for name, cell in row if name in COLUMNS}) for row in table.rows]
+    rows = [replace(row, item=unescaped(row.item)) for row in rows if row.item or row.digest]
     labels = spelling.respell([row.label for row in rows], str(path))
     return [replace(row, label=label, sample="") for row, label in zip(rows, labels, strict=True) if label]
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from acclimate.data.labels import Codec, numerals
+from acclimate.data.labels import Codec, Remembered, numerals
 from acclimate.data.lists import typed
 from acclimate.data.text import as_text
 from acclimate.support.errors import InputError
@@ -24,22 +24,23 @@ class Spelling:
 
     codec: Codec
     classes: Sequence[str]
+    remembered: Remembered  # the model's readings
     cells: Sequence[str]  # what stands for each class
     flags: bool = False  # whether several classes are written as a 0 or 1 for each, and not by name
 
     @classmethod
-    def of(cls, codec: Codec, classes: Sequence[str]) -> "Spelling":
+    def of(cls, codec: Codec, classes: Sequence[str], remembered: Remembered) -> "Spelling":
         """Classes go by name, unless the reader of labels would take one of the names for something else."""
         names = [" ".join(name.split()) for name in classes]
-        by_name = cls(codec, classes, names)
+        by_name = cls(codec, classes, remembered, names)
         if codec.form == "numbers":
             return by_name
         if codec.form == "many":
             listable = all(LISTABLE.fullmatch(name) and name.casefold() != NONE for name in names)
             if listable and by_name._reads_back(torch.eye(len(classes))):
                 return by_name
-            return cls(codec, classes, names, flags=True)
-        for spelling in (by_name, cls(codec, classes, numerals(len(classes)))):
+            return cls(codec, classes, remembered, names, flags=True)
+        for spelling in (by_name, cls(codec, classes, remembered, numerals(len(classes)))):
             if spelling._reads_back(torch.arange(len(classes))):
                 return spelling
         raise InputError("A sheet cannot tell the model's classes apart. Give them distinct names with --classes.")
@@ -51,7 +52,7 @@ class Spelling:
             return False
 
     def _read(self, cells: Sequence[str], where: str) -> Tensor:
-        return self.codec.encode([typed(cell) for cell in cells], self.classes, where)
+        return self.codec.encode([typed(cell) for cell in cells], self.classes, where, self.remembered)
 
     def respell(self, cells: Sequence[str], where: str) -> list[str]:
         """Cells as somebody typed them, read as `--labels` reads them. One that holds no label comes back empty."""
