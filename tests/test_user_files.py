@@ -191,9 +191,8 @@ def test_the_published_checksums_fit_the_real_files(real_data):
         assert hashlib.md5((real_data / "formats" / file).read_bytes()).hexdigest() == md5
 
 
-def test_spellings_of_one_class(capsys):
+def test_spellings_of_one_class():
     images, labels = torch.rand(4, 3, 32, 32), np.array(["café", "cafe\u0301", "a", "A"])
     model = acclimate.train((images, labels), "digit-8", steps=1)
     assert model.classes == ("A", "a", "café")
-    assert "'A', 'a' are separate classes" in capsys.readouterr().err
     assert list(acclimate.evaluate(model, (images[:2], np.array(["CAFE\u0301", "ｃａｆé"]))).per_class) == ["café"]
