@@ -1,25 +1,40 @@
 """The model that training starts from: a new one, or a copy with a head for the data's classes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from acclimate.backbones.weights import replace_head
 from acclimate.data.images import CPU, Images
 from acclimate.data.labels import UnknownClassError, lookalikes, numerals
 from acclimate.data.loading import load_images
+from acclimate.data.matching import (
+    CLASS_ORDER,
+    LABELS,
+    NAMED_BY_POSITION,
+    UnknownOrderError,
+    is_nameless,
+    remembered_order,
+)
+from acclimate.engine.inference import all_outputs
 from acclimate.engine.inputs import load_inputs, load_under
+from acclimate.engine.runtime import Runtime
 from acclimate.model import Adaptable
 from acclimate.model.opening import create, preprocessing_of, task_named
 from acclimate.support import SOURCE, progress
 from acclimate.support.errors import InputError, listing
+from acclimate.support.readings import Reading, ambiguous
 from acclimate.support.seeds import seeded
 from acclimate.tasks import Task, task_for, task_of_net
 from acclimate.tasks.records import Defaults
 
 DEFAULT_NET = Defaults.net
+ASKED = 256, 8  # images that show the order of a network's outputs: at least, and for each class
+SIGMAS = 3
 
 
 def heads_of(model: Adaptable) -> tuple[str, ...]:
@@ -37,15 +52,19 @@ def _for_classes(original: Adaptable, data: Any, seed: int, new_classes: bool) -
     """A copy of the model with the data's classes, where its own are unknown or may go."""
     model = original.bare()
     generic = original.origin.generic
-    nameless = model.classes == numerals(len(model.classes)) and not original.domain(SOURCE).training
+    nameless = is_nameless(model.classes, model.readings) and not original.domain(SOURCE).training
     if not (generic or new_classes or nameless) or not model.task.codec.names_classes:
         return model, load_inputs(model, data, labelled=True, seed=seed)
     images = load_under(model, data, None, labelled=True, seed=seed)
+    if nameless and (order := remembered_order(len(model.classes), model.readings)):
+        model.classes = order
+        nameless = False
     if not generic and (matched := _under_own_classes(model, data, images, seed)) is not None:
-        return model, matched
-    _note_lookalikes(images.classes)
-    # Outputs without names are taken to follow the sorted class folders, as torchvision's loader has them.
-    if generic or not nameless or len(images.classes) != len(model.classes):
+        return _with_names_of(model, matched) if nameless else (model, matched)
+    _check_lookalikes(images.classes)
+    if not generic and nameless and len(images.classes) == len(model.classes):
+        _sort_outputs(model, images, seed)
+    else:
         count = model.task.outputs_for(images.classes)
         for path in heads_of(model):
             replace_head(model.net, path, count)
@@ -57,20 +76,74 @@ def _for_classes(original: Adaptable, data: Any, seed: int, new_classes: bool) -
 
 def _under_own_classes(model: Adaptable, data: Any, images: Images, seed: int) -> Images | None:
     """The images with the model's own classes, unless they have others."""
+    as_many = len(images.classes) == len(model.classes)
     try:
         labels = model.task.codec.renumber(images.labels, images.classes, model.classes, images.name)
         if labels is None or isinstance(data, Images):
-            return load_inputs(model, data, labelled=True, seed=seed)
+            matched = load_inputs(model, data, labelled=True, seed=seed)
+            # A few numbered folders are as likely to be new classes.
+            by_position = LABELS in matched.readings and matched.readings[LABELS].value == NAMED_BY_POSITION
+            return None if by_position and not as_many else matched
+    except UnknownOrderError:
+        if not as_many:
+            raise
+        return None
     except UnknownClassError as error:
         if error.names and model.classes != numerals(len(model.classes)):
             progress.note(f"Note: the model gets a new head, as it lacks {listing(map(repr, error.names))}.")
         return None
-    return replace(images, labels=labels, classes=model.classes)
+    readings = {name: reading for name, reading in images.readings.items() if name != CLASS_ORDER}
+    return replace(images, labels=labels, classes=model.classes, readings=readings)
 
 
-def _note_lookalikes(classes: Sequence[str]) -> None:
+def _with_names_of(model: Adaptable, images: Images) -> tuple[Adaptable, Images]:
+    """Outputs without names take those that the training data has for them."""
+    model.classes = remembered_order(len(model.classes), images.readings) or model.classes
+    order = Reading(name=CLASS_ORDER, value=list(model.classes), origin="declared", basis="the training data")
+    return model, replace(images, classes=model.classes, readings={**images.readings, CLASS_ORDER: order})
+
+
+def _sort_outputs(model: Adaptable, images: Images, seed: int) -> None:
+    """Put outputs without names into the order of the data's classes, if the network's answers show another."""
+    if model.task.codec.form != "one":
+        return
+    count = len(images.classes)
+    sample = images.shuffled(CLASS_ORDER, seed)[: max(ASKED[0], ASKED[1] * count)]
+    logits = all_outputs(model, SOURCE, sample, Runtime.choose(str(model.device), "fp32"), seed, 32).logits
+    order = _clear_order(sample.labels, model.task.predict(logits).argmax(1), count)
+    if order is None:
+        return
+    for path in heads_of(model):
+        head = model.net.get_submodule(path)
+        if model.backbone.width == 1:
+            replace_head(model.net, path, 1)
+            continue
+        for tensor in (*head.parameters(), *head.buffers()):
+            if tensor.shape[:1] == (count,):
+                tensor.data = tensor.data[order]
+
+
+def _clear_order(labels: Tensor, answers: Tensor, count: int) -> Tensor | None:
+    """Each class's output, or None if no order clearly beats the present one.
+
+    Half of the images choose the order. On the others it must win a sign test: wins − losses > 3 √(wins + losses).
+    """
+    from scipy.optimize import linear_sum_assignment
+
+    confusion = torch.eye(count) / 2  # ties keep their place
+    confusion.index_put_((labels[::2], answers[::2]), torch.tensor(1.0), accumulate=True)
+    order = torch.from_numpy(linear_sum_assignment(confusion.numpy(), maximize=True)[1])
+    right_now = labels[1::2] == answers[1::2]
+    right_then = order[labels[1::2]] == answers[1::2]
+    wins = int((right_then & ~right_now).sum())
+    losses = int((right_now & ~right_then).sum())
+    return order if wins - losses > SIGMAS * math.sqrt(wins + losses) else None
+
+
+def _check_lookalikes(classes: Sequence[str]) -> None:
     for names in lookalikes(classes):
-        progress.note(f"Note: {listing(map(repr, names))} are separate classes. If they are one, rename them.")
+        remedy = "Spell them alike, or give them names that differ by more than case and spacing."
+        raise ambiguous(f"The labels {listing(map(repr, names))}", "one class", "several", remedy)
 
 
 def untrained(
@@ -92,6 +165,6 @@ def untrained(
     wanted = preprocessing_of(net)
     images = load_images(data, wanted, None, labelled=True, seed=seed, lister=task.list_data)
     wanted = wanted.model_copy(update={"size": tuple(images.stored(slice(1)).shape[2:])})  # a window may have shrunk
-    _note_lookalikes(images.classes)
+    _check_lookalikes(images.classes)
     with seeded(CPU, "weights", seed):
         return create(net, images.classes, task, wanted, inputs=inputs), images

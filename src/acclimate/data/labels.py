@@ -1,24 +1,48 @@
-"""Matching a data set's labels to a model's classes, by name."""
+"""Labels as files and arrays hold them, and the names of classes."""
 
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any, Literal
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, Literal, Self
 
-import torch
 from torch import Tensor
 
-from acclimate.support import progress
 from acclimate.support.errors import InputError, listing
+from acclimate.support.readings import Reading
 
 UNLABELLED = -1
 MISSING = {"na", "n/a", "#n/a", "nan", "null"}  # how R, spreadsheets and databases write an empty cell
+WHOLE = re.compile(r"([-+]?\d{1,15})(?:\.0+|,00?)?")
+EXPONENT = re.compile(r"-?\d(?:\.\d+)?[eE]\+0?\d")  # as numpy.savetxt writes every number
 
 # An image's label as its file has it: text, a number, a list of them, named columns, or None.
 Cell = Any
 # A name, a number whose name the data set does not give, or nothing.
 Label = str | int | None
+# The model's readings. None where there is no model yet, and the classes are the data's own.
+Remembered = Mapping[str, Reading] | None
+NOTHING: Mapping[str, Reading] = MappingProxyType({})
+Means = Literal["name", "position"] | None
+
+
+class Written(str):
+    """A cell of a list. Unlike a folder's name, it may as well be a number, or stand for no label."""
+
+    means: Means  # if the list says so
+
+    def __new__(cls, text: str, means: Means = None) -> Self:
+        cell = super().__new__(cls, text)
+        cell.means = means
+        return cell
+
+
+class Numbered(str):
+    """A class's name, from a data set that numbers its classes itself."""
+
+    number: int
+    table: tuple[str, ...]  # all of its names, by number
 
 
 class UnknownClassError(InputError):
@@ -37,7 +61,9 @@ class Codec:
         """The classes, or names of outputs, for a new model."""
         raise NotImplementedError
 
-    def encode(self, cells: Sequence[Cell], classes: Sequence[str], where: str) -> Tensor:
+    def encode(
+        self, cells: Sequence[Cell], classes: Sequence[str], where: str, remembered: Remembered = NOTHING
+    ) -> Tensor:
         raise NotImplementedError
 
     def renumber(self, labels: Tensor, old: Sequence[str], new: Sequence[str], where: str) -> Tensor | None:
@@ -45,40 +71,21 @@ class Codec:
         return None
 
 
-class OneClass(Codec):
-    """A class an image: its name, its number or a one-hot row."""
-
-    form = "one"
-    holds_classes = True
-
-    def classes_in(self, cells: Sequence[Cell], where: str) -> tuple[str, ...]:
-        classes = classes_of(as_label(cell, where) for cell in cells)
-        named = tuple(name for name in classes if name.casefold() not in MISSING)
-        if are_numbers(named):
-            return named
-        for name in set(classes) - set(named):
-            progress.note(f"Note: '{name}' is taken for a class. If it means no label, empty those cells.")
-        return classes
-
-    def encode(self, cells: Sequence[Cell], classes: Sequence[str], where: str) -> Tensor:
-        return encode([as_label(cell, where) for cell in cells], classes, where)
-
-    def renumber(self, labels: Tensor, old: Sequence[str], new: Sequence[str], where: str) -> Tensor | None:
-        return None if are_numbers(old) else encode(old, new, where)[labels]
-
-
 def as_label(value: object, where: str) -> Label:
-    """Negative numbers, NaN and empty text mark an unlabelled image."""
+    """NaN and empty text mark an unlabelled image."""
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
-    if isinstance(value, list) and set(map(repr, value)) <= {"0", "1", "0.0", "1.0", "False", "True"}:
-        if sum(value) != 1:
+    if isinstance(value, list) and all(is_flag(part) for part in value):
+        flags = [flag_in(part) for part in value]
+        if sum(flags) != 1:
             raise InputError(f"{where}: the label {value!r:.40} is not one-hot. Is the task multi-label?")
-        return value.index(1)
+        return Written(str(flags.index(True)), "position")
     if isinstance(value, list | dict):
         raise InputError(
             f"{where}: cannot tell which column of {value!r:.60} holds the class. Head it 'label', or set the task."
         )
+    if isinstance(value, Written | Numbered):
+        return value
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
     if isinstance(value, str):
@@ -89,21 +96,62 @@ def as_label(value: object, where: str) -> Label:
         raise InputError(
             f"{where}: the label {value!r:.40} is neither a class name nor a whole number. Is it regression?"
         )
-    return int(value) if value >= 0 else None
+    return int(value)
+
+
+def whole_number(label: object) -> int | None:
+    """However a spreadsheet or a script formats it."""
+    text = str(label)
+    if EXPONENT.fullmatch(text) and float(text).is_integer():
+        return int(float(text))
+    number = WHOLE.fullmatch(text)
+    return int(number[1]) if number else None
+
+
+def bare_number(label: Label) -> int | None:
+    """The number that an array or a list gives. Other text is a name, even if it is all digits."""
+    return whole_number(label) if isinstance(label, int | Written) else None
+
+
+def is_missing(cell: Cell) -> bool:
+    if isinstance(cell, str):
+        text = cell.strip().casefold()
+        return not text or text in MISSING
+    return cell is None or cell != cell
+
+
+def is_flag(cell: Cell) -> bool:
+    return whole_number(cell) in (0, 1) or str(cell).casefold() in ("true", "false", "yes", "no")
+
+
+def flag_in(cell: Cell) -> bool:
+    return whole_number(cell) == 1 or str(cell).casefold() in ("true", "yes")
+
+
+def numbered(names: Sequence[str]) -> list[Numbered]:
+    table = tuple(names)
+    labels = [Numbered(name) for name in table]
+    for number, label in enumerate(labels):
+        label.number = number
+        label.table = table
+    return labels
 
 
 def with_names(cells: list[Cell], names: Sequence[str], where: str) -> list[Cell]:
     """Replace numbers by the names that the data set declares for them. A row of flags gives those that are set."""
+    labels = numbered(names)
 
     def named(cell: Cell) -> Cell:
         if isinstance(cell, list):
             if len(cell) == len(names) and all(value in (0, 1) for value in cell):
-                return [name for name, flag in zip(names, cell, strict=True) if flag]
+                return [name for name, flag in zip(labels, cell, strict=True) if flag]
             return cell if any(isinstance(value, float) for value in cell) else [named(value) for value in cell]
         label = as_label(cell, where)
-        if isinstance(label, int) and label >= len(names):
+        if not isinstance(label, int):
+            return label
+        if label >= len(names):
             raise InputError(f"{where}: has the label {label}, but names only {len(names)} classes.")
-        return names[label] if isinstance(label, int) else label
+        return labels[label] if label >= 0 else None
 
     return [named(cell) for cell in cells]
 
@@ -124,45 +172,62 @@ def are_numbers(classes: Iterable[str]) -> bool:
 
 def classes_of(labels: Iterable[Label]) -> tuple[str, ...]:
     """The classes for a new model: numbers in numeric order, then names in code-point order."""
-    names = {_composed(str(label)) for label in set(labels) if label is not None}
+    names = set()
+    for label in set(labels) - {None}:
+        number = bare_number(label)
+        if number is None:
+            names.add(_composed(str(label)))
+        elif number >= 0:
+            names.add(str(number))
     return tuple(sorted(names, key=lambda name: (0, int(name), name) if name.isdecimal() else (1, 0, name)))
 
 
-def encode(labels: Sequence[Label], classes: Sequence[str], where: str) -> Tensor:
-    table = positions(set(labels), classes, where)
-    return torch.tensor([table[label] for label in labels], dtype=torch.int64)
+class NameFinder:
+    """Finds the class that a label names: exactly, or else in the one spelling that differs only in form."""
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        self._exact = {_composed(name): position for position, name in enumerate(classes)}
+        self._loose = _by_spelling(classes)
+
+    def __call__(self, label: object) -> int | None:
+        text = _composed(str(label))
+        if text in self._exact:
+            return self._exact[text]
+        near = self._loose.get(_loose(text), [])
+        return near[0] if len(near) == 1 else None
 
 
 def positions(labels: Collection[Any], classes: Sequence[str], where: str, strict: bool = True) -> dict[Any, int]:
-    """Each label's position in `classes`. Bare numbers count as positions unless the classes are numbers."""
-    exact = {_composed(name): position for position, name in enumerate(classes)}
-    loose = _by_spelling(classes)
-    numbered = are_numbers(classes)
+    """The position in `classes` of the class that each label names. `NA` and its like name none, unless one is so."""
+    find = NameFinder(classes)
+    table = {}
+    for label in labels:
+        if label is not None and (position := find(label)) is not None:
+            table[label] = position
+        elif is_missing(label):
+            table[label] = UNLABELLED
+    if strict:
+        check_known([label for label in labels if label not in table], classes, where)
+    return table
 
-    def find(label: Label) -> int | None:
-        if label is None:
-            return UNLABELLED
-        if isinstance(label, int) and not numbered:
-            return label if 0 <= label < len(classes) else None
-        near = loose.get(_loose(str(label)), [])
-        fallback = near[0] if len(near) == 1 else UNLABELLED if str(label).casefold() in MISSING else None
-        return exact.get(_composed(str(label)), fallback)
 
-    table = {label: find(label) for label in labels}
-    if strict and (unknown := classes_of(label for label, position in table.items() if position is None)):
-        hint = ", or name your own net's outputs with --classes" * numbered
-        error = UnknownClassError(
-            f"{where}: unknown class {listing(repr(name) for name in unknown)}. The model's classes are "
-            f"{listing(classes)}. Rename or remove the others{hint}."
-        )
-        error.names = unknown
-        raise error
-    return {label: position for label, position in table.items() if position is not None}
+def check_known(unknown: Collection[Label], classes: Sequence[str], where: str) -> None:
+    if not unknown:
+        return
+    names = classes_of(map(str, unknown))
+    hint = ", or name your own net's outputs with --classes" if are_numbers(classes) else ""
+    error = UnknownClassError(
+        f"{where}: unknown class {listing(map(repr, names))}. The model's classes are {listing(classes)}. "
+        f"Rename or remove the others{hint}."
+    )
+    error.names = names
+    raise error
 
 
 def lookalikes(classes: Sequence[str]) -> list[list[str]]:
-    """Groups of names that may be one class, typed in several ways. They may also be two, as "a" and "A" are."""
-    return [[classes[position] for position in group] for group in _by_spelling(classes).values() if len(group) > 1]
+    """Groups of names that may be one class, typed in several ways. Single letters, as "a" and "A", are not."""
+    groups = [[classes[position] for position in group] for group in _by_spelling(classes).values()]
+    return [names for names in groups if len(names) > 1 and any(len(name) > 1 for name in names)]
 
 
 def _by_spelling(classes: Sequence[str]) -> dict[str, list[int]]:
@@ -178,5 +243,8 @@ def _composed(name: str) -> str:
 
 
 def _loose(name: str) -> str:
+    """A hyphen at either end stays, as the grades "A" and "A-" differ."""
     name = unicodedata.normalize("NFKC", name)
-    return str(int(name)) if name.isdecimal() else re.sub(r"[\s_-]+", " ", name.casefold()).strip()
+    if (number := whole_number(name)) is not None:
+        return str(number)
+    return re.sub(r"(?<=\S)[\s_-]+(?=\S)", " ", name.casefold().strip().strip("_"))

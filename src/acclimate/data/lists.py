@@ -3,28 +3,34 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from acclimate.data.labels import Cell
+from acclimate.data.columns import LABEL_HEADINGS, NAME_HEADINGS, POSITION_HEADINGS, RANKS, folded
+from acclimate.data.labels import Cell, Means, Written, distinct, is_missing, whole_number
 from acclimate.data.raw import pass_over
 from acclimate.data.readers import binary
-from acclimate.data.readers.arrays import LABEL_KEYS, label_array, pick, reading
+from acclimate.data.readers.arrays import label_array, reading
 from acclimate.data.readers.decode import SUFFIXES
-from acclimate.data.text import Row, read_lines, read_text, rows_of, separator_of
+from acclimate.data.text import SEPARATORS, Row, read_text, rows_of, unescaped
 from acclimate.support.errors import InputError, listing
+from acclimate.support.readings import ambiguous, settle
 
-SAMPLE = 200  # rows from which the column of files is judged
-LABEL_HEADINGS = (*LABEL_KEYS, "class name", "class_name", "classname", "category", "digit", "tags", "value")
-FILE_HEADINGS = ("item", "file", "filename", "file name", "file_name", "filepath", "file_path", "path", "image", "id")
+SAMPLE = 200  # rows from which the separator and the column of files are judged
+# From the weakest, as an id may only number the rows.
+FILE_HEADINGS = (("id",), ("file", "filename", "file name", "filepath", "file path", "path", "image"), ("item",))
 ENDINGS = tuple(SUFFIXES)
 ANY_ENDING = "|".join(map(re.escape, SUFFIXES))
 # Spaces separate too, but a file's name may hold some.
 SPACED = re.compile(rf"\s*(.*?(?:{ANY_ENDING})(?!\S)|\S*)\s*(.*)", re.IGNORECASE)
 HOLDS_FILE = re.compile(rf"(?:{ANY_ENDING})\b", re.IGNORECASE)
+DRAW = re.compile(r"\w+ seed \d+\b.*", re.IGNORECASE)  # what `label` writes under "sample"
+ITEM_HEADER = re.compile(r"(^|[,;\t|])\W*item\W*[,;\t|]|[,;\t|]\W*item\W*$", re.IGNORECASE)
 LIKE_A_FILE = re.compile(r"\w\.[a-z]\w{0,4}$", re.IGNORECASE)
 
 
@@ -35,9 +41,10 @@ def labels_from(path: Path, items: Sequence[str], skip_missing: bool) -> list[Ce
             return label_array(np.load(path, allow_pickle=False), len(items), str(path))
     if binary.IDX.search(path.name):
         return label_array(binary.idx_array(path), len(items), str(path))
-    numbered = items[0].rpartition(":")[2] == "0"
-    if numbered and not any(re.search(r"(^|[,;\t|])\W*item\b", line, re.I) for line in read_lines(path)[:SAMPLE]):
-        return _in_order(path, len(items))
+    if items[0].rpartition(":")[2].isdecimal():
+        lines = [line.strip() for line in read_text(path, quiet=True).splitlines() if line.strip(f"{SEPARATORS} ")]
+        if not any(map(ITEM_HEADER.search, lines[:SAMPLE])):
+            return _in_order(path, len(items))
     listed = read_list(path, items, skip_missing)
     return [listed.get(row) for row in range(len(items))]
 
@@ -50,7 +57,7 @@ class Finder:
 
     def __call__(self, name: str) -> list[int]:
         # Our own CSV files put an apostrophe before a name that a spreadsheet would run as a formula.
-        for exact in (name, name.removeprefix("'")):
+        for exact in (name, unescaped(name)):
             if exact in self._exact:
                 return [self._exact[exact]]
         (whole, ends), parts = self._index, _parts(name)
@@ -70,105 +77,202 @@ class Finder:
 
 def _parts(name: str) -> tuple[str, ...]:
     parts = unicodedata.normalize("NFC", name).casefold().replace("\\", "/").split("/")
-    # Spreadsheets drop leading zeros.
-    return tuple(part.lstrip("0") if part.isdecimal() else part for part in parts if part not in ("", "."))
+    return tuple(_bare(part) for part in parts if part not in ("", "."))
+
+
+def _bare(part: str) -> str:
+    """Spreadsheets drop leading zeros, and may add decimals."""
+    number = whole_number(part) if "," not in part else None
+    return part if number is None else str(number)
 
 
 def read_list(path: Path, items: Sequence[str], skip_missing: bool) -> dict[int, Cell]:
     """The label of each listed image, by its position in `items`, in the list's order."""
-    find, rows = Finder(items), _table(path)
-    column = _file_column(rows[:SAMPLE], find)
-    if column is None:
+    find = Finder(items)
+    text = read_text(path)
+    layout = _layout(text, find, path)
+    if layout is None:
         raise InputError(f"{path} needs rows of a file and its label, for images such as {listing(items, most=2)}.")
-    rows = [(line, cells + [""] * (column + 1 - len(cells))) for line, cells in rows]
+    column = layout.files
+    rows = [(line, cells + [""] * (column + 1 - len(cells))) for line, cells in layout.split(text) if any(cells)]
     # What stands above the first file is a title or the header.
     first = next(i for i, (_, cells) in enumerate(rows) if cells[column] and _names_image(cells[column], find))
-    header, rows = rows[first - 1][1] if first else [], rows[first:]
-    suffixed = _is_file(rows[0][1][column])
-    entries = [cells for _, cells in rows if cells[column] and _is_file(cells[column]) == suffixed]
-    columns = _label_columns(header, entries, column)
+    suffixed = _is_file(rows[first][1][column])
+    headed = [i + 1 for i, (_, cells) in enumerate(rows[:first]) if _rank_of(cells[column]) and any(cells[1:])]
+    first = max(headed, default=first)
+    header = rows[first - 1][1] if first else []
+    rows = rows[first:]
+    entries = [(line, cells) for line, cells in rows if cells[column] and cells != header]
+    entries = [(line, cells) for line, cells in entries if _is_file(cells[column]) == suffixed]
+    for line, cells in rows:
+        _check_quotes(cells, column, f"{path}, line {line}")
+    label_in = _label_reader(header, entries, column, path)
 
     labels: dict[int, Cell] = {}
     for line, cells in rows:
-        name, where = cells[column], f"{path}, line {line}"
+        if cells == header:
+            continue
+        name = cells[column]
+        where = f"{path}, line {line}"
         found = find(name) if name else []
-        # A repeated header, or a note below the table.
-        aside = cells == header or not name or (suffixed and not _is_file(name) and (not found or name.isdecimal()))
-        _check_whole(cells, column, aside and cells != header, where)
-        if aside and not LIKE_A_FILE.search(name):
+        is_note = not name or (suffixed and not _is_file(name) and (not found or name.isdecimal()))
+        if is_note and any(HOLDS_FILE.search(cell) for cell in cells):
+            raise InputError(f"{where} has another separator or order than the rows around it. Make them alike.")
+        if is_note and not LIKE_A_FILE.search(name):
             continue
         if not found:
             pass_over(f"{where}: there is no image '{name}'", skip_missing, "Correct it")
             continue
         if len(found) > 1:
             raise InputError(f"{where}: '{name}' could be {listing((items[i] for i in found), 3)}. Give its folder.")
-        label = _cell(cells, columns, header)
-        if labels.setdefault(found[0], label) != label:
-            raise InputError(f"{where}: '{name}' is labelled both '{labels[found[0]]}' and '{label}'.")
+        label = label_in(cells)
+        earlier = labels.setdefault(found[0], label)
+        if (both := _difference(earlier, label)) is not None:
+            raise InputError(f"{where}: '{name}' is labelled both '{both[0]}' and '{both[1]}'.")
     return labels
 
 
-def _table(path: Path) -> list[Row]:
-    text = read_text(path)
-    if (separator := separator_of(text)) != " ":
-        rows = rows_of(text, separator, path)
-    else:
-        matches = enumerate(map(SPACED.match, text.splitlines()), start=1)
-        rows = [(line, [cell.strip() for cell in match.groups()]) for line, match in matches if match]
-    return [(line, cells) for line, cells in rows if any(cells)]
+class Layout(NamedTuple):
+    """A way to cut a list into cells, with one column as the files."""
+
+    split: Callable[[str], list[Row]]
+    files: int
+    merit: tuple[int, int, int]  # images named with their suffix; the heading's rank; images named
+    images: dict[int, list[int]]  # that each line names
+    example: str
 
 
-def _file_column(rows: list[Row], find: Finder) -> int | None:
-    """The column that names most images. Row numbers and classes can both look like names, so a heading counts."""
-
-    def merit(column: int) -> tuple[bool, int, bool]:
-        cells = {cells[column] for _, cells in rows if column < len(cells) and cells[column]}
-        found, folded = sum(bool(find(cell)) for cell in cells), set(map(str.casefold, cells))
-        return found > 0 and "item" in folded, found, any(cell in FILE_HEADINGS or _is_file(cell) for cell in folded)
-
-    width = max((len(cells) for _, cells in rows), default=0)
-    best = max(range(width), key=merit, default=0)
-    return best if width > 1 and merit(best)[1] else None
-
-
-def _label_columns(header: list[str], entries: list[list[str]], files: int) -> list[int]:
-    if (name := pick(header, LABEL_HEADINGS)) and header.index(name) != files:
-        return [header.index(name)]
-    return sorted({column for cells in entries for column, cell in enumerate(cells) if cell} - {files})
-
-
-def _cell(cells: list[str], columns: list[int], header: list[str]) -> Cell:
-    """One column gives its value. Several give all of theirs, for the task to make sense of."""
-    values = [typed(cells[column]) if column < len(cells) else None for column in columns]
-    if len(values) <= 1:
-        return values[0] if values else None
-    if len(header) > columns[-1]:
-        return {header[column]: value for column, value in zip(columns, values, strict=True)}
-    return values
+def _layout(text: str, find: Finder, path: Path) -> Layout | None:
+    """The separator and the column under which the list names most images. Numbers can look like names too."""
+    lines = [line for line in text[: 2**22].splitlines() if line.strip(f"{SEPARATORS} ")]
+    sample = "\n".join(lines[:SAMPLE])
+    splits: list[Callable[[str], list[Row]]] = [partial(rows_of, separator=mark, path=path) for mark in SEPARATORS]
+    splits += [_spaced_rows, partial(rows_of, separator=" ", path=path)]
+    layouts = []
+    for split in splits:
+        with suppress(InputError):  # under another separator, a quote may never close
+            rows = [(line, cells) for line, cells in split(sample) if len(cells) > 1]
+            width = max((len(cells) for _, cells in rows), default=0)
+            layouts += [_with_files_in(column, split, rows, find) for column in range(width)]
+    best = max((layout for layout in layouts if layout.images), key=lambda layout: layout.merit, default=None)
+    if best is None:
+        return None
+    for other in layouts:
+        if other.merit == best.merit and other.images != best.images:
+            first, second = (f"the column that starts with '{layout.example}'" for layout in (best, other))
+            raise ambiguous(f"{path}: the images' names", first, second, "Head the right one 'file'.")
+    settle("file column", best.files + 1, "proven", f"it names the images in {path.name}")
+    return best
 
 
-def _check_whole(cells: list[str], files: int, aside: bool, where: str) -> None:
-    """Refuse a row that has swallowed others, or that would pass for a note although it names an image."""
+def _with_files_in(column: int, split: Callable[[str], list[Row]], rows: list[Row], find: Finder) -> Layout:
+    cells = {line: cells[column] for line, cells in rows if column < len(cells) and cells[column]}
+    found = {cell: find(cell) for cell in set(cells.values())}
+    images = {line: found[cell] for line, cell in cells.items() if found[cell]}
+    first = min(images, default=0)
+    above = {folded(cell) for line, cell in cells.items() if line < first}
+    rank = max(map(_rank_of, above), default=0)
+    if not rank and above & set(LABEL_HEADINGS):
+        rank = -1
+    names = [cell for cell in found if found[cell]]
+    return Layout(split, column, (sum(map(_is_file, names)), rank, len(names)), images, cells.get(first, ""))
+
+
+def _rank_of(heading: str) -> int:
+    """How surely it heads the files."""
+    return next((rank for rank, headings in enumerate(FILE_HEADINGS, 1) if folded(heading) in headings), 0)
+
+
+def _spaced_rows(text: str) -> list[Row]:
+    """A file, and the rest of the line as its label."""
+    matches = enumerate(map(SPACED.match, text.splitlines()), start=1)
+    return [(line, [cell.strip() for cell in match.groups() if cell]) for line, match in matches if match]
+
+
+def _label_reader(header: list[str], entries: list[Row], files: int, path: Path) -> Callable[[list[str]], Cell]:
+    """Gives a row's cells by heading, for the task to choose from. Without a header, it gives a value or a list."""
+    used = {column for _, cells in entries for column, cell in enumerate(cells) if cell} - {files}
+    headings = {column: unescaped(heading) for column, heading in enumerate(header) if heading and column != files}
+    if not headings.keys() & used and not set(map(folded, headings.values())) & set(LABEL_HEADINGS):
+        headings = {}  # that row is a title
+    draws = {column for column, heading in headings.items() if _records_draw(heading, column, entries)}
+    by_acclimate = bool(draws) or [folded(cell) for cell in header[:4]] == ["item", "domain", "label", "confidence"]
+    if headings:
+        _check_width(headings, entries, files, path)
+    columns = sorted((used | headings.keys()) - draws)
+    names = distinct([headings.get(column, "") for column in columns])
+    written = [cache(partial(_written, heading=folded(name), by_acclimate=by_acclimate)) for name in names]
+
+    def label_in(cells: list[str]) -> Cell:
+        texts = [cells[column] if column < len(cells) else "" for column in columns]
+        values = [read(text) for read, text in zip(written, texts, strict=True)]
+        if not values:
+            return None
+        if headings:
+            return dict(zip(names, values, strict=True))
+        return values if len(values) > 1 else values[0]
+
+    return label_in
+
+
+def _records_draw(heading: str, column: int, entries: list[Row]) -> bool:
+    """A class may be called "sample" too."""
+    cells = (cells[column] for _, cells in entries if column < len(cells))
+    return folded(heading) == "sample" and any(map(DRAW.fullmatch, cells))
+
+
+def typed(cell: str) -> Written | None:
+    """A cell of a sheet's column `label`, as it is read."""
+    return _written(cell, by_acclimate=True)
+
+
+def _written(text: str, heading: str = "", by_acclimate: bool = False) -> Written | None:
+    means: Means = None
+    if heading in POSITION_HEADINGS:
+        means = "position"
+    elif heading in NAME_HEADINGS or (by_acclimate and not is_missing(text)):
+        means = "name"
+    return Written(unescaped(text), means) if text else None
+
+
+def _difference(first: Cell, second: Cell) -> tuple[Cell, Cell] | None:
+    """Between two rows for one image. If a column is headed as the label, the others may differ."""
+    if not isinstance(first, dict):
+        return None if first == second else (first, second)
+    headings = [heading for heading in first if folded(heading) in (*RANKS[0], *RANKS[1])] or list(first)
+    return next(((first[name], second[name]) for name in headings if first[name] != second[name]), None)
+
+
+def _check_quotes(cells: list[str], files: int, where: str) -> None:
+    """Refuse a row that has swallowed others."""
     if any("\n" in cell and (column == files or re.search(r"\n.*[,;\t|]", cell)) for column, cell in enumerate(cells)):
         raise InputError(f"{where}: a quote is opened and runs on over the next rows. Close or remove it.")
-    if aside and any(HOLDS_FILE.search(cell) for cell in cells):
-        raise InputError(f"{where} has another separator or order than the rows around it. Make them alike.")
+
+
+def _check_width(headings: dict[int, str], entries: list[Row], files: int, path: Path) -> None:
+    """A label that holds the separator, and has no quotes, runs on into cells that have no heading."""
+    last = max(headings)
+    if last < files or (len(headings) > 1 and folded(headings[last]) not in LABEL_HEADINGS):
+        return
+    for line, cells in entries:
+        if extra := next(filter(None, cells[last + 1 :]), None):
+            remedy = "Put the whole label in quotes, or give that column a heading."
+            raise ambiguous(f"{path}, line {line}: '{extra}'", "a part of the label", "a remark", remedy)
 
 
 def _in_order(path: Path, count: int) -> list[Cell]:
-    """Labels for an array's rows: one a line, under an optional header."""
-    lines = read_lines(path)
-    if len(lines) == count + 1 and lines[0].casefold() in LABEL_HEADINGS:
-        lines = lines[1:]
+    """Labels for an array's rows: one a line, under an optional title and header."""
+    lines = [line.strip().rstrip(f"{SEPARATORS} ").strip('"').strip() for line in read_text(path).splitlines()]
+    lines = [line for line in lines if line]
+    headings = list(map(folded, lines[: max(1, len(lines) - count)]))
+    # With a label too few, the header must not pass for the first.
+    headed = len(lines) > count or (headings and headings[0] in RANKS[0] and lines.count(lines[0]) == 1)
+    heading = headings[-1] if headed and headings[-1] in LABEL_HEADINGS else ""
+    if heading:
+        lines = lines[len(headings) :]
     if len(lines) != count:
         raise InputError(f"{path} has {len(lines)} lines for {count} images. Give one label a line.")
-    return [typed(line) for line in lines]
-
-
-def typed(cell: str) -> Cell:
-    """A whole number, however a spreadsheet formats it, or else the text."""
-    number = re.fullmatch(r"(-?\d{1,15})(?:[.,]0+)?", cell)
-    return int(number[1]) if number else re.sub(r"^'(?=\s*[=+@-])", "", cell) or None
+    return list(map(cache(partial(_written, heading=heading)), lines))
 
 
 def _names_image(cell: str, find: Finder) -> bool:

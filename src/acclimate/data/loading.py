@@ -14,9 +14,10 @@ from acclimate.data import readers, store
 from acclimate.data.batches import WHERE, check_finite
 from acclimate.data.finding import find
 from acclimate.data.images import Images
-from acclimate.data.labels import UNLABELLED, Cell, Codec, OneClass
+from acclimate.data.labels import UNLABELLED, Cell, Codec
 from acclimate.data.lists import labels_from
 from acclimate.data.noise import Noise
+from acclimate.data.one_class import OneClass
 from acclimate.data.preprocessing import Preprocessing, conform
 from acclimate.data.raw import Found, Raw, Unreadable, pass_over
 from acclimate.data.readers.memory import read_object

@@ -11,25 +11,33 @@ from acclimate.support.errors import InputError, brief
 from acclimate.support.files import PathLike, write_text
 
 MAX_BYTES = 2**28
-ENCODINGS = ["utf_8", "utf_16", "cp1252", "cp1251", "cp932"]
+LEGACY = ("cp1252", "cp1251", "cp932")
+ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", *LEGACY)
+SEPARATORS = ",;\t|"
+FORMULA = r"'*(?:\s*[=+@-]|[\t\r])"
 SAMPLE = 20_000  # characters from which the separator is judged
 
 Row = tuple[int, list[str]]  # a line number, and cells
 
 
 def read_text(path: Path, quiet: bool = False) -> str:
-    import charset_normalizer
+    import chardet
 
     if not path.is_file():
         raise InputError(f"{path} does not exist.")
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_BYTES // 2**20} MiB for a label list.")
-    text = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, threshold=1).best()
-    if text is None or "\0" in str(text):
+    content = path.read_bytes()
+    encoding = chardet.detect(content, include_encodings=ENCODINGS, max_bytes=MAX_BYTES, compat_names=False)["encoding"]
+    try:
+        text = content.decode(encoding) if encoding else None
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not valid {encoding} at byte {error.start}. Save it as CSV in UTF-8.") from error
+    if text is None or "\0" in text:
         raise InputError(f"{path} is not a text file. Save it as CSV in UTF-8.")
-    if text.encoding.startswith("cp") and not quiet:
-        progress.note(f"Reading {path} as {text.encoding}. If names come out garbled, save it as UTF-8.")
-    return str(text)
+    if encoding in LEGACY and not quiet:
+        progress.note(f"{path} is not UTF-8, and is read as {encoding}. If names come out garbled, save it as UTF-8.")
+    return text
 
 
 def read_lines(path: Path) -> list[str]:
@@ -41,7 +49,7 @@ def separator_of(text: str) -> str:
     import clevercsv
 
     sample = text if len(text) <= SAMPLE else text[:SAMPLE].rpartition("\n")[0] or text[:SAMPLE]
-    dialect = clevercsv.Sniffer().sniff(sample, delimiters=",;\t| ")
+    dialect = clevercsv.Sniffer().sniff(sample, delimiters=f"{SEPARATORS} ")
     return (dialect and dialect.delimiter) or ","
 
 
@@ -66,4 +74,9 @@ def write_table(path: PathLike, header: Sequence[str], rows: Iterable[Sequence[s
 def as_text(cell: str) -> str:
     """A leading apostrophe stops a spreadsheet from running a file or class name as a formula."""
     is_number = re.fullmatch(r"[+-][\d.]+(e[+-]\d+)?", cell)
-    return f"'{cell}" if re.match(r"\s*[=+@-]|[\t\r]", cell) and not is_number else cell
+    return f"'{cell}" if re.match(FORMULA, cell) and not is_number else cell
+
+
+def unescaped(cell: str) -> str:
+    """Undo `as_text`."""
+    return cell[1:] if cell.startswith("'") and re.match(FORMULA, cell) else cell

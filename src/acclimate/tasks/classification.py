@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acclimate.data.labels import OneClass
+from acclimate.data.one_class import OneClass
 from acclimate.support.errors import InputError
 from acclimate.support.rows import Stats
 from acclimate.tasks.answers import Answer

@@ -2,27 +2,39 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from acclimate.data import columns as table
+from acclimate.data.columns import Columns
 from acclimate.data.labels import (
-    MISSING,
+    NOTHING,
+    UNLABELLED,
     Cell,
     Codec,
+    Label,
+    Numbered,
+    Remembered,
     UnknownClassError,
+    Written,
     are_numbers,
     classes_of,
-    encode,
+    is_flag,
+    is_missing,
+    numbered,
     numerals,
     positions,
+    whole_number,
 )
+from acclimate.data.matching import match
+from acclimate.data.name_lists import NONE, USE_COLUMNS, Splitter, listed, new_names
 from acclimate.support.errors import InputError, listing
+from acclimate.support.readings import ambiguous, settle
 
-NONE = "none"  # an image that has none of the classes; an empty cell is one without a label
 WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 
@@ -33,32 +45,23 @@ class Numbers(Codec):
     form: Literal["many", "numbers"] = "numbers"
 
     def classes_in(self, cells: Sequence[Cell], where: str) -> tuple[str, ...]:
-        first = next((cell for cell in cells if cell is not None), 0)
+        first = next((cell for cell in _chosen(cells, (), where) if not is_missing(cell)), 0)
         return tuple(first) if isinstance(first, dict) else numerals(len(_parts(first)))
 
-    def encode(self, cells: Sequence[Cell], classes: Sequence[str], where: str) -> Tensor:
-        headings = next((list(cell) for cell in cells if isinstance(cell, dict)), [])
-        columns = headings and _columns(headings, classes, where)
-        rows = [[cell[name] for name in columns] if isinstance(cell, dict) else cell for cell in cells]
-        _check_texts(
-            [p for row in rows for p in (row if isinstance(row, list) else [row]) if isinstance(p, str)], where
-        )
-        return torch.tensor([self.row(cell, classes, where) for cell in rows], dtype=torch.float32)
+    def encode(
+        self, cells: Sequence[Cell], classes: Sequence[str], where: str, remembered: Remembered = NOTHING
+    ) -> Tensor:
+        rows = _in_output_order(_chosen(_unnamed(cells, classes), classes, where), classes, where, remembered)
+        return _as_tensor(rows, len(classes), where)
 
     def renumber(self, labels: Tensor, old: Sequence[str], new: Sequence[str], where: str) -> Tensor | None:
         if are_numbers(old) and len(old) != len(new):
             raise UnknownClassError(f"{where} has {len(old)} values an image, for {len(new)} outputs.")
         if are_numbers(old):
             return None
-        return labels.new_full((len(labels), len(new)), math.nan).index_copy_(1, encode(old, new, where), labels)
-
-    def row(self, cell: Cell, classes: Sequence[str], where: str) -> list[float]:
-        if _is_missing(cell):
-            return [math.nan] * len(classes)
-        values = [as_number(part, where) for part in _parts(cell)]
-        if len(values) != len(classes):
-            raise InputError(f"{where}: the label {cell!r:.40} has {len(values)} values for {len(classes)} outputs.")
-        return values
+        outputs = positions(old, new, where)
+        wider = labels.new_full((len(labels), len(new)), math.nan)
+        return wider.index_copy_(1, torch.tensor([outputs[name] for name in old]), labels)
 
 
 class ClassSets(Numbers):
@@ -67,23 +70,42 @@ class ClassSets(Numbers):
     form = "many"
 
     def classes_in(self, cells: Sequence[Cell], where: str) -> tuple[str, ...]:
-        given = [cell for cell in cells if not _is_missing(cell)]
+        given = [cell for cell in _chosen(cells, (), where) if not is_missing(cell)]
         rows = [_parts(cell) for cell in given if not isinstance(cell, dict)]
         if not rows or (len({len(row) for row in rows}) == 1 and len(rows[0]) > 1 and all(map(_are_flags, rows))):
-            return super().classes_in(given, where)
-        return classes_of(name for cell in given for name in _names(cell))
+            return super().classes_in(cells, where)
+        texts = {cell for cell in given if isinstance(cell, str)}
+        names = new_names(texts, where)
+        names += [name for cell in given if isinstance(cell, list | int) for name in listed(cell, where)]
+        return classes_of(name for name in names if str(name).casefold() != NONE)
 
-    def encode(self, cells: Sequence[Cell], classes: Sequence[str], where: str) -> Tensor:
-        named = {name for cell in cells for name in _names(cell) if not _is_row(cell, len(classes))}
-        table = positions(named, classes, where)
+    def encode(
+        self, cells: Sequence[Cell], classes: Sequence[str], where: str, remembered: Remembered = NOTHING
+    ) -> Tensor:
+        cells = _in_output_order(_chosen(cells, classes, where), classes, where, remembered)
+        texts = {cell for cell in cells if isinstance(cell, str)}
+        names_in = Splitter(classes, where)
+        sets = {text: names_in(text) for text in texts - _flag_rows(texts, classes, where)}
 
-        def flags(cell: Cell) -> Cell:
-            if _is_missing(cell) or _is_row(cell, len(classes)):
-                return cell
-            present = {table[name] for name in _names(cell)}
+        def names(cell: Cell) -> list[Label] | None:
+            """None for a row of flags."""
+            if isinstance(cell, str):
+                return sets.get(cell)
+            if is_missing(cell) or _is_row(cell, len(classes)):
+                return None
+            return [name for name in listed(cell, where) if not names_in.means_none(name)]
+
+        named = list(map(names, cells))
+        outputs = match([name for row in named for name in row or ()], classes, where, remembered)
+
+        def flags(row: list[Label]) -> list[float]:
+            present = {outputs[name] for name in row}
+            if present == {UNLABELLED}:
+                return [math.nan] * len(classes)
             return [float(position in present) for position in range(len(classes))]
 
-        labels = super().encode([flags(cell) for cell in cells], classes, where)
+        rows = [cell if row is None else flags(row) for cell, row in zip(cells, named, strict=True)]
+        labels = _as_tensor(rows, len(classes), where)
         labels[labels == -1] = math.nan
         if wrong := labels[(labels != 0) & (labels != 1) & ~labels.isnan()].tolist():
             raise InputError(f"{where}: multi-label labels are zeros and ones, not {wrong[0]:g}.")
@@ -100,17 +122,27 @@ class AsGiven(Codec):
     def classes_in(self, cells: Sequence[Cell], where: str) -> tuple[str, ...]:
         raise InputError("The data cannot tell how many outputs your own task needs. Train a network that has them.")
 
-    def encode(self, cells: Sequence[Cell], classes: Sequence[str], where: str) -> Tensor:
-        table = positions({c for c in cells if isinstance(c, str) and not _reads_as_numbers(c)}, classes, where)
+    def encode(
+        self, cells: Sequence[Cell], classes: Sequence[str], where: str, remembered: Remembered = NOTHING
+    ) -> Tensor:
+        cells = _chosen(_unnamed(cells, classes), classes, where)
+        cells = [list(cell.values()) if isinstance(cell, dict) else cell for cell in cells]
+        words = {cell for cell in cells if isinstance(cell, str) and not _reads_as_numbers(cell)}
+        outputs = positions(words, classes, where)
+        _check_texts(cells, where)
 
         def value(cell: Cell) -> Any:
+            if isinstance(cell, Written) and (number := whole_number(cell)) is not None:
+                return number
             if isinstance(cell, str):
-                return table[cell] if cell in table else np.squeeze([as_number(part, where) for part in _parts(cell)])
-            return [as_number(part, where) for part in cell.values()] if isinstance(cell, dict) else cell
+                return outputs[cell] if cell in outputs else np.squeeze([as_number(p, where) for p in _parts(cell)])
+            if isinstance(cell, list) and any(isinstance(part, str) for part in cell):
+                return [as_number(part, where) for part in cell]
+            return cell
 
-        known = np.array([not _is_missing(cell) for cell in cells])
+        known = np.array([not is_missing(cell) for cell in cells])
         try:
-            values = np.array([value(cell) for cell in cells if not _is_missing(cell)])
+            values = np.array([value(cell) for cell in cells if not is_missing(cell)])
             whole = values.dtype.kind in "bui"
             labels = np.full((len(cells), *values.shape[1:]), self.blank if whole else np.nan, "i8" if whole else "f4")
             labels[known] = values
@@ -119,14 +151,72 @@ class AsGiven(Codec):
         return torch.from_numpy(labels)
 
 
+# Columns
+
+
+def _chosen(cells: Sequence[Cell], classes: Sequence[str], where: str) -> list[Cell]:
+    """Of a list's columns: those named as the outputs, or the one headed as the label, or else all."""
+
+    def choose(columns: Columns) -> Iterable[Cell]:
+        named = _named_columns(columns, classes, where)
+        if classes and len(named) == len(classes):
+            return table.rows(columns, named, where)
+        if (heading := table.label_heading(columns, where)) is not None:
+            return table.column(columns, heading, where)
+        headings = table.filled(columns) or list(columns)[:1]
+        if len(headings) == 1 and not named:
+            return table.column(columns, headings[0], where)
+        numeric = [heading for heading in headings if any(map(_is_value, columns[heading]))]
+        return table.rows(columns, numeric if len(numeric) > 1 else headings, where)  # the others are remarks
+
+    return table.from_columns(cells, choose)
+
+
+def _is_value(cell: Cell) -> bool:
+    return not is_missing(cell) and (is_flag(cell) or _reads_as_numbers(str(cell)))
+
+
+def _named_columns(columns: Iterable[str], classes: Sequence[str], where: str) -> list[str]:
+    named = positions(list(columns), classes, where, strict=False)
+    return [heading for heading, position in named.items() if position != UNLABELLED]
+
+
+def _in_output_order(cells: Sequence[Cell], classes: Sequence[str], where: str, remembered: Remembered) -> list[Cell]:
+    """Named columns as rows of values. They go by name, or as they stand if the outputs have no names."""
+
+    def ordered(columns: Columns) -> Iterable[Cell]:
+        refusal = InputError(f"{where}: needs a column for each of {listing(classes)}, or one headed 'label'.")
+        if len(columns) != len(classes):
+            raise refusal
+        try:
+            outputs = match(numbered(list(columns)), classes, where, remembered)
+        except UnknownClassError as error:
+            raise refusal from error
+        if set(outputs.values()) != set(range(len(classes))):
+            raise refusal
+        return map(list, zip(*(columns[heading] for heading in sorted(columns, key=outputs.__getitem__)), strict=True))
+
+    return table.from_columns(cells, ordered)
+
+
+def _unnamed(cells: Sequence[Cell], classes: Sequence[str]) -> Sequence[Cell]:
+    """Where the outputs have no names, a Dataset's own numbers are its labels."""
+    if tuple(classes) != numerals(len(classes)):
+        return cells
+    return [cell.number if isinstance(cell, Numbered) and not _reads_as_numbers(cell) else cell for cell in cells]
+
+
+# Numbers
+
+
 def as_number(value: Any, where: str) -> float:
     """Text may have a decimal comma."""
-    if _is_missing(value):
+    if is_missing(value):
         return math.nan
+    number = value
+    if isinstance(value, str):
+        number = WORDS.get(value.casefold(), value.replace(",", ".").replace("−", "-"))
     try:
-        number = (
-            WORDS.get(value.casefold(), value.replace(",", ".").replace("−", "-")) if isinstance(value, str) else value
-        )
         if math.isfinite(number := float(number)):
             return number
     except (ValueError, TypeError):
@@ -134,23 +224,34 @@ def as_number(value: Any, where: str) -> float:
     raise InputError(f"{where}: the label {value!r:.40} is not a finite number.")
 
 
-def _check_texts(texts: list[str], where: str) -> None:
-    """Spreadsheets write some numbers in ways that have two readings."""
+def _as_tensor(cells: Sequence[Cell], count: int, where: str) -> Tensor:
+    _check_texts(cells, where)
+    rows = []
+    for cell in cells:
+        row = [math.nan] * count if is_missing(cell) else [as_number(part, where) for part in _parts(cell)]
+        if len(row) != count:
+            raise InputError(f"{where}: the label {cell!r:.40} has {len(row)} values for {count} outputs.")
+        rows.append(row)
+    return torch.tensor(rows, dtype=torch.float32)
+
+
+def _check_texts(cells: Sequence[Cell], where: str) -> None:
+    """Spreadsheets write some numbers in ways that have two readings. The other numbers may settle them."""
+    values = (value for cell in cells for value in (cell if isinstance(cell, list) else [cell]))
+    texts = sorted({value for value in values if isinstance(value, str)})
     if bracketed := next((text for text in texts if re.fullmatch(r"\(\s*[\d.,]*\d\s*\)", text)), None):
         raise InputError(f"{where}: the label {bracketed} may be negative. Write it with a minus sign, or bare.")
-    commas = [text for text in texts if re.fullmatch(r"[-+−]?\d+,\d+", text)]
-    if commas and all(re.fullmatch(r"[-+−]?[1-9]\d{0,2},\d{3}", text) for text in commas):
-        raise InputError(f"{where}: the comma in {commas[0]} may mark thousands or decimals. Write a point, or none.")
-
-
-def _columns(headings: list[str], classes: Sequence[str], where: str) -> list[str]:
-    """The heading of each output's column: by name, or in order if the outputs have no names."""
-    table = positions(headings, classes, where, strict=False)
-    if len(set(table.values())) == len(classes):
-        return sorted(table, key=table.__getitem__)
-    if tuple(classes) == numerals(len(classes)) and len(headings) == len(classes):
-        return headings
-    raise InputError(f"{where}: needs a column for each of {listing(classes)}, or one headed 'label'.")
+    numbers = [part.lstrip("-+−") for text in texts for part in _parts(text)]
+    grouped = [number for number in numbers if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", number)]
+    decimal_marks = {mark for number in set(numbers) - set(grouped) for mark in re.findall(r"\d([.,])\d", number)}
+    for number in grouped:
+        mark = number[-4]
+        # A point is a decimal mark, unless the list shows that it uses commas.
+        if mark not in decimal_marks and (mark == "," or "," in decimal_marks):
+            remedy = "Write no mark between thousands, and a point before all decimals."
+            raise ambiguous(f"{where}: the mark in {number}", "between thousands", "before decimals", remedy)
+    if "," in decimal_marks:
+        settle("decimal mark", ",", "proven", "it cannot stand between thousands")
 
 
 def _parts(cell: Cell) -> list[Any]:
@@ -159,29 +260,42 @@ def _parts(cell: Cell) -> list[Any]:
     return np.ravel(np.array(cell, dtype=object)).tolist()
 
 
-def _names(cell: Cell) -> list[Any]:
-    if _is_missing(cell) or isinstance(cell, dict):
-        return []
-    parts = [part.strip(" '\"") for part in re.split(r"[;|,]", cell.strip("[] "))] if isinstance(cell, str) else None
-    names = _parts(cell) if parts is None else parts
-    return [name for name in names if name not in (None, "") and str(name).casefold() != NONE]
+def _reads_as_numbers(text: str) -> bool:
+    return is_missing(text) or all(re.fullmatch(r"[-+]?[\d.,]+(e[-+]?\d+)?", part, re.I) for part in _parts(text))
+
+
+# Sets of classes
 
 
 def _is_row(cell: Cell, count: int) -> bool:
     """Whether the cell has a number for every class, and so does not name some of them."""
-    if isinstance(cell, dict):
-        return True
     parts = _parts(cell)
-    return len(parts) == count and (_are_flags(parts) or any(isinstance(part, float) for part in parts))
+    if len(parts) != count:
+        return False
+    return _are_flags(parts) or any(isinstance(part, float) for part in parts)
 
 
 def _are_flags(parts: list[Any]) -> bool:
-    return all(_is_missing(part) or part in (0, 1, -1, "0", "1") for part in parts)
+    return all(is_missing(part) or is_flag(part) or whole_number(part) == -1 for part in parts)
 
 
-def _reads_as_numbers(text: str) -> bool:
-    return _is_missing(text) or all(re.fullmatch(r"[-+]?[\d.,]+(e[-+]?\d+)?", part, re.I) for part in _parts(text))
-
-
-def _is_missing(cell: Any) -> bool:
-    return cell is None or cell != cell or (isinstance(cell, str) and cell.strip().casefold() in {"", *MISSING})
+def _flag_rows(texts: Collection[str], classes: Sequence[str], where: str) -> set[str]:
+    """The cells that are rows of flags. With two classes, "0;1" could also list both, so the other cells decide."""
+    count = len(classes)
+    rows = {text for text in texts if _is_row(text, count) and not is_missing(text)}
+    rows -= {text for text in rows if text in classes and whole_number(text) is None}
+    twofold = {text for text in rows if sorted(_parts(text)) == list(numerals(count))}
+    if not twofold:
+        return rows
+    as_lists = {text for text in texts if text not in rows and whole_number(text) is not None}
+    if are_numbers(classes):
+        as_lists |= {text for text in texts if text.casefold() == NONE}
+    as_flags = rows - twofold
+    if as_lists and not as_flags:
+        settle("several classes", "listed", "proven", f"the cell '{min(as_lists)}'")
+        return set()
+    in_a_sheet = all(isinstance(text, Written) and text.means == "name" for text in twofold)
+    if as_lists or (set(classes) == {"0", "1"} and not as_flags and not in_a_sheet):
+        raise ambiguous(f"{where}: '{min(twofold)}'", "a list of classes", "a flag for each class", USE_COLUMNS)
+    settle("several classes", "flags", "proven", "no cell lists classes by number")
+    return rows

@@ -1,16 +1,26 @@
 """Tensors, arrays, (images, labels) pairs, Datasets and DataLoaders."""
 
 import bisect
+import copy
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
+from torch.utils.data import (
+    BatchSampler,
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    Subset,
+    WeightedRandomSampler,
+)
 
 from acclimate.data.batches import WHERE, as_array, as_inputs
-from acclimate.data.labels import Cell, numerals, with_names
+from acclimate.data.labels import Cell, are_numbers, numerals, with_names
 from acclimate.data.preprocessing import Preprocessing, conform
 from acclimate.data.raw import Raw, row_numbers
 from acclimate.data.readers.arrays import IMAGE_KEYS, LABEL_KEYS, chunks, label_array, pick
@@ -24,7 +34,9 @@ def read_object(source: Any, wanted: Preprocessing | None, classes: Sequence[str
     if isinstance(source, Tensor | np.ndarray):
         source = (source, None)
     if isinstance(source, tuple) and len(source) == 2 and isinstance(source[0], Tensor | np.ndarray):
-        array, values = as_array(source[0]), source[1]
+        array = as_array(source[0])
+        values = source[1]
+        items = row_numbers(len(array))
 
         def labels() -> list[Cell]:
             if isinstance(values, list) and len(values) == len(array):  # of any lengths, and perhaps with gaps
@@ -32,20 +44,63 @@ def read_object(source: Any, wanted: Preprocessing | None, classes: Sequence[str
             return [None] * len(array) if values is None else label_array(as_array(values), len(array), WHERE)
 
     else:
+        source, own_rows = in_row_order(source)
         array, seen = _drain(source, wanted)
+        items = items_of(own_rows, len(array))
         wanted = None  # they are conformed now, and must not be cropped twice
 
         def labels() -> list[Cell]:
-            return _named(seen, source, classes)
+            return _named(seen, source, own_rows, classes)
 
     def read(rows: np.ndarray) -> Iterator[Tensor]:
         return (as_inputs(chunk, wanted) for chunk in chunks(array, rows))
 
-    return Raw(row_numbers(len(array)), labels, read)
+    return Raw(items, labels, read)
+
+
+def in_row_order(source: Any) -> tuple[Any, list[int] | None]:
+    """A loader that gives each row of its data set once, in order, and those rows. Other sources stay as they are."""
+    if not isinstance(source, DataLoader):
+        return source, None
+    loader = copy.copy(source)  # a subclass may do more than load, so no plain DataLoader can stand in for it
+    vars(loader).update(drop_last=False, persistent_workers=False, _iterator=None)
+    rows = None if isinstance(source.dataset, IterableDataset) else _sampled_rows(source)
+    if rows is not None:
+        # A batch sampler of the user's own may keep apart images that cannot be stacked.
+        batches = None if source.batch_sampler is None else BatchSampler(rows, source.batch_size or 1, drop_last=False)
+        vars(loader).update(sampler=rows, batch_sampler=batches)
+    return loader, rows
+
+
+def items_of(rows: Sequence[int] | None, count: int) -> list[str]:
+    """Names for the `count` images that came from these rows."""
+    if rows is None:
+        return row_numbers(count)
+    if len(rows) != count:  # the loader's own collation drops or adds some, so no image's row is known
+        return [f"sample {number}" for number in range(count)]
+    return list(map(str, rows))
+
+
+def _sampled_rows(loader: DataLoader) -> list[int] | None:
+    """All rows that its sampler can draw, or None if the data set has other keys."""
+    batches = loader.batch_sampler
+    sampler = loader.sampler if batches is None else batches
+    if type(batches) is BatchSampler:
+        sampler = batches.sampler
+    if isinstance(sampler, RandomSampler):
+        return list(range(len(sampler.data_source)))
+    if isinstance(sampler, WeightedRandomSampler):
+        return sampler.weights.nonzero()[:, 0].tolist()
+    keys = (key for batch in sampler for key in batch) if sampler is batches else sampler
+    try:
+        return sorted(set(map(operator.index, keys)))
+    except TypeError:
+        return None
 
 
 def samples_of(source: Any) -> Iterator[tuple[Any, Any, bool]]:
-    """Each sample's image and label, and whether those are batches."""
+    """Each sample's image and label, and whether those are batches. A loader gives them `in_row_order`."""
+    source, _ = in_row_order(source)
     batched = isinstance(source, DataLoader) and source.batch_sampler is not None
     if isinstance(source, DataLoader | IterableDataset | Iterator):
         samples = iter(source)
@@ -88,23 +143,31 @@ def _unpack(sample: Any) -> tuple[Any, Any]:
     return sample, None
 
 
-def _named(labels: list[Cell], source: Any, classes: Sequence[str] | None) -> list[Cell]:
+def _named(labels: list[Cell], source: Any, rows: list[int] | None, classes: Sequence[str] | None) -> list[Cell]:
     """Use each Dataset's `classes`, so that a missing class folder cannot shift the later labels."""
-    nameless_model = classes is not None and tuple(classes) == numerals(len(classes))
-    tables = [_class_names(part) for part in _parts(source)]
-    if len(set(tables)) > 1:
-        if isinstance(source, DataLoader):
+    tables = {id(part): _class_names(part) for part in _parts(source)}
+    if len(set(tables.values())) == 1:
+        return _with(labels, next(iter(tables.values())), classes)
+    if isinstance(source, DataLoader):
+        if rows is None or len(rows) != len(labels):
             raise InputError(f"{WHERE} joins Datasets that number their classes differently. Give it without a loader.")
-        if nameless_model and not all(name.isdecimal() for names in tables for name in names):
-            raise InputError(f"{WHERE} joins Datasets that number their classes differently. Name the model's classes.")
-        return [_with(label, _class_names(_part_of(source, row))) for row, label in enumerate(labels)]
-    if nameless_model and not all(name.isdecimal() for name in tables[0]):
+        source = source.dataset
+    by_part: dict[int, list[int]] = {}
+    for position, row in enumerate(rows or range(len(labels))):
+        by_part.setdefault(id(_part_of(source, row)), []).append(position)
+    named: dict[int, Cell] = {}
+    for part, own in by_part.items():
+        named.update(zip(own, _with([labels[position] for position in own], tables[part], classes), strict=True))
+    return [named[position] for position in range(len(labels))]
+
+
+def _with(labels: list[Cell], names: tuple[str, ...], classes: Sequence[str] | None) -> list[Cell]:
+    """Rows of values, and floats, follow the order of the outputs where those have no names to go by."""
+    nameless = classes is not None and tuple(classes) == numerals(len(classes))
+    are_values = any(isinstance(label, list | float) for label in labels)
+    if not names or (nameless and are_values and not are_numbers(names)):
         return labels
-    return [_with(label, tables[0]) for label in labels]
-
-
-def _with(label: Cell, names: tuple[str, ...]) -> Cell:
-    return with_names([label], names, WHERE)[0] if names else label
+    return with_names(labels, names, WHERE)
 
 
 def _parts(source: Any) -> list[Any]:

@@ -1,0 +1,84 @@
+"""Which columns of a list hold the labels. Only the task can tell, so a list's rows reach it with all of them."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from acclimate.data.labels import Cell, is_flag, is_missing
+from acclimate.support.readings import ambiguous, settle
+
+Columns = Mapping[str, Sequence[Cell]]  # by heading
+READING = "label columns"
+
+NAME_HEADINGS = ("class name", "classname", "label name")
+POSITION_HEADINGS = ("class index", "class idx", "label index", "label idx")
+# The manual's own two come first, so that a user can settle the question with either.
+RANKS = (
+    ("label", "labels"),
+    ("class",),
+    (*NAME_HEADINGS, *POSITION_HEADINGS, "target", "targets", "category", "digit", "tags", "value", "y", "arr 1"),
+)
+LABEL_HEADINGS = tuple(heading for rank in RANKS for heading in rank)
+ROW_NUMBERS = ("", "id", "index", "unnamed: 0")
+
+
+def folded(heading: str) -> str:
+    return " ".join(heading.casefold().replace("_", " ").split())
+
+
+def from_columns(cells: Sequence[Cell], choose: Callable[[Columns], Iterable[Cell]]) -> list[Cell]:
+    """Replace each row of named columns by the cell that `choose` makes of it. Joined lists may differ in columns."""
+    lists: dict[tuple[str, ...], list[int]] = {}
+    for row, cell in enumerate(cells):
+        if isinstance(cell, dict):
+            lists.setdefault(tuple(cell), []).append(row)
+    chosen = list(cells)
+    for headings, rows in lists.items():
+        columns = {heading: [cells[row][heading] for row in rows] for heading in headings}
+        for row, cell in zip(rows, choose(columns), strict=True):
+            chosen[row] = cell
+    return chosen
+
+
+def label_heading(columns: Columns, where: str) -> str | None:
+    """The column that is headed as the label. Beside an x, a y is a coordinate."""
+    ignored = "y" if "x" in map(folded, columns) else None
+    for rank in RANKS:
+        headings = [heading for heading in columns if folded(heading) in rank and folded(heading) != ignored]
+        for other in headings[1:]:
+            if not _say_the_same(columns[headings[0]], columns[other]):
+                remedy = "Head the right one 'label'."
+                raise ambiguous(f"{where}: the label", f"under '{headings[0]}'", f"under '{other}'", remedy)
+        if headings:
+            return min(headings, key=lambda heading: rank.index(folded(heading)))
+    return None
+
+
+def filled(columns: Columns) -> list[str]:
+    """The headings of the columns that hold something other than the rows' numbers."""
+    headings = [heading for heading, cells in columns.items() if any(cell is not None for cell in cells)]
+    content = [heading for heading in headings if folded(heading) not in ROW_NUMBERS or _only_flags(columns, heading)]
+    return content or headings
+
+
+def are_flags(cells: Iterable[Cell]) -> bool:
+    return all(is_flag(cell) or is_missing(cell) for cell in set(cells))
+
+
+def column(columns: Columns, heading: str, where: str) -> Sequence[Cell]:
+    settle(READING, [heading], "declared", where)
+    return columns[heading]
+
+
+def rows(columns: Columns, headings: Sequence[str], where: str) -> list[dict[str, Cell]]:
+    settle(READING, list(headings), "declared", where)
+    chosen = [columns[heading] for heading in headings]
+    return [dict(zip(headings, row, strict=True)) for row in zip(*chosen, strict=True)]
+
+
+def _only_flags(columns: Columns, heading: str) -> bool:
+    """A class may be called "index"."""
+    return bool(heading) and are_flags(columns[heading])
+
+
+def _say_the_same(first: Sequence[Cell], second: Sequence[Cell]) -> bool:
+    """As a class's name and its number do."""
+    return len(set(zip(first, second, strict=True))) == len(set(first)) == len(set(second))
