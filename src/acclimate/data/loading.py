@@ -103,7 +103,7 @@ def list_images(data: Data, request: Request, codec: Codec = ONE_CLASS) -> Listi
         where = str(data.labels or data.name)
         if request.classes is None:
             classes = codec.classes_in(cells, where)
-        labels = codec.encode(cells, classes, where)
+        labels = codec.encode(cells, classes, where, None if request.classes is None else request.remembered)
         listed = replace(listed, labels=labels, classes=classes, blank=codec.blank, label_file=label_file)
 
     def decode(rows: Tensor) -> Images:
