@@ -15,9 +15,10 @@ from acclimate.data import readers, store
 from acclimate.data.batches import WHERE, check_finite
 from acclimate.data.finding import find
 from acclimate.data.images import Images
-from acclimate.data.labels import UNLABELLED, Cell, Codec, OneClass
+from acclimate.data.labels import UNLABELLED, Cell, Codec
 from acclimate.data.lists import labels_from
 from acclimate.data.noise import Noise
+from acclimate.data.one_class import OneClass
 from acclimate.data.preprocessing import Preprocessing, conform
 from acclimate.data.raw import Found, Raw, Unreadable, pass_over
 from acclimate.data.readers.memory import read_object
@@ -108,7 +109,7 @@ def list_images(data: Data, request: Request, codec: Codec = ONE_CLASS) -> Listi
         where = str(data.labels or data.name)
         if request.classes is None:
             classes = codec.classes_in(cells, where)
-        labels = codec.encode(cells, classes, where)
+        labels = codec.encode(cells, classes, where, None if request.classes is None else request.remembered)
         listed = replace(listed, labels=labels, classes=classes, blank=codec.blank, label_file=label_file)
 
     def decode(rows: Tensor) -> Images:
