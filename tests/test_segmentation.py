@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import acclimate
 from acclimate import Adaptable, Data, InputError, Preprocessing
-from acclimate.evaluation.comparison import gain_at_one_look
+from acclimate.evaluation.gain import gain_at_one_look
 from acclimate.summaries.profile import Profile
 from acclimate.tasks import task_for, warps
 from acclimate.tasks.segmentation import tiling

@@ -85,7 +85,8 @@ def adapt(
 
     snapshot = model.on(runtime.device) if backbone == "frozen" else copy.copy(model)
     old = None if start is None else _earlier(snapshot, start, method)
-    kind = kind if old is None else make_adapter(old.kind, old.options())
+    if old is not None and old.adapter is not None:
+        kind = make_adapter(old.adapter.kind, old.adapter.options())
     adapter = snapshot.built(adapter_for(kind, {}, method, backbone) if isinstance(kind, str) else kind)
     snapshot.put(name, Domain(adapter))
     images, held_out = chosen.split(model, images, given.seed)
@@ -147,14 +148,12 @@ def _method_and_images(
     return method or "auto", images if len(known) else images.without_labels()
 
 
-def _earlier(model: Adaptable, start: PathLike, method: str) -> Adapter:
+def _earlier(model: Adaptable, start: PathLike, method: str) -> Domain:
     if method in ("adabn", "infer"):
         raise InputError(f"{method} trains nothing, so it has no use for --start.")
     if isinstance(start, str) and start in model:
-        return model.built(model.adapter(start))
-    adapter = read_adapter(model, start, any_base=True).adapter
-    assert adapter is not None
-    return adapter
+        return Domain(model.built(model.adapter(start)), model.domain(start).training)
+    return read_adapter(model, start, any_base=True)
 
 
 def _own_sample(model: Adaptable, images: Images, seed: int) -> Images:

@@ -1,29 +1,37 @@
 """`compare`: the base and its adapters side by side, on labels."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
+import numpy as np
+import torch
+
+from acclimate.data.images import Images
 from acclimate.engine.inference import side_by_side
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision
-from acclimate.evaluation.comparison import Compared, Comparison, image_gains, measure_gain
-from acclimate.evaluation.details import galleries, identity_of
+from acclimate.evaluation import floors
+from acclimate.evaluation.comparison import Compared, Comparison
+from acclimate.evaluation.details import galleries, identity_of, telling_cases
+from acclimate.evaluation.gain import Gain, Trial, measure_gain
+from acclimate.evaluation.intervals import ALPHA
 from acclimate.evaluation.misreadings import stop_if_misread
-from acclimate.evaluation.sampling import draw_digest, image_digests, sample_of
+from acclimate.evaluation.sampling import draw_digest, order_seed, sample_of, telling
 from acclimate.evaluation.scores import Scores, confused_classes, per_class
-from acclimate.model import Adaptable
-from acclimate.reports.words import leading, recommend
+from acclimate.evaluation.truth import HOW_TO_CONFIRM, echoes, provenance
+from acclimate.evaluation.units import Order, units_of
+from acclimate.model import Adaptable, formats
+from acclimate.reports import words
+from acclimate.summaries.memory import memories_in, recognise
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
 from acclimate.support.files import PathLike, check_writable
+from acclimate.support.rows import select
+from acclimate.tasks import scores
 
-NOT_RANDOM = {
-    "varied": "These labels are not one random sample, so they cannot speak for the other images.",
-    "disagreements": "These labels were drawn for other adapters or images, so they cannot speak for the rest.",
-}
-TRAINED_ON = "The adapter was trained on these labels, so they would flatter it and are not used."
+NEARLY_ALL = 0.9  # of the labels, from which whole groups are scored
 
 
 def compare(
@@ -31,73 +39,160 @@ def compare(
     data: Any,
     domains: Sequence[str] | str | None = None,
     *,
+    minimum: Mapping[str, float] | None = None,
+    max_class_loss: float | None = None,
+    group: str | None = None,
+    random: bool = False,
     report: PathLike | None = None,
     seed: int = 0,
     device: str = "auto",
     precision: Precision = "auto",
 ) -> Comparison:
-    """Measure what each of the `domains`, by default all added ones, gains over the source on all of `data`.
+    """Measure what each of the `domains`, by default all added ones, gains over the source at the site of `data`.
 
-    Only some images need labels: those that `label` chose, or a random few. `report` is an HTML file to write.
+    Only the images that `label` chose need labels. With `random`, you vouch that yours are a random sample instead.
+    `minimum` has floors for metrics, and `max_class_loss` is the most that any class may lose. `group` is a regular
+    expression that finds a patient, video or camera in each image's name. `report` is an HTML file to write.
     """
     runtime = Runtime.choose(device, precision)
     names = model.adapted(domains)
     task = model.task
     if not names:
         raise InputError("There is nothing to compare the base with. Give an adapter.")
+    floors.check_floors(task, minimum or {}, max_class_loss)
     model.check_base(names)
     if report is not None:
         check_writable(report)
-    everything = load_inputs(model, data, labelled=None, seed=seed, split="test")
-    stop_if_misread(model, everything, runtime)
-    labelled = everything.labelled()
-    # A pooled gain cannot use where the two agree, so the images without a label have nothing to add.
-    images = labelled if task.gain_scale.pooled else everything
-    stats, bounds = side_by_side(model, names, images, runtime, seed)
-    if not len(labelled) and (not len(images) or any(bound.any() for bound in bounds.values())):
-        raise InputError(f"{images.name} has no labels. {task.gain_scale.remedy}")
-
+    images = load_inputs(model, data, labelled=None, seed=seed, split="test")
+    stop_if_misread(model, images, runtime)
     sample = sample_of(images)
-    shown = confused_classes(task, list(stats.values())) if len(labelled) else []
-    digests = set(image_digests(labelled))
+    if random and sample.kind != "random":
+        raise InputError("`label` chose these images, so they are no random sample of all. Leave out --random.")
+    units = units_of(images, group, model.preprocessing is not None)
+    stats, bounds = side_by_side(model, names, images, runtime, seed)
+    known = images.known.numpy()
+    if not known.any() and any(bound.any() for bound in bounds.values()):
+        raise InputError(f"{images.name} has no labels. {task.gain_scale.remedy}")
+    predicted, confirmed = provenance(images)
+    if known.any() and any(echoes(task, side) for side in stats.values()):
+        predicted |= known & ~confirmed
+    truthful = known & ~predicted
+
+    # The best of several is recommended. An interval lies too high in α/2 of cases, so two can share α as they are.
+    alpha = ALPHA * min(1, 2 / len(names))
+    shown = confused_classes(task, list(stats.values())) if known.any() else []
+    trials = {}
     adapters = []
     for name in names:
-        drawn_for_it = sample.kind == "random" or draw_digest(model, name, images.items) in sample.adapters
-        trained_on = not digests.isdisjoint(model.domain(name).training.get("labelled", "").split())
-        usable = images.without_labels() if trained_on else images
-        scored = bool(usable.known.any())
-        gain = measure_gain(task, stats[SOURCE], stats[name], bounds[name], usable, sample, drawn_for_it)
-        doubts = [] if drawn_for_it else [NOT_RANDOM[sample.kind]]
-        if trained_on:
-            doubts = [TRAINED_ON]
+        learnt, telltale = recognise(memories_in(model.domain(name).training), images)
+        left_out = np.isin(units, units[learnt])
+        if (telltale & known).any():
+            left_out |= known
+        trusted = truthful & ~left_out
+        changes = bounds[name].double().numpy()
+        needed = telling(task, changes) & ~left_out
+        whole = group is not None and (random or (trusted & needed).sum() >= NEARLY_ALL * needed.sum())
+        drawn_with = sample.seed if sample.kind == "disagreements" else order_seed(model, names, seed)
+        order = Order.of(images.items, units, ~left_out & (known | (not random)), drawn_with, whole)
+        trials[name] = trial = Trial(task, stats[SOURCE], stats[name], known, trusted, changes, order)
+        gain = measure_gain(trial, alpha)
+        if gain.verdict == "no-change" and formats.fingerprint(model.fold(name)) == formats.fingerprint(model.net):
+            gain = replace(gain, interval=(0.0, 0.0))  # it is the base, on any image
+        drawn_for_it = draw_digest(model, name, images.items) in sample.adapters
+        warnings = _warnings(gain, int((left_out & known).sum()), int(predicted.sum()), sample.kind, drawn_for_it)
+        if warnings and gain.verdict == "unsure":
+            warnings[-1] += f" {task.gain_scale.remedy}"
+        found = _findings(model, images, trial, shown, minimum or {}, max_class_loss)
+        digest = model.digest(name)[:12]
         adapters.append(
             Compared(
-                **asdict(gain),
-                domain=name,
-                digest=model.digest(name)[:12],
-                scores=Scores.of(task, stats[name], shown) if scored else None,
-                per_class=per_class(task, stats[SOURCE], stats[name], labelled) if scored else {},
-                warnings=[f"{doubt} {task.gain_scale.remedy}" for doubt in doubts],
+                **asdict(gain), **found, domain=name, digest=digest, left_out=int(left_out.sum()), warnings=warnings
             )
         )
+
+    base = select(stats[SOURCE], torch.from_numpy(np.flatnonzero(truthful[known])))
+    chosen = sample.kind == "random" and not random and any(adapter.stray for adapter in adapters)
     result = Comparison(
         task=task.name,
-        images=len(everything),
-        labelled=len(labelled),
-        sample=sample.kind,
+        images=len(images),
+        units=int(units.max()) + 1,
+        labelled=int(truthful.sum()),
+        sample="chosen" if chosen else sample.kind,
         classes=[model.classes[position] for position in shown],
-        base=Scores.of(task, stats[SOURCE], shown) if len(labelled) else None,
+        base=Scores.of(task, base, shown) if truthful.any() else None,
         adapters=adapters,
-        recommendation=recommend(adapters, task.gain_scale.unit, task.gain_scale.labels),
-        identity=identity_of(model, everything),
+        recommendation=words.recommend(adapters, task.gain_scale.unit, task.gain_scale.labels),
+        identity=identity_of(model, images),
         unit=task.gain_scale.unit,
         pooled=task.gain_scale.pooled,
     )
     if report is not None:
         from acclimate.reports.pages import write_comparison
 
-        best = leading(adapters)
-        gains = image_gains(task, stats[SOURCE], stats[best.domain], images)
-        orders = {"Fixed": gains, "Broken": -gains} if best.scores else {}
-        write_comparison(report, result, galleries(model, best.domain, images, orders, runtime, seed))
+        best = words.leading(adapters)
+        trial = trials[best.domain]
+        cases = {}
+        if best.scores:
+            positions = trial.order.images[trial.trusted[trial.order.images]]
+            cases = telling_cases(task, *trial.stats(positions), torch.from_numpy(positions))
+        write_comparison(report, result, galleries(model, best.domain, images, cases, runtime, seed))
     return result
+
+
+def _warnings(gain: Gain, learnt: int, predicted: int, kind: str, drawn_for_it: bool) -> list[str]:
+    warnings = []
+    if learnt:
+        warnings.append(
+            f"Left out {learnt:,} labelled images: the adapter was trained on these labels, or on images that cannot "
+            "be told from them."
+        )
+    if predicted:
+        warnings.append(f"{predicted:,} labels are acclimate's own predictions, and do not count. {HOW_TO_CONFIRM}")
+    if gain.stray + gain.skipped > max(2, gain.labelled / 4) and gain.stray + gain.labelled:
+        cause = "Label from the top of the sheet, in its own order, and give `label` and `compare` the same --group."
+        if kind == "random":
+            cause = "If you drew these images at random yourself, say so with --random."
+        elif kind == "varied":
+            cause = "These were chosen to train on."
+        elif not drawn_for_it:
+            cause = "These were drawn for other adapters or images."
+        count = gain.stray + gain.labelled
+        warnings.append(
+            f"The {count:,} labels leave gaps in the random order, and each gap counts against any claim. {cause}"
+        )
+    return warnings
+
+
+def _findings(
+    model: Adaptable,
+    images: Images,
+    trial: Trial,
+    shown: list[int],
+    minimum: Mapping[str, float],
+    max_class_loss: float | None,
+) -> dict[str, Any]:
+    """The fields of `Compared` that look beyond the gain."""
+    task = model.task
+    labels = images.labels.numpy() if images.labelled().by_class else None
+    found = [floors.metric_floor(trial, name, value) for name, value in minimum.items()]
+    if max_class_loss is not None:
+        found += floors.class_floors(trial, labels, model.classes, max_class_loss)
+    if not trial.trusted.any():
+        return {"base": None, "scores": None, "per_class": {}, "floors": found, "concerns": []}
+    before, after = trial.stats(np.flatnonzero(trial.trusted))
+    table = per_class(task, before, after, images[torch.from_numpy(trial.trusted)])
+    leading = next(iter(scores(task, after)))
+    fallen = [model.classes[position] for position in floors.fallen_classes(trial, labels)]
+    at_site = floors.site_stats(trial)
+    concerns = words.falls(leading, {name: table[name] for name in fallen}, at_site is not None)
+    if at_site is not None:
+        at_source = model.domain(SOURCE).training.get("held_out", {}).get("metrics", {}).get(leading)
+        by_class = {model.classes[position]: value for position, value in task.per_class(at_site).items()}
+        concerns += words.shortfalls(leading, scores(task, at_site)[leading], at_source, by_class)
+    return {
+        "base": Scores.of(task, before, shown),
+        "scores": Scores.of(task, after, shown),
+        "per_class": table,
+        "floors": found,
+        "concerns": concerns,
+    }

@@ -21,13 +21,15 @@ Angles = dict[str, list[list[float | None]]]
 def inspect(path: PathLike) -> dict[str, Any]:
     """A saved file's header, with its `format`, `version`, `bytes` and number of stored `parameters`."""
     header, tensors = formats.read_any(path)
+    bulky: dict[str, Any] = {"history": True, "profile": {"tensors"}, "appearance": {"values"}}
+    bulky["training"] = {"memory": {"__all__": {"sketches", "digests"}}}
     return {
         "file": str(path),
         "format": header.FORMAT,
         "version": header.version,
         "bytes": Path(path).stat().st_size,
         "parameters": sum(t.numel() for t in tensors.values() if t.is_floating_point()),
-        **header.model_dump(mode="json", exclude={"history": True, "profile": {"tensors"}, "appearance": {"values"}}),
+        **header.model_dump(mode="json", exclude=bulky),
     }
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from acclimate.backbones.outputs import check_outputs
@@ -14,6 +15,7 @@ from acclimate.engine.settings import Precision, Statistics
 from acclimate.evaluation.misreadings import stop_if_misread
 from acclimate.evaluation.sampling import sample_of
 from acclimate.evaluation.scores import leading_interval
+from acclimate.evaluation.truth import provenance
 from acclimate.methods import online as streams
 from acclimate.model import AUTO, Adaptable
 from acclimate.support import SOURCE, progress
@@ -29,7 +31,8 @@ class Evaluation:
 
     Shares run from 0 to 1. `accuracy` is None for a task without one, and so is a metric that the labels leave
     undefined, such as AUROC with one class. `interval` holds the first metric at 95 %. It is None unless the `sample`
-    of labels is "random": those that `label` chose say nothing about the other images.
+    of labels is "random": those that `label` chose say nothing about the other images. Labels that `predict` wrote are
+    "predicted", and give the agreement with them. Where a person has "confirmed" some, only those are scored.
     """
 
     accuracy: Any
@@ -58,6 +61,13 @@ def evaluate(
     runtime = Runtime.choose(device, precision)
     images = load_inputs(model, data, labelled=True, seed=seed, split="test")
     stop_if_misread(model, images, runtime)
+    sample: str = sample_of(images).kind
+    predicted, _ = provenance(images)
+    if predicted.all():
+        sample = "predicted"
+    elif predicted.any():
+        sample = "confirmed"
+        images = images[torch.from_numpy(~predicted)]
     by_batch = statistics == "batch"
     if by_batch and (images.windowed or min(batch_size, len(images)) < 2):
         raise InputError("These images run one at a time, so there are no batch statistics. Adapt with adabn.")
@@ -66,7 +76,6 @@ def evaluate(
     stats = measure(model, domain, images, runtime, seed, batch_size, by_batch)
     metrics = scores(model.task, stats)
     per_class = {model.classes[k]: value for k, value in model.task.per_class(stats).items()}
-    sample = sample_of(images).kind
     interval = leading_interval(model.task, stats) if sample == "random" else None
     return Evaluation(metrics.get("accuracy"), len(images), per_class, metrics, interval, sample)
 

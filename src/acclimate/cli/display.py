@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from acclimate.reports.words import change, figure, gain_in_words, metric, title
+from acclimate.reports.words import change, figure, floors_in_words, gain_in_words, metric, title
 from acclimate.support.errors import listing, printable
 
 Result = Mapping[str, Any]
@@ -80,10 +81,15 @@ def adapt(r: Result) -> Lines:
 
 def evaluate(r: Result) -> Lines:
     (first, value), *others = r["metrics"].items()
-    yield f"{title(first)}: {figure(first, value, 2)} on {r['images']:,} images, domain '{r['domain']}'."
+    heading = f"{title(first)} against predictions" if r["sample"] == "predicted" else title(first)
+    yield f"{heading}: {figure(first, value, 2)} on {r['images']:,} images, domain '{r['domain']}'."
     if r["interval"]:
         yield f"95 % interval: {' to '.join(figure(first, end) for end in r['interval'])}."
-    if r["sample"] != "random":
+    if r["sample"] == "predicted":
+        yield "Note: the labels are acclimate's own predictions, so this is agreement with them, and no measurement."
+    elif r["sample"] == "confirmed":
+        yield "Note: only the confirmed labels were scored, so this is not the score on all. The rest are predictions."
+    elif r["sample"] != "random":
         yield f"Note: `label` chose these images ({r['sample']}), so this is not the score on all. Use compare."
     yield from (f"{title(name)}: {figure(name, value, 2)}" for name, value in others)
     if r["per_class"]:
@@ -112,30 +118,45 @@ def compare(r: Result) -> Lines:
     for a in r["adapters"]:
         interval = " to ".join(change(end, r["unit"]) for end in a["interval"])
         labelled = f"{a['labelled']:,} of {a['disagreements']:,}"
+        if a["skipped"]:
+            labelled += f", {a['skipped']:,} skipped"
         rows.append([a["domain"], change(a["gain"], r["unit"]), interval, labelled, a["verdict"]])
-    yield _table([f"On {r['images']:,} images", "Gain", "95 % interval", "Labelled disagreements", "Verdict"], rows)
-    if scored := [a for a in r["adapters"] if a["scores"]]:
-        sides = [r["base"], *(a["scores"] for a in scored)]
-        first = next(iter(r["base"]["metrics"]))
-        rows = [[title(key), *(figure(key, side["metrics"][key]) for side in sides)] for key in r["base"]["metrics"]]
-        if r["base"]["calibration"]:
-            rows.append(["Calibration error", *(_percent(side["calibration_error"]) for side in sides)])
-        classes = {
-            name: row for name, row in scored[0]["per_class"].items() if all(name in a["per_class"] for a in scored)
-        }
-        sign = -1 if metric(first).lower_is_better else 1
-        worst = sorted(
-            classes, key=lambda c: min(sign * (a["per_class"][c]["after"] - classes[c]["before"]) for a in scored)
-        )
-        for name in worst[:MOST_CLASSES]:
-            values = [classes[name]["before"], *(a["per_class"][name]["after"] for a in scored)]
-            rows.append([f"  {name}", *(figure(first, value) for value in values)])
-        kind = {"random": "labelled images", "varied": "chosen images only", "disagreements": "disagreements only"}
-        yield _table([f"On {r['labelled']:,} {kind[r['sample']]}", "Base", *(a["domain"] for a in scored)], rows)
-    yield from (f"Note on '{a['domain']}': {warning}" for a in r["adapters"] for warning in a["warnings"])
+    gain = "Gain" if r["unit"] == "points" else f"Gain {r['unit']}"
+    yield _table([f"From {r['images']:,} images", gain, "95 % interval", "Labelled disagreements", "Verdict"], rows)
+    if r["units"] < r["images"]:
+        yield f"The images form {r['units']:,} scenes or groups, and each of those counts once."
+    scored = [a for a in r["adapters"] if a["scores"]]
+    # Adapters that learnt from some of the labels are scored on the rest, and so is the base beside them.
+    for _, alike in groupby(scored, lambda a: a["base"]):
+        yield _scores(list(alike), r["sample"])
+    for a in r["adapters"]:
+        others = [concern for concern in a["concerns"] if concern not in r["recommendation"]]
+        floors = [floor for floor in floors_in_words(a["floors"]) if floor not in r["recommendation"]]
+        yield from (f"Note on '{a['domain']}': {note}" for note in (*a["warnings"], *others, *floors))
     yield r["recommendation"]
-    if r["require"]:
-        yield f"Required {r['require']}: {'shown' if r['met'] else 'not shown'}."
+    if r["met"] is not None:
+        required = [r["require"]] if r["require"] else []
+        if r["adapters"][0]["floors"]:
+            required.append("floors")
+        yield f"Required {' and '.join(required)}: {'shown' if r['met'] else 'not shown'}."
+
+
+def _scores(adapters: list[Result], sample: str) -> Table:
+    base = adapters[0]["base"]
+    sides = [base, *(a["scores"] for a in adapters)]
+    first = next(iter(base["metrics"]))
+    rows = [[title(key), *(figure(key, side["metrics"][key]) for side in sides)] for key in base["metrics"]]
+    if base["calibration"]:
+        rows.append(["Calibration error", *(_percent(side["calibration_error"]) for side in sides)])
+    tables = [a["per_class"] for a in adapters]
+    classes = [name for name in tables[0] if all(name in table for table in tables)]
+    sign = -1 if metric(first).lower_is_better else 1
+    classes.sort(key=lambda name: min(sign * (table[name]["after"] - table[name]["before"]) for table in tables))
+    for name in classes[:MOST_CLASSES]:
+        values = [tables[0][name]["before"], *(table[name]["after"] for table in tables)]
+        rows.append([f"  {name}", *(figure(first, value) for value in values)])
+    kind = {"random": "labelled images", "disagreements": "disagreements only"}.get(sample, "chosen images only")
+    return _table([f"On {base['images']:,} {kind}", "Base", *(a["domain"] for a in adapters)], rows)
 
 
 def predict(r: Result) -> Lines:

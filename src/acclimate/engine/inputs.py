@@ -10,6 +10,7 @@ from acclimate.data.loading import load_images
 from acclimate.model import Adaptable
 from acclimate.model.stamp import Meaning, Stamp
 from acclimate.summaries import signature
+from acclimate.summaries.memory import Memory
 from acclimate.summaries.signature import Signature
 from acclimate.summaries.traits import traits
 from acclimate.support.errors import InputError
@@ -51,6 +52,13 @@ def stamp_of(model: Adaptable, images: Images) -> Stamp:
     """Images that the user's own loader has normalised may later meet a model that does so itself."""
     normalised = bool(images.stored(slice(8)).float().min() < -0.5)
     return Stamp.of(model.net, Meaning.of(model.classes, None if normalised else model.preprocessing))
+
+
+def memory_of(model: Adaptable, domain: str, images: Images) -> Memory:
+    """What the domain's adapter keeps of labelled images that shaped it."""
+    if model.adapter(domain).options().get("budget"):
+        return Memory.in_budget(images)
+    return Memory.of(images, model.preprocessing is not None)
 
 
 def signature_of(model: Adaptable, images: Images) -> Signature | None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from acclimate.data.images import Images
 from acclimate.engine.checkpoint import Checkpoint
 from acclimate.engine.checks import check_adaptable, unreachable_layers
-from acclimate.engine.inputs import load_inputs, signature_of, stamp_of
+from acclimate.engine.inputs import load_inputs, memory_of, signature_of, stamp_of
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import LOG_EVERY, BackboneMode, Settings
 from acclimate.engine.statistics import calibrate, pool
@@ -21,6 +21,7 @@ from acclimate.engine.step import Step
 from acclimate.engine.trainer import Trainer
 from acclimate.model import Adaptable, formats
 from acclimate.objectives import Objective
+from acclimate.summaries.memory import memories_in, remembering
 from acclimate.support import SOURCE, parallel, progress
 from acclimate.support.errors import InputError, TrainingError, listing
 from acclimate.support.files import PathLike, discard
@@ -91,7 +92,11 @@ def fit(
         if domain != SOURCE or backbone != "frozen":
             used = chosen.model_dump(mode="json", exclude={"device"})
             training = {"backbone": backbone, "images": len(images[domain]), "settings": used}
-            stamp = None if domain == SOURCE else stamp_of(model, images[domain])
+            stamp = None
+            if domain != SOURCE:
+                stamp = stamp_of(model, images[domain])
+                learnt = [memory_of(model, domain, images[name]) for name in _teachers(domain, objectives, backbone)]
+                training = remembering(training, [*memories_in(model.domain(domain).training), *learnt])
             looks = {"signature": signature_of(model, images[domain]), "appearance": None}
             model.update(domain, training=training, stamp=stamp, **looks)
     if backbone != "frozen":
@@ -99,6 +104,12 @@ def fit(
     if checkpoint and parallel.rank() == 0:
         discard(checkpoint)
     return history
+
+
+def _teachers(domain: str, objectives: Sequence[Objective], backbone: str) -> list[str]:
+    """The domains whose labels reach this one's answers. The source's are left out: the base has learnt them too."""
+    reaching = [objective for objective in objectives if backbone == "joint" or domain in objective.domains]
+    return sorted({name for objective in reaching for name in objective.labelled} - {SOURCE})
 
 
 def _train(

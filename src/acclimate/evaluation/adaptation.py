@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from acclimate.engine.loop import History
-from acclimate.evaluation.comparison import Verdict
+from acclimate.evaluation.gain import Verdict
 from acclimate.evaluation.observation import Observation
 from acclimate.evaluation.verdict import Evidence
 from acclimate.tasks import scores

@@ -13,11 +13,12 @@ from acclimate.backbones.outputs import Outputs
 from acclimate.data.images import Images
 from acclimate.engine.inference import BATCH_SIZE, predictor
 from acclimate.engine.runtime import Runtime
-from acclimate.evaluation.comparison import image_gains
 from acclimate.evaluation.observation import Observation
 from acclimate.evaluation.scores import PerClass, per_class
 from acclimate.model import Adaptable, formats
 from acclimate.support import SOURCE
+from acclimate.support.rows import Stats
+from acclimate.tasks import Task
 from acclimate.tasks.records import Drawing
 
 CLASSES, LAYERS = 12, 5  # that are shown
@@ -50,14 +51,14 @@ def details_of(
     classes: PerClass = {}
     if before.stats and after.stats:
         classes = per_class(task, before.stats, after.stats, images.labelled())
-        gains = image_gains(task, before.stats, after.stats, images)
-        orders = {"Fixed": gains, "Broken": -gains}
+        cases = telling_cases(task, before.stats, after.stats, images.known.nonzero()[:, 0])
     else:
         images = images.without_labels()
-        orders = {"Changed": 1 - task.agreement(before.predictions, after.predictions)}
+        changes = 1 - task.agreement(before.predictions, after.predictions)
+        cases = {"Changed": _largest(changes, task.defaults.drawn).tolist()}
     # Cross-validated outputs are not the final adapter's, so they are shown as they are where they can be.
     known = None if images.windowed else (before.outputs, after.outputs)
-    pictures = galleries(model, domain, images, orders, runtime, seed, known)
+    pictures = galleries(model, domain, images, cases, runtime, seed, known)
     return Details(identity, classes, _mix(model, before, after), _layer_changes(model, domain)[:LAYERS], pictures)
 
 
@@ -73,20 +74,34 @@ def identity_of(model: Adaptable, images: Images) -> dict[str, str]:
     }
 
 
+def telling_cases(task: Task, before: Stats, after: Stats, positions: Tensor) -> dict[str, list[int]]:
+    """Of labelled images in a random order: the first, the adapter's worst, and those that it broke and fixed most."""
+    most = task.defaults.drawn
+    errors = task.errors_in(after)
+    gains = task.errors_in(before) - errors
+    broken = _largest(-gains, most)
+    rows = {
+        "Typical": torch.arange(min(most, len(positions))),
+        "Worst": _largest(errors.index_fill(0, broken, 0), most),
+        "Broken": broken,
+        "Fixed": _largest(gains, most),
+    }
+    return {title: positions[chosen].tolist() for title, chosen in rows.items()}
+
+
 def galleries(
     model: Adaptable,
     domain: str,
     images: Images,
-    orders: Mapping[str, Tensor],
+    chosen: Mapping[str, list[int]],
     runtime: Runtime,
     seed: int,
     known: tuple[Outputs, Outputs] | None = None,
 ) -> Galleries:
-    """For each order, the images with the largest positive values. They run again, unless their outputs are `known`."""
+    """The images at the `chosen` positions. They run again, unless their outputs are `known`."""
     task = model.task
     if model.preprocessing is None:
         return Galleries({}, {})
-    chosen = {title: _largest(values, task.defaults.drawn) for title, values in orders.items()}
     wanted = {position for positions in chosen.values() for position in positions}
     predictors = [predictor(model, name, runtime) for name in (SOURCE, domain)]
     # In their own order, which gives each the noise that it was scored with.
@@ -106,8 +121,8 @@ def galleries(
     return Galleries(named, task.legend(model.classes))
 
 
-def _largest(values: Tensor, most: int) -> list[int]:
-    return values.argsort(descending=True, stable=True)[: min(most, int((values > 0).sum()))].tolist()
+def _largest(values: Tensor, most: int) -> Tensor:
+    return values.argsort(descending=True, stable=True)[: min(most, int((values > 0).sum()))]
 
 
 def _mix(model: Adaptable, before: Observation, after: Observation) -> list[tuple[str, float, float]]:

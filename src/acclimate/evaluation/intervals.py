@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,8 @@ STAKES = np.array([0.02, 0.05, 0.1, 0.17, 0.27, 0.4, 0.6, 0.8, 0.95])
 STAKE_WEIGHTS = np.array([1, 1, 2, 3, 4, 4, 3, 2, 1]) / 21
 LEAST_JACKKNIFED = 4
 MOST_GROUPS, MOST_ROWS = 100, 2000  # of a jackknife
+MOST_LEFT_OUT = 30  # groups, for a `spread`
+EFFECT_PRECISION = 0.25  # so that `t_sequence` is tightest on a handful of draws
 
 Interval = tuple[float, float]
 
@@ -26,35 +29,87 @@ def wilson(right: int, count: int) -> Interval:
     return float(low), float(high)
 
 
-def confidence_sequence(values: np.ndarray, population: int | None = None) -> Interval:
-    """For the mean of values from −1 to 1. It holds however often one looks (Waudby-Smith and Ramdas 2024).
+def confidence_sequence(lows: np.ndarray, highs: np.ndarray, alpha: float = ALPHA) -> Interval:
+    """For the mean of independent draws x_i from −1 to 1, of which only lows_i ≤ x_i ≤ highs_i is known.
 
-    A gambler bets against each candidate mean μ, and has the wealth Π (1 + λ(x_i − μ_i)) after the draws x_i. If μ is
-    right the game is fair, and the wealth reaches 2/α with probability α/2 at most, ever. Values drawn in this order
-    from a `population` of known size have μ_i = (population·μ − Σ_{j<i} x_j) / (population − i), and otherwise μ_i = μ.
+    A gambler bets that the mean lies above μ, and has the wealth W_t = Π_{i≤t} (1 + λ(x_i − μ)) after t draws. If μ is
+    right the game is fair, so W_t ever reaches 2/α with probability α/2 at most (Ville's inequality; Waudby-Smith and
+    Ramdas 2024). Putting lows_i for x_i only lowers each W_t. So it does not matter which draws were revealed, or why,
+    or how often one looks: μ is refuted if the lowered wealth reaches 2/α at any t.
     """
-    return _lowest_mean(values, population), -_lowest_mean(-values, population)
+    return _lowest_mean(lows, alpha), -_lowest_mean(-highs, alpha)
 
 
-def _lowest_mean(values: np.ndarray, population: int | None) -> float:
-    count = len(values)
-    low = -1.0 if population is None else float(values.sum() - (population - count)) / max(population, 1)
-    if not count or count == population:
-        return low
-    earlier = values.cumsum() - values
+def _lowest_mean(values: np.ndarray, alpha: float) -> float:
+    values = np.trim_zeros(1 + values, "b") - 1  # the wealth only falls over these
 
     def refuted(mean: float) -> bool:
-        means = mean if population is None else (population * mean - earlier) / (population - np.arange(count))
         # A stake s of the largest, λ = s / (1 + μ), multiplies the wealth by 1 − s + s·(1 + x) / (1 + μ).
-        odds = (1 + values) / np.maximum(1 + means, 1e-12)
-        log_wealth = np.log1p(STAKES[:, None] * (odds - 1)).sum(1)
-        return bool(np.logaddexp.reduce(log_wealth + np.log(STAKE_WEIGHTS)) >= math.log(2 / ALPHA))
+        log_wealth = np.log1p(STAKES[:, None] * ((1 + values) / (1 + mean) - 1)).cumsum(1)
+        return bool((STAKE_WEIGHTS @ np.exp(log_wealth.clip(-50, 50))).max(initial=0) >= 2 / alpha)
 
-    high = float(values.mean())
-    for _ in range(30):  # the wealth falls as the mean rises
+    low = -1.0
+    high = 1.0
+    for _ in range(24):  # the wealth falls as the mean rises
         middle = (low + high) / 2
-        low, high = (middle, high) if refuted(middle) else (low, middle)
+        if refuted(middle):
+            low = middle
+        else:
+            high = middle
     return low
+
+
+def share_sequence(hits: int, count: int, alpha: float) -> Interval:
+    """For a share, however the count grows: all p with (n + 1)·C(n, k)·p^k·(1 − p)^(n − k) > α (Robbins 1970)."""
+    from scipy.optimize import brentq
+    from scipy.special import betaln, xlog1py, xlogy
+
+    def room(share: float) -> float:
+        likelihood = xlogy(hits, share) + xlog1py(count - hits, -share)
+        return float(likelihood - betaln(hits + 1, count - hits + 1) - math.log(alpha))
+
+    tiny = 1e-15
+    low = brentq(room, tiny, hits / count) if hits else 0.0
+    high = brentq(room, hits / count, 1 - tiny) if hits < count else 1.0
+    return float(low), float(high)
+
+
+def t_sequence(count: int, alpha: float = ALPHA) -> float:
+    """The margin, in standard deviations, of a mean of `count` normal draws. It holds however often one looks.
+
+    The t-test's likelihood ratio, mixed over effects from N(0, 1/c), is a martingale (Lai 1976). With
+    q = (α²c / (n + c))^(1/n), it stays below 1/α within √((n + c)(1 − q) / (q(n + c) − c)) deviations, taken over n.
+    """
+    if count < LEAST_JACKKNIFED:
+        return math.inf
+    total = count + EFFECT_PRECISION
+    q = (alpha**2 * EFFECT_PRECISION / total) ** (1 / count)
+    if q * total <= EFFECT_PRECISION:
+        return math.inf
+    return math.sqrt(total * (1 - q) / (q * total - EFFECT_PRECISION) * (count - 1) / count)
+
+
+def spread(statistic: Callable[[np.ndarray], Any], places: np.ndarray) -> np.ndarray:
+    """The jackknife's standard deviation of one unit's part in a statistic, or in each of several.
+
+    `places` has each row's unit, and `statistic` takes a mask of the rows.
+    """
+    units = np.unique(places, return_inverse=True)[1]
+    count = int(units.max()) + 1
+    groups = min(count, MOST_LEFT_OUT)
+    left_out = np.array([statistic(units % groups != number) for number in range(groups)])
+    return np.sqrt((groups - 1) * left_out.var(0) * count)
+
+
+def with_gaps(value: float, deviation: float, count: int, gaps: int, worst: float, alpha: float) -> float:
+    """The lower end of `t_sequence` for `count` draws with this mean and deviation, and `gaps` more at `worst`."""
+    total = count + gaps
+    margin = t_sequence(total, alpha)
+    if not math.isfinite(margin + value + deviation):
+        return -math.inf
+    mean = (count * value + gaps * worst) / total
+    squares = (count - 1) * deviation**2 + count * gaps / total * (value - worst) ** 2
+    return mean - margin * math.sqrt(squares / (total - 1))
 
 
 def jackknife(statistic: Callable[[Tensor], float], count: int, limits: Interval) -> Interval:

@@ -2,26 +2,29 @@
 
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.backbones.outputs import pooled
 from acclimate.data.images import Images
-from acclimate.data.readers.binary import IDX
-from acclimate.data.text import read_text
 from acclimate.engine.inference import all_outputs, side_by_side
 from acclimate.engine.runtime import Runtime
+from acclimate.evaluation.truth import label_text
+from acclimate.evaluation.units import Order, units_of
 from acclimate.model import Adaptable
+from acclimate.summaries.memory import memories_in, recognise
 from acclimate.support import SOURCE
 from acclimate.support.seeds import derive
+from acclimate.tasks import Task
 
 RECORD = re.compile(r"\b(disagreements|varied) seed (\d+)((?: of-[0-9a-f]{8})*)", re.IGNORECASE)
-REMEMBERED = 24  # of an adapter's labelled training images
 
 
 @dataclass(frozen=True)
@@ -37,21 +40,17 @@ class Sample:
 
     @classmethod
     def recorded_in(cls, text: str) -> "Sample":
-        records = {(kind.lower(), int(seed), digests.lower()) for kind, seed, digests in RECORD.findall(text)}
+        """Of several draws in one file, the longest of disagreements."""
+        records = Counter((kind.lower(), int(seed), digests.lower()) for kind, seed, digests in RECORD.findall(text))
         if not records:
             return cls()
-        if len(records) > 1:
-            return cls("varied")  # several draws joined: no one rule gives each image's chance
-        ((kind, seed, digests),) = records
+        kind, seed, digests = max(records, key=lambda record: (record[0] != "varied", records[record]))
         return cls("varied" if kind == "varied" else "disagreements", seed, tuple(digests.replace("of-", "").split()))
 
 
 def sample_of(images: Images) -> Sample:
-    """How the labelled images were drawn. Labels without a record are taken for a random sample."""
-    path = images.label_file
-    if path is None or path.suffix.lower() == ".npy" or IDX.search(path.name):
-        return Sample()
-    return Sample.recorded_in(read_text(path, quiet=True))
+    """How `label` drew the labelled images. Labels without a record have the kind "random"."""
+    return Sample.recorded_in(label_text(images))
 
 
 class Draw(NamedTuple):
@@ -60,21 +59,53 @@ class Draw(NamedTuple):
     disagreements: int | None
 
 
-def draw(model: Adaptable, names: Sequence[str], images: Images, count: int, runtime: Runtime, seed: int) -> Draw:
-    """At random among the images on which any of the domains disagrees with the source, or else a varied set."""
+def draw(
+    model: Adaptable,
+    names: Sequence[str],
+    images: Images,
+    count: int,
+    runtime: Runtime,
+    seed: int,
+    group: str | None = None,
+) -> Draw:
+    """The images whose labels `compare` needs for these domains, in its order. Without domains, a varied set.
+
+    One image stands for each scene or `group`. The groups' other images come after all of those.
+    """
     if not names:
         features = all_outputs(model, SOURCE, images, runtime, seed).features
         return Draw(images[varied(pooled(features), count, seed)], Sample("varied", seed), None)
+    units = units_of(images, group, model.preprocessing is not None)
     _, bounds = side_by_side(model, names, images, runtime, seed)
-    differs = torch.stack(list(bounds.values())).amax(0) > 0
-    order = draw_order(images.items, seed)
+    wanted = np.zeros(len(images), bool)
+    for name in names:
+        learnt = recognise(memories_in(model.domain(name).training), images).learnt
+        wanted |= telling(model.task, bounds[name].numpy()) & ~np.isin(units, units[learnt])
+    seed = order_seed(model, names, seed)
+    everything = np.ones(len(images), bool)
+    order = Order.of(images.items, units, everything, seed).images
+    if group is not None:
+        rest = Order.of(images.items, units, everything, seed, whole=True).images
+        order = np.append(order, rest[~np.isin(rest, order)])
+    order = order[wanted[order]]
     sample = Sample("disagreements", seed, tuple(draw_digest(model, name, images.items) for name in names))
-    return Draw(images[order[differs[order]][:count]], sample, int(differs.sum()))
+    return Draw(images[torch.from_numpy(order[:count])], sample, len(order))
 
 
-def draw_order(items: Sequence[str], seed: int) -> Tensor:
-    """Positions in a random order that depends on the names alone, so that a larger sample contains a smaller one."""
-    return torch.tensor([derive("sample", seed, item) for item in items], dtype=torch.int64).argsort(stable=True)
+def telling(task: Task, bounds: np.ndarray) -> np.ndarray:
+    """Where a label can move the gain. In a pooled metric, that is also where the two sides agree."""
+    return np.ones(len(bounds), bool) if task.gain_scale.pooled else bounds > 0
+
+
+def order_seed(model: Adaptable, names: Sequence[str], seed: int) -> int:
+    """An adapter that learnt from labels gets an order of its own.
+
+    Those labels may be the top of an earlier draw, and what they left of that top is no random sample.
+    """
+    memories = {memory for name in names for memory in memories_in(model.domain(name).training)}
+    if not memories:
+        return seed
+    return derive("order", seed, sorted(memory.sketches + memory.digests for memory in memories)) % 10**6
 
 
 def draw_digest(model: Adaptable, domain: str, items: Sequence[str]) -> str:
@@ -99,14 +130,3 @@ def varied(features: Tensor, count: int, seed: int) -> Tensor:
         chosen.append(int(gains.argmax()))
         covered = covered.maximum(similarity[chosen[-1]])
     return pool[chosen]
-
-
-def image_digests(images: Images) -> list[str]:
-    return [
-        hashlib.sha256(images.original(position).numpy().tobytes()).hexdigest()[:8] for position in range(len(images))
-    ]
-
-
-def label_digests(images: Images) -> str:
-    """Enough to notice later that an adapter is being scored on the labels that it learnt."""
-    return " ".join(image_digests(images.labelled().shuffled("marks")[:REMEMBERED]))

@@ -22,6 +22,7 @@ PerClass = dict[str, dict[str, Any]]
 class Scores:
     """One side, on the labelled images. `confusion` has a row for each true class of `Comparison.classes`."""
 
+    images: int
     metrics: dict[str, float | None]
     confusion: list[list[int]] | None
     calibration_error: float | None
@@ -34,7 +35,7 @@ class Scores:
         confusion = [[counts[true, answer] for answer in shown] for true in shown] or None
         confidences = task.confidences_in(stats)
         if confidences is None:
-            return cls(metrics, confusion, None, [])
+            return cls(count_of(stats), metrics, confusion, None, [])
         right = (task.errors_in(stats) == 0).float()
         bins = (confidences * BINS).long().clamp(max=BINS - 1)
         table = [
@@ -42,7 +43,7 @@ class Scores:
             for rows in ((bins == number).nonzero()[:, 0] for number in bins.unique())
         ]
         error = sum(row["images"] * abs(row["confidence"] - row["accuracy"]) for row in table) / len(right)
-        return cls(metrics, confusion, error, table)
+        return cls(count_of(stats), metrics, confusion, error, table)
 
 
 def leading_interval(task: Task, stats: Stats) -> Interval | None:

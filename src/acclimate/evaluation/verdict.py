@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
-from acclimate.evaluation.comparison import Verdict, gain_at_one_look
+from acclimate.evaluation.gain import Verdict, gain_at_one_look
 from acclimate.evaluation.intervals import Interval
 from acclimate.evaluation.observation import Observation
 from acclimate.support.rows import count_of

@@ -4,11 +4,10 @@ import time
 from dataclasses import replace
 
 from acclimate.adapters import Transfer
-from acclimate.engine.inputs import stamp_of
+from acclimate.engine.inputs import memory_of, stamp_of
 from acclimate.evaluation.adaptation import Adaptation, Snapshot
-from acclimate.evaluation.comparison import gain_at_one_look
+from acclimate.evaluation.gain import gain_at_one_look
 from acclimate.evaluation.observation import Observation
-from acclimate.evaluation.sampling import label_digests
 from acclimate.evaluation.scores import leading_interval
 from acclimate.evaluation.verdict import collapsed, verdict_of
 from acclimate.methods.base import Method
@@ -16,6 +15,8 @@ from acclimate.methods.site import Fitted, Site
 from acclimate.model import Domain
 from acclimate.shift.drift import appearance_of
 from acclimate.summaries.appearance import Appearance
+from acclimate.summaries.memory import Memory, memories_in, remembering
+from acclimate.support import SOURCE
 
 DESCRIBED = 200  # images, at least, from which a domain's appearance is taken
 LIMITS = "Without labels, the verdict is evidence and not a measurement: `compare` gives one from a few."
@@ -47,9 +48,7 @@ def conclude(
             warnings.append("The adapter scores below the base on the checked images.")
     elif not supervised and after is not before:
         warnings.append(f"{LIMITS} {method.caution}".strip())
-    training = {**domain.training, "method": name, "verdict": verdict}
-    if site.images.known.any():
-        training["labelled"] = label_digests(site.images)
+    training = remembering({**domain.training, "method": name, "verdict": verdict}, _memories(site, fitted))
     appearance = _appearance(site, fitted, domain, after)
     domain = replace(domain, training=training, stamp=stamp_of(site.model, site.images), appearance=appearance)
     site.model.put(site.name, domain)
@@ -76,6 +75,17 @@ def conclude(
         interval=leading_interval(task, after.stats) if after.stats else None,
     )
     return domain, after, result
+
+
+def _memories(site: Site, fitted: Fitted) -> list[Memory]:
+    """Labels shape an adapter by training it, by choosing it, and through the adapters that it was made from."""
+    memories = list(site.inherited)
+    for name in fitted.weights:
+        if name != SOURCE:
+            memories += memories_in(site.model.domain(name).training)
+    if site.images.known.any():
+        memories.append(memory_of(site.model, site.name, site.images.labelled()))
+    return memories
 
 
 def _appearance(site: Site, fitted: Fitted, domain: Domain, after: Observation) -> Appearance | None:

@@ -11,10 +11,11 @@ from acclimate.data.images import Images
 from acclimate.engine.loop import History, Monitor, fit
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import BackboneMode, Settings
-from acclimate.evaluation.comparison import Verdict
+from acclimate.evaluation.gain import Verdict
 from acclimate.evaluation.observation import Observation, observe
 from acclimate.model import Adaptable, Domain
 from acclimate.objectives import Objective
+from acclimate.summaries.memory import Memory
 from acclimate.support import SOURCE
 from acclimate.support.files import PathLike
 
@@ -54,6 +55,7 @@ class Site:
     effort: Effort = "full"
     warp: bool = False  # whether steadiness is measured
     start: Adapter | None = None  # an earlier adapter to go on from, in a shorter run
+    inherited: Sequence[Memory] = ()  # of the labels that shaped `start`
 
     @cached_property
     def given(self) -> Settings:

@@ -8,17 +8,20 @@ from acclimate.evaluation.observation import Observation
 from acclimate.evaluation.verdict import separation_gain
 from acclimate.methods.site import Site
 from acclimate.model import Domain
+from acclimate.summaries.memory import memories_in
 
 SAMPLE = 512, 96  # images, for a cheap and for a costly network
 STATISTICS = {"steps": 0, "calibration": max(SAMPLE)}
 PASSED_OVER = "The earlier adapter does no better on this base than new statistics alone, so this run started afresh."
 
 
-def warmed(site: Site, old: Adapter) -> Site:
+def warmed(site: Site, earlier: Domain) -> Site:
     """A retrained base may have dealt its channels out anew, and then the old tensors are worse than none.
 
     The old adapter is tried as it is and with new statistics, against the base as it is and with new statistics.
     """
+    old = earlier.adapter
+    assert old is not None
     known = site.images.known
     sample = (site.images[known] if known.any() else site.images).shuffled("start", site.given.seed)
     sample = sample[: site.model.budget.images(*SAMPLE)]
@@ -45,6 +48,6 @@ def warmed(site: Site, old: Adapter) -> Site:
     site.model.put(site.name, Domain(site.adapter))
     if score(best) <= max(map(score, cold)):
         return site
-    started = replace(site, start=best[0])
+    started = replace(site, start=best[0], inherited=memories_in(earlier.training))
     vars(started)["before"] = site.before  # it was taken before any backbone could train
     return started

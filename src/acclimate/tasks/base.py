@@ -248,7 +248,7 @@ class Task:
 class OnLogits(Task):
     """A task whose outputs are a row of logits, so that a softmax or sigmoid at the network's end is undone."""
 
-    gain_scale = GainScale("points")
+    gain_scale = GainScale("points", limit=1.0)
     loss_name = "cross-entropy"
 
     def attach(self, net: nn.Module, example: Tensor, backbone: Backbone, preprocessing: Preprocessing | None) -> Setup:

@@ -32,6 +32,7 @@ class GainScale(NamedTuple):
     """What an adapter's gain over the base is measured in."""
 
     unit: str  # "points" are hundredths
+    limit: float = 0.0  # the most that it can be, if it is a share
     # Whether it is the change in the leading metric, which pools all images, and not the mean fall in their errors.
     pooled: bool = False
     labels: str = "labelled disagreements"  # what it takes more of

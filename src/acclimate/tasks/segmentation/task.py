@@ -52,7 +52,11 @@ class Segmentation(Task):
     loss_name = "cross-entropy"
     predictions_type = MaskPredictions
     gain_scale = GainScale(
-        "points", pooled=True, labels="masks", remedy="Draw masks for a random few other images, and give --masks DIR."
+        "points",
+        limit=1.0,
+        pooled=True,
+        labels="masks",
+        remedy="Draw masks for the images that `label` lists for this adapter, from the top, and give --masks DIR.",
     )
     units: ClassVar = {
         "mean_iou": Metric("Mean IoU", share=True),

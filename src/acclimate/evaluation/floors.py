@@ -1,0 +1,171 @@
+"""Better than the base is not always good enough: floors for an adapter's metrics, and for each of its classes.
+
+A gate needs all of its floors to be shown, so each may take the whole α (Berger 1982).
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from acclimate.evaluation.gain import Trial
+from acclimate.evaluation.intervals import ALPHA, LEAST_JACKKNIFED, confidence_sequence, spread, with_gaps
+from acclimate.evaluation.units import Order
+from acclimate.support.errors import InputError, listing
+from acclimate.support.rows import Stats
+from acclimate.tasks import Task, scores
+from acclimate.tasks.records import Metric
+
+MOST_GAPS = 0.1  # share of a run, for its figures to be quoted as the site's
+NOTABLE = 0.02  # fall of a class, as a share of its figure
+
+
+@dataclass(frozen=True)
+class Floor:
+    """On a `metric`, or with `of_class` on how much of it that class may lose."""
+
+    metric: str
+    of_class: str | None
+    required: float
+    value: float | None  # on the labels
+    worst: float | None  # that they allow at 95 %; None if they allow anything
+    met: bool
+
+
+def metric_of(task: Task, name: str) -> Metric:
+    return task.units.get(name, Metric(name))
+
+
+def check_floors(task: Task, minimum: Mapping[str, float], max_class_loss: float | None) -> None:
+    for name, value in minimum.items():
+        if task.units:  # the user's own task names its metrics only when it computes them
+            _check_name(name, task.units)
+        if not math.isfinite(value) or (metric_of(task, name).share and not 0 <= value <= 1):
+            raise InputError(f"The floor for {name} is on the metric's own scale, such as 0.7 for 70 %, not {value:g}.")
+    if max_class_loss is not None and not 0 <= max_class_loss <= (task.gain_scale.limit or math.inf):
+        raise InputError(f"A class's loss is on its own scale, such as 0.05 for five points, not {max_class_loss:g}.")
+
+
+def _check_name(name: str, known: Mapping[str, object]) -> None:
+    if name not in known:
+        raise InputError(f"Unknown metric '{name}'. This task has {listing(known)}.")
+
+
+def site_stats(trial: Trial) -> Stats | None:
+    """The adapter's, if the labels are a random sample of all images, and not only of the disagreements."""
+    run, gaps = trial.run
+    most = 2 * len(run) > trial.order.all(trial.trusted).sum()
+    if len(run) < LEAST_JACKKNIFED or gaps > MOST_GAPS * len(run) or not most:
+        return None
+    return trial.stats(run.images)[1]
+
+
+def metric_floor(trial: Trial, name: str, required: float) -> Floor:
+    """For an error, such as the MAE, `required` is the most that it may be."""
+    task = trial.task
+    if trial.scored.any():
+        _check_name(name, scores(task, trial.after))
+    metric = metric_of(task, name)
+    sign = -1 if metric.lower_is_better else 1
+    run, gaps = trial.run
+
+    def level(rows: np.ndarray) -> float:
+        try:
+            return sign * float(task.score(trial.stats(run.images[rows])[1])[name])
+        except (ValueError, ZeroDivisionError):  # the user's own metric may be undefined on some of the images
+            return math.nan
+
+    if len(run) < LEAST_JACKKNIFED:
+        return Floor(name, None, required, None, None, False)
+    value = level(np.ones(len(run.images), bool))
+    if metric.binomial:
+        right = np.zeros(len(trial.scored))
+        right[trial.scored] = (task.errors_in(trial.after) == 0).numpy()
+        lows = 2 * trial.order.means(right * trial.trusted) - 1
+        worst = (1 + confidence_sequence(lows, np.ones(0))[0]) / 2
+    else:
+        deviation = float(spread(level, run.places))
+        if 0 <= sign * value <= 1 and sign > 0 and not task.gain_scale.pooled:
+            deviation = max(deviation, 1 / math.sqrt(len(run)))  # a flawless sample may hide one miss
+        worst = with_gaps(value, deviation, len(run), gaps, value - 3 * deviation, ALPHA)
+    quoted = _finite(sign * value) if site_stats(trial) else None
+    return Floor(name, None, required, quoted, _finite(sign * worst), worst >= sign * required)
+
+
+def class_floors(trial: Trial, labels: np.ndarray | None, classes: tuple[str, ...], allowed: float) -> list[Floor]:
+    """One for each class that the labels have. `labels` has each image's class, for a task where it has one."""
+    task = trial.task
+    if not trial.trusted.any():
+        return [Floor("", "", allowed, None, None, False)]
+    name = next(iter(scores(task, trial.after)))
+    present = sorted(set().union(*map(task.per_class, trial.stats(np.flatnonzero(trial.trusted)))))
+    if not present:
+        raise InputError(f"The task '{task.name}' has no figure for each class. Set a floor with --min.")
+    run, gaps = trial.run
+    changes = deviations = np.full(len(present), math.nan)
+    if len(run) >= LEAST_JACKKNIFED:
+        change = _class_changes(trial, run, present)
+        changes = change(np.ones(len(run.images), bool))
+        deviations = spread(change, run.places) if labels is None else deviations
+    floors = []
+    for position, value, deviation in zip(present, changes.tolist(), deviations.tolist(), strict=True):
+        if labels is None:
+            lowest = with_gaps(value, deviation, len(run), gaps, -abs(value) - 2 * deviation, ALPHA)
+        else:
+            lowest = _lowest_recall_change(trial, trial.trusted & (labels == position))
+        loss = _finite(-value) if site_stats(trial) else None
+        floors.append(Floor(name, classes[position], allowed, loss, _finite(-lowest), -lowest <= allowed))
+    return floors
+
+
+def _lowest_recall_change(trial: Trial, own: np.ndarray) -> float:
+    """An unlabelled disagreement may be a broken image of this class.
+
+    An unlabelled agreement may be of this class too, and would then speak against any loss. Leaving it out is safe for
+    a bound of 0 or less.
+    """
+    order = trial.order
+    unknown = ~trial.trusted & (trial.bounds > 0)
+    shares = order.means(own | unknown)
+    lows = order.means(trial.gains * own - unknown)[shares > 0] / shares[shares > 0]
+    return min(0.0, confidence_sequence(lows, np.ones(0))[0])
+
+
+def _class_changes(trial: Trial, units: Order, present: list[int]) -> Callable[[np.ndarray], np.ndarray]:
+    """From a mask of the units' images, each class's improvement."""
+    task = trial.task
+    sign = -1 if metric_of(task, next(iter(scores(task, trial.after)))).lower_is_better else 1
+
+    def change(rows: np.ndarray) -> np.ndarray:
+        old, new = map(task.per_class, trial.stats(units.images[rows]))
+        return np.array([sign * (new.get(position, 0.0) - old.get(position, 0.0)) for position in present])
+
+    return change
+
+
+def fallen_classes(trial: Trial, labels: np.ndarray | None) -> list[int]:
+    """Those that the labels show to be worse, each at 95 % and at one look, worst first. No gate rests on this."""
+    from scipy.stats import binom, t
+
+    members = trial.trusted[trial.order.images]
+    units = Order(trial.order.images[members], trial.order.places[members])
+    count = len(np.unique(units.places))
+    if count < LEAST_JACKKNIFED:
+        return []
+    old = trial.task.per_class(trial.stats(units.images)[0])
+    present = sorted(old)
+    change = _class_changes(trial, units, present)
+    changes = change(np.ones(len(units.images), bool))
+    clear = changes < -NOTABLE * np.array([old[position] for position in present])
+    if labels is not None:
+        for row in np.flatnonzero(clear):
+            gains = trial.order.means(trial.gains * (labels == present[row]))
+            clear[row] = binom.cdf((gains > 0).sum(), (gains != 0).sum(), 0.5) < ALPHA / 2
+    elif clear.any():
+        clear &= changes + t.ppf(1 - ALPHA / 2, count - 1) * spread(change, units.places) / math.sqrt(count) < 0
+    return [present[row] for row in changes.argsort() if clear[row]]
+
+
+def _finite(value: float) -> float | None:
+    return value + 0.0 if math.isfinite(value) else None  # the sum turns −0 into 0

@@ -1,0 +1,211 @@
+"""An adapter's gain over the base on the site's future images.
+
+The premise is that the data's units are independent draws from the site. `Order` shuffles them by their names, so they
+still are, whatever anybody then chooses to label. Each unit's gain is known if it has a label, and otherwise lies
+within the most that a label could make of it. The intervals need no more than that, so no way of labelling can
+mislead them: it can only waste labels.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import torch
+
+from acclimate.evaluation.intervals import (
+    ALPHA,
+    LEAST_JACKKNIFED,
+    Interval,
+    confidence_sequence,
+    jackknife,
+    paired_mean,
+    share_sequence,
+    spread,
+    t_sequence,
+    with_gaps,
+)
+from acclimate.evaluation.sampling import telling
+from acclimate.evaluation.units import Order, run_length
+from acclimate.support.rows import Stats, count_of, select
+from acclimate.tasks import Task
+
+Verdict = Literal["helped", "no-change", "hurt", "unsure"]
+SHARE_ALPHA = 0.1  # the part of α that goes to the share of disagreements, which cannot change the gain's sign
+MOST_LABELS = 20_000  # that are ever suggested
+
+
+@dataclass(frozen=True)
+class Gain:
+    """`gain` is the fall in the task's error: for classes, the rise in accuracy. The counts are of units."""
+
+    gain: float
+    interval: Interval
+    verdict: Verdict
+    disagreements: int
+    labelled: int  # of those, in the run from the top of the draw
+    skipped: int  # in that run
+    stray: int  # labelled, but further down
+    fixed: int
+    broken: int
+    more_labels: int | None  # that would likely settle an open case; None if all that the data has left would not
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The base and one adapter on some data. Arrays have a value for each image."""
+
+    task: Task
+    before: Stats
+    after: Stats
+    scored: np.ndarray  # whether it has a row in those stats
+    trusted: np.ndarray  # whether its label counts
+    bounds: np.ndarray  # the task's `largest_change`
+    order: Order
+
+    @cached_property
+    def gains(self) -> np.ndarray:
+        """The fall in each image's error; 0 without a trusted label."""
+        gains = np.zeros(len(self.scored))
+        if self.trusted.any():
+            gains[self.scored] = (self.task.errors_in(self.before) - self.task.errors_in(self.after)).double().numpy()
+        return gains * self.trusted
+
+    def stats(self, positions: np.ndarray) -> tuple[Stats, Stats]:
+        """Both sides', of some labelled images."""
+        rows = torch.from_numpy(self.scored.cumsum()[positions] - 1)
+        return select(self.before, rows), select(self.after, rows)
+
+    @cached_property
+    def run(self) -> tuple[Order, int]:
+        """The labelled run from the top of all units, agreeing ones too, and the number of gaps in it."""
+        labelled = self.order.all(self.trusted)
+        labelled[run_length(labelled) :] = False
+        gaps = run_length(labelled) - int(labelled.sum())
+        members = labelled[self.order.places]
+        places = np.unique(self.order.places[members], return_inverse=True)[1]
+        return Order(self.order.images[members], places), gaps
+
+
+def measure_gain(trial: Trial, alpha: float = ALPHA) -> Gain:
+    order = trial.order
+    open_images = telling(trial.task, trial.bounds)
+    differs = order.means(open_images) > 0
+    labelled = order.all(trial.trusted | ~open_images)[differs]
+    run = run_length(labelled)
+    gains = order.means(trial.gains)[differs][:run][labelled[:run]]
+    measure = _pooled_gain if trial.task.gain_scale.pooled else _mean_gain
+    gain, (low, high), more = measure(trial, gains, alpha)
+
+    verdict: Verdict = "unsure"
+    if low > 0:
+        verdict = "helped"
+    elif high < 0:
+        verdict = "hurt"
+    elif len(order) and not trial.bounds.any():
+        verdict = "no-change"
+    if verdict != "unsure":
+        more = 0
+    elif more is not None and more > (~labelled).sum():
+        more = None
+    return Gain(
+        # Labels beyond the run count for the interval, and can move it off the estimate.
+        gain=min(max(gain, low), high) if low <= high else gain,
+        interval=(min(low, high), max(low, high)),
+        verdict=verdict,
+        disagreements=len(labelled),
+        labelled=len(gains),
+        skipped=run - len(gains),
+        stray=int(labelled[run:].sum()),
+        fixed=int((gains > 0).sum()),
+        broken=int((gains < 0).sum()),
+        more_labels=more,
+    )
+
+
+def _mean_gain(trial: Trial, gains: np.ndarray, alpha: float) -> tuple[float, Interval, int | None]:
+    """The gain is p·μ, where a share p of the site's units disagree, and those gain μ on average.
+
+    Each factor has an interval, and their errors add up to α. The largest change in the data bounds the draws of μ. For
+    a class that is exact. Otherwise it leaves out the one future unit in N + 1 that changes by more.
+    """
+    order = trial.order
+    bounds = trial.bounds
+    if not np.isfinite(bounds).all():  # the user's own loss has no known bound
+        bounds = np.where(bounds > 0, 2 * np.abs(trial.gains).max() or 1.0, 0.0)
+    largest = order.means(bounds)
+    differs = largest > 0
+    bound = float(largest.max(initial=0)) or trial.task.gain_scale.limit or float(bounds.max())
+    known = order.means(trial.gains)[differs]
+    unknown = order.means(bounds * ~trial.trusted)[differs]
+    lows, highs = (((known + sign * unknown) / (bound or 1)).clip(-1, 1) for sign in (-1, 1))
+    mean_alpha = (1 - SHARE_ALPHA) * alpha
+    low, high = confidence_sequence(lows, highs, mean_alpha)
+    mean = float(gains.mean()) / bound if len(gains) else 0.0
+    if len(gains) == len(lows) > 0:  # with every label, the data's own gain is reported, and must lie within
+        low = min(low, mean)
+        high = max(high, mean)
+    shares = share_sequence(int(differs.sum()), len(differs), SHARE_ALPHA * alpha)
+    interval = bound * min(low * share for share in shares), bound * max(high * share for share in shares)
+    more = _more_labels(gains / (bound or 1), int((unknown > 0).sum()), mean_alpha) if low <= 0 <= high else 0
+    return bound * mean * int(differs.sum()) / max(len(differs), 1), interval, more
+
+
+def _more_labels(values: np.ndarray, left: int, alpha: float) -> int | None:
+    """The fewest further labelled disagreements that settle the sign, if they go as these did."""
+    most = min(left, MOST_LABELS)
+    more = 0
+    while len(values) and more < most:
+        more = min(most, max(5, math.ceil(1.25 * more)))
+        longer = np.resize(values.clip(-1, 1), len(values) + more)
+        low, high = confidence_sequence(longer, longer, alpha)
+        if low > 0 or high < 0:
+            return more
+    return None
+
+
+def _pooled_gain(trial: Trial, gains: np.ndarray, alpha: float) -> tuple[float, Interval, int | None]:
+    """A metric that pools all images is close to a mean of each unit's part in it, and that part has no useful bound.
+
+    So this interval is approximate: it takes those parts for normal, with the jackknife's spread. A few labels may miss
+    the units that change most, so the spread is at least what the changes of all units suggest. A gap counts as a loss
+    of the gain and two deviations, or for the upper end as such a win.
+    """
+    task = trial.task
+    limit = task.gain_scale.limit
+    run, gaps = trial.run
+    if not len(run):
+        return 0.0, (-limit, limit), LEAST_JACKKNIFED + 1
+
+    def gain_of(rows: np.ndarray) -> float:
+        before, after = trial.stats(run.images[rows])
+        return task.leading_metric(after) - task.leading_metric(before)
+
+    gain = gain_of(np.ones(len(run.images), bool))
+    if len(run) < LEAST_JACKKNIFED or not math.isfinite(gain):
+        return float(np.nan_to_num(gain)), (-limit, limit), LEAST_JACKKNIFED + 1 - min(len(run), LEAST_JACKKNIFED)
+    changes = trial.order.means(trial.bounds)
+    seen = float(run.means(trial.bounds).mean())
+    if seen:
+        deviation = max(float(spread(gain_of, run.places)), abs(gain) * float(changes.std()) / seen)
+    else:  # no labelled unit changed, which says little of the others
+        deviation = limit / math.sqrt(len(run))
+    worst = -abs(gain) - 2 * deviation
+    low = with_gaps(gain, deviation, len(run), gaps, worst, alpha)
+    high = -with_gaps(-gain, deviation, len(run), gaps, worst, alpha)
+    counts = range(len(run) + 1, min(len(trial.order), MOST_LABELS) + 1)
+    enough = next((count for count in counts if t_sequence(count, alpha) * deviation < abs(gain)), None)
+    return gain, (max(low, -limit), min(high, limit)), enough and enough - len(run)
+
+
+def gain_at_one_look(task: Task, before: Stats, after: Stats) -> tuple[float, Interval]:
+    """From both sides' stats of a random sample of images. `adapt` reports it, and no gate rests on it."""
+    if not task.gain_scale.pooled:
+        return paired_mean(task.errors_in(before), task.errors_in(after))
+
+    def gain(rows: torch.Tensor) -> float:
+        return task.leading_metric(select(after, rows)) - task.leading_metric(select(before, rows))
+
+    count = count_of(before)
+    return gain(torch.arange(count)), jackknife(gain, count, (-1.0, 1.0))

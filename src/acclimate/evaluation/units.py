@@ -1,0 +1,134 @@
+"""What counts as one observation, and the random order in which observations are drawn.
+
+A unit is a group that the user names, such as a patient, or else a scene: an image with all that are nearly the same.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from acclimate.data.images import Images
+from acclimate.summaries.memory import digests, thumbnails
+from acclimate.support.errors import InputError
+from acclimate.support.seeds import derive
+
+# Distances between thumbnails, as shares of their contrast.
+SAME = 0.03
+ALIKE = 0.35  # images this near make a scene too, if a gap sets them apart
+GAP = 2.0  # how many times as far the next image lies
+CROWD = 5  # images, around which a narrower gap is no accident
+CROWD_GAP = 1.4
+BLOCK = 2048  # images that are all compared with each other
+HASHES = 2.0**56  # that `derive` gives
+
+
+def units_of(images: Images, group: str | None, are_pictures: bool) -> np.ndarray:
+    """A number for each image, which those of one unit share."""
+    if group is not None:
+        keys = np.array(groups(images.items, group))
+    elif are_pictures:
+        keys = scenes(thumbnails(images).flatten(1))
+    else:
+        keys = digests(images)
+    return np.unique(keys, return_inverse=True)[1]
+
+
+def groups(items: Sequence[str], pattern: str) -> list[str]:
+    """What the regular expression finds in each name: the parts in parentheses, or else all of it."""
+    example = r"Give a regular expression, such as 'patient\d+', or '^[^/]+' for the first folder."
+    try:
+        expression = re.compile(pattern)
+    except re.error as error:
+        raise InputError(f"Cannot read the group '{pattern}': {error}. {example}") from None
+    found = []
+    for item in items:
+        match = expression.search(item)
+        if not match or not match[0]:
+            raise InputError(f"The group '{pattern}' matches nothing in the name '{item}'. {example}")
+        found.append(repr(match.groups() or match[0]))
+    return found
+
+
+def scenes(small: Tensor) -> np.ndarray:
+    """Numbers the connected sets of near-identical rows in N×D thumbnails.
+
+    Frames of one scene lie much nearer to each other than to anything else. Distinct images that happen to be alike,
+    such as handwritten ones, have no such gap around them.
+    """
+    from scipy.sparse import csr_array
+    from scipy.sparse.csgraph import connected_components
+
+    numbers = np.zeros(len(small), np.int64)
+    for rows in _blocks(small, torch.arange(len(small))):
+        part = small[rows].double()
+        contrast = (part - part.mean(1, keepdim=True)).norm(dim=1, keepdim=True).clamp(min=1e-3)
+        distances = (torch.cdist(part, part) / contrast).float().numpy()
+        ascending = np.sort(distances)
+        following = np.pad(ascending[:, 1:], ((0, 0), (0, 1)), constant_values=math.sqrt(2))  # as unrelated images do
+        gaps = np.where(np.arange(len(rows)) < CROWD, GAP, CROWD_GAP)
+        before_gap = (ascending <= ALIKE) & (following >= gaps * ascending)
+        radius = (ascending * before_gap).max(1).clip(min=SAME)
+        near = distances <= radius[:, None]
+        numbers[rows] = rows[connected_components(csr_array(near & near.T), directed=False)[1]]
+    return numbers
+
+
+def _blocks(small: Tensor, rows: Tensor) -> Iterator[Tensor]:
+    """Like images together, so that the time grows with N log N. Each cut lies in the widest gap near the middle."""
+    if len(rows) <= BLOCK:
+        yield rows
+        return
+    sample = small[rows[:: len(rows) // BLOCK]]
+    direction = torch.linalg.svd(sample - sample.mean(0), full_matrices=False).Vh[0]
+    positions, order = (small[rows] @ direction).sort(stable=True)
+    third = len(rows) // 3
+    cut = third + 1 + int(positions[third:-third].diff().argmax())
+    yield from _blocks(small, rows[order[:cut]])
+    yield from _blocks(small, rows[order[cut:]])
+
+
+@dataclass(frozen=True)
+class Order:
+    """Units in a random order that depends on the images' names alone, and the images that stand for each."""
+
+    images: np.ndarray  # positions in the data, by place
+    places: np.ndarray  # of each one's unit, counting from 0
+
+    @classmethod
+    def of(cls, items: Sequence[str], units: np.ndarray, kept: np.ndarray, seed: int, whole: bool = False) -> "Order":
+        """Of the `kept` images. One at random stands for its unit, or with `whole`, all do.
+
+        Each image waits an exponential time, and the first of a unit stands for it. Among n, that wait is n times as
+        short, so n times it orders the units whatever their sizes. Sheets drawn without the units still begin with the
+        images that this order asks for.
+        """
+        positions = np.flatnonzero(kept)
+        waits = -np.log1p(-np.array([derive("sample", seed, items[position]) for position in positions]) / HASHES)
+        arrival = waits.argsort(kind="stable")
+        positions = positions[arrival]
+        _, firsts, members, sizes = np.unique(units[positions], True, True, True)
+        places = (sizes * waits[arrival][firsts]).argsort(kind="stable").argsort()[members]
+        chosen = np.arange(len(positions)) if whole else firsts
+        chosen = chosen[places[chosen].argsort(kind="stable")]
+        return cls(positions[chosen], places[chosen])
+
+    def __len__(self) -> int:
+        return int(self.places.max(initial=-1)) + 1
+
+    def means(self, values: np.ndarray) -> np.ndarray:
+        """For each unit, from a value for each image of the data."""
+        return np.bincount(self.places, values[self.images]) / np.bincount(self.places)
+
+    def all(self, flags: np.ndarray) -> np.ndarray:
+        return self.means(~flags) == 0
+
+
+def run_length(labelled: np.ndarray) -> int:
+    """Where the labelled run from the top ends: at the place where labels are furthest ahead of gaps."""
+    lead = np.cumsum(np.append(0, np.where(labelled, 1, -1)))
+    return int(np.flatnonzero(lead == lead.max())[-1]) if lead.max() else 0
