@@ -2,9 +2,11 @@
 
 import base64
 import io
+import re
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 from PIL import Image
 from torch import Tensor
 
@@ -15,6 +17,8 @@ from acclimate.evaluation.details import Details, Galleries
 from acclimate.reports import words
 from acclimate.support.files import PathLike, write_text
 
+JOINTS = re.compile(r"(?<=[_/;])|(?<=[a-z])(?=[A-Z])")  # between the words of a name
+
 
 def write_adaptation(path: PathLike, result: Adaptation, details: Details) -> None:
     write_page(path, "adaptation.html", r=result, recommendation=words.advise(result), **vars(details))
@@ -22,15 +26,30 @@ def write_adaptation(path: PathLike, result: Adaptation, details: Details) -> No
 
 def write_comparison(path: PathLike, result: Comparison, galleries: Galleries) -> None:
     """For whoever approves a release. The details are of the adapter that the recommendation names."""
-    write_page(path, "comparison.html", r=result, best=words.leading(result.adapters), galleries=galleries)
+    best = words.leading(result.adapters)
+    notes = []
+    for adapter in sorted(result.adapters, key=lambda adapter: adapter is not best):
+        findings = [*adapter.concerns, *words.floors_in_words([vars(floor) for floor in adapter.floors])]
+        if adapter is best:
+            findings = [finding for finding in findings if finding not in result.recommendation]
+        prefix = f"'{adapter.domain}': " if len(result.adapters) > 1 else ""
+        notes += [prefix + note for note in (*adapter.warnings, *findings)]
+    write_page(path, "comparison.html", r=result, best=best, tone=words.tone(best), notes=notes, galleries=galleries)
 
 
 def write_page(path: PathLike, template: str, **values: Any) -> None:
     templates = Environment(loader=PackageLoader("acclimate.reports", ""), autoescape=True, undefined=StrictUndefined)
     templates.filters["percent"] = lambda share: f"{100 * share:.1f} %"
+    templates.filters["breakable"] = breakable
+    templates.filters["words"] = lambda text: JOINTS.sub(" ", text).split()
     templates.filters["url"] = as_url
     templates.globals |= {"title": words.title, "figure": words.figure, "change": words.change, "metric": words.metric}
     write_text(path, templates.get_template(template).render(**values))
+
+
+def breakable(name: str) -> Markup:
+    """A long name may wrap where its words join."""
+    return Markup("<wbr>").join(JOINTS.split(name))
 
 
 def as_url(image: Tensor, side: int) -> str:
