@@ -128,6 +128,25 @@ def test_what_is_not_an_answer_for_these_images_is_refused():
     assert not Path("new.csv").exists()
 
 
+def test_the_gate_takes_a_sheet_that_went_on_as_one_sample(cli, model, handwriting):
+    images, truth = handwriting.test
+    np.savez("site.npz", images=images)
+    acclimate.adapt(model, tuple(part[:400] for part in handwriting.train), "good", steps=40, calibration=128)
+    model.save("base")
+    model.save_adapter("good", "good")
+
+    def fill(path):
+        write_rows(path, [row | {"label": row["label"] or truth[int(row["item"])]} for row in rows_in(path)])
+
+    cli("label base site.npz --adapter good --count 30 --out first.csv")
+    fill("first.csv")
+    result = cli("label base site.npz --adapter good --count 70 --labels first.csv --out more.csv --json").json
+    assert (result["answered"], result["chosen"]) == (30, 70)
+    fill("more.csv")
+    [good] = cli("compare base site.npz --adapter good --labels more.csv --json").json["adapters"]
+    assert (good["verdict"], good["labelled"], good["skipped"]) == ("helped", 70, 0)
+
+
 def test_a_segmenter_gets_a_list_of_images_to_mask():
     net = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.BatchNorm2d(4), nn.Conv2d(4, 3, 1))
     model = acclimate.Adaptable(net, example=torch.zeros(1, 3, 12, 12), task="segmentation")

@@ -35,6 +35,7 @@ def label(
     *,
     count: int = 100,
     labels: PathLike | None = None,
+    group: str | None = None,
     seed: int = 0,
     device: str = "auto",
     precision: Precision = "auto",
@@ -44,6 +45,7 @@ def label(
     They are a random sample of the images on which any of the `domains`, by default all added ones, disagrees with
     the source. Without domains they are a varied set to train on. With a higher count and the same seed, a sample
     starts with the same images. `labels` is a sheet that was saved earlier, all of whose answers are taken over.
+    `group` is a pattern that finds a patient, video or camera in each name, as for `compare`.
     Where a label cannot be typed, as a mask cannot, the .csv only lists the images.
 
     Returns the "file", the kind of "sample", whether labels are "typed" into the file, and the numbers of images
@@ -56,7 +58,7 @@ def label(
     answers = read_answers(Path(labels), spelling) if spelling and labels is not None else []
     names = model.adapted(domains)
     images = load_inputs(model, data, labelled=False, seed=seed, split="test")
-    drawn = draw(model, names, images, count, runtime, seed)
+    drawn = draw(model, names, images, count, runtime, seed, group)
 
     answered = 0
     if spelling is None:
