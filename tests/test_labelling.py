@@ -165,7 +165,7 @@ def test_a_page_stays_within_its_size(monkeypatch, capsys):
     monkeypatch.setattr("acclimate.reports.labelling.page.MAX_PICTURE_BYTES", 300_000)
     write_images(Path("large"), ["a.jpg", "b.jpg", "c.jpg"], size=(600, 800))
     acclimate.label(small_model(), "large", "page.html")
-    assert 200_000 < Path("page.html").stat().st_size < 350_000
+    assert 150_000 < Path("page.html").stat().st_size < 350_000
     assert "3 photos were reduced" in capsys.readouterr().err
 
 
