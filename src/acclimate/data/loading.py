@@ -16,10 +16,11 @@ from acclimate.data import readers, store
 from acclimate.data.batches import WHERE, as_array, check_finite
 from acclimate.data.finding import find
 from acclimate.data.images import Images
-from acclimate.data.labels import UNLABELLED, Cell, Codec, OneClass, UnknownClassError
+from acclimate.data.labels import UNLABELLED, Cell, Codec, UnknownClassError
 from acclimate.data.lists import labels_from
 from acclimate.data.masks import without_masks
 from acclimate.data.noise import Noise
+from acclimate.data.one_class import OneClass
 from acclimate.data.preprocessing import Preprocessing, conform
 from acclimate.data.ranges import scaled
 from acclimate.data.raw import Deep, Found, Raw, Unreadable, pass_over
@@ -136,7 +137,7 @@ def list_images(data: Data, request: Request, codec: Codec = ONE_CLASS) -> Listi
         if request.classes is None:
             classes = codec.classes_in(cells, where)
         try:
-            labels = codec.encode(cells, classes, where)
+            labels = codec.encode(cells, classes, where, None if request.classes is None else request.remembered)
         except UnknownClassError as error:
             if found and found.tables and error.names == ("10",):
                 error.args = (f"{error} {COUNTED_FROM_ONE}",)
