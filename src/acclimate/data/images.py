@@ -40,6 +40,7 @@ class Images:
     noise: Noise | None = None
     blank: float = UNLABELLED  # what stands in `labels` where there is none
     label_file: Path | None = None  # the list that gave the labels
+    checked: bool = True  # whether a clear misreading of them stops a run
     predicted: frozenset[str] = frozenset()  # the items whose label's own file says that acclimate predicted it
     readings: Mapping[str, Reading] = field(default_factory=dict)  # what was settled in reading them
     reread: Callable[[int], Tensor | None] | None = None  # a row of `pixels` from its file, unless that has gone

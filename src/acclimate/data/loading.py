@@ -47,7 +47,8 @@ class Data:
     chosen by the run's seed, in its original order. `labels` is a label list's file. For segmentation, it is a table of
     classes or their colours, and `masks` is the masks' folder. `skip_unreadable` goes on without images that
     cannot be read, and names them on standard error. `range` is the two stored values that stand for 0 and 1,
-    `mask_values` what each value of a mask means, and `every` the seconds between the frames of a video.
+    `mask_values` what each value of a mask means, and `every` the seconds between the frames of a video. Without
+    `check`, a run goes on although the data looks misread.
     """
 
     source: Any
@@ -60,6 +61,7 @@ class Data:
     range: tuple[float, float] | None = None
     mask_values: str | Mapping[int, str] | None = None
     every: float | None = None
+    check: bool = True
 
     def __post_init__(self) -> None:
         if self.noise is not None:
@@ -199,7 +201,7 @@ def load_images(
         raise InputError(f"{data.name} holds no readable images.")
     if data.range and "range" not in readings:
         progress.note(f"Note: {data.name} has 8 bits, so its range stays 0 to 255.")
-    return replace(images, noise=Noise.parse(data.noise) if data.noise else None, readings=readings)
+    return replace(images, noise=Noise.parse(data.noise) if data.noise else None, readings=readings, checked=data.check)
 
 
 def _chosen(listed: Listing, labelled: bool, limit: int | None, seed: int) -> Tensor:

@@ -128,13 +128,14 @@ def rereadings(images: Tensor, wanted: Preprocessing) -> Iterator[Rereading]:
     usual = {name: tuple(map(by_channel, constants)) for name, constants in USUAL.items()}
     own_mean, own_std = by_channel(wanted.mean), by_channel(wanted.std)
     normalises = (wanted.mean, wanted.std) != ((0.0,), (1.0,))
-    if is_normalised(images):
+    if images.min() < 0 or images.max() > 1:
+        negative = is_normalised(images)  # noise, too, takes a few values out of range
         if normalises:
             usual = {"the model's own mean and std": (own_mean, own_std)} | usual
         for name, (mean, std) in usual.items():
-            yield Rereading(images * std + mean, f"with a normalisation by {name} undone", ONCE_LESS, True)
+            yield Rereading(images * std + mean, f"with a normalisation by {name} undone", ONCE_LESS, negative)
         spread = images.max() - images.min()
-        yield Rereading((images - images.min()) / spread, "when not normalised, but from 0 to 1", ONCE_LESS, True)
+        yield Rereading((images - images.min()) / spread, "when not normalised, but from 0 to 1", ONCE_LESS, negative)
         return
 
     inputs = {}
