@@ -90,6 +90,16 @@ def test_more_than_ten_numbered_classes_need_an_order(tmp_path):
     assert read(dataset(AS_TEXT), AS_TEXT, "given").labels.tolist() == list(range(12))
 
 
+def test_saving_gives_a_networks_outputs_no_names(tmp_path):
+    place = folders(tmp_path / "in", TWELVE)
+    net = nn.Sequential(nn.Flatten(), nn.Linear(16, 12))
+    model = Adaptable(net, example=blank(2))
+    model.save(tmp_path / "model")
+    for nameless in (model, acclimate.load(tmp_path / "model", net)):
+        with pytest.raises(InputError, match="ImageFolder"):
+            acclimate.evaluate(nameless, place)
+
+
 def test_numbered_classes_with_one_order_just_work(tmp_path, listed):
     assert by_folder(read(folders(tmp_path / "padded", ["02", "10"]), TWELVE)) == {"02": 2, "10": 10}
     assert by_folder(read(folders(tmp_path / "ten", ["3", "9"]), numerals(10))) == {"3": 3, "9": 9}

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import lru_cache
 from types import MappingProxyType
 from typing import Any, Literal, Self
 
@@ -101,7 +102,11 @@ def as_label(value: object, where: str) -> Label:
 
 def whole_number(label: object) -> int | None:
     """However a spreadsheet or a script formats it."""
-    text = str(label)
+    return _whole_number(str(label))
+
+
+@lru_cache(maxsize=4096)  # a list repeats a few cells many times
+def _whole_number(text: str) -> int | None:
     if EXPONENT.fullmatch(text) and float(text).is_integer():
         return int(float(text))
     number = WHOLE.fullmatch(text)

@@ -3,7 +3,7 @@
 import bisect
 import copy
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -91,7 +91,7 @@ def _sampled_rows(loader: DataLoader) -> list[int] | None:
         return list(range(len(sampler.data_source)))
     if isinstance(sampler, WeightedRandomSampler):
         return sampler.weights.nonzero()[:, 0].tolist()
-    keys = (key for batch in sampler for key in batch) if sampler is batches else sampler
+    keys: Iterable[Any] = (key for batch in sampler for key in batch) if sampler is batches else sampler
     try:
         return sorted(set(map(operator.index, keys)))
     except TypeError:
