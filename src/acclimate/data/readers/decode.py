@@ -115,11 +115,11 @@ def stored(
                 yield Unreadable(f"Cannot read {name}: {brief(error)}")
 
 
-def _source(file: Path | BinaryIO, where: str, most: int | None, stack: ExitStack) -> tuple[float, Source]:
+def _source(file: Path | BinaryIO, where: str, most: int | None, stack: ExitStack) -> tuple[int, Source]:
     """How many images a file has, and how to get them. Its content tells the format, as names often lie."""
     check = partial(_check_size, most=most)
     if isinstance(file, Path) and video.is_video(file):
-        return math.inf, stack.enter_context(video.frames_of(file, check))
+        return stack.enter_context(video.frames_of(file, check))
     stream = stack.enter_context(file.open("rb")) if isinstance(file, Path) else file
     stream.seek(0)
     start = stream.read(dicom.PREAMBLE + 4)

@@ -11,8 +11,10 @@ import numpy as np
 from acclimate.data.raw import Deep, file_version
 from acclimate.support.errors import require
 
-SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".mts", ".m2ts", ".wmv", ".flv", ".ogv")
-SUFFIXES += (".3gp", ".mxf")
+SUFFIXES = (
+    *(".mp4", ".m4v", ".mov", ".3gp", ".avi", ".mkv", ".webm", ".ogv"),
+    *(".mpg", ".mpeg", ".mts", ".m2ts", ".wmv", ".flv", ".mxf"),
+)
 # By content FFmpeg would also open playlists, which name other files and addresses.
 CONTAINERS = "mov,avi,matroska,mpeg,mpegvideo,mpegts,asf,flv,ogg,mxf"
 INDEXED = ("mov", "matroska")  # their packets have the times of showing, and can be sought
@@ -38,9 +40,9 @@ def frame_numbers(path: Path, every: float | None) -> list[int]:
 
 
 @contextmanager
-def frames_of(path: Path, check: Callable[[int, int], None]) -> Iterator[Callable[[int, str], Deep]]:
-    """Yields a function from ascending numbers to upright frames. `check` may refuse their width and height."""
-    stamps = _timeline(path, file_version(path)).stamps
+def frames_of(path: Path, check: Callable[[int, int], None]) -> Iterator[tuple[int, Callable[[int, str], Deep]]]:
+    """Yields their count, and a function from ascending numbers to upright frames. `check` may refuse their size."""
+    seconds, stamps = _timeline(path, file_version(path))
     with _opened(path) as (container, stream):
         check(stream.width, stream.height)
         frames = container.decode(stream)
@@ -58,7 +60,7 @@ def frames_of(path: Path, check: Callable[[int, int], None]) -> Iterator[Callabl
                 raise ValueError("the frame is damaged or missing")
             return _values(frame, where)
 
-        yield image
+        yield len(seconds), image
 
 
 def _values(frame: Any, where: str) -> Deep:
