@@ -378,6 +378,20 @@ def test_the_label_column_is_proven_or_declared(tmp_path):
     assert names(read(write_rows(tmp_path / "a.csv", alike, header))) == ["104", "254", "164"]
 
 
+def test_a_black_corner_is_no_label(tmp_path):
+    pixels = np.zeros((4, 64), int)
+    pixels[:, 1] = pixels[0, -2] = 255
+    assert names(read(write_rows(tmp_path / "a.csv", np.c_[[7, 2, 1, 0], pixels]))) == ["7", "2", "1", "0"]
+
+
+def test_empty_and_fractional_labels_are_no_pixels(tmp_path):
+    row = ",".join(map(str, 4 * RAMP.ravel()))
+    for first, second in (("", "3"), ("0.5", "1.25")):
+        (tmp_path / "a.csv").write_text(f"{first},{row}\n{second},{row}\n")
+        images = load_images(tmp_path / "a.csv", Preprocessing(size=8, channels=1), None, labelled=False)
+        close(values(images), 4 * RAMP / 255)
+
+
 def test_libsvm_with_empty_last_rows(tmp_path):
     image = np.zeros((8, 8), int)
     image[:6, 3] = 255

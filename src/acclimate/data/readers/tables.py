@@ -101,7 +101,7 @@ def split_columns(values: np.ndarray, names: Sequence[str], path: Path) -> tuple
     """A row is a square grey image, and perhaps its label. Returns the columns of each."""
     pixels = [c for c in range(values.shape[1]) if not names or names[c].casefold() not in NOT_PIXELS]
     label = names.index(name) if (name := the_one(names, LABEL_KEYS, "label", path)) else None
-    if label is None and _square(len(pixels) - 1):
+    if label is None and len(pixels) > MIN_PIXELS and _square(len(pixels) - 1):
         label = _label_column(values[:SAMPLE], names, pixels, path)
     pixels = [column for column in pixels if column != label]
     if not _square(len(pixels)):
@@ -117,17 +117,30 @@ def _label_column(values: np.ndarray, names: Sequence[str], columns: list[int], 
     if len(odd) == 1:
         settle("labels from", names[odd[0]], "declared", "the only heading that is unlike the pixels'")
         return odd[0]
-    ends = {"the first column": columns[0], "the last column": columns[-1]}
-    neighbours = {"the first column": columns[1], "the last column": columns[-2]}
-    gaps = {end: np.nan_to_num(np.abs(values[:, ends[end]] - values[:, neighbours[end]]), nan=np.inf) for end in ends}
-    # A corner is like the pixel beside it. In noise it is not, but there it spreads as widely.
-    apart = [end for end in ends if gaps[end].mean() > 3 * min(gap.mean() for gap in gaps.values())]
-    narrow = [end for end in ends if 4 * np.ptp(values[:, ends[end]]) < np.ptp(values[:, neighbours[end]])]
-    whole = [end for end in ends if not (values[:, ends[end]] % 1).any()]
-    for found in (whole, apart, narrow):
-        if len(found) == 1:
-            return ends[settle("labels from", found[0], "proven", "the other end is a pixel")]
+    first = _unlike_a_pixel(*values[:, columns[:3]].T, values[:, columns[1:-1]])
+    last = _unlike_a_pixel(*values[:, columns[:-4:-1]].T, values[:, columns[1:-1]])
+    if first != last:
+        settle("labels from", "the first column" if first > last else "the last column", "proven", "it is no pixel")
+        return columns[0] if first > last else columns[-1]
     raise ambiguous(f"{path}: the label", "the first column", "the last", "Add a header that calls it 'label'.")
+
+
+def _unlike_a_pixel(end: np.ndarray, beside: np.ndarray, further: np.ndarray, pixels: np.ndarray) -> int:
+    """How surely a row's end is no corner of its image.
+
+    It is 3 if the column cannot be one, 2 if it holds what classes would, 1 if it only stands apart, and otherwise 0.
+    """
+    is_whole = (end == end.round()).all()
+    margin = np.ptp(pixels) / 2
+    in_range = pixels.min() - margin <= end.min() and end.max() <= pixels.max() + margin  # not so an empty cell
+    if not in_range or (not is_whole and (pixels == pixels.round()).all()):
+        return 3
+    gaps = np.abs(end - beside)
+    is_small = is_whole and end.max() < max(10, 2 * len(np.unique(end)))
+    # On a plain ground, a corner is nearly always black, as is the pixel beside it.
+    if is_small and (end != pixels.min()).mean() > 0.1 and (gaps > 0).mean() > 0.1:
+        return 2
+    return int((gaps > 0).mean() > 0.9 and gaps.mean() > 3 * np.abs(beside - further).mean())
 
 
 def _read_libsvm(path: Path, from_one: bool) -> Raw:
