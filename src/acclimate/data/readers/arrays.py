@@ -109,7 +109,7 @@ def read_mat(path: Path, ten_is_zero: bool) -> Raw:
     with reading(path, MatReadError, NotImplementedError, IndexError, TypeError):
         if _is_hdf5(path):  # MATLAB 7.3, which stores the axes in reverse
             with require("h5py", "hdf5", path).File(path) as archive:
-                check(getattr(archive.get("X"), "shape", ()))
+                check(getattr(archive.get("X"), "shape", ())[::-1])
                 file = {name: np.asarray(archive[name]).T for name in ("X", "y") if name in archive}
         else:
             check(next((shape for name, shape, _ in whosmat(path) if name == "X"), ()))
