@@ -117,19 +117,21 @@ def _label_column(values: np.ndarray, names: Sequence[str], columns: list[int], 
     if len(odd) == 1:
         settle("labels from", names[odd[0]], "declared", "the only heading that is unlike the pixels'")
         return odd[0]
-    first = _unlike_a_pixel(*values[:, columns[:3]].T, values[:, columns[1:-1]])
-    last = _unlike_a_pixel(*values[:, columns[:-4:-1]].T, values[:, columns[1:-1]])
+    first = _unlike_a_pixel(values[:, columns])
+    last = _unlike_a_pixel(values[:, columns[::-1]])
     if first != last:
         settle("labels from", "the first column" if first > last else "the last column", "proven", "it is no pixel")
         return columns[0] if first > last else columns[-1]
     raise ambiguous(f"{path}: the label", "the first column", "the last", "Add a header that calls it 'label'.")
 
 
-def _unlike_a_pixel(end: np.ndarray, beside: np.ndarray, further: np.ndarray, pixels: np.ndarray) -> int:
-    """How surely a row's end is no corner of its image.
+def _unlike_a_pixel(rows: np.ndarray) -> int:
+    """How surely the first value of each row is no corner of its image.
 
     It is 3 if the column cannot be one, 2 if it holds what classes would, 1 if it only stands apart, and otherwise 0.
     """
+    end, beside, further = rows[:, :3].T
+    pixels = rows[:, 1:-1]
     is_whole = (end == end.round()).all()
     margin = np.ptp(pixels) / 2
     in_range = pixels.min() - margin <= end.min() and end.max() <= pixels.max() + margin  # not so an empty cell
