@@ -16,6 +16,7 @@ import pytest
 import safetensors.torch
 import torch
 from helpers import FIXTURES, write_images
+from PIL import Image
 from scipy.io import savemat
 
 import acclimate
@@ -63,6 +64,17 @@ def test_a_format_names_its_extra_and_is_read_once_that_is_there(model, formats_
             acclimate.predict(model, data)
     assert len(acclimate.predict(model, data).items) == 2
     assert PROJECT["optional-dependencies"][extra][0].startswith(LIBRARIES[extra].replace("_", "-"))
+
+
+def test_deep_grey_images_need_an_extra_only_for_their_compression(model, tmp_path, monkeypatch):
+    grey = Image.fromarray(np.arange(0, 2**16, 64, dtype=np.uint16).reshape(32, 32))
+    grey.save(tmp_path / "plain.png")
+    grey.save(tmp_path / "plain.tif")
+    grey.save(tmp_path / "lzw.tif", compression="tiff_lzw")
+    monkeypatch.setitem(sys.modules, "imagecodecs", None)
+    assert len(acclimate.predict(model, str(tmp_path / "plain.*")).labels) == 2
+    with pytest.raises(InputError, match=r"lzw\.tif needs imagecodecs.*\[codecs\]"):
+        acclimate.predict(model, acclimate.Data(tmp_path / "lzw.tif", skip_unreadable=True))
 
 
 def test_other_formats_need_no_extra(model, formats_folder, monkeypatch):

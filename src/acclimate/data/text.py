@@ -11,7 +11,8 @@ from acclimate.support.errors import InputError, brief
 from acclimate.support.files import PathLike, write_text
 
 MAX_BYTES = 2**28
-ENCODINGS = ["utf_8", "utf_16", "cp1252", "cp1251", "cp932"]
+LEGACY = ("cp1252", "cp1251", "cp932")
+ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", *LEGACY)
 SEPARATORS = ",;\t|"
 FORMULA = r"'*(?:\s*[=+@-]|[\t\r])"
 SAMPLE = 20_000  # characters from which the separator is judged
@@ -20,20 +21,25 @@ Row = tuple[int, list[str]]  # a line number, and cells
 
 
 def read_text(path: Path, quiet: bool = False) -> str:
-    import charset_normalizer
+    import chardet
 
     if not path.is_file():
         raise InputError(f"{path} does not exist.")
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_BYTES // 2**20} MiB for a label list.")
-    readings = charset_normalizer.from_path(path, cp_isolation=ENCODINGS, threshold=100, preemptive_behaviour=False)
-    # Other text is next to never valid UTF-8 by chance, however odd its words look.
-    best = min(readings, key=lambda reading: "utf_8" not in reading.could_be_from_charset, default=None)
-    if best is None or "\0" in str(best):
+    content = path.read_bytes()
+    # Each cell once: the detector takes a few Japanese names, repeated on every row, for noise in another encoding.
+    cells = b",".join(dict.fromkeys(re.split(rb"(?<=[^\0])[,;\t\r\n](?=[^\0])", content)))
+    encoding = chardet.detect(cells, include_encodings=ENCODINGS, max_bytes=MAX_BYTES, compat_names=False)["encoding"]
+    try:
+        text = content.decode(encoding) if encoding else None
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not valid {encoding} at byte {error.start}. Save it as CSV in UTF-8.") from error
+    if text is None or "\0" in text:
         raise InputError(f"{path} is not a text file. Save it as CSV in UTF-8.")
-    if best.encoding.startswith("cp") and not (quiet or best.raw.isascii()):
-        progress.note(f"{path} is not UTF-8, and is read as {best.encoding}. If names are garbled, save it as UTF-8.")
-    return str(best)
+    if encoding in LEGACY and not quiet:
+        progress.note(f"{path} is not UTF-8, and is read as {encoding}. If names come out garbled, save it as UTF-8.")
+    return text
 
 
 def read_lines(path: Path) -> list[str]:

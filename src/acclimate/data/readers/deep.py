@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 from acclimate.data.raw import Deep
+from acclimate.support.errors import require
 
 PNG_HEADER = 2**16  # bytes in which sBIT is looked for
 FULL = 2**16 - 1
@@ -37,9 +38,8 @@ def from_file(image: Image.Image, file: BinaryIO, where: str) -> Deep | None:
 def _png(image: Image.Image, file: BinaryIO, where: str) -> Deep | None:
     if _bytes(file, 24, 1) != b"\x10":  # IHDR's bit depth
         return None
-    from imagecodecs import png_decode
-
-    values = png_decode(_bytes(file))
+    grey = image.mode.startswith("I")  # the one kind that Pillow reads whole
+    values = np.array(image) if grey else require("imagecodecs", "codecs", where).png_decode(_bytes(file))
     header = _bytes(file, 0, PNG_HEADER).partition(b"IDAT")[0]
     _, found, significant = header.partition(b"sBIT")
     bits = significant[0] if found else 16
@@ -82,10 +82,9 @@ def _jpeg2000(image: Image.Image, file: BinaryIO, where: str) -> Deep | None:
     signed, bits = divmod(precision + 1, 128)
     if bits <= 8:
         return None
-    from imagecodecs import jpeg2k_decode
-
+    values = require("imagecodecs", "codecs", where).jpeg2k_decode(encoded)
     declared = (0, 2**bits - 1) if bits < 16 and not signed else None
-    return of_planes(jpeg2k_decode(encoded), where, declared=declared, basis="JPEG 2000's precision")
+    return of_planes(values, where, declared=declared, basis="JPEG 2000's precision")
 
 
 def _avif(image: Image.Image, file: BinaryIO, where: str) -> Deep | None:
@@ -93,10 +92,9 @@ def _avif(image: Image.Image, file: BinaryIO, where: str) -> Deep | None:
     flags = encoded[encoded.index(b"av1C") + 6]
     if not flags & 0x40:  # high_bitdepth
         return None
-    from imagecodecs import avif_decode
-
+    values = require("imagecodecs", "codecs", where).avif_decode(encoded, index=0)
     bits = 12 if flags & 0x20 else 10
-    return of_planes(avif_decode(encoded, index=0), where, declared=(0, 2**bits - 1), basis="AVIF's bit depth")
+    return of_planes(values, where, declared=(0, 2**bits - 1), basis="AVIF's bit depth")
 
 
 def _heif(image: Image.Image, file: BinaryIO, where: str) -> Deep | None:

@@ -7,13 +7,15 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from acclimate.data.raw import Deep
-from acclimate.support.errors import InputError
+from acclimate.support.errors import InputError, require
 from acclimate.support.readings import settle
 
 SUFFIXES = (".tif", ".tiff")
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 WHITE_IS_ZERO, BLACK_IS_ZERO, RGB = range(3)
 PREMULTIPLIED, ALPHA = 1, 2
+BUILT_IN = (1, 8, 32773, 32946)  # the compressions that tifffile undoes by itself: none, Deflate and PackBits
+FLOAT_PREDICTOR = 3
 
 
 @contextmanager
@@ -45,6 +47,8 @@ def values_of(page: Any, where: str) -> Deep | None:
             f"{where} has {len(bands) * page.imagedepth} bands, and does not say that any are red, green and blue. "
             "A model takes 1 or 3: save the bands that it was trained on."
         )
+    if page.compression not in BUILT_IN or page.predictor >= FLOAT_PREDICTOR or page.bitspersample % 8:
+        require("imagecodecs", "codecs", where)
     # Its axes are separate bands, depth, height, width and interleaved bands.
     planes = page.asarray().reshape(page.shaped).transpose(1, 0, 4, 2, 3).reshape(1, -1, *page.shaped[2:4])
     values = planes[:, bands]
