@@ -11,18 +11,20 @@ from torch import nn
 from acclimate.api import profiling
 from acclimate.api.scoring import evaluate
 from acclimate.api.untrained import DEFAULT_NET, heads_of, untrained
+from acclimate.backbones.choosing import undecided
 from acclimate.data.images import Images
 from acclimate.engine.inference import all_outputs
-from acclimate.engine.inputs import signature_of
+from acclimate.engine.inputs import load_inputs, load_under, signature_of
 from acclimate.engine.loop import fit
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Settings
 from acclimate.engine.statistics import owned_layers
+from acclimate.engine.units import standard_units
 from acclimate.evaluation.misreadings import stop_if_misread
 from acclimate.methods.defaults import GENTLE_RATE, hold_out, length_for
 from acclimate.model import Adaptable
 from acclimate.model.budget import LONG
-from acclimate.model.opening import load, names_model
+from acclimate.model.opening import Size, load, names_model, with_output
 from acclimate.objectives import Supervised
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
@@ -55,6 +57,7 @@ def train(
     checkpoint: PathLike | None = None,
     task: str | Task | None = None,
     inputs: str | None = None,
+    size: Size | None = None,
     **settings: Any,
 ) -> Adaptable:
     """Train a new model on labelled data.
@@ -62,38 +65,45 @@ def train(
     `net` is a net's name, trained from scratch with the data's classes, or a model or its name, of which a copy is
     fine-tuned. `head_only` trains just the last linear layer. A hub's network gets a new head for the data's
     classes, as does any model with `head_only` if it lacks some of them. `targets` maps domain names to labelled
-    data: their adapters are trained in the same run, without any effect on the shared weights. `task` and
-    `inputs` go with a net's name, and are as for `Adaptable`.
+    data: their adapters are trained in the same run, without any effect on the shared weights. `task`,
+    `inputs` and `size` go with a net's name, and are as for `load`.
     """
     given = Settings.parse(settings, "Settings")
     if isinstance(net, str) and names_model(net):
-        net = load(net, task=task, inputs=inputs)
-    elif isinstance(net, Adaptable) and (task or inputs):
-        raise InputError("A model has its task and inputs already. Give them to Adaptable or load.")
+        net = load(net, task=task, inputs=inputs, size=size)
+    elif isinstance(net, Adaptable) and (task or inputs or size):
+        raise InputError("A model has its task, inputs and size already. Give them to Adaptable or load.")
     runtime = Runtime.choose(given.device, given.precision)
     if head_only and (isinstance(net, str) or targets):
         raise InputError("Training only the head needs a trained model, and no targets.")
-    model, images = untrained(data, net, given.seed, head_only, task, inputs)
+    if isinstance(net, Adaptable) and net.backbone.rivals:
+        data = load_under(net, data, None, labelled=True, seed=given.seed)
+        net = _answering(net, data)
+    model, images = untrained(data, net, given.seed, head_only, task, inputs, size)
     model.remember(images.readings)
     if isinstance(net, Adaptable):
         stop_if_misread(net, images, runtime)
     images, held_out = hold_out(images, given.seed)
 
-    if head_only:
-        _fit_head(model, images, HEAD_ONLY | settings)
-    else:
-        if isinstance(net, Adaptable) and net.origin.generic and not _has_new_decoder(net):
-            # The gradients from an untrained head would undo the pretraining.
-            _fit_head(model, images, HEAD_ONLY | given.model_dump(include={"seed", "device", "precision"}))
-        for name in targets or {}:
-            model.add(name)
-        augment = model.inputs.perturb if model.pretrained else None  # it could memorise the plain images
-        objectives = [Supervised(SOURCE, smoothing=SMOOTHING, augment=augment)]
-        objectives += [Supervised(name) for name in targets or {}]
-        settings = _recipe(net, model, images) | (JOINT if targets else {}) | settings
-        fit(
-            model, {SOURCE: images, **(targets or {})}, objectives, backbone="source", checkpoint=checkpoint, **settings
-        )
+    domains = {SOURCE: images}
+    for name, target in (targets or {}).items():
+        model.check_free(name)
+        domains[name] = load_inputs(model, target, labelled=True, seed=given.seed)
+    with standard_units(model, domains) as domains:
+        if head_only:
+            _fit_head(model, domains[SOURCE], HEAD_ONLY | settings)
+        else:
+            if isinstance(net, Adaptable) and net.origin.generic and not _has_new_decoder(net):
+                # The gradients from an untrained head would undo the pretraining.
+                run = given.model_dump(include={"seed", "device", "precision"})
+                _fit_head(model, domains[SOURCE], HEAD_ONLY | run)
+            for name in targets or {}:
+                model.add(name)
+            augment = model.inputs.perturb if model.pretrained else None  # it could memorise the plain images
+            objectives = [Supervised(SOURCE, smoothing=SMOOTHING, augment=augment)]
+            objectives += [Supervised(name) for name in targets or {}]
+            settings = _recipe(net, model, images) | (JOINT if targets else {}) | settings
+            fit(model, domains, objectives, backbone="source", checkpoint=checkpoint, **settings)
 
     if len(images) >= profiling.MIN_IMAGES:
         profiling.profile(model, images, seed=given.seed, device=given.device, precision=given.precision)
@@ -102,6 +112,16 @@ def train(
         scored = {"accuracy": score.accuracy, "images": score.images, "metrics": score.metrics}
         model.update(SOURCE, training={**model.domain(SOURCE).training, "held_out": scored})
     return model
+
+
+def _answering(net: Adaptable, images: Images) -> Adaptable:
+    """Of several outputs, the answer is the one that has a value for each of the data's classes."""
+    key = next((key for key, width in net.backbone.rivals.items() if width == len(images.classes)), None)
+    if key is None:
+        raise undecided(net.backbone.rivals)
+    net = with_output(net, key)
+    net.know("output", key, "proven", "the only one as wide as the training data's classes")
+    return net
 
 
 def _recipe(net: str | Adaptable, model: Adaptable, images: Images) -> dict[str, Any]:

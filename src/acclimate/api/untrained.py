@@ -10,9 +10,9 @@ from acclimate.backbones.weights import replace_head
 from acclimate.data.images import CPU, Images
 from acclimate.data.labels import UnknownClassError, lookalikes, numerals
 from acclimate.data.loading import load_images
-from acclimate.engine.inputs import load_inputs, load_under
+from acclimate.engine.inputs import check_range, load_inputs, load_under
 from acclimate.model import Adaptable
-from acclimate.model.opening import create, preprocessing_of, task_named
+from acclimate.model.opening import Size, create, preprocessing_of, task_named, usual_inputs
 from acclimate.support import SOURCE, progress
 from acclimate.support.errors import InputError, listing
 from acclimate.support.seeds import seeded
@@ -37,6 +37,8 @@ def _for_classes(original: Adaptable, data: Any, seed: int, new_classes: bool) -
     """A copy of the model with the data's classes, where its own are unknown or may go."""
     model = original.bare()
     generic = original.origin.generic
+    if generic:  # how the publisher's masks were numbered says nothing about the user's
+        model.readings = {name: reading for name, reading in model.readings.items() if name != "reduce labels"}
     nameless = model.classes == numerals(len(model.classes)) and not original.domain(SOURCE).training
     if not (generic or new_classes or nameless) or not model.task.codec.names_classes:
         return model, load_inputs(model, data, labelled=True, seed=seed)
@@ -51,6 +53,7 @@ def _for_classes(original: Adaptable, data: Any, seed: int, new_classes: bool) -
             replace_head(model.net, path, count)
         model.backbone = replace(model.backbone, width=count)
     model.classes = images.classes
+    model.know("classes", list(images.classes), "declared", "the training data")
     model.origin = replace(model.origin, generic=False, headless=False)
     return model, images
 
@@ -80,6 +83,7 @@ def untrained(
     new_classes: bool = False,
     task: str | Task | None = None,
     inputs: str | None = None,
+    size: Size | None = None,
 ) -> tuple[Adaptable, Images]:
     """The model that training starts from, and the data as it takes them."""
     if isinstance(net, Adaptable):
@@ -87,11 +91,22 @@ def untrained(
     if not isinstance(net, str):
         hint = " Wrap it first: Adaptable(net, example=batch)." if isinstance(net, nn.Module) else ""
         raise InputError(f"net must be a net's name or an Adaptable, not a {type(net).__name__}.{hint}")
+    task_given = task is not None
     task = task_named(task or task_of_net(net) or task_for(None))
     net = task.defaults.net if net == DEFAULT_NET else net
-    wanted = preprocessing_of(net)
+    wanted = preprocessing_of(net, size)
     images = load_images(data, wanted, None, labelled=True, seed=seed, lister=task.list_data)
     wanted = wanted.model_copy(update={"size": tuple(images.stored(slice(1)).shape[2:])})  # a window may have shrunk
     _note_lookalikes(images.classes)
+    kind = inputs or usual_inputs(wanted.size if size is None else preprocessing_of(net).size)
     with seeded(CPU, "weights", seed):
-        return create(net, images.classes, task, wanted, inputs=inputs), images
+        model = create(net, images.classes, task, wanted, inputs=kind)
+    check_range(model, images)
+    model.know("classes", list(model.classes), "declared", "the training data")
+    if inputs is None:
+        model.know("inputs", kind, "declared", f"the size of {net}")
+    if not task_given:
+        model.know("task", task.name, "declared", net)
+    if size is not None:
+        model.know("input size", list(wanted.size), "given", "--size")
+    return model, images

@@ -1,7 +1,8 @@
 """A network's parts, and reading its outputs and features through them."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from acclimate.backbones.outputs import Key, pooled, tensors_in
 
-Activation = Literal["softmax", "sigmoid"]
+Activation = Literal["softmax", "sigmoid", "log-softmax", "log-sigmoid"]
 TINY = 1e-30
 
 
@@ -34,6 +35,14 @@ class Backbone:
     channels_last: bool = False
     edits_input: bool = False  # in place
     gradient_through_input: bool = False  # whether gradients only flow if the input asks for one
+    ends_in_head: bool = True  # whether the `heads` have the answer's width, so that nothing later rounds it
+    rivals: Mapping[Key, int] = field(default_factory=dict)  # the widths of outputs, while several may be the answer
+
+    def keep_digits(self, view: nn.Module) -> nn.Module:
+        """Let the heads of a private view run in float32 under autocast. Near 2,000, bf16 has steps of 8."""
+        for head in map(view.get_submodule, self.heads):
+            vars(head)["forward"] = partial(_in_float32, head.forward)
+        return view
 
     def prepared(self, inputs: Tensor) -> Tensor:
         if self.channels_last:
@@ -45,11 +54,16 @@ class Backbone:
     def run(self, view: nn.Module, inputs: Tensor) -> Tensor:
         return self.answer(view(inputs))
 
+    def is_plain_in(self, result: Any) -> bool:
+        """Whether it is clear which of the tensors is the answer."""
+        found = tensors_in(result)
+        return self.output in found or "logits" in found or len(found) == 1
+
     def answer(self, result: Any) -> Tensor:
         """The raw outputs in float32, from whatever `forward` returned."""
         found = tensors_in(result)
-        # Some networks return a tuple while they train, and a bare tensor otherwise.
-        key = self.output if self.output in found else next(iter(found))
+        # Some networks return several tensors while they train, and a bare one otherwise.
+        key = next(key for key in (self.output, "logits", *found) if key in found)
         outputs = found[key].float()
         if not self.maps:
             outputs = outputs.reshape(-1, self.width)  # `squeeze` drops the axis of one output, or of one image
@@ -57,14 +71,23 @@ class Backbone:
             return outputs.clamp(min=TINY).log()
         if self.activation == "sigmoid":
             return outputs.logit(eps=1e-7)
+        if self.activation == "log-sigmoid":
+            return outputs - (-outputs.expm1()).clamp(min=TINY).log()
         return outputs
+
+
+def _in_float32(forward: Callable[..., Tensor], inputs: Tensor, *args: Any, **options: Any) -> Tensor:
+    if inputs.is_meta or not torch.is_autocast_enabled(inputs.device.type):
+        return forward(inputs, *args, **options)
+    with torch.autocast(inputs.device.type, enabled=False):
+        return forward(inputs.float(), *args, **options)
 
 
 class Tap:
     """Runs a private view, and keeps the activations that the features come from until they are taken."""
 
     def __init__(self, view: nn.Module, backbone: Backbone) -> None:
-        self.view = view
+        self.view = backbone.keep_digits(view)
         self._backbone = backbone
         self._seen: list[Tensor] = []
         if backbone.feature_layer is not None:
@@ -74,7 +97,14 @@ class Tap:
 
     def __call__(self, inputs: Tensor) -> Tensor:
         self._seen.clear()
-        return self._backbone.run(self.view, inputs)
+        result = self.view(inputs)
+        if self.view.training and not self._backbone.is_plain_in(result):
+            # Training mode has added outputs, and none says that it is the answer. Only the leaves stay in that mode.
+            for layer in self.view.modules():
+                layer.training = layer.training and not list(layer.children())
+            self.view.training = False
+            return self(inputs)
+        return self._backbone.answer(result)
 
     def activations(self, outputs: Tensor) -> Tensor:
         """Those of the last pass. Where the network has no such layer, its `outputs` stand in."""

@@ -31,6 +31,10 @@ def digit_net(classes: int, width: int = 128, printed: bool = False) -> nn.Seque
         if number in (3, 6):
             layers[f"drop{number}"] = nn.Dropout(rate) if printed else nn.Dropout2d(rate)
         inputs = outputs
-    layers.update(pool=nn.AvgPool2d(6), flatten=nn.Flatten(), classifier=nn.Linear(last, classes))
+    layers.update(
+        pool=nn.AvgPool2d(6) if printed else nn.AdaptiveAvgPool2d(1),
+        flatten=nn.Flatten(),
+        classifier=nn.Linear(last, classes),
+    )
     # Instance norm may hand back the default layout; channels-last weights restore the fast one.
     return nn.Sequential(layers).to(memory_format=torch.channels_last)

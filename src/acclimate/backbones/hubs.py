@@ -9,13 +9,22 @@ from torch import Tensor, nn
 from acclimate.backbones.transforms import imitate
 from acclimate.backbones.unet import UNet
 from acclimate.data.labels import distinct
-from acclimate.support.errors import InputError, require, with_place
+from acclimate.support.errors import InputError, listing, require, with_place
+from acclimate.support.readings import ambiguous, settle
 
 T = TypeVar("T")
 Role = Literal["classifier", "segmenter"]
 CLASSIFIER: Role = "classifier"
 SEGMENTER: Role = "segmenter"
 AUTO_CLASSES = {CLASSIFIER: "AutoModelForImageClassification", SEGMENTER: "AutoModelForSemanticSegmentation"}
+PROBLEM_TYPES = {
+    "single_label_classification": "classification",
+    "multi_label_classification": "multi-label",
+    "regression": "regression",
+}
+# torchvision builds these with transform_input=True for its own weights, and with False otherwise.
+TRANSFORM_INPUT = ("googlenet", "inception_v3")
+UNUSED = ("auxiliary", "mask_token", "num_batches_tracked")  # in the names of tensors that no answer depends on
 
 # Arguments of timm's that say where weights come from or go to, and not what the architecture is.
 TIMM_LOADING = ("pretrained", "checkpoint_path", "cache_dir", "device", "dtype", "scriptable", "exportable", "no_jit")
@@ -23,7 +32,7 @@ TIMM_LOADING = ("pretrained", "checkpoint_path", "cache_dir", "device", "dtype",
 
 class Described(NamedTuple):
     net: nn.Module
-    preprocessing: Callable[[], dict[str, Any]]  # asked for only if the user gives none
+    preprocessing: Callable[[], dict[str, Any]]  # found by trials, so only when it is asked for
     classes: Sequence[str]
     config: dict[str, Any] | None = None  # what rebuilds the network without a download
     headless: bool = False  # whether its head is untrained, as the publisher gives features only
@@ -34,6 +43,31 @@ def fetch(name: str, pretrained: bool, role: Role = CLASSIFIER) -> Described:
     hub, _, model = name.partition(":")
     found = _explained(name, partial(HUBS[hub], model, pretrained, role))
     return found._replace(preprocessing=partial(_explained, name, found.preprocessing))
+
+
+def declared_task(name: str) -> str | None:
+    """The task that the publisher gives a network."""
+    hub, _, model = name.partition(":")
+    if hub == "torchvision":
+        models = require("torchvision.models", "torchvision")
+        return "segmentation" if model in models.list_models(models.segmentation) else None
+    if hub != "hf" or model.startswith("timm/"):
+        return None
+    config = _explained(name, partial(_transformers().AutoConfig.from_pretrained, model, trust_remote_code=False))
+    if any(kind.endswith("ForSemanticSegmentation") for kind in config.architectures or ()):
+        return "segmentation"
+    return PROBLEM_TYPES.get(config.problem_type)
+
+
+def check_takes_weights(name: str) -> None:
+    """Refuse a name that leaves open how the network for the user's own weights was built."""
+    if name in (f"torchvision:{model}" for model in TRANSFORM_INPUT):
+        raise ambiguous(
+            f"Your {name}",
+            "fine-tuned from torchvision's weights, which sets transform_input",
+            "trained from scratch without it",
+            f"Name it {name},transform_input=true or {name},transform_input=false.",
+        )
 
 
 def _explained(name: str, get: Callable[[], T]) -> T:
@@ -111,6 +145,9 @@ def _under_a_decoder(encoder: Any) -> nn.Module:
 
 def _torchvision(name: str, pretrained: bool, role: Role) -> Described:
     models = require("torchvision.models", "torchvision")
+    name, _, option = name.lower().partition(",")
+    if option and (name not in TRANSFORM_INPUT or option not in ("transform_input=true", "transform_input=false")):
+        raise InputError(f"Unknown option '{option}'. {listing(TRANSFORM_INPUT)} take transform_input=true or false.")
     weights = models.get_model_weights(name).DEFAULT
     steps = weights.transforms()
     classes = distinct(weights.meta["categories"])
@@ -118,11 +155,20 @@ def _torchvision(name: str, pretrained: bool, role: Role) -> Described:
         net = models.get_model(name, weights=weights if pretrained else None, weights_backbone=None)
         if getattr(net, "aux_classifier", None) is not None:
             net.aux_classifier = None
-        fields = {"size": steps.resize_size[0], "mean": steps.mean, "std": steps.std, "tile": False}
+        fields = {
+            "size": steps.resize_size[0],
+            "mean": steps.mean,
+            "std": steps.std,
+            "tile": False,
+            "keep_aspect": True,
+        }
         return Described(net, lambda: fields, classes)
     options = {}
-    if name in ("googlenet", "inception_v3") and not pretrained:  # without weights, these are built differently
-        options = {"transform_input": True, "init_weights": False, "aux_logits": name == "inception_v3"}
+    if name in TRANSFORM_INPUT:
+        options = {"transform_input": not option.endswith("false")}
+        settle("transform_input", options["transform_input"], "given" if option else "declared", "the net's name")
+        if not pretrained:
+            options |= {"init_weights": False, "aux_logits": name == "inception_v3"}
     net = models.get_model(name, weights=weights if pretrained else None, **options)
     return Described(net, partial(imitate, steps, name), classes)
 
@@ -136,19 +182,23 @@ def _hugging_face(name: str, pretrained: bool, role: Role) -> Described:
     if pretrained:
         kind = _auto_class(role)
         net, loading = kind.from_pretrained(name, trust_remote_code=False, output_loading_info=True)
-        missing = loading["missing_keys"]
+        missing = [key for key in sorted(loading["missing_keys"]) if not any(word in key for word in UNUSED)]
+        if body := [key for key in missing if key.startswith(f"{net.base_model_prefix}.") and "pooler" not in key]:
+            raise InputError(f"{name} lacks the weights {listing(body, most=3)}, which would stay random.")
     else:
         net = from_config(config.to_dict(), None, role)
 
     def steps() -> dict[str, Any]:
         processor = library.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        if role == SEGMENTER and getattr(processor, "do_reduce_labels", False):
+            settle("reduce labels", True, "declared", "do_reduce_labels in the processor's config")
         mode = "L" if getattr(config, "num_channels", 3) == 1 else "RGB"
         found = imitate(lambda image: processor(image.convert(mode), return_tensors="pt")["pixel_values"][0], name)
         return found | ({"tile": False} if role == SEGMENTER else {})
 
     classes = distinct([config.id2label[row] for row in range(config.num_labels)])
     rebuild = {k: v for k, v in config.to_dict().items() if k not in ("id2label", "label2id")}
-    return Described(net.float(), steps, classes, rebuild, headless=any("classifier" in key for key in missing))
+    return Described(net.float(), steps, classes, rebuild, headless=bool(missing))
 
 
 def from_config(config: Mapping[str, Any], classes: int | None = None, role: Role = CLASSIFIER) -> nn.Module:
@@ -169,7 +219,8 @@ def from_config(config: Mapping[str, Any], classes: int | None = None, role: Rol
 
 def under_module_names(net: nn.Module, state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
     """Hugging Face's checkpoints may name tensors differently from its modules."""
-    if not hasattr(net, "save_pretrained") or state.keys() == net.state_dict().keys():
+    mine = net.state_dict().keys()
+    if not hasattr(net, "save_pretrained") or state.keys() == mine or len(state) < len(mine) / 2:
         return state
     config = type(net.config).from_dict(net.config.to_dict())  # type: ignore[union-attr, operator]
     heads = [tensor for name, tensor in state.items() if "classifier" in name and tensor.ndim in (2, 4)]

@@ -34,7 +34,7 @@ class Mixed(nn.Module):
     @torch.no_grad()
     def __init__(self, net: nn.Module, backbone: Backbone) -> None:
         super().__init__()
-        self.view = make_view(net, {})
+        self.view = backbone.keep_digits(make_view(net, {}))
         self._backbone = backbone
         self._call = threading.local()
         self._shared: dict[str, tuple[dict[str, Tensor], float]] = {}

@@ -22,21 +22,35 @@ class Outputs(NamedTuple):
 
 
 def tensors_in(result: Any) -> dict[Key, Tensor]:
-    """The tensors that a `forward` returned: alone, or in a mapping, a sequence or an object."""
-    parts: Mapping[Any, Any]
+    """The tensors that a `forward` returned: alone, or in a mapping, a sequence or an object.
+
+    Those that lie deeper come last, under keys such as "1.0".
+    """
     if isinstance(result, Tensor):
-        parts = {None: result}
-    elif isinstance(result, Mapping):
-        parts = result
-    elif hasattr(result, "logits"):
-        parts = {"logits": result.logits}
-    elif isinstance(result, tuple | list):
-        parts = dict(enumerate(result))
-    elif dataclasses.is_dataclass(result):
-        parts = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
-    else:
-        parts = {}
-    return {key: part for key, part in parts.items() if isinstance(part, Tensor)}
+        return {None: result}
+    parts = _parts(result)
+    found: dict[Key, Tensor] = {key: part for key, part in parts.items() if isinstance(part, Tensor)}
+    for key, part in parts.items():
+        if isinstance(part, Mapping | tuple | list):
+            found |= {f"{key}.{inner}": tensor for inner, tensor in tensors_in(part).items()}
+    return found
+
+
+def _parts(result: Any) -> Mapping[Any, Any]:
+    if isinstance(result, Mapping):
+        return result
+    if hasattr(result, "_asdict"):
+        return result._asdict()
+    if isinstance(result, tuple | list):
+        return dict(enumerate(result))
+    if dataclasses.is_dataclass(result):
+        return {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    return {"logits": result.logits} if hasattr(result, "logits") else getattr(result, "__dict__", {})
+
+
+def as_rows(outputs: Tensor) -> Tensor:
+    """In float32, and with an axis for the outputs even if there is only one."""
+    return outputs.float() if outputs.ndim > 1 else outputs.float()[:, None]
 
 
 def check_outputs(values: Tensor, domains: Iterable[str]) -> Tensor:

@@ -1,6 +1,7 @@
 """Measuring a network by running it, and finding its parts where nobody has stated them."""
 
 from collections.abc import Collection
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,14 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from acclimate.backbones.backbone import Activation, Backbone, Tap
+from acclimate.backbones.backbone import Backbone, Tap
+from acclimate.backbones.choosing import USUAL_NAMES, Lineage, Wanted, candidates, given_key, undecided
+from acclimate.backbones.endings import activation_of
 from acclimate.backbones.layers import WEIGHTED, norm_layers
-from acclimate.backbones.outputs import Key, tensors_in
+from acclimate.backbones.outputs import Key, as_rows, tensors_in
 from acclimate.backbones.parts import Parts
 from acclimate.backbones.views import make_view
 from acclimate.support.errors import InputError, brief, listing
+from acclimate.support.readings import settle
 
-OUTPUT_NAMES = ("logits", "out", "output", "outputs", "pred", "preds", "prediction", "predictions", "scores")
 # Each output of a layer is written, normalised and activated, which takes a CPU as long as this many operations.
 # Without it, a MobileNet would seem a sixth as slow as it is.
 VALUE_COST = 450
@@ -31,7 +34,8 @@ class Call(NamedTuple):
 
 
 @torch.no_grad()
-def probe(net: nn.Module, example: Tensor, feature_layer: str | None, parts: Parts | None) -> Backbone:
+def probe(net: nn.Module, example: Tensor, feature_layer: str | None, parts: Parts | None, wanted: Wanted) -> Backbone:
+    """`example` is one input, in a batch."""
     paths = [path for path, _ in net.named_modules()]
     if feature_layer is not None and feature_layer not in paths:
         raise InputError(f"The network has no layer '{feature_layer}'. Its last ones are {listing(paths[-8:])}.")
@@ -39,24 +43,44 @@ def probe(net: nn.Module, example: Tensor, feature_layer: str | None, parts: Par
     varied = torch.linspace(0, 99, example[0].numel()).sin().abs().view_as(example[0]).to(example)
     batch = torch.stack([example[0], varied])
     given = batch.clone()
-    found, calls = _traced(net, given)
+    if parts and wanted.key not in (None, parts.output):
+        parts = None  # they describe the publisher's own choice of output
+    lineage = Lineage()
+    found, calls = _traced(net, given, None if parts else lineage)
     if feature_layer is not None and feature_layer not in _activations(net, batch, [feature_layer]):
         raise InputError(f"The layer '{feature_layer}' never runs, so it gives no features. Name one that does.")
 
-    by_image = {key: tensor for key, tensor in found.items() if tensor.ndim and len(tensor) == len(batch)}
-    key = parts.output if parts else _key_of_outputs(by_image, calls)
-    outputs = found[key] if found[key].ndim > 1 else found[key][:, None]
+    if parts:
+        widths = {settle("output", parts.output, "declared", "the publisher"): 0}
+    else:
+        widths = {key: as_rows(found[key]).shape[1] for key in _outputs(found, len(batch), wanted, calls, lineage)}
+    if len(set(widths.values())) < len(widths):  # no labels could tell them apart later
+        raise undecided(widths)
+    key = next(iter(widths))
+    outputs = as_rows(found[key])
     if stated := [call for call in calls if parts and call.path in parts.heads]:
         head: Call | None = stated[-1]
         heads = tuple(dict.fromkeys(call.path for call in stated))
+        settle("head", list(heads), "declared", "the publisher")
     else:
-        head = _head(outputs, calls)
-        heads = _heads(outputs, head, calls)
+        upstream = [calls[number] for number in sorted(lineage.of(found[key]))] or calls
+        head = _head(outputs, upstream)
+        heads = _heads(outputs, head, upstream)
+        settle("head", list(heads), "proven", "tracing the output back")
+    if parts:
+        activation = settle("activation", None, "declared", "the publisher's networks return logits")
+    else:
+        activation = activation_of(net, batch, key, outputs)
+        settle("activation", activation, "proven", "pushing the network's layers to their limits")
+    if feature_layer is None:
+        settle("features", None, "proven", "the input of the head" if head else "the outputs, as there is no head")
+    else:
+        settle("features", feature_layer, "given", "--features")
     watched = [] if parts else [path for path, _ in norm_layers(net)]
     watched += [] if feature_layer is None else [feature_layer]
     backbone = Backbone(
         output=key,
-        activation=None if parts else _activation(outputs, head),
+        activation=activation,
         heads=heads,
         batch_axes=_batch_axes(net, batch, watched) if watched else {},
         head=head.path if head else None,
@@ -67,16 +91,20 @@ def probe(net: nn.Module, example: Tensor, feature_layer: str | None, parts: Par
         cost=sum(call.cost for call in calls) / len(batch),
         flat_features=head is not None and head.linear,
         edits_input=not torch.equal(given, batch),
+        ends_in_head=head is not None and _width(head) == outputs.shape[1],
+        rivals=widths if len(widths) > 1 else {},
     )
     features, channels_last = _features_in_fastest_layout(Tap(make_view(net, {}), backbone), batch)
     return replace(backbone, features=features, channels_last=channels_last)
 
 
-def _traced(net: nn.Module, batch: Tensor) -> tuple[dict[Key, Tensor], list[Call]]:
-    """What the network returns, and each call of a weighted layer on the way."""
+def _traced(net: nn.Module, batch: Tensor, lineage: Lineage | None) -> tuple[dict[Key, Tensor], list[Call]]:
+    """What the network returns, and each call of a weighted layer on the way, which `lineage` follows by number."""
 
     def note(path: str, layer: Any, args: tuple[Tensor, ...], outputs: Tensor) -> None:
         cost = outputs.numel() * (2 * layer.weight[0].numel() + VALUE_COST)
+        if lineage:
+            lineage.mark(outputs, len(calls))
         calls.append(Call(path, isinstance(layer, nn.Linear), args[0], outputs, cost))
 
     calls: list[Call] = []
@@ -85,7 +113,9 @@ def _traced(net: nn.Module, batch: Tensor) -> tuple[dict[Key, Tensor], list[Call
         if isinstance(layer, WEIGHTED):
             layer.register_forward_hook(partial(note, path))
     try:
-        return tensors_in(view(batch)), calls
+        with lineage or nullcontext():
+            result = view(batch)
+        return tensors_in(result), calls
     except (RuntimeError, TypeError, ValueError, AssertionError, IndexError) as error:
         raise InputError(f"The network fails on an input of shape {tuple(batch.shape)}: {brief(error)}") from error
 
@@ -123,22 +153,29 @@ def _batch_axes(net: nn.Module, batch: Tensor, paths: Collection[str]) -> dict[s
     return axes
 
 
-def _key_of_outputs(found: dict[Key, Tensor], calls: list[Call]) -> Key:
-    """The tensor with a usual name, or else the first that is not the input of a layer, as features would be."""
-    floats = {key: tensor for key, tensor in found.items() if tensor.is_floating_point()}
+def _outputs(found: dict[Key, Tensor], images: int, wanted: Wanted, calls: list[Call], lineage: Lineage) -> list[Key]:
+    """The answer, or all that may be."""
+    floats = {key: t for key, t in found.items() if t.ndim and len(t) == images and t.is_floating_point() and t.numel()}
     if not floats:
         raise InputError("The network must return a float tensor with a row of outputs, such as logits, an image.")
-    for name in OUTPUT_NAMES:
-        if name in floats:
-            return name
+    if wanted.key is not None:
+        return [settle("output", given_key(floats, wanted.key), "given", "--output")]
+    if not wanted.old_file:
+        return candidates(floats, wanted, lineage)
     consumed = {call.inputs.data_ptr() for call in calls}
-    return next((key for key, tensor in floats.items() if tensor.data_ptr() not in consumed), next(iter(floats)))
+    named = [name for name in USUAL_NAMES if name in floats]
+    unused = [key for key, tensor in floats.items() if tensor.data_ptr() not in consumed]
+    return [settle("output", [*named, *unused, *floats][0], "declared", "the rule of the file's format")]
+
+
+def _width(call: Call) -> int:
+    return call.outputs.shape[-1 if call.linear else 1]
 
 
 def _head(outputs: Tensor, calls: list[Call]) -> Call | None:
     """The layer that returned the outputs; failing that the last of their width, then the last linear one."""
     same = [call for call in calls if call.outputs.data_ptr() == outputs.data_ptr()]
-    as_wide = [call for call in calls if call.outputs.shape[-1 if call.linear else 1] == outputs.shape[1]]
+    as_wide = [call for call in calls if _width(call) == outputs.shape[1]]
     linear = [call for call in calls if call.linear]
     if not same and (maps := [call for call in as_wide if not call.linear and call.outputs.ndim == outputs.ndim == 4]):
         return max(reversed(maps), key=lambda call: _likeness(call.outputs, outputs))  # an auxiliary head may run later
@@ -166,17 +203,6 @@ def _heads(outputs: Tensor, head: Call | None, calls: list[Call]) -> tuple[str, 
         if not direct and torch.allclose((last_two[0].outputs + last_two[1].outputs) / 2, outputs):
             return tuple(call.path for call in last_two)
     return (head.path,) if head else ()
-
-
-def _activation(outputs: Tensor, head: Call | None) -> Activation | None:
-    if outputs.min() < 0 or outputs.max() > 1:
-        return None
-    if outputs.shape[1] > 1 and (outputs.sum(1) - 1).abs().max() < 1e-4:
-        return "softmax"
-    comparable = head is not None and head.outputs.numel() == outputs.numel()
-    if head and comparable and torch.allclose(head.outputs.sigmoid().flatten(), outputs.flatten(), atol=1e-5):
-        return "sigmoid"
-    return None
 
 
 def _features_in_fastest_layout(tap: Tap, batch: Tensor) -> tuple[int, bool]:

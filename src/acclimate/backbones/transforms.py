@@ -15,6 +15,12 @@ from acclimate.support.errors import InputError
 TOLERANCE = 1.0  # grey levels, on average; two libraries' filters differ by a quarter of that
 
 
+class UnrepeatableError(InputError):
+    def __init__(self, message: str, fields: dict[str, Any]) -> None:
+        super().__init__(message)
+        self.fields = fields  # what is known all the same: the size and the normalisation
+
+
 def imitate(transform: Callable[[Any], Tensor], name: str) -> dict[str, Any]:
     """The fields of the `Preprocessing` that gives what `transform` gives for a PIL image, which is C×H×W."""
     from PIL import Image
@@ -57,9 +63,10 @@ def imitate(transform: Callable[[Any], Tensor], name: str) -> dict[str, Any]:
     options = itertools.product(sides, ("squash", "resize", "resize-round"), filters)
     best = min(({"crop": height / side, "order": order, "interpolation": f} for side, order, f in options), key=error)
     if error(best) > TOLERANCE:
-        raise InputError(
+        raise UnrepeatableError(
             f"{name} turns or otherwise prepares its images in a way that acclimate cannot repeat. Give "
-            "--preprocessing for images that you have prepared yourself."
+            "--preprocessing for images that you have prepared yourself.",
+            fields,
         )
     plain = (best["crop"], best["order"]) == (1, "squash")
     return fields | best | ({"crop": None, "order": "crop"} if plain else {})

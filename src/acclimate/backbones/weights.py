@@ -3,7 +3,7 @@
 import contextlib
 import pickle
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,12 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from acclimate.support import progress
 from acclimate.support.errors import InputError, brief, listing
 from acclimate.support.files import PathLike
+from acclimate.support.readings import ambiguous, settle
 
-NESTED = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "module", "weights")
-AVERAGED = ("state_dict_ema", "model_ema", "ema")
+State = Mapping[str, Tensor]
+MAX_DEPTH = 4  # of mappings in a checkpoint
 AUXILIARY = ("AuxLogits", "aux1", "aux2", "aux_classifier")  # heads that run in training only
 TRAINERS_OWN = ("criterion", "loss", "n_averaged")
 
@@ -35,13 +35,13 @@ class InertDict:
         return OrderedDict()  # the restricted loader fills nothing else with items
 
 
-def read_weights(path: PathLike) -> dict[str, Tensor]:
-    """A safetensors file, or a checkpoint saved by PyTorch. Nothing that it names is imported or run."""
+def read_weights(path: PathLike) -> dict[str, State]:
+    """The state dicts in a safetensors file or a checkpoint, by their keys. Nothing in it is imported or run."""
     if not Path(path).is_file():
         raise InputError(f"The weights {path} do not exist.")
     try:
         if Path(path).suffix.lower() == ".safetensors":
-            return safetensors.torch.load_file(path)
+            return {"": safetensors.torch.load_file(path)}
         names = []
         with contextlib.suppress(ValueError):  # the format before 2020 cannot be listed
             names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
@@ -51,51 +51,82 @@ def read_weights(path: PathLike) -> dict[str, Tensor]:
         raise InputError(f"{path} is not a plain state dict. Save net.state_dict(), or use safetensors.") from error
     except (SafetensorError, OSError, RuntimeError, EOFError, KeyError, IndexError, TypeError) as error:
         raise InputError(f"Cannot read the weights {path}: {brief(error)}.") from error
-    while isinstance(state, Mapping) and (
-        inner := [k for k in (*NESTED, *AVERAGED) if isinstance(state.get(k), Mapping)]
-    ):
-        if averaged := [name for name in inner[1:] if name in AVERAGED]:
-            progress.note(f"Reading '{inner[0]}' from {path}, and not its averaged weights, '{averaged[0]}'.")
-        state = state[inner[0]]
-    tensors = {k: v for k, v in state.items() if isinstance(v, Tensor)} if isinstance(state, Mapping) else {}
-    if not tensors:
+    states = dict(_state_dicts(state, "", MAX_DEPTH))
+    if not states:
         raise InputError(f"{path} is not a plain state dict. Save net.state_dict().")
-    return tensors
+    return states
 
 
-def load_weights(net: nn.Module, state: Mapping[str, Tensor], where: PathLike, any_ends: bool) -> None:
+def _state_dicts(saved: Any, path: str, depth: int) -> Iterator[tuple[str, State]]:
+    if not isinstance(saved, Mapping) or not depth:
+        return
+    if tensors := {name: t for name, t in saved.items() if isinstance(name, str) and isinstance(t, Tensor)}:
+        yield path, tensors
+    for name, inner in saved.items():
+        yield from _state_dicts(inner, f"{path}{name}.", depth - 1)
+
+
+def own_copy(net: nn.Module, states: Mapping[str, State], where: PathLike, key: str | None = None) -> State:
+    """The network's tensors, without the prefixes of DDP, torch.compile and training wrappers, or a trainer's own.
+
+    A checkpoint may hold several copies, such as averaged weights beside plain ones. `key` then names one.
+    """
+    wanted = [name for name in net.state_dict() if not name.endswith("num_batches_tracked")]
+    copies = {
+        f"{path}{prefix}".rstrip("."): tensors
+        for path, state in states.items()
+        for prefix, tensors in _under_prefixes(state, next(iter(wanted), ""))
+    }
+    found = {name: sum(own in tensors for own in wanted) for name, tensors in copies.items()}
+    names = [name for name in copies if found[name]] or list(copies)
+    if key is not None:
+        known = listing(names)
+        names = [key] if key in names else [name for name in names if f".{key}." in f".{name}."]
+        if not names:
+            raise InputError(f"{where} has no weights under '{key}'. It has some under: {known or 'no key'}.")
+    most = max(found[name] for name in names)
+    name, *others = [name for name in names if found[name] == most]
+    own = copies[name]
+    shared = [tensor for tensor in wanted if tensor in own]
+    for other in others:
+        if not all(tensor in copies[other] and torch.equal(own[tensor], copies[other][tensor]) for tensor in shared):
+            remedy = "Say which, with --weights-key KEY or weights_key=KEY."
+            raise ambiguous(f"The weights in {where}", f"those under '{name}'", f"those under '{other}'", remedy)
+    if key is None:
+        settle("weights", name, "proven", f"the only whole set of them in {Path(where).name}")
+    else:
+        settle("weights", name, "given", "--weights-key")
+    for head in AUXILIARY:
+        if getattr(net, head, None) is not None and not any(tensor.startswith(f"{head}.") for tensor in own):
+            setattr(net, head, None)
+    mine = net.state_dict().keys()
+    return {k: t for k, t in own.items() if k in mine or not k.startswith((*AUXILIARY, *TRAINERS_OWN))}
+
+
+def _under_prefixes(state: State, first: str) -> Iterator[tuple[str, State]]:
+    """Each prefix that the network's `first` tensor has, with all that lies under it."""
+    state = {name.replace("_orig_mod.", ""): tensor for name, tensor in state.items()}
+    prefixes = [name.removesuffix(first) for name in state if name == first or name.endswith(f".{first}")]
+    for prefix in prefixes or [""]:
+        yield prefix, {name.removeprefix(prefix): t for name, t in state.items() if name.startswith(prefix)}
+
+
+def load_weights(net: nn.Module, state: State, where: PathLike, any_ends: bool) -> None:
     """Strictly. With `any_ends`, the first layer takes the channels of `state`, and the heads its outputs."""
-    if state.keys() != net.state_dict().keys():
-        state = _own_part(net, state, where)
     if any_ends:
         _fit_ends(net, state)
     mine, theirs = (
         {name: t.shape for name, t in tensors.items() if not name.endswith("num_batches_tracked")}
         for tensors in (net.state_dict(), state)
     )
+    if missing := sorted(mine.keys() - theirs.keys()):
+        raise InputError(f"{where} does not fit this network: it lacks {listing(missing, most=3)}.")
     if wrong := sorted({name for name, _ in mine.items() ^ theirs.items()}):
         raise InputError(f"{where} does not fit this network: they differ in {listing(wrong, most=3)}.")
     net.load_state_dict(state, strict=False)
 
 
-def _own_part(net: nn.Module, state: Mapping[str, Tensor], where: PathLike) -> dict[str, Tensor]:
-    """The network's tensors without the prefixes of DDP, torch.compile and training wrappers, or a trainer's own."""
-    state = {name.replace("_orig_mod.", ""): tensor for name, tensor in state.items()}
-    wanted = net.state_dict().keys()
-    first = next(iter(wanted), "")
-    prefixes = [name.removesuffix(first) for name in state if name == first or name.endswith(f".{first}")]
-    found = {prefix: sum(prefix + name in state for name in wanted) for prefix in prefixes or [""]}
-    prefix, *others = [prefix for prefix, count in found.items() if count == max(found.values())]
-    if others:
-        progress.note(f"Reading '{prefix}*' from {where}, and not {listing(f'{other}*' for other in others)}.")
-    own = {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
-    for head in AUXILIARY:
-        if getattr(net, head, None) is not None and not any(name.startswith(f"{head}.") for name in own):
-            setattr(net, head, None)
-    return {k: t for k, t in own.items() if k in wanted or not k.startswith((*AUXILIARY, *TRAINERS_OWN))}
-
-
-def _fit_ends(net: nn.Module, state: Mapping[str, Tensor]) -> None:
+def _fit_ends(net: nn.Module, state: State) -> None:
     layers = _weighted_layers(net)
     outputs = len(next(reversed(layers.values())).weight) if layers else 0
     for number, (path, layer) in enumerate(layers.items()):

@@ -46,10 +46,10 @@ def train(
 
     images = reading.data(data)
     base: str | acclimate.Adaptable = net
-    if names_model(net) or network.weights or network.classes or network.preprocessing or network.features:
+    if names_model(net) or replace(network, task=None, inputs=None, size=None) != o.Network():
         base = network.open(net, images)
     else:
-        settings |= o.given(task=network.task, inputs=network.inputs)
+        settings |= o.given(task=network.task, inputs=network.inputs, size=network.size)
     target_reading = replace(reading, noise=None, labels=None, masks=None)  # these describe DATA alone
     target_data = {path.stem: target_reading.data(source) for path, source in targets.items()}
     model = acclimate.train(images, base, targets=target_data, head_only=head_only, checkpoint=checkpoint, **settings)

@@ -62,28 +62,47 @@ class Network:
     """What the user says about a network of their own."""
 
     weights: Annotated[Path | None, NetworkOption(metavar="FILE", help="Safetensors or a state dict for NET.")] = None
+    weights_key: Annotated[
+        str | None, NetworkOption(metavar="KEY", help="Which copy of the weights, if the file has several.")
+    ] = None
     classes: Annotated[Path | None, NetworkOption(metavar="FILE", help="NET's classes in order, one a line.")] = None
     preprocessing: Annotated[
         Path | None, NetworkOption(metavar="FILE.toml", help="NET's size, channels, mean, std.")
     ] = None
+    size: Annotated[int | None, NetworkOption(metavar="N", min=1, help="Change the input size, and nothing else.")] = (
+        None
+    )
     task: Annotated[str | None, NetworkOption(help=f"{TASKS}. Default: the file's.")] = None
     inputs: Annotated[str | None, NetworkOption(help="photos, glyphs, spectrograms or signals.")] = None
     features: Annotated[str | None, NetworkOption(metavar="LAYER", help="The layer that describes an image.")] = None
+    output: Annotated[
+        str | None, NetworkOption(metavar="KEY", help="Which of several outputs is the answer: a key or a position.")
+    ] = None
 
     def open(self, name: str, like: "Data | None" = None) -> "Adaptable":
         """A network that states no input size takes that of the first image of `like`."""
         from acclimate.data.loading import first_shape
         from acclimate.data.text import read_lines
-        from acclimate.model.opening import open_model
+        from acclimate.model.opening import Given, open_model
         from acclimate.support.schema import read_toml
 
-        preprocessing = None
-        if self.preprocessing:
-            preprocessing = acclimate.Preprocessing.parse(read_toml(self.preprocessing), str(self.preprocessing))
-        classes = read_lines(self.classes) if self.classes else None
-        meaning = given(task=self.task, inputs=self.inputs, features=self.features)
+        said = Given(
+            weights=self.weights,
+            weights_key=self.weights_key,
+            classes=read_lines(self.classes) if self.classes else None,
+            preprocessing=read_toml(self.preprocessing) if self.preprocessing else None,
+            size=self.size,
+            task=self.task,
+            inputs=self.inputs,
+            features=self.features,
+            output=self.output,
+        )
+        if said.preprocessing is not None:
+            # So that a misspelt key is named with its file, and before any download. The size may be the net's.
+            fields = {"size": 1, "order": "resize", **said.preprocessing}
+            acclimate.Preprocessing.parse(fields, str(self.preprocessing))
         shape = partial(first_shape, like) if like else None
-        return open_model(name, self.factory_for(name), self.weights, classes, preprocessing, meaning, shape)
+        return open_model(name, self.factory_for(name), said, shape)
 
     def factory_for(self, name: str) -> str | None:
         return None

@@ -6,14 +6,20 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.data.preprocessing import Conform, Preprocessing, conform
 from acclimate.support.errors import InputError
+from acclimate.support.readings import ambiguous
 
 WHERE = "The data"
-# Standardised images stay far below this, and images from 0 to 255 pass it.
-BYTE_RANGE_HINT = 32
+# Times the example's largest value, or 1. Standardised images stay far below this, and those from 0 to 255 pass it.
+MOST_RATIO = 32
+# Noise of deviation 0.5 leaves the means of such blocks within this margin of 0 to 1. Its root mean square beyond
+# that range is at most 0.5/√2, on a black image.
+BLOCK, BLOCK_MARGIN = 8, 0.5
+MOST_EXCESS = 0.38
 
 
 def as_inputs(batch: Tensor | np.ndarray, wanted: Preprocessing | None, conformed: Conform = conform) -> Tensor:
@@ -25,11 +31,44 @@ def as_inputs(batch: Tensor | np.ndarray, wanted: Preprocessing | None, conforme
         array = array.astype(np.float32, copy=False)
     if wanted is None:
         return torch.from_numpy(array.copy())
-    if array.dtype != np.uint8 and array.size and BYTE_RANGE_HINT < array.max() < np.inf:
-        raise InputError(f"{WHERE} has values up to {array.max():.0f}. Give uint8, or floats from 0 to 1.")
     images = torch.from_numpy(channels_first(array, WHERE).copy())
-    # Under the order "crop", a batch of the right size is taken to have been cropped already.
+    # A batch of the model's own size is the network's input as it stands, as it is for an exported graph.
     return conformed(images, wanted, images.shape[2:] != wanted.size)
+
+
+def beyond_unit_range(images: Tensor) -> Tensor:
+    """Whether N×C×H×W floats cannot be images from 0 to 1, even under noise. As a tensor, so that no GPU waits."""
+    excess = (images - images.clamp(0, 1)).square().mean().sqrt()
+    means = F.avg_pool2d(images, [min(BLOCK, side) for side in images.shape[2:]])
+    return (excess > MOST_EXCESS) | (means.min() < -BLOCK_MARGIN) | (means.max() > 1 + BLOCK_MARGIN)
+
+
+def check_range(images: Tensor, wanted: Preprocessing | None, example: Sequence[float] | None, name: str) -> None:
+    """Refuse images on another scale than the model's. `example` is the range of the one that it was wrapped with."""
+    if wanted is None or not images.numel():
+        return
+    example = (0, 1) if example is None or wanted.normalises else example
+    reach = max(1, *map(abs, example))
+    if images.dtype == torch.uint8:
+        if reach > MOST_RATIO:
+            raise InputError(
+                f"{name} holds bytes, which are read as 0 to 1, but the model's example runs from {example[0]:g} to "
+                f"{example[1]:g}. Give floats like the example's, or a Preprocessing whose mean and std make them."
+            )
+        return
+    low, high = map(float, images.aminmax())
+    if not math.isfinite(high - low) or 0 <= low <= high <= 1:
+        return
+    if high > MOST_RATIO * reach:
+        usual = "from 0 to 1" if reach == 1 else "like the example's"
+        raise InputError(f"{name} has values up to {high:.0f}. Give uint8, or floats {usual}.")
+    if wanted.normalises and beyond_unit_range(images):
+        raise ambiguous(
+            f"{name}, with values from {low:.2g} to {high:.2g},",
+            "normalised already, which the model would do again",
+            "on another scale than from 0 to 1",
+            "Give images from 0 to 1, or wrap the network with example=batch in place of its preprocessing.",
+        )
 
 
 def channels_first(images: np.ndarray, where: str) -> np.ndarray:

@@ -25,7 +25,8 @@ class Preprocessing(Schema):
     With `bgr`, the channels are reversed before `mean` and `std` apply.
 
     For segmentation, nothing is cropped. Images keep their scale, and `size` is the window that is trained on.
-    Without `tile`, each is resized whole to `size`, and its prediction is resized back.
+    Without `tile`, each is resized whole to `size`, and its prediction is resized back. With `keep_aspect`,
+    its shorter side gets that of `size`, and it keeps its proportions.
     """
 
     size: tuple[PositiveInt, PositiveInt]
@@ -37,6 +38,7 @@ class Preprocessing(Schema):
     order: Literal["crop", "resize", "resize-round", "squash"] = "crop"
     bgr: bool = False
     tile: bool = True
+    keep_aspect: bool = False
 
     @field_validator("size", mode="before")
     @classmethod
@@ -51,14 +53,18 @@ class Preprocessing(Schema):
             raise ValueError("crop is at most 1")
         return self
 
+    @property
+    def normalises(self) -> bool:
+        return any(self.mean) or any(value != 1 for value in self.std)
+
 
 Conform = Callable[[Tensor, Preprocessing, bool], Tensor]
 
 
 def conform(images: Tensor, wanted: Preprocessing, crop: bool = True) -> Tensor:
-    """N×C×H×W images at the wanted size and channel count, in their own dtype."""
+    """N×C×H×W images at the wanted size and channel count, in their own dtype. Without `crop`, none is cut."""
     x = images
-    if wanted.crop and wanted.order != "crop":
+    if wanted.crop and crop and wanted.order != "crop":
         x = _resized_then_cropped(x, wanted, wanted.crop)
     elif wanted.crop and crop:
         scale = wanted.crop * min(have / want for have, want in zip(x.shape[2:], wanted.size, strict=True))
@@ -126,7 +132,7 @@ def displayable(image: Tensor) -> Tensor:
 def normalise(images: Tensor, wanted: Preprocessing | None) -> Tensor:
     if wanted is not None and wanted.bgr:
         images = images.flip(1)
-    if wanted is None or (wanted.mean, wanted.std) == ((0.0,), (1.0,)):
+    if wanted is None or not wanted.normalises:
         return images
     mean, std = (
         torch.tensor(values).to(images, non_blocking=True).view(-1, 1, 1) for values in (wanted.mean, wanted.std)

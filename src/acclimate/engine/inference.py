@@ -40,7 +40,7 @@ def infer_mixed(model: Adaptable, names: Sequence[str], images: Tensor, runtime:
     """The results of whole images, each under its own domain. `model` is on the runtime's device."""
 
     def net(batch: Tensor) -> Tensor:
-        with runtime.autocast():
+        with runtime.autocast(model.backbone):
             return model.run(names, batch)
 
     return _infer(model.task, net, names, images)

@@ -5,19 +5,30 @@ from typing import Any
 
 import torch
 
+from acclimate.data.batches import beyond_unit_range
 from acclimate.data.images import Images
+from acclimate.data.labels import UnknownClassError
 from acclimate.data.loading import load_images
+from acclimate.data.preprocessing import to_unit
 from acclimate.model import Adaptable
 from acclimate.model.stamp import Meaning, Stamp
 from acclimate.summaries import signature
 from acclimate.summaries.signature import Signature
 from acclimate.summaries.traits import traits
 from acclimate.support.errors import InputError
+from acclimate.tasks.classification import OR_REGRESSION
+
+WINDOWS_CHECKED = 4  # each is decoded again
 
 
 def load_inputs(model: Adaptable, data: Any, *, labelled: bool | None, seed: int, split: str = "train") -> Images:
     model.check_trained()
-    images = load_under(model, data, model.classes, labelled=labelled, seed=seed, split=split)
+    try:
+        images = load_under(model, data, model.classes, labelled=labelled, seed=seed, split=split)
+    except UnknownClassError as error:
+        if model.backbone.width == 1 and model.readings["task"].origin != "given" and not model.backbone.maps:
+            error.args = (f"{error} {OR_REGRESSION}",)
+        raise
     if model.preprocessing is None:
         shape = tuple(images.stored(slice(1)).shape[1:])
         if len(shape) != len(model.inputs.shape):
@@ -35,7 +46,7 @@ def load_under(
     split: str = "train",
 ) -> Images:
     """Labelled with these `classes`, or with the data's own."""
-    return load_images(
+    images = load_images(
         data,
         model.preprocessing,
         classes,
@@ -45,12 +56,25 @@ def load_under(
         lister=model.task.list_data,
         remembered=model.readings,
     )
+    if not isinstance(data, Images):
+        check_range(model, images)
+    return images
+
+
+def check_range(model: Adaptable, images: Images) -> None:
+    if model.preprocessing is not None:
+        model.check_range(_sample(images), images.name)
+
+
+def _sample(images: Images) -> torch.Tensor:
+    return images.stored(slice(None, None, 1 + len(images) // WINDOWS_CHECKED)) if images.windowed else images.sample()
 
 
 def stamp_of(model: Adaptable, images: Images) -> Stamp:
     """Images that the user's own loader has normalised may later meet a model that does so itself."""
-    normalised = bool(images.stored(slice(8)).float().min() < -0.5)
-    return Stamp.of(model.net, Meaning.of(model.classes, None if normalised else model.preprocessing))
+    wanted = model.preprocessing
+    normalised = wanted is not None and not wanted.normalises and beyond_unit_range(to_unit(_sample(images)))
+    return Stamp.of(model.net, Meaning.of(model.classes, None if normalised else wanted))
 
 
 def signature_of(model: Adaptable, images: Images) -> Signature | None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from acclimate.backbones.backbone import Tap
+from acclimate.backbones.backbone import Backbone, Tap
 from acclimate.backbones.outputs import Outputs
 from acclimate.data.preprocessing import normalise, to_unit
 from acclimate.engine.winograd import accelerate
@@ -36,8 +36,9 @@ class Runtime:
             torch.backends.cudnn.allow_tf32 = False
         return cls(chosen, _native_bf16(chosen) if precision == "auto" else precision == "bf16")
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
+    def autocast(self, backbone: Backbone) -> torch.autocast:
+        """Only heads can be kept out of bf16, so a network whose outputs come from elsewhere stays in float32."""
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16 and backbone.ends_in_head)
 
     def shared(self, step: torch.nn.Module) -> torch.nn.Module:
         """`step`, with its gradients averaged over the processes."""
@@ -89,7 +90,7 @@ class Network:
 
     def outputs(self, images: Tensor) -> Tensor:
         inputs = normalise(to_unit(images.to(self._runtime.device)), self._model.preprocessing)
-        with self._runtime.autocast():
+        with self._runtime.autocast(self._model.backbone):
             return self._model.task.forward(self._tap, self._model.backbone.prepared(inputs))
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from acclimate.adapters import Adapter, Norm
 from acclimate.backbones.layers import all_tensors, digest
 from acclimate.backbones.mixed import Mixed
-from acclimate.backbones.outputs import check_outputs
+from acclimate.backbones.outputs import Key, check_outputs
 from acclimate.backbones.parts import Parts
 from acclimate.backbones.views import copied
 from acclimate.data.preprocessing import Preprocessing, normalise, to_unit
@@ -42,7 +42,10 @@ class Adaptable(Base):
 
     `task` says what the outputs mean: "classification", "binary", "multi-label", "regression", "segmentation" or your
     own `Task`. `inputs` says which changes keep a label: "photos", "glyphs", "spectrograms" or "signals". `features`
-    names the layer whose output describes an image; by default that is the input of the last layer.
+    names the layer whose output describes an image; by default that is the input of the last layer. `output` is the key
+    or the position of the answer, where `net` returns several tensors that could be it.
+
+    A network in half or double precision is the exception: it runs as a float32 copy.
     """
 
     def __init__(
@@ -55,9 +58,11 @@ class Adaptable(Base):
         task: str | Task | None = None,
         inputs: str | None = None,
         features: str | None = None,
+        output: Key = None,
         _parts: Parts | None = None,
+        _old_file: bool = False,
     ) -> None:
-        super().__init__(net, example, classes, preprocessing, task, inputs, features, _parts)
+        super().__init__(net, example, classes, preprocessing, task, inputs, features, output, _parts, _old_file)
         # Replaced whole and never edited, so a shallow copy of the model is a snapshot of its domains.
         self._domains: Mapping[str, Domain] = {SOURCE: Domain()}
         self._views = Views()
@@ -80,7 +85,7 @@ class Adaptable(Base):
 
     def __getitem__(self, name: str) -> nn.Module:
         """The domain's network, in evaluation mode: the same class, inputs and outputs as `net`."""
-        return self._views.lent(self.net, self.domain(name))
+        return self._views.lent(self.net, self.domain(name), widens=bool(self.dtypes))
 
     @torch.no_grad()
     def predict(self, images: Tensor | np.ndarray, domain: str | Sequence[str] = SOURCE) -> Tensor:
@@ -95,20 +100,9 @@ class Adaptable(Base):
         """The domain that each image looks most like, or "source" if it looks like none."""
         return self.names_for(self.batch(images), AUTO)
 
-    @torch.no_grad()
     def fold(self, name: str) -> nn.Module:
         """An independent copy of `net`, in evaluation mode, with the domain's tensors written into it."""
-        self.check_base([name])
-        domain = self.domain(name)
-        plain = copied(self.net)
-        plain.eval()
-        own = domain.tensors()
-        for key, tensor in all_tensors(plain).items():
-            # The default layout, which every serialiser takes.
-            tensor.data = own.get(key, tensor).detach().clone(memory_format=torch.contiguous_format)
-        if domain.adapter is not None:
-            domain.adapter.fold(plain)
-        return plain
+        return self.as_given(self.folded(name))
 
     def to(self, device: torch.device | str) -> Self:
         for module in (self.net, *(d.adapter for d in self._domains.values() if d.adapter is not None)):
@@ -117,6 +111,8 @@ class Adaptable(Base):
 
     def save(self, path: PathLike) -> None:
         """Save the shared weights with the task, class names and preprocessing. Adapters have their own files."""
+        if self.backbone.rivals:
+            self.check_trained()
         saving.save_model(self, self.domain(SOURCE), path)
 
     def save_adapter(self, name: str, path: PathLike) -> None:
@@ -146,6 +142,21 @@ class Adaptable(Base):
         if (adapter := self.domain(name).adapter) is None:
             raise InputError(f"'{SOURCE}' is the network itself and has no adapter of its own.")
         return adapter
+
+    @torch.no_grad()
+    def folded(self, name: str) -> nn.Module:
+        """As `fold`, but in float32 whatever the network was given in."""
+        self.check_base([name])
+        domain = self.domain(name)
+        plain = copied(self.net)
+        plain.eval()
+        own = domain.tensors()
+        for key, tensor in all_tensors(plain).items():
+            # The default layout, which every serialiser takes.
+            tensor.data = own.get(key, tensor).detach().clone(memory_format=torch.contiguous_format)
+        if domain.adapter is not None:
+            domain.adapter.fold(plain)
+        return plain
 
     def digest(self, name: str) -> str:
         """Of a domain's adapter."""
@@ -235,11 +246,11 @@ class Adaptable(Base):
     def _by_domain(self, names: Sequence[str], inputs: Tensor) -> Tensor:
         present = {name: self.domain(name) for name in names}
         if len(present) == 1:
-            return self.backbone.run(self._views.serving(self.net, present[names[0]]), inputs)
+            return self.backbone.run(self._views.serving(self.net, self.backbone, present[names[0]]), inputs)
         positions = {name: position for position, name in enumerate(present)}
         rows = torch.tensor([positions[name] for name in names], device=inputs.device)
         if (mixed := self.mixed(list(present))) is not None:
             return mixed(inputs, rows, mixed.tables([domain.tensors() for domain in present.values()]))
-        views = [self._views.serving(self.net, domain) for domain in present.values()]
+        views = [self._views.serving(self.net, self.backbone, domain) for domain in present.values()]
         grouped = torch.cat([self.backbone.run(view, inputs[rows == row]) for row, view in enumerate(views)])
         return grouped[rows.argsort(stable=True).argsort()]

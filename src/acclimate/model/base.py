@@ -1,6 +1,7 @@
 """The shared network with all that is known of it: what every adapter of a model is fitted on."""
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,19 +12,29 @@ from torch import Tensor, nn
 
 from acclimate.adapters import Adapter
 from acclimate.backbones import hubs
+from acclimate.backbones.choosing import Wanted, undecided
+from acclimate.backbones.layers import all_tensors
+from acclimate.backbones.outputs import Key
 from acclimate.backbones.parts import Parts
 from acclimate.backbones.probing import probe
-from acclimate.backbones.views import check_viewable, make_view
-from acclimate.data.batches import as_inputs, check_finite
+from acclimate.backbones.views import check_viewable, copied, make_view
+from acclimate.data.batches import as_inputs, check_finite, check_range
 from acclimate.data.preprocessing import Preprocessing, to_unit
 from acclimate.model.budget import Budget
 from acclimate.model.stamp import Meaning
 from acclimate.summaries.traits import MIN_SIDE
+from acclimate.support import readings
 from acclimate.support.errors import InputError
-from acclimate.support.readings import Reading
-from acclimate.tasks import Inputs, Task, task_for
+from acclimate.support.readings import Reading, ambiguous, recording, settle
+from acclimate.tasks import Inputs, Task, name_of, task_for
 
 REMEMBERED = ("range", "mask values", "class order")  # of the readings of its own data
+PREPROCESSING = {  # the fields that each reading covers
+    "input size": ("size",),
+    "channels": ("channels",),
+    "normalisation": ("mean", "std", "bgr"),
+    "resizing": ("crop", "order", "interpolation", "tile", "keep_aspect"),
+}
 MIN_PRETRAINED = 200_000  # weights; a smaller network is trained anew in minutes
 
 
@@ -48,25 +59,38 @@ class Base:
         task: str | Task | None,
         inputs: str | None,
         features: str | None,
+        output: Key,
         parts: Parts | None,
+        old_file: bool,
     ) -> None:
         check_viewable(net)
-        if example is None:
-            if preprocessing is None:
-                raise InputError("Give an example batch or a Preprocessing, to say what the network takes.")
-            example = torch.zeros(2, preprocessing.channels, *preprocessing.size)
-        if preprocessing is None and example.ndim == 4 and example.shape[1] in (1, 3):
-            shape = {"channels": example.shape[1], "size": example.shape[2:]}
-            preprocessing = Preprocessing.parse(shape, "The example")
+        # Adam's steps vanish in half precision, and autocast leaves doubles alone, so these run as a float32 copy.
+        self.dtypes: Mapping[str, torch.dtype] = {}  # of the tensors of such a network as it was given
+        if any(p.is_floating_point() and p.dtype != torch.float32 for p in net.parameters()):
+            self.dtypes = {name: tensor.dtype for name, tensor in all_tensors(net).items()}
+            with torch.inference_mode(False):
+                net = copied(net).float()
         self.net = net
         self.origin = Origin()
-        self.readings: Mapping[str, Reading] = {}  # replaced whole, as snapshots share it
-        self.inputs = Inputs.of(tuple(example.shape[1:]), inputs)
-        example = to_unit(example[:1]).to(self.device)
-        backbone = probe(net, example, features, parts)
-        setup = task_for(task, backbone.width).attach(make_view(net, {}), example, backbone, preprocessing)
-        self.task, self.backbone, self.preprocessing = setup
-        self.classes = self.task.class_names(classes, backbone.width)
+
+        def suits(width: int, maps: bool) -> bool:
+            return task_for(task, width).suits(width, maps, classes)
+
+        with recording() as found:
+            example, preprocessing = _input(example, preprocessing)
+            example = example.to(self.device)
+            self.inputs = Inputs.of(tuple(example.shape[1:]), inputs)
+            backbone = probe(net, example, features, parts, Wanted(output, suits, old_file))
+            setup = task_for(task, backbone.width).attach(make_view(net, {}), example, backbone, preprocessing)
+            self.task, self.backbone, self.preprocessing = setup
+            if task is None and backbone.activation == "sigmoid" and backbone.width > 1 and not old_file:
+                remedy = "Say which, with --task or task=."
+                raise ambiguous("A network that ends in several sigmoids", "multi-label", "classification", remedy)
+            self.classes = self.task.class_names(classes, backbone.width)
+            _given_or_usual("task", name_of(self.task), task, "the default for this many outputs")
+            _given_or_usual("classes", list(self.classes), classes, "the outputs' positions")
+            _given_or_usual("inputs", self.inputs.kind, inputs, "the default for this input size")
+        self.readings: Mapping[str, Reading] = found  # replaced whole, as snapshots share it
 
     @property
     def device(self) -> torch.device:
@@ -105,13 +129,66 @@ class Base:
         """Keep what was settled about the model's own data and holds for all its sites."""
         self.readings = {**self.readings, **{name: readings[name] for name in REMEMBERED if name in readings}}
 
+    def know(self, name: str, value: Any, origin: readings.Origin, basis: str) -> None:
+        """Settle a reading of the network after it was wrapped."""
+        self.readings = {**self.readings, name: Reading(name=name, value=value, origin=origin, basis=basis)}
+
+    def as_given(self, net: nn.Module) -> nn.Module:
+        """Cast a copy of the network back to the precision that it was given in."""
+        for name, tensor in all_tensors(net).items():
+            tensor.data = tensor.data.to(self.dtypes.get(name, tensor.dtype))
+        return net
+
+    def check_range(self, images: Tensor, name: str) -> None:
+        example = self.readings.get("input range")
+        check_range(images, self.preprocessing, example and example.value, name)
+
     def check_trained(self) -> None:
+        if self.backbone.rivals:
+            raise undecided(self.backbone.rivals)
         if self.origin.headless:
             raise InputError(f"{self.origin.net} has no trained head for this task. Give it one: train --head-only.")
 
     def batch(self, images: Tensor | np.ndarray) -> Tensor:
         """A user's batch as whole images from 0 to 1."""
         self.check_trained()
-        batch = to_unit(as_inputs(images, self.preprocessing, self.task.conform))
+        batch = as_inputs(images, self.preprocessing, self.task.conform)
         check_finite(batch, "The batch", range(len(batch)))
-        return batch
+        self.check_range(batch, "The batch")
+        return to_unit(batch)
+
+
+def _input(example: Tensor | None, preprocessing: Preprocessing | None) -> tuple[Tensor, Preprocessing | None]:
+    """One float32 input in a batch, and the preprocessing, from whichever of them was given."""
+    basis = "the example" if preprocessing is None else "the preprocessing"
+    if example is None:
+        if preprocessing is None:
+            raise InputError("Give an example batch or a Preprocessing, to say what the network takes.")
+        example = torch.zeros(1, preprocessing.channels, *preprocessing.size)
+    if not example.numel():
+        raise InputError("The example is empty. Give a batch of at least one input.")
+    low, high = to_unit(torch.stack([example.min(), example.max()])).tolist()
+    if 0 < high - low < math.inf:
+        settle("input range", [low, high], "given", "the example")
+    if preprocessing is None and example.ndim == 4 and example.shape[1] in (1, 3):
+        preprocessing = Preprocessing.parse({"channels": example.shape[1], "size": example.shape[2:]}, "The example")
+    if preprocessing is None:
+        settle("input size", list(example.shape[1:]), "given", basis)
+    else:
+        for name, value in described(preprocessing).items():
+            settle(name, value, "given", basis)
+    return to_unit(example[:1].detach()), preprocessing
+
+
+def described(preprocessing: Preprocessing) -> dict[str, Any]:
+    """The values of the readings that a preprocessing makes up."""
+    fields = preprocessing.model_dump(mode="json")
+    values = {name: {field: fields[field] for field in own} for name, own in PREPROCESSING.items()}
+    return values | {"input size": fields["size"], "channels": fields["channels"]}
+
+
+def _given_or_usual(name: str, value: Any, given: object, default: str) -> None:
+    if given is None:
+        settle(name, value, "declared", default)
+    else:
+        settle(name, value, "given", f"--{name}")

@@ -25,12 +25,15 @@ class Views:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Views, ()  # a copied or pickled model starts afresh
 
-    def serving(self, net: nn.Module, domain: Domain) -> nn.Module:
+    def serving(self, net: nn.Module, backbone: Backbone, domain: Domain) -> nn.Module:
         """Never handed to users, so it stays in evaluation mode."""
-        return self._get("serving", net, domain, lambda: domain.view(net))
+        return self._get("serving", net, domain, lambda: backbone.keep_digits(domain.view(net)))
 
-    def lent(self, net: nn.Module, domain: Domain) -> nn.Module:
-        """For users, who may put it in training mode. That must not reach what the domains share."""
+    def lent(self, net: nn.Module, domain: Domain, widens: bool) -> nn.Module:
+        """For users, who may put it in training mode. That must not reach what the domains share.
+
+        With `widens`, it takes inputs in the precision that their network had before it was made float32.
+        """
 
         def make() -> nn.Module:
             own = domain.tensors()
@@ -39,6 +42,8 @@ class Views:
             for path, layer in view.named_modules():
                 if has_statistics(layer) and key(path, "running_mean") not in own:
                     layer.momentum = 0.0
+            if widens:
+                view.register_forward_pre_hook(lambda _, args: (args[0].float(), *args[1:]))
             return view
 
         return self._get("lent", net, domain, make)

@@ -4,33 +4,60 @@ import os
 import pkgutil
 import re
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import torch
 from torch import nn
 
 from acclimate.backbones import builtin, hubs
+from acclimate.backbones.outputs import Key
 from acclimate.backbones.parts import stated
-from acclimate.backbones.weights import input_channels, load_weights, read_weights, resize_heads
+from acclimate.backbones.weights import load_weights, own_copy, read_weights, resize_heads
 from acclimate.data.images import CPU
 from acclimate.data.preprocessing import Preprocessing
-from acclimate.model import formats
+from acclimate.model import formats, preparing
 from acclimate.model.adaptable import Adaptable
-from acclimate.model.base import Origin
+from acclimate.model.base import PREPROCESSING, Origin
 from acclimate.model.domain import Domain
-from acclimate.support import SOURCE, progress
+from acclimate.support import SOURCE
 from acclimate.support.errors import InputError, listing, with_place
 from acclimate.support.files import PathLike
+from acclimate.support.readings import Reading, recording, settle
 from acclimate.support.seeds import seeded
-from acclimate.tasks import TASKS, Task, name_of, task_for, task_of_net
+from acclimate.tasks import TASKS, Inputs, Task, name_of, task_for, task_of_net
 
 FACTORY = re.compile(r"[\w.]+:\w+")
 
-FirstShape = Callable[[], tuple[int, int]]
+Size = int | tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Given:
+    """What the user says about a network. The fields are the keywords of `load`."""
+
+    weights: PathLike | None = None
+    weights_key: str | None = None
+    classes: Sequence[str] | None = None
+    preprocessing: Mapping[str, Any] | None = None  # only the fields that were given
+    size: Size | None = None
+    task: str | Task | None = None
+    inputs: str | None = None
+    features: str | None = None
+    output: Key = None
+
+    @property
+    def meaning(self) -> dict[str, Any]:
+        """The keywords for `Adaptable`."""
+        task = None if self.task is None else task_named(self.task)
+        keywords = {"task": task, "inputs": self.inputs, "features": self.features, "output": self.output}
+        return {name: value for name, value in keywords.items() if value is not None}
+
+    @property
+    def resized(self) -> dict[str, Size]:
+        return {} if self.size is None else {"size": self.size}
 
 
 def load(
@@ -38,84 +65,135 @@ def load(
     net: nn.Module | str | None = None,
     *,
     weights: PathLike | None = None,
+    weights_key: str | None = None,
     classes: Sequence[str] | None = None,
     preprocessing: Preprocessing | None = None,
+    size: Size | None = None,
     task: str | Task | None = None,
     inputs: str | None = None,
     features: str | None = None,
+    output: Key = None,
 ) -> Adaptable:
     """Open a saved model, or a net by name, such as "timm:resnet18.a1_in1k" or "package.module:factory".
 
     A file made from your own module needs `net`: a fresh module, or its factory's name. A named net takes your own
-    `weights`, and `classes` and `preprocessing` in place of those that come with it. `task`, `inputs` and `features`
-    are as for `Adaptable`, and replace what a file remembers.
+    `weights`, with `weights_key` if they hold several copies, and your `classes`. The fields that you set in
+    `preprocessing` lie over those that come with it. `size` changes the input size, and nothing else. `task`,
+    `inputs`, `features` and `output` are as for `Adaptable`, and replace what a file remembers.
     """
-    meaning = {"task": task, "inputs": inputs, "features": features}
-    return open_model(os.fspath(path), net, weights, classes, preprocessing, meaning)
+    fields = preprocessing and preprocessing.model_dump(exclude_unset=True)
+    given = Given(weights, weights_key, classes, fields, size, task, inputs, features, output)
+    return open_model(os.fspath(path), net, given)
 
 
 def open_model(
-    name: str,
-    net: nn.Module | str | None,
-    weights: PathLike | None,
-    classes: Sequence[str] | None,
-    preprocessing: Preprocessing | None,
-    meaning: dict[str, Any],
-    first_shape: FirstShape | None = None,
+    name: str, net: nn.Module | str | None, given: Given, first_shape: preparing.FirstShape | None = None
 ) -> Adaptable:
     """As `load`. A factory's bare module takes the size of the data's first image, if nothing else gives one."""
-    meaning = {key: value for key, value in meaning.items() if value is not None}
-    if "task" in meaning:
-        meaning["task"] = task_named(meaning["task"])
-    if Path(name).is_file() or not (_is_code(name) or (weights and builtin.is_named(name))):
-        if weights or classes or preprocessing:
+    if given.weights_key is not None and not given.weights:
+        raise InputError("--weights-key goes with --weights.")
+    if Path(name).suffix.lower() in (".onnx", ".ort") and Path(name).is_file():
+        raise InputError(
+            f"{name} is an ONNX graph, which can be run but not adapted. Name the PyTorch network that it was exported "
+            "from as MODEL, such as timm:resnet18 or module:factory, and add --weights with its checkpoint."
+        )
+    if Path(name).is_file() or not (_is_code(name) or (given.weights and builtin.is_named(name))):
+        if given.weights or given.classes or given.preprocessing:
             raise InputError(f"Weights, classes and preprocessing go with a net's name, and {name} is not one.")
-        return _read(name, net, meaning)
+        return _read(name, net, given)
     if net is not None:
         raise InputError(f"{name} is a net already. A second one goes with a model's file only.")
+    if hubs.is_named(name) or builtin.is_named(name):
+        return _published(name, given)
+    return _from_factory(name, given, first_shape)
 
-    if own_task := task_of_net(name):
-        meaning.setdefault("task", own_task)
-    task = task_for(meaning.get("task"))
+
+def _published(name: str, given: Given) -> Adaptable:
+    """A hub's network, or a built-in one."""
+    meaning = given.meaning
     known: Sequence[str] = ()
-    example = None
-    if hubs.is_named(name):
-        with seeded(CPU, "hub"):  # a new decoder or head is random, and must not differ between runs
-            module, steps, known, config, headless = hubs.fetch(name, weights is None, task.defaults.role)
-        preprocessing = preprocessing or Preprocessing.parse(steps(), name)
-        origin = Origin(name, config, generic=weights is None, headless=headless and weights is None)
-    elif builtin.is_named(name):
-        module, preprocessing, origin = builtin.build(name, 2), preprocessing or preprocessing_of(name), Origin(name)
-    else:
-        made, origin = _call(name), Origin(factory=name)
-        if isinstance(made, Adaptable) and not (weights or classes or preprocessing or meaning):
-            made.origin = origin
-            return made
-        module = made.net if isinstance(made, Adaptable) else made
-        if isinstance(made, Adaptable):
-            example = None if preprocessing else torch.zeros(2, *made.inputs.shape)
-            known, preprocessing, meaning = made.classes, preprocessing or made.preprocessing, _meaning(made) | meaning
-    if weights:
-        state = read_weights(weights)
-        load_weights(module, hubs.under_module_names(module, state) if origin.config else state, weights, True)
-        if preprocessing and (preprocessing.channels, input_channels(module)) == (3, 1) and origin.net:
-            grey = {"mean": (fmean(preprocessing.mean),), "std": (fmean(preprocessing.std),), "channels": 1}
-            preprocessing = preprocessing.model_copy(update=grey)
-            progress.note(f"{weights} takes one channel, so images are made grey. If not so, give --preprocessing.")
-
-    if origin.generic and (width := task.fixed_width()):
+    with recording() as readings:
+        if "task" not in meaning and (own := task_of_net(name) or hubs.declared_task(name)):
+            meaning["task"] = task_for(own)
+            settle("task", meaning["task"].name, "declared", name)
+        task = task_for(meaning.get("task"))
+        if hubs.is_named(name):
+            generic = not given.weights
+            if not generic:
+                hubs.check_takes_weights(name)
+            with seeded(CPU, "hub"):  # a new decoder or head is random, and must not differ between runs
+                module, steps, known, config, headless = hubs.fetch(name, generic, task.defaults.role)
+            declared = preparing.published(steps, given.preprocessing)
+            origin = Origin(name, config, generic=generic, headless=headless and generic)
+        else:
+            module = builtin.build(name, 2)
+            declared = builtin.input_of(name)
+            origin = Origin(name)
+        if "inputs" not in meaning and "size" in declared:
+            meaning["inputs"] = settle("inputs", usual_inputs(declared["size"]), "declared", f"the size of {name}")
+        _load_own_weights(module, given, renamed=origin.config is not None)
+        preprocessing = preparing.laid_over(declared, {**(given.preprocessing or {}), **given.resized}, module, name)
+    if origin.generic and (width := task.fixed_width()) and (origin.headless or len(known) not in (1, 2)):
         resize_heads(module, width)
         known = ()
         origin = replace(origin, headless=True)
-
-    if preprocessing is None and example is None:
-        preprocessing = _guessed_preprocessing(module, name, first_shape, task)
-    parts = stated(module) if origin.net else None
-    model = Adaptable(module, example=example, classes=classes, preprocessing=preprocessing, _parts=parts, **meaning)
-    if classes is None and len(known) == len(model.classes):
-        model.classes = tuple(known)
+    model = Adaptable(module, classes=given.classes, preprocessing=preprocessing, _parts=stated(module), **meaning)
     model.origin = origin
+    model.readings = {**model.readings, **readings}
+    if given.classes is None and len(known) == len(model.classes):
+        model.classes = tuple(known)
+        model.know("classes", list(known), "declared", name)
     return model
+
+
+def _from_factory(name: str, given: Given, first_shape: preparing.FirstShape | None) -> Adaptable:
+    made = _call(name)
+    if isinstance(made, Adaptable) and given == Given():
+        made.origin = Origin(factory=name)
+        return made
+    module = made.net if isinstance(made, Adaptable) else made
+    meaning = given.meaning
+    example = preprocessing = None
+    with recording() as readings:
+        _load_own_weights(module, given)
+        fields = {**(given.preprocessing or {}), **given.resized}
+        if not isinstance(made, Adaptable):
+            task = task_for(meaning.get("task"))
+            preprocessing = preparing.of_bare_module(
+                module, name, given.preprocessing, given.resized, first_shape, task
+            )
+        elif made.preprocessing or fields:
+            declared = made.preprocessing.model_dump() if made.preprocessing else {}
+            preprocessing = preparing.laid_over(declared, fields, module, name)
+        else:
+            example = torch.zeros(1, *made.inputs.shape)
+    if isinstance(made, Adaptable):
+        meaning = _meaning(made) | meaning
+    model = Adaptable(module, example=example, classes=given.classes, preprocessing=preprocessing, **meaning)
+    model.origin = Origin(factory=name)
+    if isinstance(made, Adaptable):
+        if given.classes is None and len(made.classes) == len(model.classes):
+            model.classes = made.classes
+            model.know("classes", list(made.classes), "declared", name)
+        _recall(model, made.readings)
+    model.readings = {**model.readings, **readings}
+    return model
+
+
+def _load_own_weights(module: nn.Module, given: Given, renamed: bool = False) -> None:
+    if not given.weights:
+        return
+    states = read_weights(given.weights)
+    if renamed:
+        states = {key: hubs.under_module_names(module, state) for key, state in states.items()}
+    load_weights(module, own_copy(module, states, given.weights, given.weights_key), given.weights, True)
+
+
+def _recall(model: Adaptable, earlier: Mapping[str, Reading]) -> None:
+    """Take over earlier readings with their origins, but for those that are now settled otherwise."""
+    now = model.readings
+    kept = {name: old for name, old in earlier.items() if name not in now or now[name].value == old.value}
+    model.readings = {**now, **kept}
 
 
 def task_named(task: str | Task) -> Task:
@@ -142,15 +220,37 @@ def create(name: str, classes: Sequence[str], task: Task, preprocessing: Preproc
     net = builtin.build(name, task.outputs_for(classes))
     model = Adaptable(net, classes=classes, preprocessing=preprocessing, task=task, _parts=stated(net), **meaning)
     model.origin = Origin(name)
+    for reading in PREPROCESSING:
+        model.know(reading, model.readings[reading].value, "declared", name)
     return model
 
 
-def preprocessing_of(name: str) -> Preprocessing:
-    return Preprocessing.parse(builtin.input_of(name), name)
+def usual_inputs(size: Size) -> str:
+    """The kind of inputs of a net that was made for this size. It stays under another."""
+    return Inputs.of((3, *Preprocessing(size=size).size)).kind  # type: ignore[arg-type]
+
+
+def preprocessing_of(name: str, size: Size | None = None) -> Preprocessing:
+    return Preprocessing.parse(builtin.input_of(name) | Given(size=size).resized, name)
+
+
+def with_output(model: Adaptable, output: Key) -> Adaptable:
+    """The same network, with one of its outputs for the answer."""
+    meaning = _meaning(model) | {"output": output}
+    example = torch.zeros(1, *model.inputs.shape)
+    chosen = Adaptable(model.net, example=example, preprocessing=model.preprocessing, **meaning)
+    chosen.origin = model.origin
+    chosen.dtypes = model.dtypes
+    _recall(chosen, model.readings)
+    return chosen
 
 
 def _meaning(model: Adaptable) -> dict[str, Any]:
-    return {"task": model.task, "inputs": model.inputs.kind, "features": model.backbone.feature_layer}
+    """The keywords that wrap its network in the same way again."""
+    meaning: dict[str, Any] = {"inputs": model.inputs.kind, "features": model.backbone.feature_layer}
+    if not model.backbone.rivals:
+        return meaning | {"task": model.task, "output": model.backbone.output}
+    return meaning | ({"task": model.task} if model.readings["task"].origin == "given" else {})
 
 
 def _is_code(name: str) -> bool:
@@ -178,19 +278,13 @@ def _imported_and_called(name: str) -> Any:
             raise InputError(f"Calling {name} without arguments failed: {with_place(error)}") from error
 
 
-def _guessed_preprocessing(net: nn.Module, name: str, first_shape: FirstShape | None, task: Task) -> Preprocessing:
-    if first_shape is None:
-        raise InputError(f"{name} does not say what input it takes. Give its preprocessing.")
-    size = task.input_size(*first_shape())
-    wanted = Preprocessing(size=size, channels=1 if input_channels(net) in (None, 1) else 3)
-    shape = f"{wanted.channels}×{size[0]}×{size[1]}"
-    progress.note(f"Feeding {name} {shape} images from 0 to 1. If it needs others, give --preprocessing.")
-    return wanted
-
-
-def _read(path: str, net: nn.Module | str | None, meaning: dict[str, Any]) -> Adaptable:
+def _read(path: str, net: nn.Module | str | None, given: Given) -> Adaptable:
     header, tensors = formats.read(path, formats.ModelHeader)
+    readings = {reading.name: reading for reading in header.readings}
+    meaning = given.meaning
     saved: dict[str, Any] = {"task": header.task, "inputs": header.inputs, "features": header.features}
+    if "output" in readings:
+        saved["output"] = readings["output"].value
     factory = net if isinstance(net, str) and net != header.net else None
     with torch.random.fork_rng(devices=[]):
         if factory:
@@ -205,19 +299,41 @@ def _read(path: str, net: nn.Module | str | None, meaning: dict[str, Any]) -> Ad
             f"{path} has the task {task}, which is not one of {listing(TASKS)}, and no file may have code imported. "
             f"Add --task {task}, or open it with acclimate.load(path, task=...)."
         )
+    if tensors.keys() != module.state_dict().keys():
+        tensors = dict(own_copy(module, {"": tensors}, path))
     load_weights(module, tensors, path, any_ends=module is not net)
-    example = torch.zeros(2, *header.input_shape)
+    preprocessing = header.preprocessing
+    shape = header.input_shape
+    if given.size is not None:
+        if preprocessing is None:
+            raise InputError(f"The inputs of {path} are not images, so they have no size to change.")
+        preprocessing = Preprocessing.parse(preprocessing.model_dump() | given.resized, "--size")
+        shape = (preprocessing.channels, *preprocessing.size)
     parts = None if factory or module is net else stated(module)
-    model = Adaptable(module, example=example, preprocessing=header.preprocessing, _parts=parts, **saved | meaning)
-    # A binary model's two names mean nothing to another task of the same one output.
-    if len(header.classes) <= len(model.classes) or model.backbone.width > 1:
-        model.classes = model.task.class_names(header.classes, model.backbone.width)
-    model.readings = {reading.name: reading for reading in header.readings}
-    model.origin = Origin(header.net, header.config, factory or header.factory)
-    # A profile describes the features and the classes that it was measured with.
-    same = model.backbone.feature_layer == header.features and (
-        name_of(model.task) == header.task or "task" not in meaning
+    model = Adaptable(
+        module,
+        example=torch.zeros(1, *shape),
+        preprocessing=preprocessing,
+        _parts=parts,
+        _old_file=header.version < 3,
+        **saved | meaning,
     )
+    same_output = "output" not in meaning or saved.get("output", model.backbone.output) == model.backbone.output
+    # A binary model's two names mean nothing to another task of the same one output.
+    fits = len(header.classes) <= len(model.classes) or model.backbone.width > 1
+    if fits and (same_output or len(header.classes) == len(model.classes)):
+        model.classes = model.task.class_names(header.classes, model.backbone.width)
+    model.know("classes", list(model.classes), "declared", "the model's file")
+    anew = {*meaning, *(["input size"] if given.size else [])}
+    for name in {*PREPROCESSING, *saved} & model.readings.keys() - anew:
+        if model.readings[name].origin == "given":
+            model.know(name, model.readings[name].value, "declared", "the model's file")
+    _recall(model, {name: reading for name, reading in readings.items() if name not in anew})
+    model.origin = Origin(header.net, header.config, factory or header.factory)
+    # A profile describes the input size, the features and the classes that it was measured with.
+    same_task = name_of(model.task) == header.task or "task" not in meaning
+    same_input = preprocessing == header.preprocessing
+    same = same_task and same_output and same_input and model.backbone.feature_layer == header.features
     source = Domain(None, header.training, header.signature)
     model.put(SOURCE, replace(source, profile=header.profile, appearance=header.appearance) if same else source)
     return model

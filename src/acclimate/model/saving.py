@@ -3,6 +3,7 @@
 import torch
 
 from acclimate.adapters import Adapter, make_adapter
+from acclimate.backbones.views import copied
 from acclimate.model import formats
 from acclimate.model.base import Base
 from acclimate.model.domain import Domain
@@ -51,6 +52,8 @@ def read_adapter(model: Base, path: PathLike, any_base: bool = False) -> Domain:
     """With `any_base`, the network need only have the same layers."""
     header, tensors = formats.read(path, formats.AdapterHeader)
     mine = formats.fingerprint(model.net)
+    if header.base != mine and model.dtypes:  # older files know a half-precision network by its own bytes
+        mine = formats.fingerprint(model.as_given(copied(model.net)))
     if header.base != mine and not any_base:
         raise InputError(
             f"{path} is an adapter for another base model ({header.net or 'custom'} {header.base[:12]}), not "

@@ -102,7 +102,7 @@ def export(model: Adaptable, path: PathLike, domains: Sequence[str] | str | None
     model = model.on(torch.device("cpu"))
     served: nn.Module
     if len(names) == 1:
-        served = Served(plain := model.fold(names[0]), model)
+        served = Served(plain := model.folded(names[0]), model)
     elif model.mixed(names) is not None:
         served = ServedMixed(model, names)
     else:

@@ -68,4 +68,5 @@ def from_array(model: Adaptable, array: np.ndarray) -> list[Tensor]:
     ):
         raise InputError(f"The model takes inputs of shape {model.inputs.shape}, not {tuple(batch.shape[1:])}.")
     check_finite(batch, "The input", range(len(batch)))
+    model.check_range(batch, "The input")
     return list(torch.unbind(batch))

@@ -79,6 +79,16 @@ class Task:
         """Refuse a network that does not suit. The user's own loss gets the outputs as the network gives them."""
         return Setup(self, replace(backbone, activation=None), preprocessing)
 
+    def suits(self, width: int, maps: bool, names: Sequence[str] | None) -> bool:
+        """Whether one of several outputs could be the answer."""
+        if type(self).attach is not Task.attach and maps != (self.defaults.role == "segmenter"):
+            return False
+        try:
+            self.class_names(names, width)
+        except InputError:
+            return False
+        return True
+
     def class_names(self, names: Sequence[str] | None, outputs: int) -> tuple[str, ...]:
         """The model's `classes`, from the names that the user gave."""
         classes = numerals(outputs) if names is None else tuple(map(str, names))
@@ -148,6 +158,10 @@ class Task:
     def smoothed_loss(self, outputs: Tensor, labels: Tensor, smoothing: float) -> Tensor:
         """`loss` with label smoothing, where the task has such a thing."""
         return self.loss(outputs, labels)
+
+    def label_units(self, labels: Tensor) -> tuple[Tensor, Tensor] | None:
+        """The centre and the spread of each output's labels, if they have units that training should be rid of."""
+        return None
 
     def class_logits(self, outputs: Tensor) -> Tensor | None:
         """A row of logits for each choice among the classes; None if the task makes none."""

@@ -17,6 +17,8 @@ from acclimate.tasks.answers import Answer
 from acclimate.tasks.base import OnLogits, check_several
 from acclimate.tasks.records import Metric, Need, entropy
 
+OR_REGRESSION = "One output could be a binary logit, or a number: for that, give --task regression."
+
 
 def recalls(answers: Tensor, labels: Tensor) -> dict[int, float]:
     """Of each class that occurs."""
@@ -152,5 +154,5 @@ class Binary(Classification):
 
     def outputs_for(self, classes: Sequence[str]) -> int:
         if len(classes) != 2:
-            raise InputError(f"A binary task has two classes, and the data has {len(classes)}.")
+            raise InputError(f"A binary task has two classes, and the data has {len(classes)}. {OR_REGRESSION}")
         return 1

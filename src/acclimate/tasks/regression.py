@@ -32,6 +32,12 @@ class Regression(Task):
         known = ~labels.isnan()
         return ((outputs - labels.nan_to_num()).abs() * known).sum() / known.sum()
 
+    def label_units(self, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The median, and the mean distance from it."""
+        centre = labels.nanmedian(0).values.nan_to_num()
+        spread = (labels - centre).abs().nanmean(0)
+        return centre, spread.where(spread > 0, 1.0)
+
     def metrics(self, predictions: Tensor, labels: Tensor) -> dict[str, float]:
         errors = (predictions - labels).double()
         return {"mae": float(errors.abs().nanmean()), "rmse": float(errors.square().nanmean().sqrt())}

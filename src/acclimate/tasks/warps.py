@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from acclimate.data.batches import beyond_unit_range
+
 IMAGE = (1, 2, 3)  # the axes of one image
 _moves: ContextVar[list[Tensor] | None] = ContextVar("moves", default=None)
 
@@ -71,12 +73,11 @@ def affine(images: Tensor, strength: float, mode: str) -> Tensor:
 
 
 def inverted(images: Tensor, originals: Tensor) -> Tensor:
-    """Half of the images become their negatives: 1 − x, or −x if their `originals` were normalised.
+    """Half of the images become their negatives, black + white − x.
 
-    Noise takes single pixels below 0 too, but only normalising takes most of an image there.
+    Those are 0 and 1, or the ends of the `originals` if these cannot run from 0 to 1.
     """
-    normalised = ((originals < 0).float().mean(IMAGE) > 2 / 3).any()
-    negatives = torch.where(normalised, -images, 1 - images)
+    negatives = torch.where(beyond_unit_range(originals), originals.min() + originals.max(), 1) - images
     return torch.where(torch.rand(len(images), 1, 1, 1, device=images.device) < 0.5, negatives, images)
 
 

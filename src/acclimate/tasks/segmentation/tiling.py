@@ -16,6 +16,7 @@ from acclimate.data.preprocessing import Preprocessing, conform
 # a tile's pooling windows are those of the whole image.
 TILE, MARGIN = 768, 64
 LEAST = 64  # a side, as the deepest layers need something left
+MAX_ASPECT = 4  # of an image that is resized whole and keeps its proportions, so that one pass fits in memory
 
 Run = Callable[[Tensor], Tensor]
 
@@ -77,7 +78,7 @@ class Canvas:
     def pieces(self, run: Run, images: Tensor) -> Iterator[Piece]:
         """The outputs for whole images, a tile at a time."""
         if self.whole:
-            return _enlarged(run(conform(images, self.whole)), *images.shape[2:])
+            return _enlarged(run(_resized_whole(images, self.whole)), *images.shape[2:])
         return self._tiled(run, images)
 
     def _tiled(self, run: Run, images: Tensor) -> Iterator[Piece]:
@@ -90,6 +91,14 @@ class Canvas:
             outputs = run(images[:, :, rows, columns])
             inner = _within(kept_rows, rows), _within(kept_columns, columns)
             yield Piece(kept_rows, kept_columns, outputs[:, :, inner[0], inner[1]])
+
+
+def _resized_whole(images: Tensor, wanted: Preprocessing) -> Tensor:
+    if wanted.keep_aspect:
+        shorter = min(wanted.size)
+        sides = (min(MAX_ASPECT * shorter, shorter * side // min(images.shape[2:])) for side in images.shape[2:])
+        wanted = wanted.model_copy(update={"size": tuple(sides)})
+    return conform(images, wanted)
 
 
 def _enlarged(outputs: Tensor, height: int, width: int) -> Iterator[Piece]:
