@@ -128,7 +128,8 @@ def test_a_factory_with_weights_from_training_to_export(cli, tmp_path):
     write_images(tmp_path, [f"pets/{name}/{n}.png" for name in ("cat", "dog", "emu") for n in range(3)])
     trained = cli("train pets --net my_plain_net:make --weights w.safetensors --head-only --steps 5 --out m --json")
     assert trained.json["classes"] == ["cat", "dog", "emu"]
-    assert "3×8×8" in trained.err
+    readings = {reading["name"]: reading for reading in acclimate.inspect("m")["readings"]}
+    assert (readings["input size"]["value"], readings["normalisation"]["origin"]) == ([8, 8], "proven")
     del sys.modules["my_plain_net"]
     assert "--net my_plain_net:make" in cli("eval m pets", code=2).err
     assert "my_plain_net" not in sys.modules

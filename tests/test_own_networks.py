@@ -71,7 +71,7 @@ HABITS = {
     "probabilities": lambda: Net(lambda net, x: net.head(net.body(x)).softmax(1)),
     "log-probabilities": lambda: Net(lambda net, x: net.head(net.body(x)).log_softmax(1)),
     "features first": lambda: Net(lambda net, x: (z := net.body(x), net.head(z))),
-    "another head last": lambda: Net(lambda net, x: (net.head(z := net.body(x)), net.other(z))),
+    "auxiliary head last": lambda: Net(lambda net, x: {"y": net.head(z := net.body(x)), "aux": net.other(z)}),
     "own key": lambda: Net(lambda net, x: {"embedding": (z := net.body(x)), "y": net.head(z)}),
     "squeezed": lambda: Net(lambda net, x: net.head(net.body(x))[..., None].squeeze()),
     "edits its input": lambda: Net(lambda net, x: net.head(net.body(x.mul_(2) / 2))),
@@ -127,7 +127,7 @@ def test_statistics_are_adapted_where_nothing_can_train():
 @pytest.mark.parametrize(
     "make",
     [
-        HABITS["another head last"],
+        HABITS["auxiliary head last"],
         lambda: Net(lambda net, x: (net.head(z := net.body(x)) + net.other(z)) / 2),
         lambda: nn.Sequential(Net().body[:-1], nn.Conv2d(4, 3, 6), nn.Flatten()),
     ],
@@ -233,7 +233,7 @@ def test_a_hub_model_gives_its_publishers_logits_from_files_and_arrays(tmp_path)
 
     timm, model = pytest.importorskip("timm"), pretrained("hf:timm/resnet18.a1_in1k")
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model.net))
-    for pixels in (photo(), photo()[..., :224, :224]):
+    for pixels in (photo(), photo()[..., :225, :224]):
         wanted = model["source"](transform(as_pil(pixels))[None]).softmax(1)
         torch.testing.assert_close(model.predict(pixels), wanted, atol=2e-3, rtol=0)
         as_pil(pixels).save(tmp_path / "photo.png")

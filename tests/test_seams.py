@@ -121,7 +121,7 @@ def test_a_hub_states_its_parts(name, heads, monkeypatch, tmp_path):
     from acclimate.backbones import hubs
 
     torch.save(hubs.fetch(name, pretrained=False).net.state_dict(), tmp_path / "weights.pt")
-    for finder in ("_key_of_outputs", "_head", "_activation", "_batch_axes"):
+    for finder in ("_outputs", "_head", "activation_of", "_batch_axes"):
         monkeypatch.delattr(probing, finder)
     model = acclimate.load(name, weights=tmp_path / "weights.pt", preprocessing=acclimate.Preprocessing(size=224))
     assert model.backbone.heads == heads

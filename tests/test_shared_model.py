@@ -142,8 +142,9 @@ def test_warps_keep_the_range_of_normalised_inputs():
     photos = Inputs.of((3, 96, 96))
     assert photos.perturb(torch.full((8, 3, 96, 96), -2.0)).max() < -1.39
     assert photos.perturb(torch.ones(8, 3, 96, 96)).max() == 1
-    negatives = Inputs.of((1, 8, 8)).augment(torch.full((32, 1, 8, 8), -0.4))
-    assert sorted(negatives.round(decimals=3).unique().tolist()) == pytest.approx([-0.4, 0.4])
+    black_and_white = torch.tensor([-1.0, 3.0]).view(2, 1, 1, 1).repeat(16, 1, 8, 8)
+    changed = Inputs.of((1, 8, 8)).augment(black_and_white).mean((1, 2, 3)).round(decimals=3)
+    assert changed[::2].unique().tolist() == changed[1::2].unique().tolist() == [-1, 3]
 
 
 def test_loading_and_predicting_import_little():
