@@ -88,6 +88,13 @@ def test_the_only_possible_output_is_proven(forward, key):
     assert reading(Adaptable(Net(forward), example=X), "output") == (key, "proven")
 
 
+def test_an_inner_layer_of_the_answers_width_is_not_the_head():
+    net = nn.Sequential(nn.Conv2d(3, 1, 1), nn.Conv2d(1, 4, 1), nn.Conv2d(4, 1, 1), nn.Sigmoid())
+    net[0].bias.data.fill_(9)
+    net[2].bias.data.fill_(-50)
+    assert reading(Adaptable(net, example=X, task="segmentation"), "head") == (["2"], "proven")
+
+
 def test_two_heads_are_asked_about_once(tmp_path):
     net = two_heads()
     with pytest.raises(InputError, match=r"output 0.*output 1.*--output"):

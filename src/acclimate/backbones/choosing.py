@@ -15,12 +15,19 @@ from acclimate.support.readings import ambiguous, settle
 USUAL_NAMES = ("logits", "out", "output", "outputs", "pred", "preds", "prediction", "predictions", "scores")
 
 
+class Saved(NamedTuple):
+    """What a model's file says. Its profile was measured through that very output and head."""
+
+    heads: tuple[str, ...] = ()
+    old: bool = False  # formats 1 and 2 name neither, and have rules in their place
+
+
 class Wanted(NamedTuple):
     """What is known of the answer before the network runs."""
 
     key: Key  # as the user gave it
     suits: Callable[[int, bool], bool]  # whether the task and the classes allow this width, as maps or as a row
-    old_file: bool = False  # formats 1 and 2 name no output, and have a rule in its place
+    saved: Saved
 
 
 class Lineage(TorchFunctionMode):

@@ -1,5 +1,6 @@
 """Measuring a network by running it, and finding its parts where nobody has stated them."""
 
+import itertools
 from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import replace
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from acclimate.backbones.backbone import Backbone, Tap
-from acclimate.backbones.choosing import USUAL_NAMES, Lineage, Wanted, candidates, given_key, undecided
+from acclimate.backbones.choosing import USUAL_NAMES, Lineage, Saved, Wanted, candidates, given_key, undecided
 from acclimate.backbones.endings import activation_of
 from acclimate.backbones.layers import WEIGHTED, norm_layers
 from acclimate.backbones.outputs import Key, as_rows, tensors_in
@@ -63,9 +64,9 @@ def probe(net: nn.Module, example: Tensor, feature_layer: str | None, parts: Par
         heads = tuple(dict.fromkeys(call.path for call in stated))
         settle("head", list(heads), "declared", "the publisher")
     else:
-        upstream = [calls[number] for number in sorted(lineage.of(found[key]))] or calls
-        head = _head(outputs, upstream)
-        heads = _heads(outputs, head, upstream)
+        last = _last_calls(calls, lineage.of(found[key]), outputs.shape[1], wanted.saved)
+        head = _head(outputs, last)
+        heads = _heads(outputs, head, last)
         settle("head", list(heads), "proven", "tracing the output back")
     if parts:
         activation = settle("activation", None, "declared", "the publisher's networks return logits")
@@ -160,12 +161,23 @@ def _outputs(found: dict[Key, Tensor], images: int, wanted: Wanted, calls: list[
         raise InputError("The network must return a float tensor with a row of outputs, such as logits, an image.")
     if wanted.key is not None:
         return [settle("output", given_key(floats, wanted.key), "given", "--output")]
-    if not wanted.old_file:
+    if not wanted.saved.old:
         return candidates(floats, wanted, lineage)
     consumed = {call.inputs.data_ptr() for call in calls}
     named = [name for name in USUAL_NAMES if name in floats]
     unused = [key for key, tensor in floats.items() if tensor.data_ptr() not in consumed]
     return [settle("output", [*named, *unused, *floats][0], "declared", "the rule of the file's format")]
+
+
+def _last_calls(calls: list[Call], upstream: Collection[int], width: int, saved: Saved) -> list[Call]:
+    """Those that may be heads: the answer is computed from them, and no layer of another width comes later."""
+    if saved.old:
+        return calls
+    if named := [call for call in calls if call.path in saved.heads]:
+        return named
+    calls = [calls[number] for number in sorted(upstream)] or calls
+    as_wide = list(itertools.takewhile(lambda call: _width(call) == width, reversed(calls)))
+    return as_wide[::-1] or calls
 
 
 def _width(call: Call) -> int:
@@ -178,7 +190,7 @@ def _head(outputs: Tensor, calls: list[Call]) -> Call | None:
     as_wide = [call for call in calls if _width(call) == outputs.shape[1]]
     linear = [call for call in calls if call.linear]
     if not same and (maps := [call for call in as_wide if not call.linear and call.outputs.ndim == outputs.ndim == 4]):
-        return max(reversed(maps), key=lambda call: _likeness(call.outputs, outputs))  # an auxiliary head may run later
+        return max(reversed(maps), key=lambda call: _likeness(call.outputs, outputs))
     ranked = same or [call for call in as_wide if call.linear] or as_wide or linear
     return ranked[-1] if ranked else None
 

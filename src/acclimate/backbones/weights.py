@@ -93,7 +93,7 @@ def own_copy(net: nn.Module, states: Mapping[str, State], where: PathLike, key: 
             remedy = "Say which, with --weights-key KEY or weights_key=KEY."
             raise ambiguous(f"The weights in {where}", f"those under '{name}'", f"those under '{other}'", remedy)
     if key is None:
-        settle("weights", name, "proven", f"the only whole set of them in {Path(where).name}")
+        settle("weights", name or None, "proven", f"the only whole set of them in {Path(where).name}")
     else:
         settle("weights", name, "given", "--weights-key")
     for head in AUXILIARY:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from acclimate.adapters import Adapter, Norm
+from acclimate.backbones.choosing import Saved
 from acclimate.backbones.layers import all_tensors, digest
 from acclimate.backbones.mixed import Mixed
 from acclimate.backbones.outputs import Key, check_outputs
@@ -60,9 +61,11 @@ class Adaptable(Base):
         features: str | None = None,
         output: Key = None,
         _parts: Parts | None = None,
-        _old_file: bool = False,
+        _saved: Saved | None = None,
     ) -> None:
-        super().__init__(net, example, classes, preprocessing, task, inputs, features, output, _parts, _old_file)
+        super().__init__(
+            net, example, classes, preprocessing, task, inputs, features, output, _parts, _saved or Saved()
+        )
         # Replaced whole and never edited, so a shallow copy of the model is a snapshot of its domains.
         self._domains: Mapping[str, Domain] = {SOURCE: Domain()}
         self._views = Views()

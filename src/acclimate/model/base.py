@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from acclimate.adapters import Adapter
 from acclimate.backbones import hubs
-from acclimate.backbones.choosing import Wanted, undecided
+from acclimate.backbones.choosing import Saved, Wanted, undecided
 from acclimate.backbones.layers import all_tensors
 from acclimate.backbones.outputs import Key
 from acclimate.backbones.parts import Parts
@@ -61,7 +61,7 @@ class Base:
         features: str | None,
         output: Key,
         parts: Parts | None,
-        old_file: bool,
+        saved: Saved,
     ) -> None:
         check_viewable(net)
         # Adam's steps vanish in half precision, and autocast leaves doubles alone, so these run as a float32 copy.
@@ -80,10 +80,10 @@ class Base:
             example, preprocessing = _input(example, preprocessing)
             example = example.to(self.device)
             self.inputs = Inputs.of(tuple(example.shape[1:]), inputs)
-            backbone = probe(net, example, features, parts, Wanted(output, suits, old_file))
+            backbone = probe(net, example, features, parts, Wanted(output, suits, saved))
             setup = task_for(task, backbone.width).attach(make_view(net, {}), example, backbone, preprocessing)
             self.task, self.backbone, self.preprocessing = setup
-            if task is None and backbone.activation == "sigmoid" and backbone.width > 1 and not old_file:
+            if task is None and backbone.activation == "sigmoid" and backbone.width > 1 and not saved.old:
                 remedy = "Say which, with --task or task=."
                 raise ambiguous("A network that ends in several sigmoids", "multi-label", "classification", remedy)
             self.classes = self.task.class_names(classes, backbone.width)

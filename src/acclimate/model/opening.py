@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from acclimate.backbones import builtin, hubs
+from acclimate.backbones.choosing import Saved
 from acclimate.backbones.outputs import Key
 from acclimate.backbones.parts import stated
 from acclimate.backbones.weights import load_weights, own_copy, read_weights, resize_heads
@@ -309,13 +310,14 @@ def _read(path: str, net: nn.Module | str | None, given: Given) -> Adaptable:
             raise InputError(f"The inputs of {path} are not images, so they have no size to change.")
         preprocessing = Preprocessing.parse(preprocessing.model_dump() | given.resized, "--size")
         shape = (preprocessing.channels, *preprocessing.size)
+    heads = readings["head"].value if "head" in readings and "output" not in meaning else ()
     parts = None if factory or module is net else stated(module)
     model = Adaptable(
         module,
         example=torch.zeros(1, *shape),
         preprocessing=preprocessing,
         _parts=parts,
-        _old_file=header.version < 3,
+        _saved=Saved(tuple(heads), old=header.version < 3),
         **saved | meaning,
     )
     same_output = "output" not in meaning or saved.get("output", model.backbone.output) == model.backbone.output
