@@ -135,9 +135,10 @@ def test_a_head_that_only_trains_is_not_taken_for_the_answer():
     assert torch.equal(trained.other.weight, net.other.weight)
 
 
-def test_labels_that_are_not_binary_name_regression():
+@pytest.mark.parametrize("step", [7, 0.25])
+def test_labels_that_are_not_binary_name_regression(step):
     with pytest.raises(InputError, match="--task regression"):
-        acclimate.evaluate(Adaptable(small_net(1), example=X), (X, 7 * Y))
+        acclimate.evaluate(Adaptable(small_net(1), example=X), (X, step * Y))
 
 
 @pytest.mark.parametrize("nested", [True, False])

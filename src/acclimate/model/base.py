@@ -141,7 +141,7 @@ class Base:
 
     def check_range(self, images: Tensor, name: str) -> None:
         example = self.readings.get("input range")
-        check_range(images, self.preprocessing, example and example.value, name)
+        check_range(images, self.preprocessing, example.value if example else None, name)
 
     def check_trained(self) -> None:
         if self.backbone.rivals:

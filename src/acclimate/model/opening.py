@@ -82,7 +82,7 @@ def load(
     `preprocessing` lie over those that come with it. `size` changes the input size, and nothing else. `task`,
     `inputs`, `features` and `output` are as for `Adaptable`, and replace what a file remembers.
     """
-    fields = preprocessing and preprocessing.model_dump(exclude_unset=True)
+    fields = preprocessing.model_dump(exclude_unset=True) if preprocessing else None
     given = Given(weights, weights_key, classes, fields, size, task, inputs, features, output)
     return open_model(os.fspath(path), net, given)
 
@@ -237,7 +237,7 @@ def preprocessing_of(name: str, size: Size | None = None) -> Preprocessing:
 
 def with_output(model: Adaptable, output: Key) -> Adaptable:
     """The same network, with one of its outputs for the answer."""
-    meaning = _meaning(model) | {"output": output}
+    meaning: dict[str, Any] = {**_meaning(model), "output": output}
     example = torch.zeros(1, *model.inputs.shape)
     chosen = Adaptable(model.net, example=example, preprocessing=model.preprocessing, **meaning)
     chosen.origin = model.origin
