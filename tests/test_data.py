@@ -188,7 +188,6 @@ def with_nan(root):
         (lambda root: as_npz(root, np.array([{}] * 6)), "Cannot read .*allow_pickle"),
         (lambda root: as_npz(root, np.zeros((6, 7))), "not a set of images"),
         (lambda root: write_images(root, ["a.png"]), "has no labels"),
-        (lambda _: (PIXELS.astype(float), LABELS), "Give uint8"),
         (lambda _: 3, "Cannot read images from a int"),
     ],
 )

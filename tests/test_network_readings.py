@@ -135,9 +135,9 @@ def test_a_head_that_only_trains_is_not_taken_for_the_answer():
     assert torch.equal(trained.other.weight, net.other.weight)
 
 
-@pytest.mark.parametrize("step", [7, 0.25])
-def test_labels_that_are_not_binary_name_regression(step):
-    with pytest.raises(InputError, match="--task regression"):
+@pytest.mark.parametrize(("step", "message"), [(7, "--task regression"), (0.25, "Is it regression")])
+def test_labels_that_are_not_binary_name_regression(step, message):
+    with pytest.raises(InputError, match=message):
         acclimate.evaluate(Adaptable(small_net(1), example=X), (X, step * Y))
 
 
@@ -252,6 +252,8 @@ def test_the_examples_range_is_remembered(tmp_path):
         model.predict((255 * X).byte())
     with pytest.raises(InputError, match="values up to"):
         Adaptable(net, example=X).predict(255 * X)
+    with pytest.raises(InputError, match="Give uint8"):
+        acclimate.evaluate(Adaptable(net, example=X), (255 * X, Y))
     with pytest.raises(InputError, match="values up to"):
         acclimate.train((255 * X, Y), "digit-2", steps=1)
     assert "input range" not in Adaptable(net, example=0 * X).readings
