@@ -13,6 +13,7 @@ from acclimate.data.preprocessing import to_unit
 from acclimate.model import Adaptable
 from acclimate.model.stamp import Meaning, Stamp
 from acclimate.summaries import signature
+from acclimate.summaries.memory import Memory
 from acclimate.summaries.signature import Signature
 from acclimate.summaries.traits import traits
 from acclimate.support.errors import InputError
@@ -75,6 +76,13 @@ def stamp_of(model: Adaptable, images: Images) -> Stamp:
     wanted = model.preprocessing
     normalised = wanted is not None and not wanted.normalises and beyond_unit_range(to_unit(_sample(images)))
     return Stamp.of(model.net, Meaning.of(model.classes, None if normalised else wanted))
+
+
+def memory_of(model: Adaptable, domain: str, images: Images) -> Memory:
+    """What the domain's adapter keeps of labelled images that shaped it."""
+    if model.adapter(domain).options().get("budget"):
+        return Memory.in_budget(images)
+    return Memory.of(images, model.preprocessing is not None)
 
 
 def signature_of(model: Adaptable, images: Images) -> Signature | None:
