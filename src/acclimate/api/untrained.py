@@ -71,6 +71,7 @@ def _for_classes(original: Adaptable, data: Any, seed: int, new_classes: bool) -
         for path in heads_of(model):
             replace_head(model.net, path, count)
         model.backbone = replace(model.backbone, width=count)
+        model.know("number of outputs", count, "declared", "the training data")
     model.classes = images.classes
     model.know("classes", list(images.classes), "declared", "the training data")
     model.origin = replace(model.origin, generic=False, headless=False)

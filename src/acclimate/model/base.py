@@ -88,7 +88,9 @@ class Base:
                 raise ambiguous("A network that ends in several sigmoids", "multi-label", "classification", remedy)
             self.classes = self.task.class_names(classes, backbone.width)
             _given_or_usual("task", name_of(self.task), task, "the default for this many outputs")
-            _given_or_usual("classes", list(self.classes), classes, "the outputs' positions")
+            settle("number of outputs", backbone.width, "proven", "running the network")
+            if classes is not None:  # without this reading, "0", "1" and so on only number the outputs
+                settle("classes", list(self.classes), "given", "--classes")
             _given_or_usual("inputs", self.inputs.kind, inputs, "the default for this input size")
         self.readings: Mapping[str, Reading] = found  # replaced whole, as snapshots share it
 

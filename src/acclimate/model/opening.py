@@ -18,6 +18,7 @@ from acclimate.backbones.outputs import Key
 from acclimate.backbones.parts import stated
 from acclimate.backbones.weights import load_weights, own_copy, read_weights, resize_heads
 from acclimate.data.images import CPU
+from acclimate.data.labels import numerals
 from acclimate.data.preprocessing import Preprocessing
 from acclimate.model import formats, preparing
 from acclimate.model.adaptable import Adaptable
@@ -175,7 +176,6 @@ def _from_factory(name: str, given: Given, first_shape: preparing.FirstShape | N
     if isinstance(made, Adaptable):
         if given.classes is None and len(made.classes) == len(model.classes):
             model.classes = made.classes
-            model.know("classes", list(made.classes), "declared", name)
         _recall(model, made.readings)
     model.readings = {**model.readings, **readings}
     return model
@@ -325,7 +325,8 @@ def _read(path: str, net: nn.Module | str | None, given: Given) -> Adaptable:
     fits = len(header.classes) <= len(model.classes) or model.backbone.width > 1
     if fits and (same_output or len(header.classes) == len(model.classes)):
         model.classes = model.task.class_names(header.classes, model.backbone.width)
-    model.know("classes", list(model.classes), "declared", "the model's file")
+    if "classes" in readings or model.classes != numerals(len(model.classes)):
+        model.know("classes", list(model.classes), "declared", "the model's file")
     anew = {*meaning, *(["input size"] if given.size else [])}
     for name in {*PREPROCESSING, *saved} & model.readings.keys() - anew:
         if model.readings[name].origin == "given":
