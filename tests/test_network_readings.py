@@ -130,6 +130,8 @@ def test_a_head_that_only_trains_is_not_taken_for_the_answer():
         return (net.other(z.flatten(1)), y) if net.training else y
 
     net = Net(forward)
+    net.body[1].momentum = 1.0
+    net.train()(X)
     trained = acclimate.train((X[:12], Y[:12]), Adaptable(net, example=X), steps=2).net
     assert not torch.equal(trained.head.weight, net.head.weight)
     assert torch.equal(trained.other.weight, net.other.weight)
