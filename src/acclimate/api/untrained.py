@@ -21,10 +21,10 @@ from acclimate.data.matching import (
     remembered_order,
 )
 from acclimate.engine.inference import all_outputs
-from acclimate.engine.inputs import load_inputs, load_under
+from acclimate.engine.inputs import check_range, load_inputs, load_under
 from acclimate.engine.runtime import Runtime
 from acclimate.model import Adaptable
-from acclimate.model.opening import create, preprocessing_of, task_named
+from acclimate.model.opening import Size, create, preprocessing_of, task_named, usual_inputs
 from acclimate.support import SOURCE, progress
 from acclimate.support.errors import InputError, listing
 from acclimate.support.readings import Reading, ambiguous
@@ -52,6 +52,8 @@ def _for_classes(original: Adaptable, data: Any, seed: int, new_classes: bool) -
     """A copy of the model with the data's classes, where its own are unknown or may go."""
     model = original.bare()
     generic = original.origin.generic
+    if generic:  # how the publisher's masks were numbered says nothing about the user's
+        model.readings = {name: reading for name, reading in model.readings.items() if name != "reduce labels"}
     nameless = is_nameless(model.classes, model.readings) and not original.domain(SOURCE).training
     if not (generic or new_classes or nameless) or not model.task.codec.names_classes:
         return model, load_inputs(model, data, labelled=True, seed=seed)
@@ -69,7 +71,9 @@ def _for_classes(original: Adaptable, data: Any, seed: int, new_classes: bool) -
         for path in heads_of(model):
             replace_head(model.net, path, count)
         model.backbone = replace(model.backbone, width=count)
+        model.know("number of outputs", count, "declared", "the training data")
     model.classes = images.classes
+    model.know("classes", list(images.classes), "declared", "the training data")
     model.origin = replace(model.origin, generic=False, headless=False)
     return model, images
 
@@ -153,6 +157,7 @@ def untrained(
     new_classes: bool = False,
     task: str | Task | None = None,
     inputs: str | None = None,
+    size: Size | None = None,
 ) -> tuple[Adaptable, Images]:
     """The model that training starts from, and the data as it takes them."""
     if isinstance(net, Adaptable):
@@ -160,11 +165,22 @@ def untrained(
     if not isinstance(net, str):
         hint = " Wrap it first: Adaptable(net, example=batch)." if isinstance(net, nn.Module) else ""
         raise InputError(f"net must be a net's name or an Adaptable, not a {type(net).__name__}.{hint}")
+    task_given = task is not None
     task = task_named(task or task_of_net(net) or task_for(None))
     net = task.defaults.net if net == DEFAULT_NET else net
-    wanted = preprocessing_of(net)
+    wanted = preprocessing_of(net, size)
     images = load_images(data, wanted, None, labelled=True, seed=seed, lister=task.list_data)
     wanted = wanted.model_copy(update={"size": tuple(images.stored(slice(1)).shape[2:])})  # a window may have shrunk
     _check_lookalikes(images.classes)
+    kind = inputs or usual_inputs(wanted.size if size is None else preprocessing_of(net).size)
     with seeded(CPU, "weights", seed):
-        return create(net, images.classes, task, wanted, inputs=inputs), images
+        model = create(net, images.classes, task, wanted, inputs=kind)
+    check_range(model, images)
+    model.know("classes", list(model.classes), "declared", "the training data")
+    if inputs is None:
+        model.know("inputs", kind, "declared", f"the size of {net}")
+    if not task_given:
+        model.know("task", task.name, "declared", net)
+    if size is not None:
+        model.know("input size", list(wanted.size), "given", "--size")
+    return model, images
