@@ -200,6 +200,7 @@ def keys_within(value):
 
 JSON_COMMANDS = {
     "demo": "demo --steps 1",
+    "check": "check base few.npz",
     "train": "train many.npz --net digit-4 --steps 1 --out trained",
     "profile": "profile base few.npz --out profiled",
     "adapt": "adapt base few.npz --method adabn --out new",

@@ -5,6 +5,7 @@ from .adapters import Norm as Norm
 from .adapters import Residual as Residual
 from .adapters import Transfer as Transfer
 from .api.adapting import adapt as adapt
+from .api.checking import check as check
 from .api.comparing import compare as compare
 from .api.drifting import Drift as Drift
 from .api.drifting import drift as drift
@@ -21,6 +22,7 @@ from .data.loading import Data as Data
 from .data.preprocessing import Preprocessing as Preprocessing
 from .engine.loop import fit as fit
 from .evaluation.adaptation import Adaptation as Adaptation
+from .evaluation.checking import Check as Check
 from .evaluation.comparison import Comparison as Comparison
 from .methods.online import Online as Online
 from .model import Adaptable as Adaptable

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from acclimate.cli import files, fitting, fleet, scoring, studies
+from acclimate.cli import checking, files, fitting, fleet, scoring, studies
 from acclimate.cli.groups import expanded
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -35,6 +35,7 @@ def _add(command: Callable[..., None], name: str | None = None, **options: Any) 
 EXTRA_ARGUMENTS = {"allow_extra_args": True}  # as in --adapter *.safetensors
 
 _add(studies.demo)
+_add(checking.check)
 _add(fitting.train)
 _add(fitting.profile)
 _add(fitting.adapt)

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.table import Table
 
-from acclimate.reports.words import change, figure, floors_in_words, gain_in_words, metric, title
+from acclimate.reports.words import change, figure, floors_in_words, gain_in_words, metric, plain, title
 from acclimate.support.errors import listing, printable
 
 Result = Mapping[str, Any]
@@ -34,6 +34,18 @@ def demo(r: Result) -> Lines:
     rows = [(d["domain"], _percent(d["before"]), _percent(d["after"]), _size(d["bytes"])) for d in r["domains"]]
     yield _table(["New domain", "Before", "After", "Adapter"], rows)
     yield f"Accuracies are on test images. See {r['picture']}; the model and adapters lie beside it."
+
+
+def check(r: Result) -> Lines:
+    rows = [(f["name"], plain(f["value"]), ": ".join(filter(None, (f["origin"], f["basis"])))) for f in r["readings"]]
+    yield _table(["Reading", "Value", "Origin"], rows, "left")
+    if r["images"]:
+        yield f"There are {r['images']:,} images, of which {r['labelled']:,} have labels."
+    for name, value in list(r["metrics"].items())[:1]:
+        yield f"{title(name)} on a sample of those: {figure(name, value)}"
+    yield from (f"Problem: {problem}" for problem in r["problems"])
+    if not r["problems"]:
+        yield "No problem was found."
 
 
 def train(r: Result) -> Lines:
@@ -109,7 +121,9 @@ def label(r: Result) -> Lines:
         yield f"They disagree on {r['disagreements']:,} of {r['images']:,} images; {r['chosen']:,} were drawn."
     page = r["file"].lower().endswith(".html")
     how = f"Open {r['file']} in a browser and save the CSV" if page else f"Fill in the column 'label' of {r['file']}"
-    if r["chosen"]:
+    if r["chosen"] and not r["typed"]:
+        yield f"Draw masks for the images in {r['file']}, from the top, and give their folder as --masks."
+    elif r["chosen"]:
         yield f"{how}, then give that to {'adapt' if r['sample'] == 'varied' else 'compare'} as --labels."
 
 
@@ -253,10 +267,10 @@ def _facts(file: Result) -> dict[str, str]:
     return facts
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], justify: JustifyMethod = "right") -> Table:
     table = Table(box=box.SIMPLE_HEAD)
     for position, heading in enumerate(headings):
-        table.add_column(printable(heading), justify="right" if position else "left", overflow="fold")
+        table.add_column(printable(heading), justify=justify if position else "left", overflow="fold")
     for row in rows:
         table.add_row(*map(printable, row))
     return table

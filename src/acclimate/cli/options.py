@@ -44,6 +44,9 @@ class Reading:
     masks: Annotated[
         str | None, DataOption(metavar="DIR|GLOB", help="DATA's masks, if not in a folder beside its images.")
     ] = None
+    check: Annotated[bool, DataOption(" /--no-check", help="Go on where DATA seems misread.", show_default=False)] = (
+        True
+    )
 
     def data(self, source: str) -> "Data":
         return acclimate.Data(source, **given(**asdict(self)))
@@ -81,15 +84,15 @@ class Network:
 
     def open(self, name: str, like: "Data | None" = None) -> "Adaptable":
         """A network that states no input size takes that of the first image of `like`."""
+        from acclimate.data.class_list import read_classes
         from acclimate.data.loading import first_shape
-        from acclimate.data.text import read_lines
         from acclimate.model.opening import Given, open_model
         from acclimate.support.schema import read_toml
 
         said = Given(
             weights=self.weights,
             weights_key=self.weights_key,
-            classes=read_lines(self.classes) if self.classes else None,
+            classes=read_classes(self.classes) if self.classes else None,
             preprocessing=read_toml(self.preprocessing) if self.preprocessing else None,
             size=self.size,
             task=self.task,

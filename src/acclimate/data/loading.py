@@ -59,7 +59,7 @@ class Data:
     skip_unreadable: bool = False
     masks: PathLike | None = None
     range: tuple[float, float] | None = None
-    mask_values: str | Mapping[int, str] | None = None
+    mask_values: str | Mapping[Any, str | None] | None = None
     every: float | None = None
     check: bool = True
 

@@ -42,10 +42,6 @@ def read_text(path: Path, quiet: bool = False) -> str:
     return text
 
 
-def read_lines(path: Path) -> list[str]:
-    return [line.strip().strip('"') for line in read_text(path).splitlines() if line.strip()]
-
-
 def separator_of(text: str) -> str:
     """A comma, semicolon, tab, bar or space."""
     import clevercsv

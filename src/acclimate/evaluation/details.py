@@ -113,9 +113,8 @@ def galleries(
             results = (
                 [side.logits[position] for side in known] if known else [run(image[None])[0] for run in predictors]
             )
-            drawings[position] = task.draw(
-                image.cpu().clone(), results[0], results[1], label if has_label else None, model.classes
-            )
+            sides = dict(zip(("Before", "After"), results, strict=True))
+            drawings[position] = task.draw(image.cpu().clone(), sides, label if has_label else None, model.classes)
     items = images.items
     named = {title: [(items[position], drawings[position]) for position in chosen[title]] for title in chosen}
     return Galleries(named, task.legend(model.classes))

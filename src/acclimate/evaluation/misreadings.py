@@ -16,7 +16,9 @@ from acclimate.engine.inference import measure
 from acclimate.engine.runtime import Runtime
 from acclimate.evaluation.intervals import paired_mean
 from acclimate.evaluation.pairing import mispairing
+from acclimate.evaluation.sampling import sample_of
 from acclimate.model import Adaptable
+from acclimate.model.base import NOISE
 from acclimate.shift.drift import DISTANCE
 from acclimate.shift.first_layer import expectation, misfit
 from acclimate.summaries.traits import traits
@@ -56,19 +58,22 @@ def stop_if_misread(model: Adaptable, images: Images, runtime: Runtime) -> None:
 
 
 def stop_if_mispaired(model: Adaptable, images: Images, stats: Stats | None) -> None:
-    """Refuse labels that clearly belong to other classes, from the base's `stats` of them."""
-    if images.checked and stats and (problem := mispairing(model.task.confusion(stats), model.classes)):
+    """Refuse labels that clearly belong to other classes. Where two models disagree, one may well be always wrong."""
+    if not images.checked or not stats or sample_of(images).kind == "disagreements":
+        return
+    if problem := mispairing(model.task.confusion(stats), model.classes):
         raise InputError(f"{images.name}: {problem} {OVERRULE}")
 
 
 @torch.no_grad()
 def misread_inputs(model: Adaptable, images: Images, runtime: Runtime) -> str | None:
     """Whether another reading fits what is known of the source, where this one does not."""
-    if model.preprocessing is None or len(images.covering(LEAST_IMAGES)) < LEAST_IMAGES:
+    wanted = model.preprocessing
+    if wanted is None or len(images.covering(LEAST_IMAGES)) < LEAST_IMAGES:
         return None
     model = model.on(runtime.device)
     batch = to_unit(_sample(model, images).stored(slice(None))).to(runtime.device)
-    others = list(rereadings(batch, model.preprocessing))
+    others = list(rereadings(batch, wanted))
     appearance = model.domain(SOURCE).appearance if model.has_traits else None
     if appearance is not None:
         drift = appearance.distance(traits(batch))
@@ -160,7 +165,7 @@ def _sample(model: Adaptable, images: Images) -> Images:
 
 def _beyond_example(model: Adaptable, images: Images, batch: Tensor) -> str | None:
     """Only normalising takes a good part of an image below 0."""
-    if (example := model.readings.get("input range")) is None:
+    if (example := model.readings.get("input range")) is None or example.basis == NOISE:
         return None
     low, high = example.value
     if low < -0.5 and batch.min() >= 0 and batch.max() <= 1 and batch.max() - batch.min() > 0.5:

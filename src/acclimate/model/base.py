@@ -35,6 +35,7 @@ PREPROCESSING = {  # the fields that each reading covers
     "normalisation": ("mean", "std", "bgr"),
     "resizing": ("crop", "order", "interpolation", "tile", "keep_aspect"),
 }
+NOISE = "an example of random values"
 MIN_PRETRAINED = 200_000  # weights; a smaller network is trained anew in minutes
 
 
@@ -171,7 +172,7 @@ def _input(example: Tensor | None, preprocessing: Preprocessing | None) -> tuple
         raise InputError("The example is empty. Give a batch of at least one input.")
     low, high = to_unit(torch.stack([example.min(), example.max()])).tolist()
     if 0 < high - low < math.inf:
-        settle("input range", [low, high], "given", "the example")
+        settle("input range", [low, high], "given", NOISE if _is_noise(example) else "the example")
     if preprocessing is None and example.ndim == 4 and example.shape[1] in (1, 3):
         preprocessing = Preprocessing.parse({"channels": example.shape[1], "size": example.shape[2:]}, "The example")
     if preprocessing is None:
@@ -180,6 +181,12 @@ def _input(example: Tensor | None, preprocessing: Preprocessing | None) -> tuple
         for name, value in described(preprocessing).items():
             settle(name, value, "given", basis)
     return to_unit(example[:1].detach()), preprocessing
+
+
+def _is_noise(example: Tensor) -> bool:
+    """Whether neighbouring values are unrelated, as in a dummy that only gives the shape."""
+    values = example[0].detach().float()
+    return values.ndim > 0 and bool(values.diff().square().mean() > 1.5 * values.var(correction=0))
 
 
 def described(preprocessing: Preprocessing) -> dict[str, Any]:

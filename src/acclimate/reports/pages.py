@@ -42,6 +42,7 @@ def write_page(path: PathLike, template: str, **values: Any) -> None:
     templates.filters["percent"] = lambda share: f"{100 * share:.1f} %"
     templates.filters["breakable"] = breakable
     templates.filters["words"] = lambda text: JOINTS.sub(" ", text).split()
+    templates.filters["plain"] = words.plain
     templates.filters["url"] = as_url
     templates.globals |= {"title": words.title, "figure": words.figure, "change": words.change, "metric": words.metric}
     write_text(path, templates.get_template(template).render(**values))

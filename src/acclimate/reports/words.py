@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from acclimate.support.errors import listing
+
 if TYPE_CHECKING:
     from acclimate.evaluation.adaptation import Adaptation
     from acclimate.evaluation.comparison import Compared
@@ -162,3 +164,16 @@ def _decision(best: "Compared", unit: str, labels: str) -> str:
     if best.more_labels is None:
         return f"Do not ship '{name}' yet: {gain}, and these images are likely too few to settle that."
     return f"Do not ship '{name}' yet: {gain}, and about {best.more_labels:,} more {labels} would likely settle it."
+
+
+def plain(value: object) -> str:
+    """A reading's JSON value."""
+    if isinstance(value, Mapping):
+        return listing(f"{name}: {plain(entry)}" for name, entry in value.items())
+    if isinstance(value, list | tuple):
+        return listing(map(plain, value))
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return "none" if value is None else str(value)

@@ -22,7 +22,8 @@ def expectation(model: Adaptable) -> Reference:
     if stored := model.domain(SOURCE).profile:
         profile = Profile.restored(stored)
         return under_mix(profile, profile.shares)
-    return as_stored(model.net)
+    # An untrained layer expects nothing.
+    return {path: layer for path, layer in as_stored(model.net).items() if layer.mean.any()}
 
 
 @torch.no_grad()

@@ -248,11 +248,11 @@ class Task:
     def tensors(self, input_shape: tuple[int, ...], classes: Sequence[str]) -> Tensors:
         return Tensors(input_shape, "predictions", "FP32", (len(classes),))
 
-    def draw(self, image: Tensor, before: Any, after: Any, label: Any, classes: Sequence[str]) -> Drawing:
-        """One image with two results. Its `label` may be None."""
-        old, new = self.texts(self.predict(torch.stack([before, after])), classes)
+    def draw(self, image: Tensor, results: Mapping[str, Any], label: Any, classes: Sequence[str]) -> Drawing:
+        """One image with results by caption. Its `label` may be None."""
+        answers = self.texts(self.predict(torch.stack(list(results.values()))), classes)
         truth = None if label is None else self.truths(label[None], classes)[0]
-        return Drawing({"Image": image}, old, new, truth)
+        return Drawing({"Image": image}, answers, truth)
 
     def legend(self, classes: Sequence[str]) -> dict[str, str]:
         """The colour that `draw` gives each class."""

@@ -1,6 +1,6 @@
 """What a task says of itself, and of a network's outputs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -92,11 +92,10 @@ def entropy(logits: Tensor) -> Tensor:
 
 
 class Drawing(NamedTuple):
-    """One image with the base's answer, the adapter's and the true one: in pictures, in words, or both."""
+    """One image with some answers and the true one: in pictures, in words, or both."""
 
     pictures: dict[str, Tensor]  # C×H×W by caption
-    before: str = ""
-    after: str = ""
+    answers: Sequence[str] = ()
     truth: str | None = None
 
 

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
@@ -235,8 +235,8 @@ class Segmentation(Task):
     def tensors(self, input_shape: tuple[int, ...], classes: Sequence[str]) -> Tensors:
         return Tensors((input_shape[0], -1, -1), "mask", "UINT8", (-1, -1))
 
-    def draw(self, image: Tensor, before: Mask, after: Mask, label: Tensor | None, classes: Sequence[str]) -> Drawing:
-        masks = {"Before": before.classes, "After": after.classes}
+    def draw(self, image: Tensor, results: Mapping[str, Mask], label: Tensor | None, classes: Sequence[str]) -> Drawing:
+        masks = {caption: mask.classes for caption, mask in results.items()}
         if label is not None:
             masks["True"] = label
         return Drawing(drawing.overlays(image, masks))
