@@ -48,20 +48,19 @@ def fill_in(path, truth, most=None, separator=","):
 
 def test_intervals_by_hand():
     assert wilson(8, 10) == pytest.approx((0.4902, 0.9433), abs=1e-4)
-    low, high = confidence_sequence(np.ones(20))
+    low, high = confidence_sequence(np.ones(20), np.ones(20))
     assert high == pytest.approx(1)
     assert (STAKE_WEIGHTS * (1 - STAKES + 2 * STAKES / (1 + low)) ** 20).sum() == pytest.approx(40, rel=1e-4)
-    assert confidence_sequence(np.array([1.0, 1, -1, 0]), population=4) == (0.25, 0.25)
-    assert confidence_sequence(np.zeros(0)) == (-1, 1)
+    assert confidence_sequence(np.zeros(0), np.zeros(0)) == (-1, 1)
+    assert confidence_sequence(-np.ones(20), np.ones(20)) == (-1, 1)
 
 
-@pytest.mark.parametrize("known_size", [True, False])
-def test_the_interval_holds_however_often_one_looks(known_size):
+def test_the_interval_holds_however_often_one_looks():
     generator, population = np.random.default_rng(0), np.repeat([1.0, -1, 0], [130, 136, 34])  # a slight loss
     missed = 0
     for _ in range(60):
-        drawn = generator.permutation(population)
-        looks = [confidence_sequence(drawn[:count], 300 if known_size else None) for count in range(10, 201, 10)]
+        drawn = generator.choice(population, 200)
+        looks = [confidence_sequence(drawn[:count], drawn[:count]) for count in range(10, 201, 10)]
         missed += any(not low <= population.mean() <= high for low, high in looks)
     assert missed <= 3
 
@@ -135,7 +134,7 @@ def test_labels_that_trained_an_adapter_cannot_pass_it(cli, site):
     )
 
 
-def test_predictions_serve_as_labels(cli, site):
+def test_predictions_read_back_as_they_were_written(cli, site):
     cli("predict base site.npz --adapter good --out guesses.csv")
     assert cli("eval base site.npz --adapter good --labels guesses.csv --json").json["accuracy"] == 1
 
