@@ -88,7 +88,8 @@ class Trial:
         return Order(self.order.images[members], places), gaps
 
 
-def measure_gain(trial: Trial, alpha: float = ALPHA) -> Gain:
+def measure_gain(trial: Trial, alpha: float = ALPHA, most_labels: int = MOST_LABELS) -> Gain:
+    """`most_labels` limits the search for the number that would settle an open case."""
     order = trial.order
     open_images = telling(trial.task, trial.bounds)
     differs = order.means(open_images) > 0
@@ -96,7 +97,7 @@ def measure_gain(trial: Trial, alpha: float = ALPHA) -> Gain:
     run = run_length(labelled)
     gains = order.means(trial.gains)[differs][:run][labelled[:run]]
     measure = _pooled_gain if trial.task.gain_scale.pooled else _mean_gain
-    gain, (low, high), more = measure(trial, gains, alpha)
+    gain, (low, high), more = measure(trial, gains, alpha, min(most_labels, int((~labelled).sum())))
 
     verdict: Verdict = "unsure"
     if low > 0:
@@ -107,8 +108,6 @@ def measure_gain(trial: Trial, alpha: float = ALPHA) -> Gain:
         verdict = "no-change"
     if verdict != "unsure":
         more = 0
-    elif more is not None and more > (~labelled).sum():
-        more = None
     return Gain(
         # Labels beyond the run count for the interval, and can move it off the estimate.
         gain=min(max(gain, low), high) if low <= high else gain,
@@ -124,7 +123,7 @@ def measure_gain(trial: Trial, alpha: float = ALPHA) -> Gain:
     )
 
 
-def _mean_gain(trial: Trial, gains: np.ndarray, alpha: float) -> tuple[float, Interval, int | None]:
+def _mean_gain(trial: Trial, gains: np.ndarray, alpha: float, left: int) -> tuple[float, Interval, int | None]:
     """The gain is p·μ, where a share p of the site's units disagree, and those gain μ on average.
 
     Each factor has an interval, and their errors add up to α. The largest change in the data bounds the draws of μ. For
@@ -148,16 +147,15 @@ def _mean_gain(trial: Trial, gains: np.ndarray, alpha: float) -> tuple[float, In
         high = max(high, mean)
     shares = share_sequence(int(differs.sum()), len(differs), SHARE_ALPHA * alpha)
     interval = bound * min(low * share for share in shares), bound * max(high * share for share in shares)
-    more = _more_labels(gains / (bound or 1), int((unknown > 0).sum()), mean_alpha) if low <= 0 <= high else 0
+    more = _more_labels(gains / (bound or 1), left, mean_alpha) if low <= 0 <= high else 0
     return bound * mean * int(differs.sum()) / max(len(differs), 1), interval, more
 
 
 def _more_labels(values: np.ndarray, left: int, alpha: float) -> int | None:
     """The fewest further labelled disagreements that settle the sign, if they go as these did."""
-    most = min(left, MOST_LABELS)
     more = 0
-    while len(values) and more < most:
-        more = min(most, max(5, math.ceil(1.25 * more)))
+    while len(values) and more < left:
+        more = min(left, max(5, math.ceil(1.25 * more)))
         longer = np.resize(values.clip(-1, 1), len(values) + more)
         low, high = confidence_sequence(longer, longer, alpha)
         if low > 0 or high < 0:
@@ -165,7 +163,7 @@ def _more_labels(values: np.ndarray, left: int, alpha: float) -> int | None:
     return None
 
 
-def _pooled_gain(trial: Trial, gains: np.ndarray, alpha: float) -> tuple[float, Interval, int | None]:
+def _pooled_gain(trial: Trial, gains: np.ndarray, alpha: float, left: int) -> tuple[float, Interval, int | None]:
     """A metric that pools all images is close to a mean of each unit's part in it, and that part has no useful bound.
 
     So this interval is approximate: it takes those parts for normal, with the jackknife's spread. A few labels may miss
@@ -175,16 +173,14 @@ def _pooled_gain(trial: Trial, gains: np.ndarray, alpha: float) -> tuple[float, 
     task = trial.task
     limit = task.gain_scale.limit
     run, gaps = trial.run
-    if not len(run):
-        return 0.0, (-limit, limit), LEAST_JACKKNIFED + 1
 
     def gain_of(rows: np.ndarray) -> float:
         before, after = trial.stats(run.images[rows])
         return task.leading_metric(after) - task.leading_metric(before)
 
-    gain = gain_of(np.ones(len(run.images), bool))
+    gain = gain_of(np.ones(len(run.images), bool)) if len(run) else 0.0
     if len(run) < LEAST_JACKKNIFED or not math.isfinite(gain):
-        return float(np.nan_to_num(gain)), (-limit, limit), LEAST_JACKKNIFED + 1 - min(len(run), LEAST_JACKKNIFED)
+        return float(np.nan_to_num(gain)), (-limit, limit), min(left, LEAST_JACKKNIFED) or None
     changes = trial.order.means(trial.bounds)
     seen = float(run.means(trial.bounds).mean())
     if seen:
@@ -194,7 +190,7 @@ def _pooled_gain(trial: Trial, gains: np.ndarray, alpha: float) -> tuple[float, 
     worst = -abs(gain) - 2 * deviation
     low = with_gaps(gain, deviation, len(run), gaps, worst, alpha)
     high = -with_gaps(-gain, deviation, len(run), gaps, worst, alpha)
-    counts = range(len(run) + 1, min(len(trial.order), MOST_LABELS) + 1)
+    counts = range(len(run) + 1, len(run) + left + 1)
     enough = next((count for count in counts if t_sequence(count, alpha) * deviation < abs(gain)), None)
     return gain, (max(low, -limit), min(high, limit)), enough and enough - len(run)
 

@@ -26,6 +26,8 @@ LEVELS = 127 / 3  # to a standard deviation of a sketch's values
 SAME = 0.03
 ALIKE = 0.35  # the most that saving an image again is taken to move it
 CLEARLY_NEAREST = 0.4  # of the distance to the second nearest image
+FAR_NEAREST = 0.2
+CHANCE = 0.01  # share of sketches that have a clearly nearest image by accident
 MOST_SKETCHED = 512
 SAMPLED = 128  # sketches of a larger set
 SPARE_BITS = 10  # of a digest, beyond those that number the images. One other image in 2^this is taken for one of them.
@@ -126,8 +128,8 @@ class Memory(Schema):
 def _copies(known: Tensor, found: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """Which of the `found` sketches are surely copies of `known` ones, and which are likely to be.
 
-    A sure one is the same, or is clearly the nearest (Lowe 2004). If there are many, they show how far saving moved
-    these images, and the nearest within three times that is likely.
+    A sure one is the same, or is clearly the nearest (Lowe 2004), and by far if chance could explain so few. Many
+    of them show how far saving moved these images, and the nearest within three times that is likely.
     """
     sure = torch.zeros(len(found), dtype=torch.bool)
     nearest = []
@@ -138,6 +140,8 @@ def _copies(known: Tensor, found: Tensor) -> tuple[np.ndarray, np.ndarray]:
     first, second = torch.cat([pair.values for pair in nearest]).T
     positions = torch.cat([pair.indices[:, 0] for pair in nearest])
     clear = (first < ALIKE) & (first <= CLEARLY_NEAREST * second)
+    if clear.sum() <= 2 + CHANCE * len(known):
+        clear &= first <= FAR_NEAREST * second
     sure[positions[clear]] = True
     likely = sure.clone()
     if clear.sum() > max(1, NOTABLE * min(len(known), len(found))):
