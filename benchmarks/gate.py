@@ -9,6 +9,7 @@ import bisect
 import io
 import math
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -252,6 +253,7 @@ def labels_needed_on_trust(pool, rows):
 
 def row(*cells):
     print(f"| {' | '.join(cells)} |", flush=True)
+    print(*cells, sep=", ", file=sys.stderr, flush=True)
 
 
 def main():

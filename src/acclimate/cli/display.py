@@ -10,7 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from acclimate.reports.words import change, figure, floors_in_words, gain_in_words, metric, title
+from acclimate.reports.words import change, figure, gain_in_words, metric, notes_on, title
 from acclimate.support.errors import listing, printable
 
 Result = Mapping[str, Any]
@@ -130,9 +130,8 @@ def compare(r: Result) -> Lines:
     for _, alike in groupby(scored, lambda a: a["base"]):
         yield _scores(list(alike), r["sample"])
     for a in r["adapters"]:
-        others = [concern for concern in a["concerns"] if concern not in r["recommendation"]]
-        floors = [floor for floor in floors_in_words(a["floors"]) if floor not in r["recommendation"]]
-        yield from (f"Note on '{a['domain']}': {note}" for note in (*a["warnings"], *others, *floors))
+        said = r["recommendation"] if len(r["adapters"]) == 1 else ""
+        yield from (f"Note on '{a['domain']}': {note}" for note in notes_on(a) if note not in said)
     yield r["recommendation"]
     if r["met"] is not None:
         required = [r["require"]] if r["require"] else []

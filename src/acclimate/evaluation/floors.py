@@ -83,7 +83,7 @@ def metric_floor(trial: Trial, name: str, required: float) -> Floor:
         right = np.zeros(len(trial.scored))
         right[trial.scored] = (task.errors_in(trial.after) == 0).numpy()
         lows = 2 * trial.order.means(right * trial.trusted) - 1
-        worst = (1 + confidence_sequence(lows, np.ones(0))[0]) / 2
+        worst = min(value, (1 + confidence_sequence(lows, np.ones(0))[0]) / 2)
     else:
         deviation = float(spread(level, run.places))
         if 0 <= sign * value <= 1 and sign > 0 and not task.gain_scale.pooled:

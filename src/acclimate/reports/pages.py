@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+from dataclasses import asdict
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -27,14 +28,10 @@ def write_adaptation(path: PathLike, result: Adaptation, details: Details) -> No
 def write_comparison(path: PathLike, result: Comparison, galleries: Galleries) -> None:
     """For whoever approves a release. The details are of the adapter that the recommendation names."""
     best = words.leading(result.adapters)
-    notes = []
-    for adapter in sorted(result.adapters, key=lambda adapter: adapter is not best):
-        findings = [*adapter.concerns, *words.floors_in_words([vars(floor) for floor in adapter.floors])]
-        if adapter is best:
-            findings = [finding for finding in findings if finding not in result.recommendation]
-        prefix = f"'{adapter.domain}': " if len(result.adapters) > 1 else ""
-        notes += [prefix + note for note in (*adapter.warnings, *findings)]
-    write_page(path, "comparison.html", r=result, best=best, tone=words.tone(best), notes=notes, galleries=galleries)
+    notes = {adapter.domain: words.notes_on(asdict(adapter)) for adapter in result.adapters}
+    own = [note for note in notes.pop(best.domain) if note not in result.recommendation]
+    values = {"best": best, "tone": words.tone(best), "notes": own, "others": notes}
+    write_page(path, "comparison.html", r=result, galleries=galleries, **values)
 
 
 def write_page(path: PathLike, template: str, **values: Any) -> None:

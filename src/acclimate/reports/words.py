@@ -124,6 +124,11 @@ def floors_in_words(floors: Sequence[Mapping[str, Any]]) -> list[str]:
     return sentences
 
 
+def notes_on(adapter: Mapping[str, Any]) -> list[str]:
+    """From the fields of a `Compared`."""
+    return [*adapter["warnings"], *adapter["concerns"], *floors_in_words(adapter["floors"])]
+
+
 def keeps_floors(adapter: "Compared") -> bool:
     return all(floor.met for floor in adapter.floors)
 
