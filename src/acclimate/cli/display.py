@@ -103,14 +103,24 @@ def profile(r: Result) -> Lines:
 
 
 def label(r: Result) -> Lines:
-    if r["sample"] == "varied":
+    varied = r["sample"] == "varied"
+    command = "adapt" if varied else "compare"
+    if varied:
         yield f"Chose {r['chosen']:,} varied images of {r['images']:,}, to train on."
-    else:
+    elif r["typed"]:
         yield f"They disagree on {r['disagreements']:,} of {r['images']:,} images; {r['chosen']:,} were drawn."
-    page = r["file"].lower().endswith(".html")
-    how = f"Open {r['file']} in a browser and save the CSV" if page else f"Fill in the column 'label' of {r['file']}"
-    if r["chosen"]:
-        yield f"{how}, then give that to {'adapt' if r['sample'] == 'varied' else 'compare'} as --labels."
+    else:
+        yield f"Drew {r['chosen']:,} of {r['images']:,} images."
+    if r["answered"]:
+        yield f"{r['answered']:,} of them have an answer already."
+    if not r["chosen"]:
+        return
+    if not r["typed"]:
+        yield f"Mask the images in {r['file']}, from the top, then give the masks to {command} as --masks."
+    elif r["file"].lower().endswith(".html"):
+        yield f"Open {r['file']} in a browser and save the CSV, then give that to {command} as --labels."
+    else:
+        yield f"Fill in {r['file']} from the top, then give that to {command} as --labels."
 
 
 def compare(r: Result) -> Lines:

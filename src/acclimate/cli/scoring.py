@@ -107,8 +107,7 @@ def label(
     images = reading.data(data)
     opened = network.open(model, images)
     domains = o.load_adapters(opened, adapter)
-    options = o.given(group=group) | run.keywords()
-    result = acclimate.label(opened, images, out, domains, count=count, labels=labels, **options)
+    result = acclimate.label(opened, images, out, domains, count=count, labels=labels, group=group, **run.keywords())
     display.show(result, json, display.label)
 
 

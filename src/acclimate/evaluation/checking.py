@@ -34,4 +34,6 @@ def drawn(model: Adaptable, images: Images | None, runtime: Runtime, seed: int) 
     for batch in images.wholes(BATCH_SIZE, seed=seed):
         for image, label, known, result in zip(*batch, predict(batch.images), strict=True):
             drawings.append(task.draw(image, {"Answer": result}, label if known else None, model.classes))
-    return Galleries({"As the network sees them": list(zip(images.items, drawings, strict=True))}, task.legend(model.classes))
+    return Galleries(
+        {"As the network sees them": list(zip(images.items, drawings, strict=True))}, task.legend(model.classes)
+    )

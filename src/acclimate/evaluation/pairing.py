@@ -24,7 +24,9 @@ def mispairing(confusion: Confusion, classes: Sequence[str]) -> str | None:
         hits = {true: count for (true, answer), count in confusion.items() if answer == order[true]}
         gained = sum(hits.values()) - right
         if gained >= max(LEAST_GAINED, GAINED * total) and sum(order[true] != true for true in hits) >= MANY:
-            return f"{right / total:.0%} of the answers are right, and {(right + gained) / total:.0%} if {how}. {REMEDY}"
+            return (
+                f"{right / total:.0%} of the answers are right, and {(right + gained) / total:.0%} if {how}. {REMEDY}"
+            )
     moves = _moves(confusion)
     if len(moves) >= MANY or any(_returns(moves, start) for start in moves):
         pairs = listing((f"'{classes[true]}' as '{classes[answer]}'" for true, answer in moves.items()), most=4)

@@ -40,7 +40,7 @@ def provenance(images: Images) -> tuple[np.ndarray, np.ndarray]:
     header: list[str] = []
     for _, cells in rows_of(text, separator_of(text), images.label_file):
         folded = [cell.casefold() for cell in cells]
-        if "item" in folded:
+        if {"item", "label"} <= set(folded):
             header = folded
             continue
         row = dict(zip(header, folded, strict=False))
