@@ -29,8 +29,9 @@ from acclimate.summaries.memory import Memory, thumbnails
 from acclimate.support.rows import select
 
 ROOT = Path(os.environ["ACCLIMATE_DATA"])
-TRIALS, COST_TRIALS = 100, 31
+TRIALS, COST_TRIALS = 100, 21
 HARM, HELP = -0.02, 0.05  # in points, or where a gain has another unit, as shares of the base's error
+HELP_IN_ERROR = 0.25  # a twentieth of the error would take thousands of labels under any interval
 
 
 class Hinge(acclimate.Task):
@@ -54,6 +55,11 @@ DIGITS = {
 }
 
 
+def unchecked(source):
+    """The shift is meant, and is no misreading."""
+    return acclimate.Data(source, check=False)
+
+
 def usps(split):
     data = np.load(ROOT / "usps" / f"{split}.npz")
     return torch.tensor(data["images"]).permute(0, 3, 1, 2) / 255, torch.tensor(data["labels"]).long()
@@ -67,8 +73,10 @@ def digits(task, label, outputs):
     x, y = usps("train")
     net = nn.Sequential(*block(1, 8), *block(8, 16), nn.Flatten(), nn.Linear(256, outputs))
     untrained = acclimate.Adaptable(net, example=x[:8], task=task)
-    model = acclimate.train((x[:3000], label(y[:3000])), untrained, steps=150, backbone_rate=1e-2, precision="fp32")
-    acclimate.adapt(model, 0.4 * x[:400] + 0.4, "site", method="adabn", precision="fp32")
+    model = acclimate.train(
+        unchecked((x[:3000], label(y[:3000]))), untrained, steps=150, backbone_rate=1e-2, precision="fp32"
+    )
+    acclimate.adapt(model, unchecked(0.4 * x[:400] + 0.4), "site", method="adabn", precision="fp32")
     x, y = usps("test")
     return Pool(model, torch.cat([0.4 * x + 0.4, x]), label(y.repeat(2)), len(x), folder=1000, sheet=100)
 
@@ -83,7 +91,7 @@ def camvid(part):
 def streets():
     model = acclimate.train(camvid("day/train"), "unet", steps=120, batch_size=4, calibration=32, precision="fp32")
     dusk, day = camvid("dusk/test"), camvid("day/test")
-    acclimate.adapt(model, camvid("dusk/train")[0], "site", method="adabn", precision="fp32")
+    acclimate.adapt(model, unchecked(camvid("dusk/train")[0]), "site", method="adabn", precision="fp32")
     return Pool(model, torch.cat([dusk[0], day[0]]), torch.cat([dusk[1], day[1]]), len(dusk[0]), folder=100, sheet=20)
 
 
@@ -228,7 +236,7 @@ def labels_needed(pool, rows, skipped=0.0, random=None):
         return pool.lowest(rows, sheet[:count][filled[:count]]) > 0
 
     if pool.task.gain_scale.pooled:
-        return next((count for count in range(4, 41) if shown(count)), math.inf)
+        return next((count for count in range(4, 31) if shown(count)), math.inf)
     count = bisect.bisect_left(range(len(sheet) + 1), True, key=shown)  # once shown, it stays so
     return count if count <= len(sheet) else math.inf
 
@@ -276,7 +284,7 @@ def main():
     row("Task", "True gain", "Labels on trust", "Labels needed", "Ratio", "With one in 20 skipped")
     print("|---" * 6 + "|")
     for name, pool in pools.items():
-        site, gain = pool.site(HELP)
+        site, gain = pool.site(HELP if pool.task.gain_scale.limit else HELP_IN_ERROR)
         folders = [random.choice(site, 3 * pool.folder) for _ in range(COST_TRIALS)]
         pool.order = order_of(np.arange(3 * pool.folder))
         trusting = np.median([labels_needed_on_trust(pool, rows) for rows in folders])

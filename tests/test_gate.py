@@ -33,6 +33,7 @@ def shifted(task=None, classes=CLASSES):
     last.weight.data.zero_().view(2, -1)[1, 0] = 1000
     norm = nn.BatchNorm2d(1)
     norm.running_mean += 0.5
+    norm.running_var /= 12
     net = nn.Sequential(norm, last) if task else nn.Sequential(norm, nn.Flatten(), last)
     model = Adaptable(net.eval(), example=torch.rand(2, 1, 8, 8), classes=classes, task=task)
     model.add("site")
@@ -165,7 +166,7 @@ def test_only_confirmed_predictions_count(tmp_path):
 
 def test_bare_predictions_are_noticed_by_their_close_calls():
     model, (images, _) = shifted(), site(60, 20)
-    images[:12, 0, 0, 0] = 0.3002
+    images[:12, 0, 0, 0] = 0.30005
     assert acclimate.compare(model, (images, model.predict(images, "site").argmax(1)), precision="fp32").labelled == 0
 
 

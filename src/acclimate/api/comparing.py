@@ -15,7 +15,7 @@ from acclimate.engine.settings import Precision
 from acclimate.evaluation import floors
 from acclimate.evaluation.comparison import Compared, Comparison
 from acclimate.evaluation.details import galleries, identity_of, telling_cases
-from acclimate.evaluation.gain import Gain, Trial, measure_gain
+from acclimate.evaluation.gain import LOW_ALPHA, Gain, Trial, measure_gain
 from acclimate.evaluation.intervals import ALPHA
 from acclimate.evaluation.misreadings import stop_if_misread
 from acclimate.evaluation.sampling import draw_digest, order_seed, sample_of, telling
@@ -78,8 +78,8 @@ def compare(
         predicted |= known & ~confirmed
     truthful = known & ~predicted
 
-    # The best of several is recommended. An interval lies too high in α/2 of cases, so two can share α as they are.
-    alpha = ALPHA * min(1, 2 / len(names))
+    # The best of several is recommended. So the chances that their intervals lie too high must add up to α at most.
+    alpha = ALPHA * min(1, 1 / (LOW_ALPHA * len(names)))
     shown = confused_classes(task, list(stats.values())) if known.any() else []
     trials = {}
     adapters = []

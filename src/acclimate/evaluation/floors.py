@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from acclimate.evaluation.gain import Trial
-from acclimate.evaluation.intervals import ALPHA, LEAST_JACKKNIFED, confidence_sequence, spread, with_gaps
+from acclimate.evaluation.intervals import ALPHA, LEAST_JACKKNIFED, lowest_mean, spread, with_gaps
 from acclimate.evaluation.units import Order
 from acclimate.support.errors import InputError, listing
 from acclimate.support.rows import Stats
@@ -83,7 +83,7 @@ def metric_floor(trial: Trial, name: str, required: float) -> Floor:
         right = np.zeros(len(trial.scored))
         right[trial.scored] = (task.errors_in(trial.after) == 0).numpy()
         lows = 2 * trial.order.means(right * trial.trusted) - 1
-        worst = min(value, (1 + confidence_sequence(lows, np.ones(0))[0]) / 2)
+        worst = min(value, (1 + lowest_mean(lows, ALPHA / 2)) / 2)
     else:
         deviation = float(spread(level, run.places))
         if 0 <= sign * value <= 1 and sign > 0 and not task.gain_scale.pooled:
@@ -129,7 +129,7 @@ def _lowest_recall_change(trial: Trial, own: np.ndarray) -> float:
     unknown = ~trial.trusted & (trial.bounds > 0)
     shares = order.means(own | unknown)
     lows = order.means(trial.gains * own - unknown)[shares > 0] / shares[shares > 0]
-    return min(0.0, confidence_sequence(lows, np.ones(0))[0])
+    return min(0.0, lowest_mean(lows, ALPHA / 2))
 
 
 def _class_changes(trial: Trial, units: Order, present: list[int]) -> Callable[[np.ndarray], np.ndarray]:

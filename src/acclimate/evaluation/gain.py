@@ -18,8 +18,8 @@ from acclimate.evaluation.intervals import (
     ALPHA,
     LEAST_JACKKNIFED,
     Interval,
-    confidence_sequence,
     jackknife,
+    lowest_mean,
     paired_mean,
     share_sequence,
     spread,
@@ -32,7 +32,8 @@ from acclimate.support.rows import Stats, count_of, select
 from acclimate.tasks import Task
 
 Verdict = Literal["helped", "no-change", "hurt", "unsure"]
-SHARE_ALPHA = 0.1  # the part of α that goes to the share of disagreements, which cannot change the gain's sign
+# The parts of α. Most goes to the lower end, on which every gate rests. The share cannot change the gain's sign.
+LOW_ALPHA, HIGH_ALPHA, SHARE_ALPHA = 0.7, 0.2, 0.1
 MOST_LABELS = 20_000  # that are ever suggested
 
 
@@ -139,16 +140,19 @@ def _mean_gain(trial: Trial, gains: np.ndarray, alpha: float, left: int) -> tupl
     known = order.means(trial.gains)[differs]
     unknown = order.means(bounds * ~trial.trusted)[differs]
     lows, highs = (((known + sign * unknown) / (bound or 1)).clip(-1, 1) for sign in (-1, 1))
-    mean_alpha = (1 - SHARE_ALPHA) * alpha
-    low, high = confidence_sequence(lows, highs, mean_alpha)
+    low, high = _mean_interval(lows, highs, alpha)
     mean = float(gains.mean()) / bound if len(gains) else 0.0
     if len(gains) == len(lows) > 0:  # with every label, the data's own gain is reported, and must lie within
         low = min(low, mean)
         high = max(high, mean)
     shares = share_sequence(int(differs.sum()), len(differs), SHARE_ALPHA * alpha)
     interval = bound * min(low * share for share in shares), bound * max(high * share for share in shares)
-    more = _more_labels(gains / (bound or 1), left, mean_alpha) if low <= 0 <= high else 0
+    more = _more_labels(gains / (bound or 1), left, alpha) if low <= 0 <= high else 0
     return bound * mean * int(differs.sum()) / max(len(differs), 1), interval, more
+
+
+def _mean_interval(lows: np.ndarray, highs: np.ndarray, alpha: float) -> Interval:
+    return lowest_mean(lows, LOW_ALPHA * alpha), -lowest_mean(-highs, HIGH_ALPHA * alpha)
 
 
 def _more_labels(values: np.ndarray, left: int, alpha: float) -> int | None:
@@ -157,7 +161,7 @@ def _more_labels(values: np.ndarray, left: int, alpha: float) -> int | None:
     while len(values) and more < left:
         more = min(left, max(5, math.ceil(1.25 * more)))
         longer = np.resize(values.clip(-1, 1), len(values) + more)
-        low, high = confidence_sequence(longer, longer, alpha)
+        low, high = _mean_interval(longer, longer, alpha)
         if low > 0 or high < 0:
             return more
     return None

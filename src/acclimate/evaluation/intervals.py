@@ -37,16 +37,17 @@ def confidence_sequence(lows: np.ndarray, highs: np.ndarray, alpha: float = ALPH
     Ramdas 2024). Putting lows_i for x_i only lowers each W_t. So it does not matter which draws were revealed, or why,
     or how often one looks: μ is refuted if the lowered wealth reaches 2/α at any t.
     """
-    return _lowest_mean(lows, alpha), -_lowest_mean(-highs, alpha)
+    return lowest_mean(lows, alpha / 2), -lowest_mean(-highs, alpha / 2)
 
 
-def _lowest_mean(values: np.ndarray, alpha: float) -> float:
+def lowest_mean(values: np.ndarray, alpha: float) -> float:
+    """One end of `confidence_sequence`, which is ever too high with probability `alpha`."""
     values = np.trim_zeros(1 + values, "b") - 1  # the wealth only falls over these
 
     def refuted(mean: float) -> bool:
         # A stake s of the largest, λ = s / (1 + μ), multiplies the wealth by 1 − s + s·(1 + x) / (1 + μ).
         log_wealth = np.log1p(STAKES[:, None] * ((1 + values) / (1 + mean) - 1)).cumsum(1)
-        return bool((STAKE_WEIGHTS @ np.exp(log_wealth.clip(-50, 50))).max(initial=0) >= 2 / alpha)
+        return bool((STAKE_WEIGHTS @ np.exp(log_wealth.clip(-50, 50))).max(initial=0) >= 1 / alpha)
 
     low = -1.0
     high = 1.0

@@ -20,7 +20,7 @@ from acclimate.support.seeds import derive
 # Distances between thumbnails, as shares of their contrast.
 SAME = 0.03
 ALIKE = 0.35  # images this near make a scene too, if a gap sets them apart
-GAP = 2.0  # how many times as far the next image lies
+GAP = 3.0  # how many times as far the next image lies
 CROWD = 5  # images, around which a narrower gap is no accident
 CROWD_GAP = 1.4
 BLOCK = 2048  # images that are all compared with each other

@@ -25,8 +25,9 @@ LEVELS = 127 / 3  # to a standard deviation of a sketch's values
 # Distances between sketches, as shares of the contrast.
 SAME = 0.03
 ALIKE = 0.35  # the most that saving an image again is taken to move it
-CLEARLY_NEAREST = 0.4  # of the distance to the second nearest image
+CLEARLY_NEAREST = 0.4  # of the distance to the next nearest image
 FAR_NEAREST = 0.2
+MOST_COPIES = 3  # of one image, that are told by the gap around them
 CHANCE = 0.01  # share of sketches that have a clearly nearest image by accident
 MOST_SKETCHED = 512
 SAMPLED = 128  # sketches of a larger set
@@ -128,24 +129,31 @@ class Memory(Schema):
 def _copies(known: Tensor, found: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """Which of the `found` sketches are surely copies of `known` ones, and which are likely to be.
 
-    A sure one is the same, or is clearly the nearest (Lowe 2004), and by far if chance could explain so few. Many
-    of them show how far saving moved these images, and the nearest within three times that is likely.
+    Sure ones are the same, or are clearly the nearest few (Lowe 2004), and by far if chance could explain so few. Many
+    of them show how far saving moved these images, and the nearest within three times that are likely.
     """
     sure = torch.zeros(len(found), dtype=torch.bool)
     nearest = []
     for part in known.split(32):
         distances = _distances(part, found)
         sure |= (distances < SAME).any(0)
-        nearest.append(F.pad(distances, (0, 1), value=math.inf).topk(2, largest=False))
-    first, second = torch.cat([pair.values for pair in nearest]).T
-    positions = torch.cat([pair.indices[:, 0] for pair in nearest])
-    clear = (first < ALIKE) & (first <= CLEARLY_NEAREST * second)
-    if clear.sum() <= 2 + CHANCE * len(known):
-        clear &= first <= FAR_NEAREST * second
+        nearest.append(F.pad(distances, (0, MOST_COPIES), value=math.inf).topk(MOST_COPIES + 1, largest=False))
+    ascending = torch.cat([rows.values for rows in nearest])
+    distances = ascending[:, :-1]
+    positions = torch.cat([rows.indices[:, :-1] for rows in nearest])
+
+    def before_gap(ratio: float) -> Tensor:
+        last = (distances < ALIKE) & (distances <= ratio * ascending[:, 1:])
+        return last.flip(1).cumsum(1).flip(1) > 0
+
+    clear = before_gap(CLEARLY_NEAREST)
+    if clear[:, 0].sum() <= 2 + CHANCE * len(known):
+        clear = before_gap(FAR_NEAREST)
     sure[positions[clear]] = True
     likely = sure.clone()
-    if clear.sum() > max(1, NOTABLE * min(len(known), len(found))):
-        likely[positions[first < (3 * first[clear].median()).clamp(max=ALIKE)]] = True
+    if clear[:, 0].sum() > max(1, NOTABLE * min(len(known), len(found))):
+        near = distances < (3 * distances[clear].median()).clamp(max=ALIKE)
+        likely[positions[near]] = True
     return sure.numpy(), likely.numpy()
 
 
