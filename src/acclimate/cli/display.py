@@ -10,7 +10,7 @@ from rich import box
 from rich.console import Console, JustifyMethod
 from rich.table import Table
 
-from acclimate.reports.words import change, figure, floors_in_words, gain_in_words, metric, plain, title
+from acclimate.reports.words import change, figure, gain_in_words, metric, notes_on, plain, title
 from acclimate.support.errors import listing, printable
 
 Result = Mapping[str, Any]
@@ -115,16 +115,24 @@ def profile(r: Result) -> Lines:
 
 
 def label(r: Result) -> Lines:
-    if r["sample"] == "varied":
+    varied = r["sample"] == "varied"
+    command = "adapt" if varied else "compare"
+    if varied:
         yield f"Chose {r['chosen']:,} varied images of {r['images']:,}, to train on."
-    else:
+    elif r["typed"]:
         yield f"They disagree on {r['disagreements']:,} of {r['images']:,} images; {r['chosen']:,} were drawn."
-    page = r["file"].lower().endswith(".html")
-    how = f"Open {r['file']} in a browser and save the CSV" if page else f"Fill in the column 'label' of {r['file']}"
-    if r["chosen"] and not r["typed"]:
-        yield f"Draw masks for the images in {r['file']}, from the top, and give their folder as --masks."
-    elif r["chosen"]:
-        yield f"{how}, then give that to {'adapt' if r['sample'] == 'varied' else 'compare'} as --labels."
+    else:
+        yield f"Drew {r['chosen']:,} of {r['images']:,} images."
+    if r["answered"]:
+        yield f"{r['answered']:,} of them have an answer already."
+    if not r["chosen"]:
+        return
+    if not r["typed"]:
+        yield f"Mask the images in {r['file']}, from the top, then give the masks to {command} as --masks."
+    elif r["file"].lower().endswith(".html"):
+        yield f"Open {r['file']} in a browser and save the CSV, then give that to {command} as --labels."
+    else:
+        yield f"Fill in {r['file']} from the top, then give that to {command} as --labels."
 
 
 def compare(r: Result) -> Lines:
@@ -144,9 +152,8 @@ def compare(r: Result) -> Lines:
     for _, alike in groupby(scored, lambda a: a["base"]):
         yield _scores(list(alike), r["sample"])
     for a in r["adapters"]:
-        others = [concern for concern in a["concerns"] if concern not in r["recommendation"]]
-        floors = [floor for floor in floors_in_words(a["floors"]) if floor not in r["recommendation"]]
-        yield from (f"Note on '{a['domain']}': {note}" for note in (*a["warnings"], *others, *floors))
+        said = r["recommendation"] if len(r["adapters"]) == 1 else ""
+        yield from (f"Note on '{a['domain']}': {note}" for note in notes_on(a) if note not in said)
     yield r["recommendation"]
     if r["met"] is not None:
         required = [r["require"]] if r["require"] else []

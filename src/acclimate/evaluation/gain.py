@@ -18,8 +18,8 @@ from acclimate.evaluation.intervals import (
     ALPHA,
     LEAST_JACKKNIFED,
     Interval,
-    confidence_sequence,
     jackknife,
+    lowest_mean,
     paired_mean,
     share_sequence,
     spread,
@@ -32,7 +32,8 @@ from acclimate.support.rows import Stats, count_of, select
 from acclimate.tasks import Task
 
 Verdict = Literal["helped", "no-change", "hurt", "unsure"]
-SHARE_ALPHA = 0.1  # the part of α that goes to the share of disagreements, which cannot change the gain's sign
+# The parts of α. Most goes to the lower end, on which every gate rests. The share cannot change the gain's sign.
+LOW_ALPHA, HIGH_ALPHA, SHARE_ALPHA = 0.7, 0.2, 0.1
 MOST_LABELS = 20_000  # that are ever suggested
 
 
@@ -88,7 +89,8 @@ class Trial:
         return Order(self.order.images[members], places), gaps
 
 
-def measure_gain(trial: Trial, alpha: float = ALPHA) -> Gain:
+def measure_gain(trial: Trial, alpha: float = ALPHA, most_labels: int = MOST_LABELS) -> Gain:
+    """`most_labels` limits the search for the number that would settle an open case."""
     order = trial.order
     open_images = telling(trial.task, trial.bounds)
     differs = order.means(open_images) > 0
@@ -96,7 +98,7 @@ def measure_gain(trial: Trial, alpha: float = ALPHA) -> Gain:
     run = run_length(labelled)
     gains = order.means(trial.gains)[differs][:run][labelled[:run]]
     measure = _pooled_gain if trial.task.gain_scale.pooled else _mean_gain
-    gain, (low, high), more = measure(trial, gains, alpha)
+    gain, (low, high), more = measure(trial, gains, alpha, min(most_labels, int((~labelled).sum())))
 
     verdict: Verdict = "unsure"
     if low > 0:
@@ -107,8 +109,6 @@ def measure_gain(trial: Trial, alpha: float = ALPHA) -> Gain:
         verdict = "no-change"
     if verdict != "unsure":
         more = 0
-    elif more is not None and more > (~labelled).sum():
-        more = None
     return Gain(
         # Labels beyond the run count for the interval, and can move it off the estimate.
         gain=min(max(gain, low), high) if low <= high else gain,
@@ -124,7 +124,7 @@ def measure_gain(trial: Trial, alpha: float = ALPHA) -> Gain:
     )
 
 
-def _mean_gain(trial: Trial, gains: np.ndarray, alpha: float) -> tuple[float, Interval, int | None]:
+def _mean_gain(trial: Trial, gains: np.ndarray, alpha: float, left: int) -> tuple[float, Interval, int | None]:
     """The gain is p·μ, where a share p of the site's units disagree, and those gain μ on average.
 
     Each factor has an interval, and their errors add up to α. The largest change in the data bounds the draws of μ. For
@@ -140,32 +140,34 @@ def _mean_gain(trial: Trial, gains: np.ndarray, alpha: float) -> tuple[float, In
     known = order.means(trial.gains)[differs]
     unknown = order.means(bounds * ~trial.trusted)[differs]
     lows, highs = (((known + sign * unknown) / (bound or 1)).clip(-1, 1) for sign in (-1, 1))
-    mean_alpha = (1 - SHARE_ALPHA) * alpha
-    low, high = confidence_sequence(lows, highs, mean_alpha)
+    low, high = _mean_interval(lows, highs, alpha)
     mean = float(gains.mean()) / bound if len(gains) else 0.0
     if len(gains) == len(lows) > 0:  # with every label, the data's own gain is reported, and must lie within
         low = min(low, mean)
         high = max(high, mean)
     shares = share_sequence(int(differs.sum()), len(differs), SHARE_ALPHA * alpha)
     interval = bound * min(low * share for share in shares), bound * max(high * share for share in shares)
-    more = _more_labels(gains / (bound or 1), int((unknown > 0).sum()), mean_alpha) if low <= 0 <= high else 0
+    more = _more_labels(gains / (bound or 1), left, alpha) if low <= 0 <= high else 0
     return bound * mean * int(differs.sum()) / max(len(differs), 1), interval, more
+
+
+def _mean_interval(lows: np.ndarray, highs: np.ndarray, alpha: float) -> Interval:
+    return lowest_mean(lows, LOW_ALPHA * alpha), -lowest_mean(-highs, HIGH_ALPHA * alpha)
 
 
 def _more_labels(values: np.ndarray, left: int, alpha: float) -> int | None:
     """The fewest further labelled disagreements that settle the sign, if they go as these did."""
-    most = min(left, MOST_LABELS)
     more = 0
-    while len(values) and more < most:
-        more = min(most, max(5, math.ceil(1.25 * more)))
+    while len(values) and more < left:
+        more = min(left, max(5, math.ceil(1.25 * more)))
         longer = np.resize(values.clip(-1, 1), len(values) + more)
-        low, high = confidence_sequence(longer, longer, alpha)
+        low, high = _mean_interval(longer, longer, alpha)
         if low > 0 or high < 0:
             return more
     return None
 
 
-def _pooled_gain(trial: Trial, gains: np.ndarray, alpha: float) -> tuple[float, Interval, int | None]:
+def _pooled_gain(trial: Trial, gains: np.ndarray, alpha: float, left: int) -> tuple[float, Interval, int | None]:
     """A metric that pools all images is close to a mean of each unit's part in it, and that part has no useful bound.
 
     So this interval is approximate: it takes those parts for normal, with the jackknife's spread. A few labels may miss
@@ -175,16 +177,14 @@ def _pooled_gain(trial: Trial, gains: np.ndarray, alpha: float) -> tuple[float, 
     task = trial.task
     limit = task.gain_scale.limit
     run, gaps = trial.run
-    if not len(run):
-        return 0.0, (-limit, limit), LEAST_JACKKNIFED + 1
 
     def gain_of(rows: np.ndarray) -> float:
         before, after = trial.stats(run.images[rows])
         return task.leading_metric(after) - task.leading_metric(before)
 
-    gain = gain_of(np.ones(len(run.images), bool))
+    gain = gain_of(np.ones(len(run.images), bool)) if len(run) else 0.0
     if len(run) < LEAST_JACKKNIFED or not math.isfinite(gain):
-        return float(np.nan_to_num(gain)), (-limit, limit), LEAST_JACKKNIFED + 1 - min(len(run), LEAST_JACKKNIFED)
+        return float(np.nan_to_num(gain)), (-limit, limit), min(left, LEAST_JACKKNIFED) or None
     changes = trial.order.means(trial.bounds)
     seen = float(run.means(trial.bounds).mean())
     if seen:
@@ -194,7 +194,7 @@ def _pooled_gain(trial: Trial, gains: np.ndarray, alpha: float) -> tuple[float, 
     worst = -abs(gain) - 2 * deviation
     low = with_gaps(gain, deviation, len(run), gaps, worst, alpha)
     high = -with_gaps(-gain, deviation, len(run), gaps, worst, alpha)
-    counts = range(len(run) + 1, min(len(trial.order), MOST_LABELS) + 1)
+    counts = range(len(run) + 1, len(run) + left + 1)
     enough = next((count for count in counts if t_sequence(count, alpha) * deviation < abs(gain)), None)
     return gain, (max(low, -limit), min(high, limit)), enough and enough - len(run)
 
