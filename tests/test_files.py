@@ -122,6 +122,14 @@ def test_format_2_files_keep_their_appearance_and_meaning():
         acclimate.Adaptable(model.net, example=images, classes=["1", "0", "2"]).load_adapter(path)
 
 
+def test_a_format_3_model_keeps_its_readings():
+    model = acclimate.load(FIXTURES / "v3" / "model.safetensors", small_net())
+    images = torch.linspace(0, 40, 2 * 3 * 8 * 8).sin().abs().view(2, 3, 8, 8)
+    assert model.predict(images)[0].tolist() == pytest.approx([0.2996, 0.3577, 0.3426], abs=1e-4)
+    deep = (4000 * images).numpy().astype("uint16")  # refused, unless the model knows their range
+    assert acclimate.predict(model, deep).confidences[0] == pytest.approx(0.3577, abs=1e-4)
+
+
 def test_the_benchmarks_records_give_a_report(tmp_path):
     folder = shutil.copytree(FIXTURES / "v2" / "sites", tmp_path / "sites")
     assert acclimate.study("label-free", folder, config=folder / "own.toml")["records"] == 7

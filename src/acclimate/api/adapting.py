@@ -17,7 +17,7 @@ from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import BackboneMode, Settings
 from acclimate.evaluation.adaptation import Adaptation
 from acclimate.evaluation.details import details_of
-from acclimate.evaluation.misreadings import stop_if_mispaired, stop_if_misread
+from acclimate.evaluation.misreadings import stop_if_misread, try_labels
 from acclimate.evaluation.observation import Observation
 from acclimate.methods import METHODS, method_named
 from acclimate.methods.concluding import conclude
@@ -81,6 +81,7 @@ def adapt(
     if effort == "quick" and method not in ("auto", "adabn", "infer"):
         raise InputError(f"{method} takes gradient steps, which --effort quick rules out. Use auto.")
     stop_if_misread(model, images, runtime)
+    try_labels(model, images, runtime, given.seed)
     chosen = METHODS[method]
 
     snapshot = model.on(runtime.device) if backbone == "frozen" else copy.copy(model)
@@ -108,7 +109,6 @@ def adapt(
     )
     with contextlib.nullcontext() if backbone == "frozen" else rolled_back_on_failure(model.net):
         before = site.before  # now, as the backbone may be about to train
-        stop_if_mispaired(model, site.checked, before.stats)
         site = site if old is None else warmed(site, old)
         domain, after, result = conclude(site, method, chosen, chosen.run(site), began)
         if old is not None and site.start is None:

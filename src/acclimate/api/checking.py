@@ -48,7 +48,7 @@ def check(
             stats = measure(model, SOURCE, labelled, runtime, seed)
             metrics = scores(model.task, stats)
             found.append(mispairing(model.task.confusion(stats), model.classes))
-            found.append(None if any(found) else better_by_labels(model, labelled, stats, runtime))
+            found.append(None if any(found) else better_by_labels(model, labelled, runtime))
         problems += filter(None, found)
     result = Check(
         readings=list(readings.values()),

@@ -17,7 +17,7 @@ from acclimate.evaluation.comparison import Compared, Comparison
 from acclimate.evaluation.details import galleries, identity_of, telling_cases
 from acclimate.evaluation.gain import LOW_ALPHA, Gain, Trial, measure_gain
 from acclimate.evaluation.intervals import ALPHA
-from acclimate.evaluation.misreadings import stop_if_misread
+from acclimate.evaluation.misreadings import stop_if_mispaired, stop_if_misread
 from acclimate.evaluation.sampling import draw_digest, order_seed, sample_of, telling
 from acclimate.evaluation.scores import Scores, confused_classes, per_class
 from acclimate.evaluation.truth import HOW_TO_CONFIRM, echoes, provenance
@@ -73,6 +73,8 @@ def compare(
     known = images.known.numpy()
     if not known.any() and any(bound.any() for bound in bounds.values()):
         raise InputError(f"{images.name} has no labels. {task.gain_scale.remedy}")
+    if known.all() or random:  # otherwise the labels may be of the base's mistakes only
+        stop_if_mispaired(model, images, stats[SOURCE])
     predicted, confirmed = provenance(images)
     if known.any() and any(echoes(task, side) for side in stats.values()):
         predicted |= known & ~confirmed

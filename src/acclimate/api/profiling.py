@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from acclimate.engine.inference import all_outputs, measure
+from acclimate.engine.inference import all_outputs
 from acclimate.engine.inputs import load_inputs, signature_of
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision
-from acclimate.evaluation.misreadings import stop_if_mispaired, stop_if_misread
+from acclimate.evaluation.misreadings import stop_if_misread, try_labels
 from acclimate.model import Adaptable
 from acclimate.shift.drift import appearance_of
 from acclimate.shift.profiling import measure_profile
@@ -15,7 +15,6 @@ from acclimate.support.errors import InputError
 
 MIN_IMAGES = 16
 DESCRIBED = 1000, 256  # images that give the appearance, for a cheap and for a costly network
-PAIRED = 400, 128  # and those whose labels are held against the answers
 
 
 def profile(
@@ -31,9 +30,7 @@ def profile(
     if len(images.covering(MIN_IMAGES)) < MIN_IMAGES:
         raise InputError(f"{images.name} has {len(images)} images; a profile needs at least {MIN_IMAGES}.")
     stop_if_misread(model, images, runtime)
-    labelled = images.labelled().shuffled("pairing", seed)[: model.budget.images(*PAIRED)]
-    if len(labelled) and images.checked:
-        stop_if_mispaired(model, labelled, measure(model, SOURCE, labelled, runtime, seed))
+    try_labels(model, images, runtime, seed)
     model.remember(images.readings)
     stored = measure_profile(model, images, runtime, seed).stored()
     model.update(SOURCE, profile=stored, signature=model.domain(SOURCE).signature or signature_of(model, images))

@@ -27,6 +27,7 @@ from acclimate.support.errors import InputError
 from acclimate.support.rows import Stats
 
 SAMPLE = 64, 32  # images, for a cheap and for a costly network
+PAIRED = 400, 128  # and those whose labels are held against the answers
 SAMPLE_VALUES = 32 * 3 * 256 * 256
 LEAST_IMAGES = 8
 NOTICED = 0.04  # deviations at the first layer: the least misfit that could matter
@@ -63,6 +64,13 @@ def stop_if_mispaired(model: Adaptable, images: Images, stats: Stats | None) -> 
         return
     if problem := mispairing(model.task.confusion(stats), model.classes):
         raise InputError(f"{images.name}: {problem} {OVERRULE}")
+
+
+def try_labels(model: Adaptable, images: Images, runtime: Runtime, seed: int) -> None:
+    """`stop_if_mispaired`, for a command that would not otherwise score the base on many labels."""
+    labelled = images.labelled().shuffled("pairing", seed)[: model.budget.images(*PAIRED)]
+    if images.checked and len(labelled) and model.task.codec.holds_classes:
+        stop_if_mispaired(model, labelled, measure(model, SOURCE, labelled, runtime, seed))
 
 
 @torch.no_grad()
@@ -103,15 +111,19 @@ def misread_inputs(model: Adaptable, images: Images, runtime: Runtime) -> str | 
     return None
 
 
-def better_by_labels(model: Adaptable, images: Images, stats: Stats, runtime: Runtime) -> str | None:
-    """Whether another reading scores far higher than the `stats` of this one. It takes a whole pass for each."""
+def better_by_labels(model: Adaptable, images: Images, runtime: Runtime) -> str | None:
+    """Whether another reading scores far higher than this one. It takes a whole pass for each."""
     if model.preprocessing is None or model.domain(SOURCE).appearance or not images.by_class:
         return None
-    errors = model.task.errors_in(stats)
+
+    def errors_on(pixels: Tensor) -> Tensor:
+        return model.task.errors_in(measure(model, SOURCE, images.with_pixels(pixels), runtime, 0))
+
+    as_read = to_unit(images.stored(slice(None)))
+    errors = errors_on(as_read)
     gains = []
-    for other in rereadings(to_unit(images.stored(slice(None))), model.preprocessing):
-        reread = measure(model, SOURCE, images.with_pixels(other.images), runtime, 0)
-        gain, (low, _) = paired_mean(errors, model.task.errors_in(reread))
+    for other in rereadings(as_read, model.preprocessing):
+        gain, (low, _) = paired_mean(errors, errors_on(other.images))
         if low > FAR_HIGHER:
             gains.append((gain, f"{images.name} scores {100 * gain:.0f} points higher {other.how}. {other.remedy}"))
     return max(gains)[1] if gains else None

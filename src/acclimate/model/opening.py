@@ -325,7 +325,8 @@ def _read(path: str, net: nn.Module | str | None, given: Given) -> Adaptable:
     fits = len(header.classes) <= len(model.classes) or model.backbone.width > 1
     if fits and (same_output or len(header.classes) == len(model.classes)):
         model.classes = model.task.class_names(header.classes, model.backbone.width)
-    if "classes" in readings or model.classes != numerals(len(model.classes)):
+    trained_on_them = header.version < 3 and bool(header.training)  # later files have the reading
+    if "classes" in readings or trained_on_them or model.classes != numerals(len(model.classes)):
         model.know("classes", list(model.classes), "declared", "the model's file")
     anew = {*meaning, *(["input size"] if given.size else [])}
     for name in {*PREPROCESSING, *saved} & model.readings.keys() - anew:
