@@ -44,12 +44,11 @@ class Reading:
     masks: Annotated[
         str | None, DataOption(metavar="DIR|GLOB", help="DATA's masks, if not in a folder beside its images.")
     ] = None
-    check: Annotated[bool, DataOption(" /--no-check", help="Go on where DATA seems misread.", show_default=False)] = (
-        True
-    )
+    no_check: Annotated[bool, DataOption("--no-check", help="Go on where DATA seems misread.")] = False
 
     def data(self, source: str) -> "Data":
-        return acclimate.Data(source, **given(**asdict(self)))
+        keywords = given(**asdict(self))
+        return acclimate.Data(source, check=not keywords.pop("no_check"), **keywords)
 
 
 @dataclass
