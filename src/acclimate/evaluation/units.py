@@ -108,7 +108,7 @@ class Order:
         images that this order asks for.
         """
         positions = np.flatnonzero(kept)
-        waits = -np.log1p(-np.array([derive("sample", seed, items[position]) for position in positions]) / HASHES)
+        waits = -np.log1p(-np.array([derive("sample", seed, items[row]) for row in positions.tolist()]) / HASHES)
         arrival = waits.argsort(kind="stable")
         positions = positions[arrival]
         _, firsts, members, sizes = np.unique(units[positions], True, True, True)
