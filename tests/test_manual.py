@@ -30,7 +30,7 @@ PAGES = {
 PROGRAM = typer.main.get_command(app)
 FLAG = r"(?<![\w-])--[a-z][\w-]*"
 # Words in code font that are a field's value or a method's name, and not a field.
-VALUES = {"None", "auto", "infer", "random", "regression", "supervised"}
+VALUES = {"None", "auto", "confirmed", "infer", "predicted", "random", "regression", "supervised"}
 
 
 def blocks(text, language):

@@ -21,6 +21,7 @@ from acclimate.support.files import PathLike, atomic, check_writable
 
 NET = "digit-16"
 NOISE = "salt-pepper:0.15"
+LABELS = 1200  # of each site
 SHOWN = 10
 RIGHT, WRONG = "#1a7f37", "#cf222e"
 
@@ -40,8 +41,8 @@ def run_demo(out: PathLike = "acclimate-demo", *, steps: int = 600, seed: int = 
     digits = load_digits()
     x, y = (digits.images / 16).astype(np.float32), digits.target
     sites = {
-        "handwriting": ((x[:1200], y[:1200]), (x[1200:], y[1200:])),
-        "noise": (Data(rendered, noise=NOISE), Data(rendered_test, noise=NOISE)),
+        "handwriting": ((x[:LABELS], y[:LABELS]), (x[LABELS:], y[LABELS:])),
+        "noise": (Data(rendered, noise=NOISE, limit=LABELS), Data(rendered_test, noise=NOISE)),
     }
     rows, tests = [], {}
     for name, (data, test) in sites.items():

@@ -34,7 +34,9 @@ COLUMNS = [column.name for column in fields(Row)]
 
 
 def write_sheet(path: Path, rows: Sequence[Row]) -> None:
-    write_table(path, COLUMNS, map(astuple, rows))
+    """A sheet to fill in has the first three columns. The others say whose and how old an earlier answer is."""
+    width = len(COLUMNS) if any(row.label for row in rows) else 3
+    write_table(path, COLUMNS[:width], (astuple(row)[:width] for row in rows))
 
 
 def check_unfilled(path: Path) -> None:
