@@ -41,7 +41,7 @@ def lock(context: Context, path: Path) -> None:
 
 def _inputs(context: Context, also_read: Sequence[str], may_replace: str) -> Iterator[Path]:
     from acclimate.data.finding import find
-    from acclimate.tasks.segmentation.pairing import mask_files
+    from acclimate.data.walking import mask_files
 
     skip = bool(context.params.get("skip_unreadable"))
     files = _values(context, [name for name in FILES if name != may_replace])

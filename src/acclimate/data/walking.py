@@ -1,13 +1,16 @@
 """The image files under a folder. Whatever cannot be entered is named, since it may hold a whole class."""
 
+import glob
 import os
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from acclimate.data.raw import pass_over
 from acclimate.data.readers.decode import SUFFIXES
 from acclimate.data.readers.dicom import is_dicom
+from acclimate.support.errors import InputError
 
 JUNK = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 
@@ -44,3 +47,19 @@ def _walk(roots: list[Path], skip: bool) -> Iterator[Path]:
                 yield path
             else:
                 (links if entry.is_symlink() else folders).append(path)
+
+
+class Files(NamedTuple):
+    root: Path
+    files: list[Path]
+
+
+def mask_files(spec: str | os.PathLike[str], skip: bool) -> Files:
+    """`--masks`: a folder or a glob."""
+    path = Path(spec).expanduser()
+    if os.path.isdir(path):  # noqa: PTH112 (it never raises)
+        return Files(path, find_images([path], skip))
+    matches = [path] if os.path.isfile(path) else glob.glob(str(path), recursive=True)  # noqa: PTH113, PTH207
+    if not (files := find_images(list(map(Path, matches)), skip)):
+        raise InputError(f"--masks {spec} is no folder, and matches no image file.")
+    return Files(next(parent for parent in path.parents if os.path.isdir(parent)), files)  # noqa: PTH112

@@ -1,38 +1,20 @@
 """Where the masks of a data set are, and which is whose."""
 
-import glob
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from acclimate.data.masks import FOLDERS, TOKEN, WORDS, masks_among
 from acclimate.data.raw import pass_over
-from acclimate.data.walking import find_images
+from acclimate.data.walking import Files, mask_files
 from acclimate.support import progress
 from acclimate.support.errors import InputError, listing
 from acclimate.support.readings import ambiguous
 
 IMAGES = ("images", "imgs", "jpegimages")
 PHOTO_WORDS = {*IMAGES, "image", "img", "photo", "photos", "rgb", "sat", "input", "raw", "leftimg8bit"}
-
-
-class Files(NamedTuple):
-    root: Path
-    files: list[Path]
-
-
-def mask_files(spec: str | os.PathLike[str], skip: bool) -> Files:
-    """`--masks`: a folder or a glob."""
-    path = Path(spec).expanduser()
-    if os.path.isdir(path):  # noqa: PTH112 (it never raises)
-        return Files(path, find_images([path], skip))
-    matches = [path] if os.path.isfile(path) else glob.glob(str(path), recursive=True)  # noqa: PTH113, PTH207
-    if not (files := find_images(list(map(Path, matches)), skip)):
-        raise InputError(f"--masks {spec} is no folder, and matches no image file.")
-    return Files(next(parent for parent in path.parents if os.path.isdir(parent)), files)  # noqa: PTH112
 
 
 def sort_out(found: Files, spec: str | os.PathLike[str] | None, labelled: bool, skip: bool) -> tuple[Files, Files]:
