@@ -21,11 +21,6 @@ def digits():
     return torch.as_tensor(images) / 255, torch.as_tensor(labels)
 
 
-@pytest.fixture
-def model():
-    return acclimate.load(PRINTED)
-
-
 def swapped(labels):
     return torch.tensor([0, 1, 2, 7, 4, 5, 6, 3, 8, 9])[labels]
 
