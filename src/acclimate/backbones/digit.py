@@ -31,8 +31,10 @@ def digit_net(classes: int, width: int = 128, printed: bool = False) -> nn.Seque
         if number in (3, 6):
             layers[f"drop{number}"] = nn.Dropout(rate) if printed else nn.Dropout2d(rate)
         inputs = outputs
+    # At 32×32 the first pool leaves one position. The second is for other sizes.
+    whole = nn.Sequential(nn.AvgPool2d(6, ceil_mode=True), nn.AdaptiveAvgPool2d(1))
     layers.update(
-        pool=nn.AvgPool2d(6) if printed else nn.AdaptiveAvgPool2d(1),
+        pool=nn.AvgPool2d(6) if printed else whole,
         flatten=nn.Flatten(),
         classifier=nn.Linear(last, classes),
     )
