@@ -114,7 +114,7 @@ def test_bad_input_exits_with_2_and_damages_nothing(cli, line, message, tmp_path
     Path("keep").write_text("precious")
     Path("empty").mkdir()
     write_images(tmp_path, ["pets/cat/1.png"])
-    np.savez("nan.npz", images=np.full((2, 8, 8), np.nan), labels=[0, 1])
+    np.savez("nan.npz", images=np.where(np.eye(8), np.nan, np.full((2, 8, 8), 0.5)), labels=[0, 1])
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     result = cli(line, code=2)
     assert message in result.err

@@ -21,7 +21,9 @@ def good_and_bad(handwriting):
     model = acclimate.load(PRINTED)
     x, y = (part[:400] for part in handwriting.train)
     for name, labels in (("good", y), ("bad", (y + 1) % 10)):
-        acclimate.adapt(model, (x, labels), name, steps=40, calibration=128, precision="fp32")
+        acclimate.adapt(
+            model, acclimate.Data((x, labels), check=False), name, steps=40, calibration=128, precision="fp32"
+        )
     return model
 
 

@@ -177,6 +177,7 @@ def test_the_cache_keeps_to_its_limit_and_can_be_cleared(cli, tmp_path, monkeypa
     use("a")
     third = use("c")
     assert [path.exists() for path in (first, second, third, stale, growing)] == [True, False, True, False, True]
-    assert cli("cache --json").json["parts"]["decoded"] == 2 * (1920 + 2) + 1
-    assert "Freed 3.8 KiB" in cli("cache --clear").out
+    notes = first.with_suffix(".json").stat().st_size
+    assert cli("cache --json").json["parts"]["decoded"] == 2 * (1920 + notes) + 1
+    assert "Freed 3.9 KiB" in cli("cache --clear").out
     assert {path for path in cache.rglob("*") if path.is_file()} == {growing, own}

@@ -62,8 +62,13 @@ def write_rows(path, rows, **dialect):
 
 
 def filled(model, path="old.csv", **dialect):
-    acclimate.label(model, "site", path)
-    write_rows(path, [row | {"label": PETS[n % 3]} for n, row in enumerate(rows_in(path))], **dialect)
+    """With each photo's digest, as the page saves it."""
+    acclimate.label(model, "site", "blank.csv")
+    assert list(rows_in("blank.csv")[0]) == ["item", "label", "sample"]
+    write_rows("blank.csv", [row | {"label": PETS[n % 3]} for n, row in enumerate(rows_in("blank.csv"))])
+    acclimate.label(model, "site", path, labels="blank.csv")
+    Path("blank.csv").unlink()
+    write_rows(path, rows_in(path), **dialect)
 
 
 def read_back(model, path):

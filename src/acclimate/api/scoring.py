@@ -12,7 +12,8 @@ from acclimate.engine.inference import infer_mixed, measure, predictor, wholes
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision, Statistics
-from acclimate.evaluation.misreadings import stop_if_mispaired, stop_if_misread
+from acclimate.evaluation.misreadings import stop_if_mispaired, stop_if_misread, try_labels
+from acclimate.evaluation.pairing import mispairing
 from acclimate.evaluation.sampling import sample_of
 from acclimate.evaluation.scores import leading_interval
 from acclimate.evaluation.truth import provenance
@@ -74,7 +75,10 @@ def evaluate(
     if by_batch:
         images = images.shuffled(seed)  # folders come sorted by class, and one class's statistics are not the domain's
     stats = measure(model, domain, images, runtime, seed, batch_size, by_batch)
-    stop_if_mispaired(model, images, stats)
+    if domain == SOURCE:
+        stop_if_mispaired(model, images, stats)
+    elif mispairing(model.task.confusion(stats), model.classes):
+        try_labels(model, images, runtime, seed)  # the base tells wrong labels from a wrong adapter
     metrics = scores(model.task, stats)
     per_class = {model.classes[k]: value for k, value in model.task.per_class(stats).items()}
     interval = leading_interval(model.task, stats) if sample == "random" else None
