@@ -13,6 +13,7 @@ import acclimate
 from acclimate import Adaptable, Data, InputError
 from acclimate.datasets.rendered import render
 from acclimate.evaluation.pairing import mispairing
+from acclimate.support.readings import Reading
 
 
 @pytest.fixture(scope="module")
@@ -134,3 +135,10 @@ def test_a_question_that_the_images_leave_open_is_a_problem(model, tmp_path):
     Image.fromarray(np.arange(1024, dtype=np.uint16).reshape(32, 32)).save(tmp_path / "frame.png")
     (problem,) = acclimate.check(model, tmp_path, report=tmp_path / "page.html").problems
     assert "--range" in problem
+
+
+def test_a_saved_model_does_not_name_the_files_that_settled_a_reading(model, tmp_path):
+    model.remember({"range": Reading(name="range", value=[0, 4095], origin="declared", basis="/home/ward-3/1.dcm")})
+    model.save(tmp_path / "model")
+    assert b"ward-3" not in (tmp_path / "model").read_bytes()
+    assert acclimate.load(tmp_path / "model").readings["range"].value == [0, 4095]

@@ -130,7 +130,10 @@ class Base:
 
     def remember(self, readings: Mapping[str, Reading]) -> None:
         """Keep what was settled about the model's own data and holds for all its sites."""
-        self.readings = {**self.readings, **{name: readings[name] for name in REMEMBERED if name in readings}}
+        for found in (readings[name] for name in REMEMBERED if name in readings):
+            # A model is passed on, and must not name the user's folders or images.
+            basis = found.basis if found.origin == "given" and found.basis.startswith("--") else "the model's own data"
+            self.know(found.name, found.value, found.origin, basis)
 
     def know(self, name: str, value: Any, origin: readings.Origin, basis: str) -> None:
         """Settle a reading of the network after it was wrapped."""
