@@ -21,7 +21,7 @@ from acclimate.support.files import write_text
 ROOT = Path(__file__).resolve().parents[1]
 RECORDS = ROOT / "docs" / "records"
 SCRIPTS = ("drift", "few_labels", "gate", "infer", "main_job", "mnist", "office", "office_transfer", "photos")
-SCRIPTS += ("misreadings",)
+SCRIPTS += ("detection", "misreadings", "rehearse", "soak", "transformers")
 SCRIPTS += ("race", "routing", "segmentation", "serve", "speed", "start", "startup", "streams", "tasks", "transfer")
 COMMANDS = {name: f"python benchmarks/{name}.py" for name in SCRIPTS} | {
     "gaps": "python benchmarks/gaps.py large",
