@@ -16,6 +16,7 @@ from acclimate.backbones import builtin, hubs
 from acclimate.backbones.choosing import Saved
 from acclimate.backbones.outputs import Key
 from acclimate.backbones.parts import stated
+from acclimate.backbones.positions import fit_positions
 from acclimate.backbones.weights import load_weights, own_copy, read_weights, resize_heads
 from acclimate.data.images import CPU
 from acclimate.data.labels import numerals
@@ -60,6 +61,11 @@ class Given:
     @property
     def resized(self) -> dict[str, Size]:
         return {} if self.size is None else {"size": self.size}
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """Those of the preprocessing, with the size."""
+        return {**(self.preprocessing or {}), **self.resized}
 
 
 def load(
@@ -133,8 +139,8 @@ def _published(name: str, given: Given) -> Adaptable:
             origin = Origin(name)
         if "inputs" not in meaning and "size" in declared:
             meaning["inputs"] = settle("inputs", usual_inputs(declared["size"]), "declared", f"the size of {name}")
-        _load_own_weights(module, given, renamed=origin.config is not None)
-        preprocessing = preparing.laid_over(declared, {**(given.preprocessing or {}), **given.resized}, module, name)
+        _take_weights_and_size(module, given, renamed=origin.config is not None)
+        preprocessing = preparing.laid_over(declared, given.fields, module, name)
     if origin.generic and (width := task.fixed_width()) and (origin.headless or len(known) not in (1, 2)):
         resize_heads(module, width)
         known = ()
@@ -157,16 +163,15 @@ def _from_factory(name: str, given: Given, first_shape: preparing.FirstShape | N
     meaning = given.meaning
     example = preprocessing = None
     with recording() as readings:
-        _load_own_weights(module, given)
-        fields = {**(given.preprocessing or {}), **given.resized}
+        _take_weights_and_size(module, given)
         if not isinstance(made, Adaptable):
             task = task_for(meaning.get("task"))
             preprocessing = preparing.of_bare_module(
                 module, name, given.preprocessing, given.resized, first_shape, task
             )
-        elif made.preprocessing or fields:
+        elif made.preprocessing or given.fields:
             declared = made.preprocessing.model_dump() if made.preprocessing else {}
-            preprocessing = preparing.laid_over(declared, fields, module, name)
+            preprocessing = preparing.laid_over(declared, given.fields, module, name)
         else:
             example = torch.zeros(1, *made.inputs.shape)
     if isinstance(made, Adaptable):
@@ -181,13 +186,20 @@ def _from_factory(name: str, given: Given, first_shape: preparing.FirstShape | N
     return model
 
 
-def _load_own_weights(module: nn.Module, given: Given, renamed: bool = False) -> None:
-    if not given.weights:
-        return
-    states = read_weights(given.weights)
-    if renamed:
-        states = {key: hubs.under_module_names(module, state) for key, state in states.items()}
-    load_weights(module, own_copy(module, states, given.weights, given.weights_key), given.weights, True)
+def _take_weights_and_size(module: nn.Module, given: Given, renamed: bool = False) -> None:
+    size = Preprocessing.parse({"size": given.fields["size"]}, "The size").size if "size" in given.fields else ()
+    if given.weights:
+        states = read_weights(given.weights)
+        if renamed:
+            states = {key: hubs.under_module_names(module, state) for key, state in states.items()}
+        state = own_copy(module, states, given.weights, given.weights_key)
+        try:
+            load_weights(module, state, given.weights, True)
+        except InputError:
+            if not fit_positions(module, size):  # they may have been trained at that size
+                raise
+            load_weights(module, state, given.weights, True)
+    fit_positions(module, size)
 
 
 def _recall(model: Adaptable, earlier: Mapping[str, Reading]) -> None:
@@ -302,6 +314,7 @@ def _read(path: str, net: nn.Module | str | None, given: Given) -> Adaptable:
         )
     if tensors.keys() != module.state_dict().keys():
         tensors = dict(own_copy(module, {"": tensors}, path))
+    fit_positions(module, header.input_shape[1:])
     load_weights(module, tensors, path, any_ends=module is not net)
     preprocessing = header.preprocessing
     shape = header.input_shape
@@ -310,6 +323,7 @@ def _read(path: str, net: nn.Module | str | None, given: Given) -> Adaptable:
             raise InputError(f"The inputs of {path} are not images, so they have no size to change.")
         preprocessing = Preprocessing.parse(preprocessing.model_dump() | given.resized, "--size")
         shape = (preprocessing.channels, *preprocessing.size)
+        fit_positions(module, preprocessing.size)
     heads = readings["head"].value if "head" in readings and "output" not in meaning else ()
     parts = None if factory or module is net else stated(module)
     model = Adaptable(

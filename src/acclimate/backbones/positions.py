@@ -1,0 +1,62 @@
+"""Transformers at another input size. Their positions are interpolated, each by its publisher's own code."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import nn
+
+from acclimate.backbones.views import make_view
+from acclimate.support.errors import InputError, brief
+
+FAILURES = (RuntimeError, TypeError, ValueError, AssertionError, IndexError)
+INTERPOLATE = "interpolate_pos_encoding"  # Hugging Face's keyword, and the method of its embeddings
+
+
+def fit_positions(net: Any, size: tuple[int, ...]) -> bool:
+    """Let a network take images of this height and width, and say whether that changed it.
+
+    One that takes them already is left as it is. timm's get new tensors, as `create_model(img_size=)` would make.
+    Hugging Face's keep theirs, and interpolate them in each pass.
+    """
+    if len(size) != 2 or not _tied_to_another_size(net, size):
+        return False
+    if not hasattr(net, "set_input_size"):
+        net.register_forward_pre_hook(_interpolating, with_kwargs=True)
+        return True
+    try:
+        net.set_input_size(img_size=tuple(size))
+    except (*FAILURES, ZeroDivisionError) as error:
+        raise InputError(f"The network cannot take images of {size[0]}×{size[1]}: {brief(error)}") from error
+    return True
+
+
+def _tied_to_another_size(net: Any, size: tuple[int, ...]) -> bool:
+    if hasattr(net, "set_input_size"):
+        own = getattr(getattr(net, "patch_embed", None), "img_size", None)
+    elif _can_interpolate(net):
+        own = next((layer.image_size for layer in net.modules() if hasattr(layer, "image_size")), None)
+    else:
+        return False
+    return own not in (tuple(size), size[0] if size[0] == size[1] else ()) and not _runs(net, size)
+
+
+def _can_interpolate(net: nn.Module) -> bool:
+    keywords = inspect.signature(net.forward).parameters
+    passed_on = INTERPOLATE in keywords or any(own.kind is own.VAR_KEYWORD for own in keywords.values())
+    return passed_on and any(hasattr(layer, INTERPOLATE) for layer in net.modules())
+
+
+@torch.no_grad()
+def _runs(net: nn.Module, size: tuple[int, ...]) -> bool:
+    first = next((layer for layer in net.modules() if isinstance(layer, nn.Conv2d)), None)
+    images = torch.zeros(1, first.in_channels if first else 3, *size).to(next(net.parameters()))
+    try:
+        make_view(net, {})(images)
+    except FAILURES:
+        return False
+    return True
+
+
+def _interpolating(net: nn.Module, args: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return args, {INTERPOLATE: True, **keywords}
