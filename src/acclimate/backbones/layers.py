@@ -41,6 +41,15 @@ def has_statistics(layer: nn.Module) -> bool:
     return own_tensors(layer).keys() >= set(STATISTICS)
 
 
+def is_frozen(layer: nn.Module) -> bool:
+    """Whether it is a batch norm that never tracks its inputs, as those of torchvision's detectors and DETR are.
+
+    Its statistics are those of the pretraining. Where the layers before it have trained since, they are not even near
+    those of the source.
+    """
+    return has_statistics(layer) and not isinstance(layer, _NormBase)
+
+
 def norm_layers(net: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Known classes first; then look-alikes, by their tensors and class name."""
     for path, layer in net.named_modules():
