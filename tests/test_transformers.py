@@ -1,13 +1,18 @@
 """Pretrained transformers, each against its publisher's own code, on tiny random networks."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import toy_data
+from PIL import Image
 from safetensors.torch import save_file
 
 import acclimate
+from acclimate import InputError
 
 timm = pytest.importorskip("timm")
 transformers = pytest.importorskip("transformers")
@@ -94,3 +99,82 @@ def test_a_hugging_face_transformer_takes_any_size(tmp_path, family):
     wide = torch.rand(2, 3, 8, 32)
     for own, images in ((model, x), (reopened(model, tmp_path), x), (reopened(model, tmp_path, size=(8, 32)), wide)):
         same(logits(own, images), theirs(images, interpolate_pos_encoding=True).logits)
+
+
+NAMES = ["cat", "hot_dog", "a very small bird"]
+
+
+def publish_towers(folder, family):
+    letters = "abcdefghijklmnopqrstuvwxyz"
+    words = ["<|startoftext|>", "<|endoftext|>", *letters, *(f"{letter}</w>" for letter in letters)]
+    tokenizer = transformers.CLIPTokenizer(vocab={word: row for row, word in enumerate(words)}, merges=[])
+    tokenizer.save_pretrained(folder)
+    text = {**TINY, "vocab_size": len(words), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
+    sizes = {"projection_dim": 8} if family == "CLIP" else {}
+    config = getattr(transformers, f"{family}Config")(text_config=text, vision_config=TINY | IMAGES, **sizes)
+    return publish(folder, getattr(transformers, f"{family}Model")(config))
+
+
+@pytest.fixture(scope="module")
+def clip(tmp_path_factory):
+    torch.manual_seed(0)
+    return publish_towers(tmp_path_factory.mktemp("clip"), "CLIP")
+
+
+@pytest.mark.parametrize(("family", "task"), [("CLIP", None), ("Siglip", "multi-label")])
+def test_zero_shot_answers_as_the_publishers_pipeline_also_from_its_file(tmp_path, monkeypatch, family, task):
+    monkeypatch.setattr("acclimate.backbones.zero_shot.PROMPTS_AT_ONCE", 2)
+    name = publish_towers(tmp_path / "hub", family)
+    model = acclimate.load(name, classes=NAMES, prompt="one {} drawn", task=task)
+    pixels = torch.randint(256, (4, 16, 16, 3), dtype=torch.uint8).numpy()
+    pipeline = transformers.pipeline("zero-shot-image-classification", str(tmp_path / "hub"), device="cpu")
+    labels = [name.replace("_", " ") for name in NAMES]
+    answers = pipeline(list(map(Image.fromarray, pixels)), candidate_labels=labels, hypothesis_template="one {} drawn")
+    scores = [{answer["label"]: answer["score"] for answer in row} for row in answers]
+    wanted = torch.tensor([[row[label] for label in labels] for row in scores])
+    assert wanted.std(1).min() > 1e-3
+    assert type(model.net.get_submodule(model.backbone.head)) is torch.nn.Linear
+    same(model.predict(pixels), wanted)
+
+    wide = torch.rand(2, 3, 8, 32)  # as many patches as it was made for
+    theirs = pipeline.model.get_image_features(wide, interpolate_pos_encoding=True).pooler_output
+    shutil.rmtree(tmp_path / "hub")
+    same(reopened(model, tmp_path).predict(pixels), wanted)
+    same(
+        logits(reopened(model, tmp_path, size=(8, 32)), wide), model.net.classifier(F.rms_norm(theirs, theirs[0].shape))
+    )
+
+
+def test_zero_shot_on_the_command_line(cli, clip):
+    Path("classes.txt").write_text("\n".join(NAMES))
+    cli("export", clip, "--classes", "classes.txt", "--prompt", "one {} drawn", "--out", "base.safetensors")
+    x = torch.rand(2, 3, 16, 16)
+    saved = acclimate.load("base.safetensors")
+    same(saved.predict(x), acclimate.load(clip, classes=NAMES, prompt="one {} drawn").predict(x))
+    assert saved.readings["prompt"].value == "one {} drawn"
+
+
+def test_a_network_without_a_head_needs_one_also_after_saving(clip, tmp_path):
+    x, y = toy_data(shape=(3, 16, 16))
+    headless = reopened(acclimate.load(clip), tmp_path)
+    with pytest.raises(InputError, match=r"no trained head.*--classes"):
+        headless.predict(x)
+    trained = reopened(acclimate.train((x, y), headless, head_only=True, steps=150), tmp_path)
+    assert (trained.predict(x).argmax(1) == y).float().mean() > 0.8
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"classes": NAMES, "prompt": "a photo"}, "has no {}"),
+        ({"prompt": "a {}"}, "goes with --classes"),
+        ({"classes": ["cat"]}, "at least two"),
+        ({"classes": ["cat", "Cat"]}, "'cat', 'Cat' as the same words"),
+        ({"classes": ["cat", "x" * 80]}, "tokens, and the network reads 77"),
+        ({"classes": NAMES, "task": "multi-label"}, "use SigLIP"),
+        ({"classes": NAMES, "task": "regression"}, "train one"),
+    ],
+)
+def test_names_that_give_no_head_are_refused(clip, given, message):
+    with pytest.raises(InputError, match=message):
+        acclimate.load(clip, **given)

@@ -56,6 +56,7 @@ def _for_classes(original: Adaptable, data: Any, seed: int, new_classes: bool) -
         model.readings = {name: reading for name, reading in model.readings.items() if name != "reduce labels"}
     nameless = is_nameless(model.classes, model.readings) and not original.domain(SOURCE).training
     if not (generic or new_classes or nameless) or not model.task.codec.names_classes:
+        model.origin = replace(model.origin, headless=False)
         return model, load_inputs(model, data, labelled=True, seed=seed)
     images = load_under(model, data, None, labelled=True, seed=seed)
     if nameless and (order := remembered_order(len(model.classes), model.readings)):

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
+from acclimate.backbones import zero_shot
 from acclimate.backbones.transforms import imitate
 from acclimate.backbones.unet import UNet
 from acclimate.data.labels import distinct
@@ -45,18 +46,37 @@ def fetch(name: str, pretrained: bool, role: Role = CLASSIFIER) -> Described:
     return found._replace(preprocessing=partial(_explained, name, found.preprocessing))
 
 
+def reads_text(name: str) -> bool:
+    """Whether it is a CLIP or SigLIP, which `fetch_zero_shot` opens."""
+    config = _published_config(name)
+    return config is not None and zero_shot.has_text_tower(config)
+
+
+def fetch_zero_shot(name: str, prompts: zero_shot.Prompts | None) -> Described:
+    """Its image tower. Without `prompts`, the head is untrained."""
+    found = _explained(name, partial(_image_tower, name.partition(":")[2], prompts))
+    return found._replace(preprocessing=partial(_explained, name, found.preprocessing))
+
+
 def declared_task(name: str) -> str | None:
     """The task that the publisher gives a network."""
     hub, _, model = name.partition(":")
     if hub == "torchvision":
         models = require("torchvision.models", "torchvision")
         return "segmentation" if model in models.list_models(models.segmentation) else None
-    if hub != "hf" or model.startswith("timm/"):
+    if (config := _published_config(name)) is None:
         return None
-    config = _explained(name, partial(_transformers().AutoConfig.from_pretrained, model, trust_remote_code=False))
     if any(kind.endswith("ForSemanticSegmentation") for kind in config.architectures or ()):
         return "segmentation"
     return PROBLEM_TYPES.get(config.problem_type)
+
+
+def _published_config(name: str) -> Any:
+    """None unless the network is one of transformers'."""
+    hub, _, model = name.partition(":")
+    if hub != "hf" or model.startswith("timm/"):
+        return None
+    return _explained(name, partial(_transformers().AutoConfig.from_pretrained, model, trust_remote_code=False))
 
 
 def check_takes_weights(name: str) -> None:
@@ -180,25 +200,47 @@ def _hugging_face(name: str, pretrained: bool, role: Role) -> Described:
     config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
     missing = []
     if pretrained:
-        kind = _auto_class(role)
-        net, loading = kind.from_pretrained(name, trust_remote_code=False, output_loading_info=True)
-        missing = [key for key in sorted(loading["missing_keys"]) if not any(word in key for word in UNUSED)]
-        if body := [key for key in missing if key.startswith(f"{net.base_model_prefix}.") and "pooler" not in key]:
-            raise InputError(f"{name} lacks the weights {listing(body, most=3)}, which would stay random.")
+        net, missing = _pretrained(_auto_class(role), name)
+        body = f"{net.base_model_prefix}."
+        _refuse_missing(name, [key for key in missing if key.startswith(body) and "pooler" not in key])
     else:
         net = from_config(config.to_dict(), None, role)
-
-    def steps() -> dict[str, Any]:
-        processor = library.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-        if role == SEGMENTER and getattr(processor, "do_reduce_labels", False):
-            settle("reduce labels", True, "declared", "do_reduce_labels in the processor's config")
-        mode = "L" if getattr(config, "num_channels", 3) == 1 else "RGB"
-        found = imitate(lambda image: processor(image.convert(mode), return_tensors="pt")["pixel_values"][0], name)
-        return found | ({"tile": False} if role == SEGMENTER else {})
-
     classes = distinct([config.id2label[row] for row in range(config.num_labels)])
     rebuild = {k: v for k, v in config.to_dict().items() if k not in ("id2label", "label2id")}
-    return Described(net.float(), steps, classes, rebuild, headless=bool(missing))
+    return Described(net, partial(_processor_steps, name, config, role), classes, rebuild, headless=bool(missing))
+
+
+def _image_tower(name: str, prompts: zero_shot.Prompts | None) -> Described:
+    library = _transformers()
+    towers, missing = _pretrained(library.AutoModel, name)
+    _refuse_missing(name, missing)
+    if prompts is None:
+        net = zero_shot.ZeroShot(towers, 2)
+    else:
+        tokenizer = library.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        net = zero_shot.with_text_head(towers, tokenizer, prompts)
+    steps = partial(_processor_steps, name, towers.config.vision_config, CLASSIFIER)
+    return Described(net, steps, (), zero_shot.saved_config(towers.config.to_dict()), headless=prompts is None)
+
+
+def _pretrained(kind: Any, name: str) -> tuple[Any, list[str]]:
+    """The network, and those of its tensors that the repository lacks."""
+    net, loading = kind.from_pretrained(name, trust_remote_code=False, output_loading_info=True)
+    return net.float(), [key for key in sorted(loading["missing_keys"]) if not any(word in key for word in UNUSED)]
+
+
+def _refuse_missing(name: str, missing: Sequence[str]) -> None:
+    if missing:
+        raise InputError(f"{name} lacks the weights {listing(missing, most=3)}, which would stay random.")
+
+
+def _processor_steps(name: str, config: Any, role: Role) -> dict[str, Any]:
+    processor = _transformers().AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    if role == SEGMENTER and getattr(processor, "do_reduce_labels", False):
+        settle("reduce labels", True, "declared", "do_reduce_labels in the processor's config")
+    mode = "L" if getattr(config, "num_channels", 3) == 1 else "RGB"
+    found = imitate(lambda image: processor(image.convert(mode), return_tensors="pt")["pixel_values"][0], name)
+    return found | ({"tile": False} if role == SEGMENTER else {})
 
 
 def from_config(config: Mapping[str, Any], classes: int | None = None, role: Role = CLASSIFIER) -> nn.Module:
@@ -212,7 +254,9 @@ def from_config(config: Mapping[str, Any], classes: int | None = None, role: Rol
         return {k: safe(v) if isinstance(v, dict) else v for k, v in kept.items()}
 
     library = _transformers()
-    built = library.AutoConfig.for_model(**safe(config))
+    built = library.AutoConfig.for_model(**safe(config.get(zero_shot.KEY, config)))
+    if zero_shot.KEY in config:
+        return zero_shot.ZeroShot(library.AutoModel.from_config(built, trust_remote_code=False).float(), classes or 2)
     built.num_labels = classes or built.num_labels
     return _auto_class(role).from_config(built, trust_remote_code=False).float()
 

@@ -68,6 +68,9 @@ class Network:
         str | None, NetworkOption(metavar="KEY", help="Which copy of the weights, if the file has several.")
     ] = None
     classes: Annotated[Path | None, NetworkOption(metavar="FILE", help="NET's classes in order, one a line.")] = None
+    prompt: Annotated[
+        str | None, NetworkOption(metavar="TEXT", help="For CLIP or SigLIP. Default: 'a photo of a {}'.")
+    ] = None
     preprocessing: Annotated[
         Path | None, NetworkOption(metavar="FILE.toml", help="NET's size, channels, mean, std.")
     ] = None
@@ -98,6 +101,7 @@ class Network:
             inputs=self.inputs,
             features=self.features,
             output=self.output,
+            prompt=self.prompt,
         )
         if said.preprocessing is not None:
             # So that a misspelt key is named with its file, and before any download. The size may be the net's.

@@ -18,7 +18,7 @@ from acclimate.evaluation.intervals import paired_mean
 from acclimate.evaluation.pairing import mispairing
 from acclimate.evaluation.sampling import sample_of
 from acclimate.model import Adaptable
-from acclimate.model.base import NOISE
+from acclimate.model.base import DUMMY
 from acclimate.shift.drift import DISTANCE
 from acclimate.shift.first_layer import expectation, misfit
 from acclimate.summaries.traits import traits
@@ -177,9 +177,9 @@ def _sample(model: Adaptable, images: Images) -> Images:
 
 def _beyond_example(model: Adaptable, images: Images, batch: Tensor) -> str | None:
     """Only normalising takes a good part of an image below 0."""
-    if (example := model.readings.get("input range")) is None or example.basis == NOISE:
+    if DUMMY not in model.readings or model.readings[DUMMY].value:
         return None
-    low, high = example.value
+    low, high = model.readings["input range"].value
     if low < -0.5 and batch.min() >= 0 and batch.max() <= 1 and batch.max() - batch.min() > 0.5:
         remedy = "Normalise them as the example was, or give that mean and std in a Preprocessing."
     elif low >= 0 and (batch < -0.25).float().mean() > 0.2:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from acclimate.adapters import Adapter
-from acclimate.backbones import hubs
+from acclimate.backbones import hubs, zero_shot
 from acclimate.backbones.choosing import Saved, Wanted, undecided
 from acclimate.backbones.layers import all_tensors
 from acclimate.backbones.outputs import Key
@@ -35,7 +35,7 @@ PREPROCESSING = {  # the fields that each reading covers
     "normalisation": ("mean", "std", "bgr"),
     "resizing": ("crop", "order", "interpolation", "tile", "keep_aspect"),
 }
-NOISE = "an example of random values"
+DUMMY = "dummy example"  # the reading that says whether the example gave the shape only, and not the range
 MIN_PRETRAINED = 200_000  # weights; a smaller network is trained anew in minutes
 
 
@@ -153,7 +153,10 @@ class Base:
         if self.backbone.rivals:
             raise undecided(self.backbone.rivals)
         if self.origin.headless:
-            raise InputError(f"{self.origin.net} has no trained head for this task. Give it one: train --head-only.")
+            remedy = "Give it one: train --head-only."
+            if zero_shot.KEY in (self.origin.config or {}):
+                remedy += " Or name its classes with --classes or classes=, which needs no images."
+            raise InputError(f"{self.origin.net} has no trained head for this task. {remedy}")
 
     def batch(self, images: Tensor | np.ndarray) -> Tensor:
         """A user's batch as whole images from 0 to 1."""
@@ -175,7 +178,8 @@ def _input(example: Tensor | None, preprocessing: Preprocessing | None) -> tuple
         raise InputError("The example is empty. Give a batch of at least one input.")
     low, high = to_unit(torch.stack([example.min(), example.max()])).tolist()
     if 0 < high - low < math.inf:
-        settle("input range", [low, high], "given", NOISE if _is_noise(example) else "the example")
+        settle("input range", [low, high], "given", "the example")
+        settle(DUMMY, _is_noise(example), "proven", "how much neighbouring values differ")
     if preprocessing is None and example.ndim == 4 and example.shape[1] in (1, 3):
         preprocessing = Preprocessing.parse({"channels": example.shape[1], "size": example.shape[2:]}, "The example")
     if preprocessing is None:

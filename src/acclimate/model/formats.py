@@ -54,8 +54,9 @@ class ModelHeader(Header):
     features: str | None = None
     profile: StoredProfile | None = None
     appearance: Appearance | None = None
-    # Versions 1 and 2 lack this.
+    # Versions 1 and 2 lack these.
     readings: tuple[Reading, ...] = ()
+    headless: bool = False  # whether the head has never been trained
 
 
 class AdapterHeader(Header):

@@ -18,6 +18,7 @@ from acclimate.backbones.outputs import Key
 from acclimate.backbones.parts import stated
 from acclimate.backbones.positions import fit_positions
 from acclimate.backbones.weights import load_weights, own_copy, read_weights, resize_heads
+from acclimate.backbones.zero_shot import PROMPT, Prompts
 from acclimate.data.images import CPU
 from acclimate.data.labels import numerals
 from acclimate.data.preprocessing import Preprocessing
@@ -50,6 +51,7 @@ class Given:
     inputs: str | None = None
     features: str | None = None
     output: Key = None
+    prompt: str | None = None
 
     @property
     def meaning(self) -> dict[str, Any]:
@@ -81,6 +83,7 @@ def load(
     inputs: str | None = None,
     features: str | None = None,
     output: Key = None,
+    prompt: str | None = None,
 ) -> Adaptable:
     """Open a saved model, or a net by name, such as "timm:resnet18.a1_in1k" or "package.module:factory".
 
@@ -88,9 +91,11 @@ def load(
     `weights`, with `weights_key` if they hold several copies, and your `classes`. The fields that you set in
     `preprocessing` lie over those that come with it. `size` changes the input size, and nothing else. `task`,
     `inputs`, `features` and `output` are as for `Adaptable`, and replace what a file remembers.
+
+    A CLIP or SigLIP gets its head from the names of `classes`, each in place of the {} in `prompt`.
     """
     fields = preprocessing.model_dump(exclude_unset=True) if preprocessing else None
-    given = Given(weights, weights_key, classes, fields, size, task, inputs, features, output)
+    given = Given(weights, weights_key, classes, fields, size, task, inputs, features, output, prompt)
     return open_model(os.fspath(path), net, given)
 
 
@@ -100,6 +105,8 @@ def open_model(
     """As `load`. A factory's bare module takes the size of the data's first image, if nothing else gives one."""
     if given.weights_key is not None and not given.weights:
         raise InputError("--weights-key goes with --weights.")
+    if given.prompt is not None and not (given.classes and _is_zero_shot(name, given)):
+        raise InputError("--prompt goes with --classes and the name of a CLIP or SigLIP, such as hf:REPO.")
     if Path(name).suffix.lower() in (".onnx", ".ort") and Path(name).is_file():
         raise InputError(
             f"{name} is an ONNX graph, which can be run but not adapted. Name the PyTorch network that it was exported "
@@ -126,11 +133,8 @@ def _published(name: str, given: Given) -> Adaptable:
             settle("task", meaning["task"].name, "declared", name)
         task = task_for(meaning.get("task"))
         if hubs.is_named(name):
-            generic = not given.weights
-            if not generic:
-                hubs.check_takes_weights(name)
             with seeded(CPU, "hub"):  # a new decoder or head is random, and must not differ between runs
-                module, steps, known, config, headless = hubs.fetch(name, generic, task.defaults.role)
+                (module, steps, known, config, headless), generic = _fetched(name, given, task)
             declared = preparing.published(steps, given.preprocessing)
             origin = Origin(name, config, generic=generic, headless=headless and generic)
         else:
@@ -152,6 +156,29 @@ def _published(name: str, given: Given) -> Adaptable:
         model.classes = tuple(known)
         model.know("classes", list(known), "declared", name)
     return model
+
+
+def _fetched(name: str, given: Given, task: Task) -> tuple[hubs.Described, bool]:
+    """A hub's network, and whether its head is the hub's own and not the user's."""
+    if given.weights:
+        hubs.check_takes_weights(name)
+    if task.defaults.role != hubs.CLASSIFIER or not _is_zero_shot(name, given):
+        return hubs.fetch(name, not given.weights, task.defaults.role), not given.weights
+    if not given.classes:
+        return hubs.fetch_zero_shot(name, None), True
+    if task.codec.form not in ("one", "many"):
+        raise InputError(f"Names give {name} no head for the task '{task.name}'. Leave out --classes, and train one.")
+    if task.codec.form == "one" and len(given.classes) < 2:
+        raise InputError(f"{name} chooses among the classes that it is given, so it needs at least two.")
+    if given.prompt is None:
+        template = settle("prompt", PROMPT, "declared", "the default")
+    else:
+        template = settle("prompt", given.prompt, "given", "--prompt")
+    return hubs.fetch_zero_shot(name, Prompts(given.classes, template, task.codec.form == "many")), False
+
+
+def _is_zero_shot(name: str, given: Given) -> bool:
+    return not given.weights and hubs.reads_text(name)
 
 
 def _from_factory(name: str, given: Given, first_shape: preparing.FirstShape | None) -> Adaptable:
@@ -347,7 +374,7 @@ def _read(path: str, net: nn.Module | str | None, given: Given) -> Adaptable:
         if model.readings[name].origin == "given":
             model.know(name, model.readings[name].value, "declared", "the model's file")
     _recall(model, {name: reading for name, reading in readings.items() if name not in anew})
-    model.origin = Origin(header.net, header.config, factory or header.factory)
+    model.origin = Origin(header.net, header.config, factory or header.factory, header.headless, header.headless)
     # A profile describes the input size, the features and the classes that it was measured with.
     same_task = name_of(model.task) == header.task or "task" not in meaning
     same_input = preprocessing == header.preprocessing

@@ -29,6 +29,7 @@ def save_model(model: Base, source: Domain, path: PathLike) -> None:
         profile=source.profile,
         appearance=source.appearance,
         readings=tuple(model.readings.values()),
+        headless=model.origin.headless,
     )
     formats.write(path, header, model.net.state_dict())
 
