@@ -11,6 +11,7 @@ from torch import Tensor
 from acclimate.data.labels import UNLABELLED
 from acclimate.data.noise import Noise
 from acclimate.data.preprocessing import to_unit
+from acclimate.support.devices import sent
 from acclimate.support.readings import Reading
 from acclimate.support.rows import Rows
 from acclimate.support.seeds import derive
@@ -84,7 +85,7 @@ class Images:
 
     def stored(self, which: Tensor | slice) -> Tensor:
         """The pixels as they were read."""
-        return self.pixels[self.rows[which].to(self.pixels.device, non_blocking=True)]
+        return self.pixels[sent(self.rows[which], self.pixels.device)]
 
     def original(self, position: int) -> Tensor:
         """One image, without noise."""
@@ -105,12 +106,11 @@ class Images:
 
     def examples(self, which: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
         """A training batch and its labels, with randomness from the global generator."""
-        return self.take(which, device), self.labels[which].to(device, non_blocking=True)
+        return self.take(which, device), sent(self.labels[which], device)
 
     def take(self, which: Tensor | slice, device: torch.device, generator: torch.Generator | None = None) -> Tensor:
         """Float images from 0 to 1 on `device`, with noise from `generator` or the global one."""
-        # A blocking copy to a GPU would first wait for all the work that is queued there.
-        images = to_unit(self.stored(which).to(device, non_blocking=True))
+        images = to_unit(sent(self.stored(which), device))
         return self.noise(images, generator) if self.noise else images
 
     def batches(self, size: int, device: torch.device = CPU, seed: int = 0) -> Iterator[Tensor]:

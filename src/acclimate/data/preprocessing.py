@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 from torch import Tensor
 
+from acclimate.support.devices import sent
 from acclimate.support.schema import Schema
 
 LUMA = (0.299, 0.587, 0.114)  # ITU-R BT.601
@@ -135,6 +136,7 @@ def normalise(images: Tensor, wanted: Preprocessing | None) -> Tensor:
     if wanted is None or not wanted.normalises:
         return images
     mean, std = (
-        torch.tensor(values).to(images, non_blocking=True).view(-1, 1, 1) for values in (wanted.mean, wanted.std)
+        sent(torch.tensor(values).to(images.dtype), images.device).view(-1, 1, 1)
+        for values in (wanted.mean, wanted.std)
     )
     return (images - mean) / std

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from acclimate.backbones.layers import has_statistics
-from acclimate.backbones.outputs import Outputs, check_outputs
+from acclimate.backbones.outputs import Outputs, check_outputs, pooled
 from acclimate.backbones.views import with_scratch_buffers
 from acclimate.data.images import Batch, Images
 from acclimate.engine.runtime import Network, Runtime
@@ -135,3 +135,20 @@ def all_outputs(
     found = summarise(f"Running {domain}", network, images, runtime.device, seed, batch_size)
     check_outputs(found.logits, [domain])
     return found
+
+
+@torch.no_grad()
+def all_features(model: Adaptable, domain: str, images: Images, runtime: Runtime, seed: int) -> Tensor:
+    """N×D. The outputs are not kept, since with many classes they are far larger."""
+    model = model.on(runtime.device)
+    network = Network(model.view(domain), model, runtime)
+
+    def features() -> Iterator[list[Tensor]]:
+        for batch in images.batches(BATCH_SIZE, runtime.device, seed):
+            seen = network.summary(batch)
+            check_outputs(seen.logits, [domain])
+            yield [pooled(seen.features)]
+            advance(len(batch))
+
+    with progress.bar(f"Running {domain}", len(images)) as advance:
+        return collect(features(), len(images))[0]

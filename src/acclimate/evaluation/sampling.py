@@ -12,9 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acclimate.backbones.outputs import pooled
 from acclimate.data.images import Images
-from acclimate.engine.inference import all_outputs, side_by_side
+from acclimate.engine.inference import all_features, side_by_side
 from acclimate.engine.runtime import Runtime
 from acclimate.evaluation.truth import label_text
 from acclimate.evaluation.units import Order, units_of
@@ -73,8 +72,8 @@ def draw(
     One image stands for each scene or `group`. The groups' other images come after all of those.
     """
     if not names:
-        features = all_outputs(model, SOURCE, images, runtime, seed).features
-        return Draw(images[varied(pooled(features), count, seed)], Sample("varied", seed), None)
+        features = all_features(model, SOURCE, images, runtime, seed)
+        return Draw(images[varied(features, count, seed)], Sample("varied", seed), None)
     units = units_of(images, group, model.preprocessing is not None)
     _, bounds = side_by_side(model, names, images, runtime, seed)
     wanted = np.zeros(len(images), bool)

@@ -56,8 +56,6 @@ def provenance(images: Images) -> tuple[np.ndarray, np.ndarray]:
 
 def echoes(task: Task, stats: Stats) -> bool:
     """Whether the labels are these very answers, though no file says so: they agree on every close call too."""
-    logits = task.class_logits(stats["outputs"]) if "outputs" in stats else None
-    if logits is None or task.errors_in(stats).any():
+    if "margins" not in stats or task.errors_in(stats).any():
         return False
-    first, second = logits.topk(2).values.T
-    return int((first - second < CLOSE_CALL).sum()) >= LUCKY
+    return int((stats["margins"] < CLOSE_CALL).sum()) >= LUCKY

@@ -27,6 +27,13 @@ def recalls(answers: Tensor, labels: Tensor) -> dict[int, float]:
     return dict(zip(present.tolist(), (right / counts).tolist(), strict=True))
 
 
+def accuracies(answers: Tensor, labels: Tensor) -> dict[str, float]:
+    return {
+        "accuracy": (answers == labels).double().mean().item(),
+        "balanced_accuracy": fmean(recalls(answers, labels).values()),
+    }
+
+
 def auroc(scores: Tensor, labels: Tensor) -> float:
     from sklearn.metrics import roc_auc_score
 
@@ -68,14 +75,30 @@ class Classification(OnLogits):
         return (first.argmax(1) == second.argmax(1)).float()
 
     def metrics(self, predictions: Tensor, labels: Tensor) -> dict[str, float]:
-        answers = predictions.argmax(1)
+        return accuracies(predictions.argmax(1), labels)
+
+    def stats(self, results: Tensor, labels: Tensor) -> Stats:
+        """A few numbers an image, however many classes there are. A margin is the two highest logits' difference."""
+        first, second = self.class_logits(results).topk(2).values.T
+        confidences = self.confidence(self.predict(results))
         return {
-            "accuracy": (answers == labels).double().mean().item(),
-            "balanced_accuracy": fmean(recalls(answers, labels).values()),
+            "answers": self._classes(results),
+            "confidences": confidences,
+            "margins": first - second,
+            "labels": labels,
         }
 
+    def score(self, stats: Stats) -> dict[str, float]:
+        return accuracies(stats["answers"], stats["labels"])
+
+    def errors_in(self, stats: Stats) -> Tensor:
+        return (stats["answers"] != stats["labels"]).float()
+
+    def confidences_in(self, stats: Stats) -> Tensor:
+        return stats["confidences"]
+
     def per_class(self, stats: Stats) -> dict[int, float]:
-        return recalls(self._classes(stats["outputs"]), stats["labels"])
+        return recalls(stats["answers"], stats["labels"])
 
     def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return (self._classes(outputs) != labels).float()
@@ -84,7 +107,7 @@ class Classification(OnLogits):
         return (self._classes(first) != self._classes(second)).float()
 
     def confusion(self, stats: Stats) -> Counter[tuple[int, int]]:
-        return Counter(zip(stats["labels"].tolist(), self._classes(stats["outputs"]).tolist(), strict=True))
+        return Counter(zip(stats["labels"].tolist(), stats["answers"].tolist(), strict=True))
 
     def confidence(self, predictions: Tensor) -> Tensor:
         return predictions.amax(1)
@@ -138,7 +161,7 @@ class Binary(Classification):
 
     def score(self, stats: Stats) -> dict[str, float]:
         """AUROC ranks the logits, as large ones all have a probability of 1."""
-        margins = self.class_logits(stats["outputs"]).diff(dim=1)[:, 0]
+        margins = stats["margins"].where(stats["answers"] == 1, -stats["margins"])
         return super().score(stats) | {"auroc": auroc(margins.nan_to_num(), stats["labels"])}
 
     def fixed_width(self) -> int:

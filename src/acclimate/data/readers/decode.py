@@ -23,6 +23,7 @@ from acclimate.support.errors import InputError, brief, require
 
 MAX_PIXELS = 250_000_000  # phones take 200 million
 REDUCED_PIXELS = 80_000_000  # a larger image is first shrunk by a whole factor
+STRIP_PIXELS = 2**20
 SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".jp2", ".png", ".webp", ".avif", ".heic", ".heif", ".hif"),
     *(".bmp", ".gif", ".pbm", ".pgm", ".ppm", ".pnm"),
@@ -51,6 +52,10 @@ ARRAY_TURNS: dict[Image.Transpose, Callable[[np.ndarray], np.ndarray]] = {
     Image.Transpose.TRANSVERSE: lambda x: x.mT[..., ::-1, ::-1],
     Image.Transpose.ROTATE_90: lambda x: x.mT[..., ::-1, :],
 }
+UNDONE_BY = {  # every other turn undoes itself
+    Image.Transpose.ROTATE_90: Image.Transpose.ROTATE_270,
+    Image.Transpose.ROTATE_270: Image.Transpose.ROTATE_90,
+}
 _limits: list[int | None] = []
 _limit_lock = threading.Lock()
 
@@ -61,6 +66,10 @@ class TooLargeError(ValueError):
 
 class Oversized(Unreadable):
     pass
+
+
+class NoRoom(Unreadable):
+    """The fault is the machine's, and may pass."""
 
 
 # From the number of a page or frame, and its name for messages, to its pixels.
@@ -111,6 +120,8 @@ def stored(
                 yield Unreadable(f"{name} is not a readable image")
             except TooLargeError as error:
                 yield Oversized(f"Cannot read {name}: {error}")
+            except MemoryError:
+                yield NoRoom(f"Cannot read {name}: there is not enough memory")
             except Exception as error:  # a damaged file makes each decoder fail in its own way
                 yield Unreadable(f"Cannot read {name}: {brief(error)}")
 
@@ -157,7 +168,7 @@ def _picture(stream: BinaryIO, most: int | None, number: int, where: str) -> Ten
         factor = _reduction(*image.size)
         if factor > 1:
             image.draft(None, (image.width // factor, image.height // factor))
-        return _from_bytes(turned(image, turn))
+        return _from_bytes(image, turn)
 
 
 def _finished(image: Deep) -> Tensor | Deep:
@@ -247,14 +258,28 @@ def from_pil(image: Image.Image) -> Tensor:
     return _from_bytes(image) if values is None else Scale()(values)
 
 
-def _from_bytes(image: Image.Image) -> Tensor:
+def _from_bytes(image: Image.Image, turn: Image.Transpose | None = None) -> Tensor:
+    """Strip by strip, since each step on a whole image would copy all of it."""
+    image.load()  # a TIFF turns as it loads
+    if (factor := _reduction(*image.size)) > 1:
+        image = _on_white(turned(image, turn)).reduce(factor)
+        turn = None
+    sideways = turn is not None and ARRAY_TURNS[turn](np.empty((1, 2))).shape == (2, 1)
+    upright = np.empty((*(image.size if sideways else image.size[::-1]), 3), np.uint8)
+    as_stored = upright.transpose(2, 0, 1)
+    if turn is not None:
+        as_stored = ARRAY_TURNS[UNDONE_BY.get(turn, turn)](as_stored)
+    rows = max(1, STRIP_PIXELS // image.width)
+    for top in range(0, image.height, rows):
+        strip = image.crop((0, top, image.width, min(image.height, top + rows)))
+        as_stored.transpose(1, 2, 0)[top : top + rows] = np.asarray(_on_white(strip))
+    return torch.from_numpy(upright).permute(2, 0, 1)[None]
+
+
+def _on_white(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    if image.mode != "RGB":
-        image = image.convert("RGB")
-    if (factor := _reduction(*image.size)) > 1:
-        image = image.reduce(factor)
-    return torch.from_numpy(np.array(image)).permute(2, 0, 1)[None]
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _reduction(width: int, height: int) -> int:

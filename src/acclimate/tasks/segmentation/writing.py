@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from PIL import Image
 
 DIGEST = "Predicted pixels"  # an editor keeps a PNG's text, so only this tells a corrected mask from a predicted one
+STRIP_ROWS = 256  # the colours of a whole mask would take ten times its memory
 # Hues a golden angle apart, so that any first few are far from each other. Void is black.
 SHADES = ((0.85, 1.0), (0.5, 0.95), (1.0, 0.6))  # saturation and value
 COLOURS = [colorsys.hsv_to_rgb((0.56 + 0.382 * k) % 1, *SHADES[k % 3]) for k in range(VOID)]
@@ -47,7 +48,11 @@ def is_predicted(picture: "Image.Image") -> bool:
 
 def _digest(picture: "Image.Image") -> str:
     """Of the colours, which stay as they are when a program numbers the palette anew."""
-    return hashlib.sha256(picture.convert("RGB").tobytes()).hexdigest()
+    sha = hashlib.sha256()
+    for top in range(0, picture.height, STRIP_ROWS):
+        strip = picture.crop((0, top, picture.width, min(picture.height, top + STRIP_ROWS)))
+        sha.update(strip.convert("RGB").tobytes())
+    return sha.hexdigest()
 
 
 class MaskAnswer(Answer):
