@@ -34,7 +34,7 @@ def test_a_mixed_batch_equals_separate_calls_also_after_more_training(family):
         acclimate.fit(model, {"a": (x, y)}, [acclimate.objectives.Supervised("a")], **RUN)
         separate = torch.cat([model.predict(image[None], name) for image, name in zip(x, names, strict=True)])
         torch.testing.assert_close(model.predict(x, names), separate)
-    assert (model.mixed(model.domains) is None) == (family in ("group", "layer", "transformer"))
+    assert model.mixed(model.domains) is not None
 
 
 def test_routing_finds_each_domain_and_falls_back(cli, model, printed, handwriting):

@@ -2,17 +2,21 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import toy_data
 from PIL import Image
 from safetensors.torch import save_file
+from torch import nn
 
 import acclimate
-from acclimate import InputError
+from acclimate import Adaptable, InputError
+from acclimate.adapters import Norm
 
 timm = pytest.importorskip("timm")
 transformers = pytest.importorskip("transformers")
@@ -178,3 +182,141 @@ def test_a_network_without_a_head_needs_one_also_after_saving(clip, tmp_path):
 def test_names_that_give_no_head_are_refused(clip, given, message):
     with pytest.raises(InputError, match=message):
         acclimate.load(clip, **given)
+
+
+class Tokens(nn.Module):
+    """A convolution, then `norm` on its maps as `arrange` lays them out."""
+
+    def __init__(self, norm, arrange=lambda maps: maps, restore=lambda maps: maps, head=nn.Linear):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 6, 3, stride=2)
+        self.norm = norm
+        self.head = head(6 * 9, 3)
+        self.arrange = arrange
+        self.restore = restore
+
+    def forward(self, x):
+        return self.head(self.restore(self.norm(self.arrange(self.conv(x)))).reshape(x.shape[0], -1))
+
+
+class OnePlus(nn.RMSNorm):
+    def forward(self, x):
+        return F.rms_norm(x, self.normalized_shape, 1 + self.weight)
+
+
+class Cosine(nn.Linear):
+    def forward(self, x):
+        return F.linear(F.normalize(x), F.normalize(self.weight))
+
+
+def tokens(maps):
+    return maps.flatten(2).transpose(1, 2)
+
+
+def swin():
+    config = transformers.SwinConfig(image_size=8, patch_size=2, embed_dim=4, depths=[2], num_heads=[2], window_size=2)
+    return transformers.SwinForImageClassification(config)
+
+
+def vit():
+    return transformers.ViTForImageClassification(transformers.ViTConfig(**TINY, image_size=8, patch_size=4))
+
+
+def with_sites(net):
+    """One domain owns the head and the norms, and one the norms alone."""
+    model = Adaptable(lively(net), example=torch.zeros(1, 3, 8, 8))
+    for name, head in (("a", True), ("b", False)):
+        model.add(name, Norm(head=head))
+        lively(model.adapter(name))
+    return model
+
+
+def apart(model, images, names):
+    return torch.cat([model.outputs(image[None], [name]) for image, name in zip(images, names, strict=True)])
+
+
+SITES = ["a", "b", "source", "b", "a"]
+SHARING = {
+    "vit": vit,
+    "swin": swin,
+    "channels first": lambda: Tokens(timm.layers.LayerNorm2d(6)),
+    "with an activation": lambda: Tokens(timm.layers.GroupNormAct(6, 2)),
+    "without an offset": lambda: Tokens(nn.RMSNorm(6), tokens, head=partial(nn.Linear, bias=False)),
+    "tokens first": lambda: Tokens(nn.LayerNorm(6), lambda m: tokens(m).transpose(0, 1), lambda t: t.transpose(0, 1)),
+    "a row a token": lambda: Tokens(nn.LayerNorm(6), lambda maps: tokens(maps).flatten(0, 1)),
+}
+NOT_SHARING = {
+    "another formula": lambda: Tokens(OnePlus(6), tokens),
+    "another head": lambda: Tokens(nn.GroupNorm(2, 6), head=Cosine),
+    "rows of images in turn": lambda: Tokens(
+        nn.LayerNorm(6), lambda m: tokens(m).transpose(0, 1).flatten(0, 1), lambda t: t.view(9, -1, 6).transpose(0, 1)
+    ),
+}
+
+
+@pytest.mark.parametrize("family", [*SHARING, *NOT_SHARING])
+def test_norms_and_heads_share_one_pass_where_that_is_right(family):
+    model = with_sites((SHARING | NOT_SHARING)[family]())
+    x = torch.rand(len(SITES), 3, 8, 8)
+    same(model.outputs(x, SITES), apart(model, x, SITES))
+    assert (model.mixed(model.domains) is not None) == (family in SHARING)
+
+
+def test_a_domain_may_own_any_part_of_the_head_and_no_weight_is_copied():
+    model = with_sites(SHARING["channels first"]())
+    head = model.net.head
+    domains = [{"head.bias": head.bias + 1}, {}, {"head.weight": 2 * head.weight}]
+    mixed = model.mixed(["a"])
+    tables = mixed.tables(domains)
+    x = torch.rand(1, 3, 8, 8)
+    base = logits(model, x)
+    wanted = torch.cat([base + 1, base, 2 * base - head.bias])
+    same(mixed(x.expand(3, -1, -1, -1), torch.arange(3), tables), wanted)
+    assert [t.data_ptr() for t in tables["head"].values() if t.shape == head.weight.shape] == [
+        domains[2]["head.weight"].data_ptr()
+    ]
+
+
+def test_one_graph_serves_norms_and_heads_and_never_answers_for_a_bad_domain(tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    from onnx.reference import ReferenceEvaluator
+    from onnx.reference.op_run import OpRun
+
+    class Gather(OpRun):
+        """As on CUDA, where an index out of range gives zeros."""
+
+        def _run(self, data, indices, axis=0):
+            padded = np.concatenate([data, np.zeros_like(data.take([0], axis))], axis)
+            return (padded.take(np.where(indices < 0, indices - 1, indices), axis, mode="wrap"),)
+
+    model = with_sites(SHARING["a row a token"]())
+    domains = acclimate.export(model, tmp_path / "all.onnx")["domains"]
+    x = torch.rand(len(SITES), 3, 8, 8)
+    inputs = {"image": x.numpy(), "domain": np.array([domains.index(name) for name in SITES])}
+    wanted = apart(model, x, SITES)
+    same(torch.tensor(runtime.InferenceSession(tmp_path / "all.onnx").run(None, inputs)[0]), wanted)
+
+    inputs["domain"][:2] = 3, -1
+    [found] = ReferenceEvaluator(str(tmp_path / "all.onnx"), new_ops=[Gather]).run(None, inputs)
+    assert np.isnan(found[:2]).all()
+    same(torch.tensor(found[2:]), wanted[2:])
+
+
+def tied_to_the_cpu():
+    offsets = torch.arange(6.0).view(6, 1, 1)  # no buffer, so the program holds it as a constant
+
+    def arrange(maps):
+        made = torch.ones(maps.shape, device=maps.device) + torch.zeros_like(maps, device=maps.device)
+        return (maps + made + offsets.to(maps.device)).to(maps.device, torch.float32)
+
+    return Tokens(nn.GroupNorm(2, 6), arrange)
+
+
+@pytest.mark.parametrize("make", [vit, swin, tied_to_the_cpu])
+def test_a_program_moves_to_another_device(tmp_path, make):
+    model = with_sites(make())
+    acclimate.export(model, tmp_path / "a.pt2", "a")
+    module = torch.export.load(tmp_path / "a.pt2").module()
+    x = torch.rand(2, 3, 8, 8)
+    same(module(x), model.outputs(x, ["a", "a"]))
+    assert module.to("meta")(x.to("meta")).is_meta

@@ -198,7 +198,7 @@ def _hugging_face(name: str, pretrained: bool, role: Role) -> Described:
         return _timm(name, pretrained, role)
     library = _transformers()
     config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    missing = []
+    missing: list[str] = []
     if pretrained:
         net, missing = _pretrained(_auto_class(role), name)
         body = f"{net.base_model_prefix}."

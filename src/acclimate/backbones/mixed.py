@@ -1,89 +1,141 @@
-"""Many batch-norm domains in one pass. With stored statistics, such a layer is y = m·x + b for each domain."""
+"""Many domains in one pass, where they differ in normalisation layers and the head alone."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from acclimate.backbones.backbone import Backbone
-from acclimate.backbones.layers import AFFINE, STATISTICS, has_statistics, key, own_tensors
+from acclimate.backbones.gathering import BatchNorms, Gathering, Heads, Norms, Tensors
+from acclimate.backbones.layers import AFFINE, has_statistics, key, norm_layers, own_tensors
 from acclimate.backbones.views import make_view
 
-Tensors = Mapping[str, Tensor]
-Tables = dict[str, Tensor]  # for each layer, m and b of every domain: 2×domains×channels
-
-
-class Gathered(nn.Module):
-    """Looks up each image's m and b. `rest` is whatever else the original layer does, such as an activation."""
-
-    def __init__(self, path: str, rest: nn.Module, call: threading.local) -> None:
-        super().__init__()
-        self.rest, self._path, self._call = rest, path, call
-
-    def forward(self, x: Tensor) -> Tensor:
-        shape = (-1, x.shape[1], *[1] * (x.ndim - 2))
-        scale, shift = (table.index_select(0, self._call.rows).view(shape) for table in self._call.tables[self._path])
-        return self.rest(torch.addcmul(shift, x, scale).to(x.dtype))
+Tables = Mapping[str, Tensors]  # by path, for the layers in which the domains differ
+Plan = Mapping[str, Callable[[nn.Module], Gathering]]  # by path
+TRIAL = (0, 1, 1)  # the domains of a trial's images. An odd and uneven batch shows rows that go to the wrong image.
 
 
 class Mixed(nn.Module):
-    """A view whose batch norms take each image's tensors from tables. It keeps none, so none can go stale."""
+    """A view whose layers take each image's tensors from tables. It keeps none, so none can go stale."""
 
     @torch.no_grad()
-    def __init__(self, net: nn.Module, backbone: Backbone) -> None:
+    def __init__(self, net: nn.Module, backbone: Backbone, plan: Plan) -> None:
         super().__init__()
-        self.view = backbone.keep_digits(make_view(net, {}))
+        self.view = make_view(net, {})
+        self.plan = plan
         self._backbone = backbone
         self._call = threading.local()
-        self._shared: dict[str, tuple[dict[str, Tensor], float]] = {}
-        for path, layer in list(self.view.named_modules()):
-            if path and has_statistics(layer):
-                shared, eps = own_tensors(layer), getattr(layer, "eps", 1e-5)
-                ones = torch.ones_like(shared["running_mean"])
-                neutral = {"weight": ones, "bias": 0 * ones, "running_mean": 0 * ones, "running_var": ones - eps}
-                rest = nn.Identity() if type(layer).forward is _BatchNorm.forward else make_view(layer, neutral)
-                self._shared[path] = (neutral | shared, eps)
-                self.view.set_submodule(path, Gathered(path, rest, self._call))
-        self._keys = {key(path, name) for path in self._shared for name in (*AFFINE, *STATISTICS)}
+        self._layers = {path: make(self.view.get_submodule(path)) for path, make in plan.items()}
+        self._places = {key(path, name): (path, name) for path, own in self._layers.items() for name in own.names}
+        for path, gathering in self._layers.items():
+            layer = self.view.get_submodule(path)
+            vars(layer)["forward"] = partial(_forward, self._call, path, gathering, layer.forward)
+            layer.register_forward_pre_hook(_nothing)  # a hook keeps PyTorch's fused transformer from passing it by
+        backbone.keep_digits(self.view)
 
     def covers(self, domains: Sequence[Tensors]) -> bool:
-        """Whether the domains differ in batch norms alone."""
-        return all(self._keys.issuperset(own) for own in domains)
+        """Whether the domains differ in its layers alone."""
+        return all(self._places.keys() >= own.keys() for own in domains)
 
     def tables(self, domains: Sequence[Tensors]) -> Tables:
-        tables = {}
-        for path, (shared, eps) in self._shared.items():
-            keys = {name: key(path, name) for name in (*AFFINE, *STATISTICS)}
-            stacked = torch.stack([own.get(full, shared[name]) for name, full in keys.items() for own in domains])
-            weight, bias, mean, variance = stacked.detach().chunk(len(keys))
-            scale = weight * (variance + eps).rsqrt()
-            tables[path] = torch.stack([scale, bias - mean * scale])
-        return tables
+        owned: dict[str, list[dict[str, Tensor]]] = {}
+        for row, own in enumerate(domains):
+            for full, tensor in own.items():
+                path, name = self._places[full]
+                if path not in owned:
+                    owned[path] = [{} for _ in domains]
+                owned[path][row][name] = tensor
+        return {path: self._layers[path].table(tensors) for path, tensors in owned.items()}
 
     def forward(self, inputs: Tensor, rows: Tensor, tables: Tables) -> Tensor:
         """Logits for inputs that each belong to the domain in one of the tables' `rows`."""
-        self._call.rows, self._call.tables = rows, tables
-        return self._backbone.run(self.view, inputs)
+        self._call.rows = rows
+        self._call.tables = tables
+        try:
+            return self._backbone.run(self.view, inputs)
+        finally:
+            vars(self._call).clear()
+
+
+def _forward(call: Any, path: str, gathering: Gathering, shared: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    if path not in call.tables:
+        return shared(*args, **options)
+    [x] = (*args, *options.values())
+    return gathering(x, call.rows, call.tables[path])
+
+
+def _nothing(layer: nn.Module, args: object) -> None: ...
 
 
 @torch.no_grad()
 def mix(net: nn.Module, backbone: Backbone, example: Tensor) -> Mixed | None:
-    """None unless the network has batch norms, and these see one image in each row. `example` is one input."""
-    changed = {
-        key(path, "running_mean"): layer.get_buffer("running_mean") + 0.1
-        for path, layer in net.named_modules()
-        if path and has_statistics(layer)
-    }
-    if not changed:
-        return None
-    mixed = Mixed(net, backbone)
-    domains = [{}, changed]
+    """It covers each kind of layer that passes a trial against separate passes. `example` is one input."""
     with torch.autocast(example.device.type, enabled=False):
-        try:
-            found = mixed(torch.cat([example, example]), torch.arange(2, device=example.device), mixed.tables(domains))
-        except (RuntimeError, AttributeError):
-            return None
-        wanted = torch.cat([backbone.run(make_view(net, own), example.clone()) for own in domains])
-    return mixed if (found - wanted).abs().max() <= 1e-2 * (1 + wanted.abs().max()) else None
+        batch_norms = {path: BatchNorms for path, layer in net.named_modules() if path and has_statistics(layer)}
+        plan: dict[str, Callable[[nn.Module], Gathering]] = {}
+        for kind in (batch_norms, _norms(net, backbone, example), _head(net, backbone)):
+            if kind and _agrees(net, backbone, kind, example):
+                plan.update(kind)
+        return Mixed(net, backbone, plan) if plan else None
+
+
+def _head(net: nn.Module, backbone: Backbone) -> Plan:
+    path = backbone.last_linear
+    return {path: Heads} if path and "weight" in own_tensors(net.get_submodule(path)) else {}
+
+
+def _norms(net: nn.Module, backbone: Backbone, example: Tensor) -> Plan:
+    """Each layer without statistics, with the layout that gives its own outputs for every input that it gets."""
+
+    def rule_out(path: str, layer: nn.Module, args: tuple[Any, ...]) -> None:
+        original = net.get_submodule(path)
+        layouts[path] = [make for make in layouts[path] if _repeats(original, make(original), args)]
+
+    view = make_view(net, {})
+    layouts: dict[str, list[Callable[[nn.Module], Gathering]]] = {}
+    for path, layer in norm_layers(view):
+        axis = backbone.batch_axes.get(path, 0)
+        if path and axis is not None and "weight" in own_tensors(layer) and not has_statistics(layer):
+            layouts[path] = [partial(Norms, axis=axis, channels_first=first) for first in (False, True)]
+            layer.register_forward_pre_hook(partial(rule_out, path))
+    if layouts:
+        view(torch.cat([example] * len(TRIAL)))
+    return {path: left[0] for path, left in layouts.items() if left}
+
+
+def _repeats(layer: nn.Module, gathering: Gathering, args: tuple[Any, ...]) -> bool:
+    changed = _changed(layer)
+    try:
+        [x] = args
+        rows = torch.zeros(len(TRIAL), dtype=torch.long, device=x.device)
+        found = gathering(x.clone(), rows, gathering.table([changed]))
+        wanted = make_view(layer, changed)(x.clone())
+        return found.shape == wanted.shape and torch.allclose(found, wanted, rtol=1e-3, atol=1e-3)
+    except (RuntimeError, AttributeError, TypeError, ValueError, IndexError):
+        return False
+
+
+def _agrees(net: nn.Module, backbone: Backbone, plan: Plan, example: Tensor) -> bool:
+    mixed = Mixed(net, backbone, plan)
+    changed = {key(path, name): t for path in plan for name, t in _changed(net.get_submodule(path)).items()}
+    domains = [{}, changed]
+    rows = torch.tensor(TRIAL, device=example.device)
+    try:
+        found = mixed(torch.cat([example] * len(rows)), rows, mixed.tables(domains))
+    except (RuntimeError, AttributeError, TypeError, ValueError):
+        return False
+    wanted = torch.cat([backbone.run(make_view(net, own), example.clone()) for own in domains])
+    # Measured against the change, which may be small. A GPU rounds to a thousandth, and otherwise in each batch size.
+    allowed = 1e-2 * (wanted[1] - wanted[0]).abs().max() + 2e-3 * wanted.abs().max()
+    return found.shape[1:] == wanted.shape[1:] and bool((found - wanted[rows]).abs().max() <= allowed)
+
+
+def _changed(layer: nn.Module) -> dict[str, Tensor]:
+    """Some of its tensors, with each value moved by another amount."""
+    # A dead channel has next to no variance, so a new scale there would blow up.
+    names = ("running_mean", "bias") if has_statistics(layer) else AFFINE
+    tensors = {name: tensor for name, tensor in own_tensors(layer).items() if name in names}
+    return {name: t + 0.1 * torch.arange(1, t.numel() + 1).sin().view(t.shape).to(t) for name, t in tensors.items()}

@@ -16,10 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from acclimate.backbones.mixed import Mixed, Tables
+from acclimate.backbones.mixed import Mixed, Plan
 from acclimate.backbones.views import copied
 from acclimate.model import Adaptable, Domain, formats
 from acclimate.model.opening import load
+from acclimate.serving.moving import free_of_device
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError, brief, require
 from acclimate.support.files import PathLike, atomic, check_writable
@@ -65,28 +66,32 @@ class Served(nn.Module):
 class ServedMixed(nn.Module):
     """The same for several domains. It also takes each image's position among them."""
 
-    def __init__(self, model: Adaptable, names: list[str]) -> None:
+    def __init__(self, model: Adaptable, names: list[str], plan: Plan) -> None:
         super().__init__()
-        self.net = Mixed(model.net, model.backbone)
+        self.net = Mixed(model.net, model.backbone, plan)
         self.normalise = Normalise(model)
         self._count = len(names)
         self._task = model.task
         tables = self.net.tables([model.domain(name).tensors() for name in names])
-        self._paths = list(tables)
-        for number, table in enumerate(tables.values()):
-            self.register_buffer(f"table{number}", table)
+        self._places = [(path, name) for path, table in tables.items() for name in table]
+        for number, (path, name) in enumerate(self._places):
+            self.register_buffer(f"table{number}", tables[path][name])
 
     def forward(self, image: Tensor, domain: Tensor) -> Tensor:
-        tables: Tables = {path: getattr(self, f"table{number}") for number, path in enumerate(self._paths)}
-        # ONNX counts a negative index from the end; one past the end is an error, as it should be.
+        tables: dict[str, dict[str, Tensor]] = {path: {} for path, _ in self._places}
+        for number, (path, name) in enumerate(self._places):
+            tables[path][name] = getattr(self, f"table{number}")
+        # ONNX counts a negative index from the end. One past the end is an error on a CPU, as it should be.
         rows = torch.where(domain < 0, self._count, domain)
-        return self._task.forward(lambda inputs: self.net(inputs, rows, tables), self.normalise(image))
+        logits = self._task.forward(lambda inputs: self.net(inputs, rows, tables), self.normalise(image))
+        # On a GPU, such a lookup gives zeros, from which the network would compute a plausible answer.
+        return logits.masked_fill((rows >= self._count).view(-1, *[1] * (logits.ndim - 1)), torch.nan)
 
 
 def export(model: Adaptable, path: PathLike, domains: Sequence[str] | str | None = None) -> dict[str, Any]:
     """Write the `domains`, by default all added ones, as .onnx, .safetensors or .pt2, and check the file.
 
-    One domain is folded into a plain network. Several need .onnx and batch-norm adapters: the graph then also
+    One domain is folded into a plain network. Several need .onnx and norm adapters: the graph then also
     takes `domain`, where 0 is the source. Returns the "file", its "domains" by index, "bytes", and the largest
     "difference" of a logit between the file and the model.
     """
@@ -103,10 +108,13 @@ def export(model: Adaptable, path: PathLike, domains: Sequence[str] | str | None
     served: nn.Module
     if len(names) == 1:
         served = Served(plain := model.folded(names[0]), model)
-    elif model.mixed(names) is not None:
-        served = ServedMixed(model, names)
+    elif (mixed := model.mixed(names)) is not None:
+        served = ServedMixed(model, names, mixed.plan)
     else:
-        raise InputError("One graph serves only norm adapters of batch norm layers. Export each adapter by itself.")
+        raise InputError(
+            "One graph serves only norm adapters, of the usual normalisation layers and of a linear head. "
+            "Export each adapter by itself."
+        )
     served.eval()
 
     image = torch.rand(max(3, len(names)), *model.inputs.shape, generator=torch.Generator().manual_seed(0))
@@ -164,11 +172,9 @@ def _program(served: nn.Module, inputs: dict[str, Tensor], about: dict[str, str]
     with _exporting():
         buffer = io.BytesIO()
         program = _traced(served, inputs)
-        for node in list(program.graph.nodes):
+        free_of_device(program)
+        for node in program.graph.nodes:
             node.meta.pop("stack_trace", None)  # it holds this machine's paths
-            if node.target is torch.ops.aten._assert_tensor_metadata.default:  # it insists on the CPU
-                program.graph.erase_node(node)
-        program.graph_module.recompile()
         torch.export.save(program, buffer, extra_files=about)
         path.write_bytes(buffer.getvalue())
         reopened = torch.export.load(io.BytesIO(buffer.getvalue())).module()
