@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from helpers import identical, state
+from helpers import identical, state, toy_data
 
 import acclimate
+from acclimate import InputError
 
 
 @pytest.mark.parametrize(
@@ -70,3 +71,23 @@ def test_from_svhn_to_mnist_and_usps(real_data):
         acclimate.adapt(model, acclimate.Data(f"{name}:train", limit=4000), name, steps=150)
         test = acclimate.Data(f"{name}:test", limit=1000)
         assert acclimate.evaluate(model, test, name).accuracy > max(0.9, acclimate.evaluate(model, test).accuracy)
+
+
+def test_a_domain_is_replaced_on_request_and_only_by_a_run_that_succeeds(two_sites):
+    model, x = two_sites
+    data = toy_data(seed=1)
+    old = model.predict(x, "a")
+    with pytest.raises(InputError, match=r"model.remove\('a'\).*replace=True"):
+        acclimate.adapt(model, data, "a", steps=2)
+    with pytest.raises(InputError, match="reserved"):
+        acclimate.adapt(model, data, "source", steps=2, replace=True)
+    with pytest.raises(ZeroDivisionError):
+        acclimate.adapt(model, data, "a", steps=2, replace=True, monitor=lambda step: 1 / 0)
+    assert torch.equal(model.predict(x, "a"), old)
+
+    acclimate.adapt(model, data, "a", steps=2, replace=True)
+    acclimate.adapt(model, data, "new", steps=2, replace=True)
+    assert model.domains == ("source", "a", "b", "new")
+    assert torch.equal(model.predict(x, "a"), model.predict(x, "new"))
+    assert not torch.equal(model.predict(x, "a"), old)
+    assert set(acclimate.adapt(model, x, "a", method="infer", replace=True).weights) <= {"source", "b", "new"}

@@ -53,6 +53,7 @@ def adapt(
     monitor: Monitor | None = None,
     effort: Effort = "full",
     start: PathLike | None = None,
+    replace: bool = False,
     **settings: Any,
 ) -> Adaptation:
     """Add the domain `name` to `model` and fit its adapter to `data`. A failed run changes nothing.
@@ -61,12 +62,15 @@ def adapt(
     domain. Unless `backbone` is "frozen", the shared weights train too, in place: see `fit`. `bank` names the
     domains that "infer" mixes, by default all. `report` is an HTML file to write. With the `effort` "quick", auto
     takes no gradient steps. `start` is an adapter's file or a domain's name, of this base or of an earlier one with
-    the same layers: the run goes on from it if that is ahead, and the new adapter has its kind.
+    the same layers: the run goes on from it if that is ahead, and the new adapter has its kind. With `replace`,
+    a domain of this name gives way to the new one once the run has succeeded.
     """
     began = time.perf_counter()
     given = Settings.parse(settings, "Settings")
     runtime = Runtime.choose(given.device, given.precision)
-    model.check_free(name)
+    model.check_free(name, replace)
+    if bank and name in bank:
+        raise InputError(f"'{name}' is being fitted, so it cannot be in the bank.")
     if effort not in get_args(Effort):
         raise InputError(f"Unknown effort '{effort}'. Use {listing(get_args(Effort))}.")
     check_adaptable(model)
@@ -100,7 +104,7 @@ def adapt(
         settings=settings,
         source=_source_images(model, source, method, given.seed),
         backbone=backbone,
-        bank=model.domains[1:] if bank is None else bank,
+        bank=[other for other in model.domains[1:] if other != name] if bank is None else bank,
         checkpoint=checkpoint,
         monitor=monitor and _showing(monitor, model, snapshot, name),
         held_out=held_out is not None,
@@ -117,7 +121,7 @@ def adapt(
             result.warnings.extend(_write_report(report, site, result, before, after))
         assert domain.adapter is not None
         domain.adapter.to(model.device)
-        model.put(name, domain, new=True)
+        model.put(name, domain, new=not replace)
     if backbone != "frozen":
         model.put(SOURCE, snapshot.domain(SOURCE))
     return result
@@ -190,11 +194,15 @@ def _showing(monitor: Monitor, model: Adaptable, snapshot: Adaptable, name: str)
     """A monitor may score the unfinished domain, so the user's model has it for the length of each call."""
 
     def watch(step: int) -> Mapping[str, float]:
-        model.put(name, Domain(model.built(snapshot.adapter(name)).to(model.device)), new=True)
+        old = model.domain(name) if name in model else None
+        model.put(name, Domain(model.built(snapshot.adapter(name)).to(model.device)))
         try:
             return monitor(step)
         finally:
-            model.remove(name)
+            if old is None:
+                model.remove(name)
+            else:
+                model.put(name, old)
 
     return watch
 

@@ -172,9 +172,14 @@ class Adaptable(Base):
         names = [names] if isinstance(names, str) else names
         return [name for name in dict.fromkeys(names) if self.adapter(name) is not None]
 
-    def check_free(self, name: str) -> None:
-        if not name or name == AUTO or name in self:
-            raise InputError(f"The domain name '{name}' is taken or reserved; choose another.")
+    def check_free(self, name: str, replacing: bool = False) -> None:
+        if not name or name in (AUTO, SOURCE):
+            raise InputError(f"The domain name '{name}' is reserved; choose another.")
+        if name in self and not replacing:
+            raise InputError(
+                f"The domain name '{name}' is taken. Choose another, call model.remove({name!r}) first, or give "
+                "adapt replace=True, which keeps the old adapter until the new one is ready."
+            )
 
     def put(self, name: str, domain: Domain, new: bool = False) -> None:
         with _changing:
