@@ -70,6 +70,17 @@ def test_swapped_classes_stop_a_command(command, model, digits):
         COMMANDS[command](model, (images, swapped(labels)))
 
 
+@pytest.mark.parametrize(("sample", "problems"), [("", 1), ("disagreements seed 0", 0)])
+def test_a_base_that_is_wrong_on_a_sheet_of_disagreements_shows_no_swap(model, digits, tmp_path, sample, problems):
+    images, labels = digits
+    rows = ["file,label,sample"]
+    for row in (swapped(labels) != labels).nonzero().flatten():
+        Image.fromarray((255 * images[row]).byte().permute(1, 2, 0).numpy()).save(tmp_path / f"{row}.png")
+        rows.append(f"{row}.png,{swapped(labels)[row]},{sample}")
+    (tmp_path / "sheet.csv").write_text("\n".join(rows))
+    assert len(acclimate.check(model, Data(tmp_path, labels=tmp_path / "sheet.csv")).problems) == problems
+
+
 def test_the_user_can_overrule(model, digits):
     images, labels = digits
     assert acclimate.evaluate(model, Data((images, (labels + 1) % 10), check=False)).accuracy < 0.1

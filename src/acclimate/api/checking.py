@@ -10,7 +10,7 @@ from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision
 from acclimate.evaluation.checking import Check, drawn
 from acclimate.evaluation.details import identity_of
-from acclimate.evaluation.misreadings import better_by_labels, misread_inputs
+from acclimate.evaluation.misreadings import better_by_labels, can_show_misreading, misread_inputs
 from acclimate.evaluation.pairing import mispairing
 from acclimate.model import Adaptable
 from acclimate.support import SOURCE
@@ -47,8 +47,9 @@ def check(
         if len(labelled):
             stats = measure(model, SOURCE, labelled, runtime, seed)
             metrics = scores(model.task, stats)
-            found.append(mispairing(model.task.confusion(stats), model.classes))
-            found.append(None if any(found) else better_by_labels(model, labelled, runtime))
+            if can_show_misreading(labelled):
+                found.append(mispairing(model.task.confusion(stats), model.classes))
+                found.append(None if any(found) else better_by_labels(model, labelled, runtime))
         problems += filter(None, found)
     result = Check(
         readings=list(readings.values()),

@@ -58,9 +58,14 @@ def stop_if_misread(model: Adaptable, images: Images, runtime: Runtime) -> None:
         raise InputError(f"{problem} {OVERRULE}")
 
 
+def can_show_misreading(labelled: Images) -> bool:
+    """Not labels from a sheet of disagreements. Where two models disagree, one may well be always wrong."""
+    return sample_of(labelled).kind != "disagreements"
+
+
 def stop_if_mispaired(model: Adaptable, images: Images, stats: Stats | None) -> None:
-    """Refuse labels that clearly belong to other classes. Where two models disagree, one may well be always wrong."""
-    if not images.checked or not stats or sample_of(images).kind == "disagreements":
+    """Refuse labels that clearly belong to other classes."""
+    if not images.checked or not stats or not can_show_misreading(images):
         return
     if problem := mispairing(model.task.confusion(stats), model.classes):
         raise InputError(f"{images.name}: {problem} {OVERRULE}")
