@@ -40,6 +40,7 @@ for kind in ("norm", acclimate.Transfer(rank=4, every=2, budget=6000), acclimate
             model = small_model()
             options = {"source": toy_data(), "backbone": "joint", "calibration": 0}
             options = options if recipe.source == "required" else {}
+            options = {"source": toy_data()} if method in ("match", "rehearse") else options
             options |= {"steps": 4, "batch_size": 8, "device": "cpu"}
             acclimate.adapt(model, toy_data(96, 1), method=method, kind=kind, **options)
             results |= {f"{len(results)} {name}": t for name, t in model.fold("target").state_dict().items()}

@@ -11,7 +11,7 @@ from acclimate import Adaptable, InputError, methods
 from acclimate.methods.base import Method, Recipe
 from acclimate.objectives import Objective
 
-SOLVERS = [name for name, method in methods.METHODS.items() if method.source == "required"]
+SOLVERS = [name for name, method in methods.METHODS.items() if method.source == "required" and method.trains_backbone]
 RUN = {"steps": 6, "batch_size": 6, "device": "cpu"}
 
 

@@ -174,7 +174,9 @@ def test_tied_weights_are_refused():
         Adaptable(net, example=torch.zeros(1, 3)).add("a", Transfer())
 
 
-@pytest.mark.parametrize("method", [name for name, method in methods.METHODS.items() if method.source == "required"])
+@pytest.mark.parametrize(
+    "method", [n for n, m in methods.METHODS.items() if m.source == "required" and m.trains_backbone]
+)
 @pytest.mark.parametrize("kind", [Transfer(rank=2, stream=1, every=2, detach=False), Residual(form="series")])
 def test_every_solver_trains_them_and_only_joint_reaches_the_backbone(kind, method):
     def solve(backbone, seed):

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, get_args
 
 import torch
@@ -114,7 +115,9 @@ def adapt(
     with contextlib.nullcontext() if backbone == "frozen" else rolled_back_on_failure(model.net):
         before = site.before  # now, as the backbone may be about to train
         site = site if old is None else warmed(site, old)
-        domain, after, result = conclude(site, method, chosen, chosen.run(site), began)
+        fitted = chosen.run(site)
+        domain, after, result = conclude(site, method, chosen, fitted, began)
+        result = replace(result, rehearsal=fitted.rehearsal)
         if old is not None and site.start is None:
             result.warnings.append(PASSED_OVER)
         if report is not None and parallel.rank() == 0:

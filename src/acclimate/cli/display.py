@@ -71,6 +71,8 @@ def adapt(r: Result) -> Lines:
     if r["chosen"]:
         marks = {name: " (chosen)" * (name == r["chosen"]) for name in r["candidates"]}
         yield _table(["Candidate", "Verdict"], [(name + marks[name], v) for name, v in r["candidates"].items()])
+    if camera := r["rehearsal"]:
+        yield f"{camera['summary']} The camera explains {_percent(camera['explained'], 0)} of how they differ."
     if r["weights"]:
         yield f"Mixed from: {listing(f'{name} {_percent(w, 0)}' for name, w in r['weights'].items())}."
     if evidence:

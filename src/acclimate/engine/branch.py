@@ -1,12 +1,14 @@
 """One domain's part in a training run."""
 
 from collections.abc import Collection, Mapping
+from functools import cached_property, partial
 from typing import Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from acclimate.backbones.layers import STATISTICS, has_statistics, key
+from acclimate.backbones.moments import Moments, Recorder, measurable_layers
 from acclimate.backbones.outputs import Outputs
 from acclimate.backbones.views import with_scratch_buffers
 from acclimate.data.images import Images
@@ -16,6 +18,7 @@ from acclimate.engine.runtime import Network, Runtime
 from acclimate.engine.settings import Settings
 from acclimate.engine.statistics import owned_layers
 from acclimate.model import Adaptable
+from acclimate.objectives.matching import at_output
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
 from acclimate.support.seeds import seeded
@@ -24,6 +27,14 @@ from acclimate.support.seeds import seeded
 class Feed(Protocol):
     def batch(self, step: int) -> tuple[Tensor, Tensor]:
         """Images from 0 to 1, and their labels."""
+
+
+class BatchRecorder(Recorder):
+    """Keeps the last batch alone, with its gradients."""
+
+    def _begin(self, view: nn.Module, args: tuple[Tensor, ...]) -> None:
+        self._parts.clear()
+        super()._begin(view, args)
 
 
 class DomainBranch:
@@ -69,6 +80,7 @@ class DomainBranch:
             self._main = self._network({k: t for k, t in scratch.items() if k not in statistics} | own, shared)
         scratch |= {k: t for k, t in own.items() if k.rpartition(".")[0] not in self._live}
         self._scratch = self._network(scratch, shared)
+        self._scratch_view = partial(self._view, scratch, shared)
         frozen = {name: tensor.detach() for name, tensor in scratch.items()}
         self._frozen = self._network(frozen, ())
         trained = dict(model.net.named_parameters()) | own
@@ -90,6 +102,23 @@ class DomainBranch:
     def rerun(self, images: Tensor, frozen: bool) -> Outputs:
         return (self._frozen if frozen else self._scratch)(images)
 
+    def recorded(self) -> tuple[Outputs, dict[str, Moments]]:
+        view, network, recorders = self._recording
+        summary = network.summary(self.images)
+        return summary, {
+            path: Moments(*at_output(view.get_submodule(path), moments.means, moments.variances), moments.sizes)
+            for path, recorder in recorders.items()
+            if (moments := recorder.moments) is not None
+        }
+
+    @cached_property
+    def _recording(self) -> tuple[nn.Module, Network, dict[str, Recorder]]:
+        view = self._scratch_view()
+        recorders: dict[str, Recorder] = {
+            path: BatchRecorder(view, path, self._model.backbone) for path in measurable_layers(view)
+        }
+        return view, Network(view, self._model, self._runtime), recorders
+
     @torch.no_grad()
     def teacher(self, images: Tensor) -> Outputs:
         if self._teacher is None:
@@ -97,9 +126,12 @@ class DomainBranch:
         return self._teacher(images)
 
     def _network(self, own: Mapping[str, Tensor], shared: Collection[str]) -> Network:
+        return Network(self._view(own, shared), self._model, self._runtime)
+
+    def _view(self, own: Mapping[str, Tensor], shared: Collection[str]) -> nn.Module:
         view = self._model.view(self._domain, own, shared)
         view.train(self._dropout)
         for path, layer in view.named_modules():
             if has_statistics(layer):
                 layer.train(path in self._live)
-        return Network(view, self._model, self._runtime)
+        return view

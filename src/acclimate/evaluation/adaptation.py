@@ -6,6 +6,7 @@ from typing import Any
 from acclimate.engine.loop import History
 from acclimate.evaluation.gain import Verdict
 from acclimate.evaluation.observation import Observation
+from acclimate.evaluation.rehearsal import Rehearsal
 from acclimate.evaluation.verdict import Evidence
 from acclimate.tasks import scores
 
@@ -55,3 +56,4 @@ class Adaptation:
     history: History
     cross_validated: bool = False
     interval: tuple[float, float] | None = None  # of the first of `after.metrics`, at 95 %
+    rehearsal: Rehearsal | None = None  # the site's camera, if one was fitted

@@ -13,6 +13,7 @@ from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import BackboneMode, Settings
 from acclimate.evaluation.gain import Verdict
 from acclimate.evaluation.observation import Observation, observe
+from acclimate.evaluation.rehearsal import Rehearsal
 from acclimate.model import Adaptable, Domain
 from acclimate.objectives import Objective
 from acclimate.summaries.memory import Memory
@@ -34,6 +35,7 @@ class Fitted:
     sampled: tuple[Images, Outputs] | None = None  # more images than are checked, if it has looked at any
     cross_validated: bool = False  # whether `seen` comes from runs that each left those images out
     independent: bool = True  # whether the checked images had no say in a choice among candidates
+    rehearsal: Rehearsal | None = None  # the site's camera, if the method has fitted one
 
 
 @dataclass(frozen=True)

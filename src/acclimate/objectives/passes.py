@@ -5,6 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from acclimate.backbones.moments import Moments
 from acclimate.backbones.outputs import Outputs
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
@@ -20,6 +21,8 @@ class Branch(Protocol):
     def outputs(self) -> Outputs: ...
 
     def rerun(self, images: Tensor, frozen: bool) -> Outputs: ...
+
+    def recorded(self) -> tuple[Outputs, dict[str, Moments]]: ...
 
     def teacher(self, images: Tensor) -> Outputs: ...
 
@@ -73,6 +76,10 @@ class Passes:
     def rerun(self, domain: str, images: Tensor, *, frozen: bool = False) -> Outputs:
         """Outputs for other images, leaving statistics alone. With `frozen`, only `images` can get gradients."""
         return self._branch(domain).rerun(images, frozen or domain == self._shielded)
+
+    def recorded(self, domain: str) -> tuple[Outputs, dict[str, Moments]]:
+        """A pass of its own: the task's summary, and each image's moments after each normalisation layer."""
+        return self._branch(domain).recorded()
 
     def teacher(self, domain: str, images: Tensor) -> Outputs:
         """Outputs under the run's averaged weights, without gradients."""

@@ -1,0 +1,149 @@
+"""Rehearsal: fit a model of the site's camera, and train on the labelled source as that camera would show it."""
+
+import copy
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from acclimate.data.images import CPU, Images
+from acclimate.data.noise import Noise
+from acclimate.engine.inputs import signature_of
+from acclimate.engine.rebasing import rebased
+from acclimate.engine.statistics import calibrate, owned_layers, trainable
+from acclimate.evaluation.rehearsal import Rehearsal, in_a_sentence
+from acclimate.methods.base import Method
+from acclimate.methods.site import Fitted, Site
+from acclimate.model import Domain
+from acclimate.objectives import Supervised
+from acclimate.shift.camera import Camera
+from acclimate.shift.camera_fit import fit_camera
+from acclimate.shift.camera_scale import estimate_zoom, zoomed
+from acclimate.shift.camera_words import differences
+from acclimate.support.errors import InputError
+from acclimate.support.seeds import derive
+
+STEPS, BATCH = 150, 32
+EPOCHS, LEAST_STEPS, COSTLY_BATCH = 4, 20, 16  # for a costly network, counted in the site's images
+STATISTICS = 512, 96  # images, for a cheap and for a costly network
+SHOWN = 6
+CAUTION = "This method does harm where a class that the site lacks looks like a change of camera."
+RESIZE = (
+    "Things look about {:.1f} times as large at the site as in the source. An adapter makes up for only a part of "
+    "that: crop or resize the site's images to the source's scale."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Filming(Noise):
+    """Stands where an `Images` has its noise, so that every kind of images can be seen through a camera."""
+
+    camera: Camera
+    zoom: float
+    earlier: Noise | None = None  # the source's own
+
+    def __call__(self, images: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        if images.ndim == 3:
+            return self(images[None], generator)[0]
+        images = self.earlier(images, generator) if self.earlier else images
+        camera = self.camera if images.is_cpu else copy.deepcopy(self.camera).to(images.device)
+        return camera(zoomed(images, self.zoom, generator), generator)
+
+
+@dataclass(frozen=True)
+class Simulation:
+    source: Images  # as the site's camera would show them
+    filming: Filming
+    lessons: Images  # the plain source, drawn under the mix of classes to train on
+    rehearsal: Rehearsal
+
+
+def can_rehearse(site: Site) -> bool:
+    return site.model.has_traits and site.source is not None and len(site.source.labelled()) > 1
+
+
+def simulate(site: Site) -> Simulation:
+    """Runs no network, and reads no label of the site."""
+    if site.source is None or not can_rehearse(site):
+        raise InputError("rehearse needs a network that takes images, and at least two labelled ones as --source.")
+    source = site.source.labelled()
+    seed = site.given.seed
+    zoom = estimate_zoom(source, site.images, seed) if site.model.inputs.kind == "photos" else 1.0
+    # A smaller scale would need what lies beyond the frame, and a label such as a count does not survive a crop.
+    applied = max(1.0, zoom) if site.model.task.defaults.augment or source.by_class else 1.0
+    fit = fit_camera(source, site.images, applied, seed)
+    filming = Filming("camera", 0.0, camera=fit.camera, zoom=applied)
+    filmed = replace(source, noise=replace(filming, earlier=source.noise))
+    if applied != 1 and not source.by_class:
+        filmed = filmed.without_labels()  # they would lie where things were before
+
+    words = differences(fit, zoom)
+    explained = max(0.0, 1 - fit.after / fit.before) if fit.before else 0.0
+    lessons = _drawn(source, fit.mix, seed)
+    sides = {"Source": lessons, "Simulated": replace(lessons, noise=filmed.noise), "Site": site.images}
+    shown = {name: next(images.shuffled("shown", seed)[:SHOWN].batches(SHOWN, CPU)) for name, images in sides.items()}
+    return Simulation(
+        filmed, filming, lessons, Rehearsal(words, in_a_sentence(words), fit.before, explained, zoom, shown)
+    )
+
+
+def train_on(site: Site, simulation: Simulation) -> Fitted:
+    model = site.model
+    source = simulation.lessons
+    settings = _length(site) | dict(site.settings)
+    seed = site.given.seed
+    count = settings.get("calibration", model.budget.images(*STATISTICS))
+    clean = source.shuffled("statistics", seed).covering(count)
+    filmed = replace(clean, noise=simulation.source.noise)
+    estimates = bool(count) and site.given.statistics == "batch"
+
+    def estimate(frozen_too: bool) -> None:
+        size = settings["batch_size"]
+        calibrate(model, site.name, filmed, site.runtime, size, prior=site.given.prior, frozen_too=frozen_too)
+
+    start = site.adapter if site.start is None else site.start
+    if estimates and site.start is None:
+        start = rebased(model, start, clean, site.runtime, seed)
+    model.put(site.name, Domain(model.built(start)))
+    if estimates and not all(trainable(model.net.get_submodule(path)) for path in owned_layers(model, site.name)):
+        estimate(frozen_too=True)  # now, as training will leave those layers' statistics alone
+
+    def film(images: Tensor) -> Tensor:
+        return simulation.filming(model.inputs.perturb(images) if model.task.defaults.augment else images)
+
+    start = model.adapter(site.name)
+    objectives = [Supervised(site.name, augment=film)] if [*start.parameters()] else []
+    fitted = replace(site, backbone="frozen").fit(start, objectives, settings | {"calibration": 0}, source)
+    if estimates:
+        estimate(frozen_too=False)
+    # The run took the source for the domain's own images.
+    training = {"backbone": "frozen", "images": len(site.images), "settings": fitted.domain.training["settings"]}
+    domain = Domain(fitted.domain.adapter, training, signature_of(model, site.images))
+    rehearsal = simulation.rehearsal
+    notes = (RESIZE.format(rehearsal.zoom),) if rehearsal.zoom != 1 else ()
+    return Fitted(domain, fitted.history, notes=notes, rehearsal=rehearsal)
+
+
+def _drawn(source: Images, mix: Tensor, seed: int) -> Images:
+    """Half of the images follow the site's fitted mix. That is a rough estimate, so the rest are spread evenly."""
+    if len(mix) == 1:
+        return source
+    groups = source.labels.unique(return_inverse=True)[1]
+    weights = (mix + 1 / len(mix)) / groups.bincount()
+    generator = torch.Generator().manual_seed(derive("lessons", seed))
+    return source[torch.multinomial(weights[groups], max(len(source), STEPS * BATCH), True, generator=generator)]
+
+
+def _length(site: Site) -> dict[str, Any]:
+    budget = site.model.budget
+    own = site.model.task.defaults.length
+    size = (own and own.batch_size) or budget.images(BATCH, COSTLY_BATCH)
+    affordable = min(STEPS, max(LEAST_STEPS, math.ceil(EPOCHS * len(site.images) / size)))
+    return {"steps": budget.images(STEPS, affordable), "batch_size": size}
+
+
+REHEARSE = Method(
+    lambda site: train_on(site, simulate(site)), source="required", trains_backbone=False, caution=CAUTION
+)

@@ -1,0 +1,198 @@
+"""Fitting a `Camera` that gives the source's images the traits of a site's.
+
+A site that lacks a class also differs from the source in its traits, and no camera should explain that. So the
+directions in which the source's classes differ count for little, and the source is drawn under the mix that fits best.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from acclimate.data.images import CPU, Images
+from acclimate.shift.camera import Camera, positions
+from acclimate.shift.camera_scale import zoomed
+from acclimate.shift.camera_traits import camera_traits
+from acclimate.support import parallel, progress
+from acclimate.support.seeds import seeded
+
+PATCH = 48  # the side that is cut out of a larger image
+PIXELS = 32 * 32 * 32  # of a step's patches
+POOL = 12  # batches of patches that a round measures
+ROUNDS, STEPS, RATE = 5, 25, 0.1
+MOST_CLASSES, CLASS_PATCHES = 20, 8
+DISCOUNT = 30.0  # times the covariance between the classes, which is added to that within them
+RIDGE, LEAST_SPREAD = 0.2, 0.005
+SPREADS = 0.3  # the weight of the traits' deviations over images, beside that of their means
+PENALTY = 0.02
+TOLERANCE = 0.02  # a squared distance that is as good as none
+
+
+@dataclass(frozen=True)
+class Patches:
+    pixels: Tensor  # N×C×h×w
+    places: Tensor  # N×2×h×w: where in the frame each pixel was
+    groups: Tensor  # N: from 0, the class if there are few, and otherwise 0
+
+    @classmethod
+    def of(cls, images: Images, least: int, zoom: float, seed: int) -> "Patches":
+        """Small images are their own patch. Larger ones give several where there are too few."""
+        sample = images.shuffled("patches", seed)
+        few = sample.by_class and len(sample.labels.unique()) <= min(MOST_CLASSES, len(sample) // CLASS_PATCHES)
+        if few:  # a rare class is measured as well as a common one
+            sample = sample[_turns(sample.labels).argsort(stable=True)]
+        sample = sample.covering(least)
+        groups = sample.labels.unique(return_inverse=True)[1] if few else torch.zeros(len(sample), dtype=torch.long)
+        cuts = []
+        for batch in sample.batches(16, CPU, seed):
+            frame = positions(*batch.shape[2:])
+            each = min(math.ceil(least / len(sample)), math.ceil(frame[0].numel() / PATCH**2))
+            cuts += [_cut(torch.cat([image, frame])) for image in zoomed(batch, zoom) for _ in range(each)]
+        both = torch.stack(cuts)
+        return cls(both[:, :-2], both[:, -2:], groups.repeat_interleave(len(both) // len(groups)))
+
+    def __getitem__(self, which: Tensor) -> "Patches":
+        return Patches(self.pixels[which], self.places[which], self.groups[which])
+
+    def traits(self, camera: Camera, through: bool = True) -> Tensor:
+        """Of the patches as the camera shows them, or else as they are."""
+        parts = []
+        for pixels, places in zip(self.pixels.split(64), self.places.split(64), strict=True):
+            shown = camera(pixels, places=places) if through else pixels
+            parts.append(camera_traits((shown - camera.black) / (camera.white - camera.black), places))
+        return torch.cat(parts)
+
+
+@dataclass(frozen=True)
+class CameraFit:
+    camera: Camera
+    before: float  # the distance of the source's traits from the site's, in deviations over images
+    after: float  # the same through the camera
+    patches: Patches  # of the source
+    mix: Tensor  # the shares of its groups that fit the site best
+
+
+class Target:
+    """The site's traits, and a measure of the distance from them that suits some traits of the source."""
+
+    def __init__(self, site: Tensor, source: Tensor, groups: Tensor) -> None:
+        self._site = site
+        self._groups = groups
+        centres = _centres(source, groups)
+        within = (_covariance(source - centres[groups]) + _covariance(site)) / 2
+        within += torch.diag(RIDGE * within.diagonal() + LEAST_SPREAD**2)
+        self._by_mix = _whitening(within)
+        self._by_camera = _whitening(within + DISCOUNT * _covariance(centres))
+
+    def mix(self, source: Tensor) -> Tensor:
+        """The shares π of the groups that minimise ‖Σ π_k m_k − the site's mean‖, kept a little away from zero."""
+        from scipy.optimize import nnls
+
+        offsets = ((_centres(source, self._groups) - self._site.mean(0)) @ self._by_mix).T.double()
+        heavy = 100 * max(1.0, float(offsets.abs().max()))  # the last row asks for shares that sum to 1
+        rows = F.pad(offsets, (0, 0, 0, 1), value=heavy)
+        wanted = F.pad(torch.zeros(len(offsets)), (0, 1), value=heavy)
+        shares = torch.from_numpy(nnls(rows.numpy(), wanted.numpy())[0]).float()
+        return 0.9 * shares + 0.1 / len(shares)
+
+    def draw(self, shares: Tensor, count: int) -> Tensor:
+        return torch.multinomial((shares / self._groups.bincount())[self._groups], count, replacement=True)
+
+    def gap(self, source: Tensor) -> Tensor:
+        """The squared distance of the means for each trait, less what sampling explains.
+
+        Without that correction, a small batch would favour any camera that makes all images alike.
+        """
+        ours, theirs = (traits @ self._by_camera for traits in (source, self._site))
+        chance = ours.var(0) / len(ours) + theirs.var(0) / len(theirs)
+        return ((ours.mean(0) - theirs.mean(0)).square() - chance).mean()
+
+    def spread_gap(self, source: Tensor) -> Tensor:
+        ours, theirs = ((traits.var(0) + LEAST_SPREAD**2).log() / 2 for traits in (source, self._site))
+        return (ours - theirs).square().mean()
+
+    def distance(self, source: Tensor) -> float:
+        """Under the best mix."""
+        return math.sqrt(max(0.0, float(self.gap(source[self.draw(self.mix(source), 16 * len(source))]))))
+
+
+def fit_camera(source: Images, site: Images, zoom: float, seed: int, effort: float = 1.0) -> CameraFit:
+    """The source is enlarged by `zoom` first. `effort` scales the number of steps. No label of the site is read."""
+    with seeded(CPU, "camera", seed):
+        height, width = source.stored(slice(1)).shape[2:]
+        size = min(32, max(12, PIXELS // (min(PATCH, height) * min(PATCH, width))))
+        ours = Patches.of(source, POOL * size, zoom, seed)
+        theirs = Patches.of(site.without_labels(), POOL * size, 1.0, seed)
+        camera = _identity(ours.pixels, theirs.pixels)
+        wanted = theirs.traits(camera, through=False)
+        _descend(camera, ours, wanted, size, math.ceil(effort * STEPS))
+        parallel.follow_leader(camera.parameters())
+        camera.requires_grad_(False).eval()
+
+        shown = ours.traits(camera)
+        target = Target(wanted, shown, ours.groups)
+        plain = Patches.of(source, POOL * size, 1.0, seed) if zoom != 1 else ours
+        before = target.distance(plain.traits(camera, through=False))
+        return CameraFit(camera, before, target.distance(shown), ours, target.mix(shown))
+
+
+def _descend(camera: Camera, source: Patches, wanted: Tensor, size: int, steps: int) -> None:
+    """Each round measures the traits anew, and takes Adam's steps under the mix and the distance that they give."""
+    optimiser = torch.optim.Adam(camera.parameters(), RATE, betas=(0.7, 0.9), fused=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.05, ROUNDS * steps)
+    with progress.bar("Fitting a camera", ROUNDS * steps) as advance:
+        for turn in range(ROUNDS):
+            with torch.no_grad():
+                shown = source.traits(camera)
+            target = Target(wanted, shown, source.groups)
+            shares = target.mix(shown)
+            if turn == 0:  # until the camera is roughly right, the best mix would stand in for it
+                shares = torch.full_like(shares, 1 / len(shares))
+            # What no camera can explain must not drown out the penalty.
+            unit = min(1.0, target.distance(shown) ** 2) + TOLERANCE
+            for _ in range(steps):
+                with torch.enable_grad():
+                    traits = source[target.draw(shares, size)].traits(camera)
+                    misfit = target.gap(traits) + SPREADS * unit * target.spread_gap(traits)
+                    optimiser.zero_grad()
+                    (misfit / unit + PENALTY * camera.penalty()).backward()
+                optimiser.step()
+                schedule.step()
+                camera.keep_physical()
+                advance()
+
+
+def _identity(source: Tensor, site: Tensor) -> Camera:
+    """Images run from 0 to 1, unless the user's loader has normalised them."""
+    black = min(0.0, float(source.min()))
+    white = max(1.0, float(source.max()))
+    low, high = ((float(end) - black) / (white - black) for end in site.aminmax())
+    return Camera(source.shape[1], black, white, (min(0.0, low), max(1.0, high)))
+
+
+def _cut(image: Tensor) -> Tensor:
+    for axis in (1, 2):
+        side = min(PATCH, image.shape[axis])
+        image = image.narrow(axis, int(torch.randint(image.shape[axis] - side + 1, ())), side)
+    return image.clone()
+
+
+def _turns(labels: Tensor) -> Tensor:
+    """For each image, how many of its class come before it."""
+    members = F.one_hot(labels.unique(return_inverse=True)[1])
+    return (members.cumsum(0) * members).sum(1)
+
+
+def _centres(traits: Tensor, groups: Tensor) -> Tensor:
+    members = F.one_hot(groups).float()
+    return (members / members.sum(0)).T @ traits
+
+
+def _covariance(rows: Tensor) -> Tensor:
+    return rows.T.cov(correction=0)
+
+
+def _whitening(covariance: Tensor) -> Tensor:
+    return torch.linalg.inv(torch.linalg.cholesky(covariance.double())).T.float()
