@@ -2,9 +2,9 @@
 
 import contextlib
 import copy
+import dataclasses
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, get_args
 
 import torch
@@ -117,7 +117,7 @@ def adapt(
         site = site if old is None else warmed(site, old)
         fitted = chosen.run(site)
         domain, after, result = conclude(site, method, chosen, fitted, began)
-        result = replace(result, rehearsal=fitted.rehearsal)
+        result = dataclasses.replace(result, rehearsal=fitted.rehearsal)
         if old is not None and site.start is None:
             result.warnings.append(PASSED_OVER)
         if report is not None and parallel.rank() == 0:
