@@ -49,12 +49,12 @@ def test_a_batch_norm_is_matched_at_its_output():
     assert at_output(layer, torch.tensor([3.0]), torch.tensor([2.0])) == (3 * 2 + 5, 9 * 2)
 
 
-def test_it_repairs_a_regression_without_batch_norm():
-    net = nn.Sequential(nn.Linear(4, 16), nn.LayerNorm(16), nn.ReLU(), nn.Linear(16, 1))
-    model = Adaptable(net, example=torch.zeros(1, 4), task="regression")
-    source, scenes = torch.randn(2, 256, 4)
-    site = 0.7 * scenes + 2  # further than any mix of the source could explain
-    acclimate.adapt(model, site, method="match", source=source, steps=200)
+def test_it_repairs_a_regression_without_batch_norm(handwriting):
+    net = nn.Sequential(nn.Conv2d(1, 16, 3), nn.GroupNorm(1, 16), nn.ReLU(), nn.Flatten(), nn.Linear(576, 1))
+    model = Adaptable(net, example=torch.zeros(1, 1, 8, 8), task="regression")
+    source, scenes = torch.from_numpy(handwriting.train[0][:600]).chunk(2)
+    site = 0.6 + 0.3 * scenes
+    acclimate.adapt(model, site, method="match", source=source)
     before, after = ((model.predict(site, name) - model.predict(scenes)).square().mean() for name in model.domains)
     assert after < before / 2
 
