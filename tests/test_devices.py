@@ -1,12 +1,15 @@
 """Steps on a device other than the CPU. The meta device holds no values, so any attempt to read one fails."""
 
 import contextlib
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from helpers import small_net, toy_data
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import acclimate
 from acclimate import Adaptable, Data, Preprocessing
 from acclimate.adapters import make_adapter
 from acclimate.engine.inference import predictor
@@ -17,6 +20,7 @@ from acclimate.engine.step import Step
 from acclimate.methods import METHODS
 from acclimate.methods.base import Recipe
 from acclimate.methods.site import Site
+from acclimate.support.devices import sent
 
 META, aten = torch.device("meta"), torch.ops.aten
 
@@ -63,6 +67,17 @@ def test_a_step_never_waits_for_the_device(method, kind, monkeypatch):
 def test_each_way_of_waiting_is_noticed(waits):
     with pytest.raises((AssertionError, RuntimeError)), NoWaiting():
         waits(torch.ones(2, device=META))
+
+
+@pytest.mark.parametrize(("device", "waits"), [("cuda", False), ("mps", True), ("cpu", True)])
+def test_only_copies_that_are_safe_go_without_waiting(device, waits):
+    tensor = SimpleNamespace(to=lambda device, non_blocking: non_blocking)
+    assert sent(tensor, torch.device(device)) != waits
+
+
+def test_no_other_code_copies_without_waiting():
+    files = Path(acclimate.__file__).parent.rglob("*.py")
+    assert [file.name for file in files if "non_blocking" in file.read_text("utf-8")] == ["devices.py"]
 
 
 def test_scoring_on_another_device_leaves_the_shared_model_where_it_is(model):

@@ -2,10 +2,11 @@
 
 import contextlib
 import glob
-import logging
 import os
 import signal
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,8 @@ import typer
 from acclimate.support.errors import InputError
 from acclimate.support.files import discarding_last
 
+STOP_SECONDS = 20
+
 
 def leads() -> bool:
     """Whether this process is the one that writes and prints."""
@@ -22,27 +25,49 @@ def leads() -> bool:
 
 
 def launch(devices: int) -> None:
-    """Run this command line once for each device, and exit as they do. The copies return from here."""
+    """Run this command line once for each device, and exit as they do. The copies return from here.
+
+    They meet through a file. torchrun's store would open a port, and needs libuv, which PyTorch lacks on Windows.
+    """
     if devices == 1 or "WORLD_SIZE" in os.environ:
         return
-    from torch.distributed.elastic.multiprocessing.api import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
-
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // devices)))
+    usual = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // devices))}
     if sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # the copies explain themselves
-    local = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
-    config = LaunchConfig(1, 1, devices, run_id="acclimate", max_restarts=0, **local)  # type: ignore[arg-type]
-    try:
-        elastic_launch(config, sys.executable)("-m", "acclimate", *sys.argv[1:])
-    except ChildFailedError as error:
-        code = error.get_first_failure()[1].exitcode
-        raise typer.Exit(code if code >= 0 else 128 - code) from None
-    except SignalException:
-        raise typer.Exit(130) from None
-    raise typer.Exit
+        usual["GLOO_SOCKET_IFNAME"] = "lo"
+    command = [sys.executable, "-m", "acclimate", *sys.argv[1:]]
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        shared = {**usual, **os.environ, "WORLD_SIZE": str(devices), "ACCLIMATE_STORE": str(Path(folder, "store"))}
+        copies: list[subprocess.Popen[bytes]] = []
+        stack.callback(_stop, copies)
+        for rank in map(str, range(devices)):
+            # In a session of its own, so that Ctrl-C reaches it once, through this process.
+            own = shared | {"RANK": rank, "LOCAL_RANK": rank}
+            copies.append(subprocess.Popen(command, env=own, start_new_session=True))
+        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+            signal.signal(signal.SIGHUP, signal.default_int_handler)  # and so does a terminal that is closed
+        code = _first_failure(copies)
+    raise typer.Exit(code if code >= 0 else 128 - code)
+
+
+def _first_failure(copies: list[subprocess.Popen[bytes]]) -> int:
+    """Its exit code, or 0 once all have succeeded."""
+    while True:
+        codes = [copy.poll() for copy in copies]
+        if any(codes) or None not in codes:
+            return next(filter(None, codes), 0)
+        time.sleep(0.1)
+
+
+def _stop(copies: list[subprocess.Popen[bytes]]) -> None:
+    """A copy that waits for the others inside a library does not hear the first request."""
+    for copy in copies:
+        copy.terminate()
+    deadline = time.monotonic() + STOP_SECONDS
+    for copy in copies:
+        with contextlib.suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
+            copy.wait(max(0, deadline - time.monotonic()))
+        copy.kill()
+        copy.wait()
 
 
 def let_leader_speak() -> None:

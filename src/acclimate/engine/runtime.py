@@ -46,12 +46,11 @@ class Runtime:
             return step
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        parallel.join()
         # An objective may apply to part of a run only. Each process keeps its own statistics until the end.
         known = inspect.signature(DistributedDataParallel).parameters
         sync = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"  # before torch 2.13
         options: dict[str, Any] = {"find_unused_parameters": True, sync: False}
-        return DistributedDataParallel(step, **options)
+        return DistributedDataParallel(step, process_group=parallel.group_for(self.device), **options)
 
     def describe(self) -> str:
         processor = _capabilities().get("cpu_name") or platform.machine()

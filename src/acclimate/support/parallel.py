@@ -6,11 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
-from typing import TypeVar
+from functools import cache
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+STORE = "ACCLIMATE_STORE"  # names the file through which the processes of `--devices` find each other
+PATIENCE = timedelta(days=7)  # a study's process may wait for a long job
 
 T = TypeVar("T")
 _alone = ContextVar("alone", default=False)
@@ -37,9 +41,23 @@ def alone() -> Iterator[None]:
 def join() -> None:
     if size() > 1 and not dist.is_initialized():
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+        store = dist.FileStore(os.environ[STORE], size()) if STORE in os.environ else None
         with _without_stdout():  # torch 2.9's gloo greets there, which would spoil --json
-            dist.init_process_group(backend, timeout=timedelta(days=7))  # a study's process may wait for a long job
+            dist.init_process_group(backend, store=store, rank=rank(), world_size=size(), timeout=PATIENCE)
         atexit.register(dist.destroy_process_group)
+
+
+def group_for(device: torch.device) -> dist.ProcessGroup | None:
+    """One that takes tensors on `device`; None is the default group. A user's own may be NCCL's, which has no CPU."""
+    join()
+    devices = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
+    return None if device.type in devices else _gloo_beside(dist.group.WORLD)
+
+
+@cache
+def _gloo_beside(world: dist.ProcessGroup | None) -> Any:
+    with _without_stdout():
+        return dist.new_group(backend="gloo", timeout=PATIENCE)
 
 
 @contextmanager
@@ -57,9 +75,8 @@ def mean(tensor: Tensor) -> Tensor:
     """Over all processes, each of which waits here for the others."""
     if size() == 1:
         return tensor
-    join()
     total = tensor.detach().clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total)
+    dist.all_reduce(total, group=group_for(total.device))
     return total / size()
 
 
@@ -86,7 +103,6 @@ def share(items: Sequence[T]) -> Iterator[T]:
 def follow_leader(tensors: Iterable[Tensor]) -> None:
     """Overwrite `tensors` with those of process 0, so that rounding cannot set the processes apart."""
     for tensor in tensors if size() > 1 else ():
-        join()
         shared = tensor.detach().contiguous()
-        dist.broadcast(shared, 0)
+        dist.broadcast(shared, 0, group=group_for(shared.device))
         tensor.detach().copy_(shared)
