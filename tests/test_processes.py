@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import identical
+from helpers import identical, write_images
 
 import acclimate
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux signals and limits")
 
-ADAPT = "adapt base.safetensors pen.npz --device cpu --precision fp32 --batch-size 8 --steps 150 --out"
+ADAPT = "adapt base.safetensors pen.npz --device cpu --precision fp32 --batch-size 8 --steps 100 --out"
 TWO_PROCESSES = """
 import os, sys, torch, acclimate
 from helpers import small_model, toy_data
@@ -42,8 +42,18 @@ for kind in ("norm", acclimate.Transfer(rank=4, every=2, budget=6000), acclimate
             options = options if recipe.source == "required" else {}
             options = {"source": toy_data()} if method in ("match", "rehearse") else options
             options |= {"steps": 4, "batch_size": 8, "device": "cpu"}
-            acclimate.adapt(model, toy_data(96, 1), method=method, kind=kind, **options)
+            acclimate.adapt(model, toy_data(64, 1), method=method, kind=kind, **options)
             results |= {f"{len(results)} {name}": t for name, t in model.fold("target").state_dict().items()}
+
+# As in a user's own NCCL group, nothing here takes tensors on the CPU.
+torch.distributed.destroy_process_group()
+store = torch.distributed.FileStore("store", 2)
+torch.distributed.init_process_group("cuda:gloo", store=store, rank=parallel.rank(), world_size=2)
+model = small_model()
+acclimate.adapt(model, toy_data(), method="tent", steps=2, batch_size=8, device="cpu")
+results |= model.fold("target").state_dict()
+rows = acclimate.adapt_sites(model, "sites", "adapters", method="adabn", device="cpu")
+assert [row["status"] for row in rows] == ["adapted"] * 3
 torch.save(results, f"rank{os.environ['RANK']}.pt")
 """
 
@@ -95,12 +105,12 @@ def test_a_full_disk_and_a_truncated_checkpoint_damage_nothing(cli):
 
 
 @pytest.mark.usefixtures("files")
-@pytest.mark.parametrize(("flags", "checkpoints"), [("", 1), ("--unlabelled --limit 200", 1)])
+@pytest.mark.parametrize(("flags", "checkpoints"), [("", 1), ("--unlabelled --limit 100", 1)])
 def test_checkpoints_outlive_a_failure_to_save_the_result(cli, monkeypatch, flags, checkpoints):
     def no_room(*_):
         raise acclimate.InputError("No space left on device.")
 
-    line = f"{ADAPT.replace('150', '25')} out {flags}"
+    line = f"{ADAPT.replace('100', '12')} out {flags}"
     cli(line)
     whole = Path("out").read_bytes()
     Path("out").unlink()
@@ -117,7 +127,9 @@ def test_checkpoints_outlive_a_failure_to_save_the_result(cli, monkeypatch, flag
 def test_two_processes_share_jobs_out_and_end_with_the_same_weights(tmp_path):
     (tmp_path / "run.py").write_text(TWO_PROCESSES)
     launch = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent), "GLOO_SOCKET_IFNAME": "lo"}
+    write_images(tmp_path / "sites", [f"{site}/{number}.png" for site in "abc" for number in range(8)])
+    paths = os.pathsep.join(str(Path(file).parent) for file in (__file__, acclimate.__path__[0]))
+    environment = os.environ | {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo"}
     command = [sys.executable, *launch.split(), "--local-addr", "127.0.0.1", "run.py"]
     subprocess.run(command, cwd=tmp_path, env=environment, check=True, timeout=600)
     assert identical(*(torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2)))
@@ -125,7 +137,7 @@ def test_two_processes_share_jobs_out_and_end_with_the_same_weights(tmp_path):
 
 @pytest.mark.usefixtures("files")
 def test_two_devices_learn_as_one_does(cli):
-    line = ADAPT.replace("8", "32").replace("150", "80")
+    line = ADAPT.replace("8", "32").replace("100", "80")
     command = [sys.executable, "-m", "acclimate", *line.split(), "two", "--json", "--devices", "2"]
     assert json.loads(subprocess.run(command, check=True, capture_output=True).stdout)["adapter"] == "two"
     cli(line, "one")

@@ -1,107 +1,203 @@
-"""`adapt_sites`: an adapter for each folder of a folder."""
+"""`adapt_sites`: an adapter for each folder of a folder. Like a build tool, it makes those that are out of date."""
 
 import contextlib
 import json
-import time
+import shutil
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock, Timeout
+from pydantic import BaseModel
 
 from acclimate.api.adapting import adapt
+from acclimate.api.recipes import digest_of, file_digest, folder_digest, shared_digest
 from acclimate.data.loading import Data
 from acclimate.data.text import write_table
 from acclimate.data.walking import JUNK
-from acclimate.model import Adaptable
+from acclimate.model import Adaptable, formats
 from acclimate.model.saving import read_adapter
 from acclimate.support import parallel, progress
 from acclimate.support.errors import InputError, TrainingError, with_place
-from acclimate.support.files import PathLike, check_writable, discarding_last, write_text
+from acclimate.support.files import PathLike, atomic, check_writable, discarding_last, write_text
 
 TABLE = "verdicts.csv"
 COLUMNS = ("site", "status", "verdict", "method", "images", "before", "after", "seconds", "note")
+RECORDS = ".sites"
+
+Row = dict[str, Any]
 
 
-def adapt_sites(model: Adaptable, sites: PathLike | Data, out: PathLike, **options: Any) -> list[dict[str, Any]]:
+class Made(BaseModel):
+    """What is known of an adapter that this command has written."""
+
+    recipe: str | None  # None if an earlier release made it
+    row: Row
+
+
+class Record(BaseModel):
+    """A site's last row, and its adapters by the digests of their files. One is on record before it is in place."""
+
+    last: Row = {}
+    made: dict[str, Made] = {}
+    seconds: float | None = None  # earlier releases stored the row alone, which has this if they made the adapter
+
+
+def adapt_sites(model: Adaptable, sites: PathLike | Data, out: PathLike, **options: Any) -> list[Row]:
     """Adapt to each folder in `sites`, and save SITE.safetensors and one table, verdicts.csv, in the folder `out`.
 
-    `options` are `adapt`'s. `start` may be a folder of earlier adapters, and `report` a folder for the pages. A site
-    that already has an adapter of this model is "kept", and one that cannot be adapted has "failed". Several processes
-    share the sites out. `model` stays as it is. Returns the table's rows.
+    `options` are `adapt`'s. `start` may be a folder of earlier adapters, `out` too, and `report` a folder for the
+    pages. A site is "kept" if its adapter was made from the same files, model and options, and has "failed" if it
+    cannot be adapted. Several processes share the sites out. `model` stays as it is. Returns the table's rows.
     """
-    data, out = sites if isinstance(sites, Data) else Data(sites), Path(out)
+    data = sites if isinstance(sites, Data) else Data(sites)
+    out = Path(out)
     root = Path(data.source)
     if not root.is_dir():
         raise InputError(f"{root} is not a folder of site folders.")
     if data.labels or data.masks or options.get("backbone", "frozen") != "frozen":
         raise InputError("Sites share one frozen backbone, and each keeps its labels or masks in its own folder.")
+    outputs = [Path(path).resolve() for path in (out, options.get("report"), options.get("start")) if path]
     folders = [path for path in sorted(root.iterdir()) if not path.name.startswith(JUNK) and not path.is_file()]
-    if not (folders := [path for path in folders if path.resolve() != out.resolve()]):
+    if not (folders := [path for path in folders if path.resolve() not in outputs]):
         raise InputError(f"{root} holds no folders. Give each site its own.")
     if (start := options.get("start")) and not Path(start).exists():
         raise InputError(f"{start} does not exist.")
     check_writable(out / TABLE)
+    shared = shared_digest(model, data, options)
 
-    began = time.time()
-    parallel.wait()
-    with parallel.alone():
-        for folder in folders:
-            record = _record_of(out, folder)
-            with contextlib.suppress(Timeout), FileLock(record.with_suffix(".lock"), timeout=0):
-                if (
-                    not record.is_file() or json.loads(record.read_bytes())["at"] < began
-                ):  # or another process was first
-                    row = _row(model, replace(data, source=folder), out, options)
-                    write_text(record, json.dumps(row | {"at": time.time()}))
-    parallel.wait()
-    rows = []
-    for folder in folders:
-        with FileLock(_record_of(out, folder).with_suffix(".lock")):  # another command may still be on it
-            row = json.loads(_record_of(out, folder).read_bytes())
-        rows.append({column: row[column] for column in COLUMNS})
-    if parallel.rank() == 0:
-        write_table(out / TABLE, COLUMNS, ([_cell(row[column]) for column in COLUMNS] for row in rows))
+    with _claimed(out):
+        _check_one_base(model, out)
+        for folder in parallel.share(folders):
+            with parallel.alone():
+                _update(model, replace(data, source=folder), out, options, shared)
+        rows = [_read(_record_of(out, folder)).last for folder in folders]
+        if parallel.rank() == 0:
+            write_table(out / TABLE, COLUMNS, ([_cell(row[column]) for column in COLUMNS] for row in rows))
+        parallel.wait()
     return rows
 
 
-def _row(model: Adaptable, data: Data, out: Path, options: dict[str, Any]) -> dict[str, Any]:
-    name = data.source.name
-    file, row = out / f"{name}.safetensors", dict.fromkeys(COLUMNS) | {"site": name}
+@contextlib.contextmanager
+def _claimed(out: Path) -> Iterator[None]:
+    """The first process holds the lock for all of a run's."""
+    with contextlib.ExitStack() as stack:
+        taken = torch.zeros(1)
+        if parallel.rank() == 0:
+            try:
+                stack.enter_context(FileLock(out / RECORDS / "run.lock", timeout=0))
+            except Timeout:
+                taken += 1
+        if parallel.mean(taken):
+            raise InputError(f"Another run is writing {out}. Wait for it, or choose another folder.")
+        yield
+
+
+def _check_one_base(model: Adaptable, out: Path) -> None:
+    """A server of another base may be using the folder, and no server could use all of a mixed one."""
+    examples = {}
+    for file in out.glob("[!.]*.safetensors"):
+        with contextlib.suppress(InputError):  # that is for its own site to report
+            header, _ = formats.read(file, formats.AdapterHeader)
+            examples[header.base, header.meaning] = file
+    for file in examples.values():
+        try:
+            read_adapter(model, file)
+        except InputError as error:
+            remedy = f"Write to another folder, with {out} as --start to save time."
+            raise InputError(f"{out} holds adapters of another base model, such as {file.name}. {remedy}") from error
+
+
+def _update(model: Adaptable, data: Data, out: Path, options: dict[str, Any], shared: str) -> None:
+    path = _record_of(out, data.source)
+    record = _read(path)
+    file = out / f"{data.source.name}.safetensors"
     try:
-        if file.exists():
-            return _kept(model, file, _record_of(out, data.source), row)
-        progress.note(f"Adapting to {name}.")
-        own, options = model.on(model.device), dict(options)
-        if (start := options.get("start")) and Path(start).is_dir():
-            options["start"] = old if (old := Path(start, file.name)).exists() else None
-        if options.get("report"):
-            options["report"] = Path(options["report"], f"{name}.html")
-        with discarding_last():
-            result = adapt(
-                own, data, name, checkpoint=_record_of(out, data.source).with_suffix(".checkpoint"), **options
-            )
-            own.save_adapter(name, file)
+        record.last = _current_row(model, data, file, record, options, shared)
     except Exception as error:  # one bad site must not stop the others
         note = str(error) if isinstance(error, InputError | TrainingError) else with_place(error)
-        return row | {"status": "failed", "note": note}
-    before, after = (next(iter(side.metrics.values()), None) for side in (result.before, result.after))
-    facts = {column: value for column, value in asdict(result).items() if column in COLUMNS}
-    return row | facts | {"status": "adapted", "before": before, "after": after, "note": " ".join(result.warnings)}
+        if file.exists():
+            note += f" {file.name} stays as it was."
+        record.last = dict.fromkeys(COLUMNS) | {"site": data.source.name, "status": "failed", "note": note}
+    _write(path, record)
 
 
-def _kept(model: Adaptable, file: Path, record: Path, row: dict[str, Any]) -> dict[str, Any]:
-    """Any other file is refused and left alone: it may be what a server of an earlier base is using."""
-    training = read_adapter(model, file).training
-    old = json.loads(record.read_bytes()) if record.is_file() else {}
-    if old.get("status") in ("adapted", "kept"):
-        return old | {"status": "kept"}
-    return row | {key: training.get(key) for key in ("verdict", "method", "images")} | {"status": "kept"}
+def _current_row(model: Adaptable, data: Data, file: Path, record: Record, options: dict[str, Any], shared: str) -> Row:
+    name = data.source.name
+    present = file_digest(file)
+    if present and record.seconds is not None:
+        read_adapter(model, file)
+        record.made[present] = Made(recipe=None, row={})
+    record.seconds = None
+
+    start = _start_for(file, options.get("start"))
+    goes_on = start is not None and start.resolve() == file.resolve()
+    # Its own adapter changes with every run. Going on from it once is all that one command asks for.
+    origin = "itself" if goes_on else start and file_digest(start)
+    recipe = digest_of([shared, folder_digest(data.source, data.skip_unreadable), origin])
+    made = record.made.get(present or "")
+    if made and made.recipe == recipe:
+        return made.row | {"status": "kept"}
+    if present and not made and not goes_on:
+        raise InputError(
+            f"This command did not make {file}, so it may not fit the site's images. "
+            f"Remove it, or go on from it with --start {file.parent}."
+        )
+
+    progress.note(f"Adapting to {name}.")
+    work = _work_folder(file.parent / RECORDS / f"{name}.work", digest_of([recipe, present]))
+    options = options | {"start": start if start and start.exists() else None}
+    if options.get("report"):
+        options["report"] = Path(options["report"], f"{name}.html")
+    own = model.on(model.device)
+    with discarding_last():
+        result = adapt(own, data, name, checkpoint=work / "checkpoint", **options)
+        own.save_adapter(name, work / "adapter")
+        row = dict.fromkeys(COLUMNS) | {column: value for column, value in asdict(result).items() if column in COLUMNS}
+        before, after = (next(iter(side.metrics.values()), None) for side in (result.before, result.after))
+        row |= {"site": name, "status": "adapted", "before": before, "after": after, "note": " ".join(result.warnings)}
+        record.made = {present: made} if present and made else {}
+        record.made[file_digest(work / "adapter") or ""] = Made(recipe=recipe, row=row)
+        _write(_record_of(file.parent, data.source), record)
+        with atomic(file) as partial:
+            shutil.copyfile(work / "adapter", partial)
+    shutil.rmtree(work.parent, ignore_errors=True)
+    return row
+
+
+def _start_for(file: Path, start: PathLike | None) -> Path | None:
+    if not start:
+        return None
+    return Path(start, file.name) if Path(start).is_dir() else Path(start)
+
+
+def _work_folder(parent: Path, run: str) -> Path:
+    """For the checkpoints of this very run. Those of other files or options are of no use any more."""
+    folder = parent / run[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    for other in set(parent.iterdir()) - {folder}:
+        shutil.rmtree(other)
+    return folder
 
 
 def _record_of(out: Path, folder: Path) -> Path:
-    return out / ".sites" / f"{folder.name}.json"
+    return out / RECORDS / f"{folder.name}.json"
+
+
+def _read(path: Path) -> Record:
+    try:
+        return Record(**json.loads(path.read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):
+        return Record()
+
+
+def _write(path: Path, record: Record) -> None:
+    write_text(path, json.dumps(record.model_dump()))
 
 
 def _cell(value: object) -> str:
-    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return "" if value is None else str(value)
