@@ -12,6 +12,7 @@ spec:
       labels: { app: acclimate }
     spec:
       enableServiceLinks: false # they would add variables called ACCLIMATE_...
+      terminationGracePeriodSeconds: 35 # preStop, then up to 20 seconds for the requests in flight
       containers:
         - name: server
           image: acclimate # the name under which you pushed it
@@ -25,8 +26,15 @@ spec:
               value: "2"
           resources:
             requests: { cpu: 2, memory: 2Gi }
+          startupProbe: # the port opens once every adapter is loaded
+            httpGet: { path: /v2/health/live, port: 8000 }
+            failureThreshold: 60
+          livenessProbe:
+            httpGet: { path: /v2/health/live, port: 8000 }
+            timeoutSeconds: 10
           readinessProbe:
             httpGet: { path: /v2/health/ready, port: 8000 }
+            timeoutSeconds: 5
           lifecycle:
             preStop: # time for the Service to stop sending requests
               exec: { command: [sleep, "5"] }
