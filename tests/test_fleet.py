@@ -6,13 +6,16 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import PRINTED, small_model, small_net, toy_data, write_images
+from helpers import FIXTURES, PRINTED, small_model, small_net, toy_data, write_images
 from PIL import Image
 
 import acclimate
 from acclimate import Adaptable, InputError, Preprocessing
+from acclimate.datasets.rendered import render
 from acclimate.summaries.appearance import Appearance
+from acclimate.summaries.content import Content
 from acclimate.summaries.traits import TRIANGLE
+from acclimate.support.files import write_text
 
 
 def save(folder, images):
@@ -35,24 +38,69 @@ def test_the_distance_by_hand():
     assert distance(7, 4) == pytest.approx((25 - 1) ** 0.5, abs=1e-3)
 
 
-def test_drift_tells_appearance_from_class_mix(model, handwriting, cli, tmp_path):
+def test_the_variety_by_hand():
+    """The domain's traits have a deviation of 2. These lie 1 from their median, as a Gaussian's of 1.4826 do."""
+    appearance = Appearance._packed([0], [100], torch.zeros(1, 16), 2 * torch.eye(16)[TRIANGLE])
+    values = torch.tensor([-1.0, -1, 0, 1, 1]).double()[:, None].expand(5, 16)
+    assert appearance.variety(values) == pytest.approx(1.4826 / 2, abs=1e-3)
+    assert appearance.variety(torch.cat([values, torch.zeros(6, 16)])) == 0
+
+
+def test_the_content_by_hand():
+    """Each of two groups has 32 axes with a deviation of 1, and a ridge of 0.05."""
+    axes = 32**0.5 * torch.cat([torch.eye(32), -torch.eye(32)]).double().repeat(50, 1)
+    content = Content.of(torch.cat([axes, axes + 10]), torch.arange(2).repeat_interleave(len(axes)), None)
+
+    def distance(first, second):
+        """Of 30 equal images in the first group, and 10 in the second, which are moved along one axis."""
+        sketches = torch.tensor([0.0] * 30 + [10.0] * 10).double()[:, None].repeat(1, 32)
+        sketches[:, 0] += torch.tensor([first] * 30 + [second] * 10)
+        return content.distance(sketches, torch.tensor([0] * 30 + [1] * 10), (len(axes),) * 2)
+
+    assert distance(0, 0) == pytest.approx(0, abs=0.02)
+    assert distance(2, 5) == pytest.approx(((0.9 * 4 + 0.1 * 25) / 1.05) ** 0.5, rel=0.01)
+
+
+def test_drift_tells_its_causes_apart(model, handwriting, cli, tmp_path):
     x, y = (np.concatenate(parts) for parts in zip(handwriting.train, handwriting.test, strict=True))
     order = np.random.default_rng(0).permutation(len(y))
-    (old, new), (labels, truth) = np.split(x[order], [800]), np.split(y[order], [800])
-    acclimate.adapt(model, (old, labels), "pen", steps=80, batch_size=32)
-    assert acclimate.drift(model, new[:200]).cause is None
-    assert acclimate.drift(model, new[truth < 2]).cause == "class-mix"
-    darker = acclimate.drift(model, 0.8 * new[:200])
+    old, new = np.split(x[order], [400])
+    labels, truth = np.split(y[order], [400])
+    acclimate.adapt(model, (old, labels), "pen", steps=60, batch_size=16, calibration=64)
+    assert acclimate.drift(model, new[:150]).cause is None
+    assert acclimate.drift(model, new[truth < 2][:150]).cause == "class-mix"
+    darker = acclimate.drift(model, 0.8 * new[:100])
     assert (darker.drifted, darker.cause, "--start" in darker.advice) == (True, "appearance", True)
+    turned = acclimate.drift(model, new[:100, ::-1, ::-1].copy())
+    assert (turned.cause, "upside down" in turned.advice) == ("content", True)
+    mirrored = acclimate.drift(model, new[:100, :, ::-1].copy())
+    assert (mirrored.cause, "other things" in mirrored.advice) == ("content", True)
+    for frame in new[:3]:
+        grain = np.random.default_rng(0).normal(0, 0.002, (30, 8, 8)).astype(np.float32)
+        assert acclimate.drift(model, np.concatenate([new[:6], (frame + grain).clip(0, 1)])).cause == "frozen"
 
-    acclimate.adapt(model, 0.8 * old, "dim", method="adabn")
-    save(tmp_path / "today", 0.8 * new[:100])
+    acclimate.adapt(model, 0.8 * old[:100], "dim", method="adabn")
+    save(tmp_path / "today", 0.8 * new[:60])
     for name in ("pen", "dim"):
         model.save_adapter(name, f"{name}.safetensors")
     line = f"drift {PRINTED} today --adapter pen.safetensors"
     assert "Required no-drift: not shown" in cli(f"{line} --require no-drift", code=3).out
     result = cli(f"{line} dim.safetensors --domain pen --json").json
     assert (result["cause"], result["nearest"]) == ("appearance", "dim")
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_stored_adapters_give_the_drift_scores_of_their_version(version):
+    model = acclimate.load(FIXTURES / "v2" / "drift.safetensors", small_net())
+    model.load_adapter(path := FIXTURES / f"v{version}" / "dim.safetensors")
+    assert acclimate.inspect(path)["version"] == version
+    images = toy_data(48, seed=1, shape=(3, 12, 12))[0] / 2
+    scores = acclimate.drift(model, images, precision="fp32").scores
+    assert ("content" in scores, "appearance" in scores) == (version == 3, True)
+    assert acclimate.drift(model, images[[0] * 16]).cause == "frozen"
+    if version == 3:
+        assert scores["content"] < 1
+        assert acclimate.drift(model, 2 * images, precision="fp32").scores["content"] == pytest.approx(6.17, 0.01)
 
 
 def test_drift_needs_something_to_compare_with():
@@ -109,26 +157,28 @@ def mirrored(model):
     return Adaptable(net, preprocessing=model.preprocessing, classes=model.classes)
 
 
-def test_an_earlier_adapter_saves_steps_or_is_passed_over(model, handwriting, printed, tmp_path):
+def test_an_earlier_adapter_saves_steps_or_is_passed_over(model, handwriting, tmp_path):
     def accuracy(model, name):
-        return acclimate.evaluate(model, handwriting.test, name).accuracy
+        return acclimate.evaluate(model, tuple(part[:200] for part in handwriting.test), name).accuracy
 
-    acclimate.adapt(model, handwriting.train, "old", steps=100, batch_size=32)
+    pen = tuple(part[:160] for part in handwriting.train)
+    brief = {"batch_size": 16, "calibration": 64}
+    acclimate.adapt(model, pen, "old", steps=60, **brief)
     model.save_adapter("old", tmp_path / "old")
-    tuned = acclimate.train(printed, model, steps=20, batch_size=32, backbone_rate=2e-4)
+    tuned = acclimate.train(render(160, "tests"), model, steps=10, backbone_rate=2e-4, **brief)
     with pytest.raises(InputError, match="--start"):
         tuned.load_adapter(tmp_path / "old")
     for name, start in {"cold": None, "warm": tmp_path / "old"}.items():
-        acclimate.adapt(tuned, handwriting.train, name, start=start, steps=10)
+        acclimate.adapt(tuned, pen, name, start=start, steps=4, **brief)
     assert accuracy(tuned, "warm") > accuracy(tuned, "cold") + 0.05
-    result = acclimate.adapt(tuned, handwriting.train[0], "unlabelled", start=tmp_path / "old", effort="quick")
+    result = acclimate.adapt(tuned, pen[0], "unlabelled", start=tmp_path / "old", effort="quick")
     assert result.chosen == "the earlier adapter"
 
     unrelated = mirrored(model)
-    acclimate.adapt(unrelated, handwriting.train, "cold", steps=10)
-    result = acclimate.adapt(unrelated, handwriting.train, "warm", start=tmp_path / "old", steps=10)
+    acclimate.adapt(unrelated, pen, "cold", steps=4, **brief)
+    result = acclimate.adapt(unrelated, pen, "warm", start=tmp_path / "old", steps=4, **brief)
     assert "started afresh" in result.warnings[-1]
-    assert accuracy(unrelated, "warm") == accuracy(unrelated, "cold")
+    assert unrelated.digest("warm") == unrelated.digest("cold")
     with pytest.raises(InputError, match="do not fit the network"):
         acclimate.adapt(small_model(), toy_data(), start=tmp_path / "old")
 
@@ -154,6 +204,90 @@ def test_many_sites_in_one_command(cli, handwriting, tmp_path):
     (tmp_path / "adapters/b.safetensors").write_text("somebody's file")
     cli(line, code=1)
     assert (tmp_path / "adapters/b.safetensors").read_text() == "somebody's file"
+
+
+@pytest.fixture
+def build(tmp_path):
+    """Adapts to the sites a and b, and returns their statuses."""
+    for name in "ab":
+        write_images(tmp_path / "sites" / name, [f"{number}.png" for number in range(8)])
+    base = small_model()
+
+    def run(model=base, **options):
+        options = {"method": "tent", "steps": 1, "batch_size": 4} | options
+        return [row["status"] for row in acclimate.adapt_sites(model, tmp_path / "sites", tmp_path / "out", **options)]
+
+    return run
+
+
+def test_a_site_is_kept_only_while_its_files_and_the_options_stay_the_same(build, tmp_path):
+    photo = tmp_path / "sites/a/0.png"
+    assert build() == ["adapted"] * 2
+    photo.write_bytes(photo.read_bytes())
+    assert build(seed=0, device="cpu", kind=acclimate.Norm()) == ["kept"] * 2
+    times = photo.stat()
+    shutil.copy(tmp_path / "sites/a/1.png", photo)
+    os.utime(photo, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert build() == ["adapted", "kept"]
+    (tmp_path / "sites/b/labels.csv").write_text("0.png,1")
+    assert build() == ["kept", "adapted"]
+    assert build(method="infomax") == build(method="infomax", steps=2) == build() == ["adapted"] * 2
+
+    assert build(start=tmp_path / "out") == ["adapted"] * 2
+    assert build(start=tmp_path / "out") == ["kept"] * 2
+    photo.write_text("damaged")
+    before = (tmp_path / "out/a.safetensors").read_bytes()
+    assert build(start=tmp_path / "out") == build(start=tmp_path / "out") == ["failed", "kept"]
+    assert (tmp_path / "out/a.safetensors").read_bytes() == before
+
+
+def test_only_its_own_adapters_are_replaced_unasked(build, tmp_path):
+    model = small_model()
+    model.add("by hand")
+    for name in "ab":
+        model.save_adapter("by hand", tmp_path / f"out/{name}.safetensors")
+    released = '{"site": "a", "status": "adapted", "seconds": 1.5, "at": 0}'
+    write_text(tmp_path / "out/.sites/a.json", released)
+    before = (tmp_path / "out/b.safetensors").read_bytes()
+    assert build() == ["adapted", "failed"]
+    assert (tmp_path / "out/b.safetensors").read_bytes() == before
+    assert build(start=tmp_path / "out") == ["adapted"] * 2
+
+
+def test_a_folder_never_gets_adapters_of_two_bases(build, tmp_path):
+    def second_run(step):
+        with pytest.raises(InputError, match="Another run is writing"):
+            build(other)
+        raise KeyboardInterrupt
+
+    other = Adaptable(small_net(), example=torch.zeros(1, 3, 8, 8))
+    with pytest.raises(KeyboardInterrupt):
+        build(monitor=second_run)
+    build()
+    (tmp_path / "out/b.safetensors").unlink()
+    with pytest.raises(InputError, match="adapters of another base model, such as a"):
+        build(other)
+    assert not (tmp_path / "out/b.safetensors").exists()
+
+
+@pytest.mark.parametrize("new_photo", [False, True])
+def test_a_killed_run_goes_on_or_starts_afresh(build, tmp_path, monkeypatch, new_photo):
+    def kill(path):
+        raise KeyboardInterrupt
+
+    build()
+    monkeypatch.setattr("acclimate.engine.checkpoint.INTERVAL", 0)
+    with monkeypatch.context() as patch:
+        patch.setattr("acclimate.api.sites.atomic", kill)  # after the record is written, and before the adapter is
+        with pytest.raises(KeyboardInterrupt):
+            build(steps=10)
+    assert [*tmp_path.rglob("checkpoint")]
+    if new_photo:
+        write_images(tmp_path / "sites/a", ["new.png"])
+    reached = []
+    assert build(steps=10, monitor=lambda step: reached.append(step) or {}) == ["adapted"] * 2
+    assert len(reached) == 1 + new_photo
+    assert not [*tmp_path.rglob("checkpoint")]
 
 
 def test_the_cache_keeps_to_its_limit_and_can_be_cleared(cli, tmp_path, monkeypatch):

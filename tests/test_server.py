@@ -1,23 +1,42 @@
+"""The server on good days and bad. All but one test run it on a thread, since a process takes seconds to start."""
+
+import asyncio
 import base64
 import contextlib
+import errno
 import http.client
 import io
 import json
+import os
+import queue
+import select
+import shutil
 import signal
+import socket
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from helpers import PRINTED, small_model, toy_data
-from PIL import Image
+from PIL import Image, PngImagePlugin
+from torch import nn
 
 import acclimate
+from acclimate.engine.runtime import Network, Runtime
+from acclimate.shift.drift import Sample, departure
+from acclimate.summaries.traits import traits
 
-pytest.importorskip("uvicorn")
+uvicorn = pytest.importorskip("uvicorn")
+
+from acclimate.serving import connections, exchange, fleet, requests, server  # noqa: E402
+from acclimate.serving.capacity import Allowance  # noqa: E402
+
 TOKEN = {"Authorization": "Bearer open-sesame"}
 
 
@@ -26,153 +45,481 @@ def png(pixels):
     return buffer.getvalue()
 
 
+def blank(width, height):
+    return png(np.zeros((height, width), bool))
+
+
+def tensor(values, datatype="FP32"):
+    values = np.asarray(values)
+    return json.dumps({"inputs": [{"shape": values.shape, "datatype": datatype, "data": values.ravel().tolist()}]})
+
+
 def until(condition):
     deadline = time.monotonic() + 30
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.05)
+        time.sleep(0.01)
 
 
-@contextlib.contextmanager
-def running(model, folder, *flags):
-    command = [sys.executable, "-m", "acclimate", "serve", model, "--adapters", folder, "--port", "0", "--json", *flags]
-    with (
-        (folder.parent / "log").open("w") as log,
-        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log) as process,
-    ):
-        address = json.loads(process.stdout.readline())["url"].removeprefix("http://")
+class Client(contextlib.ExitStack):
+    def __init__(self, url):
+        super().__init__()
+        self.address = url.removeprefix("http://")
 
-        def ask(path, body=None, headers=TOKEN):
-            with contextlib.closing(http.client.HTTPConnection(address, timeout=60)) as connection:
-                connection.request("GET" if body is None else "POST", path, body, headers)
-                response = connection.getresponse()
-                text = response.read().decode()
-                return response.status, text if path == "/metrics" and response.status == 200 else json.loads(text)
+    def send(self, path, body=None, headers=TOKEN):
+        connection = self.enter_context(contextlib.closing(http.client.HTTPConnection(self.address, timeout=30)))
+        connection.request("GET" if body is None and "Content-Length" not in headers else "POST", path, body, headers)
+        return connection
 
-        def begin(path, length):
-            connection = http.client.HTTPConnection(address, timeout=60)
-            connection.request("POST", path, None, TOKEN | {"Content-Length": length})
-            return connection
+    def begin(self, path, length):
+        return self.send(path, None, TOKEN | {"Content-Length": length})
 
-        try:
-            yield SimpleNamespace(address=address, ask=ask, begin=begin, process=process)
-        finally:
-            process.kill()
+    def ask(self, path, body=None, headers=TOKEN):
+        with contextlib.closing(self.send(path, body, headers)) as connection:
+            response = connection.getresponse()
+            text = response.read().decode()
+            return response.status, text if path == "/metrics" and response.status == 200 else json.loads(text)
+
+    def metrics(self):
+        lines = [line.rsplit(" ", 1) for line in self.ask("/metrics")[1].splitlines() if line.startswith("acclimate_")]
+        return {name.removeprefix("acclimate_"): float(value) for name, value in lines}
+
+    def drift(self, name, cause):
+        return self.metrics().get(f'drift_score{{cause="{cause}",domain="{name}"}}')
+
+    def silent(self, first_bytes=b""):
+        host, port = self.address.split(":")
+        connection = self.enter_context(socket.create_connection((host, port), timeout=30))
+        connection.sendall(first_bytes)
+        return connection
 
 
-def test_a_day_in_the_life_of_a_server(model, handwriting, tmp_path):
-    """One process for all of it, as each takes seconds to start."""
+@pytest.fixture
+def serve(monkeypatch):
+    """Starts `acclimate.serve`, and returns a client. Its `stop` does what SIGTERM does."""
+    servers = []
+
+    class Reachable(uvicorn.Server):
+        def __init__(self, config):
+            super().__init__(config)
+            servers.append(self)
+
+    monkeypatch.setattr(uvicorn, "Server", Reachable)
+    monkeypatch.setattr(fleet, "POLL_SECONDS", 0.02)
+    with contextlib.ExitStack() as stack:
+
+        def start(model, folder=None, **options):
+            ready = queue.Queue()
+            options |= {"port": 0, "precision": "fp32", "on_ready": ready.put}
+            thread = threading.Thread(target=acclimate.serve, args=(model, folder), kwargs=options, daemon=True)
+            thread.start()
+
+            def stop():
+                until(lambda: servers)
+                servers[0].should_exit = True
+                thread.join(30)
+                assert not thread.is_alive()
+
+            stack.callback(stop)
+            client = stack.enter_context(Client(ready.get(timeout=30)["url"]))
+            client.stop = stop
+            return client
+
+        yield start
+
+
+@pytest.fixture(scope="module")
+def pens(handwriting, tmp_path_factory):
+    """A model with two domains, whose files lie in `folder`."""
+    model = acclimate.load(PRINTED)
+    folder = tmp_path_factory.mktemp("pens")
+    images = (255 * handwriting.train[0][:200]).astype(np.uint8)
+    for name, own in {"pen": images, "chalk": 255 - images}.items():
+        acclimate.adapt(model, own, name, method="adabn", precision="fp32")
+        model.save_adapter(name, folder / f"{name}.safetensors")
+    return model, folder, images
+
+
+@pytest.fixture
+def folder(pens, tmp_path):
+    (tmp_path / "adapters").mkdir()
+    shutil.copy(pens[1] / "pen.safetensors", tmp_path / "adapters")
+    return tmp_path / "adapters"
+
+
+def test_a_day_in_the_life_of_a_server(pens, folder, serve, tmp_path, caplog):
     client = pytest.importorskip("tritonclient.http")
-    pen, folder = (255 * handwriting.train[0][:300]).astype(np.uint8), tmp_path / "adapters"
-    for name, images in {"pen": pen, "chalk": 255 - pen}.items():
-        acclimate.adapt(model, images, name, method="adabn")
-        model.save_adapter(name, tmp_path / f"{name}.safetensors")
-    files = {name: (tmp_path / f"{name}.safetensors").read_bytes() for name in ("pen", "chalk")}
-    digests = {name: acclimate.inspect(tmp_path / f"{name}.safetensors")["digest"] for name in files}
-    folder.mkdir()
-    (folder / "pen.safetensors").write_bytes(files["pen"])
+    model, saved, pen = pens
+    files = {name: (saved / f"{name}.safetensors").read_bytes() for name in ("pen", "chalk")}
+    digests = {name: acclimate.inspect(saved / f"{name}.safetensors")["digest"] for name in files}
     (tmp_path / "image.png").write_bytes(image := png(pen[0]))
     wanted = {name: acclimate.predict(model, tmp_path / "image.png", name, precision="fp32") for name in files}
+    served = serve(acclimate.load(PRINTED), folder, token="open-sesame")
+    ask = served.ask
 
-    flags = "--token", "open-sesame", "--precision", "fp32", "--queue", "12"
-    with running(PRINTED, folder, *flags) as server:
-        ask = server.ask
+    def check(name, answer):
+        assert (answer["adapter"], answer["label"]) == (digests[name], wanted[name].labels[0])
+        assert answer["confidence"] == pytest.approx(wanted[name].confidences[0], abs=1e-4)
 
-        def check(name, answer):
-            assert (answer["adapter"], answer["label"]) == (digests[name], wanted[name].labels[0])
-            assert answer["confidence"] == pytest.approx(wanted[name].confidences[0], abs=1e-4)
+    check("pen", ask("/predict?domain=pen", image)[1])
+    assert ask("/predict?domain=auto", image)[1]["domain"] == "pen"
+    assert ask("/v2/health/ready", headers={})[0] == 200
+    assert ask("/predict?domain=pen", image, {})[0] == ask("/metrics", None, {})[0] == 401
+    assert ask("/predict?domain=../pen", image)[0] == 404
+    assert ask("/predict?domain=pen", b"no image")[0] == ask("/predict", image)[0] == 400
+    assert ask("/predict?domain=pen", b"P4 8000 8000 ")[0] == 413
+    assert served.begin("/predict?domain=pen", 2**30).getresponse().status == 413
 
-        check("pen", ask("/predict?domain=pen", image)[1])
-        assert ask("/predict?domain=auto", image)[1]["domain"] == "pen"
-        assert ask("/v2/health/ready", headers={})[0] == 200
-        assert [ask(path, body, {})[0] for path, body in (("/predict?domain=pen", image), ("/metrics", None))] == [
-            401
-        ] * 2
-        assert ask("/predict?domain=../pen", image)[0] == 404
-        assert ask("/predict?domain=pen", b"no image")[0] == ask("/predict", image)[0] == 400
-        Image.new("1", (8000, 8000)).save(huge := io.BytesIO(), "png")
-        assert ask("/predict?domain=pen", huge.getvalue())[0] == 413
-        assert server.begin("/predict?domain=pen", 2**30).getresponse().status == 413
+    triton = client.InferenceServerClient(served.address)
+    assert triton.is_model_ready("pen", headers={**TOKEN})
+    assert not triton.is_model_ready("ink", headers={**TOKEN})
+    (described,) = triton.get_model_metadata("pen", headers={**TOKEN})["inputs"]
+    batch = np.random.default_rng(0).random((2, *described["shape"][1:]), np.float32)
+    for binary in (True, False):
+        given = client.InferInput(described["name"], batch.shape, "FP32").set_data_from_numpy(batch, binary)
+        outputs = None if binary else [client.InferRequestedOutput("predictions", binary_data=False)]
+        found = triton.infer("pen", [given], outputs=outputs, headers={**TOKEN}).as_numpy("predictions")
+        assert found == pytest.approx(model.predict(batch, "pen").numpy(), abs=1e-4)
+    given = client.InferInput("image", [1], "BYTES").set_data_from_numpy(np.array([image], object))
+    labels = triton.infer("pen", [given], headers={**TOKEN}).as_numpy("label")
+    assert labels.tolist() == [wanted["pen"].labels[0].encode()]
+    for fault in ({"shape": [1, 3], "data": [1]}, {"datatype": "INT8"}, {"data": [[["x"]]]}, {"shape": [-1]}):
+        body = {"inputs": [{"name": "image", "shape": [1, 1, 1, 1], "datatype": "FP32", "data": [0]} | fault]}
+        assert ask("/v2/models/pen/infer", json.dumps(body))[0] == 400
 
-        triton = client.InferenceServerClient(server.address)
-        assert triton.is_model_ready("pen", headers={**TOKEN})
-        assert not triton.is_model_ready("ink", headers={**TOKEN})
-        (described,) = triton.get_model_metadata("pen", headers={**TOKEN})["inputs"]
-        batch = np.random.default_rng(0).random((2, *described["shape"][1:]), np.float32)
-        for binary in (True, False):
-            given = client.InferInput(described["name"], batch.shape, "FP32").set_data_from_numpy(batch, binary)
-            outputs = None if binary else [client.InferRequestedOutput("predictions", binary_data=False)]
-            found = triton.infer("pen", [given], outputs=outputs, headers={**TOKEN}).as_numpy("predictions")
-            assert found == pytest.approx(model.predict(batch, "pen").numpy(), abs=1e-4)
-        given = client.InferInput("image", [1], "BYTES").set_data_from_numpy(np.array([image], object))
-        assert triton.infer("pen", [given], headers={**TOKEN}).as_numpy("label").tolist() == [
-            wanted["pen"].labels[0].encode()
-        ]
-        for fault in ({"shape": [1, 3], "data": [1]}, {"datatype": "INT8"}, {"data": [[["x"]]]}, {"shape": [-1]}):
-            body = {"inputs": [{"name": "image", "shape": [1, 1, 1, 1], "datatype": "FP32", "data": [0]} | fault]}
-            assert ask("/v2/models/pen/infer", json.dumps(body))[0] == 400
+    # Files change under load. Each answer is wholly one adapter's, and none fails.
+    done = []
 
-        # Files change under load. Each answer is wholly one adapter's, and none fails.
-        done = []
+    def hammer():
+        while not done:
+            status, answer = ask("/predict?domain=pen", image)
+            assert status == 200
+            check("pen" if answer["adapter"] == digests["pen"] else "chalk", answer)
 
-        def hammer():
-            while not done:
-                status, answer = ask("/predict?domain=pen", image)
-                assert status == 200
-                check("pen" if answer["adapter"] == digests["pen"] else "chalk", answer)
+    foreign = small_model()
+    foreign.add("pen")
+    with ThreadPoolExecutor(4) as pool:
+        clients = [pool.submit(hammer) for _ in range(4)]
+        try:
+            (folder / "pen.safetensors").write_bytes(files["chalk"][:-100])
+            foreign.save_adapter("pen", folder / "foreign.safetensors")
+            until(lambda: all(words in caplog.text for words in ("keeps serving", "another base")))
+            check("pen", ask("/predict?domain=pen", image)[1])
+            (folder / "pen.safetensors").write_bytes(files["chalk"])
+            (folder / "ink.safetensors").write_bytes(files["pen"])
+            until(lambda: ask("/predict?domain=pen", image)[1]["adapter"] == digests["chalk"])
+            until(lambda: ask("/predict?domain=ink", image)[0] == 200)
+        finally:
+            done.append(True)
+        for hammering in clients:
+            hammering.result()
 
-        foreign = small_model()
-        acclimate.adapt(foreign, toy_data(), "pen", steps=2)
-        with ThreadPoolExecutor(4) as pool:
-            clients = [pool.submit(hammer) for _ in range(4)]
-            try:
-                (folder / "pen.safetensors").write_bytes(files["chalk"][:-100])
-                foreign.save_adapter("pen", folder / "foreign.safetensors")
-                until(lambda: all(word in (tmp_path / "log").read_text() for word in ("keeps serving", "another base")))
-                check("pen", ask("/predict?domain=pen", image)[1])
-                (folder / "pen.safetensors").write_bytes(files["chalk"])
-                (folder / "ink.safetensors").write_bytes(files["pen"])
-                until(lambda: ask("/predict?domain=pen", image)[1]["adapter"] == digests["chalk"])
-                until(lambda: ask("/predict?domain=ink", image)[0] == 200)
-            finally:
-                done.append(True)
-            for hammering in clients:
-                hammering.result()
-
-        for name in ("pen", "ink"):
-            given = client.InferInput("image", [200, 8, 8], "UINT8").set_data_from_numpy(pen[100:])
-            triton.infer(name, [given], headers={**TOKEN})
-        values = dict(line.rsplit(" ", 1) for line in ask("/metrics")[1].splitlines() if not line.startswith("#"))
-        drift = {
-            name: float(values[f'acclimate_drift_score{{cause="appearance",domain="{name}"}}'])
-            for name in ("ink", "pen")
-        }
-        assert drift["ink"] < 1 < drift["pen"]  # which now holds the adapter for chalk
-        answered = sum(float(count) for key, count in values.items() if key.startswith("acclimate_predictions_total"))
-        assert float(values["acclimate_batches_total"]) < answered - 300
-        (folder / "ink.safetensors").unlink()
-        until(lambda: ask("/predict?domain=ink", image)[0] == 404)
-
-        waiting = [server.begin("/predict?domain=pen", len(image)) for _ in range(12)]
-        until(lambda: ask("/predict?domain=pen", image)[0] == 503)
-        server.process.send_signal(signal.SIGTERM)
-        time.sleep(0.3)
-        for connection in waiting:
-            connection.send(image)
-        assert [connection.getresponse().status for connection in waiting] == [200] * 12
-        assert server.process.wait(30) == 0
+    for name in ("pen", "ink"):
+        ask(f"/v2/models/{name}/infer", tensor(pen[:, None], "UINT8"))
+    assert served.drift("ink", "appearance") < 1 < served.drift("pen", "appearance")  # which is now chalk's adapter
+    values = served.metrics()
+    answered = sum(count for key, count in values.items() if key.startswith("predictions_total"))
+    assert values["batches_total"] < answered - 200
+    (folder / "ink.safetensors").unlink()
+    until(lambda: ask("/predict?domain=ink", image)[0] == 404)
+    assert not [key for key in served.metrics() if "ink" in key]
 
 
-def test_a_segmenter_answers_with_a_mask(tmp_path):
-    image = np.zeros((20, 50, 3), np.uint8)
-    model = acclimate.train((image[None].repeat(2, 0), np.eye(20, 50, dtype=int)[None].repeat(2, 0)), "unet", steps=1)
-    model.save(tmp_path / "base")
-    (tmp_path / "adapters").mkdir()
-    with running(tmp_path / "base", tmp_path / "adapters") as server:
-        answer = server.ask("/predict", png(image[:, :33]))[1]
-    assert base64.b64decode(answer["mask"]) == acclimate.predict(model, image[None, :, :33]).masks[0]
+def test_sigterm_finishes_the_requests_that_fill_the_queue():
+    line = f"-m acclimate serve {PRINTED} --port 0 --json --token open-sesame --queue 12"
+    image = blank(8, 8)
+    with subprocess.Popen([sys.executable, *line.split()], stdout=subprocess.PIPE) as process:
+        try:
+            with Client(json.loads(process.stdout.readline())["url"]) as served:
+                assert served.ask("/predict", image, {})[0] == 401
+                waiting = [served.begin("/predict", len(image)) for _ in range(12)]
+                until(lambda: served.ask("/predict", image)[0] == 503)
+                process.send_signal(signal.SIGTERM)
+                time.sleep(0.3)
+                for connection in waiting:
+                    connection.send(image)
+                assert [connection.getresponse().status for connection in waiting] == [200] * 12
+                assert process.wait(30) == 0
+        finally:
+            process.kill()
 
 
 def test_an_open_address_needs_a_token(model):
     with pytest.raises(acclimate.InputError, match="needs a token"):
         acclimate.serve(model, host="0.0.0.0")
+
+
+def test_a_tensor_is_taken_as_it_is_declared_or_not_at_all(serve):
+    served = serve(small_model())
+    grey = np.full((1, 3, 8, 8), 0.5)
+    stray = np.full((1, 3, 64, 64), 0.5)
+    stray[0, 0, 0, 0] = 30
+    faults = [
+        (tensor(grey[0]), "takes a batch: [-1, 3, 8, 8]"),
+        (tensor(grey, "UINT8"), "whole numbers"),
+        (tensor(grey + 255.5, "UINT8"), "whole numbers"),
+        (tensor(grey - 1e20), "from 0 to 1"),
+        (tensor(grey + 2), "from 0 to 1"),
+        (tensor(np.concatenate([grey + 1.2, *[grey] * 9])), "from 0 to 1"),
+        (tensor(stray), "from 0 to 1"),
+        (tensor(grey + 1e300), "infinite"),
+    ]
+    for body, cause in faults:
+        status, answer = served.ask("/v2/models/source/infer", body)
+        assert (status, cause in answer["error"]) == (400, True)
+    noisy = grey + np.random.default_rng(0).normal(0, 0.3, grey.shape)
+    for body in (tensor(noisy), tensor(2 * grey, "UINT8")):
+        assert served.ask("/v2/models/source/infer", body)[0] == 200
+
+
+@pytest.mark.parametrize("kind", ["norm", "residual"])
+def test_the_server_measures_the_drift_that_the_command_does(kind, serve):
+    """In batches of two domains, which take one pass or two."""
+    model = small_model()
+    x, y = toy_data(32)
+    for name, images in {"a": x, "b": x / 4, "other": x.sort(2).values}.items():
+        acclimate.adapt(model, (images, y), name, kind=kind, steps=2, precision="fp32")
+    for name in "ab":  # so that no score is 0
+        model.update(name, appearance=model.domain("other").appearance)
+    model.remove("other")
+    served = serve(model)
+    new = torch.stack([x, x / 4], 1).flatten(0, 1)
+    answer = served.ask("/v2/models/auto/infer", tensor(new))[1]
+    domains = answer["parameters"]["domain"].split(",")
+    assert answer["outputs"][0]["data"] == pytest.approx(model.predict(new, domains).flatten().tolist(), abs=1e-5)
+    for name in "ab":
+        own = new[[domain == name for domain in domains]]
+        sample = Sample.of(model.task, *seen_by(model, name, own))
+        wanted = departure(model, model.domain(name), sample)
+        assert wanted["content"] > 0
+        assert {cause: served.drift(name, cause) for cause in wanted} == pytest.approx(wanted, rel=1e-3)
+
+
+def seen_by(model, name, images):
+    with torch.no_grad():
+        return traits(images), Network(model.view(name), model, Runtime.choose("cpu", "fp32")).summary(images)
+
+
+def test_a_file_with_the_same_tensors_brings_its_own_record(pens, folder, serve):
+    model, _, pen = pens
+    served = serve(acclimate.load(PRINTED), folder)
+    served.ask("/v2/models/pen/infer", tensor(pen[:40, None], "UINT8"))
+    assert served.drift("pen", "appearance") < 1
+    model = model.on(model.device)
+    model.put("pen", replace(model.domain("chalk"), adapter=model.adapter("pen")))
+    model.save_adapter("pen", folder / "pen.safetensors")
+    until(lambda: served.drift("pen", "appearance") > 1)
+    assert served.ask("/predict?domain=auto", png(255 - pen[0]))[1]["domain"] == "pen"
+
+
+def test_a_failing_disk_drops_no_adapter_for_good(pens, folder, serve, monkeypatch, caplog):
+    def failing(function):
+        def fail(path, *rest, **options):
+            if broken and str(path).endswith(".safetensors"):
+                broken.append(path)
+                raise OSError(errno.EIO, "Input/output error")
+            return function(path, *rest, **options)
+
+        return fail
+
+    def statuses():
+        return [served.ask(f"/predict?domain={name}", blank(8, 8))[0] for name in ("pen", "chalk", "auto")]
+
+    base = acclimate.load(PRINTED)
+    broken = [True]
+    monkeypatch.setattr(shutil, "copyfile", failing(shutil.copyfile))
+    monkeypatch.setattr(os, "stat", failing(os.stat))
+    served = serve(base, folder)
+    assert [served.ask(f"/v2/health/{probe}")[0] for probe in ("live", "ready")] == [200, 503]
+    assert statuses() == [503, 404, 503]
+    broken.clear()
+    until(lambda: served.ask("/v2/health/ready")[0] == 200)
+
+    broken.append(True)
+    (folder / "chalk.safetensors").write_bytes((pens[1] / "chalk.safetensors").read_bytes())
+    until(lambda: len(broken) > 20)
+    assert statuses() == [200, 503, 200]
+    assert (served.ask("/v2/health/ready")[0], served.metrics()["failing_files"]) == (200, 2)
+    assert caplog.text.count("Refused chalk") == 1
+    broken.clear()
+    until(lambda: statuses() == [200] * 3 and not served.metrics()["failing_files"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_names_stay_on_their_line_and_series_stay_few(serve, tmp_path, caplog):
+    model = acclimate.Adaptable(nn.Sequential(nn.Flatten(), nn.BatchNorm1d(64)), example=torch.zeros(1, 1, 8, 8))
+    model.add("site")
+    for name in ("two\nlines", "not-\udcffutf-8"):
+        model.save_adapter("site", tmp_path / "file")
+        (tmp_path / "file").rename(tmp_path / f"{name}.safetensors")
+    caplog.set_level("INFO", "acclimate.serve")
+    served = serve(model, tmp_path)
+    assert [message.partition(" with")[0].partition(":")[0] for message in caplog.messages] == [
+        "Refused not-\\udcffutf-8.safetensors",
+        "Serving 'two\\nlines'",
+    ]
+    served.ask("/v2/models/site/infer", tensor(np.eye(64).reshape(64, 1, 8, 8)))
+    counts = [count for key, count in served.metrics().items() if key.startswith("predictions_total")]
+    assert sorted(counts) == [1] * 20 + [44]
+
+
+class Gate(nn.Module):
+    """Holds up the pass of each full tile until it is let through."""
+
+    entered = 0
+    opened = threading.Event()
+    fault = None
+
+    def forward(self, x):
+        if Gate.fault:
+            raise Gate.fault
+        if x.shape[3] == 768:
+            Gate.entered += 1
+            assert Gate.opened.wait(30)
+        return x
+
+
+@pytest.fixture
+def segmenter(monkeypatch):
+    monkeypatch.setattr(Gate, "entered", 0)
+    monkeypatch.setattr(Gate, "opened", threading.Event())
+    net = nn.Sequential(Gate(), nn.Conv2d(3, 2, 1), nn.BatchNorm2d(2))
+    yield acclimate.Adaptable(net, example=torch.zeros(1, 3, 16, 16), task="segmentation")
+    Gate.opened.set()
+
+
+def test_a_segmenter_answers_with_a_mask(segmenter, serve):
+    image = np.random.default_rng(0).integers(0, 256, (200, 133, 3), np.uint8)
+    served = serve(segmenter)
+    (wanted,) = acclimate.predict(segmenter, image[None], precision="fp32").masks
+    assert base64.b64decode(served.ask("/predict", png(image))[1]["mask"]) == wanted
+    answer = served.ask("/v2/models/source/infer", tensor(image[None], "UINT8"))[1]
+    assert answer["outputs"][0]["data"] == np.array(Image.open(io.BytesIO(wanted))).ravel().tolist()
+
+
+def test_large_images_wait_by_their_pixels_and_go_with_their_clients(segmenter, serve, monkeypatch):
+    def counting(model, given, sizes):
+        decoded.extend(sizes)
+        return images_of(model, given, sizes)
+
+    decoded = []
+    images_of = requests.images_of
+    monkeypatch.setattr(requests, "images_of", counting)
+    monkeypatch.setattr(requests, "MAX_PIXELS", 100_000)
+    served = serve(segmenter, queue=8)
+    large = blank(4000, 16)  # of seven tiles
+    gone = [served.send("/predict", large) for _ in range(6)]
+    until(lambda: Gate.entered)
+    probe = served.send("/predict", large)
+    refused = select.select([connection.sock for connection in (*gone, probe)], [], [], 30)[0]
+    assert [sock.recv(12) for sock in refused] == [b"HTTP/1.1 503"]
+    assert served.ask("/predict", blank(16, 16))[0] == 200  # while the large one is still inside the network
+
+    for connection in (*gone, probe):
+        connection.close()
+    until(lambda: served.metrics().get('requests_total{domain="source",status="499"}') == 5)
+    Gate.opened.set()
+    until(lambda: served.metrics().get('requests_total{domain="source",status="499"}') == 6)
+    assert (decoded, Gate.entered) == ([64_000, 256], 1)
+    assert served.ask("/predict", large)[0] == 200
+
+
+def test_long_bodies_take_turns_and_all_arrive(serve, monkeypatch):
+    monkeypatch.setattr(exchange, "FREE_BYTES", 100)
+    monkeypatch.setattr(exchange, "BODY_BYTES", 1000)
+    served = serve(small_model())
+    long = png(np.random.default_rng(0).integers(0, 256, (16, 16, 3), np.uint8))
+    first = served.begin("/predict", len(long))
+    first.send(long[:200])
+    assert served.ask("/predict", blank(8, 8))[0] == 200
+    second = served.send("/predict", long)
+    assert served.ask("/predict", blank(8, 8))[0] == 200
+    assert not select.select([second.sock], [], [], 0.1)[0]
+    first.send(long[200:])
+    assert [connection.getresponse().status for connection in (first, second)] == [200, 200]
+
+
+def test_a_lack_of_memory_is_a_503(segmenter, serve, monkeypatch):
+    def no_room(*_):
+        raise MemoryError
+
+    served = serve(segmenter)
+    image = blank(16, 16)
+    with pytest.raises(RuntimeError) as real:
+        torch.empty(2**60, dtype=torch.uint8)
+    for owner, name, fault in ((Gate, "fault", real.value), (PngImagePlugin.PngImageFile, "load", no_room)):
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, fault)
+            assert served.ask("/predict", image) == (
+                503,
+                {"error": "The server is short of memory. Try again shortly."},
+            )
+        assert served.ask("/predict", image)[0] == 200
+
+
+def unread(served):
+    """A request whose answer is longer than the sockets' buffers."""
+    files = [base64.b64encode(blank(700, 700)).decode()] * 8
+    connection = served.send("/v2/models/source/infer", tensor(files, "BYTES"))
+    assert select.select([connection.sock], [], [], 30)[0]
+    return connection
+
+
+def test_stalled_connections_are_closed_and_idle_ones_are_kept(segmenter, serve, monkeypatch):
+    monkeypatch.setattr(connections, "STALL_SECONDS", 0.3)
+    served = serve(segmenter)
+    idle = served.send("/health")
+    assert idle.getresponse().read()
+    slow = served.send("/predict", blank(800, 16))  # the server is the slow one here
+    silent = [served.silent(), served.silent(b"POST /pre"), served.silent(b"GET /health HTTP/1.1\r\n\r\nGET /he")]
+    assert served.begin("/predict", 100).getresponse().status == 408
+    for connection in silent:
+        with contextlib.suppress(ConnectionResetError):
+            while connection.recv(1000):
+                pass
+    Gate.opened.set()
+    assert slow.getresponse().status == 200
+    idle.request("GET", "/health")
+    assert idle.getresponse().status == 200
+    deaf = unread(served)
+    time.sleep(1)
+    with pytest.raises((http.client.IncompleteRead, ConnectionResetError)):
+        deaf.getresponse().read()
+
+
+def test_no_client_can_hold_up_a_stop(segmenter, serve, monkeypatch):
+    monkeypatch.setattr(server, "STOP_SECONDS", 0.1)
+    monkeypatch.setattr(connections, "STALL_SECONDS", 1000)
+    served = serve(segmenter)
+    unread(served)
+    stalled = served.begin("/predict", 100)
+    assert served.ask("/health")[0] == 200
+    served.stop()
+    assert stalled.getresponse().status == 503
+
+
+def test_an_allowance_serves_in_order_and_survives_cancelling():
+    async def run():
+        async def hold(name, amount):
+            async with allowance.share(amount) as keep:
+                keeps[name] = keep
+                await asyncio.Event().wait()
+
+        async def holders():
+            await asyncio.sleep(0.001)
+            await asyncio.sleep(0.001)
+            return "".join(keeps)
+
+        allowance = Allowance(10)
+        keeps = {}
+        tasks = {name: asyncio.create_task(hold(name, n)) for name, n in zip("abcde", (6, 6, 1, 9, 99), strict=True)}
+        assert await holders() == "a"  # c would fit, but must not overtake b for ever
+        tasks["b"].cancel()
+        assert await holders() == "ac"
+        keeps["a"](0)
+        assert await holders() == "acd"
+        for name in "acd":
+            tasks[name].cancel()
+        assert await holders() == "acde"
+
+    asyncio.run(run())

@@ -12,6 +12,8 @@ from test_model import FAMILIES
 
 import acclimate
 from acclimate import Adaptable, Data, InputError, Preprocessing
+from acclimate.summaries.signature import Router, Signature
+from acclimate.summaries.traits import TRIANGLE, traits
 
 RUN = {"steps": 4, "device": "cpu"}
 
@@ -53,6 +55,20 @@ def test_routing_finds_each_domain_and_falls_back(cli, model, printed, handwriti
     model.add("unseen")
     with pytest.raises(InputError, match="unseen has seen none"):
         model.predict(clean, "auto")
+
+
+def test_routing_by_hand():
+    """The wide domain lies nearer in its own deviations, but the narrow one is likelier as far as it reaches."""
+    image = torch.full((1, 3, 8, 8), 0.5)
+
+    def signature(offset, deviation, reach):
+        mean = traits(image)[0] + offset * torch.eye(16)[3]
+        return Signature(mean=mean.tolist(), factor=(deviation * torch.eye(16)[TRIANGLE]).tolist(), reach=reach)
+
+    for reaches, wanted in (((5, 5), "narrow"), ((5, 3), "wide"), ((0.2, 3), "source")):
+        router = Router({"wide": signature(1, 2, reaches[0]), "narrow": signature(2, 1, reaches[1])}, "source")
+        assert router.distances(traits(image)).flatten().tolist() == pytest.approx([0.25, 4])
+        assert router(image) == [wanted]
 
 
 def test_routing_between_real_digit_sets(model, real_data):

@@ -1,20 +1,25 @@
 """`drift`: whether a domain's images have changed, how, and what to do."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from acclimate.engine.inference import all_outputs
+from torch import Tensor
+
+from acclimate.backbones.outputs import Outputs
+from acclimate.data.images import Images
+from acclimate.engine.inference import all_outputs, summarise
 from acclimate.engine.inputs import load_inputs
-from acclimate.engine.runtime import Runtime
+from acclimate.engine.runtime import Network, Runtime
 from acclimate.engine.settings import Precision
 from acclimate.model import Adaptable
-from acclimate.shift.drift import DISTANCE, LEAST_IMAGES, departure, groups_of, known_appearance, traits_of
+from acclimate.shift.drift import DISTANCE, LEAST_IMAGES, Sample, departure, known_appearance, traits_of
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
 
 MOST = 1000  # images
+SUSPECT = 0.5  # a score for the content that is drift too, if turning the images over halves it
 
-Cause = Literal["appearance", "class-mix"]
+Cause = Literal["frozen", "appearance", "content", "class-mix"]
 
 
 @dataclass(frozen=True)
@@ -65,22 +70,47 @@ def drift(
     domain = nearest if domain is None else domain
     model.check_base([domain])
     seen = all_outputs(model, domain, images, runtime, seed)
-    scores = departure(model.domain(domain), values, groups_of(model.task, seen))
-    causes: tuple[Cause, ...] = ("appearance", "class-mix")
-    cause = next((cause for cause in causes if scores.get(cause, 0) > 1), None)
-    advice = _advice(cause, domain, nearest if distances[nearest] <= 1 else None)
+    scores = departure(model, model.domain(domain), Sample.of(model.task, values, seen))
+    upside_down = False
+    if scores.get("content", 0) > SUSPECT and max(scores["frozen"], scores["appearance"]) <= 1:
+        turned = Sample.of(model.task, values, _turned_over(model, domain, images, runtime, seed))
+        upside_down = departure(model, model.domain(domain), turned)["content"] < scores["content"] / 2
+    if upside_down:
+        scores["content"] /= SUSPECT
+    cause = next((cause for cause in get_args(Cause) if scores.get(cause, 0) > 1), None)
+    advice = _advice(cause, domain, nearest if distances[nearest] <= 1 else None, upside_down, "content" in scores)
     if model.domain(domain).appearance is None and model.task.decisions(seen) is not None:
         advice += f" '{domain}' has no record of its classes, so a change of class mix may pass for one of appearance."
     return Drift(cause is not None, cause, domain, nearest, scores, distances, len(images), advice)
 
 
-def _advice(cause: Cause | None, domain: str, fitting: str | None) -> str:
+def _turned_over(model: Adaptable, domain: str, images: Images, runtime: Runtime, seed: int) -> Outputs:
+    """No trait tells up from down, and a network for photos hardly does. The same images on their heads show it."""
+
+    class Turning(Network):
+        def summary(self, images: Tensor) -> Outputs:
+            return super().summary(images.flip(2, 3))
+
+    model = model.on(runtime.device)
+    return summarise("Turning them over", Turning(model.view(domain), model, runtime), images, runtime.device, seed)
+
+
+def _advice(cause: Cause | None, domain: str, fitting: str | None, upside_down: bool, saw_content: bool) -> str:
     if cause is None:
         return f"No drift: these images look like those of '{domain}'."
+    if cause == "frozen":
+        return "Most of these images are the same picture. Check the camera, and do not adapt to them."
     if cause == "class-mix":
-        return f"The images look like those of '{domain}', but the class mix has changed. No new adapter is needed."
+        mixed = f"The images look like those of '{domain}', but the class mix has changed."
+        if saw_content:
+            return f"{mixed} No new adapter is needed."
+        return f"{mixed} Look at some: '{domain}' has no record of its features, so new content would pass for that."
+    if upside_down:
+        return f"The images are upside down: turned over, they fit '{domain}'. Check the camera."
     changed = f"The images no longer look like those of '{domain}'"
-    if fitting:
+    if cause == "content":
+        changed = f"The light and sharpness are those of '{domain}', but the network sees other things in the images"
+    elif fitting:
         return f"{changed}, but like those of '{fitting}'. Use that, once `compare` confirms it."
     start = "" if domain == SOURCE else ", with this adapter as --start"
     return f"{changed}. Check the camera. If the change is here to stay, adapt to them{start}."

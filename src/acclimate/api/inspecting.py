@@ -21,7 +21,7 @@ Angles = dict[str, list[list[float | None]]]
 def inspect(path: PathLike) -> dict[str, Any]:
     """A saved file's header, with its `format`, `version`, `bytes` and number of stored `parameters`."""
     header, tensors = formats.read_any(path)
-    bulky: dict[str, Any] = {"history": True, "profile": {"tensors"}, "appearance": {"values"}}
+    bulky: dict[str, Any] = {"history": True, "profile": {"tensors"}, "appearance": {"values", "content"}}
     bulky["training"] = {"memory": {"__all__": {"sketches", "digests"}}}
     return {
         "file": str(path),

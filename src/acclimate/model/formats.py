@@ -61,7 +61,7 @@ class ModelHeader(Header):
 
 class AdapterHeader(Header):
     FORMAT = "adapter"
-    VERSION = 2
+    VERSION = 3
 
     kind: str
     options: dict[str, Any]

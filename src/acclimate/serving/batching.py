@@ -2,26 +2,36 @@
 
 import asyncio
 import copy
+import threading
+import traceback
+from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from acclimate.backbones.backbone import Tap
+from acclimate.backbones.views import make_view
 from acclimate.data.preprocessing import to_unit
 from acclimate.engine.inference import infer_mixed
 from acclimate.engine.runtime import Runtime
 from acclimate.model import Adaptable
+from acclimate.model.caches import Views
 from acclimate.serving.fleet import Deployed
+from acclimate.shift.drift import Sample
+from acclimate.summaries.content import sketch
 from acclimate.summaries.traits import traits
-from acclimate.support import SOURCE
 from acclimate.tasks.answers import Answer
 
 
 class Job(NamedTuple):
     image: Tensor  # as the model takes it, in bytes or from 0 to 1
     deployed: Deployed
+    abandoned: threading.Event  # shared by the jobs of a request
 
 
 class Reply(NamedTuple):
@@ -29,54 +39,138 @@ class Reply(NamedTuple):
     answer: Answer
 
 
+class AbandonedError(Exception):
+    """Every client of a batch has gone."""
+
+
 class Batcher:
     """Nothing waits for a batch to fill: a lone request runs at once, and batches grow with the load."""
 
     def __init__(self, model: Adaptable, runtime: Runtime, size: int) -> None:
-        self._model = model
+        # A private module tree over the same weights. The views of its domains inherit the hook that keeps features.
+        self._model = copy.copy(model)
+        vars(self._model).update(net=make_view(model.net, {}), _views=Views())
+        self._tap = _SharedTap(self._model.net, replace(model.backbone, heads=()))
         self._runtime = runtime
         self._size = min(size, model.task.defaults.at_once or size)
-        self._waiting: asyncio.Queue[tuple[Job, asyncio.Future[Reply]]] = asyncio.Queue()
+        self._thread = ThreadPoolExecutor(1, "network")
+        self._waiting: deque[tuple[Job, asyncio.Future[Reply]]] = deque()
+        self._arrived = asyncio.Event()
         self.batches = 0
 
-    async def replies(self, jobs: Sequence[Job]) -> list[Reply]:
-        futures = [asyncio.get_running_loop().create_future() for _ in jobs]
-        for entry in zip(jobs, futures, strict=True):
-            self._waiting.put_nowait(entry)
-        return await asyncio.gather(*futures)
+    def warm_up(self, source: Deployed) -> None:
+        """The first pass is slow."""
+        job = Job(torch.zeros(self._model.inputs.shape), Deployed(source.name, source.domain, ""), threading.Event())
+        self._thread.submit(self._run, [job]).result()
+
+    async def replies(self, images: Sequence[Tensor], domains: Sequence[Deployed]) -> list[Reply]:
+        """If it is cancelled, its images are dropped. It returns only once the network has let go of them."""
+        abandoned = threading.Event()
+        futures = [asyncio.get_running_loop().create_future() for _ in images]
+        self._waiting += zip(map(partial(Job, abandoned=abandoned), images, domains), futures, strict=True)
+        self._arrived.set()
+        try:
+            await asyncio.wait(futures)
+            return await asyncio.gather(*futures)
+        except asyncio.CancelledError:
+            abandoned.set()
+            queued = {future for job, future in self._waiting if job.abandoned is abandoned}
+            self._waiting = deque(entry for entry in self._waiting if entry[1] not in queued)
+            await asyncio.gather(*(set(futures) - queued), return_exceptions=True)
+            raise
+        finally:
+            futures.clear()  # or a failure's traceback would hold them in a cycle, and with them the images
 
     async def work(self) -> None:
-        with ThreadPoolExecutor(1, "network") as thread:
-            while True:
-                batch = [await self._waiting.get()]
-                batch += [self._waiting.get_nowait() for _ in range(min(self._size - 1, self._waiting.qsize()))]
-                results = await asyncio.get_running_loop().run_in_executor(
-                    thread, self._tried, [job for job, _ in batch]
-                )
-                self.batches += 1
-                for (_, future), result in zip(batch, results, strict=True):
-                    if not future.done():  # its client may have gone
-                        future.set_exception(result) if isinstance(result, Exception) else future.set_result(result)
+        while True:
+            await self._arrived.wait()
+            self._arrived.clear()
+            while self._waiting:
+                await self._next_batch()
 
-    def _tried(self, jobs: list[Job]) -> Sequence[Reply | Exception]:
-        """One job's fault must not fail the others in its batch."""
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    async def _next_batch(self) -> None:
+        jobs, futures = zip(*(self._waiting.popleft() for _ in range(min(self._size, len(self._waiting)))), strict=True)
+        results: Sequence[Reply | Exception] = [AbandonedError()] * len(jobs)  # if the server stops meanwhile
         try:
-            return self.run(jobs)
+            results = await asyncio.get_running_loop().run_in_executor(self._thread, self._tried, jobs)
+        finally:
+            self.batches += 1
+            for future, result in zip(futures, results, strict=True):
+                if future.cancelled():
+                    continue
+                if isinstance(result, Exception):
+                    future.set_exception(result)
+                else:
+                    future.set_result(result)
+
+    def _tried(self, jobs: Sequence[Job]) -> Sequence[Reply | Exception]:
+        """One job's fault must not fail the others in its batch, and memory that is short for all may do for one."""
+        try:
+            return self._run(jobs)
         except Exception as error:
-            return [error] if len(jobs) == 1 else [self._tried([job])[0] for job in jobs]
+            traceback.clear_frames(error.__traceback__)  # they hold the pass's tensors
+            if len(jobs) == 1:
+                return [error]
+        return [self._tried([job])[0] for job in jobs]
 
     @torch.no_grad()
-    def run(self, jobs: Sequence[Job]) -> list[Reply]:
-        # Under their digests, as an old and a new adapter of one name may meet in a batch.
+    def _run(self, jobs: Sequence[Job]) -> list[Reply]:
+        # Numbered, as an old and a new adapter of one name may meet in a batch.
+        numbers = {deployed: number for number, deployed in enumerate(dict.fromkeys(job.deployed for job in jobs))}
+        names = {deployed: f"{deployed.name} ({number})" for deployed, number in numbers.items()}
         model = copy.copy(self._model)
-        names = [SOURCE if job.deployed.name == SOURCE else job.deployed.digest for job in jobs]
-        for name, job in zip(names, jobs, strict=True):
-            model.put(name, job.deployed.domain)
+        for deployed, name in names.items():
+            model.put(name, deployed.domain)
+        # Sorted by domain, so that the features come in this order even if each domain takes a pass of its own.
+        order = sorted(range(len(jobs)), key=lambda position: numbers[jobs[position].deployed])
+        jobs = [jobs[position] for position in order]
         # A lone image stays in bytes, as it may be large.
         images = jobs[0].image[None] if len(jobs) == 1 else torch.stack([to_unit(job.image) for job in jobs])
-        answers = model.task.answers(infer_mixed(model, names, images, self._runtime), model.classes)
+        # Tiles and other sizes than that of training give other features than the domain's record knows.
+        comparable = model.has_traits and images.shape[1:] == model.inputs.shape
+        sketches: list[Tensor] = []
+        twin = copy.copy(model)
+
+        def one_pass(names: Sequence[str], batch: Tensor) -> Tensor:
+            if all(job.abandoned.is_set() for job in jobs):
+                raise AbandonedError
+            outputs = twin.run(names, batch)
+            activations = self._tap.all_activations(outputs)
+            if comparable:
+                with torch.autocast(outputs.device.type, enabled=False):
+                    sketches.append(sketch(twin.task.summary(outputs, activations).features))
+            return outputs
+
+        vars(model)["run"] = one_pass
+        results = infer_mixed(model, [names[job.deployed] for job in jobs], images, self._runtime)
+        answers = model.task.answers(results, model.classes)
         if model.has_traits:
-            looks = traits(to_unit(model.task.window(images))).tolist()
-            for job, values, answer in zip(jobs, looks, answers, strict=True):
-                job.deployed.window.append((values, answer.group))
-        return [Reply(job.deployed, answer) for job, answer in zip(jobs, answers, strict=True)]
+            looks = traits(to_unit(model.task.window(images)))
+            groups = torch.tensor([answer.group for answer in answers])
+            sample = Sample(looks, groups, sketches[0] if len(sketches) == 1 else None)
+            for job, row in zip(jobs, sample.rows(), strict=True):
+                job.deployed.window.add(row)
+        replies = dict(zip(order, map(Reply, (job.deployed for job in jobs), answers), strict=True))
+        return [replies[position] for position in range(len(jobs))]
+
+
+class _SharedTap(Tap):
+    """Every view that is made from the tapped one reports here."""
+
+    def __deepcopy__(self, memo: object) -> "_SharedTap":
+        return self
+
+    def all_activations(self, outputs: Tensor) -> Tensor:
+        """Those behind `outputs`, which may have taken several passes. Earlier ones are of the network's trials."""
+        seen = self._seen[::-1]
+        self._seen.clear()
+        parts: list[Tensor] = []
+        for part in seen:
+            if sum(map(len, parts)) < len(outputs) and part.shape[1:] == seen[0].shape[1:]:
+                parts.insert(0, part)
+        if sum(map(len, parts)) != len(outputs):
+            return outputs
+        return parts[0] if len(parts) == 1 else torch.cat(parts)

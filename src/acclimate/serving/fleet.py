@@ -1,95 +1,188 @@
 """A folder of adapters, followed as it changes."""
 
 import logging
+import os
 import shutil
 import tempfile
-from collections import deque
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from torch import Tensor
 
 from acclimate.data.raw import file_version
 from acclimate.model import AUTO, Adaptable, Domain, formats
 from acclimate.model.saving import read_adapter
-from acclimate.summaries.signature import route
+from acclimate.serving.records import Tally, Window
+from acclimate.summaries.signature import Router
 from acclimate.support import SOURCE
-from acclimate.support.errors import InputError, printable
+from acclimate.support.errors import InputError, lacks_memory, one_line
 
-WINDOW = 200  # the latest images of a domain, on which its drift is measured
+POLL_SECONDS = 1.0
+MOST_POLLS = 60  # between two tries of a file whose contents were refused
 log = logging.getLogger("acclimate.serve")
+
+
+class _OneLine(logging.Filter):
+    """Names come from files and clients, and must not pass for further entries."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        record.msg = one_line(record.getMessage())
+        record.args = ()
+        return True
+
+
+log.addFilter(_OneLine())
 
 
 @dataclass(frozen=True, eq=False)
 class Deployed:
-    """A request holds one from start to end, so it never sees a file change."""
+    """A request holds one from start to end, so it never sees a file change. Its metrics go when it does."""
 
     name: str
     domain: Domain
-    digest: str  # of the adapter; for the source, of the model
-    window: deque[tuple[list[float], int]] = field(default_factory=lambda: deque(maxlen=WINDOW))
+    digest: str  # of the adapter's tensors; for the source, of the model's
+    window: Window = field(default_factory=Window)
+    tally: Tally = field(default_factory=Tally)
+
+
+class Served(NamedTuple):
+    """The state of the fleet at one moment."""
+
+    deployed: Mapping[str, Deployed]
+    router: Router
+    unreadable: frozenset[str]  # names without an adapter, whose files may be sound: the fault is the machine's
+
+    def routed(self, images: Tensor) -> list[Deployed]:
+        return [self.deployed[name] for name in self.router(images)]
+
+
+@dataclass(frozen=True)
+class _Try:
+    """The last attempt at a file."""
+
+    version: object
+    problem: str | None = None
+    passing: bool = False  # whether the fault was the machine's
+    pause: int = 0  # in polls
+    due: float = float("inf")  # the poll at which to try again
 
 
 class Fleet:
-    """`deployed` is replaced whole, so any thread may read it. Only one calls `refresh`."""
+    """`now` is replaced whole, so any thread may read it. Only one calls `refresh`."""
 
     def __init__(self, model: Adaptable, folder: Path | None) -> None:
         if folder is not None and not folder.is_dir():
             raise InputError(f"{folder} is not a folder. Make it, and put adapters in it at any time.")
-        self.model, self._folder, self.refused = model, folder, 0
-        self._own = {name: self._deployed(name, model.domain(name)) for name in model.domains}
-        self.deployed: Mapping[str, Deployed] = self._own
-        self._versions: Mapping[Path, object] = {}
+        self.model = model
+        self.refused = 0
+        # It stays so: a file that no replica can read must not take all of them out of service.
+        self.ready = False
+        self._folder = folder
+        self._own = {
+            name: Deployed(name, model.domain(name), self._digest(model.domain(name))) for name in model.domains
+        }
+        self.now = _served(self._own, frozenset())
+        self._tries: dict[str, _Try] = {}
         self._missing: set[str] = set()
+        self._polls = 0
+        self.stopping = threading.Event()
         self.refresh()
 
+    def follow(self) -> None:
+        """Until `stopping`. It polls, which unlike a watcher also works on network drives and mounted volumes."""
+        while not self.stopping.wait(POLL_SECONDS):
+            try:
+                self.refresh()
+            except Exception as error:  # such as a lack of memory; the next round tries again
+                log.warning("Cannot follow the adapters' folder: %r", error)
+
     def refresh(self) -> None:
-        """It polls, which unlike a watcher also works on network drives and a container's mounted volumes."""
         try:
-            found = [path for path in self._folder.iterdir() if _is_adapter(path)] if self._folder else []
+            found = self._files()
         except OSError as error:
             log.warning("Cannot read %s, so nothing changes: %s", self._folder, error.strerror)
             return
-        deployed, versions = dict(self.deployed), {path: file_version(path) for path in sorted(found)}
-        for path, version in versions.items():
-            new = None if version == self._versions.get(path) else self._read(path)
-            if new and (path.stem not in deployed or deployed[path.stem].digest != new.digest):
-                deployed[path.stem] = new
-                log.info("Serving '%s' with the adapter %s.", printable(path.stem), new.digest[:12])
+        self._polls += 1
+        deployed = dict(self.now.deployed)
+        tries = {name: last for name, last in self._tries.items() if name in found}
+        for name, path in found.items():
+            if self.stopping.is_set():
+                return
+            version = file_version(path)
+            last = tries.get(name)
+            if last is None or last.version != version or last.due <= self._polls:
+                tries[name] = self._try(path, version, last, deployed)
         # A file that is deleted and copied anew is away for a moment, so it has to be missed twice.
-        missing = deployed.keys() - self._own.keys() - {path.stem for path in found}
+        missing = deployed.keys() - self._own.keys() - found.keys()
         for name in missing & self._missing:
             del deployed[name]
-            log.info("No longer serving '%s'.", printable(name))
-        self.deployed, self._versions, self._missing = deployed, versions, missing
+            log.info("No longer serving '%s'.", name)
+        unreadable = frozenset(name for name, last in tries.items() if last.passing and name not in deployed)
+        if (deployed, unreadable) != (self.now.deployed, self.now.unreadable):
+            self.now = _served(deployed, unreadable)
+        self._tries = tries
+        self._missing = missing
+        self.ready = self.ready or not unreadable
 
-    def routed(self, images: Tensor) -> list[Deployed]:
-        deployed = self.deployed
-        signatures = {name: d.domain.signature for name, d in deployed.items() if d.domain.signature}
-        return [
-            deployed[name] for name in (route(images, signatures, SOURCE) if signatures else [SOURCE] * len(images))
-        ]
+    @property
+    def failing(self) -> int:
+        """The files in the folder that are not being served as they are."""
+        return sum(last.problem is not None for last in self._tries.values())
 
-    def _read(self, path: Path) -> Deployed | None:
+    def _files(self) -> dict[str, Path]:
+        """By their names alone, since a disk that fails to describe a file has not removed it."""
+        if self._folder is None:
+            return {}
+        paths = (self._folder / name for name in sorted(os.listdir(self._folder)))  # noqa: PTH208
+        return {path.stem: path for path in paths if path.suffix.lower() == ".safetensors" and path.name[0] != "."}
+
+    def _try(self, path: Path, version: object, last: _Try | None, deployed: dict[str, Deployed]) -> _Try:
+        """No refusal is final, as a failing disk may also hand over wrong bytes."""
+        name = path.stem
+        try:
+            domain = self._read(path)
+        except Exception as error:  # whatever a file holds, the others keep serving
+            problem = error.strerror if isinstance(error, OSError) and error.strerror else str(error) or repr(error)
+            again = last is not None and (last.version, last.problem) == (version, problem)
+            if not again:
+                self.refused += 1
+                kept = " The old adapter keeps serving." * (name in deployed)
+                log.warning("Refused %s: %s.%s", path.name, problem.rstrip("."), kept)
+            passing = isinstance(error, OSError) or lacks_memory(error)
+            pause = min(2 * last.pause, MOST_POLLS) if last and again and not passing else 1
+            return _Try(version, problem, passing, pause, self._polls + pause)
+        digest = self._digest(domain)
+        old = deployed.get(name)
+        if old is None:
+            deployed[name] = Deployed(name, domain, digest)
+        elif old.digest == digest:  # what it has seen still holds, but its record of the domain may be new
+            deployed[name] = Deployed(name, domain, digest, old.window, old.tally)
+        else:
+            deployed[name] = Deployed(name, domain, digest, tally=old.tally.without_labels())
+        log.info("Serving '%s' with the adapter %s.", name, digest[:12])
+        return _Try(version)
+
+    def _read(self, path: Path) -> Domain:
+        if path.stem == AUTO or path.stem in self._own:
+            raise InputError(f"The name '{path.stem}' is taken or reserved.")
+        if path.stem.encode(errors="replace").decode() != path.stem:
+            raise InputError("Its name is not UTF-8, so no request could name it.")
+        if path.exists() and not path.is_file():
+            raise InputError("It is not a file.")
         # From a private copy: reading maps the file, and one that is cut short meanwhile would kill the process.
         with tempfile.TemporaryDirectory() as folder:
             try:
-                if path.stem == AUTO or path.stem in self._own:
-                    raise InputError(f"The name '{path.stem}' is taken or reserved.")
-                return self._deployed(path.stem, read_adapter(self.model, shutil.copy(path, folder)))
-            except Exception as error:  # whatever a file holds, the others keep serving
-                self.refused += 1
-                kept = " The old adapter keeps serving." * (path.stem in self.deployed)
-                log.warning(
-                    "%s", printable(f"Refused {path.name}: {str(error).replace(folder, str(path.parent))}{kept}")
-                )
-                return None
+                return read_adapter(self.model, shutil.copyfile(path, Path(folder, path.name)))
+            except InputError as error:
+                raise InputError(str(error).replace(folder, str(path.parent))) from error
 
-    def _deployed(self, name: str, domain: Domain) -> Deployed:
-        tensors = self.model.net.state_dict() if domain.adapter is None else domain.adapter.saved()
-        return Deployed(name, domain, formats.digest(tensors))
+    def _digest(self, domain: Domain) -> str:
+        return formats.digest(self.model.net.state_dict() if domain.adapter is None else domain.adapter.saved())
 
 
-def _is_adapter(path: Path) -> bool:
-    return path.suffix.lower() == ".safetensors" and not path.name.startswith(".") and path.is_file()
+def _served(deployed: Mapping[str, Deployed], unreadable: frozenset[str]) -> Served:
+    signatures = {name: one.domain.signature for name, one in deployed.items() if one.domain.signature}
+    return Served(deployed, Router(signatures, SOURCE), unreadable)

@@ -1,29 +1,30 @@
 """What Prometheus is told. Labels come from the folder and the model only, so no client can add a series."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
-import torch
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
+from acclimate.model import AUTO
 from acclimate.serving.batching import Batcher
-from acclimate.serving.fleet import Fleet
-from acclimate.shift.drift import LEAST_IMAGES, departure
+from acclimate.serving.fleet import Fleet, log
+from acclimate.serving.records import SECONDS, Tally
 
-SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+BOUNDS = [*map(floatToGoString, SECONDS), "+Inf"]
 
 
 class Metrics(Collector):
-    def __init__(self, fleet: Fleet, batcher: Batcher) -> None:
-        self._fleet, self._batcher, self._registry = fleet, batcher, CollectorRegistry()
-        self.requests = Counter("acclimate_requests", "Requests.", ["domain", "status"], registry=self._registry)
-        self.seconds = Histogram(
-            "acclimate_latency_seconds", "From arrival to answer.", ["domain"], buckets=SECONDS, registry=self._registry
-        )
-        self.answers = Counter(
-            "acclimate_predictions", "Answers of each class.", ["domain", "label"], registry=self._registry
-        )
+    """Each scrape is made from the domains that are served then, so those of the past leave nothing behind."""
+
+    def __init__(self, fleet: Fleet, batchers: Sequence[Batcher]) -> None:
+        self.unnamed = Tally()  # requests for no known domain
+        self.routed = Tally()  # those for "auto" that did not end in one domain
+        self._fleet = fleet
+        self._batchers = batchers
+        self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
         self._registry.register(self)
 
@@ -31,16 +32,38 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
+        yield from self._tallies()
+        yield from self._domains()
+        batches = sum(batcher.batches for batcher in self._batchers)
+        yield CounterMetricFamily("acclimate_batches", "Passes through the network.", batches)
+        yield CounterMetricFamily("acclimate_refused_files", "Files that could not be deployed.", self._fleet.refused)
+        yield GaugeMetricFamily("acclimate_failing_files", "Files that are refused now.", self._fleet.failing)
+
+    def _tallies(self) -> list[Metric]:
+        requests = CounterMetricFamily("acclimate_requests", "Requests.", labels=["domain", "status"])
+        seconds = HistogramMetricFamily("acclimate_latency_seconds", "From arrival to answer.", labels=["domain"])
+        labels = CounterMetricFamily("acclimate_predictions", "Answers of each class.", labels=["domain", "label"])
+        tallies = {name: deployed.tally for name, deployed in self._fleet.now.deployed.items()}
+        for name, tally in (tallies | {"": self.unnamed, AUTO: self.routed}).items():
+            # Copies, as requests go on meanwhile.
+            for status, count in dict(tally.statuses).items():
+                requests.add_metric([name, str(status)], count)
+            for label, count in dict(tally.labels).items():
+                labels.add_metric([name, label], count)
+            if any(buckets := [*tally.latencies.buckets]):
+                seconds.add_metric([name], list(zip(BOUNDS, accumulate(buckets), strict=True)), tally.latencies.total)
+        return [requests, seconds, labels]
+
+    def _domains(self) -> list[Metric]:
         adapters = GaugeMetricFamily("acclimate_adapter", "What is served.", labels=["domain", "digest"])
         drift = GaugeMetricFamily(
             "acclimate_drift_score", "Over the latest images; above 1 is drift.", labels=["domain", "cause"]
         )
-        for name, deployed in self._fleet.deployed.items():
+        for name, deployed in self._fleet.now.deployed.items():
             adapters.add_metric([name, deployed.digest], 1)
-            if len(window := deployed.window.copy()) >= LEAST_IMAGES:
-                values, groups = (torch.tensor(part) for part in zip(*window, strict=True))
-                for cause, score in departure(deployed.domain, values.double(), groups).items():
+            try:
+                for cause, score in deployed.window.scores(self._fleet.model, deployed.domain).items():
                     drift.add_metric([name, cause], score)
-        yield from (adapters, drift)
-        yield CounterMetricFamily("acclimate_batches", "Passes through the network.", self._batcher.batches)
-        yield CounterMetricFamily("acclimate_refused_files", "Files that could not be deployed.", self._fleet.refused)
+            except Exception as error:  # one domain must not hide the others
+                log.warning("Cannot measure the drift of '%s': %r", name, error)
+        return [adapters, drift]

@@ -3,7 +3,7 @@
 import base64
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,11 @@ from starlette.responses import Response
 
 from acclimate.model import Adaptable
 from acclimate.serving.batching import Reply
-from acclimate.serving.requests import MAX_IMAGES
+from acclimate.serving.requests import MAX_IMAGES, Given
 from acclimate.support.errors import InputError, listing
 
 JSON_LENGTH = "Inference-Header-Content-Length"
+SLICE = 2**14  # values
 DTYPES = {"UINT8": "u1", "FP16": "<f2", "FP32": "<f4", "FP64": "<f8"}
 
 
@@ -54,62 +55,75 @@ def metadata(model: Adaptable, name: str, digest: str) -> dict[str, Any]:
     }
 
 
-def parse(body: bytes, json_length: str | None) -> tuple[Inference, np.ndarray | list[bytes]]:
-    """The request, and its tensor or its image files."""
+def json_length(body: bytes, header: str | None) -> int:
+    """Of the body's first part. The rest is binary."""
+    if header is None:
+        return len(body)
+    if not (header.isascii() and header.isdecimal() and len(header) < 12 and int(header) <= len(body)):
+        raise InputError(f"{JSON_LENGTH} must be a number of bytes within the body.")
+    return int(header) or len(body)
+
+
+def parse(body: bytes, cut: int) -> tuple[Inference, Given]:
+    """The request without its data, and its tensor or its image files."""
     try:
-        cut = int(json_length or len(body))
-        request, binary = Inference.model_validate_json(body[:cut]), body[cut:]
+        request = Inference.model_validate_json(body[:cut])
         (given,) = request.inputs
         if given.datatype not in (*DTYPES, "BYTES"):
             raise ValueError(f"the datatype is one of {listing([*DTYPES, 'BYTES'])}")
-        if (count := math.prod(given.shape) if given.datatype == "BYTES" else given.shape[0]) > MAX_IMAGES:
+        count = math.prod(given.shape) if given.datatype == "BYTES" else given.shape[0]
+        if count > MAX_IMAGES:
             raise HTTPException(413, f"A request takes at most {MAX_IMAGES} images.")
         if not math.prod(given.shape):
             raise ValueError("it is empty")
-        if given.datatype == "BYTES":
-            files = (
-                _strings(binary, count)
-                if given.data is None
-                else [*map(base64.b64decode, np.ravel(np.array(given.data, object)))]
-            )
-            if len(files) != count:
-                raise ValueError(f"it has {len(files)} files for the shape {given.shape}")
-            return request, files
-        dtype = DTYPES[given.datatype]
-        return request, (np.frombuffer(binary, dtype) if given.data is None else np.array(given.data, dtype)).reshape(
-            given.shape
-        )
+        binary = memoryview(body)[cut:]
+        found = _files(given, binary, count) if given.datatype == "BYTES" else _tensor(given, binary)
     except ValidationError as error:
         problem = error.errors()[0]
         raise InputError(f"Cannot read the request: {'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from error
     except (ValueError, TypeError, OverflowError) as error:
-        raise InputError(f"Cannot read the request's input: {error}.") from error
+        raise InputError(f"Cannot read the request's input: {error!s:.200}.") from error
+    given.data = None  # as Python's objects, it is many times the size of the body
+    return request, found
 
 
-def respond(request: Inference, name: str, replies: Sequence[Reply], model: Adaptable) -> Response:
-    answers = [reply.answer for reply in replies]
-    if len({answer.prediction.shape for answer in answers}) > 1:
-        raise InputError("Masks of several sizes do not fit one tensor. Send those images one at a time.")
-    tensors = {
-        model.task.tensors(model.inputs.shape, model.classes).output: torch.stack(
-            [answer.prediction for answer in answers]
-        ).numpy(),
-        "label": np.array([answer.label for answer in answers], dtype=object),
-        "confidence": np.array([answer.confidence or 0 for answer in answers], dtype="<f4"),
-    }
-    outputs, binary = [], []
-    for wanted in request.outputs or [Output(name=name) for name in tensors]:
+def _tensor(given: Input, binary: memoryview) -> np.ndarray:
+    if given.data is None:
+        return np.frombuffer(binary, DTYPES[given.datatype]).reshape(given.shape)
+    values = np.array(given.data, np.float64).reshape(given.shape)
+    if given.datatype != "UINT8":
+        with np.errstate(over="ignore"):  # what overflows is refused as infinite
+            return values.astype(np.float32)
+    if not (values == values.round().clip(0, 255)).all():
+        raise ValueError("UINT8 takes whole numbers from 0 to 255. Send fractions as FP32")
+    return values.astype(np.uint8)
+
+
+def _files(given: Input, binary: memoryview, count: int) -> list[bytes]:
+    if given.data is None:
+        files = _strings(binary, count)
+    else:
+        files = [base64.b64decode(text) for text in np.ravel(np.array(given.data, object))[: count + 1]]
+    if len(files) != count:
+        raise ValueError(f"it has {'more' if len(files) > count else len(files)} files for the shape {given.shape}")
+    return files
+
+
+def respond(request: Inference, name: str, model: Adaptable, replies: Sequence[Reply]) -> Response:
+    tensors = _outputs(model, replies)
+    outputs: list[list[bytes | memoryview]] = []
+    binary: list[bytes | memoryview] = []
+    # Each once, or a short request could ask for gigabytes.
+    for wanted in {output.name: output for output in request.outputs or map(_named, tensors)}.values():
         if (tensor := tensors.get(wanted.name)) is None:
-            raise InputError(f"Unknown output '{wanted.name}'. The outputs are {listing(tensors)}.")
+            raise InputError(f"Unknown output {wanted.name!r:.80}. The outputs are {listing(tensors)}.")
         datatype = {"O": "BYTES", "u": "UINT8", "f": "FP32"}[tensor.dtype.kind]
-        output: dict[str, Any] = {"name": wanted.name, "datatype": datatype, "shape": tensor.shape}
+        output = {"name": wanted.name, "datatype": datatype, "shape": tensor.shape}
         if wanted.parameters.get("binary_data", request.parameters.get("binary_data_output")):
-            texts = (text.encode() for text in tensor) if datatype == "BYTES" else None
-            binary.append(b"".join(len(t).to_bytes(4, "little") + t for t in texts) if texts else tensor.tobytes())
-            output["parameters"] = {"binary_data_size": len(binary[-1])}
+            binary.append(_binary(tensor))
+            outputs.append([json.dumps(output | {"parameters": {"binary_data_size": len(binary[-1])}}).encode()])
         else:
-            output["data"] = tensor.ravel().tolist()
-        outputs.append(output)
+            outputs.append(_with_list(output, "data", _slices(tensor.ravel())))
 
     def joined(values: list[str]) -> str:
         """One value for all images, or under "auto" perhaps one for each."""
@@ -119,20 +133,57 @@ def respond(request: Inference, name: str, replies: Sequence[Reply], model: Adap
         "domain": joined([reply.deployed.name for reply in replies]),
         "adapter": joined([reply.deployed.digest for reply in replies]),
     }
-    fields = {"model_name": name, "model_version": about["adapter"], "parameters": about, "outputs": outputs}
-    head = json.dumps(fields | ({} if request.id is None else {"id": request.id})).encode()
+    fields = {"model_name": name, "model_version": about["adapter"], "parameters": about}
+    head = _with_list(fields | ({} if request.id is None else {"id": request.id}), "outputs", outputs)
     if not binary:
-        return Response(head, media_type="application/json")
-    return Response(
-        b"".join([head, *binary]), headers={JSON_LENGTH: str(len(head))}, media_type="application/octet-stream"
-    )
+        return Response(b"".join(head), media_type="application/json")
+    headers = {JSON_LENGTH: str(sum(map(len, head)))}
+    return Response(b"".join(head + binary), headers=headers, media_type="application/octet-stream")
 
 
-def _strings(binary: bytes, count: int) -> list[bytes]:
+def _named(name: str) -> Output:
+    return Output(name=name)
+
+
+def _outputs(model: Adaptable, replies: Sequence[Reply]) -> dict[str, np.ndarray]:
+    answers = [reply.answer for reply in replies]
+    if len({answer.prediction.shape for answer in answers}) > 1:
+        raise InputError("Answers of several sizes do not fit one tensor. Send those images one at a time.")
+    predictions = torch.stack([answer.prediction for answer in answers])
+    return {
+        model.task.tensors(model.inputs.shape, model.classes).output: predictions.numpy(),
+        "label": np.array([answer.label for answer in answers], dtype=object),
+        "confidence": np.array([answer.confidence or 0 for answer in answers], dtype="<f4"),
+    }
+
+
+def _binary(tensor: np.ndarray) -> bytes | memoryview:
+    if tensor.dtype.kind != "O":
+        return tensor.ravel().view(np.uint8).data
+    return b"".join(len(text).to_bytes(4, "little") + text for text in map(str.encode, tensor))
+
+
+def _slices(values: np.ndarray) -> Iterator[list[bytes | memoryview]]:
+    """Their JSON, bit by bit. A list of a whole mask would take eight times its memory, and stop all other threads."""
+    for start in range(0, len(values), SLICE):
+        yield [json.dumps(values[start : start + SLICE].tolist(), separators=(",", ":"))[1:-1].encode()]
+
+
+def _with_list(
+    fields: Mapping[str, Any], key: str, items: Iterable[list[bytes | memoryview]]
+) -> list[bytes | memoryview]:
+    """The pieces of a JSON object that ends in a list, whose items are in pieces too."""
+    pieces: list[bytes | memoryview] = [json.dumps({**fields, key: []}).encode().removesuffix(b"]}")]
+    for number, item in enumerate(items):
+        pieces += [b",", *item] if number else item
+    return [*pieces, b"]}"]
+
+
+def _strings(binary: memoryview, count: int) -> list[bytes]:
     """Each follows its length, in four bytes."""
     strings, position = list[bytes](), 0
     while position < len(binary) and len(strings) <= count:
         end = position + 4 + int.from_bytes(binary[position : position + 4], "little")
-        strings.append(binary[position + 4 : end])
+        strings.append(bytes(binary[position + 4 : end]))
         position = end
     return strings

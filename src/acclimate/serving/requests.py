@@ -1,69 +1,115 @@
 """What a request may hold, and from its bytes to the model's inputs."""
 
 import io
+import math
 
 import numpy as np
 import torch
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
 from torch import Tensor
 
-from acclimate.data.batches import as_inputs, check_finite
+from acclimate.data.batches import MOST_RATIO, as_inputs, beyond_unit_range, check_finite
 from acclimate.data.ranges import Scale
 from acclimate.data.raw import Unreadable
-from acclimate.data.readers.decode import Oversized, decode
+from acclimate.data.readers import dicom, tiff
+from acclimate.data.readers.decode import NoRoom, Oversized, decode, open_image
 from acclimate.model import Adaptable
 from acclimate.support.errors import InputError
 
 MAX_BODY = 32 * 2**20
-MAX_PIXELS = 50_000_000
-MAX_IMAGES = 256  # in one request
+MAX_PIXELS = 50_000_000  # in one request
+MAX_IMAGES = 256
+STRAY = 3  # how far noise may take a single pixel beyond 0 to 1
+
+Given = np.ndarray | list[bytes]  # a tensor, or image files
 
 
-async def body_of(request: Request) -> bytes:
-    too_large = HTTPException(413, f"The body is over the limit of {MAX_BODY // 2**20} MiB.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY:
-        raise too_large
-    if request.headers.get("content-encoding", "identity") != "identity":
-        raise HTTPException(415, "Send the body without compression.")
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY:
-            raise too_large
-    return bytes(body)
-
-
-def from_file(model: Adaptable, file: bytes) -> Tensor:
-    """1×C×H×W, as `predict` would make it of this file."""
-    if model.preprocessing is None:
+def sizes_of(model: Adaptable, given: Given) -> list[int]:
+    """Each image's pixels, before any is decoded."""
+    if isinstance(given, np.ndarray):
+        _check_shape(model, given.shape)
+        pixels = given[0].size // min(given.shape[1:]) if model.preprocessing else given[0].size
+        sizes = [pixels] * len(given)
+    elif model.preprocessing is None:
         raise InputError("This model's inputs are not images. Send a tensor to /v2/models/DOMAIN/infer.")
+    else:
+        sizes = list(map(_stated_pixels, given))
+    if sum(sizes) > MAX_PIXELS:
+        raise HTTPException(413, f"The request has {sum(sizes):,} pixels, over the limit of {MAX_PIXELS:,}.")
+    return sizes
+
+
+def _stated_pixels(file: bytes) -> int:
+    """From the header. It is 0 for a file that cannot be read, whose fault decoding will name."""
+    stream = io.BytesIO(file)
+    try:
+        if dicom.has_signature(file):
+            header = dicom.header_of(stream, "The body")
+            return int(header.Rows * header.Columns)
+        if file.startswith(tiff.SIGNATURES):
+            with tiff.pages_of(stream) as (page, *_):
+                return int(page.imagewidth * page.imagelength * math.ceil(page.samplesperpixel / 4))
+        with open_image(stream, where="The body") as image:
+            return image.width * image.height
+    except MemoryError:
+        raise
+    except Exception:
+        return 0
+
+
+def images_of(model: Adaptable, given: Given, sizes: list[int]) -> list[Tensor]:
+    """Each C×H×W, as `predict` would make it."""
+    if isinstance(given, np.ndarray):
+        return _from_array(model, given)
+    return [_from_file(model, file, size)[0] for file, size in zip(given, sizes, strict=True)]
+
+
+def _from_file(model: Adaptable, file: bytes, admitted: int) -> Tensor:
+    assert model.preprocessing is not None
     if file.startswith(b"--"):
         raise InputError("The body is a form. Send the file itself: curl --data-binary @FILE.")
-    pixels = decode(io.BytesIO(file), "The body", Scale(remembered=model.readings), MAX_PIXELS)
+    pixels = decode(io.BytesIO(file), "The body", Scale(remembered=model.readings), max(1, admitted))
+    if isinstance(pixels, NoRoom):
+        raise MemoryError
     if isinstance(pixels, Oversized):
-        raise HTTPException(413, f"{pixels}.")
+        raise HTTPException(413, f"The image is over the limit of {MAX_PIXELS:,} pixels.")
     if isinstance(pixels, Unreadable):
         raise InputError(f"{pixels}.")
     return model.task.conform(pixels, model.preprocessing, True)
 
 
-def from_files(model: Adaptable, files: list[bytes]) -> list[Tensor]:
-    images, pixels = [], 0
-    for file in files:
-        images.append(from_file(model, file)[0])
-        if (pixels := pixels + images[-1][0].numel()) > MAX_PIXELS:
-            raise HTTPException(413, f"The images have over {MAX_PIXELS:,} pixels in all.")
-    return images
-
-
-def from_array(model: Adaptable, array: np.ndarray) -> list[Tensor]:
+def _from_array(model: Adaptable, array: np.ndarray) -> list[Tensor]:
+    if model.preprocessing and array.dtype != np.uint8:
+        _check_values(model, as_inputs(array, model.preprocessing, lambda images, *_: images))
     batch = as_inputs(array, model.preprocessing, model.task.conform)
-    wanted = model.task.tensors(model.inputs.shape, model.classes).input_shape
-    if batch.ndim != 1 + len(wanted) or any(
-        side not in (own, -1) for side, own in zip(wanted, batch.shape[1:], strict=True)
-    ):
-        raise InputError(f"The model takes inputs of shape {model.inputs.shape}, not {tuple(batch.shape[1:])}.")
     check_finite(batch, "The input", range(len(batch)))
     model.check_range(batch, "The input")
     return list(torch.unbind(batch))
+
+
+def _check_shape(model: Adaptable, shape: tuple[int, ...]) -> None:
+    """The first axis is always the batch: 3×H×W could be one image in colour or three in grey."""
+    wanted = model.task.tensors(model.inputs.shape, model.classes).input_shape
+    fits = len(shape) == 1 + len(wanted)
+    if fits and model.preprocessing is None:
+        fits = all(side in (own, -1) for side, own in zip(wanted, shape[1:], strict=True))
+    if not fits:
+        raise InputError(f"The input has the shape {list(shape)}. The model takes a batch: {[-1, *wanted]}.")
+
+
+def _check_values(model: Adaptable, images: Tensor) -> None:
+    """Before resizing, which would hide a stray value. Each image by itself, so that a batch cannot hide one."""
+    assert model.preprocessing is not None
+    check_finite(images, "The input", range(len(images)))
+    low, high = map(float, images.aminmax())
+    example = model.readings.get("input range")
+    ends = example.value if example and not model.preprocessing.normalises else (0, 1)
+    if not 0 <= ends[0] <= ends[1] <= 1:  # the network was wrapped with inputs on a scale of the user's own
+        scale = f"like the model's example, which runs from {ends[0]:.3g} to {ends[1]:.3g}"
+        fits = max(-low, high) <= MOST_RATIO * max(map(abs, ends))
+    else:
+        scale = "from 0 to 1"
+        is_noise = low >= -STRAY and high <= 1 + STRAY
+        fits = 0 <= low <= high <= 1 or (is_noise and not any(map(beyond_unit_range, images.split(1))))
+    if not fits:
+        raise InputError(f"The input has values from {low:.3g} to {high:.3g}. Send UINT8, or floats {scale}.")

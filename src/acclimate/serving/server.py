@@ -7,16 +7,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision
 from acclimate.model import Adaptable
-from acclimate.serving.batching import Batcher, Job
 from acclimate.serving.fleet import Fleet
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError, require
 from acclimate.support.files import PathLike
+
+STOP_SECONDS = 20  # for the requests in flight; Kubernetes kills a pod after 30
 
 
 def serve(
@@ -33,13 +32,15 @@ def serve(
     precision: Precision = "auto",
     on_ready: Callable[[dict[str, Any]], None] | None = None,
 ) -> None:
-    """Answer over HTTP until Ctrl-C or SIGTERM, after which the requests in flight are finished.
+    """Answer over HTTP until Ctrl-C or SIGTERM, after which the requests in flight get 20 seconds to finish.
 
     The model's own domains are served, and each NAME.safetensors in the folder `adapters` for as long as it lies there.
     An address other than loopback needs a `token`, or `no_token` to waive it. `queue` is the most requests at a time.
     `on_ready` gets the "url" and the "domains" once the port is open; a `port` of 0 takes a free one.
     """
-    uvicorn, *_ = (require(name, "serve") for name in ("uvicorn", "starlette", "prometheus_client"))
+    uvicorn, *_ = (require(name, "serve") for name in ("uvicorn", "httptools", "starlette", "prometheus_client"))
+    from acclimate.serving.connections import KEEP_ALIVE_SECONDS, Connection
+    from acclimate.serving.lanes import Lanes
     from acclimate.serving.routes import Service
 
     if min(batch_size, queue) < 1:
@@ -53,22 +54,30 @@ def serve(
     model.check_base(model.domains)
     runtime = Runtime.choose(device, precision)
     fleet = Fleet(model.on(runtime.device), None if adapters is None else Path(adapters))
-    batcher = Batcher(fleet.model, runtime, batch_size)
-    batcher.run([Job(torch.zeros(model.inputs.shape), fleet.deployed[SOURCE])])  # the first pass is slow
-    fleet.deployed[SOURCE].window.clear()
+    lanes = Lanes(fleet.model, runtime, batch_size)
+    lanes.small.batcher.warm_up(fleet.now.deployed[SOURCE])
 
-    app = Service(fleet, batcher, token, queue).app()
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, server_header=False))
+    config = uvicorn.Config(
+        Service(fleet, lanes, token, queue).app(),
+        http=Connection,
+        ws="none",
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=STOP_SECONDS,
+        log_level="warning",
+        access_log=False,
+        server_header=False,
+    )
     try:
         listener = socket.create_server(address, family=family, backlog=2048)
     except OSError as error:
         raise InputError(f"Cannot listen on {host}, port {port}: {error.strerror}. Choose another --port.") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each answer's body waits 40 ms for its headers
-    with listener, contextlib.suppress(KeyboardInterrupt):  # uvicorn raises the signal again once it has finished
+    # uvicorn raises the signal again once it has finished.
+    with listener, contextlib.closing(lanes), contextlib.suppress(KeyboardInterrupt):
         if on_ready:
             url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-            on_ready({"url": url, "domains": list(fleet.deployed)})
-        server.run([listener])
+            on_ready({"url": url, "domains": list(fleet.now.deployed)})
+        uvicorn.Server(config).run([listener])
 
 
 def _address(host: str, port: int) -> tuple[socket.AddressFamily, Any]:

@@ -3,6 +3,10 @@
 The thresholds were set on the tuning half of `study label-free`; docs/fleet.md has what was measured on the other.
 """
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,13 +14,44 @@ from acclimate.backbones.outputs import Outputs
 from acclimate.data.images import Images
 from acclimate.model import Adaptable, Domain
 from acclimate.summaries.appearance import Appearance
-from acclimate.summaries.traits import traits
+from acclimate.summaries.content import AXES, sketch
+from acclimate.summaries.traits import TRAITS, traits
 from acclimate.tasks import Task
 
 LEAST_IMAGES = 16
 DISTANCE = 1.0  # deviations: well above what a class mix can cause, and below any shift that costs much
+CONTENT = 1.0  # deviations of the features within a predicted class
+FROZEN = 0.05  # of the usual variety; live images of one class had eight times that
+MOST_FROZEN = 10  # the score of images that are all the same
 MIX_CHANGE, CHANCE = 0.15, 0.001  # a share of the images; a p-value that a scheduled job will rarely meet by luck
 SIGNED_IMAGES = 1024
+
+
+class Sample(NamedTuple):
+    """What drift needs of N images."""
+
+    traits: Tensor
+    groups: Tensor
+    sketches: Tensor | None  # of their features
+
+    @classmethod
+    def of(cls, task: Task, values: Tensor, seen: Outputs) -> "Sample":
+        has_features = len(seen.features) == len(values)
+        return cls(values, groups_of(task, seen), sketch(seen.features) if has_features else None)
+
+    def rows(self) -> list[bytes]:
+        """One for each image, compact enough to keep many."""
+        sketches = torch.full((len(self.groups), AXES), torch.nan) if self.sketches is None else self.sketches
+        table = torch.cat([self.traits, self.groups[:, None], sketches], dim=1).float().numpy()
+        return [row.tobytes() for row in table]
+
+    @classmethod
+    def from_rows(cls, rows: Sequence[bytes]) -> "Sample":
+        """Images whose traits have overflowed are left out."""
+        table = torch.from_numpy(np.frombuffer(b"".join(rows), np.float32).astype(np.float64))
+        table = table.view(-1, TRAITS + 1 + AXES)
+        values, groups, sketches = table[table[:, :TRAITS].isfinite().all(1)].split([TRAITS, 1, AXES], dim=1)
+        return cls(values, groups[:, 0].long(), sketches if sketches.isfinite().all() else None)
 
 
 def groups_of(task: Task, seen: Outputs) -> Tensor:
@@ -34,7 +69,11 @@ def traits_of(images: Images, seed: int = 0) -> Tensor:
 def appearance_of(model: Adaptable, images: Images, seen: Outputs) -> Appearance | None:
     if not model.has_traits or len(images) < LEAST_IMAGES // 2:
         return None
-    return Appearance.of(traits_of(images), groups_of(model.task, seen))
+    sample = Sample.of(model.task, traits_of(images), seen)
+    appearance = Appearance.of(sample.traits, sample.groups)
+    if sample.sketches is None or not sample.sketches.isfinite().all():
+        return appearance
+    return appearance.with_content(sample.sketches, sample.groups, model.backbone.feature_layer)
 
 
 def known_appearance(domain: Domain) -> Appearance | None:
@@ -43,14 +82,21 @@ def known_appearance(domain: Domain) -> Appearance | None:
     return Appearance.from_signature(domain.signature, min(SIGNED_IMAGES, domain.training.get("images", SIGNED_IMAGES)))
 
 
-def departure(domain: Domain, values: Tensor, groups: Tensor) -> dict[str, float]:
+def departure(model: Adaptable, domain: Domain, sample: Sample) -> dict[str, float]:
     """A score for each cause that the domain's record can show. Above 1 is drift."""
     if (appearance := known_appearance(domain)) is None:
         return {}
-    scores = {"appearance": appearance.distance(values) / DISTANCE}
-    if max(appearance.classes) >= 0 and (len(appearance.classes) > 1 or groups.any()):
-        change, chance = appearance.mix_change(groups)
-        scores["class-mix"] = (
-            change / MIX_CHANGE if chance < CHANCE else min(change / MIX_CHANGE, (1 - chance) / (1 - CHANCE))
-        )
+    scores = {
+        "frozen": FROZEN / max(appearance.variety(sample.traits), FROZEN / MOST_FROZEN),
+        "appearance": appearance.distance(sample.traits) / DISTANCE,
+    }
+    content = appearance.content
+    if content and sample.sketches is not None and content.layer == model.backbone.feature_layer:
+        groups = appearance.groups(sample.groups)
+        scores["content"] = content.distance(sample.sketches, groups, appearance.counts) / CONTENT
+    if max(appearance.classes) >= 0 and (len(appearance.classes) > 1 or sample.groups.any()):
+        change, chance = appearance.mix_change(sample.groups)
+        scores["class-mix"] = change / MIX_CHANGE
+        if chance >= CHANCE:
+            scores["class-mix"] = min(scores["class-mix"], (1 - chance) / (1 - CHANCE))
     return scores

@@ -1,4 +1,4 @@
-"""What a domain's images look like, class by class, in about a kilobyte: enough to tell when new ones differ."""
+"""What a domain's images look like, class by class, in a few kilobytes: enough to tell when new ones differ."""
 
 import base64
 import math
@@ -9,11 +9,14 @@ import torch
 from pydantic import PositiveInt, model_validator
 from torch import Tensor
 
+from acclimate.summaries.content import Content
 from acclimate.summaries.signature import Signature
-from acclimate.summaries.traits import TRAITS, TRIANGLE, packed_factor, unpacked_factor, whitened
+from acclimate.summaries.traits import FLOOR, TRAITS, TRIANGLE, packed_factor, unpacked_factor, whitened
 from acclimate.support.schema import Schema
 
 MAX_GROUPS, GROUP_IMAGES = 32, 4
+VARYING = FLOOR / 10  # the least deviation of a trait that counts as varying
+MAD = 1.4826  # a Gaussian's deviation, in median absolute deviations
 REST = -1  # the group of all classes that are too rare for their own
 
 
@@ -23,11 +26,14 @@ class Appearance(Schema):
     classes: tuple[int, ...]
     counts: tuple[PositiveInt, ...]
     values: str  # the means, then the lower triangle of the covariance's Cholesky factor: float16 in base64
+    content: Content | None = None  # of the same classes; files before version 3 lack it
 
     @model_validator(mode="after")
     def _sizes(self) -> Self:
         if len(self.counts) != len(self.classes) or len(self._numbers) != TRAITS * len(self.classes) + len(TRIANGLE[0]):
             raise ValueError("the appearance has the wrong size")
+        if self.content and self.content.groups != len(self.classes):
+            raise ValueError("the content has the wrong size")
         return self
 
     @classmethod
@@ -41,6 +47,10 @@ class Appearance(Schema):
         covariance = residuals.T @ residuals / max(1, len(traits) - len(classes))
         factor = packed_factor(covariance, len(traits), least_ridge=0.05)
         return cls._packed(classes.tolist(), counts.tolist(), means, factor)
+
+    def with_content(self, sketches: Tensor, predicted: Tensor, layer: str | None) -> "Appearance":
+        """Of the images that it was made from."""
+        return self.model_copy(update={"content": Content.of(sketches, self.groups(predicted), layer)})
 
     @classmethod
     def from_signature(cls, signature: Signature, images: int) -> "Appearance":
@@ -61,6 +71,25 @@ class Appearance(Schema):
         shares, _ = nnls(np.vstack([offsets, np.full(len(self.classes), heavy)]), np.append(np.zeros(TRAITS), heavy))
         noise = TRAITS * (1 / len(traits) + float(shares**2 @ (1 / np.array(self.counts))))
         return math.sqrt(max(0.0, float(np.square(offsets @ shares).sum()) - noise))
+
+    def variety(self, traits: Tensor) -> float:
+        """How much the images differ from each other, where those of one class gave 1: the median over the traits.
+
+        It is that of the most alike half of the images, so a camera that froze part of the way through gives 0.
+        """
+        variances = unpacked_factor(self._numbers[TRAITS * len(self.classes) :]).square().sum(1)
+        deviations = (variances - FLOOR**2).clamp(min=0).sqrt()
+        varying = deviations > VARYING
+        if not varying.any():
+            return 1.0
+        spreads = MAD * (traits - traits.median(0).values).abs().median(0).values
+        return float((spreads / deviations)[varying].quantile(0.5))
+
+    def groups(self, predicted: Tensor) -> Tensor:
+        """Each image's position among `classes`, or −1 if the domain had none like it."""
+        positions = {group: position for position, group in enumerate(self.classes)}
+        rest = positions.get(REST, -1)
+        return torch.tensor([positions.get(group, rest) for group in predicted.tolist()])
 
     def mix_change(self, predicted: Tensor) -> tuple[float, float]:
         """The share of the images that would need another class to match, and the chance of that without a change."""

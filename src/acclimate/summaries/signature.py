@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Self
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from pydantic import PositiveFloat, model_validator
 from torch import Tensor
 
-from acclimate.summaries.traits import TRAITS, packed_factor, traits, unpacked_factor, whitened
+from acclimate.summaries.traits import TRAITS, TRIANGLE, packed_factor, traits, unpacked_factor
 from acclimate.support.schema import Schema
 
 SAMPLE = 1024
@@ -34,25 +36,43 @@ class Signature(Schema):
         factor = packed_factor(values.T.cov(), len(values))
         rounded = (tuple(float(f"{v:.3g}") for v in part.tolist()) for part in (values.mean(0), factor))
         fields = dict(zip(("mean", "factor"), rounded, strict=True))
-        distances = cls(**fields, reach=1).measure(values)[0]
+        distances = Router({"": cls(**fields, reach=1)}, "").distances(values)[0]
         return cls(**fields, reach=round(REACH * max(float(distances.quantile(0.99)), 2 * TRAITS), 1))
 
     def triangle(self) -> Tensor:
         return unpacked_factor(torch.tensor(self.factor, dtype=torch.float64))
 
-    def measure(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Each image's squared Mahalanobis distance, and its log-likelihood up to a constant."""
-        factor = self.triangle()
-        distances = whitened(values - values.new_tensor(self.mean), factor).square().sum(0)
-        return distances, -(TAILS + TRAITS) / 2 * torch.log1p(distances / TAILS) - factor.diagonal().log().sum()
+
+class Router:
+    """The signatures of D domains, stacked, so that one product measures an image against all of them."""
+
+    def __init__(self, signatures: Mapping[str, Signature], fallback: str) -> None:
+        def stacked(field: str, width: int) -> Tensor:
+            rows = [getattr(signature, field) for signature in signatures.values()]
+            return torch.from_numpy(np.array(rows, np.float64).reshape(len(rows), width))
+
+        self._names = [fallback, *signatures]
+        factors = torch.zeros(len(signatures), TRAITS, TRAITS, dtype=torch.float64)
+        factors[:, TRIANGLE[0], TRIANGLE[1]] = stacked("factor", len(TRIANGLE[0]))
+        inverses = torch.linalg.solve_triangular(factors, torch.eye(TRAITS, dtype=torch.float64), upper=False)
+        self._whitening = inverses.reshape(-1, TRAITS)
+        self._centres = inverses @ stacked("mean", TRAITS)[:, :, None]
+        self._volumes = factors.diagonal(dim1=1, dim2=2).log().sum(1, keepdim=True)
+        self._reaches = stacked("reach", 1)
+
+    def distances(self, values: Tensor) -> Tensor:
+        """D×N squared Mahalanobis distances ‖L⁻¹x − L⁻¹m‖² of N images' traits."""
+        return ((self._whitening @ values.T).view(-1, TRAITS, len(values)) - self._centres).square().sum(1)
+
+    def __call__(self, images: Tensor) -> list[str]:
+        """For each image, the likeliest domain among those that reach it."""
+        if not len(images):
+            return []
+        distances = self.distances(traits(images))
+        likelihoods = -(TAILS + TRAITS) / 2 * torch.log1p(distances / TAILS) - self._volumes
+        scores = likelihoods.where(distances <= self._reaches, -torch.inf)
+        return [self._names[best] for best in F.pad(scores, (0, 0, 1, 0), value=-1e30).argmax(0).tolist()]
 
 
 def route(images: Tensor, signatures: Mapping[str, Signature], fallback: str) -> list[str]:
-    """For each image, the likeliest domain among those that reach it."""
-    values = traits(images)
-    scores = [values.new_full((len(values),), -1e30)]
-    for signature in signatures.values():
-        distances, likelihoods = signature.measure(values)
-        scores.append(likelihoods.where(distances <= signature.reach, -torch.inf))
-    names = [fallback, *signatures]
-    return [names[best] for best in torch.stack(scores).argmax(0).tolist()]
+    return Router(signatures, fallback)(images)

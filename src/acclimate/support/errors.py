@@ -37,6 +37,20 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
+def one_line(text: str) -> str:
+    """`printable`, for a log: line breaks and bytes that are no text are spelt out too."""
+    text = printable(text).encode(errors="backslashreplace").decode()
+    return re.sub(r"[\n\u2028\u2029]", lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def lacks_memory(error: BaseException) -> bool:
+    """PyTorch has a type for this on CUDA only."""
+    said = re.search(
+        r"can't allocate memory|not enough memory|out of memory|bad_alloc|can't start new thread", str(error)
+    )
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and said is not None)
+
+
 def brief(error: BaseException) -> str:
     """The first line of another library's error, with the next if it only leads up to that."""
     first, *rest = [line.strip() for line in str(error).strip().splitlines() if line.strip()] or [type(error).__name__]

@@ -1,0 +1,63 @@
+"""Sharing out memory and threads, so that neither is held for a client that has gone."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Executor
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Allowance:
+    """So many bytes or pixels at a time, in order of arrival. Whoever wants more than all of them gets all, alone."""
+
+    def __init__(self, total: int) -> None:
+        self._total = total
+        self._free = total
+        self._waiting: deque[tuple[int, asyncio.Event]] = deque()
+
+    @contextlib.asynccontextmanager
+    async def share(self, amount: int) -> AsyncIterator[Callable[[int], None]]:
+        """Yields a function that gives back all but the amount that it is told."""
+        held = min(amount, self._total)
+
+        def keep(amount: int) -> None:
+            nonlocal held
+            self._free += max(0, held - amount)
+            held = min(held, amount)
+            self._grant()
+
+        granted = asyncio.Event()
+        self._waiting.append((held, granted))
+        self._grant()
+        try:
+            await granted.wait()
+            yield keep
+        finally:
+            if not granted.is_set():
+                self._waiting.remove((held, granted))
+                held = 0
+            keep(0)
+
+    def _grant(self) -> None:
+        while self._waiting and self._waiting[0][0] <= self._free:
+            amount, granted = self._waiting.popleft()
+            self._free -= amount
+            granted.set()
+
+
+async def in_thread(threads: Executor, work: Callable[[], T]) -> T:
+    """If it is cancelled, work that waits is dropped. Work that runs is waited for, as its memory is still in use."""
+    future = threads.submit(work)
+    result = asyncio.wrap_future(future)
+    try:
+        await asyncio.wait([result])
+        return result.result()
+    except asyncio.CancelledError:
+        if not future.cancel():
+            await asyncio.gather(result, return_exceptions=True)
+        raise
+    finally:
+        del future, result  # or a failure's traceback would hold them in a cycle, and with them an image

@@ -1,0 +1,133 @@
+"""One request, from its first byte to the last of its answer, with a bound on all that it holds meanwhile."""
+
+import asyncio
+import contextlib
+import io
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any, TypeVar
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Send
+
+from acclimate.serving import connections
+from acclimate.serving.capacity import Allowance
+from acclimate.serving.requests import MAX_BODY
+
+PIECE = 2**18  # bytes
+FREE_BYTES = 2**20  # of a body or an answer, that a place in the queue covers
+BODY_BYTES = 64 * 2**20  # of all longer bodies together
+ANSWER_BYTES = 32 * 2**20
+RESERVED = 0.25  # of the places, for small requests
+
+T = TypeVar("T")
+
+
+def unavailable(cause: str) -> HTTPException:
+    return HTTPException(503, f"{cause} Try again shortly.", {"Retry-After": "1"})
+
+
+class Queue:
+    """What all requests share."""
+
+    def __init__(self, places: int) -> None:
+        self.bodies = Allowance(BODY_BYTES)
+        self.answers = Allowance(ANSWER_BYTES)
+        self.all = _Places(places)
+        self.large = _Places(places - int(RESERVED * places))
+
+
+class _Places:
+    def __init__(self, count: int) -> None:
+        self._free = count
+
+    @contextlib.contextmanager
+    def one(self) -> Iterator[None]:
+        if self._free < 1:
+            raise unavailable("The queue is full.")
+        self._free -= 1
+        try:
+            yield
+        finally:
+            self._free += 1
+
+
+class Exchange(contextlib.AsyncExitStack):
+    """All that it takes of the queue is given back when its block ends."""
+
+    def __init__(self, request: Request, queue: Queue) -> None:
+        super().__init__()
+        self.request = request
+        self._queue = queue
+        self._is_large = False
+
+    def take_place(self) -> None:
+        self.enter_context(self._queue.all.one())
+
+    def count_as_large(self) -> None:
+        if not self._is_large:
+            self.enter_context(self._queue.large.one())
+        self._is_large = True
+
+    async def body(self) -> bytes:
+        """A long one waits for room before the rest is read. That time is not held against the client."""
+        headers = self.request.headers
+        too_large = f"The body is over the limit of {MAX_BODY // 2**20} MiB."
+        length = int(headers.get("content-length", MAX_BODY))
+        if length > MAX_BODY:
+            raise HTTPException(413, too_large)
+        if headers.get("content-encoding", "identity") != "identity":
+            raise HTTPException(415, "Send the body without compression.")
+        body = io.BytesIO()
+        keep: Callable[[int], None] | None = None
+        clock = asyncio.get_running_loop().time
+        try:
+            async with asyncio.timeout(connections.STALL_SECONDS) as deadline:
+                async for chunk in self.request.stream():
+                    body.write(chunk)
+                    if body.tell() > MAX_BODY:
+                        raise HTTPException(413, too_large)
+                    if body.tell() > FREE_BYTES and keep is None:
+                        deadline.reschedule(None)
+                        self.count_as_large()
+                        keep = await self.enter_async_context(self._queue.bodies.share(length))
+                        deadline.reschedule(clock() + connections.STALL_SECONDS)
+        except TimeoutError:
+            late = f"The body did not arrive within {connections.STALL_SECONDS:g} seconds."
+            raise HTTPException(408, late, {"Connection": "close"}) from None
+        if keep:
+            keep(body.tell())
+        return body.getvalue()
+
+    async def while_wanted(self, work: Coroutine[Any, Any, T]) -> T:
+        """`work`, which is cancelled if the client goes. The body must have been read."""
+        working = asyncio.create_task(work)
+        leaving = asyncio.ensure_future(self._departure())
+        try:
+            await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if working.done():
+                return working.result()
+            raise ClientDisconnect
+        finally:
+            leaving.cancel()
+            if working.cancel():
+                await asyncio.gather(working, return_exceptions=True)
+            del working  # or a failure's traceback would hold it in a cycle, and with it the body
+
+    async def make_room_for(self, response: Response) -> None:
+        if self._is_large and len(response.body) > FREE_BYTES:
+            await self.enter_async_context(self._queue.answers.share(len(response.body)))
+
+    async def _departure(self) -> None:
+        while (await self.request.receive())["type"] != "http.disconnect":
+            pass
+
+
+async def deliver(response: Response, send: Send) -> None:
+    """In pieces, each of which waits for the client. The connection would otherwise keep a copy of all of it."""
+    await send({"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers})
+    for start in range(0, len(response.body), PIECE):
+        end = start + PIECE
+        piece = bytes(response.body[start:end])
+        await send({"type": "http.response.body", "body": piece, "more_body": end < len(response.body)})

@@ -1,0 +1,92 @@
+"""Two lanes, each with its own threads and memory, so that a large image never stands in the way of a small one."""
+
+import contextlib
+import math
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from torch import Tensor
+
+from acclimate.data.preprocessing import to_unit
+from acclimate.engine.runtime import Runtime
+from acclimate.model import Adaptable
+from acclimate.serving import requests
+from acclimate.serving.batching import Batcher, Reply
+from acclimate.serving.capacity import Allowance, in_thread
+from acclimate.serving.fleet import Deployed, Served
+from acclimate.support.errors import InputError
+
+DECODERS = 2  # threads of a lane
+SMALL_PIXELS = 2**21  # to decode: a frame of 1920×1080
+SMALL_PASSES = 4  # to run, in inputs of the model's own size
+
+T = TypeVar("T")
+
+
+class Lane:
+    def __init__(self, model: Adaptable, runtime: Runtime, batch_size: int, pixels: int) -> None:
+        self.batcher = Batcher(model, runtime, batch_size)
+        self.pixels = Allowance(pixels)
+        self._model = model
+        self._threads = ThreadPoolExecutor(DECODERS, "decoder")
+
+    async def aside(self, work: Callable[[], T]) -> T:
+        return await in_thread(self._threads, work)
+
+    @contextlib.asynccontextmanager
+    async def replies(
+        self, given: requests.Given, sizes: list[int], domain: Deployed | Served
+    ) -> AsyncIterator[list[Reply]]:
+        """Under one domain, or routed. Their pixels count until the block ends, as answers may be as large."""
+        kept = kept_pixels(self._model, sizes)
+        async with self.pixels.share(max(sum(sizes), kept)) as keep:
+            images, domains = await self.aside(lambda: self._prepared(given, sizes, domain))
+            keep(kept)
+            try:
+                replies = await self.batcher.replies(images, domains)
+            finally:
+                images.clear()
+            yield replies
+
+    def close(self) -> None:
+        self._threads.shutdown()
+        self.batcher.close()
+
+    def _prepared(
+        self, given: requests.Given, sizes: list[int], domain: Deployed | Served
+    ) -> tuple[list[Tensor], list[Deployed]]:
+        images = requests.images_of(self._model, given, sizes)
+        if isinstance(domain, Deployed):
+            return images, [domain] * len(images)
+        if not self._model.has_traits:
+            raise InputError("This model's inputs are not images, so they cannot be routed. Name a domain.")
+        return images, [domain.routed(to_unit(self._model.task.window(image[None])))[0] for image in images]
+
+
+class Lanes:
+    def __init__(self, model: Adaptable, runtime: Runtime, batch_size: int) -> None:
+        self._model = model
+        # Enough to decode a few images while one batch runs and the next fills.
+        self.small = Lane(model, runtime, batch_size, 3 * SMALL_PIXELS + 2 * batch_size * _own_pixels(model))
+        self.large = Lane(model, runtime, batch_size, requests.MAX_PIXELS)
+        self.both = (self.small, self.large)
+
+    def lane_for(self, sizes: list[int]) -> Lane:
+        own = _own_pixels(self._model)
+        is_small = sum(sizes) <= max(SMALL_PIXELS, own) and kept_pixels(self._model, sizes) <= SMALL_PASSES * own
+        return self.small if is_small else self.large
+
+    def close(self) -> None:
+        for lane in self.both:
+            lane.close()
+
+
+def kept_pixels(model: Adaptable, sizes: list[int]) -> int:
+    """Those that the network gets: all of them if the task takes any size, and otherwise the model's own size."""
+    any_size = -1 in model.task.tensors(model.inputs.shape, model.classes).input_shape
+    return sum(sizes) if any_size else len(sizes) * _own_pixels(model)
+
+
+def _own_pixels(model: Adaptable) -> int:
+    return math.prod(model.inputs.shape[1:] if model.preprocessing else model.inputs.shape)

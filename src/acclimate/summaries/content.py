@@ -1,0 +1,115 @@
+"""What a domain's images look like to its network, class by class, in about two kilobytes."""
+
+import base64
+import hashlib
+import math
+from functools import cache
+from typing import Self
+
+import numpy as np
+import torch
+from pydantic import model_validator
+from torch import Tensor
+
+from acclimate.backbones.outputs import pooled
+from acclimate.summaries.traits import whitened
+from acclimate.support.schema import Schema
+
+AXES = 32
+TRIANGLE = tuple(torch.tril_indices(AXES, AXES))
+RIDGE = 0.05
+ROUNDING = 0.02  # of the features' size: the least deviation, so that bf16 alone is no change
+LEVELS = 127 / 1.5  # of a byte, to a deviation
+ERRORS = 2  # standard errors that a distance must exceed
+
+
+def sketch(features: Tensor) -> Tensor:
+    """N×AXES projections of the features on fixed directions of ±1, which cost no bytes to store."""
+    rows = pooled(features).float().cpu()
+    return (rows @ _directions(rows.shape[1])).double()
+
+
+@cache
+@torch.inference_mode(False)
+def _directions(width: int) -> Tensor:
+    """From a hash, since stored sketches must outlive any library's random generator."""
+    bits = np.unpackbits(np.frombuffer(hashlib.shake_128(b"content").digest(width * AXES // 8), np.uint8))
+    return torch.from_numpy(2.0 * bits - 1).float().view(width, AXES) / math.sqrt(width)
+
+
+class Content(Schema):
+    """The mean `sketch` of each group of images, and the covariance within a group. Arrays are in base64."""
+
+    layer: str | None  # that the user named for the features
+    units: str  # each axis's centre, then its deviation within a group: float32
+    means: str  # in those units: float16
+    factor: str  # the lower triangle of the Cholesky factor, in those units: int8
+
+    @model_validator(mode="after")
+    def _sizes(self) -> Self:
+        units, means, factor = self._arrays()
+        if not (units.isfinite().all() and means.isfinite().all() and units[1].all() and factor.diagonal().all()):
+            raise ValueError("the content is damaged")
+        return self
+
+    @classmethod
+    def of(cls, sketches: Tensor, groups: Tensor, layer: str | None) -> "Content":
+        """`groups` count from 0, and none is empty."""
+        counts = groups.bincount()
+        means = sketches.new_zeros(len(counts), AXES).index_add_(0, groups, sketches) / counts[:, None]
+        residuals = sketches - means[groups]
+        covariance = residuals.T @ residuals / max(1, len(sketches) - len(counts))
+        least = (ROUNDING**2 * sketches.square().mean()).clamp(min=1e-20)
+        centre = sketches.mean(0)
+        deviation = covariance.diagonal().maximum(least).sqrt()
+        # Few images seem to vary in few directions, so the covariance is pulled towards its diagonal.
+        ridge = max(RIDGE, AXES / (AXES + len(sketches)))
+        correlation = (covariance / deviation.outer(deviation)).fill_diagonal_(1 + ridge)
+        return cls(
+            layer=layer,
+            units=_text(torch.stack([centre, deviation]), "<f4"),
+            means=_text((means - centre) / deviation, "<f2"),
+            factor=_text((LEVELS * torch.linalg.cholesky(correlation)[TRIANGLE]).round(), "i1"),
+        )
+
+    @property
+    def groups(self) -> int:
+        return len(self._arrays()[1])
+
+    def distance(self, sketches: Tensor, groups: Tensor, counts: tuple[int, ...]) -> float:
+        """How far the images of each group lie from its mean, in deviations. `counts` images gave those means.
+
+        d² = Σ w_k (‖L⁻¹(mean_k − m_k)‖² − s_k), less two standard errors, where s_k is what sampling explains.
+        The weights w_k go with the square of a group's images: under another class mix, a group that has become small
+        holds mostly mistakes, which lie far from its mean. Images whose group is −1 are left out.
+        """
+        (centre, deviation), means, factor = self._arrays()
+        weights = total = variance = 0.0
+        for group, count in enumerate(counts):
+            members = sketches[groups == group]
+            if len(members) < 2:
+                continue
+            offsets = whitened((members - centre) / deviation - means[group], factor)
+            scatter = offsets.cov()
+            own_share = min(1, AXES / max(1e-12, float(scatter.trace())))  # of the scatter, that the domain had too
+            sampling = scatter * (1 / len(members) + own_share / count)
+            weight = len(members) ** 2
+            weights += weight
+            total += weight * float(offsets.mean(1).square().sum() - sampling.trace())
+            variance += 2 * weight**2 * float(sampling.square().sum())
+        return math.sqrt(max(0.0, total - ERRORS * math.sqrt(variance)) / max(1, weights))
+
+    def _arrays(self) -> tuple[Tensor, Tensor, Tensor]:
+        factor = np.zeros((AXES, AXES))
+        factor[np.tril_indices(AXES)] = _array(self.factor, "i1") / LEVELS
+        units = _array(self.units, "<f4").reshape(2, AXES)
+        means = _array(self.means, "<f2").reshape(-1, AXES)
+        return torch.from_numpy(units), torch.from_numpy(means), torch.from_numpy(factor)
+
+
+def _text(values: Tensor, dtype: str) -> str:
+    return base64.b64encode(values.numpy().astype(dtype).tobytes()).decode()
+
+
+def _array(text: str, dtype: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text), dtype).astype(np.float64)
