@@ -231,13 +231,14 @@ def soak(title, model, files):
                 bad += day.spell(server, BAD_SECONDS, troubles)
             peak = server.megabytes("VmHWM")
             seconds = day.stop(server)
-        assert all(day.counts[digest] for digest in day.wanted), "the adapter was never swapped"
-        assert "Input/output error" in (log := (day.folder / "log").read_text()), "the disk never failed"
-        assert "Traceback" not in log, log
+        log = (day.folder / "log").read_text()
     calm, worst = (1000 * np.percentile(waits, 99) for waits in (quiet, bad))
     counts = f"{day.counts['requests']:,} | {day.counts['wrong']} | {day.counts['lost']} | {day.counts['vanished']}"
     waits = f"{calm:.0f} | {worst:.0f} ({worst / calm:.1f}×)"
     print(f"| {title} | {counts} | {idle:.0f} | +{peak - idle:.0f} | {waits} | {seconds:.0f} |", flush=True)
+    assert all(day.counts[digest] for digest in day.wanted), "the adapter was never swapped"
+    assert "Input/output error" in log, "the disk never failed"
+    assert "Traceback" not in log, log
 
 
 def routing():

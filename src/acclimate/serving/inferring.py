@@ -1,7 +1,6 @@
 """The two routes that run the network. A request is admitted by its bytes, then by its pixels, and is counted."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -77,8 +76,7 @@ class Inference:
             except Exception as error:
                 response = refusal(request, error)
             tally.statuses[response.status_code] += 1
-            with contextlib.suppress(asyncio.CancelledError):  # the server stops, and the client does not read
-                await deliver(response, send)
+            await deliver(response, send)
 
     async def _respond(
         self, exchange: Exchange, read: Reader, body: bytes, domain: Deployed | Served

@@ -11,9 +11,11 @@ from typing import Any
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from acclimate.model import AUTO
 from acclimate.serving import protocol
@@ -50,7 +52,9 @@ class Service:
         routes += [Route(path, self._live) for path in ("/health", "/v2/health/live")]
         routes.append(Route("/v2/health/ready", self._ready))
         handlers: dict[Any, Any] = {HTTPException: _refused, MemoryError: _refused}
-        return Starlette(routes=routes, exception_handlers=handlers, lifespan=self._lifespan)
+        return Starlette(
+            routes=routes, middleware=[Middleware(_stoppable)], exception_handlers=handlers, lifespan=self._lifespan
+        )
 
     @contextlib.asynccontextmanager
     async def _lifespan(self, app: Starlette) -> AsyncIterator[None]:
@@ -100,6 +104,16 @@ class Service:
 
     async def _scrape(self, request: Request) -> Response:
         return Response(await asyncio.to_thread(self._metrics.text), media_type=CONTENT_TYPE_LATEST)
+
+
+def _stoppable(app: ASGIApp) -> ASGIApp:
+    """A stop cancels the answers that clients do not read. That is no fault, and needs no traceback."""
+
+    async def stoppable(scope: Scope, receive: Receive, send: Send) -> None:
+        with contextlib.suppress(asyncio.CancelledError):
+            await app(scope, receive, send)
+
+    return stoppable
 
 
 async def _refused(request: Request, error: Exception) -> Response:
