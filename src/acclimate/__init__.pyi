@@ -36,3 +36,4 @@ from .support.errors import InputError as InputError
 from .support.errors import TrainingError as TrainingError
 from .tasks import Task as Task
 from .tasks.answers import Predictions as Predictions
+from .tasks.detection.task import Detection as Detection

@@ -42,6 +42,7 @@ def check(
     metrics = {}
     if images is not None:
         readings |= images.readings
+        problems += images.problems
         labelled = images.labelled().shuffled("check", seed)[: model.budget.images(*SCORED)]
         found = [misread_inputs(model, images, runtime)]
         if len(labelled):

@@ -2,17 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from acclimate.data.images import Images
+from acclimate.data.loading import Data
 from acclimate.engine.inference import side_by_side
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision
-from acclimate.evaluation import floors
+from acclimate.evaluation import asking, floors
 from acclimate.evaluation.comparison import Compared, Comparison
 from acclimate.evaluation.details import galleries, identity_of, telling_cases
 from acclimate.evaluation.gain import LOW_ALPHA, Gain, Trial, measure_gain
@@ -24,11 +26,13 @@ from acclimate.evaluation.truth import HOW_TO_CONFIRM, echoes, provenance
 from acclimate.evaluation.units import Order, units_of
 from acclimate.model import Adaptable, formats
 from acclimate.reports import words
+from acclimate.reports.labelling.sheet import read_answers
+from acclimate.reports.labelling.spelling import Spelling
 from acclimate.summaries.memory import memories_in, recognise
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
 from acclimate.support.files import PathLike, check_writable
-from acclimate.support.rows import select
+from acclimate.support.rows import Stats, select
 from acclimate.tasks import scores
 
 NEARLY_ALL = 0.9  # of the labels, from which whole groups are scored
@@ -63,15 +67,22 @@ def compare(
     model.check_base(names)
     if report is not None:
         check_writable(report)
-    images = load_inputs(model, data, labelled=None, seed=seed, split="test")
+    sheet = _sheet_of_answers(model, data)
+    images = load_inputs(model, data, labelled=False if sheet else None, seed=seed, split="test")
+    images = replace(images, label_file=sheet or images.label_file)
     stop_if_misread(model, images, runtime)
     sample = sample_of(images)
     if random and sample.kind != "random":
         raise InputError("`label` chose these images, so they are no random sample of all. Leave out --random.")
     units = units_of(images, group, model.preprocessing is not None)
-    stats, bounds = side_by_side(model, names, images, runtime, seed)
+    answered: dict[str, np.ndarray] = {}
+    if sheet:
+        stats: dict[str, Stats] = {name: {} for name in (SOURCE, *names)}
+        answered, bounds = _answered(model, names, images, sheet, runtime, seed)
+    else:
+        stats, bounds = side_by_side(model, names, images, runtime, seed)
     known = images.known.numpy()
-    if not known.any() and any(bound.any() for bound in bounds.values()):
+    if not known.any() and not sheet and any(bound.any() for bound in bounds.values()):
         raise InputError(f"{images.name} has no labels. {task.gain_scale.remedy}")
     if known.all() or random:  # otherwise the labels may be of the base's mistakes only
         stop_if_mispaired(model, images, stats[SOURCE])
@@ -87,24 +98,28 @@ def compare(
     adapters = []
     for name in names:
         learnt, telltale = recognise(memories_in(model.domain(name).training), images)
-        left_out = np.isin(units, units[learnt])
-        if (telltale & known).any():
-            left_out |= known
-        trusted = truthful & ~left_out
         changes = bounds[name].double().numpy()
+        judged = np.isfinite(answered[name]) & (changes > 0) if sheet else known
+        left_out = np.isin(units, units[learnt])
+        if (telltale & judged).any():
+            left_out |= judged
+        trusted = judged & ~predicted & ~left_out
         needed = telling(task, changes) & ~left_out
         whole = group is not None and (random or (trusted & needed).sum() >= NEARLY_ALL * needed.sum())
         drawn_with = sample.seed if sample.kind == "disagreements" else order_seed(model, names, seed)
         order = Order.of(images.items, units, ~left_out & (known | (not random)), drawn_with, whole)
-        trials[name] = trial = Trial(task, stats[SOURCE], stats[name], known, trusted, changes, order)
+        trials[name] = trial = Trial(
+            task, stats[SOURCE], stats[name], known, trusted, changes, order, answered.get(name)
+        )
         gain = measure_gain(trial, alpha)
         if gain.verdict == "no-change" and formats.fingerprint(model.fold(name)) == formats.fingerprint(model.net):
             gain = replace(gain, interval=(0.0, 0.0))  # it is the base, on any image
         drawn_for_it = draw_digest(model, name, images.items) in sample.adapters
-        warnings = _warnings(gain, int((left_out & known).sum()), int(predicted.sum()), sample.kind, drawn_for_it)
+        warnings = _warnings(gain, int((left_out & judged).sum()), int(predicted.sum()), sample.kind, drawn_for_it)
         if warnings and gain.verdict == "unsure":
             warnings[-1] += f" {task.gain_scale.remedy}"
-        found = _findings(model, images, trial, shown, minimum or {}, max_class_loss)
+        # Answers about disputes say nothing of any metric.
+        found = _findings(model, images, replace(trial, trusted=trusted & known), shown, minimum or {}, max_class_loss)
         digest = model.digest(name)[:12]
         adapters.append(
             Compared(
@@ -118,7 +133,7 @@ def compare(
         task=task.name,
         images=len(images),
         units=int(units.max()) + 1,
-        labelled=int(truthful.sum()),
+        labelled=int(np.any([trial.trusted for trial in trials.values()], 0).sum() if sheet else truthful.sum()),
         sample="chosen" if chosen else sample.kind,
         classes=[model.classes[position] for position in shown],
         base=Scores.of(task, base, shown) if truthful.any() else None,
@@ -139,6 +154,22 @@ def compare(
             cases = telling_cases(task, *trial.stats(positions), torch.from_numpy(positions))
         write_comparison(report, result, galleries(model, best.domain, images, cases, runtime, seed))
     return result
+
+
+def _sheet_of_answers(model: Adaptable, data: Any) -> Path | None:
+    """For a task whose labels are never typed, a table can only hold answers to its questions."""
+    labels = data.labels if isinstance(data, Data) and model.task.labelling else None
+    return Path(labels) if labels and Path(labels).suffix.lower() in (".csv", ".tsv") else None
+
+
+def _answered(
+    model: Adaptable, names: Sequence[str], images: Images, sheet: Path, runtime: Runtime, seed: int
+) -> tuple[dict[str, np.ndarray], dict[str, torch.Tensor]]:
+    """For each domain, each image's gain and its bound."""
+    answers = {row.item: row.label for row in read_answers(sheet, Spelling.yes_or_no()) if row.item}
+    asked = asking.questions_for(model, names, images, runtime, seed)
+    gains = {name: asking.answered_gains(asked[name], images.items, answers, str(sheet)) for name in names}
+    return gains, {name: torch.from_numpy(asking.counts_of(asked[name])) for name in names}
 
 
 def _warnings(gain: Gain, learnt: int, predicted: int, kind: str, drawn_for_it: bool) -> list[str]:

@@ -1,7 +1,7 @@
 """`label`: choose the images that are worth labelling."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ from acclimate.data.text import write_table
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision
-from acclimate.evaluation.sampling import draw
+from acclimate.evaluation import asking
+from acclimate.evaluation.sampling import Draw, draw
 from acclimate.model import Adaptable
 from acclimate.reports.labelling.page import MAX_PICTURE_BYTES, Picture, write_labelling_page
 from acclimate.reports.labelling.sheet import Row, check_unfilled, read_answers, with_answers, write_sheet
@@ -23,8 +24,10 @@ from acclimate.reports.labelling.spelling import Spelling
 from acclimate.support import progress
 from acclimate.support.errors import InputError
 from acclimate.support.files import PathLike, check_writable
+from acclimate.tasks.asking import Question
 
 MAX_COUNT = 2000
+ARCHIVE = ".zip"
 
 
 def label(
@@ -46,22 +49,33 @@ def label(
     the source. Without domains they are a varied set to train on. With a higher count and the same seed, a sample
     starts with the same images. `labels` is a sheet that was saved earlier, all of whose answers are taken over.
     `group` is a pattern that finds a patient, video or camera in each name, as for `compare`.
-    Where a label cannot be typed, as a mask cannot, the .csv only lists the images.
+    Where a label cannot be typed, as a mask cannot, the .csv only lists the images. For a detector, a .zip holds
+    them as CVAT and Label Studio import them, and the page asks only about the boxes that are in dispute.
 
     Returns the "file", the kind of "sample", whether labels are "typed" into the file, and the numbers of images
     "chosen", of those that are "answered" already, of "disagreements" and of all "images".
     """
     out = check_writable(out)
     runtime = Runtime.choose(device, precision)
-    _check_request(model, out, count, labels)
-    spelling = Spelling.of(model.task.codec, model.classes, model.readings) if model.task.codec.form else None
-    answers = read_answers(Path(labels), spelling) if spelling and labels is not None else []
     names = model.adapted(domains)
+    labelling = model.task.labelling
+    asks = labelling is not None and bool(names) and _is_page(out)
+    _check_request(model, out, count, labels, asks)
+    spelling = Spelling.yes_or_no() if asks else None
+    if model.task.codec.form:
+        spelling = Spelling.of(model.task.codec, model.classes, model.readings)
+    answers = read_answers(Path(labels), spelling) if spelling and labels is not None else []
     images = load_inputs(model, data, labelled=False, seed=seed, split="test")
-    drawn = draw(model, names, images, count, runtime, seed, group)
+    asked = asking.questions_for(model, names, images, runtime, seed) if asks else {}
+    bounds = {name: asking.counts_of(own) for name, own in asked.items()}
+    drawn = draw(model, names, images, count, runtime, seed, group, bounds or None)
 
     answered = 0
-    if spelling is None:
+    if asks:
+        drawn, answered = _write_questions(out, images, drawn, asked, answers, labels)
+    elif labelling is not None and out.suffix.lower() == ARCHIVE:
+        labelling.write_archive(out, drawn.images, model.classes)
+    elif spelling is None:
         write_table(out, ["item", "sample"], ([item, str(drawn.sample)] for item in drawn.images.items))
     else:
         photos = _Photos(images)
@@ -89,20 +103,71 @@ def _is_page(out: Path) -> bool:
     return out.suffix.lower() == ".html"
 
 
-def _check_request(model: Adaptable, out: Path, count: int, labels: PathLike | None) -> None:
-    if out.suffix.lower() not in (".csv", ".html"):
-        raise InputError(f"Cannot tell the format of {out}. End its name with .csv or .html.")
+def _check_request(model: Adaptable, out: Path, count: int, labels: PathLike | None, asks: bool) -> None:
+    endings = (".csv", ".html", ARCHIVE) if model.task.labelling else (".csv", ".html")
+    if out.suffix.lower() not in endings:
+        raise InputError(f"Cannot tell the format of {out}. End its name with {' or '.join(endings)}.")
     if not 1 <= count <= MAX_COUNT:
         raise InputError(f"The count must lie between 1 and {MAX_COUNT:,}, not {count}.")
-    if model.task.codec.form is None and (_is_page(out) or labels is not None):
+    if model.task.labelling and not asks and (_is_page(out) or labels is not None):
+        raise InputError(
+            "The page and its --labels are about what an adapter and the base dispute, so give --adapter and an .html. "
+            f"For labels to train on, write a {ARCHIVE} and import it into your labelling tool."
+        )
+    if model.task.codec.form is None and not asks and (_is_page(out) or labels is not None):
         raise InputError(
             f"The labels of {model.task.name} are drawn in a labelling tool, so there is no page and no --labels. "
             "Write a .csv, which lists the images for that tool."
         )
     if _is_page(out) and model.preprocessing is None:
         raise InputError("This model's inputs are not images, so no page can show them. Write a .csv.")
-    if not _is_page(out):
+    if out.suffix.lower() == ARCHIVE and out.exists():
+        raise InputError(f"{out} exists, and may be an export with labels. Remove it, or write to another file.")
+    if out.suffix.lower() == ".csv":
         check_unfilled(out)
+
+
+def _write_questions(
+    out: Path,
+    images: Images,
+    drawn: Draw,
+    asked: Mapping[str, asking.Asked],
+    answers: list[Row],
+    earlier: PathLike | None,
+) -> tuple[Draw, int]:
+    """Returns the images whose questions fit on the page, and the number of those that have all their answers."""
+    positions = {item: position for position, item in enumerate(images.items)}
+    each: list[dict[str, Question]] = []
+    total = 0
+    for item in drawn.images.items:
+        questions = {asking.row_name(item, one): one for own in asked.values() for one in own[positions[item]]}
+        if each and total + len(questions) > MAX_COUNT:
+            break
+        each.append(questions)
+        total += len(questions)
+    rows = {}
+    pictures = []
+    with progress.bar("Reading photos", len(each)) as advance:
+        for position, questions in enumerate(each):
+            photo = drawn.images.photo(position)
+            digest = _digest(photo)
+            for name, question in questions.items():
+                rows[name] = Row(name, sample=str(drawn.sample), digest=_digest(f"{digest} {question.name}"))
+                pictures.append(Picture.of(question.picture(photo), total)._replace(question=question.text))
+            advance()
+    filled = with_answers(list(rows.values()), answers, rows.get, str(earlier))
+    write_labelling_page(out, filled, pictures, Spelling.yes_or_no(), earlier)
+    done = {row.item for row in filled if row.label}
+    return drawn._replace(images=drawn.images[: len(each)]), sum(questions.keys() <= done for questions in each)
+
+
+def _digest(content: Tensor | str) -> str:
+    """Its letters keep a spreadsheet from taking it for a number."""
+    if isinstance(content, str):
+        data: Any = content.encode(errors="replace")
+    else:
+        data = torch.atleast_1d(content.cpu()).movedim(0, -1).contiguous().flatten().view(torch.uint8).numpy().data
+    return f"px{hashlib.sha256(data).hexdigest()[:16]}"
 
 
 class _Photos:
@@ -135,9 +200,7 @@ class _Photos:
 
     def _open(self, images: Images, position: int, item: str) -> Tensor:
         photo = images.photo(position).cpu()
-        content = torch.atleast_1d(photo).movedim(0, -1).contiguous().flatten().view(torch.uint8).numpy().data
-        # The letters keep a spreadsheet from taking it for a number.
-        self.rows[item] = Row(item, digest=f"px{hashlib.sha256(content).hexdigest()[:16]}")
+        self.rows[item] = Row(item, digest=_digest(photo))
         return photo
 
 

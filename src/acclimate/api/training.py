@@ -99,7 +99,8 @@ def train(
                 _fit_head(model, domains[SOURCE], HEAD_ONLY | run)
             for name in targets or {}:
                 model.add(name)
-            augment = model.inputs.perturb if model.pretrained else None  # it could memorise the plain images
+            memorises = model.pretrained or model.backbone.detector  # the plain images, or where their objects lie
+            augment = model.inputs.perturb if memorises else None
             objectives = [Supervised(SOURCE, smoothing=SMOOTHING, augment=augment)]
             objectives += [Supervised(name) for name in targets or {}]
             settings = _recipe(net, model, images) | (JOINT if targets else {}) | settings

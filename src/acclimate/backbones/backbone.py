@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from acclimate.backbones.detectors.family import Family
 from acclimate.backbones.outputs import Key, pooled, tensors_in
 
 Activation = Literal["softmax", "sigmoid", "log-softmax", "log-sigmoid"]
@@ -37,6 +38,7 @@ class Backbone:
     gradient_through_input: bool = False  # whether gradients only flow if the input asks for one
     ends_in_head: bool = True  # whether the `heads` have the answer's width, so that nothing later rounds it
     rivals: Mapping[Key, int] = field(default_factory=dict)  # the widths of outputs, while several may be the answer
+    detector: Family | None = None  # if the answer is boxes, which only its family can decode
 
     def keep_digits(self, view: nn.Module) -> nn.Module:
         """Let the heads of a private view run in float32 under autocast. Near 2,000, bf16 has steps of 8."""
@@ -52,7 +54,7 @@ class Backbone:
         return inputs.clone() if self.edits_input else inputs
 
     def run(self, view: nn.Module, inputs: Tensor) -> Tensor:
-        return self.answer(view(inputs))
+        return self.detector.detect(view, inputs) if self.detector else self.answer(view(inputs))
 
     def is_plain_in(self, result: Any) -> bool:
         """Whether it is clear which of the tensors is the answer."""
@@ -97,6 +99,8 @@ class Tap:
 
     def __call__(self, inputs: Tensor) -> Tensor:
         self._seen.clear()
+        if self._backbone.detector:
+            return self._backbone.run(self.view, inputs)
         result = self.view(inputs)
         if self.view.training and not self._backbone.is_plain_in(result):
             # Training mode has added outputs, and none says that it is the answer. Only the leaves stay in that mode.
@@ -105,6 +109,12 @@ class Tap:
             self.view.training = False
             return self(inputs)
         return self._backbone.answer(result)
+
+    def own_loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        assert self._backbone.detector is not None
+        loss = self._backbone.detector.loss(self.view, inputs, labels)
+        self._seen.clear()
+        return loss
 
     def activations(self, outputs: Tensor) -> Tensor:
         """Those of the last pass. Where the network has no such layer, its `outputs` stand in."""

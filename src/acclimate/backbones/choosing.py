@@ -1,6 +1,6 @@
 """Which of several tensors that a network returns is its answer."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ class Saved(NamedTuple):
 
     heads: tuple[str, ...] = ()
     old: bool = False  # formats 1 and 2 name neither, and have rules in their place
+    classes: Sequence[str] = ()
 
 
 class Wanted(NamedTuple):
@@ -28,6 +29,8 @@ class Wanted(NamedTuple):
     key: Key  # as the user gave it
     suits: Callable[[int, bool], bool]  # whether the task and the classes allow this width, as maps or as a row
     saved: Saved
+    classes: Sequence[str] = ()  # their names, if anybody has given them
+    any_size: bool = False  # whether images keep their proportions, so that its inputs have many sizes
 
 
 class Lineage(TorchFunctionMode):

@@ -7,6 +7,9 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from torch import Tensor, nn
 
 from acclimate.backbones import zero_shot
+from acclimate.backbones.detectors import building
+from acclimate.backbones.detectors.hugging_face import HuggingFace
+from acclimate.backbones.detectors.vision import Torchvision
 from acclimate.backbones.transforms import imitate
 from acclimate.backbones.unet import UNet
 from acclimate.data.labels import distinct
@@ -14,10 +17,16 @@ from acclimate.support.errors import InputError, listing, require, with_place
 from acclimate.support.readings import ambiguous, settle
 
 T = TypeVar("T")
-Role = Literal["classifier", "segmenter"]
+Role = Literal["classifier", "segmenter", "detector"]
 CLASSIFIER: Role = "classifier"
 SEGMENTER: Role = "segmenter"
-AUTO_CLASSES = {CLASSIFIER: "AutoModelForImageClassification", SEGMENTER: "AutoModelForSemanticSegmentation"}
+DETECTOR: Role = "detector"
+DETECTION = "detection"
+AUTO_CLASSES = {
+    CLASSIFIER: "AutoModelForImageClassification",
+    SEGMENTER: "AutoModelForSemanticSegmentation",
+    DETECTOR: "AutoModelForObjectDetection",
+}
 PROBLEM_TYPES = {
     "single_label_classification": "classification",
     "multi_label_classification": "multi-label",
@@ -46,6 +55,14 @@ def fetch(name: str, pretrained: bool, role: Role = CLASSIFIER) -> Described:
     return found._replace(preprocessing=partial(_explained, name, found.preprocessing))
 
 
+def fetch_detector_for(name: str, state: Mapping[str, Tensor]) -> Described:
+    """One of torchvision's, untrained, and built so that it takes these weights."""
+    model = name.partition(":")[2].lower()
+    net = _explained(name, partial(building.build_for, model, state))
+    classes = _torchvision_classes(model)
+    return Described(net, Torchvision(net).preprocessing, classes, building.config_of(model, net))
+
+
 def reads_text(name: str) -> bool:
     """Whether it is a CLIP or SigLIP, which `fetch_zero_shot` opens."""
     config = _published_config(name)
@@ -63,11 +80,15 @@ def declared_task(name: str) -> str | None:
     hub, _, model = name.partition(":")
     if hub == "torchvision":
         models = require("torchvision.models", "torchvision")
+        if building.is_detector(model.lower()):
+            return DETECTION
         return "segmentation" if model in models.list_models(models.segmentation) else None
     if (config := _published_config(name)) is None:
         return None
     if any(kind.endswith("ForSemanticSegmentation") for kind in config.architectures or ()):
         return "segmentation"
+    if any(kind.endswith("ForObjectDetection") for kind in config.architectures or ()):
+        return DETECTION
     return PROBLEM_TYPES.get(config.problem_type)
 
 
@@ -77,6 +98,14 @@ def _published_config(name: str) -> Any:
     if hub != "hf" or model.startswith("timm/"):
         return None
     return _explained(name, partial(_transformers().AutoConfig.from_pretrained, model, trust_remote_code=False))
+
+
+def check_role(name: str, role: Role) -> None:
+    detects = declared_task(name) == DETECTION
+    if detects and role != DETECTOR:
+        raise InputError(f"{name} is a detector, so its task is detection.")
+    if role == DETECTOR and not detects:
+        raise InputError(f"{name} is no detector. Name one, such as hf:facebook/detr-resnet-50, or train a centernet.")
 
 
 def check_takes_weights(name: str) -> None:
@@ -163,6 +192,10 @@ def _under_a_decoder(encoder: Any) -> nn.Module:
     return UNet(2, _From(encoder, first), encoder.feature_info.channels()[first:])
 
 
+def _torchvision_classes(name: str) -> list[str]:
+    return distinct(require("torchvision.models", "torchvision").get_model_weights(name).DEFAULT.meta["categories"])
+
+
 def _torchvision(name: str, pretrained: bool, role: Role) -> Described:
     models = require("torchvision.models", "torchvision")
     name, _, option = name.lower().partition(",")
@@ -170,7 +203,10 @@ def _torchvision(name: str, pretrained: bool, role: Role) -> Described:
         raise InputError(f"Unknown option '{option}'. {listing(TRANSFORM_INPUT)} take transform_input=true or false.")
     weights = models.get_model_weights(name).DEFAULT
     steps = weights.transforms()
-    classes = distinct(weights.meta["categories"])
+    classes = _torchvision_classes(name)
+    if building.is_detector(name):
+        net = models.get_model(name, weights=weights) if pretrained else building.build(name)
+        return Described(net, Torchvision(net).preprocessing, classes, building.config_of(name, net))
     if name in models.list_models(models.segmentation):
         net = models.get_model(name, weights=weights if pretrained else None, weights_backbone=None)
         if getattr(net, "aux_classifier", None) is not None:
@@ -207,6 +243,9 @@ def _hugging_face(name: str, pretrained: bool, role: Role) -> Described:
         net = from_config(config.to_dict(), None, role)
     classes = distinct([config.id2label[row] for row in range(config.num_labels)])
     rebuild = {k: v for k, v in config.to_dict().items() if k not in ("id2label", "label2id")}
+    if role == DETECTOR:
+        _refuse_missing(name, missing)
+        return Described(net, HuggingFace(net).preprocessing, HuggingFace(net).classes, rebuild)
     return Described(net, partial(_processor_steps, name, config, role), classes, rebuild, headless=bool(missing))
 
 
@@ -247,6 +286,8 @@ def from_config(config: Mapping[str, Any], classes: int | None = None, role: Rol
     """An untrained network, without a download. Keys that can name code are dropped, as a file may supply them."""
     if "timm" in config:
         return _explained("the saved timm network", partial(_timm_from_config, config["timm"], role))
+    if building.KEY in config:
+        return _explained("the saved torchvision network", partial(building.build, **config[building.KEY]))
 
     def safe(values: Mapping[str, Any]) -> dict[str, Any]:
         risky = ("implementation", "auto_map", "quantization", "remote", "kernel_config", "use_kernels")

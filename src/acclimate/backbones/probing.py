@@ -95,18 +95,21 @@ def probe(net: nn.Module, example: Tensor, feature_layer: str | None, parts: Par
         ends_in_head=head is not None and _width(head) == outputs.shape[1],
         rivals=widths if len(widths) > 1 else {},
     )
-    features, channels_last = _features_in_fastest_layout(Tap(make_view(net, {}), backbone), batch)
-    return replace(backbone, features=features, channels_last=channels_last)
+    return features_in_fastest_layout(net, backbone, batch)
+
+
+def cost_of(layer: Any, outputs: Tensor) -> int:
+    """Of one call of a weighted layer."""
+    return outputs.numel() * (2 * layer.weight[0].numel() + VALUE_COST)
 
 
 def _traced(net: nn.Module, batch: Tensor, lineage: Lineage | None) -> tuple[dict[Key, Tensor], list[Call]]:
     """What the network returns, and each call of a weighted layer on the way, which `lineage` follows by number."""
 
     def note(path: str, layer: Any, args: tuple[Tensor, ...], outputs: Tensor) -> None:
-        cost = outputs.numel() * (2 * layer.weight[0].numel() + VALUE_COST)
         if lineage:
             lineage.mark(outputs, len(calls))
-        calls.append(Call(path, isinstance(layer, nn.Linear), args[0], outputs, cost))
+        calls.append(Call(path, isinstance(layer, nn.Linear), args[0], outputs, cost_of(layer, outputs)))
 
     calls: list[Call] = []
     view = make_view(net, {})
@@ -217,13 +220,15 @@ def _heads(outputs: Tensor, head: Call | None, calls: list[Call]) -> tuple[str, 
     return (head.path,) if head else ()
 
 
-def _features_in_fastest_layout(tap: Tap, batch: Tensor) -> tuple[int, bool]:
+def features_in_fastest_layout(net: nn.Module, backbone: Backbone, batch: Tensor) -> Backbone:
     """Many hand-written networks flatten with `.view`, which only works in the default memory layout."""
+    tap = Tap(make_view(net, {}), backbone)
     # On a CPU, torch 2.9 crashes in the backward pass of a channels-last group norm whose input needs no gradient.
     crashes = torch.__version__ < "2.13" and any(isinstance(layer, nn.GroupNorm) for layer in tap.view.modules())
     if batch.ndim == 4 and not crashes:
         try:
-            return tap.features(tap(batch.to(memory_format=torch.channels_last, copy=True))).shape[1], True
+            features = tap.features(tap(batch.to(memory_format=torch.channels_last, copy=True)))
+            return replace(backbone, features=features.shape[1], channels_last=True)
         except RuntimeError:
             pass
-    return tap.features(tap(batch.clone())).shape[1], False
+    return replace(backbone, features=tap.features(tap(batch.clone())).shape[1])

@@ -130,7 +130,7 @@ def label(r: Result) -> Lines:
     if not r["chosen"]:
         return
     if not r["typed"]:
-        yield f"Mask the images in {r['file']}, from the top, then give the masks to {command} as --masks."
+        yield f"Label the images in {r['file']} in your tool, from the top, then give its export to {command}."
     elif r["file"].lower().endswith(".html"):
         yield f"Open {r['file']} in a browser and save the CSV, then give that to {command} as --labels."
     else:

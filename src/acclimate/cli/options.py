@@ -17,7 +17,7 @@ DataOption = partial(Option, rich_help_panel="Data")
 NetworkOption = partial(Option, rich_help_panel="Your own network")
 RunOption = partial(Option, rich_help_panel="Run")
 
-TASKS = "classification, binary, multi-label, regression, segmentation or module:Class"
+TASKS = "classification, binary, multi-label, regression, segmentation, detection or module:Class"
 
 ModelFile = Annotated[str, Argument(metavar="MODEL", help="A file from train, or a NET that has weights.")]
 DataSpec = Annotated[
@@ -53,9 +53,12 @@ class Reading:
 
 @dataclass
 class LabelledReading(Reading):
-    labels: Annotated[Path | None, DataOption(metavar="FILE", help="A label list for DATA.")] = None
+    labels: Annotated[Path | None, DataOption(metavar="FILE", help="A label list, or exported boxes, for DATA.")] = None
     mask_values: Annotated[
         str | None, DataOption(metavar="0=NAME,...", help="What each value of a mask means; void is no class.")
+    ] = None
+    boxes: Annotated[
+        str | None, DataOption(metavar="upright|stored", help="The photo that boxes were drawn on, if EXIF turns it.")
     ] = None
 
 
@@ -83,6 +86,10 @@ class Network:
     output: Annotated[
         str | None, NetworkOption(metavar="KEY", help="Which of several outputs is the answer: a key or a position.")
     ] = None
+    threshold: Annotated[
+        float | None,
+        NetworkOption(metavar="SCORE", help="From which a detector's box counts. Default: its publisher's."),
+    ] = None
 
     def open(self, name: str, like: "Data | None" = None) -> "Adaptable":
         """A network that states no input size takes that of the first image of `like`."""
@@ -102,6 +109,7 @@ class Network:
             features=self.features,
             output=self.output,
             prompt=self.prompt,
+            threshold=self.threshold,
         )
         if said.preprocessing is not None:
             # So that a misspelt key is named with its file, and before any download. The size may be the net's.

@@ -51,7 +51,10 @@ def _inputs(context: Context, also_read: Sequence[str], may_replace: str) -> Ite
         yield Path(module.replace(".", "/") + ".py")
     for spec in [*_values(context, DATA), *also_read]:
         yield Path(spec)
-        found = find(spec, skip_unreadable=skip)
+        try:
+            found = find(spec, skip_unreadable=skip)
+        except InputError:  # the command says so itself, unless its task reads such a file
+            continue
         yield from (*found.images, *found.tables, *filter(None, [found.label_list]))
         yield from (table.with_name(table.name.replace("images-idx3", "labels-idx1")) for table in found.tables)
     for spec in _values(context, ["masks"]):

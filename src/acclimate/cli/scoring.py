@@ -56,7 +56,7 @@ def predict(
     model: o.ModelFile,
     data: o.DataSpec,
     out: Annotated[
-        Path, Option(metavar="FILE.csv", help="Gets item, domain, label and confidence. For masks, a folder.")
+        Path, Option(metavar="FILE.csv", help="For masks, a folder. For boxes, FILE.json (COCO) or a folder (YOLO).")
     ],
     reading: o.Reading,
     network: o.ModelNetwork,
@@ -70,7 +70,7 @@ def predict(
     ] = None,
     json: o.Json = False,
 ) -> None:
-    """Write predictions for images into a CSV file, or their masks into a folder."""
+    """Write predictions for images into a CSV file, or their masks or boxes."""
     if existed := out.is_file():  # otherwise only the model can tell whether it is to be a file or a folder
         outputs.claim(context, [out])
     images = reading.data(data)
@@ -92,7 +92,10 @@ def label(
     context: typer.Context,
     model: o.ModelFile,
     data: o.DataSpec,
-    out: Annotated[Path, Option(metavar="FILE.csv|FILE.html", help="A table to fill in, or a page to click through.")],
+    out: Annotated[
+        Path,
+        Option(metavar="FILE.csv|FILE.html", help="A table to fill in, a page to click through, or for boxes a .zip."),
+    ],
     reading: o.Reading,
     network: o.ModelNetwork,
     run: o.Run,

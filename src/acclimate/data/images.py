@@ -28,6 +28,12 @@ class Batch(NamedTuple):
     known: Tensor  # which of them have a label
 
 
+def stacked(images: list[Tensor]) -> Tensor:
+    """Bytes stay bytes, unless deeper images are among them."""
+    alike = len({image.dtype for image in images}) == 1
+    return torch.stack(images if alike else [to_unit(image) for image in images])
+
+
 @dataclass(frozen=True)
 class Images:
     windowed: ClassVar[bool] = False  # whether `batches` show a part of each image, where `wholes` show all of it
@@ -44,6 +50,7 @@ class Images:
     checked: bool = True  # whether a clear misreading of them stops a run
     predicted: frozenset[str] = frozenset()  # the items whose label's own file says that acclimate predicted it
     readings: Mapping[str, Reading] = field(default_factory=dict)  # what was settled in reading them
+    problems: tuple[str, ...] = ()  # with labels that had to be left out
     reread: Callable[[int], Tensor | None] | None = None  # a row of `pixels` from its file, unless that has gone
 
     def __len__(self) -> int:

@@ -48,7 +48,8 @@ class Data:
     classes or their colours, and `masks` is the masks' folder. `skip_unreadable` goes on without images that
     cannot be read, and names them on standard error. `range` is the two stored values that stand for 0 and 1,
     `mask_values` what each value of a mask means, and `every` the seconds between the frames of a video. Without
-    `check`, a run goes on although the data looks misread.
+    `check`, a run goes on although the data looks misread. For detection, `labels` is an export's file, folder or glob,
+    and `boxes` says whether they were drawn on the "upright" or the "stored" photo, where an EXIF tag turns it.
     """
 
     source: Any
@@ -62,6 +63,7 @@ class Data:
     mask_values: str | Mapping[Any, str | None] | None = None
     every: float | None = None
     check: bool = True
+    boxes: str | None = None
 
     def __post_init__(self) -> None:
         if self.noise is not None:
@@ -70,6 +72,8 @@ class Data:
             raise InputError(f"The limit must be at least 1, not {self.limit}.")
         if self.range is not None and not (len(self.range) == 2 and 0 < self.range[1] - self.range[0] < math.inf):
             raise InputError(f"The range must be two numbers, the lower first, not {self.range}.")
+        if self.boxes not in (None, "upright", "stored"):
+            raise InputError(f"Boxes are drawn on the photo as it is upright or stored, not '{self.boxes}'.")
         if self.every is not None and not 0 < self.every < math.inf:
             raise InputError(f"The seconds between frames must be above 0, not {self.every}.")
 

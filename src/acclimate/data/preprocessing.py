@@ -28,6 +28,10 @@ class Preprocessing(Schema):
     For segmentation, nothing is cropped. Images keep their scale, and `size` is the window that is trained on.
     Without `tile`, each is resized whole to `size`, and its prediction is resized back. With `keep_aspect`,
     its shorter side gets that of `size`, and it keeps its proportions.
+
+    A detector's photos are stretched to `size`. With `keep_aspect` they are fitted into it, under a grey border. For
+    torchvision's and Hugging Face's, their shorter side gets `size` instead, and their longer one at most `longest`
+    times that.
     """
 
     size: tuple[PositiveInt, PositiveInt]
@@ -40,6 +44,7 @@ class Preprocessing(Schema):
     bgr: bool = False
     tile: bool = True
     keep_aspect: bool = False
+    longest: float | None = Field(default=None, ge=1, le=MAX_ASPECT)
 
     @field_validator("size", mode="before")
     @classmethod

@@ -92,6 +92,11 @@ class DomainBranch:
         self._step, self._outputs = step, None
         self.images, self.labels = self._feed.batch(step)
 
+    def own_loss(self, images: Tensor | None, frozen: bool, labels: Tensor) -> Tensor:
+        """Of the step's batch, or of other images as `rerun` takes them."""
+        network = self._main if images is None else self._scratch
+        return (self._frozen if frozen else network).own_loss(self.images if images is None else images, labels)
+
     def outputs(self) -> Outputs:
         if self._outputs is None:
             # An objective may ask first from inside no_grad; the others still need the graph.

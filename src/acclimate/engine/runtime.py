@@ -88,9 +88,16 @@ class Network:
         return self._model.task.summary(outputs, self._tap.activations(outputs))
 
     def outputs(self, images: Tensor) -> Tensor:
-        inputs = normalise(to_unit(images.to(self._runtime.device)), self._model.preprocessing)
         with self._runtime.autocast(self._model.backbone):
-            return self._model.task.forward(self._tap, self._model.backbone.prepared(inputs))
+            return self._model.task.forward(self._tap, self._inputs(images))
+
+    def own_loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        """A detector's, which it computes in its pass."""
+        return self._tap.own_loss(self._inputs(images), labels)
+
+    def _inputs(self, images: Tensor) -> Tensor:
+        inputs = normalise(to_unit(images.to(self._runtime.device)), self._model.preprocessing)
+        return self._model.backbone.prepared(inputs)
 
 
 def _device(name: str) -> torch.device:

@@ -31,6 +31,11 @@ class Galleries:
     images: dict[str, list[tuple[str, Drawing]]]
     legend: dict[str, str]
 
+    def legend_of(self, title: str) -> dict[str, str]:
+        """Only the classes that this gallery's drawings show, if they say which."""
+        each = [self.legend if drawing.classes is None else drawing.classes for _, drawing in self.images[title]]
+        return {name: colour for name, colour in self.legend.items() if any(name in shown for shown in each)}
+
 
 @dataclass(frozen=True)
 class Details:

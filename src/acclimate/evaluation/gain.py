@@ -64,13 +64,18 @@ class Trial:
     trusted: np.ndarray  # whether its label counts
     bounds: np.ndarray  # the task's `largest_change`
     order: Order
+    answered: np.ndarray | None = None  # each image's gain, where a person's answers give it in place of labels
 
     @cached_property
     def gains(self) -> np.ndarray:
         """The fall in each image's error; 0 without a trusted label."""
+        if self.answered is not None:
+            return np.where(self.trusted, self.answered, 0.0)
         gains = np.zeros(len(self.scored))
         if self.trusted.any():
             gains[self.scored] = (self.task.errors_in(self.before) - self.task.errors_in(self.after)).double().numpy()
+        if not self.task.gain_scale.pooled:
+            gains = gains.clip(-self.bounds, self.bounds)  # only a detector's can lie beyond, by its boxes' drift
         return gains * self.trusted
 
     def stats(self, positions: np.ndarray) -> tuple[Stats, Stats]:

@@ -3,9 +3,9 @@
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.data.images import Images
-from acclimate.engine.inference import all_features, side_by_side
+from acclimate.engine.inference import all_features, all_outputs, side_by_side
 from acclimate.engine.runtime import Runtime
 from acclimate.evaluation.truth import label_text
 from acclimate.evaluation.units import Order, units_of
@@ -24,6 +24,7 @@ from acclimate.support.seeds import derive
 from acclimate.tasks import Task
 
 RECORD = re.compile(r"\b(disagreements|varied) seed (\d+)((?: of-[0-9a-f]{8})*)", re.IGNORECASE)
+ENOUGH_OBJECTS = 10  # of a class
 
 
 @dataclass(frozen=True)
@@ -66,20 +67,22 @@ def draw(
     runtime: Runtime,
     seed: int,
     group: str | None = None,
+    bounds: Mapping[str, Any] | None = None,
 ) -> Draw:
     """The images whose labels `compare` needs for these domains, in its order. Without domains, a varied set.
 
-    One image stands for each scene or `group`. The groups' other images come after all of those.
+    One image stands for each scene or `group`. The groups' other images come after all of those. `bounds` stand in
+    for the task's `largest_change`, where something less than a label will be asked for.
     """
     if not names:
-        features = all_features(model, SOURCE, images, runtime, seed)
-        return Draw(images[varied(features, count, seed)], Sample("varied", seed), None)
+        return Draw(images[_to_train_on(model, images, count, runtime, seed)], Sample("varied", seed), None)
     units = units_of(images, group, model.preprocessing is not None)
-    _, bounds = side_by_side(model, names, images, runtime, seed)
+    if bounds is None:
+        _, bounds = side_by_side(model, names, images, runtime, seed)
     wanted = np.zeros(len(images), bool)
     for name in names:
         learnt = recognise(memories_in(model.domain(name).training), images).learnt
-        wanted |= telling(model.task, bounds[name].numpy()) & ~np.isin(units, units[learnt])
+        wanted |= telling(model.task, np.asarray(bounds[name])) & ~np.isin(units, units[learnt])
     seed = order_seed(model, names, seed)
     everything = np.ones(len(images), bool)
     order = Order.of(images.items, units, everything, seed).images
@@ -89,6 +92,13 @@ def draw(
     order = order[wanted[order]]
     sample = Sample("disagreements", seed, tuple(draw_digest(model, name, images.items) for name in names))
     return Draw(images[torch.from_numpy(order[:count])], sample, len(order))
+
+
+def _to_train_on(model: Adaptable, images: Images, count: int, runtime: Runtime, seed: int) -> Tensor:
+    if model.backbone.detector is None:
+        return varied(all_features(model, SOURCE, images, runtime, seed), count, seed)
+    seen = all_outputs(model, SOURCE, images, runtime, seed)
+    return varied(seen.features, count, seed, model.task.counts(seen.logits))
 
 
 def telling(task: Task, bounds: np.ndarray) -> np.ndarray:
@@ -113,10 +123,12 @@ def draw_digest(model: Adaptable, domain: str, items: Sequence[str]) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
 
 
-def varied(features: Tensor, count: int, seed: int) -> Tensor:
+def varied(features: Tensor, count: int, seed: int, objects: Tensor | None = None) -> Tensor:
     """Rows that cover the features, most useful first: each brings the most images nearer to a chosen one.
 
     This is greedy facility location, which unlike farthest-point picking prefers the typical to the outlier.
+    Training on images that lack a rare class would unlearn it. So given N×K counts of `objects`, every second choice is
+    among the images that hold the class which is scarcest so far.
     """
     pool = torch.randperm(len(features), generator=torch.Generator().manual_seed(derive("varied", seed)))
     pool = pool[: max(2048, count)]
@@ -125,7 +137,17 @@ def varied(features: Tensor, count: int, seed: int) -> Tensor:
     covered, chosen = similarity.new_full((similarity.shape[1],), -1.0), list[int]()
     for _ in range(min(count, len(pool))):
         gains = (similarity - covered).clamp_(min=0).sum(1)
+        if objects is not None and len(chosen) % 2:
+            gains += 4 * len(covered) * _hold_the_scarcest(objects[pool], chosen)
         gains[chosen] = -1
         chosen.append(int(gains.argmax()))
         covered = covered.maximum(similarity[chosen[-1]])
     return pool[chosen]
+
+
+def _hold_the_scarcest(objects: Tensor, chosen: list[int]) -> Tensor:
+    """Of classes that are equally scarce among the chosen, the commoner goes first."""
+    have = objects[chosen].sum(0)
+    left = objects.sum(0) - have
+    scarcity = torch.where((left > 0) & (have < ENOUGH_OBJECTS), have + 1 / (1 + left), torch.inf)
+    return (objects[:, scarcity.argmin()] > 0) & scarcity.min().isfinite()

@@ -19,6 +19,7 @@ from acclimate.backbones.mixed import Mixed
 from acclimate.backbones.outputs import Key, check_outputs
 from acclimate.backbones.parts import Parts
 from acclimate.backbones.views import copied
+from acclimate.data.batches import as_array
 from acclimate.data.preprocessing import Preprocessing, normalise, to_unit
 from acclimate.model import saving
 from acclimate.model.base import Base
@@ -41,10 +42,10 @@ class Adaptable(Base):
     `example` batch such as `net` takes, in which case inputs are resized to it but not normalised. `classes`
     names the outputs in order; the default is "0", "1" and so on.
 
-    `task` says what the outputs mean: "classification", "binary", "multi-label", "regression", "segmentation" or your
-    own `Task`. `inputs` says which changes keep a label: "photos", "glyphs", "spectrograms" or "signals". `features`
-    names the layer whose output describes an image; by default that is the input of the last layer. `output` is the key
-    or the position of the answer, where `net` returns several tensors that could be it.
+    `task` says what the outputs mean: "classification", "binary", "multi-label", "regression", "segmentation",
+    "detection" or your own `Task`. `inputs` says which changes keep a label: "photos", "glyphs", "spectrograms" or
+    "signals". `features` names the layer whose output describes an image; by default that is the input of the last
+    layer. `output` is the key or the position of the answer, where `net` returns several tensors that could be it.
 
     A network in half or double precision is the exception: it runs as a float32 copy.
     """
@@ -91,13 +92,21 @@ class Adaptable(Base):
         return self._views.lent(self.net, self.domain(name), widens=bool(self.dtypes))
 
     @torch.no_grad()
-    def predict(self, images: Tensor | np.ndarray, domain: str | Sequence[str] = SOURCE) -> Tensor:
-        """The task's predictions for a batch of uint8 or 0..1 images, with one domain, one an image, or "auto"."""
+    def predict(self, images: Tensor | np.ndarray, domain: str | Sequence[str] = SOURCE) -> Any:
+        """The task's predictions for a batch of uint8 or 0..1 images, with one domain, one an image, or "auto".
+
+        A detector gives a dictionary for each image, and also takes a list of images of any sizes.
+        """
         now = copy.copy(self)
+        if isinstance(images, list | tuple) and self.backbone.detector:
+            each = [domain] * len(images) if isinstance(domain, str) else domain
+            if len(each) != len(images):
+                raise InputError(f"Got {len(each)} domain names for {len(images)} images.")
+            return [now.predict(as_array(image)[None], name)[0] for image, name in zip(images, each, strict=True)]
         batch = self.batch(images)
         names = now.names_for(batch, domain)
         now.check_base(names)
-        return self.task.predict(check_outputs(now.outputs(batch, names), names))
+        return self.task.returned(self.task.predict(check_outputs(now.outputs(batch, names), names)))
 
     def route(self, images: Tensor | np.ndarray) -> list[str]:
         """The domain that each image looks most like, or "source" if it looks like none."""

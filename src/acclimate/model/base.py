@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from acclimate.adapters import Adapter
 from acclimate.backbones import hubs, zero_shot
 from acclimate.backbones.choosing import Saved, Wanted, undecided
+from acclimate.backbones.detectors.yolo import unwrapped
 from acclimate.backbones.layers import all_tensors
 from acclimate.backbones.outputs import Key
 from acclimate.backbones.parts import Parts
-from acclimate.backbones.probing import probe
+from acclimate.backbones.transforms import UnrepeatableError
 from acclimate.backbones.views import check_viewable, copied, make_view
 from acclimate.data.batches import as_inputs, check_finite, check_range
 from acclimate.data.preprocessing import Preprocessing, to_unit
@@ -26,14 +27,14 @@ from acclimate.summaries.traits import MIN_SIDE
 from acclimate.support import readings
 from acclimate.support.errors import InputError
 from acclimate.support.readings import Reading, ambiguous, recording, settle
-from acclimate.tasks import Inputs, Task, name_of, task_for
+from acclimate.tasks import Inputs, Task, name_of, task_for, task_of_module
 
 REMEMBERED = ("range", "mask values", "class order")  # of the readings of its own data
 PREPROCESSING = {  # the fields that each reading covers
     "input size": ("size",),
     "channels": ("channels",),
     "normalisation": ("mean", "std", "bgr"),
-    "resizing": ("crop", "order", "interpolation", "tile", "keep_aspect"),
+    "resizing": ("crop", "order", "interpolation", "tile", "keep_aspect", "longest"),
 }
 DUMMY = "dummy example"  # the reading that says whether the example gave the shape only, and not the range
 MIN_PRETRAINED = 200_000  # weights; a smaller network is trained anew in minutes
@@ -64,7 +65,10 @@ class Base:
         parts: Parts | None,
         saved: Saved,
     ) -> None:
+        net = unwrapped(net)
         check_viewable(net)
+        given_task = task
+        task = task_of_module(net, task)
         # Adam's steps vanish in half precision, and autocast leaves doubles alone, so these run as a float32 copy.
         self.dtypes: Mapping[str, torch.dtype] = {}  # of the tensors of such a network as it was given
         if any(p.is_floating_point() and p.dtype != torch.float32 for p in net.parameters()):
@@ -78,20 +82,26 @@ class Base:
             return task_for(task, width).suits(width, maps, classes)
 
         with recording() as found:
-            example, preprocessing = _input(example, preprocessing)
+            published = _published(net, task_for(task), preprocessing)
+            example, preprocessing = _input(None if published else example, published or preprocessing)
             example = example.to(self.device)
             self.inputs = Inputs.of(tuple(example.shape[1:]), inputs)
-            backbone = probe(net, example, features, parts, Wanted(output, suits, saved))
+            any_size = bool(preprocessing and preprocessing.keep_aspect)
+            wanted = Wanted(output, suits, saved, saved.classes if classes is None else classes, any_size)
+            backbone = task_for(task).probe(net, example, features, parts, wanted)
             setup = task_for(task, backbone.width).attach(make_view(net, {}), example, backbone, preprocessing)
             self.task, self.backbone, self.preprocessing = setup
             if task is None and backbone.activation == "sigmoid" and backbone.width > 1 and not saved.old:
                 remedy = "Say which, with --task or task=."
                 raise ambiguous("A network that ends in several sigmoids", "multi-label", "classification", remedy)
             self.classes = self.task.class_names(classes, backbone.width)
-            _given_or_usual("task", name_of(self.task), task, "the default for this many outputs")
+            usual = "the default for this many outputs" if task is None else "the network's class"
+            _given_or_usual("task", name_of(self.task), given_task, usual)
             settle("number of outputs", backbone.width, "proven", "running the network")
             if classes is not None:  # without this reading, "0", "1" and so on only number the outputs
                 settle("classes", list(self.classes), "given", "--classes")
+            elif backbone.detector and backbone.detector.classes:
+                self.classes = tuple(settle("classes", list(backbone.detector.classes), "declared", "the network"))
             _given_or_usual("inputs", self.inputs.kind, inputs, "the default for this input size")
         self.readings: Mapping[str, Reading] = found  # replaced whole, as snapshots share it
 
@@ -139,6 +149,10 @@ class Base:
         """Settle a reading of the network after it was wrapped."""
         self.readings = {**self.readings, name: Reading(name=name, value=value, origin=origin, basis=basis)}
 
+    def set_threshold(self, threshold: float) -> None:
+        self.task = self.task.with_threshold(threshold)
+        self.know("threshold", threshold, "given", "--threshold")
+
     def as_given(self, net: nn.Module) -> nn.Module:
         """Cast a copy of the network back to the precision that it was given in."""
         for name, tensor in all_tensors(net).items():
@@ -165,6 +179,24 @@ class Base:
         check_finite(batch, "The batch", range(len(batch)))
         self.check_range(batch, "The batch")
         return to_unit(batch)
+
+
+def _published(net: nn.Module, task: Task, given: Preprocessing | None) -> Preprocessing | None:
+    """The preprocessing that the network itself states, under the fields that were given. None if it states none."""
+    own = {} if given is None else given.model_dump(exclude_unset=True)
+    if own.keys() >= Preprocessing.model_fields.keys():
+        return None
+    try:
+        fields = task.published(net)
+    except UnrepeatableError as error:
+        if given is None:
+            raise
+        fields = error.fields
+    except InputError:
+        if given is None:
+            raise
+        return None
+    return Preprocessing.parse(fields | own, "The preprocessing") if fields else None
 
 
 def _input(example: Tensor | None, preprocessing: Preprocessing | None) -> tuple[Tensor, Preprocessing | None]:

@@ -14,6 +14,7 @@ from torch import nn
 
 from acclimate.backbones import builtin, hubs
 from acclimate.backbones.choosing import Saved
+from acclimate.backbones.detectors.yolo import unwrapped
 from acclimate.backbones.outputs import Key
 from acclimate.backbones.parts import stated
 from acclimate.backbones.positions import fit_positions
@@ -31,7 +32,7 @@ from acclimate.support.errors import InputError, listing, with_place
 from acclimate.support.files import PathLike
 from acclimate.support.readings import Reading, recording, settle
 from acclimate.support.seeds import seeded
-from acclimate.tasks import TASKS, Inputs, Task, name_of, task_for, task_of_net
+from acclimate.tasks import TASKS, Inputs, Task, name_of, task_for, task_of_module, task_of_net
 
 FACTORY = re.compile(r"[\w.]+:\w+")
 
@@ -52,6 +53,7 @@ class Given:
     features: str | None = None
     output: Key = None
     prompt: str | None = None
+    threshold: float | None = None
 
     @property
     def meaning(self) -> dict[str, Any]:
@@ -84,6 +86,7 @@ def load(
     features: str | None = None,
     output: Key = None,
     prompt: str | None = None,
+    threshold: float | None = None,
 ) -> Adaptable:
     """Open a saved model, or a net by name, such as "timm:resnet18.a1_in1k" or "package.module:factory".
 
@@ -92,10 +95,11 @@ def load(
     `preprocessing` lie over those that come with it. `size` changes the input size, and nothing else. `task`,
     `inputs`, `features` and `output` are as for `Adaptable`, and replace what a file remembers.
 
-    A CLIP or SigLIP gets its head from the names of `classes`, each in place of the {} in `prompt`.
+    A CLIP or SigLIP gets its head from the names of `classes`, each in place of the {} in `prompt`. A detector's
+    `threshold` is the score from which a box counts as found.
     """
     fields = preprocessing.model_dump(exclude_unset=True) if preprocessing else None
-    given = Given(weights, weights_key, classes, fields, size, task, inputs, features, output, prompt)
+    given = Given(weights, weights_key, classes, fields, size, task, inputs, features, output, prompt, threshold)
     return open_model(os.fspath(path), net, given)
 
 
@@ -103,6 +107,15 @@ def open_model(
     name: str, net: nn.Module | str | None, given: Given, first_shape: preparing.FirstShape | None = None
 ) -> Adaptable:
     """As `load`. A factory's bare module takes the size of the data's first image, if nothing else gives one."""
+    model = _opened(name, net, replace(given, threshold=None), first_shape)
+    if given.threshold is not None:
+        model.set_threshold(given.threshold)
+    return model
+
+
+def _opened(
+    name: str, net: nn.Module | str | None, given: Given, first_shape: preparing.FirstShape | None
+) -> Adaptable:
     if given.weights_key is not None and not given.weights:
         raise InputError("--weights-key goes with --weights.")
     if given.prompt is not None and not (given.classes and _is_zero_shot(name, given)):
@@ -133,6 +146,8 @@ def _published(name: str, given: Given) -> Adaptable:
             settle("task", meaning["task"].name, "declared", name)
         task = task_for(meaning.get("task"))
         if hubs.is_named(name):
+            if given.task is not None:
+                hubs.check_role(name, task.defaults.role)
             with seeded(CPU, "hub"):  # a new decoder or head is random, and must not differ between runs
                 (module, steps, known, config, headless), generic = _fetched(name, given, task)
             declared = preparing.published(steps, given.preprocessing)
@@ -162,6 +177,10 @@ def _fetched(name: str, given: Given, task: Task) -> tuple[hubs.Described, bool]
     """A hub's network, and whether its head is the hub's own and not the user's."""
     if given.weights:
         hubs.check_takes_weights(name)
+    if task.defaults.role == hubs.DETECTOR:  # it keeps its head, and is matched to the data by its classes' names
+        if given.weights and name.startswith("torchvision:"):
+            return hubs.fetch_detector_for(name, next(iter(read_weights(given.weights).values()))), False
+        return hubs.fetch(name, not given.weights, hubs.DETECTOR), False
     if task.defaults.role != hubs.CLASSIFIER or not _is_zero_shot(name, given):
         return hubs.fetch(name, not given.weights, task.defaults.role), not given.weights
     if not given.classes:
@@ -186,13 +205,13 @@ def _from_factory(name: str, given: Given, first_shape: preparing.FirstShape | N
     if isinstance(made, Adaptable) and given == Given():
         made.origin = Origin(factory=name)
         return made
-    module = made.net if isinstance(made, Adaptable) else made
+    module = made.net if isinstance(made, Adaptable) else unwrapped(made)
     meaning = given.meaning
     example = preprocessing = None
     with recording() as readings:
         _take_weights_and_size(module, given)
         if not isinstance(made, Adaptable):
-            task = task_for(meaning.get("task"))
+            task = task_for(task_of_module(module, meaning.get("task")))
             preprocessing = preparing.of_bare_module(
                 module, name, given.preprocessing, given.resized, first_shape, task
             )
@@ -203,6 +222,7 @@ def _from_factory(name: str, given: Given, first_shape: preparing.FirstShape | N
             example = torch.zeros(1, *made.inputs.shape)
     if isinstance(made, Adaptable):
         meaning = _meaning(made) | meaning
+        meaning["_saved"] = Saved(classes=made.classes)
     model = Adaptable(module, example=example, classes=given.classes, preprocessing=preprocessing, **meaning)
     model.origin = Origin(factory=name)
     if isinstance(made, Adaptable):
@@ -320,6 +340,7 @@ def _imported_and_called(name: str) -> Any:
 
 def _read(path: str, net: nn.Module | str | None, given: Given) -> Adaptable:
     header, tensors = formats.read(path, formats.ModelHeader)
+    net = unwrapped(net)
     readings = {reading.name: reading for reading in header.readings}
     meaning = given.meaning
     saved: dict[str, Any] = {"task": header.task, "inputs": header.inputs, "features": header.features}
@@ -329,8 +350,8 @@ def _read(path: str, net: nn.Module | str | None, given: Given) -> Adaptable:
     with torch.random.fork_rng(devices=[]):
         if factory:
             made = _call(factory)
-            module = made.net if isinstance(made, Adaptable) else made
-            if isinstance(made, Adaptable) and header.task not in TASKS:
+            module = made.net if isinstance(made, Adaptable) else unwrapped(made)
+            if isinstance(made, Adaptable) and (header.task not in TASKS or header.task == made.task.name):
                 saved["task"] = made.task
         else:
             module = net if isinstance(net, nn.Module) else _rebuilt(header, path)
@@ -358,7 +379,7 @@ def _read(path: str, net: nn.Module | str | None, given: Given) -> Adaptable:
         example=torch.zeros(1, *shape),
         preprocessing=preprocessing,
         _parts=parts,
-        _saved=Saved(tuple(heads), old=header.version < 3),
+        _saved=Saved(tuple(heads), old=header.version < 3, classes=header.classes),
         **saved | meaning,
     )
     same_output = "output" not in meaning or saved.get("output", model.backbone.output) == model.backbone.output
@@ -374,6 +395,9 @@ def _read(path: str, net: nn.Module | str | None, given: Given) -> Adaptable:
         if model.readings[name].origin == "given":
             model.know(name, model.readings[name].value, "declared", "the model's file")
     _recall(model, {name: reading for name, reading in readings.items() if name not in anew})
+    kept, now = (own.get("threshold") for own in (readings, model.readings))
+    if kept and now and kept.origin == "given" and now.origin != "given":
+        model.set_threshold(kept.value)
     model.origin = Origin(header.net, header.config, factory or header.factory, header.headless, header.headless)
     # A profile describes the input size, the features and the classes that it was measured with.
     same_task = name_of(model.task) == header.task or "task" not in meaning

@@ -1,6 +1,7 @@
 """A named net's preprocessing: the fields that the user gave, over those that come with the net."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -74,8 +75,12 @@ def _takes_grey_only(net: nn.Module, fields: Fields) -> bool:
 def of_bare_module(
     net: nn.Module, name: str, given: Fields | None, size: Fields, first_shape: FirstShape | None, task: Task
 ) -> Preprocessing:
-    """A factory's module states nothing. It gets the images as they are, if nothing else could be meant."""
+    """A factory's module states nothing, unless it is a known detector. It gets the images as they are, if nothing else
+    could be meant.
+    """
     fields = {**(given or {}), **size}
+    if declared := published(partial(task.published, net), given):
+        return laid_over(declared, fields, net, name)
     from_data = "size" not in fields
     if from_data:
         if first_shape is None:

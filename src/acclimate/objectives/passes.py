@@ -10,6 +10,7 @@ from acclimate.backbones.outputs import Outputs
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
 from acclimate.tasks import Inputs, Task
+from acclimate.tasks.base import Run
 
 
 class Branch(Protocol):
@@ -25,6 +26,8 @@ class Branch(Protocol):
     def recorded(self) -> tuple[Outputs, dict[str, Moments]]: ...
 
     def teacher(self, images: Tensor) -> Outputs: ...
+
+    def own_loss(self, images: Tensor | None, frozen: bool, labels: Tensor) -> Tensor: ...
 
 
 class Passes:
@@ -56,6 +59,17 @@ class Passes:
         """Logits and features. They are computed once a step, however many objectives ask."""
         outputs = self._branch(domain).outputs()
         return outputs.detach() if domain == self._shielded else outputs
+
+    def loss(self, domain: str, labels: Tensor, images: Tensor | None = None, smoothing: float = 0.0) -> Tensor:
+        """The task's loss on the domain's batch, or on other `images`."""
+
+        def outputs() -> Tensor:
+            return (self[domain] if images is None else self.rerun(domain, images)).logits
+
+        def own_loss(labels: Tensor) -> Tensor:
+            return self._branch(domain).own_loss(images, domain == self._shielded, labels)
+
+        return self.task.batch_loss(Run(outputs, own_loss), labels, smoothing)
 
     def class_logits(self, outputs: Outputs) -> Tensor:
         """A row of logits over the classes for each decision. A task that chooses no class refuses."""

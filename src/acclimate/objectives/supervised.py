@@ -18,7 +18,7 @@ class Supervised(Objective):
     def forward(self, passes: Passes) -> dict[str, Tensor]:
         domain = self.domain
         labels = passes.labels(domain)
+        images = None
         if self.augment:
             images, labels = passes.task.warped(self.augment, passes.images(domain), labels)
-        logits = (passes.rerun(domain, images) if self.augment else passes[domain]).logits
-        return {passes.task.loss_name: passes.task.smoothed_loss(logits, labels, self.smoothing)}
+        return {passes.task.loss_name: passes.loss(domain, labels, images, self.smoothing)}

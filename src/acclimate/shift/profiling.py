@@ -24,7 +24,7 @@ SPARE_AXES = 8  # of the features, beside those that the groups' centres span
 @torch.no_grad()
 def measure_profile(model: Adaptable, images: Images, runtime: Runtime, seed: int) -> Profile:
     """What has no label counts as the class that the network gives it."""
-    measure = _by_position if images.windowed else _by_image
+    measure = _by_position if images.windowed and model.backbone.maps else _by_image
     return measure(model.on(runtime.device), images, runtime, seed)
 
 

@@ -2,10 +2,14 @@
 
 import math
 
+from torch import nn
+
+from acclimate.backbones.detectors import family_of
 from acclimate.support.errors import InputError, listing
 from acclimate.support.rows import Stats
 from acclimate.tasks.base import Task
 from acclimate.tasks.classification import Binary, Classification
+from acclimate.tasks.detection.task import Detection
 from acclimate.tasks.inputs import Inputs
 from acclimate.tasks.multi_label import MultiLabel
 from acclimate.tasks.records import Metric
@@ -13,10 +17,10 @@ from acclimate.tasks.regression import Regression
 from acclimate.tasks.segmentation.task import Segmentation
 
 TASKS: dict[str, type[Task]] = {
-    task.name: task for task in (Classification, Binary, MultiLabel, Regression, Segmentation)
+    task.name: task for task in (Classification, Binary, MultiLabel, Regression, Segmentation, Detection)
 }
 
-__all__ = ["TASKS", "Inputs", "Task", "metric_named", "name_of", "scores", "task_for", "task_of_net"]
+__all__ = ["TASKS", "Inputs", "Task", "metric_named", "name_of", "scores", "task_for", "task_of_module", "task_of_net"]
 
 
 def task_for(task: str | Task | None, outputs: int = 2) -> Task:
@@ -34,6 +38,15 @@ def task_of_net(net: str) -> Task | None:
     """The task that a built-in net was made for, where its outputs suit no other."""
     owners = [task for task in TASKS.values() if task.defaults.net == net]
     return owners[0]() if len(owners) == 1 else None
+
+
+def task_of_module(net: nn.Module, task: str | Task | None) -> str | Task | None:
+    """The `task`, or the only one that the module can have."""
+    if family_of(net) is None:
+        return task
+    if task is not None and not isinstance(task_for(task), Detection):
+        raise InputError(f"The network is a detector, so its task is detection and not {task_for(task).name}.")
+    return task or Detection()
 
 
 def name_of(task: Task) -> str:

@@ -32,7 +32,8 @@ class Predictions:
 
     Where the answer is not one class, `values` has each output's probabilities or numbers. Only tasks with
     probabilities have confidences, and the others NaN. A segmenter gives `masks`, as the bytes of PNG files, and
-    each one's commonest class as its label.
+    each one's commonest class as its label. A detector gives `boxes`: for each image, the arrays "boxes", "labels" and
+    "scores".
     """
 
     items: list[str]
@@ -41,6 +42,7 @@ class Predictions:
     confidences: list[float] = field(default_factory=list)
     values: dict[str, list[float]] = field(default_factory=dict)
     masks: list[bytes] = field(default_factory=list, repr=False)
+    boxes: list[dict[str, Any]] = field(default_factory=list, repr=False)
 
     def append(self, domain: str, answer: Answer) -> None:
         self.domains.append(domain)
@@ -52,7 +54,8 @@ class Predictions:
     def save(self, path: PathLike) -> None:
         """Write a CSV with the columns item, domain, label and confidence, and one for each of `values`.
 
-        For a segmenter, `path` is a folder, which gets each mask under its image's stem.
+        For a segmenter, `path` is a folder, which gets each mask under its image's stem. For a detector, it is
+        a .json file for COCO's form, or a folder for YOLO's.
         """
         confidences = ["" if math.isnan(value) else f"{value:.4f}" for value in self.confidences]
         values = [[f"{value:.6g}" for value in column] for column in self.values.values()]

@@ -9,12 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from acclimate.backbones.backbone import Backbone
+from acclimate.backbones.choosing import Wanted
 from acclimate.backbones.outputs import Outputs, pooled
+from acclimate.backbones.parts import Parts
+from acclimate.backbones.probing import probe
 from acclimate.data.labels import Codec, numerals
 from acclimate.data.preprocessing import Preprocessing, conform
 from acclimate.support.errors import InputError, listing
 from acclimate.support.rows import Rows, Stats
 from acclimate.tasks.answers import Answer, Predictions
+from acclimate.tasks.asking import Labelling
 from acclimate.tasks.codecs import AsGiven
 from acclimate.tasks.records import Decisions, Defaults, Drawing, GainScale, Metric, Need, Tensors
 
@@ -32,6 +36,13 @@ class Setup(NamedTuple):
     preprocessing: Preprocessing | None
 
 
+class Run(NamedTuple):
+    """The two ways from one training batch to its loss."""
+
+    outputs: Callable[[], Tensor]
+    own_loss: Callable[[Tensor], Tensor]  # given the labels, for a network that needs them in its pass
+
+
 class Task:
     """What a network's outputs mean. Subclass it with `loss`, `predict` and `metrics`; the rest is optional.
 
@@ -44,7 +55,7 @@ class Task:
     codec: ClassVar[Codec] = AsGiven()
     units: ClassVar[Mapping[str, Metric]] = {}
     gain_scale: ClassVar[GainScale] = GainScale("in the mean loss")
-    defaults: ClassVar[Defaults] = Defaults()
+    defaults: Defaults = Defaults()
     loss_name: ClassVar[str] = "loss"
     predictions_type: ClassVar[type[Predictions]] = Predictions
 
@@ -74,6 +85,18 @@ class Task:
         return (1 - (first - second).abs() / deviation).clamp(min=0).mean(1)
 
     # Wrapping a network
+
+    def published(self, net: nn.Module) -> dict[str, Any]:
+        """The fields of its preprocessing that the network itself states."""
+        return {}
+
+    def probe(
+        self, net: nn.Module, example: Tensor, features: str | None, parts: Parts | None, wanted: Wanted
+    ) -> Backbone:
+        return probe(net, example, features, parts, wanted)
+
+    def with_threshold(self, threshold: float) -> "Task":
+        raise InputError(f"A threshold goes with a detector, and the model's task is '{self.name}'.")
 
     def attach(self, net: nn.Module, example: Tensor, backbone: Backbone, preprocessing: Preprocessing | None) -> Setup:
         """Refuse a network that does not suit. The user's own loss gets the outputs as the network gives them."""
@@ -147,6 +170,10 @@ class Task:
         """The results of whole images, on the CPU: by default their outputs."""
         return net(images).cpu()
 
+    def returned(self, predictions: Tensor) -> Any:
+        """What `Adaptable.predict` makes of them."""
+        return predictions
+
     # Learning
 
     @property
@@ -158,6 +185,9 @@ class Task:
     def smoothed_loss(self, outputs: Tensor, labels: Tensor, smoothing: float) -> Tensor:
         """`loss` with label smoothing, where the task has such a thing."""
         return self.loss(outputs, labels)
+
+    def batch_loss(self, run: Run, labels: Tensor, smoothing: float) -> Tensor:
+        return self.smoothed_loss(run.outputs(), labels, smoothing)
 
     def label_units(self, labels: Tensor) -> tuple[Tensor, Tensor] | None:
         """The centre and the spread of each output's labels, if they have units that training should be rid of."""
@@ -216,7 +246,16 @@ class Task:
         differs = (first != second).reshape(len(first), -1).any(1)
         return torch.where(differs, torch.inf, 0.0)
 
+    @property
+    def labelling(self) -> Labelling | None:
+        """Where a person can be asked for less than a whole label."""
+        return None
+
     # Showing
+
+    def counts(self, outputs: Tensor) -> Tensor | None:
+        """N×K: the objects of each class that a `summary` finds in each image; None if the task finds none."""
+        return None
 
     def confidence(self, predictions: Tensor) -> Tensor | None:
         """For each image, the probability of its answer."""

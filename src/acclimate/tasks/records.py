@@ -97,6 +97,7 @@ class Drawing(NamedTuple):
     pictures: dict[str, Tensor]  # C×H×W by caption
     answers: Sequence[str] = ()
     truth: str | None = None
+    classes: Sequence[str] | None = None  # those of the legend that it shows, if not all
 
 
 class Tensors(NamedTuple):

@@ -16,14 +16,19 @@ IMAGE = (1, 2, 3)  # the axes of one image
 _moves: ContextVar[list[Tensor] | None] = ContextVar("moves", default=None)
 
 
-def together(change: Callable[[Tensor], Tensor], images: Tensor, masks: Tensor, void: int) -> tuple[Tensor, Tensor]:
-    """`change(images)`, and masks N×h×w that have moved as this module's warps moved the images."""
+def moves_of(change: Callable[[Tensor], Tensor], images: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """`change(images)`, and the N×2×3 affine maps under which this module's warps resampled them on the way."""
     moves: list[Tensor] = []
     token = _moves.set(moves)
     try:
-        changed = change(images)
+        return change(images), moves
     finally:
         _moves.reset(token)
+
+
+def together(change: Callable[[Tensor], Tensor], images: Tensor, masks: Tensor, void: int) -> tuple[Tensor, Tensor]:
+    """`change(images)`, and masks N×h×w that have moved as this module's warps moved the images."""
+    changed, moves = moves_of(change, images)
     for move in moves:
         planes = (masks.long() - void)[:, None].float()  # so that what comes from beyond the edge is void
         grid = F.affine_grid(move.to(planes), list(planes.shape), align_corners=False)

@@ -67,6 +67,8 @@ function show(position) {
   zoom.show(photoAt(position));
   get("place").textContent = `Image ${position + 1}`;
   get("size").textContent = job.images[position].size;
+  get("question").textContent = job.images[position].question;
+  get("question").hidden = !job.images[position].question;
   get("recorded").hidden = !seen?.label;
   get("answer").textContent = `Recorded: ${captionAt(position)}`;
   form.show(seen?.label ? valuesOf(seen.label) : []);

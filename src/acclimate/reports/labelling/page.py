@@ -34,6 +34,7 @@ class Picture(NamedTuple):
     thumbnail: str  # empty if the photo is as small
     size: tuple[int, int]  # as shown
     own_size: tuple[int, int]
+    question: str = ""  # where the page asks something other than the image's class
 
     @classmethod
     def of(cls, pixels: Tensor, count: int) -> "Picture":
@@ -86,7 +87,7 @@ def write_labelling_page(
     """The first rows are those of the `pictures`. The rest are answers from the `earlier` sheet, to be handed on."""
     drawn, carried = rows[: len(pictures)], rows[len(pictures) :]
     images = [
-        {**_answer(row), "key": key, "size": picture.caption}
+        {**_answer(row), "key": key, "size": picture.caption, "question": picture.question}
         for row, key, picture in zip(drawn, _keys(drawn), pictures, strict=True)
     ]
     question = (spelling.codec.form, list(spelling.classes), list(spelling.cells), spelling.flags)

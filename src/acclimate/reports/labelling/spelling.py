@@ -10,7 +10,9 @@ from torch import Tensor
 
 from acclimate.data.labels import Codec, Remembered, numerals
 from acclimate.data.lists import typed
+from acclimate.data.one_class import OneClass
 from acclimate.data.text import as_text
+from acclimate.evaluation.asking import ANSWERS
 from acclimate.support.errors import InputError
 from acclimate.tasks.codecs import NONE
 
@@ -44,6 +46,10 @@ class Spelling:
             if spelling._reads_back(torch.arange(len(classes))):
                 return spelling
         raise InputError("A sheet cannot tell the model's classes apart. Give them distinct names with --classes.")
+
+    @classmethod
+    def yes_or_no(cls) -> "Spelling":
+        return cls(OneClass(), ANSWERS, None, ANSWERS)
 
     def _reads_back(self, labels: Tensor) -> bool:
         try:

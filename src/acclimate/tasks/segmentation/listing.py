@@ -1,29 +1,21 @@
 """Images with masks. Each pair is checked when it is listed, and read again whenever it is needed."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
-from acclimate.data.batches import WHERE, as_array, as_inputs, check_finite
+from acclimate.data.batches import as_array, check_finite
 from acclimate.data.finding import find
 from acclimate.data.images import Images
 from acclimate.data.loading import Data, Listing, Request, read_files
-from acclimate.data.preprocessing import at_own_size
-from acclimate.data.ranges import scaled
-from acclimate.data.raw import Raw, Unreadable, pass_over, row_numbers
-from acclimate.data.readers.arrays import rows_of
-from acclimate.data.readers.decode import REDUCED_PIXELS, from_pil, open_image
-from acclimate.data.readers.memory import samples_of
+from acclimate.data.raw import Unreadable, pass_over, row_numbers
 from acclimate.data.store import ArrayFile
+from acclimate.data.wholes import read_wholes, wholes_in_memory
 from acclimate.support import progress
 from acclimate.support.errors import InputError
 from acclimate.tasks.segmentation import pairing, reading
@@ -149,13 +141,7 @@ def _from_files(data: Data, request: Request) -> Pairs:
     paths = pairing.paired(items, pairing.Files(masks.root, list(pages)), data.skip_unreadable)
 
     def image(row: int) -> Tensor | Unreadable:
-        if isinstance(pixels := raw.image(row), Unreadable):
-            return pixels
-        if math.prod(pixels.shape[2:]) > REDUCED_PIXELS // 4:
-            with suppress(Image.UnidentifiedImageError), open_image(raw.files[row]) as file:
-                if file.width * file.height > REDUCED_PIXELS:
-                    return Unreadable(f"{raw.files[row]} is over segmentation's limit of {REDUCED_PIXELS:,} pixels")
-        return at_own_size(pixels, wanted)[0]
+        return next(read_wholes(raw, [row], wanted))
 
     def mask(row: int, size: tuple[int, int]) -> Stored:
         file, page = pages[paths[row] or Path()]
@@ -172,9 +158,8 @@ def _from_memory(data: Data, request: Request, said: Said) -> Pairs:
     remembered = Claim.remembered(request.remembered)
     names = said.values or (remembered.names if remembered else {})
     void = -1 if names.get(VOID) else VOID
-    for image, mask in _in_range(data, request):
-        pixels = from_pil(image) if isinstance(image, Image.Image) else as_array(image)[None]
-        images.add(as_inputs(pixels, request.wanted, at_own_size)[0].numpy())
+    for image, mask in wholes_in_memory(data, request, "masks"):
+        images.add(image.numpy())
         values = as_array(mask if mask is not None and request.reads_labels else [])
         given.add(values)
         has_mask.append(bool(values.size and ((values >= 0) & (values != void)).any()))
@@ -183,33 +168,3 @@ def _from_memory(data: Data, request: Request, said: Said) -> Pairs:
         return reading.check_size(reading.from_array(given[row], size, f"of image {row}"), size)
 
     return Pairs(row_numbers(len(has_mask)), lambda row: torch.from_numpy(images[row]), has_mask, read)
-
-
-def _in_range(data: Data, request: Request) -> Iterator[tuple[Any, Any]]:
-    """An array of counts is read as a file's is. Other values in memory are taken as they are."""
-    array = data.source[0] if isinstance(data.source, tuple) else data.source
-    in_one_array = isinstance(array, Tensor | np.ndarray)
-    if data.range and not in_one_array:
-        raise InputError("A range goes with images in files or in one array. Scale others from 0 to 1 yourself.")
-    if not data.range and not (in_one_array and array.dtype in (np.uint16, torch.uint16)):
-        yield from _pairs(data.source)
-        return
-    raw = scaled(Raw(row_numbers(len(array)), list, rows_of(as_array(array), WHERE)), data.range, request.remembered)
-    for row, (_, mask) in enumerate(_pairs(data.source)):
-        yield raw.image(row)[0], mask
-
-
-def _pairs(source: Any) -> Iterator[tuple[Any, Any]]:
-    """Two parallel arrays or lists, images alone, or whatever yields pairs."""
-    arrays = Tensor | np.ndarray
-    if isinstance(source, tuple) and len(source) == 2 and isinstance(source[0], arrays | list):
-        if source[1] is not None and len(source[1]) != len(source[0]):
-            raise InputError(f"{WHERE} has {len(source[0])} images and {len(source[1])} masks.")
-        yield from zip(source[0], [None] * len(source[0]) if source[1] is None else source[1], strict=True)
-    elif isinstance(source, arrays):
-        if source.ndim == 3 and source.shape[2] in (1, 3, 4):
-            raise InputError(f"{WHERE} of shape {tuple(source.shape)} is one image. Make it a batch, as image[None].")
-        yield from ((image, None) for image in source)
-    else:
-        for image, mask, batched in samples_of(source):
-            yield from _pairs((image, mask)) if batched else [(image, mask)]

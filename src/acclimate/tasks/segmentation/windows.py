@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acclimate.data.images import CPU, Batch, Images
+from acclimate.data.images import CPU, Batch, Images, stacked
 from acclimate.data.preprocessing import Preprocessing, conform, to_unit
 from acclimate.support.seeds import derive
 
@@ -27,12 +27,6 @@ def on_grid(maps: Tensor) -> Tensor:
     """…×GRID×GRID of the values in …×H×W. None is interpolated."""
     rows, columns = (((torch.arange(GRID, device=maps.device) + 0.5) * side / GRID).long() for side in maps.shape[-2:])
     return maps[..., rows[:, None], columns]
-
-
-def _stacked(images: list[Tensor]) -> Tensor:
-    """Bytes stay bytes, unless deeper images are among them."""
-    alike = len({image.dtype for image in images}) == 1
-    return torch.stack(images if alike else [to_unit(image) for image in images])
 
 
 @dataclass(frozen=True)
@@ -75,7 +69,7 @@ class Windows(Images):
 
     def stored(self, which: Tensor | slice) -> Tensor:
         rows = self.rows[which].tolist()
-        return _stacked([self.cut(self.read(row % len(self.names), False), row).image for row in rows])
+        return stacked([self.cut(self.read(row % len(self.names), False), row).image for row in rows])
 
     def original(self, position: int) -> Tensor:
         return self.read(int(self.rows[position]) % len(self.names), False).image
@@ -83,7 +77,7 @@ class Windows(Images):
     def examples(self, which: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
         chosen = zip(self.rows[which].tolist(), self.known[which].tolist(), strict=True)
         cuts = [self.cut(self.read(row % len(self.names), known), None) for row, known in chosen]
-        images = to_unit(_stacked([cut.image for cut in cuts]).to(device))
+        images = to_unit(stacked([cut.image for cut in cuts]).to(device))
         void = torch.full(self.window, VOID, dtype=torch.uint8)
         masks = torch.stack([void if cut.mask is None else cut.mask for cut in cuts]).to(device).long()
         return self.noise(images) if self.noise else images, masks

@@ -1,7 +1,6 @@
 """Predicted masks as PNG files: the values are class indices, and a palette makes them visible."""
 
 import base64
-import colorsys
 import hashlib
 import io
 from pathlib import Path, PurePosixPath
@@ -13,6 +12,7 @@ from acclimate.data.raw import MARK
 from acclimate.support.errors import InputError
 from acclimate.support.files import PathLike, atomic, check_writable
 from acclimate.tasks.answers import Answer, Predictions
+from acclimate.tasks.palette import rgb_of
 from acclimate.tasks.segmentation.windows import VOID
 
 if TYPE_CHECKING:
@@ -20,10 +20,7 @@ if TYPE_CHECKING:
 
 DIGEST = "Predicted pixels"  # an editor keeps a PNG's text, so only this tells a corrected mask from a predicted one
 STRIP_ROWS = 256  # the colours of a whole mask would take ten times its memory
-# Hues a golden angle apart, so that any first few are far from each other. Void is black.
-SHADES = ((0.85, 1.0), (0.5, 0.95), (1.0, 0.6))  # saturation and value
-COLOURS = [colorsys.hsv_to_rgb((0.56 + 0.382 * k) % 1, *SHADES[k % 3]) for k in range(VOID)]
-PALETTE = (255 * np.array([*COLOURS, (0, 0, 0)])).round().astype(np.uint8)
+PALETTE = np.array([*map(rgb_of, range(VOID)), (0, 0, 0)], np.uint8)  # void is black
 
 
 def as_png(classes: np.ndarray) -> bytes:

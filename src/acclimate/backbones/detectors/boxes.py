@@ -1,0 +1,78 @@
+"""An image's boxes as one tensor M×6: the corners x1, y1, x2, y2 as fractions of its sides, a score and a class.
+
+Predictions come best first. Rows of zeros fill a batch up to one length. Labels have the same form, with the score
+OBJECT or IGNORED.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+CORNERS, SCORE, CLASS = slice(0, 4), 4, 5
+OBJECT = 1.0
+IGNORED = -1.0  # a crowd, or an object marked as difficult: finding it is neither right nor wrong
+
+Boxes = dict[str, Tensor]  # as torchvision has them: "boxes" in pixels, "labels", and for predictions "scores"
+
+
+def scale_of(like: Tensor, height: int, width: int) -> Tensor:
+    """From fractions to pixels."""
+    return like.new_tensor([width, height, width, height])
+
+
+def rows_of(corners: Tensor, scores: Tensor, classes: Tensor) -> Tensor:
+    return torch.cat([corners.float(), scores[..., None].float(), classes[..., None].float()], dim=-1)
+
+
+def with_corners(boxes: Tensor, corners: Tensor) -> Tensor:
+    """Empty rows stay empty."""
+    return torch.cat([corners * (boxes[..., SCORE, None] != 0), boxes[..., SCORE:]], dim=-1)
+
+
+def filled(each: Sequence[Tensor], length: int) -> Tensor:
+    """N×length×6."""
+    return torch.stack([F.pad(boxes, (0, 0, 0, length))[:length] for boxes in each])
+
+
+def packed(found: Sequence[Boxes], inputs: Tensor, length: int) -> Tensor:
+    """The best `length` of each image's boxes, from the pixels of the `inputs`."""
+    scale = inputs.new_ones(4) * scale_of(inputs, *inputs.shape[2:])
+    each = [rows_of(own["boxes"] / scale, own["scores"], own["labels"]) for own in found]
+    roomy = [F.pad(rows, (0, 0, 0, length)) for rows in each]
+    return torch.stack([rows[rows[:, SCORE].topk(length).indices] for rows in roomy])
+
+
+def targets_of(labels: Tensor, height: int, width: int) -> list[Boxes]:
+    """The objects of each image, in the pixels of that size."""
+    objects = [rows[rows[:, SCORE] > 0] for rows in labels]
+    scale = scale_of(labels, height, width)
+    return [{"boxes": rows[:, CORNERS] * scale, "labels": rows[:, CLASS].long()} for rows in objects]
+
+
+def from_centres(boxes: Tensor) -> Tensor:
+    """Corners from a centre, a width and a height."""
+    return torch.cat([boxes[..., :2] - boxes[..., 2:4] / 2, boxes[..., :2] + boxes[..., 2:4] / 2], dim=-1)
+
+
+def to_centres(corners: Tensor) -> Tensor:
+    return torch.cat([(corners[..., :2] + corners[..., 2:4]) / 2, corners[..., 2:4] - corners[..., :2]], dim=-1)
+
+
+def areas(corners: Tensor) -> Tensor:
+    sides = (corners[..., 2:4] - corners[..., :2]).clamp(min=0)
+    return sides[..., 0] * sides[..., 1]
+
+
+def shared_areas(first: Tensor, second: Tensor) -> Tensor:
+    """Of boxes whose shapes broadcast."""
+    starts = torch.maximum(first[..., :2], second[..., :2])
+    ends = torch.minimum(first[..., 2:4], second[..., 2:4])
+    return areas(torch.cat([starts, ends], dim=-1))
+
+
+def iou(first: Tensor, second: Tensor) -> Tensor:
+    """Intersection over union, of boxes whose shapes broadcast."""
+    shared = shared_areas(first, second)
+    return shared / (areas(first) + areas(second) - shared).clamp(min=1e-12)

@@ -1,0 +1,86 @@
+"""What every family of detectors provides. The defaults suit a network that takes photos stretched to one size."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from acclimate.data.preprocessing import Preprocessing, conform, to_unit
+
+MAX_ASPECT = 4.0  # of the network's input, where the publisher sets no limit
+
+
+class Border(NamedTuple):
+    """In pixels."""
+
+    left: int = 0
+    right: int = 0
+    top: int = 0
+    bottom: int = 0
+
+
+class Family:
+    """It holds facts about a network, and never the network: each pass is given a domain's private view."""
+
+    publisher = "the network"
+    vouched = True  # whether its code is known to take an adapter, so that no pass need be spent on trying
+    width = 0  # classes
+    classes: Sequence[str] = ()  # if the network names them
+    has_background = False  # whether class 0 may stand for no object
+    clips = True  # whether its publisher cuts boxes to the photo
+    threshold = 0.5  # the score from which its publisher shows a box
+    most = 300  # boxes an image
+    multiple: int | None = 32  # of the sides that it takes without padding; None if it takes one size only
+
+    def preprocessing(self) -> dict[str, Any]:
+        """The fields of a `Preprocessing` that the publisher states."""
+        return {}
+
+    def size_for(self, height: int, width: int, wanted: Preprocessing) -> tuple[int, int]:
+        """Of a photo once it is resized, without any border."""
+        if not wanted.keep_aspect:
+            return wanted.size
+        scale = min(wanted.size[0] / height, wanted.size[1] / width)
+        return max(1, round(height * scale)), max(1, round(width * scale))
+
+    def resized(self, images: Tensor, size: tuple[int, int], wanted: Preprocessing) -> Tensor:
+        plain = Preprocessing(size=size, channels=wanted.channels, interpolation=wanted.interpolation)
+        return conform(as_bytes(images), plain)
+
+    def border(self, height: int, width: int, wanted: Preprocessing) -> Border:
+        """The grey that is put around a resized photo."""
+        return centred(wanted.size[0] - height, wanted.size[1] - width)
+
+    def detect(self, view: nn.Module, inputs: Tensor) -> Tensor:
+        """N×most×6 boxes, as `boxes` describes them."""
+        raise NotImplementedError
+
+    def loss(self, view: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
+        """The publisher's own. Normalisation layers stay in the mode that they are in."""
+        raise NotImplementedError
+
+
+def centred(rows: int, columns: int) -> Border:
+    return Border(columns // 2, columns - columns // 2, rows // 2, rows - rows // 2)
+
+
+def sides_of(wanted: Preprocessing) -> tuple[int, int]:
+    """What the shorter side is brought to, unless that takes the longer one beyond the second."""
+    shorter = min(wanted.size)
+    return shorter, round(shorter * (wanted.longest or MAX_ASPECT))
+
+
+def as_bytes(images: Tensor) -> Tensor:
+    """Publishers resize bytes, and round. So floats that came from bytes go back, and give the same boxes."""
+    if images.dtype == torch.uint8:
+        return images
+    whole = (255 * images).clamp(0, 255).round().byte()
+    return whole if torch.equal(to_unit(whole), images) else images
+
+
+def set_mode(view: nn.Module, training: bool) -> None:
+    """Of the modules that decide what is returned. The leaves, such as batch norms and dropout, keep theirs."""
+    for module in view.modules():
+        if next(module.children(), None) is not None and not hasattr(module, "running_mean"):
+            module.training = training

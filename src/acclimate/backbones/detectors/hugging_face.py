@@ -1,0 +1,106 @@
+"""Hugging Face's DETR, RT-DETR, YOLOS and their kin, which answer with a class and a box for each of some queries."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from acclimate.backbones.detectors.boxes import from_centres, rows_of, targets_of, to_centres
+from acclimate.backbones.detectors.family import Border, Family, sides_of
+from acclimate.backbones.transforms import TOLERANCE, UnrepeatableError
+from acclimate.data.labels import distinct, numerals
+from acclimate.data.preprocessing import Preprocessing, normalise, to_unit
+from acclimate.support.errors import InputError, brief, require
+
+PATCH = 16  # YOLOS cuts each side down to whole patches
+FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
+
+
+class HuggingFace(Family):
+    publisher = "Hugging Face"
+    clips = False
+    multiple = 1
+
+    @staticmethod
+    def recognises(net: nn.Module) -> bool:
+        return any(kind.__name__.endswith("ForObjectDetection") for kind in type(net).__mro__)
+
+    def __init__(self, net: Any) -> None:
+        config = net.config
+        self.width = config.num_labels
+        names = [str(config.id2label[row]) for row in range(self.width)]
+        if names != [f"LABEL_{number}" for number in numerals(self.width)]:
+            self.classes = distinct(names)
+        self._repository = config.name_or_path
+        self._in_patches = config.model_type == "yolos"
+        if self._in_patches:
+            self.multiple = PATCH
+
+    def preprocessing(self) -> dict[str, Any]:
+        """Read from the repository's processor, and then held against what that does to photos of two shapes."""
+        if not self._repository:
+            return {}
+        library = require("transformers", "hf")
+        try:
+            processor = library.AutoImageProcessor.from_pretrained(self._repository, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            remedy = "Give its size, mean and std with --preprocessing."
+            raise InputError(f"{self._repository} has no image processor: {brief(error)} {remedy}") from error
+        return self.imitating(processor)
+
+    def imitating(self, processor: Any) -> dict[str, Any]:
+        size = {name: side for name, side in dict(processor.size).items() if side}
+        fields: dict[str, Any] = {"interpolation": FILTERS.get(int(processor.resample), "bilinear")}
+        if "height" in size:
+            fields["size"] = size["height"], size["width"]
+        else:
+            shorter = size.get("shortest_edge") or min(size.values())
+            fields |= {"size": shorter, "keep_aspect": True, "longest": max(size.values()) / shorter}
+        if processor.do_normalize:
+            fields |= {"mean": np.ravel(processor.image_mean).tolist(), "std": np.ravel(processor.image_std).tolist()}
+        wanted = Preprocessing(**fields)
+        grain = torch.rand(1, 3, 12, 12, generator=torch.Generator().manual_seed(0))
+        for shape in ((90, 120), (200, 70)):
+            photo = (255 * nn.functional.interpolate(grain, shape)).byte()
+            theirs = processor(photo[0], return_tensors="pt")["pixel_values"]
+            ours = normalise(to_unit(self.resized(photo, self.size_for(*shape, wanted), wanted)), wanted)
+            if ours.shape != theirs.shape or 255 * (ours - theirs).abs().mean() * min(wanted.std) > TOLERANCE:
+                raise UnrepeatableError(
+                    f"{self._repository} pads or otherwise prepares its images in a way that acclimate cannot repeat. "
+                    "Say how with --preprocessing.",
+                    fields,
+                )
+        return fields
+
+    def size_for(self, height: int, width: int, wanted: Preprocessing) -> tuple[int, int]:
+        if not wanted.keep_aspect:
+            return wanted.size
+        steps = require("transformers.image_transforms", "hf")
+        high, wide = steps.get_size_with_aspect_ratio((height, width), *sides_of(wanted))
+        patch = PATCH if self._in_patches else 1
+        return max(patch, high - high % patch), max(patch, wide - wide % patch)
+
+    def border(self, height: int, width: int, wanted: Preprocessing) -> Border:
+        return Border()
+
+    def detect(self, view: nn.Module, inputs: Tensor) -> Tensor:
+        """One logit more than classes is "no object", under a softmax. Otherwise each class has its own sigmoid."""
+        outputs = view(inputs)
+        logits = outputs.logits.detach().float()
+        queries = logits.shape[1]
+        if logits.shape[2] > self.width:
+            best, classes = logits.softmax(2)[..., :-1].max(2)
+            scores, chosen = best.topk(queries)
+            classes = classes.gather(1, chosen)
+        else:
+            scores, pairs = logits.sigmoid().flatten(1).topk(queries)
+            chosen = pairs // self.width
+            classes = pairs % self.width
+        corners = from_centres(outputs.pred_boxes.detach()).gather(1, chosen[..., None].expand(-1, -1, 4))
+        return rows_of(corners, scores, classes)
+
+    def loss(self, view: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
+        targets = targets_of(labels, 1, 1)
+        theirs = [{"class_labels": own["labels"], "boxes": to_centres(own["boxes"])} for own in targets]
+        return view(inputs, labels=theirs).loss

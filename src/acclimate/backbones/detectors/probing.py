@@ -1,0 +1,73 @@
+"""Measuring a detector by running it."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from acclimate.backbones.backbone import Backbone
+from acclimate.backbones.detectors.family import Family
+from acclimate.backbones.layers import WEIGHTED, norm_layers
+from acclimate.backbones.outputs import tensors_in
+from acclimate.backbones.probing import cost_of, features_in_fastest_layout
+from acclimate.backbones.views import make_view
+from acclimate.support.errors import InputError, brief, listing
+from acclimate.support.readings import settle
+
+SMALL = 128  # pixels a side. A pass at a publisher's 800 takes seconds, and shows no more.
+
+
+@torch.no_grad()
+def probe_detector(net: nn.Module, family: Family, example: Tensor, feature_layer: str | None, free: bool) -> Backbone:
+    """`free` says that it takes inputs of any size. The features are the input of its last normalisation layer."""
+    shape = (example.shape[1], *(min(side, SMALL) if free else side for side in example.shape[2:]))
+    batch = torch.linspace(0, 99, 2 * torch.Size(shape).numel()).sin().abs().view(2, *shape).to(example)
+    view = make_view(net, {})
+    layers = dict(view.named_modules())
+    if feature_layer is not None and feature_layer not in layers:
+        raise InputError(f"The network has no layer '{feature_layer}'. Its last ones are {listing(list(layers)[-8:])}.")
+    norms = [path for path, _ in norm_layers(view)]
+    weighted = [path for path, layer in layers.items() if isinstance(layer, WEIGHTED)]
+    by_image: dict[str, bool] = {}  # in the order in which they run. A head that sees proposals has other rows.
+    costs = []
+
+    def note(path: str, layer: nn.Module, args: tuple[Any, ...], result: Any) -> None:
+        outputs = next(iter(tensors_in(result).values()))
+        by_image[path] = len(outputs) == len(batch)
+        if isinstance(layer, WEIGHTED):
+            costs.append(cost_of(layer, outputs))
+
+    for path in {*norms, *weighted, *filter(None, [feature_layer])}:
+        layers[path].register_forward_hook(partial(note, path))
+    given = batch.clone()
+    try:
+        family.detect(view, given)
+    except InputError:
+        raise
+    except (RuntimeError, TypeError, ValueError, AssertionError, IndexError, KeyError, AttributeError) as error:
+        raise InputError(f"The detector fails on an input of shape {tuple(batch.shape)}: {brief(error)}") from error
+    if feature_layer is not None and not by_image.get(feature_layer):
+        raise InputError(f"The layer '{feature_layer}' gives no features for each image. Name one that does.")
+    usable = [path for path, whole in by_image.items() if whole]
+    last = next(reversed([path for path in usable if path in norms] or usable), None)
+    if feature_layer is None:
+        settle("features", None, "proven", f"the input of {last}")
+    else:
+        settle("features", feature_layer, "given", "--features")
+    backbone = Backbone(
+        output=None,
+        activation=None,
+        heads=(),
+        batch_axes={path: None for path, whole in by_image.items() if not whole and path in norms},
+        head=last,
+        feature_layer=feature_layer,
+        last_linear=None,
+        width=family.width,
+        maps=False,
+        cost=sum(costs) * example[0].numel() / batch.numel(),
+        edits_input=not torch.equal(given, batch),
+        ends_in_head=False,  # so it stays in float32. In bf16, a corner near 1,000 has steps of four pixels.
+        detector=family,
+    )
+    return features_in_fastest_layout(net, backbone, batch)

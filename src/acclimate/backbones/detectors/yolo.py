@@ -1,0 +1,107 @@
+"""ultralytics' YOLO. Its licence rules it out as a dependency, so it is known by its shape and never imported."""
+
+import threading
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from acclimate.backbones.detectors.boxes import (
+    Boxes,
+    from_centres,
+    packed,
+    targets_of,
+    to_centres,
+)
+from acclimate.backbones.detectors.family import Border, Family, as_bytes, centred, set_mode
+from acclimate.data.labels import distinct, numerals
+from acclimate.data.preprocessing import Preprocessing
+from acclimate.support.errors import InputError, require
+
+SIZE = 640
+LEAST_SCORE, NMS_IOU = 0.001, 0.7  # as its own validation has them
+GAINS = {"box": 7.5, "cls": 0.5, "dfl": 1.5, "epochs": 100}  # of its loss, which a published checkpoint lacks
+_running = threading.Lock()  # its head keeps the anchors of the last input's shape
+
+
+def unwrapped(net: Any) -> Any:
+    """The network inside `YOLO(...)`, whose `train` starts a training run and whose call reads files."""
+    inner = getattr(net, "model", None)
+    return inner if hasattr(type(net), "task_map") and isinstance(inner, nn.Module) else net
+
+
+class Yolo(Family):
+    publisher = "ultralytics"
+    threshold = 0.25
+
+    @staticmethod
+    def recognises(net: nn.Module) -> bool:
+        layers = getattr(net, "model", None)
+        if not isinstance(layers, nn.Sequential) or not len(layers) or not hasattr(net, "init_criterion"):
+            return False
+        return all(hasattr(layers[-1], name) for name in ("nc", "stride", "reg_max"))
+
+    def __init__(self, net: Any) -> None:
+        head = net.model[-1]
+        if any(hasattr(head, part) for part in ("proto", "kpt_shape", "ne")):
+            raise InputError("This YOLO gives masks, keypoints or turned boxes. Only plain detectors can be adapted.")
+        self.width = head.nc
+        self.multiple = int(max(head.stride))
+        names = [str(net.names[row]) for row in range(self.width)]
+        if tuple(names) != numerals(self.width):
+            self.classes = distinct(names)
+        arguments = getattr(net, "args", {})
+        self._arguments = dict(arguments if isinstance(arguments, dict) else vars(arguments))
+
+    def preprocessing(self) -> dict[str, Any]:
+        return {"size": self._arguments.get("imgsz", SIZE), "keep_aspect": True}
+
+    def resized(self, images: Tensor, size: tuple[int, int], wanted: Preprocessing) -> Tensor:
+        """As OpenCV does, without smoothing first."""
+        images = as_bytes(images)
+        small = F.interpolate(images.float(), size, mode="bilinear")
+        return small.round().byte() if images.dtype == torch.uint8 else small
+
+    def border(self, height: int, width: int, wanted: Preprocessing) -> Border:
+        """No more than fills whole cells of the coarsest grid."""
+        assert self.multiple is not None
+        return centred(-height % self.multiple, -width % self.multiple)
+
+    def detect(self, view: Any, inputs: Tensor) -> Tensor:
+        set_mode(view, training=False)
+        with _running:
+            outputs = view(inputs)
+        outputs = (outputs if isinstance(outputs, Tensor) else outputs[0]).detach().float()
+        if getattr(view.model[-1], "end2end", False):
+            found = [{"boxes": rows[:, :4], "scores": rows[:, 4], "labels": rows[:, 5]} for rows in outputs]
+        else:
+            found = [_suppressed(outputs[row].T, max(inputs.shape[2:])) for row in range(len(outputs))]
+        return packed(found, inputs, self.most)
+
+    def loss(self, view: Any, inputs: Tensor, labels: Tensor) -> Tensor:
+        set_mode(view, training=False)  # in training mode, a head without NMS cuts its gradients off
+        if not getattr(view, "has_own_criterion", False):  # one from a training run may be on another device
+            view.args = SimpleNamespace(**GAINS | self._arguments)
+            view.criterion = view.init_criterion()
+            view.has_own_criterion = True
+        targets = targets_of(labels, 1, 1)
+        batch = {
+            "img": inputs,
+            "batch_idx": torch.cat([torch.full_like(own["labels"], row) for row, own in enumerate(targets)]).float(),
+            "cls": torch.cat([own["labels"] for own in targets])[:, None].float(),
+            "bboxes": to_centres(torch.cat([own["boxes"] for own in targets])),
+        }
+        with _running:
+            return view.loss(batch)[0].sum() / len(inputs)
+
+
+def _suppressed(anchors: Tensor, side: int) -> Boxes:
+    """From a row for each anchor: a centre, a size, and a probability for each class."""
+    scores, classes = anchors[:, 4:].max(1)
+    kept = ~(scores <= LEAST_SCORE)  # NaN stays, to be reported
+    corners = from_centres(anchors[kept, :4])
+    apart = 4 * side * classes[kept, None]  # boxes of different classes never overlap
+    best = require("torchvision.ops", "torchvision").nms(corners + apart, scores[kept], NMS_IOU)
+    return {"boxes": corners[best], "scores": scores[kept][best], "labels": classes[kept][best]}

@@ -1,0 +1,73 @@
+"""Images at their own sizes, for tasks whose labels say where things are."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from acclimate.data.batches import WHERE, as_array, as_inputs
+from acclimate.data.loading import Data, Request
+from acclimate.data.preprocessing import Preprocessing, at_own_size
+from acclimate.data.ranges import scaled
+from acclimate.data.raw import Raw, Unreadable, row_numbers
+from acclimate.data.readers.arrays import rows_of
+from acclimate.data.readers.decode import REDUCED_PIXELS, from_pil, open_image
+from acclimate.data.readers.memory import samples_of
+from acclimate.support.errors import InputError
+
+
+def read_wholes(raw: Raw, rows: Sequence[int], wanted: Preprocessing) -> Iterator[Tensor | Unreadable]:
+    """C×H×W for each of the ascending rows. One that decoding would shrink is refused, as its labels would not fit."""
+    for row, pixels in zip(rows, raw.read(np.array(rows, np.int64)), strict=True):
+        if isinstance(pixels, Tensor) and math.prod(pixels.shape[2:]) > REDUCED_PIXELS // 4:
+            with suppress(Image.UnidentifiedImageError), open_image(raw.files[row]) as file:
+                if file.width * file.height > REDUCED_PIXELS:
+                    pixels = Unreadable(f"{raw.files[row]} is over this task's limit of {REDUCED_PIXELS:,} pixels")
+        assert isinstance(pixels, Tensor | Unreadable)
+        yield pixels if isinstance(pixels, Unreadable) else at_own_size(pixels, wanted)[0]
+
+
+def wholes_in_memory(data: Data, request: Request, noun: str) -> Iterator[tuple[Tensor, Any]]:
+    """Each image as C×H×W, with its label as it was given. `noun` is what the task calls its labels."""
+    for image, label in _in_range(data, request, noun):
+        pixels = from_pil(image) if isinstance(image, Image.Image) else as_array(image)[None]
+        yield as_inputs(pixels, request.wanted, at_own_size)[0], label
+
+
+def _in_range(data: Data, request: Request, noun: str) -> Iterator[tuple[Any, Any]]:
+    """An array of counts is read as a file's is. Other values in memory are taken as they are."""
+    array = data.source[0] if isinstance(data.source, tuple) else data.source
+    in_one_array = isinstance(array, Tensor | np.ndarray)
+    if data.range and not in_one_array:
+        raise InputError("A range goes with images in files or in one array. Scale others from 0 to 1 yourself.")
+    if not data.range and not (in_one_array and array.dtype in (np.uint16, torch.uint16)):
+        yield from _pairs(data.source, noun)
+        return
+    raw = scaled(Raw(row_numbers(len(array)), list, rows_of(as_array(array), WHERE)), data.range, request.remembered)
+    for row, (_, label) in enumerate(_pairs(data.source, noun)):
+        yield raw.image(row)[0], label
+
+
+def _pairs(source: Any, noun: str) -> Iterator[tuple[Any, Any]]:
+    """Two parallel arrays or lists, images alone, or whatever yields pairs."""
+    arrays = Tensor | np.ndarray
+    if isinstance(source, tuple) and len(source) == 2 and isinstance(source[0], arrays | list):
+        images, labels = source
+        if isinstance(labels, dict):  # as a loader collates dictionaries
+            labels = [dict(zip(labels, values, strict=True)) for values in zip(*labels.values(), strict=True)]
+        if labels is not None and len(labels) != len(images):
+            raise InputError(f"{WHERE} has {len(images)} images and {len(labels)} {noun}.")
+        yield from zip(images, [None] * len(images) if labels is None else labels, strict=True)
+    elif isinstance(source, arrays):
+        if source.ndim == 3 and source.shape[2] in (1, 3, 4):
+            raise InputError(f"{WHERE} of shape {tuple(source.shape)} is one image. Make it a batch, as image[None].")
+        yield from ((image, None) for image in source)
+    else:
+        for image, label, batched in samples_of(source):
+            several = list(image) if isinstance(image, tuple) else image
+            yield from _pairs((several, label), noun) if batched else [(image, label)]

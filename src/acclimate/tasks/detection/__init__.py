@@ -1,0 +1,1 @@
+"""A box around each object."""

@@ -1,0 +1,237 @@
+"""Label files as labelling tools export them: COCO, Pascal VOC, CVAT's own XML, and YOLO."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
+
+from acclimate.data.text import read_text
+from acclimate.support.errors import InputError, brief
+
+MAX_BYTES = 2**30  # COCO's own training set takes half of that
+MARK = "acclimate"  # the key in a COCO file's "info", under which acclimate says what it wrote
+
+
+class Named(NamedTuple):
+    """A class as a file has it: by name, by number, or both."""
+
+    name: str | None
+    number: int | None = None
+
+
+class Box(NamedTuple):
+    corners: Sequence[float]
+    label: Named
+    ignored: bool = False
+
+
+@dataclass(frozen=True)
+class Annotated:
+    """What a file says of one photo."""
+
+    where: str
+    boxes: list[Box] = field(default_factory=list)
+    size: tuple[int, int] | None = None  # the height and width that it states
+    fractions: bool = False  # whether the corners are shares of the sides, and not pixels
+    upright: bool = False  # whether the format says that they follow the photo's EXIF tag already
+    predicted: bool = False
+
+
+class Export(NamedTuple):
+    """A file that covers many photos."""
+
+    kind: str
+    photos: dict[str, Annotated]  # by the name that it has for each
+    classes: list[str]
+    mark: Mapping[str, Any]
+
+
+def read_export(path: Path) -> Export | None:
+    """None for JSON or XML that holds something else."""
+    if path.suffix.lower() == ".json":
+        content = read_json(path)
+        is_coco = isinstance(content, dict) and content.keys() >= {"images", "annotations", "categories"}
+        return _coco(content, path) if is_coco else None
+    root = _xml(path)
+    return _cvat(root, path) if root.tag == "annotations" else None
+
+
+def read_json(path: Path) -> Any:
+    with _reading(path):
+        return json.loads(_bytes(path))
+
+
+def _coco(content: dict[str, Any], path: Path) -> Export:
+    """Boxes that `predict` wrote count from its threshold up."""
+    with _reading(path):
+        info = content.get("info")
+        mark = info.get(MARK, {}) if isinstance(info, dict) else {}
+        classes = {str(entry["id"]): Named(str(entry["name"]), int(entry["id"])) for entry in content["categories"]}
+        boxes: dict[str, list[Box]] = {str(image["id"]): [] for image in content["images"]}
+        if len(boxes) < len(content["images"]):
+            raise ValueError("two of its images have one id")
+        for entry in content["annotations"]:
+            for key, known in (("image_id", boxes), ("category_id", classes)):
+                if str(entry[key]) not in known:
+                    raise ValueError(f"an annotation has the {key} {entry[key]}, which the file does not list")
+            if entry.get("score", 1) >= mark.get("threshold", 0):
+                box = Box(_coco_corners(entry), classes[str(entry["category_id"])], bool(int(entry.get("iscrowd", 0))))
+                boxes[str(entry["image_id"])].append(box)
+        photos = {}
+        for image in content["images"]:
+            name = str(image["file_name"])
+            if name in photos:
+                raise ValueError(f"it lists {name} twice")
+            size = _size(image.get("height"), image.get("width"))
+            own = boxes[str(image["id"])]
+            photos[name] = Annotated(path.name, own, size, upright=bool(mark), predicted="threshold" in mark)
+    names = [str(named.name) for named in sorted(classes.values(), key=lambda named: named.number or 0)]
+    return Export("COCO", photos, names, mark)
+
+
+def _coco_corners(entry: dict[str, Any]) -> list[float]:
+    if not entry.get("bbox") and isinstance(entry.get("segmentation"), list):
+        return _around(_numbers([value for polygon in entry["segmentation"] for value in polygon]))
+    left, top, width, height = _numbers(entry["bbox"])
+    return [left, top, left + width, top + height]
+
+
+def _cvat(root: ElementTree.Element, path: Path) -> Export:
+    with _reading(path):
+        if root.find("track") is not None:
+            raise ValueError("it holds a video's tracks. Export it as 'CVAT for images', or as COCO")
+        photos = {}
+        for image in root.findall("image"):
+            boxes = [Box(_cvat_corners(shape), Named(shape.attrib["label"])) for shape in image if shape.tag != "tag"]
+            size = _size(image.get("height"), image.get("width"))
+            photos[image.attrib["name"]] = Annotated(path.name, boxes, size)
+    return Export("CVAT", photos, [name.text or "" for name in root.findall("meta//label/name")], {})
+
+
+def _cvat_corners(shape: ElementTree.Element) -> list[float]:
+    if shape.tag == "polygon":
+        return _around(_numbers(shape.attrib["points"].replace(";", ",").split(",")))
+    if shape.tag != "box" or float(shape.get("rotation", 0)) % 180:
+        raise ValueError(f"it holds a {shape.tag} that is no upright box or polygon. Export it as COCO")
+    return _numbers([shape.attrib[name] for name in ("xtl", "ytl", "xbr", "ybr")])
+
+
+def read_voc(path: Path) -> Annotated:
+    """An empty file, like one without objects, says that the photo has none."""
+    if not _bytes(path).strip():
+        return Annotated(path.name)
+    root = _xml(path)
+    with _reading(path):
+        if root.tag != "annotation":
+            raise ValueError("it is not Pascal VOC")
+        boxes = []
+        for thing in root.findall("object"):
+            corners = _numbers([thing.findtext(f"bndbox/{name}", "") for name in ("xmin", "ymin", "xmax", "ymax")])
+            difficult = thing.findtext("difficult", "").strip().lower() in ("1", "true")
+            boxes.append(Box(corners, Named(thing.findtext("name", "").strip()), difficult))
+        return Annotated(path.name, boxes, _size(root.findtext("size/height"), root.findtext("size/width")))
+
+
+class Names(NamedTuple):
+    """What the numbers in YOLO's rows stand for."""
+
+    path: Path
+    by_number: dict[int, str]
+    from_yaml: bool = False  # ultralytics' own form, under which boxes follow the EXIF tag
+    has_keypoints: bool = False
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """Every value is text, so that a class called "no" or "007" keeps its name."""
+    import yaml
+
+    try:
+        content = yaml.load(read_text(path, quiet=True), yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise InputError(f"Cannot read {path}: {' '.join(str(error).split())}") from error
+    return content if isinstance(content, dict) else {}
+
+
+def read_names(path: Path) -> Names | None:
+    """From a data.yaml, or from a name a line."""
+    if path.suffix.lower() not in (".yaml", ".yml"):
+        lines = read_text(path).strip().splitlines()
+        return Names(path, {number: line.strip() for number, line in enumerate(lines)})
+    content = read_yaml(path)
+    names = content.get("names")
+    if not isinstance(names, dict | list):
+        return None
+    with _reading(path):
+        pairs = names.items() if isinstance(names, dict) else enumerate(names)
+        return Names(path, {int(number): str(name) for number, name in pairs}, True, "kpt_shape" in content)
+
+
+def read_yolo(path: Path, names: Names | None) -> Annotated:
+    """A row is a class with a centre and a size, and perhaps a detector's score, or a class with a polygon."""
+    boxes = []
+    scored = False
+    for line, text in enumerate(read_text(path, quiet=True).splitlines() if path.stat().st_size else (), 1):
+        if not text.strip():
+            continue
+        with _reading(f"{path}, line {line}"):
+            number, *values = _numbers(text.split())
+            if names and names.has_keypoints:
+                values = values[:4]
+            if number % 1 or number < 0 or len(values) < 4 or (len(values) > 5 and len(values) % 2):
+                raise ValueError("a row must be a class's number, then x, y, width and height from 0 to 1")
+            if names and number not in names.by_number:
+                raise ValueError(f"{names.path} has no class {number:.0f}")
+        scored = scored or (len(values) == 5 and 0 < values[4] < 1)
+        x, y, width, height = values[:4]
+        corners = _around(values) if len(values) > 5 else [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
+        boxes.append(Box(corners, Named(names.by_number[int(number)] if names else None, int(number))))
+    return Annotated(path.name, boxes, fractions=True, upright=bool(names and names.from_yaml), predicted=scored)
+
+
+def _around(points: list[float]) -> list[float]:
+    return [min(points[::2]), min(points[1::2]), max(points[::2]), max(points[1::2])]
+
+
+def _numbers(values: Sequence[Any]) -> list[float]:
+    """Text may have a decimal comma."""
+    numbers = [float(value.replace(",", ".") if isinstance(value, str) else value) for value in values]
+    if not all(map(math.isfinite, numbers)):
+        raise ValueError("a box has a value that is not finite")
+    return numbers
+
+
+def _size(height: Any, width: Any) -> tuple[int, int] | None:
+    """Some tools write zeros, or nothing."""
+    high, wide = map(round, _numbers([height or 0, width or 0]))
+    return (high, wide) if high > 0 and wide > 0 else None
+
+
+def _xml(path: Path) -> ElementTree.Element:
+    """Without a declaration, a file is in whatever encoding its author's system had."""
+    content = _bytes(path)
+    with _reading(path):
+        declared = b"encoding" in content[:60]
+        return ElementTree.fromstring(content.lstrip() if declared else read_text(path, quiet=True).lstrip())
+
+
+def _bytes(path: Path) -> bytes:
+    with _reading(path):
+        if path.stat().st_size > MAX_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_BYTES // 2**20:,} MiB for a label file")
+        return path.read_bytes()
+
+
+@contextmanager
+def _reading(where: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except KeyError as error:
+        raise InputError(f"Cannot read {where}: an entry lacks {error}.") from error
+    except (ValueError, TypeError, AttributeError, OSError, RecursionError, ElementTree.ParseError) as error:
+        raise InputError(f"Cannot read {where}: {brief(error)}.") from error

@@ -1,0 +1,194 @@
+"""From what label files say to boxes on the upright photo, with the model's classes."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from acclimate.backbones.detectors.boxes import IGNORED, OBJECT, rows_of, scale_of
+from acclimate.data.batches import WHERE, as_array
+from acclimate.data.labels import UNLABELLED, Remembered, UnknownClassError, check_known, classes_of, positions
+from acclimate.data.matching import NAME_THE_OUTPUTS, is_nameless
+from acclimate.data.readers.decode import open_image, turn_of
+from acclimate.support.errors import InputError, listing
+from acclimate.support.readings import ambiguous, settle
+from acclimate.tasks.detection.formats import Annotated, Box, Named
+
+Size = tuple[int, int]
+Turn = Image.Transpose
+# Whether x and y are exchanged, and then whether each is reversed.
+TURNS = {
+    Turn.FLIP_LEFT_RIGHT: (False, True, False),
+    Turn.ROTATE_180: (False, True, True),
+    Turn.FLIP_TOP_BOTTOM: (False, False, True),
+    Turn.TRANSPOSE: (True, False, False),
+    Turn.ROTATE_270: (True, True, False),
+    Turn.TRANSVERSE: (True, True, True),
+    Turn.ROTATE_90: (True, False, True),
+}
+ASPECT = 0.02  # by which rounding may change the proportions of a photo that was resized
+INSIDE = 0.5  # the share of a box that must lie within its photo
+MOST_OUTSIDE = 0.2  # the share of boxes from which they were meant for other photos, or are in other units
+
+
+class Photo(NamedTuple):
+    item: str
+    size: Size  # upright
+    turn: Turn | None  # that made it so
+    labels: Annotated
+
+
+def turn_in(path: Path) -> Turn | None:
+    with suppress(OSError, ValueError), open_image(path) as image:  # only Pillow's formats turn
+        return turn_of(image)
+    return None
+
+
+def from_memory(target: Any, row: int) -> Annotated | None:
+    """A dictionary of `boxes` in pixels and `labels`, which are positions among the classes or names."""
+    if target is None:
+        return None
+    form = f"{WHERE}: the label of image {row} must be a dictionary of boxes (M×4, x1 y1 x2 y2) and labels (M), or None"
+    if not isinstance(target, Mapping) or not target.keys() >= {"boxes", "labels"}:
+        raise InputError(f"{form}.")
+    layout = getattr(getattr(target["boxes"], "format", None), "name", "XYXY")  # as torchvision's boxes declare
+    try:
+        corners = as_array(target["boxes"]).astype(float)
+        labels = as_array(target["labels"]).tolist()
+        crowds = as_array(target.get("iscrowd", [0] * len(labels))).tolist()
+        if layout != "XYXY" or (corners.size and corners.shape[1:] != (4,)) or not (abs(corners) < 1e9).all():
+            raise ValueError(layout)
+        named = [Named(label) if isinstance(label, str) else Named(None, int(label)) for label in labels]
+        return Annotated(WHERE, list(map(Box._make, zip(corners.tolist(), named, map(bool, crowds), strict=True))))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{form}.") from error
+
+
+def own_classes(photos: Sequence[Photo], declared: Sequence[str], where: str) -> tuple[str, ...]:
+    """For a new model: those that have an object, in the order that the files give them."""
+    used = {box.label for photo in photos for box in photo.labels.boxes if not box.ignored}
+    if not used:
+        raise InputError(f"{where} has no boxes to train on.")
+    names = {label.name for label in used if label.name is not None}
+    if not names:
+        return classes_of(range(1 + max(label.number or 0 for label in used)))
+    return tuple(dict.fromkeys([*(name for name in declared if name in names), *classes_of(names)]))
+
+
+def match_classes(
+    photos: Sequence[Photo], classes: Sequence[str], remembered: Remembered, skips_zero: bool
+) -> dict[Named, int]:
+    """By name. Numbers serve only where one side has no names. With `skips_zero`, output 0 is the background."""
+    first = {box.label: photo for photo in reversed(photos) for box in photo.labels.boxes}
+    nameless = remembered is not None and is_nameless(classes, remembered)
+    by_number = {label for label in first if label.name is None or (nameless and not label.name.isdecimal())}
+    found = positions({label.name for label in first.keys() - by_number}, classes, "", strict=False)
+    table = {label: found.get(label.name, UNLABELLED) for label in first.keys() - by_number}
+    for label in by_number:
+        where = first[label].labels.where
+        if label.number is None:
+            raise UnknownClassError(f"{where} has the class '{label.name}', and no number for it. {NAME_THE_OUTPUTS}")
+        if skips_zero and label.number == 0:
+            remedy = f"{NAME_THE_OUTPUTS} Give the labels names too, or number them from 1."
+            raise ambiguous(f"{where}: the class 0", "the first object", "the detector's background", remedy)
+        table[label] = label.number if 0 <= label.number < len(classes) else UNLABELLED
+    if unknown := [label for label, position in table.items() if position == UNLABELLED]:
+        photo = first[unknown[0]]
+        names = [label.number if label.name is None else label.name for label in unknown]
+        check_known(names, classes, f"{photo.labels.where}, for {photo.item}")
+    if by_number:
+        settle("labels", "positions", "declared", "the labels' own numbers, as one side has no names")
+    elif table:
+        settle("labels", "class names", "proven", "each label names a class")
+    return table
+
+
+def placed(photos: Sequence[Photo], table: Mapping[Named, int], frame: str | None) -> tuple[list[Tensor], list[str]]:
+    """Each photo's labels, and a sentence on each kind of box that had to be left out. `frame` is --boxes."""
+    labels = []
+    flat: list[str] = []
+    outside: list[str] = []
+    for photo, turns in zip(photos, _turning(photos, frame), strict=True):
+        boxes = photo.labels.boxes
+        corners = _fractions(photo, turns)
+        sides = corners[:, 2:] - corners[:, :2]
+        inside = corners.clamp(0, 1)
+        has_size = (sides > 0).all(1)
+        within = (inside[:, 2:] - inside[:, :2]).prod(1) >= INSIDE * sides.prod(1)
+        for faults, wrong in ((flat, ~has_size), (outside, has_size & ~within)):
+            faults += [_described(photo, boxes[row]) for row in wrong.nonzero()[:, 0].tolist()]
+        scores = torch.tensor([IGNORED if box.ignored else OBJECT for box in boxes])
+        rows = rows_of(inside, scores, torch.tensor([table[box.label] for box in boxes]))
+        labels.append(rows[has_size & within])
+    total = sum(len(photo.labels.boxes) for photo in photos)
+    if len(flat) + len(outside) > max(2, MOST_OUTSIDE * total):
+        raise InputError(
+            f"Of {total:,} boxes, {len(outside):,} lie outside their photos and {len(flat):,} have no size, such as "
+            f"{[*outside, *flat][0]}. YOLO has a centre and a size from 0 to 1, COCO a corner and a size in pixels, "
+            "and Pascal VOC and Python two corners in pixels."
+        )
+    kinds = {"of no size": flat, "outside their photo": outside}
+    return labels, [f"Boxes {kind} are left out: {listing(boxes, 5)}." for kind, boxes in kinds.items() if boxes]
+
+
+def _described(photo: Photo, box: Box) -> str:
+    name = box.label.number if box.label.name is None else box.label.name
+    return f"'{name}' in {photo.item} at ({', '.join(f'{value:.4g}' for value in box.corners)})"
+
+
+def _fractions(photo: Photo, turns: bool) -> Tensor:
+    """M×4 on the upright photo. A stated size of the same proportions is that of a copy which was labelled."""
+    corners = torch.tensor([box.corners for box in photo.labels.boxes]).float().view(-1, 4)
+    exchanged, *reversed_axes = TURNS[photo.turn] if turns and photo.turn is not None else (False, False, False)
+    size = photo.size[::-1] if exchanged else photo.size
+    stated = photo.labels.size or size
+    if len(corners) and not _alike(stated, size):
+        raise InputError(
+            f"{photo.labels.where} has boxes for a photo of {stated[1]}×{stated[0]}, and {photo.item} is "
+            f"{size[1]}×{size[0]}. Has it been turned or cropped since it was labelled?"
+        )
+    if not photo.labels.fractions:
+        corners = corners / scale_of(corners, *stated)
+    spans = [corners[:, 1::2], corners[:, ::2]] if exchanged else [corners[:, ::2], corners[:, 1::2]]
+    spans = [1 - span.flip(1) if reverse else span for span, reverse in zip(spans, reversed_axes, strict=True)]
+    return torch.stack(spans, dim=2).flatten(1)
+
+
+def _alike(first: Size, second: Size) -> bool:
+    return abs(first[0] * second[1] / (first[1] * second[0]) - 1) <= ASPECT
+
+
+def _turning(photos: Sequence[Photo], frame: str | None) -> list[bool]:
+    """Whether each photo's boxes were drawn on its pixels as they are stored, and so must turn with them.
+
+    Some tools show a photo upright, and others do not. The size that a file states for a quarter turn tells which.
+    """
+    tagged = [photo for photo in photos if photo.turn is not None and photo.labels.boxes]
+    if not tagged:
+        return [False] * len(photos)
+    own = [_proof(photo) for photo in photos]
+    proofs = set(own) - {None}
+    usual = frame == "stored"
+    if frame is not None:
+        settle("boxes", frame, "given", "--boxes")
+    elif len(proofs) == 1:
+        usual = bool(proofs.pop())
+        settle("boxes", "stored" if usual else "upright", "proven", "the sizes and the format of the label files")
+    elif unsure := [photo for photo in tagged if _proof(photo) is None]:
+        what = f"{unsure[0].item} is turned by its EXIF tag, so its boxes"
+        raise ambiguous(what, "drawn on the upright photo", "on the stored one", "Give --boxes upright or stored.")
+    return [usual if proof is None or frame is not None else proof for proof in own]
+
+
+def _proof(photo: Photo) -> bool | None:
+    if photo.turn is None:
+        return None
+    if photo.labels.upright:
+        return False
+    if photo.labels.size is None or not TURNS[photo.turn][0] or _alike(photo.size, photo.size[::-1]):
+        return None
+    return not _alike(photo.labels.size, photo.size)

@@ -1,0 +1,206 @@
+"""Finding each photo's labels. A photo that no file speaks of is not labelled, and one without boxes has no objects."""
+
+import glob
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from acclimate.data.raw import Raw
+from acclimate.data.walking import JUNK
+from acclimate.support import progress
+from acclimate.support.errors import InputError, listing
+from acclimate.support.readings import ambiguous, settle
+from acclimate.tasks.detection.finding import EXPORTS, SPLIT, YAML, PhotoFinder, files_in
+from acclimate.tasks.detection.formats import Annotated, Export, Names, read_export, read_names, read_voc, read_yolo
+from acclimate.tasks.detection.writing import predicted_files
+
+PHOTO_FOLDERS = ("images", "jpegimages")
+LABEL_FOLDERS = ("labels", "Labels", "Annotations", "annotations")
+NAME_LISTS = ("classes.txt", "obj.names", "_darknet.labels")
+LEVELS = 3  # of folders above a label file, in which its classes may be named
+KINDS = {".txt": "YOLO", ".xml": "Pascal VOC"}
+
+
+class Source(NamedTuple):
+    where: str
+    kind: str
+    photos: dict[int, Annotated]  # by row
+    classes: list[str]  # in their declared order, if there is one
+
+
+def find_labels(raw: Raw, root: Path, given: str | None, named: Path | None) -> list[Source]:
+    """`given` is --labels. `named` is the data.yaml or the export that DATA was."""
+    config = named if named and named.suffix.lower() in YAML else None
+    if given is not None and Path(given).suffix.lower() in YAML:
+        config = Path(given)
+        given = None
+    if given is not None:
+        sources = _given(given, raw, config)
+    elif named and not config:
+        sources = _given(str(named), raw, None)
+    else:
+        sources = [*_exports_near(raw, root), *_beside(raw, config)]
+    sources = [source for source in sources if source.photos]
+    for number, source in enumerate(sources):
+        for other in sources[:number]:
+            if shared := source.photos.keys() & other.photos.keys():
+                remedy = "Say which with --labels: a file, a folder or a quoted glob."
+                raise ambiguous(f"The labels of {raw.items[min(shared)]}", other.where, source.where, remedy)
+    if sources:
+        basis = "--labels" if given else listing((source.where for source in sources), 3)
+        settle("label format", listing({source.kind for source in sources}), "given" if given else "declared", basis)
+    return sources
+
+
+def _given(spec: str, raw: Raw, config: Path | None) -> list[Source]:
+    path = Path(spec).expanduser()
+    if path.suffix.lower() in (".csv", ".tsv"):
+        raise InputError(
+            f"{path} is a table, and boxes come as COCO, YOLO or Pascal VOC files. Answers about disputed boxes say "
+            "only which side is better, so only `compare` reads them."
+        )
+    if path.suffix.lower() == ".zip":
+        raise InputError(f"{path} is an archive. Unpack it, and give its folder.")
+    matches = path.rglob("*") if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
+    files = [path] if path.is_file() else sorted(file for file in matches if not file.name.startswith(JUNK))
+    if not files:
+        raise InputError(f"--labels {spec} does not exist, or holds no files.")
+    find_photo = PhotoFinder(raw.items)
+    root = Path(os.path.commonpath([file.absolute().parent for file in files]))
+    own: dict[str, dict[int, Path]] = {suffix: {} for suffix in KINDS}
+    sources = []
+    for file in files:
+        suffix = file.suffix.lower()
+        name = file.absolute().relative_to(root).with_suffix("").as_posix()
+        if suffix in KINDS and (rows := find_photo(name)):
+            _claim(own[suffix], rows, file, raw)
+        elif suffix in EXPORTS and (export := read_export(file)):
+            sources.append(_of_export(export, file, raw, find_photo))
+    sources += [_of_files(paths, config) for paths in own.values() if paths]
+    if not any(source.photos for source in sources):
+        raise InputError(f"{spec} has no COCO, YOLO or Pascal VOC labels for photos such as {listing(raw.items, 2)}.")
+    return sources
+
+
+def _claim(claimed: dict, rows: list[int], label: object, raw: Raw) -> None:
+    if len(rows) > 1:
+        raise InputError(f"'{label}' could be of {listing((raw.items[row] for row in rows), 3)}. Rename them.")
+    if claimed.setdefault(rows[0], label) != label:
+        raise InputError(f"{raw.items[rows[0]]} is labelled twice, by '{claimed[rows[0]]}' and by '{label}'.")
+
+
+def _of_export(export: Export, path: Path, raw: Raw, find_photo: PhotoFinder, home: Path | None = None) -> Source:
+    """With a `home`, it speaks only of the photos under that folder."""
+    if export.mark.get("to label") and not any(photo.boxes for photo in export.photos.values()):
+        raise InputError(f"{path} is still as `label` wrote it, without a box. Give your labelling tool's export.")
+    names: dict[int, str] = {}
+    for name in export.photos:
+        # A longer path that ends alike is another folder's photo, if this one is listed under its own name too.
+        rows = [row for row in find_photo(name) if raw.items[row] == name or raw.items[row] not in export.photos]
+        rows = [row for row in rows if home is None or raw.files[row].absolute().is_relative_to(home)]
+        rows = [row for row in rows if _is_for(path, {raw.files[row].parent.name})] or rows
+        if rows:
+            _claim(names, rows, name, raw)
+    if names and (absent := [name for name in export.photos.keys() - set(names.values()) if export.photos[name].boxes]):
+        progress.note(f"Note: {path.name} also has boxes for {listing(sorted(absent), 2)}, which the data lacks.")
+    return Source(str(path), export.kind, {row: export.photos[name] for row, name in names.items()}, export.classes)
+
+
+def _exports_near(raw: Raw, root: Path) -> Iterator[Source]:
+    """Those that a tool would have put with these photos. Predictions lie there too, and are passed over."""
+    find_photo = PhotoFinder(raw.items)
+    folders = {file.absolute().parent for file in raw.files}
+    stems = {file.absolute().with_suffix("") for file in raw.files}
+    homes = {*folders, root.absolute(), *filter(None, map(_home_of, folders))}
+    files = {file for home in homes for own in (home, home / "annotations") for file in files_in(own, EXPORTS)}
+    splits = {part for folder in folders for part in folder.parts[-2:] if SPLIT.fullmatch(part)}
+    files |= {file for file in files_in(root.absolute().parent / "annotations", EXPORTS) if _is_for(file, splits)}
+    photos = {stem.name for stem in stems}
+    files = {file for file in files if file.stem not in photos and not file.name.startswith(("captions", "person_key"))}
+    for file in sorted({file for file in files if _is_for(file, splits)} or files):
+        other_split = splits and not _is_for(file, splits) and any(map(SPLIT.fullmatch, file.stem.split("_")))
+        if not other_split and (export := read_export(file)) and "threshold" not in export.mark:
+            home = file.parent.parent if file.parent.name == "annotations" else file.parent
+            yield _of_export(export, file, raw, find_photo, home)
+
+
+def _is_for(file: Path, splits: set[str]) -> bool:
+    return not splits.isdisjoint(file.stem.split("_"))
+
+
+def _home_of(folder: Path) -> Path | None:
+    """The data set's own folder, in which the one of its photos lies."""
+    return next((own.parent for own in (folder, *folder.parents[:1]) if own.name.lower() in PHOTO_FOLDERS), None)
+
+
+def _beside(raw: Raw, config: Path | None) -> Iterator[Source]:
+    """A file for each photo: in its folder, or in the same place under `labels` as it is under `images`."""
+
+    @cache
+    def files_of(folder: Path) -> dict[tuple[str, str], list[Path]]:
+        places = [folder]
+        if depths := [depth for depth, part in enumerate(folder.parts) if part.lower() in PHOTO_FOLDERS]:
+            places += [
+                Path(*folder.parts[: depths[-1]], name, *folder.parts[depths[-1] + 1 :]) for name in LABEL_FOLDERS
+            ]
+        files: dict[tuple[str, str], list[Path]] = {}
+        for place in {place.stat().st_ino: place for place in places if place.is_dir()}.values():
+            for file in files_in(place, list(KINDS)):
+                files.setdefault((file.stem, file.suffix.lower()), []).append(file)
+        return files
+
+    for suffix in KINDS:
+        paths: dict[int, Path] = {}
+        for row, photo in enumerate(raw.files):
+            is_whole_file = raw.items[row].rpartition("/")[2] == photo.name
+            for file in files_of(photo.absolute().parent).get((photo.stem, suffix), ()) if is_whole_file else ():
+                _claim(paths, [row], file, raw)
+        if len(set(paths.values())) < len(paths):
+            twice = next(file for file in paths.values() if list(paths.values()).count(file) > 1)
+            raise InputError(
+                f"{twice} could be of several photos, whose names differ only in their ending. Rename them."
+            )
+        if paths:
+            yield _of_files(paths, config)
+
+
+def _of_files(paths: dict[int, Path], config: Path | None) -> Source:
+    first = next(iter(paths.values()))
+    where = str(first.parent / f"*{first.suffix}")
+    if first.suffix.lower() == ".xml":
+        return Source(where, KINDS[".xml"], {row: read_voc(path) for row, path in paths.items()}, [])
+    names_for: Callable[[Path], Names | None] = cache(lambda folder: _names_near(folder, config))
+    predicted = cache(predicted_files)
+    photos = {}
+    for row, path in paths.items():
+        photos[row] = read_yolo(path, names_for(path.parent))
+        if predicted(path.parent).get(path.absolute()):
+            photos[row] = replace(photos[row], upright=True, predicted=True)
+    names = names_for(first.parent)
+    if names:
+        settle("class names", list(names.by_number.values()), "declared", str(names.path))
+    return Source(where, KINDS[".txt"], photos, [] if names is None else list(names.by_number.values()))
+
+
+def _names_near(folder: Path, config: Path | None) -> Names | None:
+    """A data.yaml goes before a list, as it is what the detector's training read."""
+    folder = folder.absolute()
+    homes = [folder, *folder.parents[:LEVELS]]
+    listed = _first([home / name for home in homes for name in NAME_LISTS if (home / name).is_file()])
+    declared = _first([config] if config else [file for home in homes for file in files_in(home, YAML)])
+    if declared and listed and not config:
+        if len(listed.path.parts) > len(declared.path.parts) and predicted_files(listed.path.parent):
+            return listed
+        shared = set(declared.by_number.values()) & set(listed.by_number.values())
+        if any(name in shared and listed.by_number.get(number) != name for number, name in declared.by_number.items()):
+            raise ambiguous(
+                f"The order of the classes in {folder}", str(declared.path), str(listed.path), "Remove one."
+            )
+    return declared or listed
+
+
+def _first(files: Sequence[Path]) -> Names | None:
+    return next(filter(None, map(read_names, files)), None)

@@ -1,0 +1,88 @@
+"""Photos of any sizes with their boxes. Training and statistics see them through windows of one size."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from acclimate.data.images import CPU, Batch, Images, stacked
+from acclimate.data.preprocessing import to_unit
+from acclimate.data.store import ArrayFile
+from acclimate.support.seeds import derive
+from acclimate.tasks.detection.framing import Framing, Size
+
+BATCH_PIXELS = 2**20  # of the network's inputs
+HELD_PIXELS = 2**23  # of the photos behind them
+
+Read = Callable[[Sequence[int]], Iterator[Tensor]]  # C×H×W for each of some ascending rows
+
+
+class Cuts:
+    """Each photo's window. It is decoded when it is first needed, and then kept in a temporary file."""
+
+    def __init__(self, read: Read, framing: Framing, window: Size) -> None:
+        self.window = window
+        self._read = read
+        self._framing = framing
+        self._file = ArrayFile()
+        self._places: dict[int, int] = {}
+
+    def __call__(self, rows: list[int]) -> Tensor:
+        new = sorted(set(rows) - self._places.keys())
+        for row, photo in zip(new, self._read(new), strict=True):
+            self._file.add(self._framing.cut(photo, self.window, row).contiguous().numpy())
+            self._places[row] = len(self._places)
+        return stacked([torch.from_numpy(self._file[self._places[row]]) for row in rows])
+
+
+@dataclass(frozen=True)
+class Photos(Images):
+    """No pixels are held. `labels` are the boxes in each photo's window, and NaN for a photo without labels."""
+
+    windowed = True
+
+    _: KW_ONLY
+    read: Read
+    cuts: Cuts
+    boxes: Sequence[Tensor | None]  # of each whole photo, by row
+    files: Sequence[Path]  # by row, unless they came from memory
+
+    def wholes(self, size: int, device: torch.device = CPU, seed: int = 0) -> Iterator[Batch]:
+        """Neighbours of one size share a batch, so that none is padded to another's."""
+        entries = zip(self.rows.tolist(), self.known.tolist(), self._each(seed), strict=True)
+        for shape, alike in itertools.groupby(entries, lambda entry: entry[2].shape):
+            most = max(1, min(size, BATCH_PIXELS // math.prod(self.cuts.window), HELD_PIXELS // math.prod(shape[1:])))
+            while batch := list(itertools.islice(alike, most)):
+                rows, known, photos = zip(*batch, strict=True)
+                labels = [self.boxes[row] if has else None for row, has in zip(rows, known, strict=True)]
+                yield Batch(stacked(list(photos)), labels, torch.tensor(known))
+
+    def _each(self, seed: int) -> Iterator[Tensor]:
+        """Ascending rows are read in one go, as a video's frames must be."""
+        rows = self.rows.tolist()
+        runs = [rows] if rows == sorted(set(rows)) else [[row] for row in rows]
+        for row, photo in zip(rows, itertools.chain.from_iterable(map(self.read, runs)), strict=True):
+            if self.noise:
+                photo = self.noise(to_unit(photo), torch.Generator().manual_seed(derive("noise", seed, row)))
+            yield photo
+
+    def stored(self, which: Tensor | slice) -> Tensor:
+        return self.cuts(self.rows[which].tolist())
+
+    def original(self, position: int) -> Tensor:
+        return next(self.read([int(self.rows[position])]))
+
+    def with_pixels(self, pixels: Tensor) -> Images:
+        """Those are windows, each of which then stands for a whole photo."""
+        return Images(**{field.name: getattr(self, field.name) for field in fields(Images)}).with_pixels(pixels)
+
+    def batches(self, size: int, device: torch.device = CPU, seed: int = 0) -> Iterator[Tensor]:
+        return super().batches(min(size, self._block_size), device, seed)
+
+    @property
+    def _block_size(self) -> int:
+        return max(2, min(64, 2 * BATCH_PIXELS // math.prod(self.cuts.window)))

@@ -1,0 +1,224 @@
+"""The task `detection`, from its equations to its commands."""
+
+import csv
+import json
+import math
+import re
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from detection_helpers import CLASSES, Threshold, decode, own_detector, save_coco, save_photos, scenes, with_gain
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+import acclimate
+from acclimate import Data, InputError
+from acclimate.backbones.detectors import centernet
+from acclimate.backbones.detectors.boxes import iou
+from acclimate.evaluation.sampling import varied
+from acclimate.tasks import warps
+
+
+def boxes(*rows):
+    return torch.tensor(rows, dtype=torch.float32).view(-1, 6)
+
+
+A, B, C = [0, 0, 0.2, 0.2], [0.4, 0.4, 0.6, 0.6], [0.7, 0.7, 1, 1]
+
+
+def test_errors_and_average_precision_by_hand():
+    task = own_detector().task
+    labels = boxes([*A, 1, 0], [*B, 1, 0], [*C, -1, 0])
+    # Right, a repeat, inside the crowd, and right but under the threshold.
+    found = boxes([*A, 0.9, 0], [*A, 0.8, 0], [0.8, 0.8, 0.9, 0.9, 0.7, 0], [*B, 0.4, 0])
+    stats = task.stats(found[None], labels[None])
+    assert task.errors_in(stats).tolist() == [2]
+    assert task.score(stats) == pytest.approx(dict.fromkeys(("map_50", "map"), (51 + 50 * 2 / 3) / 101))
+    assert task.with_threshold(0.3).errors(found[None], labels[None]).tolist() == [1]
+    assert math.isnan(task.score(task.stats(found[None], torch.zeros(1, 1, 6)))["map"])
+
+
+def test_steadiness_is_agreement_with_a_mirrored_copy():
+    task = own_detector().task
+    plain = torch.stack([boxes([*A, 0.9, 0], [*C, 0.9, 1]), torch.zeros(2, 6)])
+    of_mirror = torch.stack([boxes([0.8, 0, 1, 0.2, 0.6, 0], [0] * 6), torch.zeros(2, 6)])
+    images = torch.rand(2, 3, 4, 4)
+    seen = []
+    assert task.steadiness(lambda batch: seen.append(batch) or of_mirror, None, images, plain) == pytest.approx(2 / 3)
+    assert torch.equal(seen[0], images.flip(3))
+    assert task.steadiness(lambda _: 0 * plain, None, images, 0 * plain) == 0
+    assert task.agreement(plain, plain[:, :1]).tolist() == pytest.approx([2 / 3, 1])
+
+
+def test_boxes_move_with_their_image():
+    model = own_detector(64)
+    images = torch.zeros(16, 3, 64, 64)
+    images[:, 0, 20:44, 16:36] = 1
+    labels = boxes([16 / 64, 20 / 64, 36 / 64, 44 / 64, 1, 0]).expand(16, 1, 6)
+    changed, moved = model.task.warped(warps.photos, images, labels)
+    found = torch.stack([own["boxes"][0] for own in model.predict(changed.clamp(0, 1) / changed.amax((1, 2, 3), True))])
+    assert iou(found / 64, moved[:, 0]).min() > 0.85
+    assert iou(found / 64, labels[:, 0]).min() < 0.5
+
+
+def test_centernets_loss_by_hand():
+    """One position, at p = ½, answers with a box of a quarter of the object's area."""
+    maps = torch.tensor([0, *[math.log(0.25)] * 4]).view(1, 5, 1, 1)
+    found = centernet._losses(maps, boxes([0, 0, 1, 1, 1, 0]))
+    assert float(found) == pytest.approx(math.log(2) / 4 + centernet.BOX_WEIGHT * 0.75)
+
+
+def test_photos_to_train_on_cover_a_rare_class():
+    features = torch.randn(60, 4)
+    objects = torch.zeros(60, 2)
+    objects[:, 0] = 12
+    rare = min(set(range(60)) - set(varied(features, 30, 0).tolist()))
+    objects[rare, 1] = 1
+    assert rare in varied(features, 2, 0, objects).tolist()
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("detection")
+    images, targets = scenes(48)
+    save_coco(save_photos(folder / "source", images) / "boxes.json", images, targets)
+    images, targets = scenes(32, seed=1)
+    save_coco(save_photos(folder / "dim", images // 4 + 90) / "boxes.json", images, targets)
+    acclimate.train(folder / "source", task="detection", size=32, inputs="photos", steps=80).save(
+        folder / "m.safetensors"
+    )
+    return folder
+
+
+@pytest.mark.parametrize("method", ["adabn", "supervised", "auto"])
+def test_adapting_repairs_a_dim_camera(trained, method):
+    model = acclimate.load(trained / "m.safetensors")
+    settings = {"steps": 10} if method == "supervised" else {"unlabelled": True}
+    report = trained / f"{method}.html"
+    acclimate.adapt(model, Data(trained / "dim", limit=16), "dim", method=method, report=report, **settings)
+    before, after = (acclimate.evaluate(model, trained / "dim", name).metrics["map_50"] for name in ("source", "dim"))
+    assert after > max(0.8, before + 0.2)
+    assert "After</figcaption>" in report.read_text()
+
+
+def test_predictions_score_in_pycocotools_as_eval_does(trained, cli):
+    score = cli("eval --json", trained / "m.safetensors", trained / "source").json
+    cli("predict --out found.json", trained / "m.safetensors", trained / "source")
+    truth = COCO(trained / "source/boxes.json")
+    found = [box | {"image_id": box["image_id"] - 1} for box in COCO("found.json").dataset["annotations"]]
+    evaluator = COCOeval(truth, truth.loadRes(found), "bbox")
+    evaluator.evaluate()
+    evaluator.accumulate()
+    evaluator.summarize()
+    assert [score["metrics"][name] for name in ("map", "map_50")] == pytest.approx(evaluator.stats[:2], abs=2e-3)
+    assert score["metrics"]["map_50"] > 0.9
+
+
+@pytest.mark.parametrize("out", ["found.json", "found"])
+def test_predictions_are_known_as_such_and_never_replace_labels(tmp_path, out):
+    model = own_detector()
+    images, targets = scenes(5, 32, 64)
+    photos = save_photos(tmp_path / "site", images)
+    predictions = acclimate.predict(model, photos)
+    for _ in range(2):
+        predictions.save(tmp_path / out)
+    echo = acclimate.evaluate(model, Data(photos, labels=tmp_path / out))
+    assert (echo.sample, echo.metrics["map"]) == ("predicted", pytest.approx(1))
+    if out == "found":
+        (tmp_path / "found/000.txt").write_text("0 0.5 0.5 0.1 0.1\n")
+        assert acclimate.evaluate(model, Data(photos, labels=tmp_path / out)).images == 1
+    else:
+        save_coco(tmp_path / out, images, targets)
+    with pytest.raises(InputError, match="Write to another"):
+        predictions.save(tmp_path / out)
+
+
+@pytest.fixture
+def dark_site(tmp_path):
+    """The base misses every green square. 'right' finds them, and 'blind' loses the red ones too."""
+    images, targets = scenes(60)
+    images[:, 1] //= 2
+    model = with_gain(with_gain(own_detector(), "right", [1, 2]), "blind", [0.1, 1])
+    return model, save_photos(tmp_path / "site", images), images, targets
+
+
+def test_the_gate_counts_false_boxes_and_misses(dark_site, tmp_path):
+    model, photos, images, targets = dark_site
+    labels = save_coco(tmp_path / "all.json", images, targets)
+    result = acclimate.compare(model, Data(photos, labels=labels), report=tmp_path / "r.html", minimum={"map_50": 0.6})
+    right, blind = result.adapters
+    assert (right.verdict, blind.verdict) == ("helped", "hurt")
+    assert (right.gain, blind.gain) == pytest.approx((2 / 3, -1), abs=0.02)  # two photos are one scene
+    assert right.per_class["green"] == pytest.approx({"before": 0, "after": 1})
+    assert [adapter.floors[0].met for adapter in result.adapters] == [True, False]
+    assert "True</figcaption>" in (tmp_path / "r.html").read_text()
+
+
+def test_the_page_asks_about_disputed_boxes_only(dark_site, tmp_path):
+    model, photos, _, _ = dark_site
+    result = acclimate.label(model, photos, tmp_path / "page.html", "right", count=25)
+    job = json.loads(re.search(r"const job = (.*);", (tmp_path / "page.html").read_text())[1])
+    assert (result["chosen"], result["disagreements"], len(job["images"])) == (25, 40, 25)
+    assert {image["question"] for image in job["images"]} == {
+        "Does the yellow box fit one 'green' that no white box has already?"
+    }
+
+    def answered(answer):
+        with (tmp_path / "answers.csv").open("w", newline="") as file:
+            rows = [(image["item"], answer, job["sample"]) for image in job["images"]]
+            csv.writer(file).writerows([("item", "label", "sample"), *rows])
+        return Data(photos, labels=tmp_path / "answers.csv")
+
+    for answer, verdict, gain in (("no", "hurt", -2 / 3), ("Yes", "helped", 2 / 3)):
+        compared = acclimate.compare(model, answered(answer), "right", minimum={"map": 0.1}, report=tmp_path / "r.html")
+        (adapter,) = compared.adapters
+        assert (adapter.verdict, adapter.gain, adapter.labelled) == (verdict, pytest.approx(gain, abs=0.02), 25)
+        assert (adapter.scores, adapter.floors[0].met) == (None, False)  # answers give no mAP
+    assert acclimate.compare(model, answered("yes"), "blind").adapters[0].labelled == 0
+    more = acclimate.label(model, photos, tmp_path / "page.html", "right", count=30, labels=tmp_path / "answers.csv")
+    assert (more["chosen"], more["answered"]) == (30, 25)
+    with pytest.raises(InputError, match="only `compare` reads them"):
+        acclimate.evaluate(model, answered("yes"))
+
+
+def test_an_archive_goes_to_a_labelling_tool_and_back(dark_site, tmp_path):
+    model, photos, images, targets = dark_site
+    acclimate.label(model, photos, tmp_path / "photos.zip", "right", count=30)
+    zipfile.ZipFile(tmp_path / "photos.zip").extractall(tmp_path / "tool")
+    export = tmp_path / "tool/annotations/instances_default.json"
+    content = json.loads(export.read_text())
+    assert [entry["name"] for entry in content["categories"]] == list(CLASSES)
+    names = [entry["file_name"] for entry in content["images"]]
+    assert all((tmp_path / "tool/images/default" / name).read_bytes() == (photos / name).read_bytes() for name in names)
+    with pytest.raises(InputError, match="still as `label` wrote it"):
+        acclimate.evaluate(model, tmp_path / "tool")
+    rows = [int(name[:3]) for name in names]
+    save_coco(export, images[rows], [targets[row] for row in rows], names)
+    (adapter,) = acclimate.compare(model, Data(photos, labels=tmp_path / "tool"), "right").adapters
+    assert (adapter.verdict, adapter.labelled, adapter.stray, adapter.skipped) == ("helped", 30, 0, 0)
+    with pytest.raises(InputError, match="exists"):
+        acclimate.label(model, photos, tmp_path / "photos.zip")
+
+
+def test_your_own_detector_is_letterboxed_saved_and_opened(tmp_path):
+    model = own_detector(keep_aspect=True)
+    images, targets = scenes(2, 20, 32)
+    for found, target in zip(model.predict(images), targets, strict=True):
+        torch.testing.assert_close(found["boxes"], target["boxes"])
+    model.set_threshold(0.85)
+    model.save(tmp_path / "own.safetensors")
+    again = acclimate.load(tmp_path / "own.safetensors", Threshold(), task=acclimate.Detection(decode))
+    assert again.classes == CLASSES
+    assert acclimate.predict(again, images).labels == ["red", "red"]
+    assert again.task.threshold == 0.85
+    with pytest.raises(InputError, match="has no loss"):
+        acclimate.adapt(again, (images, targets), method="supervised")
+
+
+def test_mixed_domains_equal_separate_calls():
+    model = with_gain(own_detector(), "blind", [0.1, 1])
+    images, _ = scenes(2)
+    assert [own["labels"].tolist() for own in model.predict(images, ["blind", "source"])] == [[1], [0, 1]]
+    assert np.array_equal(acclimate.predict(model, images, ["blind", "source"]).boxes[0]["labels"], [1])
