@@ -76,25 +76,27 @@ def test_the_response_by_hand():
     assert camera.response(torch.full((1, 1, 1, 1), 0.5)).item() == pytest.approx((0.5 + 0.25) * 0.5 + 0.3)
 
 
-def test_the_fit_finds_a_dark_and_blurred_camera_and_says_so():
+def test_the_fit_finds_a_dark_and_blurred_camera_and_says_so(monkeypatch):
+    monkeypatch.setattr(camera_fit, "STEPS", 12)
     source, scenes = discs(600, 16, 3, 3).chunk(2)
     site = 0.5 * F.avg_pool2d(F.pad(scenes, 4 * [2], mode="reflect"), 5, 1)
-    fit = fit_camera(images_of(source), images_of(site), 1.0, 0, effort=0.5)
+    fit = fit_camera(images_of(source), images_of(site), 0)
     assert (fit.camera(scenes) - site).abs().mean() < 0.15 * (scenes - site).abs().mean()
     assert fit.after < 0.2 * fit.before
-    words = differences(fit, 1.0)
+    words = differences(fit)
     assert {"darker", "blurred"} <= set(words)
     assert not {"noisier", "speckled", "banded"} & set(words)
 
 
-def test_a_missing_class_is_not_taken_for_a_change_of_colour():
+def test_a_missing_class_is_not_taken_for_a_change_of_colour(monkeypatch):
+    monkeypatch.setattr(camera_fit, "STEPS", 6)
     labels = torch.arange(600) % 2
     colours = torch.tensor([[0.9, 0.3, 0.3], [0.3, 0.3, 0.9]])[labels][..., None, None]
     cells = discs(600, 12, 3, 2) * colours + 0.02 * torch.randn(600, 3, 12, 12)
     source, site = cells[:300], images_of(cells[301::2])
 
     def change(labels):
-        fit = fit_camera(images_of(source, labels), site, 1.0, 0, effort=0.3)
+        fit = fit_camera(images_of(source, labels), site, 0)
         return (fit.camera(source) - source).mean((0, 2, 3)).abs().max(), fit.mix
 
     knowing, mix = change(labels[:300])
@@ -171,10 +173,10 @@ def test_it_runs_on_a_gpu(short_fit, gpu):
     assert not torch.equal(model["target"][1].weight, model.net[1].weight)
 
 
-def test_the_summary_says_what_differs(cli, model, short_fit, monkeypatch):
+def test_the_summary_says_what_differs(cli, model, handwriting, short_fit, monkeypatch):
     monkeypatch.setattr(camera_fit, "STEPS", 8)
     model.save("base")
-    x, y = toy_data()
+    x, y = (part[:48] for part in handwriting.train)
     for name, images in (("source", x), ("site", 0.3 * x)):
         np.savez(name, images=images, labels=y)
     assert "images are darker" in cli("adapt base site.npz --source source.npz --method rehearse --steps 2 --out a").out

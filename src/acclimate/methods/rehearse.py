@@ -25,9 +25,13 @@ from acclimate.shift.camera_words import differences
 from acclimate.support.errors import InputError
 from acclimate.support.seeds import derive
 
-STEPS, BATCH = 150, 32
-EPOCHS, LEAST_STEPS, COSTLY_BATCH = 4, 20, 16  # for a costly network, counted in the site's images
-STATISTICS = 512, 96  # images, for a cheap and for a costly network
+EPOCHS = 4  # counted in the site's images, so that the cost stays in proportion to predicting them
+# Each pair is for a cheap and for a costly network.
+LEAST_STEPS = 150, 20
+MOST_STEPS = 1000, 300
+BATCH = 32, 16
+STATISTICS = 512, 96  # images
+LESSONS = 4096  # images, at least, that are drawn under the mix
 SHOWN = 6
 CAUTION = "This method does harm where a class that the site lacks looks like a change of camera."
 RESIZE = (
@@ -71,21 +75,20 @@ def simulate(site: Site) -> Simulation:
     source = site.source.labelled()
     seed = site.given.seed
     zoom = estimate_zoom(source, site.images, seed) if site.model.inputs.kind == "photos" else 1.0
-    # A smaller scale would need what lies beyond the frame, and a label such as a count does not survive a crop.
-    applied = max(1.0, zoom) if site.model.task.defaults.augment or source.by_class else 1.0
-    fit = fit_camera(source, site.images, applied, seed)
-    filming = Filming("camera", 0.0, camera=fit.camera, zoom=applied)
+    # A label such as a count does not survive a crop.
+    fit = fit_camera(source, site.images, seed, zoom, may_zoom=site.model.task.defaults.augment or source.by_class)
+    filming = Filming("camera", 0.0, camera=fit.camera, zoom=fit.enlargement)
     filmed = replace(source, noise=replace(filming, earlier=source.noise))
-    if applied != 1 and not source.by_class:
+    if fit.enlargement != 1 and not source.by_class:
         filmed = filmed.without_labels()  # they would lie where things were before
 
-    words = differences(fit, zoom)
+    words = differences(fit)
     explained = max(0.0, 1 - fit.after / fit.before) if fit.before else 0.0
     lessons = _drawn(source, fit.mix, seed)
     sides = {"Source": lessons, "Simulated": replace(lessons, noise=filmed.noise), "Site": site.images}
     shown = {name: next(images.shuffled("shown", seed)[:SHOWN].batches(SHOWN, CPU)) for name, images in sides.items()}
     return Simulation(
-        filmed, filming, lessons, Rehearsal(words, in_a_sentence(words), fit.before, explained, zoom, shown)
+        filmed, filming, lessons, Rehearsal(words, in_a_sentence(words), fit.before, explained, fit.zoom, shown)
     )
 
 
@@ -133,15 +136,15 @@ def _drawn(source: Images, mix: Tensor, seed: int) -> Images:
     groups = source.labels.unique(return_inverse=True)[1]
     weights = (mix + 1 / len(mix)) / groups.bincount()
     generator = torch.Generator().manual_seed(derive("lessons", seed))
-    return source[torch.multinomial(weights[groups], max(len(source), STEPS * BATCH), True, generator=generator)]
+    return source[torch.multinomial(weights[groups], max(len(source), LESSONS), True, generator=generator)]
 
 
 def _length(site: Site) -> dict[str, Any]:
     budget = site.model.budget
     own = site.model.task.defaults.length
-    size = (own and own.batch_size) or budget.images(BATCH, COSTLY_BATCH)
-    affordable = min(STEPS, max(LEAST_STEPS, math.ceil(EPOCHS * len(site.images) / size)))
-    return {"steps": budget.images(STEPS, affordable), "batch_size": size}
+    size = (own and own.batch_size) or budget.images(*BATCH)
+    steps = math.ceil(EPOCHS * len(site.images) / size)
+    return {"steps": min(budget.images(*MOST_STEPS), max(budget.images(*LEAST_STEPS), steps)), "batch_size": size}
 
 
 REHEARSE = Method(

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 BLUR_STEPS = ((0, 1), (1, 0), (1, 1), (1, -1))  # down and across: a lens blurs along all four, motion along one
 NOISES = ("grain", "grey grain", "shot", "blotches", "haze", "rows", "columns", "exposure", "cast")
 FAINT = 0.05  # where noise starts: at zero, its level would have no gradient
-RARE = -10.0  # the logit at which the rates of stuck pixels start
-NEVER = -7.5  # and that below which a fitted camera has none
+RARE = -9.0  # the logit of the lowest rate of stuck pixels
+NEVER = -7.0  # and that below which a fitted camera has none
+SUSPECTED = 1.5  # one in two hundred
 SOFTNESS = 0.2  # of the relaxed choice of stuck pixels (Maddison et al. 2017)
 MARGIN = 8  # mirrored pixels, so that blur does not wrap around
 
@@ -73,7 +74,7 @@ class Camera(nn.Module):
 
     @property
     def stuck_logits(self) -> Tensor:
-        logits = RARE + 4 * self.stuck
+        logits = RARE + 2.5 * self.stuck
         return logits if self.training else logits.masked_fill(logits < NEVER, -math.inf)
 
     def lens(self, images: Tensor, places: Tensor | None = None) -> Tensor:
@@ -117,6 +118,17 @@ class Camera(nn.Module):
             noisy = 1 - (1 - noisy) * self._chosen(-chance - hot)
         return noisy
 
+    @torch.no_grad()
+    def suspect_stuck_pixels(self) -> None:
+        """Where they are rare, their rate has next to no gradient."""
+        self.stuck.fill_(SUSPECTED)
+
+    def parts(self) -> list[list[Tensor]]:
+        """The parameters that act together. Each part does nothing at zero."""
+        hue = [self.saturation, self.balance, self.crosstalk]
+        tone = [self.glare, self.gain, self.offset, self.bends]
+        return [[self.blur, self.sharpening], [self.shading], [*hue], [*tone], [self.noise], [self.stuck]]
+
     def penalty(self) -> Tensor:
         """Prefers the smaller change, and few parts to many."""
         sparse = [self.blur, self.sharpening, self.glare, self.shading, self.noise, self.stuck]
@@ -129,7 +141,7 @@ class Camera(nn.Module):
         self.blur.clamp_(0, 4)
         self.sharpening.clamp_(0, 2)
         self.noise.clamp_(min=FAINT / 5)
-        self.stuck.clamp_(0, 2.4)
+        self.stuck.clamp_(0, 3.4)
         self.bends.clamp_(-1.5, 1.5)
 
     def _chosen(self, margin: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ directions in which the source's classes differ count for little, and the source
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -24,10 +24,13 @@ POOL = 12  # batches of patches that a round measures
 ROUNDS, STEPS, RATE = 5, 25, 0.1
 MOST_CLASSES, CLASS_PATCHES = 20, 8
 DISCOUNT = 30.0  # times the covariance between the classes, which is added to that within them
+PULL = 3.0  # λ: where the classes hardly differ in their traits, the site is taken to have the source's mix
 RIDGE, LEAST_SPREAD = 0.2, 0.005
 SPREADS = 0.3  # the weight of the traits' deviations over images, beside that of their means
 PENALTY = 0.02
-TOLERANCE = 0.02  # a squared distance that is as good as none
+BETTER = 0.8  # the share of the distance without a zoom, below which one is believed
+SLACK = 0.25  # the share by which the misfit may grow for a simpler camera
+TOLERANCE = 0.04  # a squared distance that is as good as none
 
 
 @dataclass(frozen=True)
@@ -35,12 +38,14 @@ class Patches:
     pixels: Tensor  # N×C×h×w
     places: Tensor  # N×2×h×w: where in the frame each pixel was
     groups: Tensor  # N: from 0, the class if there are few, and otherwise 0
+    shares: Tensor  # of the groups among all images
 
     @classmethod
     def of(cls, images: Images, least: int, zoom: float, seed: int) -> "Patches":
         """Small images are their own patch. Larger ones give several where there are too few."""
         sample = images.shuffled("patches", seed)
         few = sample.by_class and len(sample.labels.unique()) <= min(MOST_CLASSES, len(sample) // CLASS_PATCHES)
+        counts = sample.labels.unique(return_counts=True)[1] if few else torch.ones(1)
         if few:  # a rare class is measured as well as a common one
             sample = sample[_turns(sample.labels).argsort(stable=True)]
         sample = sample.covering(least)
@@ -51,10 +56,12 @@ class Patches:
             each = min(math.ceil(least / len(sample)), math.ceil(frame[0].numel() / PATCH**2))
             cuts += [_cut(torch.cat([image, frame])) for image in zoomed(batch, zoom) for _ in range(each)]
         both = torch.stack(cuts)
-        return cls(both[:, :-2], both[:, -2:], groups.repeat_interleave(len(both) // len(groups)))
+        return cls(
+            both[:, :-2], both[:, -2:], groups.repeat_interleave(len(both) // len(groups)), counts / counts.sum()
+        )
 
     def __getitem__(self, which: Tensor) -> "Patches":
-        return Patches(self.pixels[which], self.places[which], self.groups[which])
+        return Patches(self.pixels[which], self.places[which], self.groups[which], self.shares)
 
     def traits(self, camera: Camera, through: bool = True) -> Tensor:
         """Of the patches as the camera shows them, or else as they are."""
@@ -72,14 +79,18 @@ class CameraFit:
     after: float  # the same through the camera
     patches: Patches  # of the source
     mix: Tensor  # the shares of its groups that fit the site best
+    zoom: float  # how much larger things look at the site
+    enlargement: float  # of the source, before it goes through the camera
 
 
 class Target:
     """The site's traits, and a measure of the distance from them that suits some traits of the source."""
 
-    def __init__(self, site: Tensor, source: Tensor, groups: Tensor) -> None:
+    def __init__(self, site: Tensor, source: Tensor, patches: Patches) -> None:
+        groups = patches.groups
         self._site = site
         self._groups = groups
+        self._usual = patches.shares
         centres = _centres(source, groups)
         within = (_covariance(source - centres[groups]) + _covariance(site)) / 2
         within += torch.diag(RIDGE * within.diagonal() + LEAST_SPREAD**2)
@@ -87,14 +98,20 @@ class Target:
         self._by_camera = _whitening(within + DISCOUNT * _covariance(centres))
 
     def mix(self, source: Tensor) -> Tensor:
-        """The shares π of the groups that minimise ‖Σ π_k m_k − the site's mean‖, kept a little away from zero."""
+        """The shares π that minimise ‖Σ π_k m_k − the site's mean‖² + λ‖π − the source's‖², kept away from zero."""
         from scipy.optimize import nnls
 
-        offsets = ((_centres(source, self._groups) - self._site.mean(0)) @ self._by_mix).T.double()
+        count = len(self._usual)
+        offsets = ((_centres(source, self._groups) - self._site.mean(0)) @ self._by_mix).T
         heavy = 100 * max(1.0, float(offsets.abs().max()))  # the last row asks for shares that sum to 1
-        rows = F.pad(offsets, (0, 0, 0, 1), value=heavy)
-        wanted = F.pad(torch.zeros(len(offsets)), (0, 1), value=heavy)
-        shares = torch.from_numpy(nnls(rows.numpy(), wanted.numpy())[0]).float()
+
+        def solve(pull: float) -> Tensor:
+            rows = torch.cat([offsets, math.sqrt(pull) * torch.eye(count), torch.full((1, count), heavy)])
+            wanted = torch.cat([torch.zeros(len(offsets)), math.sqrt(pull) * self._usual, torch.tensor([heavy])])
+            return torch.from_numpy(nnls(rows.double().numpy(), wanted.double().numpy())[0]).float()
+
+        # What no mix explains is a fault of the camera, and makes the mix as much less certain.
+        shares = solve(PULL + float((offsets @ solve(PULL)).square().sum()))
         return 0.9 * shares + 0.1 / len(shares)
 
     def draw(self, shares: Tensor, count: int) -> Tensor:
@@ -118,41 +135,57 @@ class Target:
         return math.sqrt(max(0.0, float(self.gap(source[self.draw(self.mix(source), 16 * len(source))]))))
 
 
-def fit_camera(source: Images, site: Images, zoom: float, seed: int, effort: float = 1.0) -> CameraFit:
-    """The source is enlarged by `zoom` first. `effort` scales the number of steps. No label of the site is read."""
+def fit_camera(source: Images, site: Images, seed: int, zoom: float = 1.0, may_zoom: bool = True) -> CameraFit:
+    """No label of the site is read. A proposed `zoom` is kept only if a camera with it fits clearly better.
+
+    Even then the camera is the one without it, unless things are larger at the site and the source `may_zoom`.
+    A smaller scale would need what lies beyond the frame.
+    """
+    plain = _fit(source, site, 1.0, seed)
+    if zoom == 1:
+        return plain
+    scaled = _fit(source, site, zoom, seed)
+    if scaled.after >= BETTER * plain.after:
+        return plain
+    return replace(scaled, before=plain.before) if may_zoom and zoom > 1 else replace(plain, zoom=zoom)
+
+
+def _fit(source: Images, site: Images, zoom: float, seed: int) -> CameraFit:
+    """The side on which things are smaller is enlarged first."""
     with seeded(CPU, "camera", seed):
         height, width = source.stored(slice(1)).shape[2:]
         size = min(32, max(12, PIXELS // (min(PATCH, height) * min(PATCH, width))))
-        ours = Patches.of(source, POOL * size, zoom, seed)
-        theirs = Patches.of(site.without_labels(), POOL * size, 1.0, seed)
+        ours = Patches.of(source, POOL * size, max(1.0, zoom), seed)
+        theirs = Patches.of(site.without_labels(), POOL * size, max(1.0, 1 / zoom), seed)
         camera = _identity(ours.pixels, theirs.pixels)
         wanted = theirs.traits(camera, through=False)
-        _descend(camera, ours, wanted, size, math.ceil(effort * STEPS))
-        parallel.follow_leader(camera.parameters())
+        _descend(camera, ours, wanted, size)
         camera.requires_grad_(False).eval()
+        _prune(camera, ours, wanted)
+        parallel.follow_leader(camera.parameters())
 
         shown = ours.traits(camera)
-        target = Target(wanted, shown, ours.groups)
-        plain = Patches.of(source, POOL * size, 1.0, seed) if zoom != 1 else ours
-        before = target.distance(plain.traits(camera, through=False))
-        return CameraFit(camera, before, target.distance(shown), ours, target.mix(shown))
+        target = Target(wanted, shown, ours)
+        before = target.distance(ours.traits(camera, through=False))
+        return CameraFit(camera, before, target.distance(shown), ours, target.mix(shown), zoom, zoom)
 
 
-def _descend(camera: Camera, source: Patches, wanted: Tensor, size: int, steps: int) -> None:
+def _descend(camera: Camera, source: Patches, wanted: Tensor, size: int) -> None:
     """Each round measures the traits anew, and takes Adam's steps under the mix and the distance that they give."""
+    camera.suspect_stuck_pixels()
     optimiser = torch.optim.Adam(camera.parameters(), RATE, betas=(0.7, 0.9), fused=True)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.05, ROUNDS * steps)
-    with progress.bar("Fitting a camera", ROUNDS * steps) as advance:
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.05, ROUNDS * STEPS)
+    with progress.bar("Fitting a camera", ROUNDS * STEPS) as advance:
         for turn in range(ROUNDS):
             with torch.no_grad():
                 shown = source.traits(camera)
-            target = Target(wanted, shown, source.groups)
+            target = Target(wanted, shown, source)
             shares = target.mix(shown)
             if turn == 0:  # until the camera is roughly right, the best mix would stand in for it
                 shares = torch.full_like(shares, 1 / len(shares))
             # What no camera can explain must not drown out the penalty.
             unit = min(1.0, target.distance(shown) ** 2) + TOLERANCE
-            for _ in range(steps):
+            for _ in range(STEPS):
                 with torch.enable_grad():
                     traits = source[target.draw(shares, size)].traits(camera)
                     misfit = target.gap(traits) + SPREADS * unit * target.spread_gap(traits)
@@ -162,6 +195,27 @@ def _descend(camera: Camera, source: Patches, wanted: Tensor, size: int, steps: 
                 schedule.step()
                 camera.keep_physical()
                 advance()
+
+
+def _prune(camera: Camera, source: Patches, wanted: Tensor) -> None:
+    """Put back each part without which the fit is about as good. Adam moves even those that the traits hardly see."""
+    shown = source.traits(camera)
+    target = Target(wanted, shown, source)
+    sample = source[target.draw(target.mix(shown), len(shown) // 2)]
+
+    def misfit() -> float:
+        with seeded(CPU, "the same noise"):
+            traits = sample.traits(camera)
+        return float(target.gap(traits).clamp(min=0) + SPREADS * TOLERANCE * target.spread_gap(traits))
+
+    allowed = (1 + SLACK) * misfit() + SLACK * TOLERANCE
+    for part in camera.parts():
+        fitted = [values.clone() for values in part]
+        for values in part:
+            values.zero_()
+        if misfit() > allowed:
+            for values, old in zip(part, fitted, strict=True):
+                values.copy_(old)
 
 
 def _identity(source: Tensor, site: Tensor) -> Camera:

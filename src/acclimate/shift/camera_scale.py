@@ -4,7 +4,8 @@ Enlarging by z moves detail of frequency z·f to f. Blur of variance v, other co
 
     site(f) = exp(−4π²·v·f²) · Σ g_k·source_k(z·f) + n,    with g, n ≥ 0 for the source's classes k
 
-A zoom is reported only where it fits far better than none. Many scenes look alike at every scale, and so get none.
+A zoom is proposed only where it fits far better than none. Many scenes look alike at every scale, and so get none.
+Haze or a defocus can pass for one here, so `fit_camera` checks the proposal.
 """
 
 import math
@@ -22,7 +23,7 @@ ZOOMS = [2 ** (step / 6) for step in range(-10, 11) if abs(step) > 1]
 BLURS = [math.sinh(step / 4) for step in range(-2, 15)]  # variances; a finer sensor gives one below zero
 BANDS = 20
 LEAST_MISFIT = 0.1  # the root mean square relative error without a zoom, below which none is sought
-CLEARLY = 0.5  # the share of that error which a zoom may leave
+CLEARLY = 0.6  # the share of that error which a zoom may leave
 
 
 def estimate_zoom(source: Images, site: Images, seed: int) -> float:
@@ -65,13 +66,12 @@ def _misfit(source: np.ndarray, site: np.ndarray, side: int, zoom: float, blur: 
     from scipy.optimize import nnls
 
     # Cycles that both spectra have. The lowest are lighting, and the highest are the resizing's and the file format's.
-    cycles = np.geomspace(2 * max(1, 1 / zoom), side / 6 / max(1, zoom / 2), BANDS)
+    cycles = np.geomspace(2 * max(1, 1 / zoom), side / 3 / max(1, zoom), BANDS)
     rings = np.arange(len(site))
     wanted = np.exp(np.interp(cycles, rings, site))
     kept = np.exp(-blur * (2 * math.pi * cycles / side) ** 2)
     terms = [kept * np.exp(np.interp(zoom * cycles, rings, spectrum)) for spectrum in source]
-    haze = [cycles**-3, cycles**-4] if zoom == 1 else []  # one more way to do without a zoom
-    relative = np.stack([*terms, np.ones(BANDS), *haze], axis=1) / wanted[:, None]
+    relative = np.stack([*terms, np.ones(BANDS)], axis=1) / wanted[:, None]
     return float(nnls(relative / relative.max(0), np.ones(BANDS))[1]) / math.sqrt(BANDS)
 
 

@@ -15,12 +15,12 @@ NOISE_WORDS = {
 
 
 @torch.no_grad()
-def differences(fit: CameraFit, zoom: float) -> tuple[str, ...]:
+def differences(fit: CameraFit) -> tuple[str, ...]:
     """Only what a person would notice. Each phrase completes "The site's images are…"."""
     camera = fit.camera
     before = (fit.patches.pixels - camera.black) / (camera.white - camera.black)
     after = camera.response(camera.lens(before, fit.patches.places)).clamp(*camera.limits)
-    words = [f"about {zoom:.1f} times as large"] if zoom != 1 else []
+    words = [f"about {fit.zoom:.1f} times as large"] if fit.zoom != 1 else []
 
     def either(change: float, least: float, more: str, less: str) -> None:
         if abs(change) > least:

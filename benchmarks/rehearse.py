@@ -1,0 +1,134 @@
+"""`rehearse` and `match` beside plain baselines. Needs $ACCLIMATE_DATA, and downloads two networks.
+
+Prints the tables in docs/methods.md. Both methods were tuned on other images, and on other corruptions. The SVHN
+`digit-32` is trained into runs/svhn.safetensors, unless that file exists.
+"""
+
+import copy
+import math
+import time
+from pathlib import Path
+
+import torch
+
+import acclimate
+from acclimate import Data
+from acclimate.data.loading import load_images
+from acclimate.data.preprocessing import Preprocessing, conform
+from acclimate.methods import match
+from acclimate.studies.label_free import running, sites
+
+SVHN = Path("runs/svhn.safetensors")
+NORMS = {"plain": "batch", "group": "group"}
+UNMODELLED = ("jpeg_compression:5", "pixelate:5", "elastic_transform:1", "snow:2", "frost:2")
+LABORATORIES = (("pbc", "plain", "bccd"), ("bccd", "group", "pbc"))
+PHOTO_CORRUPTIONS = ("shot_noise:3", "defocus_blur:2", "contrast:4")
+VIT, RESNET = "timm:vit_small_patch16_224.augreg_in21k_ft_in1k", "timm:resnet18.a1_in1k"
+PHOTOS = 128
+SEEDS = 2
+
+
+def heading(*cells):
+    print(f"\n| {' | '.join(cells)} |\n{'|---' * len(cells)}|")
+
+
+def row(*cells):
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def timed(function, *args, **options):
+    began = time.process_time()
+    return function(*args, **options), time.process_time() - began
+
+
+def accuracy(model, data, domain="source"):
+    return f"{100 * acclimate.evaluate(model, data, domain).accuracy:.1f}"
+
+
+def adapted(model, site, test, **options):
+    """The accuracy, the result, and the CPU seconds of `adapt`."""
+    model = copy.copy(model)
+    result, seconds = timed(acclimate.adapt, model, site, **options)
+    return accuracy(model, test, "target"), result, seconds
+
+
+def small_site(name, source, net, site, test):
+    model = running.network("tune", source, net)
+    adabn = adapted(model, site, test, method="adabn")[0] if net == "plain" else "–"
+    options = {"method": "rehearse", "source": sites.source_images(source, "tune")}
+    runs = [adapted(model, site, test, **options, seed=seed) for seed in range(SEEDS)]
+    _, result, seconds = runs[0]
+    scores = ", ".join(run[0] for run in runs)
+    row(name, NORMS[net], accuracy(model, test), adabn, scores, f"{result.rehearsal.explained:.0%}", f"{seconds:.0f}")
+
+
+def small(pixels):
+    return conform(pixels, Preprocessing(size=sites.SMALL_SIDE))
+
+
+def small_networks():
+    heading("Site", "Norm", "Base", "`adabn`", "`rehearse`, by seed", "Explained", "CPU seconds")
+    digits = load_images(Data("svhn:test", limit=1400), Preprocessing(size=32), None, labelled=True)
+    for number, corruption in enumerate(UNMODELLED):
+        pixels = small(sites._corrupted(digits.stored(slice(None)), corruption, 0))
+        test = pixels[400:], digits.labels[400:]
+        small_site(f"SVHN, {corruption}", "svhn", list(NORMS)[number % 2], pixels[:400], test)
+    for source, net, laboratory in LABORATORIES:
+        pixels, labels = sites.part(laboratory, "report", "site")
+        test = small(pixels[labels != 1]), labels[labels != 1]
+        small_site(f"`{source}` to `{laboratory}`, no red cells", source, net, test[0], test)
+
+
+def stuck_pixels():
+    if not SVHN.exists():
+        SVHN.parent.mkdir(exist_ok=True)
+        acclimate.train("svhn:train").save(SVHN)
+    model = acclimate.load(SVHN)
+    site = Data("svhn:test", noise="salt-pepper:0.15")
+    test = Data("svhn:test", noise="salt-pepper:0.15", limit=3000)
+    heading("SVHN with salt and pepper 0.15", "Base", "`adabn`", "`rehearse`", "CPU seconds")
+    score, _, seconds = adapted(model, site, test, method="rehearse", source="svhn:train")
+    adabn = adapted(model, test, test, method="adabn")[0]
+    row("`digit-32`", accuracy(model, test), adabn, score, f"{seconds:.0f}")
+
+
+def photos(role, corruption=""):
+    pixels, labels = (part[:PHOTOS] for part in sites.part("imagenet", "report", role))
+    return sites._corrupted(pixels, corruption, 0), labels
+
+
+def in_passes(model, site, **options):
+    """The accuracy, and the time of `adapt` in passes of `predict` over the site."""
+    one_pass = timed(acclimate.predict, model, site[0])[1]
+    score, _, seconds = adapted(model, site[0], site, **options)
+    return score, f"{seconds / one_pass:.0f}"
+
+
+def transformer():
+    """All three take the same steps, which for `tent` and `infomax` are fewer than their default."""
+    model = acclimate.load(VIT, size=sites.PHOTO_SIDE)
+    acclimate.profile(model, photos("source"))
+    length = {"steps": math.ceil(match.EPOCHS * PHOTOS / match.COSTLY_BATCH), "batch_size": match.COSTLY_BATCH}
+    heading("ViT-S", "Base", "`tent`", "`infomax`", "`match`", "Passes of `match`")
+    for corruption in PHOTO_CORRUPTIONS:
+        site = photos("site", corruption)
+        others = [adapted(model, site[0], site, method=method, **length)[0] for method in ("tent", "infomax")]
+        row(corruption, accuracy(model, site), *others, *in_passes(model, site, method="match"))
+
+
+def resnet():
+    model = acclimate.load(RESNET, size=sites.PHOTO_SIDE)
+    heading("ResNet-18", "Base", "`adabn`", "`rehearse`", "Passes of `rehearse`")
+    for corruption in ("shot_noise:3", "jpeg_compression:5"):
+        site = photos("site", corruption)
+        adabn = adapted(model, site[0], site, method="adabn")[0]
+        rehearsed = in_passes(model, site, method="rehearse", source=sites.part("imagenet", "report", "source"))
+        row(corruption, accuracy(model, site), adabn, *rehearsed)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    small_networks()
+    stuck_pixels()
+    resnet()
+    transformer()
