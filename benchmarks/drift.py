@@ -1,8 +1,10 @@
 """`drift` on 200 images of each site in the benchmark's reported half. Needs $ACCLIMATE_DATA and the extra `study`.
 
-Prints the table in docs/fleet.md.
+Prints the table in docs/fleet.md. With the argument `tune`, the reported half's images meet the networks of the tuning
+half, which spares training the others. Office-31 is then left out, as its halves have different kinds of network.
 """
 
+import sys
 from collections import Counter, defaultdict
 from functools import partial
 from typing import get_args
@@ -46,13 +48,15 @@ def adapted(model, images):
     return acclimate.drift(model, images[len(images) // 2 :]).cause
 
 
-def main():
+def main(half="report"):
     torch.manual_seed(0)
     causes, networks = defaultdict(Counter), set()
     for plan in (plan for plan in sites.plans("report") if plan.seen == plan.scored):
-        model, (images, labels) = network(plan.half, plan.source, plan.net), plan.images()
+        if half != plan.half and plan.source in sites.OFFICE:
+            continue
+        model, (images, labels) = network(half, plan.source, plan.net), plan.images()
         if model.domain("source").appearance.content is None:  # an earlier release left it in the cache
-            acclimate.profile(model, sites.source_images(plan.source, plan.half))
+            acclimate.profile(model, sites.source_images(plan.source, half))
         if (plan.source, plan.net) not in networks and plan.source not in sites.OFFICE:  # that has no unseen photos
             networks.add((plan.source, plan.net))
             for kind, cause in at_home(plan, model):
@@ -79,4 +83,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -113,15 +113,15 @@ def load(server, files, requests):
 
 
 @torch.inference_mode()
-def bare(model):
+def bare(model, clock=time.perf_counter):
     """In the layout that `serve` uses, which is the faster one on a CPU."""
     net = copy.deepcopy(model.net).eval().to(memory_format=torch.channels_last)
     batch = normalise(torch.rand(BATCH, 3, 224, 224), model.preprocessing).to(memory_format=torch.channels_last)
     net(batch)
-    start = time.perf_counter()
+    start = clock()
     for _ in range(REQUESTS // BATCH):
         net(batch)
-    return REQUESTS / (time.perf_counter() - start)
+    return REQUESTS / (clock() - start)
 
 
 def main():
