@@ -91,6 +91,16 @@ def test_torchvisions_frozen_norms_and_classes_come_back_from_weights_and_files(
     assert_same_boxes(again.predict([photo(50, 70)])[0], model.predict([photo(50, 70)])[0])
 
 
+def test_an_export_takes_photos_of_any_size(tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    model = Adaptable(torchvision_detector("retinanet"))
+    acclimate.adapt(model, Data(scenes(8)[0], check=False), "site", method="adabn")
+    acclimate.export(model, tmp_path / "site.onnx")
+    image = 0.99 * photo(120, 150)[None] / 255
+    (rows,) = runtime.InferenceSession(tmp_path / "site.onnx").run(["boxes"], {"image": image.numpy()})
+    assert_same_boxes(model.task.returned(torch.from_numpy(rows))[0], model.predict(image, "site")[0], 0.05)
+
+
 def hugging_face(kind):
     resnet = transformers.ResNetConfig(
         embedding_size=8, hidden_sizes=[8] * 4, depths=[1] * 4, layer_type="basic", out_indices=[2, 3, 4]

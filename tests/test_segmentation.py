@@ -351,6 +351,9 @@ def test_one_onnx_graph_for_several_domains(segmenter, tmp_path):
     (logits,) = session.run(None, {"image": (images[:3] / 255).numpy(), "domain": np.array([2, 0, 1])})
     wanted = segmenter.predict(images[:3], ["negative", "source", "dusk"])
     assert torch.allclose(torch.from_numpy(logits).softmax(1), wanted, atol=1e-4)
+    larger = torch.randint(256, (1, 3, 75, 101), dtype=torch.uint8)
+    (logits,) = session.run(None, {"image": (larger / 255).numpy(), "domain": np.array([1])})
+    assert torch.allclose(torch.from_numpy(logits).softmax(1), segmenter.predict(larger, "dusk"), atol=1e-4)
     assert json.loads(session.get_modelmeta().custom_metadata_map["task"]) == "segmentation"
     assert Image.open(io.BytesIO(acclimate.predict(segmenter, images[:1]).masks[0])).size == (32, 24)
 

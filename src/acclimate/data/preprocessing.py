@@ -1,6 +1,6 @@
 """The input that a model takes. It is saved with the model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, Self
 
 import numpy as np
@@ -121,6 +121,13 @@ def _resized(x: Tensor, size: tuple[int, int], interpolation: str) -> Tensor:
     # Photos are resized as bytes, which is many times faster and needs a quarter of the memory.
     large = x.dtype == torch.uint8 and x.is_cpu and max(x.shape[2:]) > 128
     return F.interpolate(x if large else x.float(), size, mode=interpolation, antialias=True)
+
+
+def in_graph(images: Tensor, size: Sequence[int], wanted: Preprocessing) -> Tensor:
+    """Floats resized by one operation, which an exported graph can apply to any size."""
+    if wanted.interpolation == "nearest":
+        return F.interpolate(images, size, mode="nearest-exact")
+    return F.interpolate(images, size, mode=wanted.interpolation, antialias=True)
 
 
 def to_unit(images: Tensor) -> Tensor:

@@ -21,12 +21,13 @@ from acclimate.backbones.views import copied
 from acclimate.model import Adaptable, Domain, formats
 from acclimate.model.opening import load
 from acclimate.serving.moving import free_of_device
-from acclimate.support import SOURCE
+from acclimate.support import SOURCE, progress
 from acclimate.support.errors import InputError, brief, require
 from acclimate.support.files import PathLike, atomic, check_writable
 
 TOLERANCE = 1e-3  # of the largest logit
 ONNX_BYTES = 1_900_000_000  # a protocol buffer holds 2 GiB
+AXES = "NCHW"
 SUFFIXES = (".onnx", ".safetensors", ".pt2")
 
 
@@ -50,7 +51,7 @@ class Normalise(nn.Module):
 
 
 class Served(nn.Module):
-    """Images from 0 to 1 to the network's raw outputs."""
+    """Images from 0 to 1 to the network's raw outputs, or to a detector's boxes."""
 
     def __init__(self, net: nn.Module, model: Adaptable) -> None:
         super().__init__()
@@ -60,7 +61,10 @@ class Served(nn.Module):
         self._task = model.task
 
     def forward(self, image: Tensor) -> Tensor:
-        return self._task.forward(lambda inputs: self._backbone.run(self.net, inputs), self.normalise(image))
+        def one_pass(images: Tensor) -> Tensor:
+            return self._task.forward(lambda inputs: self._backbone.run(self.net, inputs), self.normalise(images))
+
+        return self._task.exported(one_pass, image)
 
 
 class ServedMixed(nn.Module):
@@ -83,7 +87,11 @@ class ServedMixed(nn.Module):
             tables[path][name] = getattr(self, f"table{number}")
         # ONNX counts a negative index from the end. One past the end is an error on a CPU, as it should be.
         rows = torch.where(domain < 0, self._count, domain)
-        logits = self._task.forward(lambda inputs: self.net(inputs, rows, tables), self.normalise(image))
+
+        def one_pass(images: Tensor) -> Tensor:
+            return self._task.forward(lambda inputs: self.net(inputs, rows, tables), self.normalise(images))
+
+        logits = self._task.exported(one_pass, image)
         # On a GPU, such a lookup gives zeros, from which the network would compute a plausible answer.
         return logits.masked_fill((rows >= self._count).view(-1, *[1] * (logits.ndim - 1)), torch.nan)
 
@@ -107,7 +115,7 @@ def export(model: Adaptable, path: PathLike, domains: Sequence[str] | str | None
     model = model.on(torch.device("cpu"))
     served: nn.Module
     if len(names) == 1:
-        served = Served(plain := model.folded(names[0]), model)
+        served = Served(model.folded(names[0]), model)
     elif (mixed := model.mixed(names)) is not None:
         served = ServedMixed(model, names, mixed.plan)
     else:
@@ -117,24 +125,62 @@ def export(model: Adaptable, path: PathLike, domains: Sequence[str] | str | None
         )
     served.eval()
 
-    image = torch.rand(max(3, len(names)), *model.inputs.shape, generator=torch.Generator().manual_seed(0))
-    index = torch.arange(len(image)) % len(names)
-    inputs = {"image": image} | ({"domain": index} if len(names) > 1 else {})
+    free = _free_axes(model)
+    try:
+        difference = _write(model, served, names, path, free)
+    except InputError as error:
+        if free == [0] or model.backbone.detector or suffix == ".safetensors":
+            raise
+        difference = _write(model, served, names, path, [0])
+        size = "×".join(map(str, model.inputs.shape[1:]))
+        progress.note(f"Note: the file takes images of {size} only. For others: {error}")
+    return {"file": str(path), "domains": names, "bytes": path.stat().st_size, "difference": difference}
+
+
+def _free_axes(model: Adaptable) -> list[int]:
+    """Those of `image` that may have any length. A task that runs on whole images leaves their sides free."""
+    sides = model.task.tensors(model.inputs.shape, model.classes).input_shape
+    detector = model.backbone.detector
+    batch = [0] if detector is None or detector.batches else []
+    return batch + [axis for axis, side in enumerate(sides, 1) if side < 0]
+
+
+def _write(model: Adaptable, served: Any, names: list[str], path: Path, free: list[int]) -> float:
+    """The file is kept only if it is right at two batch sizes and two image sizes, of which none was traced."""
+    generator = torch.Generator().manual_seed(0)
+    count = max(3, len(names))
+    channels, *sides = model.inputs.shape
+
+    def inputs_for(rows: range, size: Sequence[int]) -> dict[str, Tensor]:
+        image = torch.rand(len(rows), channels, *(size if 2 in free else sides), generator=generator)
+        return {"image": image} | ({"domain": torch.tensor(rows) % len(names)} if len(names) > 1 else {})
+
+    odd = [side + extra for side, extra in zip(sides, (5, 19), strict=False)]
+    small = [max(1, side * eighths // 8) for side, eighths in zip(sides, (4, 5), strict=False)]
+    traced = inputs_for(range(count if 0 in free else 1), odd)
+    others = [range(1, count)] if 0 in free else [range(row, row + 1) for row in range(1, max(2, len(names)))]
+    about = _about(model, names)
     with ExitStack() as files, torch.no_grad():
         partial = files.enter_context(atomic(path))
-        if suffix == ".safetensors":
-            run = _weights(model, plain, _about(model, names), partial)
-        elif suffix == ".pt2":
-            run = _program(served, inputs, _about(model, names), partial)
+        if path.suffix.lower() == ".safetensors":
+            run = _weights(model, served.net, about, partial)
+        elif path.suffix.lower() == ".pt2":
+            run = _program(served, traced, free, about, partial)
         else:
-            run = _onnx(served, inputs, _about(model, names), partial, path, files)
-        wanted = torch.cat([model.outputs(x[None], [names[i]]) for x, i in zip(image, index, strict=True)])
-        # Two batch sizes, neither of them the one that was traced.
-        found = torch.cat([run({k: v[part] for k, v in inputs.items()}) for part in (slice(1), slice(1, None))])
-        difference = float((found - wanted).abs().max())
-        if not difference <= TOLERANCE * max(1.0, float(wanted.abs().max())):
-            raise InputError(f"The export's logits differ from the model's by {difference:.2g}; {path} is not written.")
-    return {"file": str(path), "domains": names, "bytes": path.stat().st_size, "difference": difference}
+            run = _onnx(model, served, traced, free, about, partial, path, files)
+        largest = 0.0
+        for rows, size in [(range(1), sides), *((rows, small) for rows in others)]:
+            inputs = inputs_for(rows, size)
+            each = zip(inputs["image"], rows, strict=True)
+            wanted = torch.cat([model.outputs(image[None], [names[row % len(names)]]) for image, row in each])
+            with _exporting():
+                difference, scale = model.task.export_difference(run(inputs), wanted)
+            if not difference <= TOLERANCE * scale:
+                raise InputError(
+                    f"The export's outputs differ from the model's by {difference:.2g}; {path} is not written."
+                )
+            largest = max(largest, difference)
+    return largest
 
 
 Run = Callable[[dict[str, Tensor]], Tensor]
@@ -163,15 +209,17 @@ def _weights(model: Adaptable, plain: nn.Module, about: dict[str, str], path: Pa
     return lambda inputs: Served(reopened[SOURCE], model)(**inputs)
 
 
-def _traced(served: nn.Module, inputs: dict[str, Tensor]) -> torch.export.ExportedProgram:
-    shapes = {name: {0: torch.export.Dim.DYNAMIC} for name in inputs}
+def _traced(served: nn.Module, inputs: dict[str, Tensor], free: list[int]) -> torch.export.ExportedProgram:
+    shapes = {
+        name: {axis: torch.export.Dim.DYNAMIC for axis in free if axis < own.ndim} for name, own in inputs.items()
+    }
     return torch.export.export(served, tuple(inputs.values()), dynamic_shapes=shapes, strict=False)
 
 
-def _program(served: nn.Module, inputs: dict[str, Tensor], about: dict[str, str], path: Path) -> Run:
+def _program(served: nn.Module, inputs: dict[str, Tensor], free: list[int], about: dict[str, str], path: Path) -> Run:
     with _exporting():
         buffer = io.BytesIO()
-        program = _traced(served, inputs)
+        program = _traced(served, inputs, free)
         free_of_device(program)
         for node in program.graph.nodes:
             node.meta.pop("stack_trace", None)  # it holds this machine's paths
@@ -182,16 +230,23 @@ def _program(served: nn.Module, inputs: dict[str, Tensor], about: dict[str, str]
 
 
 def _onnx(
-    served: nn.Module, inputs: dict[str, Tensor], about: dict[str, str], path: Path, final: Path, files: ExitStack
+    model: Adaptable,
+    served: nn.Module,
+    inputs: dict[str, Tensor],
+    free: list[int],
+    about: dict[str, str],
+    path: Path,
+    final: Path,
+    files: ExitStack,
 ) -> Run:
     """Weights that are too large for one ONNX file go beside it, under its final name and ".data"."""
     runtime, _ = (require(name, "onnx") for name in ("onnxruntime", "onnxscript"))
     with _exporting():
-        program = torch.onnx.export(_traced(served, inputs), input_names=list(inputs), output_names=["logits"])
-        assert program is not None
+        program = _onnx_program(model, served, inputs, free)
         graph: Any = program.model.graph
         for value in (*graph.inputs, *graph.outputs):
-            value.shape = type(value.shape)(["N", *value.shape[1:]])
+            named = free if len(value.shape) == inputs["image"].ndim else set(free) & {0}
+            value.shape = type(value.shape)([AXES[n] if n in named else side for n, side in enumerate(value.shape)])
         for node in graph.all_nodes():
             node.metadata_props.clear()  # stack traces, with this machine's paths
         program.model.metadata_props.update(about)
@@ -205,6 +260,19 @@ def _onnx(
             path = whole
     session = runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
     return lambda inputs: torch.from_numpy(session.run(None, {k: v.numpy() for k, v in inputs.items()})[0])
+
+
+def _onnx_program(model: Adaptable, served: nn.Module, inputs: dict[str, Tensor], free: list[int]) -> Any:
+    """torchvision's detectors branch on the number of their boxes, and are written for the older tracer."""
+    detector = model.backbone.detector
+    names: dict[str, Any] = {"input_names": list(inputs), "output_names": ["boxes" if detector else "logits"]}
+    if detector is None or not detector.needs_tracing:
+        return torch.onnx.export(_traced(served, inputs, free), **names)
+    file: Any = io.BytesIO()
+    axes = {"image": {axis: AXES[axis] for axis in free}}
+    torch.onnx.export(served, tuple(inputs.values()), file, dynamo=False, dynamic_axes=axes, **names)
+    proto = require("onnx", "onnx").load_from_string(file.getvalue())
+    return torch.onnx.ONNXProgram(require("onnxscript", "onnx").ir.from_proto(proto), None)
 
 
 @contextlib.contextmanager

@@ -158,6 +158,14 @@ class Task:
         """One pass over normalised inputs, as in training and in an export."""
         return net(inputs)
 
+    def exported(self, net: Net, images: Tensor) -> Tensor:
+        """`outputs` as a graph computes them, for images of any size, if the task's `tensors` allow those."""
+        return net(images)
+
+    def export_difference(self, found: Tensor, wanted: Tensor) -> tuple[float, float]:
+        """The largest, and the scale to judge it on."""
+        return float((found - wanted).abs().max()), max(1.0, float(wanted.abs().max()))
+
     def summary(self, outputs: Tensor, activations: Tensor) -> Outputs:
         """What is small enough to keep of many passes. The features come from the `activations`."""
         return Outputs(outputs, pooled(activations))

@@ -19,7 +19,8 @@ Boxes = dict[str, Tensor]  # as torchvision has them: "boxes" in pixels, "labels
 
 def scale_of(like: Tensor, height: int, width: int) -> Tensor:
     """From fractions to pixels."""
-    return like.new_tensor([width, height, width, height])
+    across = like.new_tensor([1, 0, 1, 0])
+    return across * width + (1 - across) * height  # in a traced graph, the sides stay variable
 
 
 def rows_of(corners: Tensor, scores: Tensor, classes: Tensor) -> Tensor:
@@ -38,7 +39,7 @@ def filled(each: Sequence[Tensor], length: int) -> Tensor:
 
 def packed(found: Sequence[Boxes], inputs: Tensor, length: int) -> Tensor:
     """The best `length` of each image's boxes, from the pixels of the `inputs`."""
-    scale = inputs.new_ones(4) * scale_of(inputs, *inputs.shape[2:])
+    scale = scale_of(inputs, *inputs.shape[2:])
     each = [rows_of(own["boxes"] / scale, own["scores"], own["labels"]) for own in found]
     roomy = [F.pad(rows, (0, 0, 0, length)) for rows in each]
     return torch.stack([rows[rows[:, SCORE].topk(length).indices] for rows in roomy])

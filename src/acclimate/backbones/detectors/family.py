@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from acclimate.data.preprocessing import Preprocessing, conform, to_unit
+from acclimate.data.preprocessing import Preprocessing, conform, in_graph, to_unit
 
 MAX_ASPECT = 4.0  # of the network's input, where the publisher sets no limit
+
+Side = Any  # a length in a graph: a symbol, or under TorchScript's tracer a tensor
 
 
 class Border(NamedTuple):
@@ -30,6 +32,8 @@ class Family:
     has_background = False  # whether class 0 may stand for no object
     clips = True  # whether its publisher cuts boxes to the photo
     threshold = 0.5  # the score from which its publisher shows a box
+    batches = True  # whether a graph of it takes several photos at once. NMS goes photo by photo.
+    needs_tracing = False  # whether only TorchScript's tracer can export it
     most = 300  # boxes an image
     multiple: int | None = 32  # of the sides that it takes without padding; None if it takes one size only
 
@@ -44,9 +48,17 @@ class Family:
         scale = min(wanted.size[0] / height, wanted.size[1] / width)
         return max(1, round(height * scale)), max(1, round(width * scale))
 
+    def graph_size_for(self, height: Side, width: Side, wanted: Preprocessing) -> list[Side]:
+        """`size_for` in whole numbers, as a graph can compute it. A side may differ by a pixel."""
+        high, wide = wanted.size
+        return [least(rounded(side * high, height), rounded(side * wide, width)) for side in (height, width)]
+
     def resized(self, images: Tensor, size: tuple[int, int], wanted: Preprocessing) -> Tensor:
         plain = Preprocessing(size=size, channels=wanted.channels, interpolation=wanted.interpolation)
         return conform(as_bytes(images), plain)
+
+    def graph_resized(self, images: Tensor, size: Sequence[Side], wanted: Preprocessing) -> Tensor:
+        return in_graph(images, size, wanted)
 
     def border(self, height: int, width: int, wanted: Preprocessing) -> Border:
         """The grey that is put around a resized photo."""
@@ -61,6 +73,18 @@ class Family:
         raise NotImplementedError
 
 
+def is_traced() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def least(first: Side, second: Side) -> Side:
+    return torch.minimum(first, second) if isinstance(first, Tensor) else torch.sym_min(first, second)
+
+
+def rounded(numerator: Side, denominator: Side) -> Side:
+    return (2 * numerator + denominator) // (2 * denominator)
+
+
 def centred(rows: int, columns: int) -> Border:
     return Border(columns // 2, columns - columns // 2, rows // 2, rows - rows // 2)
 
@@ -73,7 +97,7 @@ def sides_of(wanted: Preprocessing) -> tuple[int, int]:
 
 def as_bytes(images: Tensor) -> Tensor:
     """Publishers resize bytes, and round. So floats that came from bytes go back, and give the same boxes."""
-    if images.dtype == torch.uint8:
+    if images.dtype == torch.uint8 or is_traced():
         return images
     whole = (255 * images).clamp(0, 255).round().byte()
     return whole if torch.equal(to_unit(whole), images) else images

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from acclimate.backbones.detectors.boxes import from_centres, rows_of, targets_of, to_centres
-from acclimate.backbones.detectors.family import Border, Family, sides_of
+from acclimate.backbones.detectors.family import Border, Family, Side, least, rounded, sides_of
 from acclimate.backbones.transforms import TOLERANCE, UnrepeatableError
 from acclimate.data.labels import distinct, numerals
 from acclimate.data.preprocessing import Preprocessing, normalise, to_unit
@@ -80,6 +80,14 @@ class HuggingFace(Family):
         high, wide = steps.get_size_with_aspect_ratio((height, width), *sides_of(wanted))
         patch = PATCH if self._in_patches else 1
         return max(patch, high - high % patch), max(patch, wide - wide % patch)
+
+    def graph_size_for(self, height: Side, width: Side, wanted: Preprocessing) -> list[Side]:
+        shorter, longest = sides_of(wanted)
+        short = least(height, width)
+        sides = (
+            least(side * shorter // short, rounded(side * longest, height + width - short)) for side in (height, width)
+        )
+        return [side // PATCH * PATCH if self._in_patches else side for side in sides]
 
     def border(self, height: int, width: int, wanted: Preprocessing) -> Border:
         return Border()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from acclimate.backbones.detectors.boxes import Boxes, packed, targets_of
-from acclimate.backbones.detectors.family import Family, set_mode
+from acclimate.backbones.detectors.family import Family, is_traced, set_mode
 from acclimate.support.errors import InputError
 
 Decode = Callable[[Any], Sequence[Boxes]]
@@ -18,6 +18,7 @@ FORM = "decode must return a dictionary for each image, with the tensors boxes (
 
 class Own(Family):
     vouched = False
+    batches = False
     clips = False
     most = 1000
     multiple = None
@@ -32,7 +33,7 @@ class Own(Family):
         outputs = view(inputs)
         with torch.no_grad():
             found = self._decode(outputs)
-            if not torch.compiler.is_compiling() and not torch.jit.is_tracing():
+            if not is_traced():
                 self._check(found, len(inputs))
             return packed(found, inputs, self.most).detach()
 

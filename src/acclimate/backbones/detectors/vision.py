@@ -1,6 +1,7 @@
 """torchvision's Faster R-CNN and its kin, RetinaNet, FCOS and SSD. They normalise and pad their inputs themselves."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,13 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from acclimate.backbones.detectors.boxes import packed, targets_of
-from acclimate.backbones.detectors.family import Border, Family, set_mode, sides_of
+from acclimate.backbones.detectors.family import Border, Family, Side, least, set_mode, sides_of
 from acclimate.data.preprocessing import Preprocessing, to_unit
 
 
 class Torchvision(Family):
     publisher = "torchvision"
     has_background = True
+    batches = False
+    needs_tracing = True
 
     @staticmethod
     def recognises(net: nn.Module) -> bool:
@@ -42,8 +45,15 @@ class Torchvision(Family):
         scale = min(shorter / min(height, width), longest / max(height, width))
         return max(1, math.floor(height * scale)), max(1, math.floor(width * scale))
 
-    def resized(self, images: Tensor, size: tuple[int, int], wanted: Preprocessing) -> Tensor:
+    def graph_size_for(self, height: Side, width: Side, wanted: Preprocessing) -> list[Side]:
+        shorter, longest = sides_of(wanted)
+        short = least(height, width)
+        return [least(side * shorter // short, side * longest // (height + width - short)) for side in (height, width)]
+
+    def resized(self, images: Tensor, size: Sequence[int], wanted: Preprocessing) -> Tensor:
         return F.interpolate(to_unit(images), size, mode="bilinear")
+
+    graph_resized = resized
 
     def border(self, height: int, width: int, wanted: Preprocessing) -> Border:
         return Border()

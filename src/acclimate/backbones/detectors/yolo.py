@@ -1,6 +1,7 @@
 """ultralytics' YOLO. Its licence rules it out as a dependency, so it is known by its shape and never imported."""
 
 import threading
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,7 +16,7 @@ from acclimate.backbones.detectors.boxes import (
     targets_of,
     to_centres,
 )
-from acclimate.backbones.detectors.family import Border, Family, as_bytes, centred, set_mode
+from acclimate.backbones.detectors.family import Border, Family, as_bytes, centred, is_traced, set_mode
 from acclimate.data.labels import distinct, numerals
 from acclimate.data.preprocessing import Preprocessing
 from acclimate.support.errors import InputError, require
@@ -35,6 +36,7 @@ def unwrapped(net: Any) -> Any:
 class Yolo(Family):
     publisher = "ultralytics"
     threshold = 0.25
+    batches = False
 
     @staticmethod
     def recognises(net: nn.Module) -> bool:
@@ -58,26 +60,30 @@ class Yolo(Family):
     def preprocessing(self) -> dict[str, Any]:
         return {"size": self._arguments.get("imgsz", SIZE), "keep_aspect": True}
 
-    def resized(self, images: Tensor, size: tuple[int, int], wanted: Preprocessing) -> Tensor:
+    def resized(self, images: Tensor, size: Sequence[int], wanted: Preprocessing) -> Tensor:
         """As OpenCV does, without smoothing first."""
         images = as_bytes(images)
         small = F.interpolate(images.float(), size, mode="bilinear")
         return small.round().byte() if images.dtype == torch.uint8 else small
 
+    graph_resized = resized
+
     def border(self, height: int, width: int, wanted: Preprocessing) -> Border:
         """No more than fills whole cells of the coarsest grid."""
         assert self.multiple is not None
-        return centred(-height % self.multiple, -width % self.multiple)
+        step = self.multiple
+        return centred(*((side + step - 1) // step * step - side for side in (height, width)))
 
     def detect(self, view: Any, inputs: Tensor) -> Tensor:
         set_mode(view, training=False)
+        view.model[-1].dynamic = is_traced()  # or a graph would keep one size's anchors
         with _running:
             outputs = view(inputs)
         outputs = (outputs if isinstance(outputs, Tensor) else outputs[0]).detach().float()
         if getattr(view.model[-1], "end2end", False):
             found = [{"boxes": rows[:, :4], "scores": rows[:, 4], "labels": rows[:, 5]} for rows in outputs]
         else:
-            found = [_suppressed(outputs[row].T, max(inputs.shape[2:])) for row in range(len(outputs))]
+            found = [_suppressed(outputs[row].T, sum(inputs.shape[2:])) for row in range(len(outputs))]
         return packed(found, inputs, self.most)
 
     def loss(self, view: Any, inputs: Tensor, labels: Tensor) -> Tensor:
@@ -102,6 +108,6 @@ def _suppressed(anchors: Tensor, side: int) -> Boxes:
     scores, classes = anchors[:, 4:].max(1)
     kept = ~(scores <= LEAST_SCORE)  # NaN stays, to be reported
     corners = from_centres(anchors[kept, :4])
-    apart = 4 * side * classes[kept, None]  # boxes of different classes never overlap
+    apart = 2 * side * classes[kept, None]  # boxes of different classes never overlap
     best = require("torchvision.ops", "torchvision").nms(corners + apart, scores[kept], NMS_IOU)
     return {"boxes": corners[best], "scores": scores[kept][best], "labels": classes[kept][best]}

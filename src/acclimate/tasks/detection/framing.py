@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.backbones.detectors.boxes import CORNERS, areas, scale_of, with_corners
-from acclimate.backbones.detectors.family import Family
+from acclimate.backbones.detectors.family import Family, is_traced
 from acclimate.data.preprocessing import Preprocessing, to_unit
 from acclimate.support.seeds import derive
 from acclimate.tasks.base import Net
@@ -34,14 +34,19 @@ class Framing:
         return self.family.size_for(size[0], size[1], self.wanted)
 
     def resized(self, images: Tensor) -> Tensor:
-        return self.family.resized(images, self.size_for(images.shape[2:]), self.wanted)
+        if not is_traced():
+            return self.family.resized(images, self.size_for(images.shape[2:]), self.wanted)
+        size = (
+            self.family.graph_size_for(*images.shape[2:], self.wanted) if self.wanted.keep_aspect else self.wanted.size
+        )
+        return self.family.graph_resized(images, size, self.wanted)
 
     def detect(self, net: Net, images: Tensor) -> Tensor:
         """The boxes of whole photos, as fractions of their sides."""
         inputs = self.resized(images)
         height, width = inputs.shape[2:]
         border = self.family.border(height, width, self.wanted)
-        if not any(border):
+        if all(isinstance(side, int) and not side for side in border):
             return net(inputs)
         inputs = F.pad(to_unit(inputs), border, value=GREY)
         boxes = net(inputs)

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 
 BACKGROUND = "__background__"
 BATCH, BATCH_PIXELS = 8, 2**20  # the most in a training step
+CHECKED_BOXES = 10  # of an export
 DRIFT = 2  # errors, that small moves of the boxes which both sides find may count for: a false box and a miss
 
 
@@ -184,6 +185,16 @@ class Detection(Task):
     def outputs(self, net: Net, images: Tensor) -> Tensor:
         """With the corners in the photos' pixels."""
         return _in_pixels(self._boxes(net, images), images.shape[2:])
+
+    def exported(self, net: Net, images: Tensor) -> Tensor:
+        return self.outputs(net, images)
+
+    def export_difference(self, found: Tensor, wanted: Tensor) -> tuple[float, float]:
+        """How far each of the best boxes lies from the nearest in the file. Rounding may reorder the rest."""
+        pixels = wanted[..., CORNERS].abs().max().clamp(min=1)
+        scale = torch.cat([pixels.expand(4), torch.ones(2)])
+        distances = ((wanted[:, :CHECKED_BOXES, None] - found[:, None]) / scale).abs().amax(3)
+        return float(distances.amin(2).max()), 1.0
 
     def infer(self, net: Net, images: Tensor) -> list[Found]:
         return [Found(boxes, (images.shape[2], images.shape[3])) for boxes in self._boxes(net, images).cpu()]

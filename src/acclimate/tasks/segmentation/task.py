@@ -140,6 +140,9 @@ class Segmentation(Task):
         assert whole is not None
         return whole
 
+    def exported(self, net: Net, images: Tensor) -> Tensor:
+        return self._canvas.in_one_pass(net, images)
+
     def infer(self, net: Net, images: Tensor) -> list[Mask]:
         """No image's logits are held all at once."""
         classes = torch.empty(len(images), *images.shape[2:], dtype=torch.uint8)

@@ -1,16 +1,15 @@
 """Running a network that answers for each pixel, on images of any size."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acclimate.data.preprocessing import Preprocessing, conform
+from acclimate.data.preprocessing import Preprocessing, conform, in_graph
 
 # A U-Net of 64 channels takes under a gigabyte for such a tile. Both are multiples of any usual stride, so that
 # a tile's pooling windows are those of the whole image.
@@ -48,15 +47,15 @@ class Canvas:
     def padded(self, height: int, width: int) -> tuple[int, int]:
         if self.multiple is None:
             return self.size
-        least = (max(side, min(own, LEAST)) for side, own in zip((height, width), self.size, strict=True))
-        high, wide = (self.multiple * math.ceil(side / self.multiple) for side in least)
+        least = (torch.sym_max(side, min(own, LEAST)) for side, own in zip((height, width), self.size, strict=True))
+        high, wide = ((side + self.multiple - 1) // self.multiple * self.multiple for side in least)
         return high, wide
 
     def run(self, net: Run, inputs: Tensor) -> Tensor:
         """Outputs for each pixel of inputs that fit a tile, whatever resolution the network answers at."""
         height, width = inputs.shape[2:]
         high, wide = self.padded(height, width)
-        if (high, wide) != (height, width):
+        if torch.compiler.is_compiling() or (high, wide) != (height, width):
             inputs = F.pad(inputs, (0, wide - width, 0, high - height), mode="replicate")
         outputs = net(inputs)
         rows, columns = high - outputs.shape[2], wide - outputs.shape[3]
@@ -65,6 +64,17 @@ class Canvas:
         elif rows or columns:
             outputs = F.interpolate(outputs, (high, wide), mode="bilinear")
         return outputs[:, :, :height, :width]
+
+    def in_one_pass(self, run: Run, images: Tensor) -> Tensor:
+        """Without tiles, as a graph must."""
+        if not self.whole:
+            return run(images)
+        size: Any = self.whole.size
+        if self.whole.keep_aspect:
+            shorter = min(size)
+            short = torch.sym_min(*images.shape[2:])
+            size = [torch.sym_min(MAX_ASPECT * shorter, shorter * side // short) for side in images.shape[2:]]
+        return F.interpolate(run(in_graph(images, size, self.whole)), images.shape[2:], mode="bilinear")
 
     def window(self, images: Tensor) -> Tensor:
         """What the network trains on, from the middle of images of any size."""
