@@ -12,7 +12,7 @@ spec:
       labels: { app: acclimate }
     spec:
       enableServiceLinks: false # they would add variables called ACCLIMATE_...
-      terminationGracePeriodSeconds: 35 # preStop, then up to 20 seconds for the requests in flight
+      terminationGracePeriodSeconds: 35 # preStop, then up to 15 seconds for the requests in flight
       containers:
         - name: server
           image: acclimate # the name under which you pushed it

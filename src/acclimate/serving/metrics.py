@@ -1,6 +1,7 @@
 """What Prometheus is told. Labels come from the folder and the model only, so no client can add a series."""
 
 from collections.abc import Iterator, Sequence
+from importlib import import_module
 from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
@@ -20,6 +21,9 @@ class Metrics(Collector):
     """Each scrape is made from the domains that are served then, so those of the past leave nothing behind."""
 
     def __init__(self, fleet: Fleet, batchers: Sequence[Batcher]) -> None:
+        # Drift needs these. Importing them at the first scrape would hold up every request for a second.
+        for module in ("scipy.optimize", "scipy.stats"):
+            import_module(module)
         self.unnamed = Tally()  # requests for no known domain
         self.routed = Tally()  # those for "auto" that did not end in one domain
         self._fleet = fleet

@@ -15,7 +15,7 @@ from acclimate.support import SOURCE
 from acclimate.support.errors import InputError, require
 from acclimate.support.files import PathLike
 
-STOP_SECONDS = 20  # for the requests in flight; Kubernetes kills a pod after 30
+STOP_SECONDS = 15  # for the requests in flight; Kubernetes kills a pod after 30
 
 
 def serve(
@@ -32,7 +32,7 @@ def serve(
     precision: Precision = "auto",
     on_ready: Callable[[dict[str, Any]], None] | None = None,
 ) -> None:
-    """Answer over HTTP until Ctrl-C or SIGTERM, after which the requests in flight get 20 seconds to finish.
+    """Answer over HTTP until Ctrl-C or SIGTERM, after which the requests in flight get 15 seconds to finish.
 
     The model's own domains are served, and each NAME.safetensors in the folder `adapters` for as long as it lies there.
     An address other than loopback needs a `token`, or `no_token` to waive it. `queue` is the most requests at a time.
