@@ -115,8 +115,9 @@ def adapt(
     method: Annotated[
         str | None,
         Option(
-            help="With labels: supervised. Without: auto (default), adabn, tent, infomax, shot, consistency, infer. "
-            "With --source: dann, dann-logits, rman, coral, associative, self-ensembling, vada or dirt-t."
+            help="With labels: supervised. Without: auto (default), adabn, tent, infomax, shot, consistency, match, "
+            "infer. With --source: rehearse, dann, dann-logits, rman, coral, associative, self-ensembling, vada "
+            "or dirt-t."
         ),
     ] = None,
     effort: Annotated[str, Option(metavar="quick|full", help="For auto. quick takes no gradient steps.")] = "full",
