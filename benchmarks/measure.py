@@ -26,6 +26,7 @@ SCRIPTS += ("race", "routing", "segmentation", "serve", "speed", "start", "start
 COMMANDS = {name: f"python benchmarks/{name}.py" for name in SCRIPTS} | {
     "gaps": "python benchmarks/gaps.py large",
     "gaps-lenet": "python benchmarks/gaps.py lenet",
+    "match": "python benchmarks/rehearse.py match",
     "speed-gpu": "python benchmarks/speed.py",
     "segmentation-memory": "python benchmarks/segmentation.py memory",
     "study-digits": "acclimate study digits",

@@ -1,4 +1,7 @@
-"""`rehearse` and `match` beside plain baselines. Needs $ACCLIMATE_DATA, and downloads two networks.
+"""`rehearse` and `match` beside plain baselines. Needs $ACCLIMATE_DATA.
+
+    python benchmarks/rehearse.py                          rehearsal
+    python benchmarks/rehearse.py match [CORRUPTION]...    matching, which downloads a transformer
 
 Prints the tables in docs/methods.md. Both methods were tuned on other images, and on other corruptions. The SVHN
 `digit-32` is trained into runs/svhn.safetensors, unless that file exists. Each table is kept beside it, so that a run
@@ -7,8 +10,10 @@ which was stopped continues.
 
 import contextlib
 import copy
+import functools
 import io
 import math
+import sys
 import time
 from pathlib import Path
 
@@ -26,8 +31,8 @@ NORMS = {"plain": "batch", "group": "group"}
 UNMODELLED = ("jpeg_compression:5", "pixelate:5", "elastic_transform:1", "frost:2")
 LABORATORIES = (("pbc", "plain", "bccd"), ("bccd", "group", "pbc"))
 PHOTO_CORRUPTIONS = ("shot_noise:3", "defocus_blur:2", "contrast:4")
-VIT, RESNET = "timm:vit_small_patch16_224.augreg_in21k_ft_in1k", "timm:resnet18.a1_in1k"
-PHOTOS, VIT_SIDE = 96, 112
+VIT = "timm:vit_small_patch16_224.augreg_in21k_ft_in1k"
+PHOTOS, VIT_SIDE = 80, 112
 SEEDS = 2
 
 
@@ -100,40 +105,45 @@ def photos(role, corruption=""):
 
 
 def in_passes(model, site, **options):
-    """The accuracy, and the time of `adapt` in passes of `predict` over the site."""
-    one_pass = timed(acclimate.predict, model, site[0])[1]
+    """The base's accuracy, the adapter's, and the time of `adapt` in passes of the base over the site."""
+    base, one_pass = timed(accuracy, model, site)
     score, _, seconds = adapted(model, site[0], site, **options)
-    return score, f"{seconds / one_pass:.0f}"
+    return base, score, f"{seconds / one_pass:.0f}"
 
 
-def transformer():
-    """All three take the same steps, which for `tent` and `infomax` are fewer than their default."""
+@functools.cache
+def profiled_transformer():
     model = acclimate.load(VIT, size=VIT_SIDE)
     acclimate.profile(model, photos("source"))
+    return model
+
+
+def transformer(corruption):
+    """All three take the same steps, which for `tent` and `infomax` are fewer than their default."""
+    model = profiled_transformer()
     length = {"steps": math.ceil(match.EPOCHS * PHOTOS / match.COSTLY_BATCH), "batch_size": match.COSTLY_BATCH}
-    heading("ViT-S", "Base", "`tent`", "`infomax`", "`match`", "Passes of `match`")
-    for corruption in PHOTO_CORRUPTIONS:
-        site = photos("site", corruption)
-        others = [adapted(model, site[0], site, method=method, **length)[0] for method in ("tent", "infomax")]
-        row(corruption, accuracy(model, site), *others, *in_passes(model, site, method="match"))
+    site = photos("site", corruption)
+    others = [adapted(model, site[0], site, method=method, **length)[0] for method in ("tent", "infomax")]
+    base, *matched = in_passes(model, site, method="match")
+    row(corruption, base, *others, *matched)
 
 
-def resnet():
-    model = acclimate.load(RESNET, size=sites.PHOTO_SIDE)
-    heading("ResNet-18", "Base", "`adabn`", "`rehearse`", "Passes of `rehearse`")
-    site = photos("site", "shot_noise:3")
-    adabn = adapted(model, site[0], site, method="adabn")[0]
-    rehearsed = in_passes(model, site, method="rehearse", source=sites.part("imagenet", "report", "source"))
-    row("shot_noise:3", accuracy(model, site), adabn, *rehearsed)
+def keep(part, *args):
+    kept = SVHN.with_name("-".join([part.__name__, *args]).replace(":", "-") + ".md")
+    if not kept.exists():
+        with contextlib.redirect_stdout(io.StringIO()) as lines:
+            part(*args)
+        kept.write_text(lines.getvalue())
+    print(kept.read_text(), end="")
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     SVHN.parent.mkdir(exist_ok=True)
-    for table in (small_networks, stuck_pixels, transformer, resnet):
-        kept = SVHN.with_name(f"{table.__name__}.md")
-        if not kept.exists():
-            with contextlib.redirect_stdout(io.StringIO()) as lines:
-                table()
-            kept.write_text(lines.getvalue())
-        print(kept.read_text(), end="")
+    if sys.argv[1:2] == ["match"]:
+        heading("ViT-S", "Base", "`tent`", "`infomax`", "`match`", "Passes of `match`")
+        for name in sys.argv[2:] or PHOTO_CORRUPTIONS:
+            keep(transformer, name)
+    else:
+        keep(small_networks)
+        keep(stuck_pixels)
