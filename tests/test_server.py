@@ -23,6 +23,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from detection_helpers import own_detector, scenes
 from helpers import PRINTED, small_model, toy_data
 from PIL import Image, PngImagePlugin
 from torch import nn
@@ -395,6 +396,18 @@ def test_a_segmenter_answers_with_a_mask(segmenter, serve):
     assert base64.b64decode(served.ask("/predict", png(image))[1]["mask"]) == wanted
     answer = served.ask("/v2/models/source/infer", tensor(image[None], "UINT8"))[1]
     assert answer["outputs"][0]["data"] == np.array(Image.open(io.BytesIO(wanted))).ravel().tolist()
+
+
+def test_a_detector_answers_with_boxes_and_has_drift_scores(serve):
+    model = own_detector()
+    images, _ = scenes(16)
+    acclimate.adapt(model, images, "site", method="adabn")
+    served = serve(model)
+    wide = scenes(1, width=48)[0]
+    assert len(served.ask("/predict?domain=source", png(wide[0].permute(1, 2, 0).numpy()))[1]["boxes"]) == 2
+    boxes = served.ask("/v2/models/site/infer", tensor(images, "UINT8"))[1]["outputs"][0]
+    assert (boxes["name"], boxes["shape"][::2]) == ("boxes", [16, 6])
+    assert max(served.drift("site", cause) for cause in ("frozen", "appearance", "content")) < 1
 
 
 def test_large_images_wait_by_their_pixels_and_go_with_their_clients(segmenter, serve, monkeypatch):
