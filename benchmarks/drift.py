@@ -1,23 +1,29 @@
 """`drift` on 200 images of each site in the benchmark's reported half. Needs $ACCLIMATE_DATA and the extra `study`.
 
-Prints the table in docs/fleet.md. With the argument `tune`, the reported half's images meet the networks of the tuning
-half, which spares training the others. Office-31 is then left out, as its halves have different kinds of network.
+Prints a table in docs/fleet.md. With the argument `cameras` it prints the other, on false alarms and faulty cameras.
 """
 
 import sys
 from collections import Counter, defaultdict
 from functools import partial
+from itertools import groupby
 from typing import get_args
 
 import torch
 
 import acclimate
 from acclimate.api.drifting import Cause
+from acclimate.api.profiling import DESCRIBED
+from acclimate.engine.inference import all_outputs
+from acclimate.engine.inputs import load_inputs
+from acclimate.engine.runtime import Runtime
+from acclimate.shift.drift import appearance_of
 from acclimate.studies.label_free import sites
 from acclimate.studies.label_free.networks import SMALL
 from acclimate.studies.label_free.running import network
 
 IMAGES, DRAWS, COSTLY = 200, 5, 0.05
+PHOTO_NETS = [("imagenet", "resnet18.a1_in1k"), ("imagenet", "mobilenetv3_small_100.lamb_in1k")]
 
 
 def unshifted(plan, rows):
@@ -26,41 +32,17 @@ def unshifted(plan, rows):
     return sites._at_size(pixels[rows], plan.source), classes[rows]
 
 
-def at_home(plan, model):
-    """Random draws of the network's own domain: as they are, and from a camera with a fault."""
-    small = plan.net in SMALL
-    for _ in range(DRAWS if small else 1):  # there are hardly more photos than one draw takes
-        images, _ = unshifted(plan, lambda classes: torch.randperm(len(classes)))
-        yield "No shift, drawn at random", acclimate.drift(model, images).cause
-        if small:
-            yield "No shift, 32 images", acclimate.drift(model, images[:32]).cause
-    grain = 2 * torch.randn(images[:32].shape)
-    yield "Frozen on one frame, with grain", acclimate.drift(model, (images[0] + grain).clamp(0, 255).byte()).cause
-    if plan.source not in sites.BLOOD:  # a cell has no top
-        kind = "digits" if small else "photos"
-        yield f"Upside-down {kind}", acclimate.drift(model, images.flip(2, 3)).cause
-
-
-def adapted(model, images):
-    """An adapter's record is of the images that it was fitted on, and new ones must still pass."""
-    model = model.on(model.device)
-    acclimate.adapt(model, images[: len(images) // 2], effort="quick")
-    return acclimate.drift(model, images[len(images) // 2 :]).cause
-
-
-def main(half="report"):
+def main():
     torch.manual_seed(0)
     causes, networks = defaultdict(Counter), set()
     for plan in (plan for plan in sites.plans("report") if plan.seen == plan.scored):
-        if half != plan.half and plan.source in sites.OFFICE:
-            continue
-        model, (images, labels) = network(half, plan.source, plan.net), plan.images()
-        if model.domain("source").appearance.content is None:  # an earlier release left it in the cache
-            acclimate.profile(model, sites.source_images(plan.source, half))
+        model = described(network(plan.half, plan.source, plan.net), plan.source, plan.half)
+        images, labels = plan.images()
         if (plan.source, plan.net) not in networks and plan.source not in sites.OFFICE:  # that has no unseen photos
             networks.add((plan.source, plan.net))
-            for kind, cause in at_home(plan, model):
-                causes[kind][cause] += 1
+            for _ in range(DRAWS):
+                home = unshifted(plan, lambda classes: torch.randperm(len(classes)))
+                causes["No shift, drawn at random"][acclimate.drift(model, home[0]).cause] += 1
         kind = "No shift, under a set class mix"
         if plan.shifted:
             # What a shift costs is measured against unshifted images with the same class mix.
@@ -75,12 +57,60 @@ def main(half="report"):
             cost = acclimate.evaluate(model, home).accuracy - acclimate.evaluate(model, away).accuracy
             kind = "A shift that costs over 5 points" if cost > COSTLY else "A milder shift"
         causes[kind][acclimate.drift(model, images[:IMAGES]).cause] += 1
-        if plan.shifted and plan.mix == "skewed" and plan.net in SMALL:
-            causes["No shift since adapting to the site"][adapted(model, images)] += 1
+    show(causes)
+
+
+def at_home(plan, model):
+    """Images of the network's own domain: as they are, and from a camera with a fault."""
+    small = plan.net in SMALL
+    for _ in range(DRAWS if small else 1):  # there are hardly more photos than one draw takes
+        images, _ = unshifted(plan, lambda classes: torch.randperm(len(classes)))
+        yield "Unchanged, 200 images", acclimate.drift(model, images).cause
+        yield "Unchanged, 32 images", acclimate.drift(model, images[:32]).cause
+    for mix in sites.MIXES[1:] if small else ():
+        mixed, _ = unshifted(plan, partial(sites._drawn, mix=mix, most=IMAGES, seed=0, one_a_class=False))
+        yield "Unchanged, under another class mix", acclimate.drift(model, mixed).cause
+    grain = 2 * torch.randn(images[:32].shape)
+    yield "One frame, with grain", acclimate.drift(model, (images[0] + grain).clamp(0, 255).byte()).cause
+    if plan.source not in sites.BLOOD:  # a cell has no top
+        yield f"Upside-down {'digits' if small else 'photos'}", acclimate.drift(model, images.flip(2, 3)).cause
+
+
+def cameras():
+    """The reported half's images meet the tuning half's networks, which spares training the others."""
+    torch.manual_seed(0)
+    causes = defaultdict(Counter)
+    plans = [plan for plan in sites.plans("report") if not plan.corruption or plan.net not in SMALL]
+    for (source, net), own in groupby(plans, lambda plan: (plan.source, plan.net)):
+        if net not in SMALL and (source, net) not in PHOTO_NETS:
+            continue
+        own = list(own)
+        model = described(network("tune", source, net), source, "tune")
+        for kind, cause in at_home(own[0], model):
+            causes[kind][cause] += 1
+        for other in [other for other in own if other.data != source and other.mix == "skewed"][:1]:
+            old, new = other.images()[0].chunk(2)
+            site = model.on(model.device)
+            acclimate.adapt(site, old, effort="quick")
+            causes["Unchanged since adapting to a site"][acclimate.drift(site, new).cause] += 1
+    show(causes)
+
+
+def described(model, source, half):
+    """An earlier release may have left the network in the cache, without a record of its features."""
+    if model.domain("source").appearance.content is None:
+        images = load_inputs(model, sites.source_images(source, half)[0], labelled=False, seed=0)
+        images = images.shuffled("appearance", 0).covering(model.budget.images(*DESCRIBED))
+        seen = all_outputs(model, "source", images, Runtime.choose(), 0)
+        model.update("source", appearance=appearance_of(model, images, seen))
+    return model
+
+
+def show(causes):
     print("| Sites | Count | `frozen` | `appearance` | `content` | `class-mix` | No drift |\n" + "|---" * 7 + "|")
     for kind, found in sorted(causes.items(), reverse=True):
         print(f"| {kind} | {found.total()} | {' | '.join(str(found[cause]) for cause in (*get_args(Cause), None))} |")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    cameras() if sys.argv[1:] == ["cameras"] else main()

@@ -24,6 +24,7 @@ SCRIPTS = ("drift", "few_labels", "gate", "infer", "main_job", "mnist", "office"
 SCRIPTS += ("detection", "misreadings", "rehearse", "soak", "transformers")
 SCRIPTS += ("race", "routing", "segmentation", "serve", "speed", "start", "startup", "streams", "tasks", "transfer")
 COMMANDS = {name: f"python benchmarks/{name}.py" for name in SCRIPTS} | {
+    "drift-cameras": "python benchmarks/drift.py cameras",
     "gaps": "python benchmarks/gaps.py large",
     "gaps-lenet": "python benchmarks/gaps.py lenet",
     "match": "python benchmarks/rehearse.py match",
