@@ -25,6 +25,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -168,11 +169,11 @@ class Day:
         with contextlib.closing(server.send(self.huge)) as connection:
             self.check(connection, None)
 
-    def slow(self, server, over):
+    def slow(self, server, over, seconds):
         with contextlib.closing(server.connect()) as connection:
             connection.request("POST", "/predict?domain=site", None, {"Content-Length": len(self.files[0])})
             for piece in np.array_split(np.frombuffer(self.files[0], np.uint8), 20):
-                over.wait(BAD_SECONDS / 20)
+                over.wait(seconds / 20)
                 connection.send(piece.tobytes())
             self.check(connection, 0)
 
@@ -233,7 +234,9 @@ def soak(title, model, files):
             quiet, bad = [], []
             for number in range(ROUNDS):
                 quiet += day.spell(server, QUIET_SECONDS)
-                troubles = [day.vanishing, day.operator, *[day.slow] * 8, *[day.patient] * (number == 1)]
+                # Slow clients end at different times. A burst of valid requests is load, which no quiet spell has.
+                slow = [partial(day.slow, seconds=BAD_SECONDS * share) for share in (0.2, 0.4, 0.6, 0.8)]
+                troubles = [day.vanishing, day.operator, *slow, *[day.patient] * (number == 1)]
                 bad += day.spell(server, BAD_SECONDS, troubles)
             peak = server.megabytes("VmHWM")
             seconds = day.stop(server)

@@ -1,5 +1,6 @@
 """The commands for running many sites."""
 
+import gc
 import logging
 import sys
 from dataclasses import asdict
@@ -39,6 +40,7 @@ def serve(
     def announce(result: dict[str, Any]) -> None:
         display.show(result, json, display.serve)
         sys.stdout.flush()
+        gc.freeze()  # or each full collection would hold up all requests, to walk the libraries' million objects
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("acclimate.serve").setLevel(logging.INFO)

@@ -59,9 +59,11 @@ class Batcher:
         self.batches = 0
 
     def warm_up(self, source: Deployed) -> None:
-        """The first pass is slow."""
-        job = Job(torch.zeros(self._model.inputs.shape), Deployed(source.name, source.domain, ""), threading.Event())
-        self._thread.submit(self._run, [job]).result()
+        """The first pass is slow, and so is the first for several domains, which tries whether they can share one."""
+        image = torch.zeros(self._model.inputs.shape)
+        jobs = [Job(image, Deployed(source.name, source.domain, ""), threading.Event()) for _ in range(2)]
+        for count in {1, min(2, self._size)}:
+            self._thread.submit(self._run, jobs[:count]).result()
 
     async def replies(self, images: Sequence[Tensor], domains: Sequence[Deployed]) -> list[Reply]:
         """If it is cancelled, its images are dropped. It returns only once the network has let go of them."""
