@@ -87,7 +87,7 @@ class Server(contextlib.ExitStack):
         Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")  # the peak counts from here
 
     def connect(self):
-        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=240)
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=1200)
 
     def send(self, body, path="/predict?domain=site"):
         connection = self.connect()

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import contextlib
 import errno
+import gc
 import http.client
 import io
 import json
@@ -17,6 +18,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -410,12 +412,17 @@ def test_a_detector_answers_with_boxes_and_has_drift_scores(serve):
     assert max(served.drift("site", cause) for cause in ("frozen", "appearance", "content")) < 1
 
 
-def test_large_images_wait_by_their_pixels_and_go_with_their_clients(segmenter, serve, monkeypatch):
+def test_large_images_wait_by_their_pixels_and_go_with_their_clients(segmenter, serve, monkeypatch, request):
     def counting(model, given, sizes):
         decoded.extend(sizes)
-        return images_of(model, given, sizes)
+        images = images_of(model, given, sizes)
+        held.extend(map(weakref.ref, images))
+        return images
 
     decoded = []
+    held = []
+    gc.disable()  # an image must go with its request, and not at some later collection
+    request.addfinalizer(gc.enable)
     images_of = requests.images_of
     monkeypatch.setattr(requests, "images_of", counting)
     monkeypatch.setattr(requests, "MAX_PIXELS", 100_000)
@@ -435,6 +442,7 @@ def test_large_images_wait_by_their_pixels_and_go_with_their_clients(segmenter, 
     until(lambda: served.metrics().get('requests_total{domain="source",status="499"}') == 6)
     assert (decoded, Gate.entered) == ([64_000, 256], 1)
     assert served.ask("/predict", large)[0] == 200
+    assert [image() is None for image in held] == [True] * 3
 
 
 def test_long_bodies_take_turns_and_all_arrive(serve, monkeypatch):

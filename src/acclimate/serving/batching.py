@@ -113,9 +113,8 @@ class Batcher:
         try:
             return self._run(jobs)
         except Exception as error:
-            traceback.clear_frames(error.__traceback__)  # they hold the pass's tensors
             if len(jobs) == 1:
-                return [error]
+                return [_without_frames(error)]
         return [self._tried([job])[0] for job in jobs]
 
     @torch.no_grad()
@@ -157,6 +156,14 @@ class Batcher:
                 job.deployed.window.add(row)
         replies = dict(zip(order, map(Reply, (job.deployed for job in jobs), answers), strict=True))
         return [replies[position] for position in range(len(jobs))]
+
+
+def _without_frames(error: Exception) -> Exception:
+    """They would hold the image in a cycle, long after its pixels were given back. Their text stays, for the log."""
+    error.add_note("".join(traceback.format_exception(error)))
+    error.__cause__ = None
+    error.__context__ = None
+    return error.with_traceback(None)
 
 
 class _SharedTap(Tap):

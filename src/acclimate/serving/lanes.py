@@ -16,10 +16,12 @@ from acclimate.serving.batching import Batcher, Reply
 from acclimate.serving.capacity import Allowance, in_thread
 from acclimate.serving.fleet import Deployed, Served
 from acclimate.support.errors import InputError
+from acclimate.support.heap import release_freed
 
 DECODERS = 2  # threads of a lane
 SMALL_PIXELS = 2**21  # to decode: a frame of 1920×1080
 SMALL_PASSES = 4  # to run, in inputs of the model's own size
+HUGE_PIXELS = 2**24  # beside which handing memory back costs no time
 
 T = TypeVar("T")
 
@@ -56,7 +58,11 @@ class Lane:
     def _prepared(
         self, given: requests.Given, sizes: list[int], domain: Deployed | Served
     ) -> tuple[list[Tensor], list[Deployed]]:
+        if sum(sizes) > HUGE_PIXELS:
+            release_freed()  # of the last huge image
         images = requests.images_of(self._model, given, sizes)
+        if sum(sizes) > HUGE_PIXELS:
+            release_freed()  # of the decoder
         if isinstance(domain, Deployed):
             return images, [domain] * len(images)
         if not self._model.has_traits:
