@@ -21,7 +21,8 @@ from acclimate.support.files import write_text
 ROOT = Path(__file__).resolve().parents[1]
 RECORDS = ROOT / "docs" / "records"
 SCRIPTS = ("drift", "few_labels", "gate", "infer", "main_job", "mnist", "office", "office_transfer", "photos")
-SCRIPTS += ("detection", "misreadings", "rehearse", "soak", "transformers")
+SCRIPTS += ("detection", "misreadings", "refit", "rehearse", "soak")
+SCRIPTS += ("pretrained", "pretrained_whole")
 SCRIPTS += ("race", "routing", "segmentation", "serve", "speed", "start", "startup", "streams", "tasks", "transfer")
 COMMANDS = {name: f"python benchmarks/{name}.py" for name in SCRIPTS} | {
     "drift-cameras": "python benchmarks/drift.py cameras",
@@ -51,7 +52,7 @@ PICTURES = {
     "study-digits": ("transfer-matrix.png", "runs/study/figures/transfer-matrix.png"),
     "study-noise": ("noise.png", "runs/study/figures/low-to-high.png"),
     "study-sizes": ("sizes.png", "runs/study/figures/sizes.png"),
-    "study-label-free": ("label-free.png", "runs/study/figures/report-gain.png"),
+    "study-label-free": ("label-free.png", "runs/study/figures/fresh-gain.png"),
 }
 BULKY = ("curve", "points")  # of a study's records; only its own report draws them
 

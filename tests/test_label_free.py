@@ -3,7 +3,6 @@
 import functools
 import math
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -23,7 +22,6 @@ from acclimate.evaluation.observation import Observation
 from acclimate.evaluation.verdict import separation, verdict_of
 from acclimate.methods.auto.clusters import regroup
 from acclimate.methods.auto.neighbours import nearest, propagate, relabel
-from acclimate.methods.auto.training import _kept_neighbours
 from acclimate.methods.infer import convex_weights
 from acclimate.objectives.shot import cluster
 from acclimate.shift.alignment import Expected, align, with_own_statistics
@@ -38,10 +36,10 @@ def seen(classes, features=POINTS):
     return Observation(Classification(), Outputs(9 * torch.eye(4)[classes], features))
 
 
-def judged(before, after, labels=None, **options):
+def judged(before, after, labels=None):
     model = Adaptable(nn.Linear(4, 4), example=POINTS)
     images = load_inputs(model, (POINTS, labels), labelled=None, seed=0)
-    return verdict_of(*(Observation.of(side.task, side.outputs, images) for side in (before, after)), **options)
+    return verdict_of(*(Observation.of(side.task, side.outputs, images) for side in (before, after)))
 
 
 def test_separation_by_hand():
@@ -60,7 +58,6 @@ def test_verdicts_by_hand():
     assert judged(one_class, right)[0] == "helped"  # though nothing is steadier than one class
     assert judged(right, right)[0] == "no-change"
     assert judged(right, seen((GROUPS + 1) % 4))[0] == "unsure"  # the same groups under other names
-    assert judged(merged, right, independent=False)[0] == "unsure"
     assert judged(merged, right, merged.decisions.classes)[0] == "hurt"  # labels overrule
 
 
@@ -165,6 +162,9 @@ def test_another_class_mix_is_no_shift_and_ends_after_one_pass(pen):
 def test_a_shift_that_cannot_be_repaired_is_told_apart(pen):
     model, _, _ = pen
     result = acclimate.adapt(model, torch.full((100, 1, 8, 8), 0.7), effort="quick")
+    assert result.chosen == "unchanged"
+    assert "Label ten of the images" in result.warnings[0]
+    result = acclimate.adapt(model, torch.rand(100, 1, 8, 8), "static", effort="quick")
     assert result.warnings[0].startswith("A shift was seen, but no repair")
 
 
@@ -270,13 +270,13 @@ def test_auto_trains_where_that_pays_and_shows_why(cli, pen):
     np.savez("pen.npz", images=site)
     line = "adapt base.safetensors pen.npz --net test_label_free:ten_outputs --out pen.safetensors --report pen.html"
     result = cli(f"{line} --json").json
-    assert (result["method"], result["chosen"], result["held_out"]) == ("auto", "consistency", True)
-    assert result["verdict"] == "helped"
+    assert (result["method"], "consistency" in result["chosen"]) == ("auto", True)
     model.load_adapter("pen.safetensors")
-    acclimate.adapt(model, site, "quick", effort="quick")
-    assert score(model, site, y, "pen") > score(model, site, y, "quick") + 0.05
+    acclimate.adapt(model, site, "statistics", method="adabn")
+    assert score(model, site, y, "pen") > score(model, site, y, "statistics") + 0.05
+    assert result["expected_gain"][0] < score(model, site, y, "pen") - score(model, site, y, "source")
     page = Path("pen.html").read_text(encoding="utf-8")
-    assert all(text in page for text in ("Verdict: helped", "Layers that shifted most", "&lt;b&gt;0", "data:image/png"))
+    assert all(text in page for text in ("Expected gain: ", "Layers that shifted most", "&lt;b&gt;0", "data:image/png"))
     assert "<b>0" not in page
 
 
@@ -288,32 +288,11 @@ def test_auto_does_no_harm_where_infomax_does(model, printed):
     assert results["infomax"].verdict != "helped"
 
 
-@pytest.mark.parametrize(
-    ("start", "trained", "kept"),
-    [
-        ("groups", "groups", True),
-        ("groups", "alternating", False),
-        ("one class", "groups", True),
-        ("one class", "alternating", False),
-    ],
-)
-def test_training_may_not_part_neighbours_unless_it_revives_the_network(start, trained, kept):
-    groups = torch.arange(40) // 20
-    features = 10 * torch.eye(2)[groups] + torch.randn(40, 2)
-    answers = {"groups": groups, "alternating": torch.arange(40) % 2, "one class": 0 * groups}
-    search = SimpleNamespace(
-        sample=SimpleNamespace(batches=lambda size, seed: [features]),
-        site=SimpleNamespace(given=SimpleNamespace(seed=0)),
-    )
-    sides = (SimpleNamespace(seen=seen(answers[name], features)) for name in (start, trained))
-    assert _kept_neighbours(search, *sides) == kept
-
-
-def test_a_small_site_is_repaired_without_a_claim(pen):
+def test_a_small_site_is_repaired(pen):
     model, x, y = pen
     result = acclimate.adapt(model, hazy(x[:32]))
-    assert (result.held_out, result.verdict) == (False, "unsure")
     assert score(model, hazy(x), y) > 0.85
+    assert result.expected_gain[0] < score(model, hazy(x), y) - score(model, hazy(x), y, "source")
 
 
 @pytest.mark.parametrize("norm", [nn.GroupNorm(1, 8), nn.LayerNorm(8)])
@@ -346,7 +325,7 @@ def test_labels_that_are_ruled_out_change_nothing(pen):
     model, x, y = pen
     for name, data in (("a", (hazy(x), torch.where(torch.arange(len(y)) < 50, y, -1))), ("b", hazy(x))):
         result = acclimate.adapt(model, data, name, unlabelled=True, steps=5)
-        assert (result.evidence.labels, result.chosen) == (0, "consistency")
+        assert (result.evidence.labels, "consistency" in result.chosen) == (0, True)
     assert identical(model.domain("a").tensors(), model.domain("b").tensors())
 
 

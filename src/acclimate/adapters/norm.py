@@ -1,7 +1,7 @@
 """Conditional normalisation (Schneider et al. 2018, Eq. 3)."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
@@ -15,7 +15,8 @@ class Norm(Adapter):
 
     Layers without running statistics, such as LayerNorm and GroupNorm, have only γ and β. With `affine` or
     `statistics` off, those tensors stay shared with the source. `include` and `exclude` are shell patterns
-    over layer paths, such as "layer4.*". With `head`, the domain also owns the last linear layer.
+    over layer paths, such as "layer4.*". With `head`, the domain also owns the last linear layer, or with
+    "bias" its bias alone.
     """
 
     kind = "norm"
@@ -27,7 +28,7 @@ class Norm(Adapter):
         statistics: bool = True,
         include: Sequence[str] = ("*",),
         exclude: Sequence[str] = (),
-        head: bool = False,
+        head: bool | Literal["bias"] = False,
     ) -> None:
         super().__init__()
         self._affine, self._statistics, self._head = affine, statistics, head
@@ -50,11 +51,13 @@ class Norm(Adapter):
             if not head:
                 raise InputError("The network has no linear layer for the adapter to own.")
             tensors = own_tensors(net.get_submodule(head))
+            if self._head == "bias":
+                tensors = {name: tensor for name, tensor in tensors.items() if name == "bias"}
             self._paths.append(head)
             self._layers.append(nn.ParameterDict({name: tensor.detach().clone() for name, tensor in tensors.items()}))
 
     def options(self) -> dict[str, Any]:
-        head = {"head": True} if self._head else {}
+        head = {"head": self._head} if self._head else {}
         return {"affine": self._affine, "statistics": self._statistics, **vars(self._patterns), **head}
 
     def norm_only(self) -> Adapter:

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, get_args
@@ -19,9 +18,8 @@ from acclimate.engine.settings import BackboneMode, Settings
 from acclimate.evaluation.adaptation import Adaptation
 from acclimate.evaluation.details import details_of
 from acclimate.evaluation.misreadings import stop_if_misread, try_labels
-from acclimate.evaluation.observation import Observation
 from acclimate.methods import METHODS, method_named
-from acclimate.methods.concluding import conclude
+from acclimate.methods.concluding import Conclusion, conclude
 from acclimate.methods.defaults import MIN_FOR_HOLDOUT
 from acclimate.methods.site import Effort, Site
 from acclimate.methods.starting import PASSED_OVER, warmed
@@ -113,15 +111,15 @@ def adapt(
         warp=chosen.labels != "required",
     )
     with contextlib.nullcontext() if backbone == "frozen" else rolled_back_on_failure(model.net):
-        before = site.before  # now, as the backbone may be about to train
+        if backbone != "frozen":
+            site.before  # noqa: B018  # now, as the backbone is about to train
         site = site if old is None else warmed(site, old)
-        fitted = chosen.run(site)
-        domain, after, result = conclude(site, method, chosen, fitted, began)
-        result = dataclasses.replace(result, rehearsal=fitted.rehearsal)
+        conclusion = conclude(site, method, chosen, chosen.run(site), began)
+        domain, result = conclusion.domain, conclusion.result
         if old is not None and site.start is None:
             result.warnings.append(PASSED_OVER)
         if report is not None and parallel.rank() == 0:
-            result.warnings.extend(_write_report(report, site, result, before, after))
+            result.warnings.extend(_write_report(report, site, conclusion))
         assert domain.adapter is not None
         domain.adapter.to(model.device)
         model.put(name, domain, new=not replace)
@@ -210,12 +208,13 @@ def _showing(monitor: Monitor, model: Adaptable, snapshot: Adaptable, name: str)
     return watch
 
 
-def _write_report(path: PathLike, site: Site, result: Adaptation, before: Observation, after: Observation) -> list[str]:
+def _write_report(path: PathLike, site: Site, conclusion: Conclusion) -> list[str]:
     """Returns a warning if it fails. The adapter took far longer to make, and is not given up for a page."""
     from acclimate.reports.pages import write_adaptation
 
+    _, result, checked, before, after = conclusion
     try:
-        details = details_of(site.model, site.name, site.checked, before, after, site.runtime, site.given.seed)
+        details = details_of(site.model, site.name, checked, before, after, site.runtime, site.given.seed)
         write_adaptation(path, result, details)
     except Exception as error:
         return [f"The report was not written, but the adapter is kept. {error}"]

@@ -77,6 +77,9 @@ def adapt(r: Result) -> Lines:
         yield f"Mixed from: {listing(f'{name} {_percent(w, 0)}' for name, w in r['weights'].items())}."
     if evidence:
         yield f"Verdict: {r['verdict']}. {_percent(evidence['changed'])} of the predictions changed."
+    if r["expected_gain"] and r["verdict"] != "no-change":
+        low, high = (change(end, "points") for end in r["expected_gain"])
+        yield f"Expected gain: {low} to {high} points, nine times in ten."
     if r["interval"]:
         name = next(iter(r["after"]["metrics"]))
         yield f"{title(name)} after adapting, at 95 %: {' to '.join(figure(name, end) for end in r['interval'])}."

@@ -56,4 +56,5 @@ class Adaptation:
     history: History
     cross_validated: bool = False
     interval: tuple[float, float] | None = None  # of the first of `after.metrics`, at 95 %
+    expected_gain: tuple[float, float] | None = None  # the range of `auto`'s rule, where it has a basis
     rehearsal: Rehearsal | None = None  # the site's camera, if one was fitted

@@ -57,8 +57,8 @@ def separation_gain(before: Observation, after: Observation) -> float:
     return reliability(old) * (own + unchanged - 2 * separation(old.features, old.classes))
 
 
-def verdict_of(before: Observation, after: Observation, independent: bool = True) -> tuple[Verdict, Evidence]:
-    """Labels decide where they can. Images that chose the adapter are not `independent`, and prove no gain."""
+def verdict_of(before: Observation, after: Observation) -> tuple[Verdict, Evidence]:
+    """Of a method that was named. Labels decide where they can. `auto` has its own rule."""
     task = before.task
     changed = after.changed_from(before)
     score = old = new = 0.0
@@ -73,7 +73,7 @@ def verdict_of(before: Observation, after: Observation, independent: bool = True
         verdict = "no-change"
     elif collapsed(before, after) or (enough and score < -needed):
         verdict = "hurt"
-    elif enough and independent and score > needed:
+    elif enough and score > needed:
         verdict = "helped"
 
     labels = 0

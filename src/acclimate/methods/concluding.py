@@ -2,8 +2,10 @@
 
 import time
 from dataclasses import replace
+from typing import NamedTuple
 
 from acclimate.adapters import Transfer
+from acclimate.data.images import Images
 from acclimate.engine.inputs import memory_of, stamp_of
 from acclimate.evaluation.adaptation import Adaptation, Snapshot
 from acclimate.evaluation.gain import gain_at_one_look
@@ -22,14 +24,19 @@ DESCRIBED = 200  # images, at least, from which a domain's appearance is taken
 LIMITS = "Without labels, the verdict is evidence and not a measurement: `compare` gives one from a few."
 
 
-def conclude(
-    site: Site, name: str, method: Method, fitted: Fitted, began: float
-) -> tuple[Domain, Observation, Adaptation]:
-    """The domain to keep, what it makes of the checked images, and the summary."""
+class Conclusion(NamedTuple):
+    domain: Domain  # to keep
+    result: Adaptation
+    checked: Images
+    before: Observation
+    after: Observation
+
+
+def conclude(site: Site, name: str, method: Method, fitted: Fitted, began: float) -> Conclusion:
     domain = fitted.domain
     warnings = list(fitted.notes)
     supervised = method.labels == "required"
-    before = site.before
+    checked, before = fitted.checked or (site.checked, site.before)
     after = site.observe(domain) if fitted.seen is None else fitted.seen
     if not supervised and fitted.chosen is None and collapsed(before, after):
         old, new = (side.decisions.mix.max() for side in (before, after))
@@ -42,7 +49,9 @@ def conclude(
         after = replace(after, stats=None)  # labels that trained the adapter would flatter it
 
     task = site.model.task
-    verdict, evidence = (None, None) if supervised else verdict_of(before, after, fitted.independent)
+    verdict, evidence = (None, None) if supervised else verdict_of(before, after)
+    if fitted.chosen is not None:
+        verdict = fitted.candidates[fitted.chosen]
     if before.stats and after.stats:
         if gain_at_one_look(task, before.stats, after.stats)[0] < 0:
             warnings.append("The adapter scores below the base on the checked images.")
@@ -60,7 +69,7 @@ def conclude(
         ranks=adapter.ranks if isinstance(adapter, Transfer) else None,
         images=len(site.images),
         seconds=time.perf_counter() - began,
-        checked=len(site.checked),
+        checked=len(checked),
         held_out=site.held_out,
         before=Snapshot.of(before),
         after=Snapshot.of(after),
@@ -73,8 +82,10 @@ def conclude(
         history=fitted.history,
         cross_validated=fitted.cross_validated,
         interval=leading_interval(task, after.stats) if after.stats else None,
+        expected_gain=fitted.expected_gain,
+        rehearsal=fitted.rehearsal,
     )
-    return domain, after, result
+    return Conclusion(domain, result, checked, before, after)
 
 
 def _memories(site: Site, fitted: Fitted) -> list[Memory]:

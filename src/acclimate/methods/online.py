@@ -128,9 +128,10 @@ class Online:
         recorders = {path: Recorder(view, path, self._model.backbone) for path in owned}
         Network(view, self._model, self._runtime)(images)
         path = min(recorders, key=lambda path: recorders[path].first_run, default=None)
-        if path is None or (moments := recorders[path].moments) is None:
+        stored = as_stored(view)
+        if path is None or path not in stored or (moments := recorders[path].moments) is None:
             return
-        mean, variance, shift = shift_of(moments, as_stored(view)[path])
+        mean, variance, shift = shift_of(moments, stored[path])
         if shift > NOT_THE_MIX:
             for name, value in zip(STATISTICS, (mean, variance), strict=True):
                 view.get_submodule(path).get_buffer(name).copy_(value)

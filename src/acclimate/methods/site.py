@@ -12,6 +12,7 @@ from acclimate.engine.loop import History, Monitor, fit
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import BackboneMode, Settings
 from acclimate.evaluation.gain import Verdict
+from acclimate.evaluation.intervals import Interval
 from acclimate.evaluation.observation import Observation, observe
 from acclimate.evaluation.rehearsal import Rehearsal
 from acclimate.model import Adaptable, Domain
@@ -27,6 +28,7 @@ Effort = Literal["quick", "full"]
 class Fitted:
     domain: Domain
     history: History = field(default_factory=list)
+    checked: tuple[Images, Observation] | None = None  # images and the base's view of them, in place of the site's
     seen: Observation | None = None  # of the checked images, if the method has looked already
     chosen: str | None = None
     candidates: dict[str, Verdict] = field(default_factory=dict)
@@ -34,7 +36,7 @@ class Fitted:
     notes: tuple[str, ...] = ()
     sampled: tuple[Images, Outputs] | None = None  # more images than are checked, if it has looked at any
     cross_validated: bool = False  # whether `seen` comes from runs that each left those images out
-    independent: bool = True  # whether the checked images had no say in a choice among candidates
+    expected_gain: Interval | None = None
     rehearsal: Rehearsal | None = None  # the site's camera, if the method has fitted one
 
 

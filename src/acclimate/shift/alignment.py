@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from acclimate.adapters import Adapter
-from acclimate.backbones.layers import AFFINE, STATISTICS, has_statistics, key, own_tensors
+from acclimate.backbones.layers import AFFINE, STATISTICS, has_statistics, is_frozen, key, own_tensors
 from acclimate.backbones.moments import Moments, Recorder, measurable_layers
 from acclimate.backbones.outputs import Outputs, check_outputs
 from acclimate.data.images import Images
@@ -60,8 +60,9 @@ def under_mix(profile: Profile, shares: Tensor) -> Reference:
 
 
 def as_stored(net: nn.Module) -> Reference:
-    """Without a profile, the stored statistics stand for the source, under its own mix."""
-    stored = {path: own_tensors(layer) for path, layer in net.named_modules() if has_statistics(layer)}
+    """Without a profile, the stored statistics stand for the source, under its own mix. A frozen layer's do not."""
+    tracking = [(path, layer) for path, layer in net.named_modules() if has_statistics(layer) and not is_frozen(layer)]
+    stored = {path: own_tensors(layer) for path, layer in tracking}
     return {
         path: Expected(tensors["running_mean"].float(), tensors["running_var"].float(), torch.zeros(()), torch.inf)
         for path, tensors in stored.items()

@@ -61,6 +61,15 @@ class SiteCell(NamedTuple):
     seed: int
 
 
+class CandidateRecord(Schema):
+    """One of `auto`'s candidates: what the rule saw of it, and what it truly gained."""
+
+    name: str
+    scores: dict[str, float]
+    gain: float
+    probe: bool  # it has no adapter, so it cannot be chosen
+
+
 class SiteRecord(Schema):
     IMAGES: ClassVar = "Images seen"
 
@@ -77,6 +86,8 @@ class SiteRecord(Schema):
     verdict: str | None = None
     chosen: str | None = None
     seconds: float = 0.0  # for "base", of predicting the images that methods see
+    expected_gain: tuple[float, float] | None = None
+    candidates: tuple[CandidateRecord, ...] = ()
 
     @property
     def cell(self) -> SiteCell:

@@ -1,52 +1,56 @@
-"""Labels from the groups that a site's photos form among the network's last features.
+"""Labels from the groups that a site's images form among the network's last features.
 
-A pretrained network keeps photos of one kind together at a new site, even where the classifier, which has only seen
-the source, cuts through the group.
+A pretrained network keeps images of one kind together at a new site, even where the head, which has only seen the
+source, cuts through the group.
 """
 
-from dataclasses import replace
-
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acclimate.data.images import Images
-from acclimate.engine.inference import all_outputs
-from acclimate.engine.runtime import Runtime
 from acclimate.methods.auto.neighbours import nearest, propagate
-from acclimate.model import Adaptable
-from acclimate.support import parallel
 
-MOST = 4000  # photos, as each takes a pass through the network
+LEAST_IMAGES, CLASS_IMAGES = 24, 3  # in all, and for a class on average, for groups to form
 NEIGHBOURS, SHARING, ROUNDS = 5, 0.8, 5
-# Shares of the classes that the base's mean prediction covers, as e^H / K, where most are absent and where all occur.
-NARROW, BROAD = 0.75, 0.9
+SHARPNESS = 10  # of the cosine, beside a logarithm of odds
+BALANCING = 30  # rounds
 
 
-def by_clusters(model: Adaptable, domain: str, images: Images, runtime: Runtime) -> tuple[Images, float]:
-    """Some of the images, labelled by `regroup` of the domain's outputs, and the share of answers that it overrules."""
-    images = images[:MOST]
-    found = all_outputs(model, domain, images, runtime, 0)
-    parallel.follow_leader(found)
-    predictions = model.task.predict(found.logits)
-    breadth = float(torch.special.entr(predictions.mean(0)).sum().exp()) / predictions.shape[1]
-    labels = regroup(found.features, predictions, min(1, max(0, (breadth - NARROW) / (BROAD - NARROW))))
-    return replace(images, labels=labels), float((labels != predictions.argmax(1)).float().mean())
+def by_centroids(features: Tensor, probabilities: Tensor) -> Tensor:
+    """A class for each of N images, from N×D features and N×K probabilities: rounds of nearest centroids by cosine."""
+    unit = F.normalize(features)
+    members = probabilities
+    for _ in range(ROUNDS):
+        members = F.one_hot((unit @ F.normalize(members.T @ unit).T).argmax(1), members.shape[1]).float()
+    return members.argmax(1)
 
 
-def regroup(features: Tensor, probabilities: Tensor, evenness: float = 0.0) -> Tensor:
-    """A class for each of N images, from their N×D features and N×K probabilities p.
+def regroup(features: Tensor, probabilities: Tensor, anchors: tuple[Tensor, Tensor] | None = None) -> Tensor:
+    """As `by_centroids`, but the probabilities p keep a say, and rare classes fade, so it suits an uneven mix.
 
     With the centroid c_k and the share π_k of the images now in class k, each round spreads
-    q_k ∝ p_k · exp(10·(1 + e)·cos(z, c_k)) · π_k^(½ − e) among neighbours. At an evenness e of 0, rare classes fade
-    away. At 1, they are favoured, which helps an even site and harms one where most classes are absent.
+    q_k ∝ p_k · exp(SHARPNESS·cos(z, c_k)) · √π_k among neighbours. `anchors` are rows, and the labels that they keep.
     """
-    unit, near = F.normalize(features - features.mean(0)), nearest(features, NEIGHBOURS)
-    scores = propagate(probabilities, near, sharing=SHARING)
+
+    def spread(odds: Tensor) -> Tensor:
+        if anchors is not None:
+            odds = odds.index_copy(0, anchors[0], F.one_hot(anchors[1].long().flatten(), odds.shape[1]).float())
+        return propagate(odds, near, sharing=SHARING)
+
+    unit = F.normalize(features - features.mean(0))
+    near = nearest(features, NEIGHBOURS)
+    probabilities = probabilities.clamp(min=1e-20)
+    scores = spread(probabilities)
     for _ in range(ROUNDS):
         # A trace of the probabilities keeps an emptied class defined.
         members = F.one_hot(scores.argmax(1), scores.shape[1]) + 0.01 * probabilities
         closeness = unit @ F.normalize(members.T @ unit).T
-        odds = probabilities.log() + 10 * (1 + evenness) * closeness + (0.5 - evenness) * members.mean(0).log()
-        scores = propagate(odds.softmax(1), near, sharing=SHARING)
+        scores = spread((probabilities.log() + SHARPNESS * closeness + members.mean(0).log() / 2).softmax(1))
     return scores.argmax(1)
+
+
+def evened(probabilities: Tensor) -> Tensor:
+    """Each class's odds are scaled until all classes are equally common (Sinkhorn's iteration)."""
+    probabilities = probabilities.double().clamp(min=1e-30)
+    for _ in range(BALANCING):
+        probabilities = F.normalize(probabilities / probabilities.mean(0), p=1)
+    return probabilities.float()

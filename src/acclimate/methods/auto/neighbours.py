@@ -44,11 +44,6 @@ def nearest(looks: Tensor, count: int) -> Tensor:
     return near
 
 
-def coherence(features: Tensor, classes: Tensor) -> float:
-    """The share of each image's five nearest neighbours that have its class."""
-    return float((classes[nearest(features, min(5, len(features) - 1))] == classes[:, None]).float().mean())
-
-
 def propagate(probabilities: Tensor, near: Tensor, rounds: int = ROUNDS, sharing: float = SHARING) -> Tensor:
     """Repeats q ← sharing·mean(q of the neighbours) + (1 − sharing)·p, and returns q·p^OWN, which is N×K.
 

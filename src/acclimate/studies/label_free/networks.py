@@ -1,6 +1,6 @@
 """The benchmark's networks. They are built and trained as a user would, without any of acclimate's own recipes."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,16 +11,27 @@ from acclimate.backbones import hubs
 from acclimate.data.images import CPU
 from acclimate.data.preprocessing import Preprocessing, normalise
 from acclimate.model import Adaptable
+from acclimate.studies.label_free import streets
 from acclimate.studies.label_free.sites import PHOTO_SIDE, SMALL_SIDE
 from acclimate.support.seeds import seeded
 
-SMALL = ("plain", "shallow", "group")
+SMALL = ("plain", "shallow", "group", "residual", "layer")
+SEGMENTER = "segmenter"
+
+
+class Residual(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
 
 
 def untrained(name: str, classes: int, pretrained: bool = False) -> Adaptable:
     if name in SMALL:
         return Adaptable(_small(name, classes), preprocessing=Preprocessing(size=(SMALL_SIDE, SMALL_SIDE)))
+    if name == SEGMENTER:
+        return Adaptable(_segmenter(classes), preprocessing=Preprocessing(size=streets.SIZE), task="segmentation")
     net: Any = hubs.fetch(f"timm:{name}", pretrained).net
+    if hasattr(net, "set_input_size"):
+        net.set_input_size((PHOTO_SIDE, PHOTO_SIDE))
     wanted = net.pretrained_cfg
     if classes != net.num_classes:
         net.reset_classifier(classes)
@@ -35,6 +46,8 @@ def trained(name: str, classes: int, pixels: Tensor, labels: Tensor, steps: int,
         model = untrained(name, classes, pretrained=True)
         if name in SMALL:
             _train(model.net, pixels / 255, labels, steps)
+        elif name == SEGMENTER:
+            _train(model.net, pixels / 255, labels, steps // 2, batch_size=8)
         elif classes != 1000:
             head, features = model.net.get_submodule(model.backbone.head or ""), []
             with torch.no_grad(), head.register_forward_pre_hook(lambda _, args: features.append(args[0])):
@@ -45,11 +58,12 @@ def trained(name: str, classes: int, pixels: Tensor, labels: Tensor, steps: int,
 
 
 def _small(name: str, classes: int) -> nn.Module:
-    norm: Callable[[int], nn.Module] = (lambda width: nn.GroupNorm(4, width)) if name == "group" else nn.BatchNorm2d
-
-    def block(inputs: int, outputs: int) -> list[nn.Module]:
-        return [nn.Conv2d(inputs, outputs, 3, padding=1), norm(outputs), nn.ReLU()]
-
+    block = partial(_block, groups={"group": 4, "layer": 1}.get(name))
+    if name == "residual":
+        stages = [*block(3, 12), *block(12, 24, stride=2), Residual(*block(24, 24)), *block(24, 48, stride=2)]
+        return nn.Sequential(
+            *stages, Residual(*block(48, 48)), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(48, classes)
+        )
     layers = [*block(3, 16), nn.MaxPool2d(2), *block(16, 32)]
     if name == "shallow":
         return nn.Sequential(*layers, nn.MaxPool2d(2), nn.Flatten(), nn.Linear(2 * SMALL_SIDE**2, classes))
@@ -57,12 +71,27 @@ def _small(name: str, classes: int) -> nn.Module:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, classes))
 
 
-def _train(net: nn.Module, inputs: Tensor, labels: Tensor, steps: int) -> None:
+def _segmenter(classes: int) -> nn.Module:
+    layers = [
+        *_block(3, 16),
+        *_block(16, 32, stride=2),
+        *_block(32, 32, stride=2),
+        Residual(*_block(32, 32), *_block(32, 32)),
+    ]
+    return nn.Sequential(*layers, nn.Conv2d(32, classes, 1), nn.Upsample(scale_factor=4, mode="bilinear"))
+
+
+def _block(inputs: int, outputs: int, stride: int = 1, groups: int | None = None) -> list[nn.Module]:
+    norm = nn.BatchNorm2d(outputs) if groups is None else nn.GroupNorm(groups, outputs)
+    return [nn.Conv2d(inputs, outputs, 3, stride, padding=1), norm, nn.ReLU()]
+
+
+def _train(net: nn.Module, inputs: Tensor, labels: Tensor, steps: int, batch_size: int = 64) -> None:
     optimiser = torch.optim.AdamW(net.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 5e-3, total_steps=steps)
-    for rows in torch.randint(len(inputs), (steps, 64)):
+    for rows in torch.randint(len(inputs), (steps, batch_size)):
         optimiser.zero_grad()
-        F.cross_entropy(net(inputs[rows]), labels[rows]).backward()
+        F.cross_entropy(net(inputs[rows]), labels[rows], ignore_index=streets.VOID).backward()
         optimiser.step()
         schedule.step()
     net.zero_grad()

@@ -1,7 +1,7 @@
 """The benchmark's figures: how much of the gain each method takes, how much harm it does, and whether it says so."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean, median
@@ -10,14 +10,21 @@ from matplotlib.figure import Figure
 
 from acclimate.studies.claims import Claim, judge
 from acclimate.studies.figures import COLOURS, panels
-from acclimate.studies.label_free.running import AUTOS, BASELINES, PHOTO_STEPS
-from acclimate.studies.label_free.sites import MIXES, PHOTO_SIDE, SMALL_SIDE
+from acclimate.studies.label_free.running import AUTOS, BASELINES, PHOTO_STEPS, WITH_SOURCE
+from acclimate.studies.label_free.sites import MIXES, ONE_CLASS, PHOTO_SIDE, SMALL_SIDE
 from acclimate.studies.records import Manifest, SiteRecord
 from acclimate.studies.report import Picture, Report, Section, Table
 
 LOSS, GREAT = 2, 5  # points
 ORACLE = "oracle"
-TARGETS = {"auto": (1.0, "With a profile"), "auto, no profile": (0.7, "Without a profile")}
+LARGE = 10  # points
+# For each thing that may be known of the source: the share of the oracle's gain, and of large gains called `helped`.
+TARGETS = {WITH_SOURCE: (1.2, 0.8), "auto": (0.8, 0.7), "auto, no profile": (0.6, 0.6)}
+PARTS = {
+    "fresh": ("The reported part", "Nothing was fitted on their images or their networks."),
+    "report": ("The second half", "They were seen often while `auto`'s candidates were designed."),
+    "tune": ("The fitting part", "The rule was fitted on these."),
+}
 
 
 @dataclass(frozen=True)
@@ -40,49 +47,81 @@ class Outcome:
         return (verdict == "hurt" and gain > GREAT) or (verdict == "helped" and gain < -LOSS)
 
 
+def covered(outcomes: list[Outcome], method: str) -> list[bool]:
+    """For each site with an `expected_gain`, whether that holds the truth."""
+    ranges = [(o.records[method].expected_gain, o.gain(method) / 100) for o in outcomes]
+    return [expected[0] - 1e-6 <= gain <= expected[1] + 1e-6 for expected, gain in ranges if expected]
+
+
+def praised(outcomes: list[Outcome], method: str) -> list[bool]:
+    """For each large gain, whether it was called `helped`."""
+    return [o.records[method].verdict == "helped" for o in outcomes if o.gain(method) > LARGE]
+
+
+def _count(checks: list[bool]) -> str:
+    return f"{sum(checks)} of {len(checks)}" if checks else ""
+
+
 def describe(manifest: Manifest, records: Sequence[SiteRecord]) -> Report:
     sites: dict[tuple[str, int], dict[str, SiteRecord]] = defaultdict(dict)
     for record in records:
         sites[record.site, record.seed][record.method] = record
-    methods = [name for name in (*BASELINES[1:], *AUTOS) if any(record.method == name for record in records)]
-    whole = [Outcome(found) for found in sites.values() if found.keys() >= {"base", *methods}]
-    halves = {half: found for half in ("report", "tune") if (found := [o for o in whole if o.base.half == half])}
+    sections = []
+    claims = _claims([], [])
+    for part in PARTS:
+        found = [site for site in sites.values() if next(iter(site.values())).half == part]
+        methods = [name for name in (*BASELINES[1:], *AUTOS) if any(name in site for site in found)]
+        if outcomes := [Outcome(site) for site in found if site.keys() >= {"base", *methods}]:
+            sections.append(_section(part, outcomes, methods))
+            claims = _claims(outcomes, methods) if part == "fresh" else claims
     departures = [
         f"Small networks see {SMALL_SIDE} pixels, and pretrained ones {PHOTO_SIDE} where they were trained on 224.",
         f"On photos, TENT and InfoMax take {PHOTO_STEPS} steps. Elsewhere every method has its defaults.",
         "A site is scored on the images that it was adapted to, without their labels; a small one on more besides.",
         "The oracle is the best of the base, AdaBN, TENT and InfoMax for each site, chosen with the labels.",
+        "A segmenter's gain is in mean IoU.",
         "The ImageNet sample may hold training images of the pretrained networks.",
     ]
-    sections = [_section(half, outcomes, methods) for half, outcomes in halves.items()]
-    return Report("Adapting without labels", _claims(halves.get("report", []), methods), sections, departures)
+    return Report("Adapting without labels", claims, sections, departures)
 
 
 def _claims(outcomes: list[Outcome], methods: list[str]) -> list[Claim]:
+    autos = [method for method in TARGETS if method in methods] if set(BASELINES[1:]) <= set(methods) else []
+
+    def share(method: str) -> tuple[bool, str]:
+        gain, oracle = (fmean(o.gain(name) for o in outcomes) for name in (method, ORACLE))
+        return gain >= TARGETS[method][0] * oracle, f"{gain:+.1f} against {oracle:+.1f}"
+
+    def worst(method: str) -> tuple[bool, str]:
+        least = min(o.gain(method) for o in outcomes)
+        return least >= -GREAT, f"{least:+.1f}"
+
+    def often(checks: list[bool], least: float) -> tuple[bool, str]:
+        return sum(checks) >= least * len(checks), _count(checks) or "none"
+
+    tests: dict[str, Callable[[str], tuple[bool, str]]] = {
+        "auto takes 120 % of the oracle's gain with source images, 80 % with a profile and 60 % with neither.": share,
+        f"No site loses over {GREAT} points.": worst,
+        f"29 sites in 30 lose {LOSS} points at most.": lambda m: often([o.gain(m) >= -LOSS for o in outcomes], 29 / 30),
+        "expected_gain holds the truth at nine sites in ten.": lambda m: often(covered(outcomes, m), 0.9),
+        f"Of the gains over {LARGE} points, 80, 70 and 60 % are called helped.": lambda m: often(
+            praised(outcomes, m), TARGETS[m][1]
+        ),
+    }
     claims = []
-    for method, (share, when) in TARGETS.items():
-        texts = f"{when}, auto takes {share:.0%} of the oracle's gain.", f"{when}, auto does next to no harm."
-        if not outcomes or not {method, *BASELINES[1:]} <= set(methods):
-            claims += [judge(text, [], "This needs the reported half and every method.") for text in texts]
-            continue
-        gains = [o.gain(method) for o in outcomes]
-        oracle = fmean(o.gain(ORACLE) for o in outcomes)
-        losses = sum(gain < -LOSS for gain in gains)
-        claims.append(judge(texts[0], [fmean(gains) >= share * oracle], f"{fmean(gains):+.1f} against {oracle:+.1f}."))
-        evidence = f"{losses} of {len(gains)} sites lose over {LOSS} points, and the worst {-min(gains):.1f}."
-        claims.append(judge(texts[1], [losses <= len(gains) / 20, min(gains) >= -GREAT], evidence))
-    if judged := [(o, method) for o in outcomes for method in methods if o.records[method].verdict]:
-        wrong = sum(o.misjudged(method) for o, method in judged)
-        text = f"At most 1 verdict in 50 is hurt for a gain over {GREAT} points, or helped for a loss over {LOSS}."
-        claims.append(judge(text, [wrong <= len(judged) / 50], f"{wrong} of {len(judged)} are."))
+    for text, test in tests.items():
+        results = {method: test(method) for method in autos}
+        evidence = "; ".join(f"{method}: {figure}" for method, (_, figure) in results.items())
+        claims.append(judge(text, [met for met, _ in results.values()], evidence or "This needs the reported part."))
     return claims
 
 
-def _section(half: str, outcomes: list[Outcome], methods: list[str]) -> Section:
-    title = {"report": "The reported half", "tune": "The tuning half"}[half]
-    text = f"{len(outcomes)} sites, on which the base scores {fmean(100 * o.base.accuracy for o in outcomes):.1f}. "
-    text += "No setting was chosen on them." if half == "report" else "The thresholds were set on these."
-    picture = Picture(f"{half}-gain", "Mean gain against worst loss, and each site.", partial(_draw, outcomes, methods))
+def _section(part: str, outcomes: list[Outcome], methods: list[str]) -> Section:
+    title, use = PARTS[part]
+    text = (
+        f"{len(outcomes)} sites, on which the base scores {fmean(100 * o.base.accuracy for o in outcomes):.1f}. {use}"
+    )
+    picture = Picture(f"{part}-gain", "Mean gain against worst loss, and each site.", partial(_draw, outcomes, methods))
     rows = [
         [o.base.site.partition(": ")[2], f"{100 * o.base.accuracy:.1f}", *(_cell(o, m) for m in methods)]
         for o in outcomes
@@ -107,18 +146,18 @@ def _summary(outcomes: list[Outcome], methods: list[str]) -> Table:
         row = [method, f"{fmean(gains):+.1f}", f"{fmean(gains) / oracle:.0%}" if oracle else "", f"{min(gains):+.1f}"]
         row += [str(sum(gain < -limit for gain in gains)) for limit in (LOSS, GREAT)]
         if judged := [o for o in outcomes if method != ORACLE and o.records[method].verdict]:
-            unsure = sum(o.records[method].verdict == "unsure" for o in judged) / len(judged)
-            row += [f"{sum(o.misjudged(method) for o in judged)} of {len(judged)}", f"{unsure:.0%}"]
+            row.append(_count([o.misjudged(method) for o in judged]))
+            row += [_count(praised(judged, method)), _count(covered(judged, method))]
             row.append(f"{median(o.records[method].seconds / o.base.seconds for o in judged):.0f}")
-        rows.append(row + [""] * (9 - len(row)))
+        rows.append(row + [""] * (10 - len(row)))
     headings = ["Method", "Mean gain", "Of the oracle's", "Worst", f"Lose over {LOSS}", f"Over {GREAT}"]
-    headings += ["Wrong verdicts", "Unsure", "Time"]
+    headings += ["Wrong verdicts", "Large gains called helped", "In the range", "Time"]
     return Table("Gains are in points. Time is the median, in passes of predict.", headings, rows)
 
 
 def _groups(outcomes: list[Outcome], methods: list[str]) -> Table:
     groups = {"No shift": [o for o in outcomes if not o.base.shifted]}
-    for mix in MIXES:
+    for mix in (*MIXES, *ONE_CLASS):
         groups[f"Shifted, {mix} mix"] = [o for o in outcomes if o.base.shifted and o.base.mix == mix]
     groups["100 images or fewer"] = [o for o in outcomes if o.base.images <= 100]
     for outcome in outcomes:

@@ -16,20 +16,24 @@ from acclimate.api.profiling import profile
 from acclimate.api.scoring import evaluate
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.statistics import owned_layers
-from acclimate.model import Adaptable
+from acclimate.methods.auto.search import Search, watching
+from acclimate.model import Adaptable, Domain
 from acclimate.model.opening import load
 from acclimate.studies.base import Study
 from acclimate.studies.config import Config
 from acclimate.studies.jobs import Job
 from acclimate.studies.label_free import networks
-from acclimate.studies.label_free.sites import HALVES, Labelled, SitePlan, classes_of, plans, source_images
-from acclimate.studies.records import Folder, Manifest, SiteCell, SiteRecord
+from acclimate.studies.label_free.parts import every_site
+from acclimate.studies.label_free.sites import Labelled, SitePlan, classes_of, plans, source_images
+from acclimate.studies.records import CandidateRecord, Folder, Manifest, SiteCell, SiteRecord
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError, TrainingError, listing
 from acclimate.support.files import cache_folder, write_text
 
 BASELINES = ("base", "adabn", "tent", "infomax")
 AUTOS: dict[str, dict[str, Any]] = {"auto": {}, "auto, quick": {"effort": "quick"}, "auto, no profile": {}}
+WITH_SOURCE = "auto, source"
+AUTOS[WITH_SOURCE] = {}
 TRAINING_STEPS = 800
 PHOTO_STEPS = 16  # of tent and infomax: two passes over the site, where their default of six would double the study
 
@@ -41,7 +45,9 @@ class SitesStudy(Study[SiteCell, SiteRecord]):
         if unknown := set(wanted) - set(known):
             raise InputError(f"The study has no '{min(unknown)}'. Choose among: {listing(known)}.")
         methods = [name for name in known if name == "base" or name in wanted]
-        return [SiteCell(plan.name, method, seed) for plan in _sites(manifest) for method in methods]
+        # The sites that are neither fitted nor reported on are spared the costliest method.
+        pairs = [(plan, method) for plan in _sites(manifest) for method in methods]
+        return [SiteCell(plan.name, name, seed) for plan, name in pairs if (plan.part, name) != ("report", WITH_SOURCE)]
 
     def name_of(self, cell: SiteCell) -> str:
         return f"{cell.grid}/{cell.method}"
@@ -59,7 +65,7 @@ class SitesStudy(Study[SiteCell, SiteRecord]):
 def _sites(manifest: Manifest) -> list[SitePlan]:
     """The daily profile stays in the tuning half, so that the other half is seen rarely."""
     tasks = manifest.config.tasks
-    sites = [plan for half in reversed(HALVES) for plan in plans(half)]
+    sites = every_site()
     if tasks:
         sites = [plan for plan in sites if any(text in plan.name for text in tasks)]
     elif manifest.profile == "quick":
@@ -99,17 +105,41 @@ def _measure(
     if method != "base" and (method != "adabn" or owned_layers(model, SOURCE)):
         usual: dict[str, Any] = {"steps": PHOTO_STEPS} if model.pretrained and method in ("tent", "infomax") else {}
         usual |= AUTOS.get(method, {})
+        if method == WITH_SOURCE:
+            usual["source"] = source_images(plan.source, plan.half)
         try:
-            result = adapt(model, seen, method=method.partition(",")[0], seed=seed, **usual | settings)
+            with watching() as searches:
+                result = adapt(model, seen, method=method.partition(",")[0], seed=seed, **usual | settings)
             domain = result.domain
             facts = {"verdict": result.verdict, "chosen": result.chosen, "seconds": result.seconds}
+            facts["expected_gain"] = result.expected_gain
+            facts["candidates"] = [record for search in searches for record in _candidates(search, images)]
         except TrainingError:
             facts = {"verdict": "diverged"}
-    accuracy = evaluate(model, images, domain, device=settings["device"], precision=settings["precision"]).accuracy
+    accuracy = _score(model, images, domain, device=settings["device"], precision=settings["precision"])
     if method == "base":
         facts = {"seconds": (time.perf_counter() - start) * len(seen) / len(images[0])}
-    about: dict[str, Any] = {"half": plan.half, "net": plan.net, "mix": plan.mix, "shifted": plan.shifted}
+    about: dict[str, Any] = {"half": plan.part, "net": plan.net, "mix": plan.mix, "shifted": plan.shifted}
     return SiteRecord(site=plan.name, images=len(seen), method=method, seed=seed, accuracy=accuracy, **about, **facts)
+
+
+def _score(model: Adaptable, images: Labelled, domain: str, **run: Any) -> float:
+    """Accuracy, or a segmenter's mean IoU."""
+    return next(iter(evaluate(model, images, domain, **run).metrics.values())) or 0.0
+
+
+def _candidates(search: Search, images: Labelled) -> Iterator[CandidateRecord]:
+    """A classifier's candidates have shown their answers already. A segmenter's run again, on whole images."""
+    truths = {}
+    for name, candidate in search.candidates.items():
+        if search.sample.windowed:
+            search.model.put(search.site.name, Domain(candidate.adapter))
+            truths[name] = _score(search.model, images, search.site.name)
+        else:
+            truths[name] = float((candidate.seen.decisions.classes == images[1][search.sample.rows]).float().mean())
+        scores = {key: round(value, 4) for key, value in search.scores[name].items()}
+        gain = round(truths[name] - truths[search.base.name], 4)
+        yield CandidateRecord(name=name, scores=scores, gain=gain, probe=candidate.adapter is None)
 
 
 @lru_cache(maxsize=1)

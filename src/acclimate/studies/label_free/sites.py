@@ -13,11 +13,13 @@ from torch import Tensor
 
 from acclimate.data.loading import Data, load_images
 from acclimate.data.preprocessing import Preprocessing, conform
+from acclimate.studies.label_free import streets
 from acclimate.support.errors import InputError, require
 from acclimate.support.seeds import derive
 
 HALVES = ("tune", "report")
 MIXES = ("even", "skewed", "missing")
+ONE_CLASS = {"dominant": 0.9, "single": 1.0}  # further mixes, by the share of one class
 SMALL_SIDE, PHOTO_SIDE = 24, 128
 DIGITS, BLOOD, OFFICE = ("mnist", "usps", "svhn"), ("pbc", "bccd", "raabin"), ("amazon", "webcam", "dslr")
 SMALL_NETS = [
@@ -52,6 +54,7 @@ PHOTO_SITES = {
         ("imagenet", "convnext_atto.d2_in1k", "imagenet", "defocus_blur:1", ("even",)),
     ],
 }
+HEAD_PHOTOS = 450
 ANIMALS = 398  # ImageNet's first classes
 
 Labelled = tuple[Tensor, Tensor]
@@ -69,11 +72,16 @@ class SitePlan:
     mix: str
     seen: int
     scored: int
+    fresh: bool = False  # whether it is in the part that is reported, on which nothing is fitted
+
+    @property
+    def part(self) -> str:
+        return "fresh" if self.fresh else self.half
 
     @property
     def name(self) -> str:
         shift = " ".join(filter(None, (self.data, self.corruption)))
-        return f"{self.half}: {self.net} from {self.source} to {shift}, {self.mix}, {self.seen}"
+        return f"{self.part}: {self.net} from {self.source} to {shift}, {self.mix}, {self.seen}"
 
     @property
     def shifted(self) -> bool:
@@ -81,7 +89,9 @@ class SitePlan:
 
     def images(self) -> Labelled:
         pixels, labels = part(self.data, self.half, "site")
-        rows = _drawn(labels, self.mix, self.scored, derive(self.name), self.data == "imagenet")
+        rows = torch.arange(len(labels))[: self.scored]
+        if labels.ndim == 1:
+            rows = _drawn(labels, self.mix, self.scored, derive(self.name), self.data == "imagenet")
         return _at_size(_corrupted(pixels[rows], self.corruption, derive(self.name)), self.data), labels[rows]
 
 
@@ -101,11 +111,15 @@ def plans(half: str) -> Iterator[SitePlan]:
 
 
 def classes_of(name: str) -> int:
-    return 10 if name in DIGITS else 3 if name in BLOOD else 31 if name in OFFICE else 1000
+    counts = {DIGITS: 10, BLOOD: 3, OFFICE: 31, streets.PATCHES: len(streets.KEPT), streets.SCENES: streets.CLASSES}
+    return next((count for names, count in counts.items() if name in names), 1000)
 
 
 def source_images(name: str, half: str) -> Labelled:
     pixels, labels = part(name, half, "source")
+    if name in OFFICE:  # a new head learns little from more
+        every = max(1, len(labels) // HEAD_PHOTOS)
+        return pixels[::every], labels[::every]
     return _at_size(pixels, name), labels
 
 
@@ -118,6 +132,8 @@ def unshifted(name: str, half: str, count: int) -> Labelled:
 
 def part(name: str, half: str, role: str) -> Labelled:
     """A half's images for training a network, or for its sites. Each class is cut in the order of its files."""
+    if name in (*streets.PATCHES, *streets.SCENES):
+        return streets.part(_folder("camvid"), name, half, role)
     pixels, labels = _whole(name)
     if name == "imagenet":  # it has one image a class
         places = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0)) / len(labels)
@@ -132,22 +148,25 @@ def part(name: str, half: str, role: str) -> Labelled:
     return pixels[kept], labels[kept]
 
 
-@lru_cache(maxsize=4)
+def _folder(name: str) -> Path:
+    folder = Path(os.environ.get("ACCLIMATE_DATA", "$ACCLIMATE_DATA"), name)
+    if not folder.is_dir():
+        raise InputError(f"The study lacks {folder}. docs/studies.md lists its data; set ACCLIMATE_DATA.")
+    return folder
+
+
+@lru_cache(maxsize=8)
 def _whole(name: str) -> Labelled:
-    root = Path(os.environ.get("ACCLIMATE_DATA", "$ACCLIMATE_DATA"))
     wanted = Preprocessing(size=(PHOTO_SIDE, PHOTO_SIDE), crop=1.0, interpolation="bicubic")
     if name in DIGITS:
         parts, wanted = [Data(f"{name}:train", limit=24_000)], Preprocessing(size=(32, 32))
     elif name in BLOOD:
-        parts, wanted = (
-            [Data(root / "blood" / name / split) for split in ("train", "test")],
-            Preprocessing(size=(48, 48)),
-        )
+        parts = [Data(_folder(f"blood/{name}/{split}")) for split in ("train", "test")]
+        wanted = Preprocessing(size=(48, 48))
+    elif name in OFFICE:
+        parts = [Data(_folder(f"office31/{name}"))]
     else:
-        parts = [Data(root / ("office31/" + name if name in OFFICE else "imagenet-sample/images"))]
-        parts = parts if name in OFFICE else [Data(parts[0].source, labels=root / "imagenet-sample/labels.csv")]
-    if missing := [data.source for data in parts if isinstance(data.source, Path) and not data.source.is_dir()]:
-        raise InputError(f"The study lacks {missing[0]}. docs/studies.md lists its data; set ACCLIMATE_DATA.")
+        parts = [Data(_folder("imagenet-sample/images"), labels=_folder("imagenet-sample") / "labels.csv")]
     loaded = [load_images(data, wanted, None, labelled=True) for data in parts]
     pixels = torch.cat([images.pixels[images.rows] for images in loaded])
     return pixels if pixels.dtype == torch.uint8 else (255 * pixels).byte(), torch.cat([i.labels for i in loaded])
@@ -161,6 +180,11 @@ def _drawn(labels: Tensor, mix: str, most: int, seed: int, one_a_class: bool) ->
     places = torch.randperm(count, generator=generator)
     if one_a_class:
         shares = torch.tensor({"even": [0.6, 0.4], "skewed": [0.2, 0.8], "missing": [0.0, 1.0]}[mix])
+    elif mix in ONE_CLASS:
+        plentiful = groups.bincount() >= groups.bincount().median()
+        first = places.where(plentiful, count).argmin()
+        shares = torch.full((count,), (1 - ONE_CLASS[mix]) / (count - 1)).index_fill(0, first, ONE_CLASS[mix])
+        most = min(most, int((groups == first).sum() / ONE_CLASS[mix]))
     elif mix == "missing":
         shares = (places < max(2, round(0.3 * count))).float()
     else:
@@ -187,4 +211,8 @@ def _corrupted(pixels: Tensor, corruption: str, seed: int) -> Tensor:
 
 
 def _at_size(pixels: Tensor, name: str) -> Tensor:
-    return conform(pixels, Preprocessing(size=(SMALL_SIDE, SMALL_SIDE))) if name in (*DIGITS, *BLOOD) else pixels
+    return (
+        conform(pixels, Preprocessing(size=(SMALL_SIDE, SMALL_SIDE)))
+        if name in (*DIGITS, *BLOOD, *streets.PATCHES)
+        else pixels
+    )
