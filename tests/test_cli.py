@@ -77,7 +77,7 @@ def test_train_with_a_target_and_a_config(cli):
 
 @pytest.mark.usefixtures("files")
 def test_resume(cli, monkeypatch):
-    line = "adapt base.safetensors train.npz --steps 15 --device cpu --out"
+    line = "adapt base.safetensors train.npz --steps 15 --limit 250 --batch-size 16 --device cpu --out"
     cli(line, "whole.safetensors")
     with monkeypatch.context() as patch:
         patch.setattr(checkpoint, "INTERVAL", 0)

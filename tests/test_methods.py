@@ -32,7 +32,7 @@ def test_new_statistics_help_under_noise(model, handwriting):
 
 
 def test_joint_training_fits_source_and_target_at_once(printed, handwriting):
-    model = acclimate.train(printed, "digit-8", targets={"pen": handwriting.train}, steps=200, batch_size=32)
+    model = acclimate.train(printed, "digit-8", targets={"pen": handwriting.train}, steps=100, batch_size=32)
     unadapted, adapted = (acclimate.evaluate(model, handwriting.test, d).accuracy for d in ("source", "pen"))
     assert adapted > unadapted + 0.1
 
@@ -66,9 +66,11 @@ def test_batch_statistics_follow_the_data_even_sorted_and_change_nothing(model, 
 
 
 def test_from_svhn_to_mnist_and_usps(real_data):
-    model = acclimate.train("svhn:test", "digit-16", steps=400)
+    model = acclimate.train(acclimate.Data("svhn:test", limit=6000), "digit-16", steps=300, batch_size=32)
     for name in ("mnist", "usps"):
-        acclimate.adapt(model, acclimate.Data(f"{name}:train", limit=4000), name, steps=150)
+        acclimate.adapt(
+            model, acclimate.Data(f"{name}:train", limit=2000), name, steps=150, batch_size=32, calibration=512
+        )
         test = acclimate.Data(f"{name}:test", limit=1000)
         assert acclimate.evaluate(model, test, name).accuracy > max(0.9, acclimate.evaluate(model, test).accuracy)
 

@@ -65,11 +65,12 @@ def test_collapse_is_reported_and_undone(model, handwriting, monkeypatch):
             return {"loss": -passes["target"].logits.log_softmax(1)[:, 0].mean()}
 
     monkeypatch.setitem(methods.METHODS, "doomed", Method(Recipe(lambda site: [AllZeros(site.name)], steps=40)))
-    result = acclimate.adapt(model, handwriting.train, method="doomed")
+    images = handwriting.train[0][:300]
+    result = acclimate.adapt(model, images, method="doomed", batch_size=16)
     assert "collapsed" in result.warnings[0]
     assert result.verdict == "no-change"
     assert identical(state(model.fold("target")), state(model.net))
-    result = acclimate.adapt(model.bare(), handwriting.train, method="doomed", backbone="joint")
+    result = acclimate.adapt(model.bare(), images, method="doomed", backbone="joint", batch_size=16)
     assert result.verdict == "hurt"
 
 

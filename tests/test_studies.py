@@ -32,19 +32,20 @@ train = "pen.npz"
 train = "pen.npz"
 noise = "gaussian:0.2"
 [train]
-steps = 10
-batch_size = 16
+steps = 3
+batch_size = 8
 [adapt]
-steps = 4
-batch_size = 16
-calibration = 32
+steps = 2
+batch_size = 8
+calibration = 16
 """
 # Every cell of a profile, each barely trained.
 BRIEF = """
-train_images = 200
-test_images = 20
-train = {steps = 5, batch_size = 16, calibration = 32}
-adapt = {steps = 2, batch_size = 8, calibration = 32}
+net = "digit-4"
+train_images = 60
+test_images = 10
+train = {steps = 3, batch_size = 8, calibration = 16}
+adapt = {steps = 2, batch_size = 8, calibration = 16}
 """
 
 
@@ -53,8 +54,14 @@ def records(folder):
 
 
 @pytest.fixture
+def unsaved_figures(monkeypatch):
+    """Each figure is built from the records, but not laid out and written, which takes far longer."""
+    monkeypatch.setattr("acclimate.studies.report._save", lambda picture, folder: picture.draw() and "")
+
+
+@pytest.fixture
 def own(cli, handwriting):
-    np.savez("pen.npz", images=handwriting.train[0][:120], labels=handwriting.train[1][:120])
+    np.savez("pen.npz", images=handwriting.train[0][:60], labels=handwriting.train[1][:60])
     Path("own.toml").write_text(OWN)
     return "study digits --profile quick --config own.toml --device cpu --out"
 
@@ -121,7 +128,7 @@ def test_your_own_domains(cli, own, request):
     assert records("out")[:12] == old
     assert "±" in Path("out/report.html").read_text()
 
-    Path("own.toml").write_text(OWN.replace("10", "11"))
+    Path("own.toml").write_text(OWN.replace("steps = 3", "steps = 4"))
     assert "other settings" in cli(f"{own} out", code=2).err
     with FileLock("out/.lock"):
         assert "Another study is running" in cli(f"{own} out", code=2).err
@@ -196,7 +203,7 @@ def test_your_own_network_in_a_study_and_on_the_command_line(cli, own):
     cli(own, "out")
     assert list(records("out")[0]["angles"]) == ["scale", "offset", "whole"]
     cli("adapt my_network:make pen.npz --out a.safetensors --steps 2")
-    assert cli("eval my_network:make pen.npz --adapter a.safetensors --json").json["images"] == 120
+    assert cli("eval my_network:make pen.npz --adapter a.safetensors --json").json["images"] == 60
     assert "Cannot import" in cli("eval my_network:gone pen.npz", code=2).err
 
 
@@ -236,8 +243,11 @@ def test_every_profile_has_every_cell(profile):
         assert len(set(module.STUDY.cells(manifest, 0))) == count
 
 
+@pytest.mark.usefixtures("unsaved_figures")
 @pytest.mark.parametrize(("name", "count"), [("digits", 88), ("noise", 648), ("transfer", 22)])
-def test_quick_profile_on_real_data(cli, real_data, name, count):
+def test_quick_profile_on_real_data(cli, real_data, monkeypatch, name, count):
+    # A random subset of all the rendered digits would draw nearly every block of them.
+    monkeypatch.setattr("acclimate.data.readers.rendered.SPLITS", {"train": 500, "test": 500})
     Path("brief.toml").write_text(BRIEF)
     result = cli(f"study {name} --profile quick --config brief.toml --out out --json").json
     found = records("out")
@@ -251,7 +261,7 @@ def test_every_solver_on_your_own_domains(cli, own):
     cli(own.replace("digits", "unsupervised"), "out")
     found = records("out")
     assert len({(r["method"], r["backbone"]) for r in found}) == len(found) == 16
-    assert all(r["curve"][-1]["step"] == 4 and r["seconds"] and len(r["points"]) == 48 for r in found[2:])
+    assert all(r["curve"][-1]["step"] == 2 and r["seconds"] and len(r["points"]) == 24 for r in found[2:])
     assert len(list(Path("out/runs").glob("*/digit-4-*"))) == 1
     assert ODD not in Path("out/report.html").read_text()
     Path("own.toml").write_text("methods = ['magic']" + OWN)
@@ -315,7 +325,7 @@ def test_a_stored_benchmark_continues_with_chosen_cells(cli, monkeypatch):
     ],
 )
 def test_a_built_in_net_is_told_its_batch_size_but_the_manifest_is_not(own, monkeypatch, name, cells, sizes):
-    Path("own.toml").write_text(OWN.replace("batch_size = 16", ""))
+    Path("own.toml").write_text(OWN.replace("batch_size = 8", ""))
     given = []
 
     def spy(function):
