@@ -33,6 +33,12 @@ def short_fit(monkeypatch):
     monkeypatch.setattr(camera_fit, "POOL", 2)
 
 
+def shorten(monkeypatch, steps):
+    monkeypatch.setattr(camera_fit, "ROUNDS", 3)
+    monkeypatch.setattr(camera_fit, "STEPS", steps)
+    monkeypatch.setattr(camera_fit, "POOL", 4)
+
+
 def images_of(pixels, labels=None):
     labels = torch.full((len(pixels),), -1) if labels is None else labels
     return Images("made", pixels, torch.arange(len(pixels)), [""] * len(pixels), labels, ())
@@ -77,7 +83,7 @@ def test_the_response_by_hand():
 
 
 def test_the_fit_finds_a_dark_and_blurred_camera_and_says_so(monkeypatch):
-    monkeypatch.setattr(camera_fit, "STEPS", 12)
+    shorten(monkeypatch, 16)
     source, scenes = discs(600, 16, 3, 3).chunk(2)
     site = 0.5 * F.avg_pool2d(F.pad(scenes, 4 * [2], mode="reflect"), 5, 1)
     fit = fit_camera(images_of(source), images_of(site), 0)
@@ -89,7 +95,7 @@ def test_the_fit_finds_a_dark_and_blurred_camera_and_says_so(monkeypatch):
 
 
 def test_a_missing_class_is_not_taken_for_a_change_of_colour(monkeypatch):
-    monkeypatch.setattr(camera_fit, "STEPS", 6)
+    shorten(monkeypatch, 8)
     labels = torch.arange(600) % 2
     colours = torch.tensor([[0.9, 0.3, 0.3], [0.3, 0.3, 0.9]])[labels][..., None, None]
     cells = discs(600, 12, 3, 2) * colours + 0.02 * torch.randn(600, 3, 12, 12)
@@ -110,6 +116,19 @@ def test_a_change_of_scale_is_told_from_one_of_contrast_and_noise(radius, each, 
     assert estimate_zoom(images_of(discs(32, 96, 4, 20)), images_of(site), 0) == pytest.approx(zoom, rel=0.15)
 
 
+@pytest.mark.parametrize(
+    ("proposed", "after", "may_zoom", "zoom", "enlargement"),
+    [(2, 0.5, True, 2, 2), (2, 0.9, True, 1, 1), (2, 0.5, False, 2, 1), (0.5, 0.5, True, 0.5, 1)],
+)
+def test_a_zoom_must_improve_the_fit_and_only_ever_enlarges(monkeypatch, proposed, after, may_zoom, zoom, enlargement):
+    def fit(source, site, tried, seed):
+        return camera_fit.CameraFit(None, 3.0, 1.0 if tried == 1 else after, None, None, tried, tried)
+
+    monkeypatch.setattr(camera_fit, "_fit", fit)
+    kept = fit_camera(None, None, 0, proposed, may_zoom)
+    assert (kept.zoom, kept.enlargement) == (zoom, enlargement)
+
+
 def test_masks_move_with_the_zoom():
     images = discs(4, 64, 8, 4)
     enlarged, masks = Segmentation().warped(lambda batch: zoomed(batch, 2.0), images, (images[:, 0] > 0.5).long())
@@ -125,14 +144,14 @@ def test_rebasing_stores_the_true_statistics_and_keeps_the_outputs():
 
 
 def test_rehearsal_helps_on_dim_and_noisy_handwriting(model, handwriting, monkeypatch, tmp_path):
-    monkeypatch.setattr(camera_fit, "STEPS", 10)
+    shorten(monkeypatch, 10)
     x, y = handwriting.train
     site, test = (
         acclimate.Data((0.5 * x, y), noise="gaussian:0.15") for x, y in ((x[600:], y[600:]), handwriting.test)
     )
     acclimate.adapt(model, site, "adabn", method="adabn")
     source = x[:600], y[:600]
-    result = acclimate.adapt(model, site, "dim", method="rehearse", source=source, steps=60, report=tmp_path / "r.html")
+    result = acclimate.adapt(model, site, "dim", method="rehearse", source=source, steps=40, report=tmp_path / "r.html")
     base, adabn, rehearsed = (acclimate.evaluate(model, test, name).accuracy for name in ("source", "adabn", "dim"))
     assert rehearsed > max(base, adabn) + 0.05
     assert {"darker", "noisier"} <= set(result.rehearsal.differences)

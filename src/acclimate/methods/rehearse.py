@@ -122,7 +122,8 @@ def train_on(site: Site, simulation: Simulation) -> Fitted:
     if estimates:
         estimate(frozen_too=False)
     # The run took the source for the domain's own images.
-    training = {"backbone": "frozen", "images": len(site.images), "settings": fitted.domain.training["settings"]}
+    used = fitted.domain.training["settings"] | {"calibration": count}
+    training = {"backbone": "frozen", "images": len(site.images), "settings": used}
     domain = Domain(fitted.domain.adapter, training, signature_of(model, site.images))
     rehearsal = simulation.rehearsal
     notes = (RESIZE.format(rehearsal.zoom),) if rehearsal.zoom != 1 else ()

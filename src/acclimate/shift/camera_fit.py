@@ -201,7 +201,7 @@ def _prune(camera: Camera, source: Patches, wanted: Tensor) -> None:
     """Put back each part without which the fit is about as good. Adam moves even those that the traits hardly see."""
     shown = source.traits(camera)
     target = Target(wanted, shown, source)
-    sample = source[target.draw(target.mix(shown), len(shown) // 2)]
+    sample = source[target.draw(target.mix(shown), max(CLASS_PATCHES, len(shown) // 2))]
 
     def misfit() -> float:
         with seeded(CPU, "the same noise"):

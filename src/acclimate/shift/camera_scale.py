@@ -27,8 +27,8 @@ CLEARLY = 0.6  # the share of that error which a zoom may leave
 
 
 def estimate_zoom(source: Images, site: Images, seed: int) -> float:
-    side = min(source.stored(slice(1)).shape[2:])
-    if side < LEAST_SIDE:
+    side, site_side = (min(images.stored(slice(1)).shape[2:]) for images in (source, site))
+    if min(side, site_side) < LEAST_SIDE:
         return 1.0
     sample = source.shuffled("zoom", seed).covering(SAMPLE)
     ours = _spectra(sample, seed)
@@ -37,6 +37,8 @@ def estimate_zoom(source: Images, site: Images, seed: int) -> float:
         groups = [ours[sample.labels == label] for label in sample.labels.unique()]
     classes = np.stack([group.mean(0) for group in groups])
     theirs = _spectra(site.shuffled("zoom", seed).covering(SAMPLE), seed).mean(0).numpy()
+    rings = np.arange(classes.shape[1])
+    theirs = np.interp(rings * site_side / side, np.arange(len(theirs)), theirs)  # the same frequencies in pixels
 
     def misfit(zoom: float) -> float:
         return min(_misfit(classes, theirs, side, zoom, blur) for blur in BLURS)
