@@ -1,6 +1,6 @@
 """Detectors at other laboratories and in fog. Needs Linux, the extras hf and study, and $ACCLIMATE_DATA.
 
-    python benchmarks/detection.py [cells | few | gate | detr | speed]...
+    python benchmarks/detection.py [cells | few | gate | detr | speed]... | picture
 
 Prints the tables in docs/detection.md. Trained detectors and finished runs are kept in acclimate's cache, so a stopped
 run continues. Those of `auto` are made again whenever the code of the methods has changed.
@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw
 
 import acclimate
 from acclimate import Data, Norm, cli
@@ -34,7 +34,7 @@ from acclimate.support.files import cache_folder
 ROOT = Path(os.environ["ACCLIMATE_DATA"], "detection").resolve()
 KEPT = cache_folder() / "benchmarks" / "detection"
 PAIRS = list(itertools.permutations(("pbc", "bccd", "raabin"), 2))
-SEEDS, SEEN, SCORED, FEW = range(3), 100, 60, 5
+SEEDS, SEEN, SCORED, FEW = range(3), 60, 60, 5
 LEAST_OBJECTS = 20  # of a class among the scored photos, since six platelets must not decide a third of a figure
 DETR, DETR_SIZE, DETR_SEEN, DETR_SCORED = "facebook/detr-resnet-50", 300, 24, 30
 SIMULATED_PHOTOS, SIMULATED_LABELS, RUNS = 200, 40, 30
@@ -128,7 +128,12 @@ class Site(NamedTuple):
         return detector(self.source, self.seed)
 
     def part(self, split, count):
-        return photos(self.base, Data(ROOT / "cells" / self.target / split, limit=count), self.fault)
+        return part_of(self.target, split, count, self.fault)
+
+
+@cache
+def part_of(lab, split, count, fault):
+    return photos(detector(lab, 0), Data(ROOT / "cells" / lab / split, limit=count), fault)
 
 
 def sites():
@@ -329,8 +334,47 @@ def speed():
         print(f"| The built-in detector on {int(count):,} photos: peak memory | {peak:.2f} GB |")
 
 
+def drawn_parts(count, seed):
+    """Rings and plates on a belt."""
+    random = np.random.default_rng(seed)
+    images, targets = [], []
+    for _ in range(count):
+        photo = Image.new("RGB", (288, 288), (70, 78, 74))
+        pen = ImageDraw.Draw(photo)
+        boxes, labels = [], random.integers(2, size=6).tolist()
+        for cell, label in zip(random.permutation(9).tolist(), labels, strict=False):
+            side = random.integers(44, 72)
+            left, top = (96 * place + random.integers(4, 92 - side) for place in divmod(cell, 3))
+            boxes.append([left, top, left + side, top + side])
+            metal = tuple((random.integers(150, 220) + np.array([20, 10, -10])).tolist())
+            if label:
+                pen.rounded_rectangle(boxes[-1], 6, metal)
+            else:
+                pen.ellipse(boxes[-1], outline=metal, width=side // 4)
+        images.append(torch.from_numpy(np.array(photo)).permute(2, 0, 1))
+        targets.append({"boxes": torch.tensor(np.array(boxes)), "labels": torch.tensor(labels)})
+    return images, targets
+
+
+def picture():
+    """Writes docs/detection.jpg."""
+    train = partial(acclimate.train, drawn_parts(64, 0), "centernet", size=64, inputs="photos", steps=200)
+    base = saved("parts", train)
+    images, targets = drawn_parts(24, 1)
+    foggy = [haze(noise(image, row), row) for row, image in enumerate(images)]
+    model, _ = adapted(base, (foggy[1:], None), method="adabn")
+    panels = {"Its own camera": (base, images), "A new camera": (base, foggy), "With an adapter": (model, foggy)}
+    sheet = Image.new("RGB", (3 * 328 - 8, 350), "white")
+    for column, (caption, (own, shown)) in enumerate(panels.items()):
+        (found,), _ = results(own, (shown[:1], targets[:1]))
+        pixels = own.task.draw(shown[0], {caption: found}, None, own.classes).pictures[caption]
+        sheet.paste(Image.fromarray(pixels.permute(1, 2, 0).numpy()), (328 * column, 0))
+        ImageDraw.Draw(sheet).text((328 * column, 326), caption, "black", font_size=17)
+    sheet.save(Path(__file__).parents[1] / "docs" / "detection.jpg", quality=80)
+
+
 if __name__ == "__main__":
     cli._keep_freed_memory()
     parts = {part.__name__: part for part in (cells, few, gate, detr, speed)}
     for name in sys.argv[1:] or parts:
-        parts[name]()
+        picture() if name == "picture" else parts[name]()

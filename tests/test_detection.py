@@ -12,6 +12,7 @@ import torch
 from detection_helpers import CLASSES, Threshold, decode, own_detector, save_coco, save_photos, scenes, with_gain
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from test_server import png, serve, tensor  # noqa: F401
 
 import acclimate
 from acclimate import Data, InputError
@@ -222,3 +223,16 @@ def test_mixed_domains_equal_separate_calls():
     images, _ = scenes(2)
     assert [own["labels"].tolist() for own in model.predict(images, ["blind", "source"])] == [[1], [0, 1]]
     assert np.array_equal(acclimate.predict(model, images, ["blind", "source"]).boxes[0]["labels"], [1])
+
+
+def test_the_server_and_drift_take_photos_of_any_size(trained, serve):  # noqa: F811
+    images, targets = scenes(1, 32, 64)
+    served = serve(own_detector())
+    answer = served.ask("/predict", png(images[0].permute(1, 2, 0).numpy()))[1]
+    assert [box["label"] for box in answer["boxes"]] == ["red", "green"]
+    assert iou(torch.tensor([box["box"] for box in answer["boxes"]]), targets[0]["boxes"]).min() > 0.8
+    (rows,) = served.ask("/v2/models/source/infer", tensor(images, "UINT8"))[1]["outputs"]
+    assert (rows["name"], rows["data"][:4]) == ("boxes", pytest.approx(answer["boxes"][0]["box"], abs=0.01))
+    model = acclimate.load(trained / "m.safetensors")
+    same, dim = (acclimate.drift(model, trained / name).scores["appearance"] for name in ("source", "dim"))
+    assert same < 1 < dim

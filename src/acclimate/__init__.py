@@ -1,4 +1,4 @@
-"""Adapt a trained vision network to new domains with adapters of a few kilobytes."""
+"""Adapt a trained vision network to new domains with small adapters."""
 
 import lazy_loader
 

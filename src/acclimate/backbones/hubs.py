@@ -292,6 +292,8 @@ def from_config(config: Mapping[str, Any], classes: int | None = None, role: Rol
     def safe(values: Mapping[str, Any]) -> dict[str, Any]:
         risky = ("implementation", "auto_map", "quantization", "remote", "kernel_config", "use_kernels")
         kept = {k: v for k, v in values.items() if not any(word in str(k) for word in risky)}
+        if any(mark in str(kept.get("backbone")) for mark in ":/"):  # a repository, which would be fetched
+            del kept["backbone"]
         return {k: safe(v) if isinstance(v, dict) else v for k, v in kept.items()}
 
     library = _transformers()

@@ -25,7 +25,7 @@ def _main(
     version: Annotated[bool, Option("--version", callback=_version, is_eager=True, help="Print the version.")] = False,
     traceback: Annotated[bool, Option("--traceback", help="Show where an error came from.")] = False,
 ) -> None:
-    """Adapt a trained vision network to new domains with adapters of a few kilobytes."""
+    """Adapt a trained vision network to new domains with small adapters."""
 
 
 def _add(command: Callable[..., None], name: str | None = None, **options: Any) -> None:

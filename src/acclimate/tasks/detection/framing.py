@@ -64,7 +64,9 @@ class Framing:
 
     def cut(self, image: Tensor, window: Size, row: int) -> Tensor:
         size, (top, left) = self._place((image.shape[1], image.shape[2]), window, row)
-        return self.family.resized(image[None], size, self.wanted)[0, :, top : top + window[0], left : left + window[1]]
+        cut = self.family.resized(image[None], size, self.wanted)[0, :, top : top + window[0], left : left + window[1]]
+        # Windows are kept on disk, where floats would take four times the room.
+        return (255 * cut).round().byte() if image.dtype == torch.uint8 and cut.is_floating_point() else cut
 
     def cut_labels(self, labels: Tensor, size: Size, window: Size, row: int) -> Tensor:
         resized, corner = self._place(size, window, row)
