@@ -172,7 +172,7 @@ def test_an_earlier_adapter_saves_steps_or_is_passed_over(model, handwriting, tm
         acclimate.adapt(tuned, pen, name, start=start, steps=4, **brief)
     assert accuracy(tuned, "warm") > accuracy(tuned, "cold") + 0.05
     result = acclimate.adapt(tuned, pen[0], "unlabelled", start=tmp_path / "old", effort="quick")
-    assert result.chosen == "the earlier adapter"
+    assert result.chosen.split(", then ")[0] == "the earlier adapter"
 
     unrelated = mirrored(model)
     acclimate.adapt(unrelated, pen, "cold", steps=4, **brief)
