@@ -1,6 +1,6 @@
 """`drift` on 200 images of each site in the benchmark's reported half. Needs $ACCLIMATE_DATA and the extra `study`.
 
-Prints a table in docs/fleet.md. With the argument `cameras` it prints the other, on false alarms and faulty cameras.
+Prints a table in docs/results-serving.md. With `cameras` it prints the other, on false alarms and faulty cameras.
 """
 
 import sys
@@ -13,11 +13,6 @@ import torch
 
 import acclimate
 from acclimate.api.drifting import Cause
-from acclimate.api.profiling import DESCRIBED
-from acclimate.engine.inference import all_outputs
-from acclimate.engine.inputs import load_inputs
-from acclimate.engine.runtime import Runtime
-from acclimate.shift.drift import appearance_of
 from acclimate.studies.label_free import sites
 from acclimate.studies.label_free.networks import SMALL
 from acclimate.studies.label_free.running import network
@@ -36,7 +31,7 @@ def main():
     torch.manual_seed(0)
     causes, networks = defaultdict(Counter), set()
     for plan in (plan for plan in sites.plans("report") if plan.seen == plan.scored):
-        model = described(network(plan.half, plan.source, plan.net), plan.source, plan.half)
+        model = network(plan.half, plan.source, plan.net)
         images, labels = plan.images()
         if (plan.source, plan.net) not in networks and plan.source not in sites.OFFICE:  # that has no unseen photos
             networks.add((plan.source, plan.net))
@@ -77,7 +72,6 @@ def at_home(plan, model):
 
 
 def cameras():
-    """The reported half's images meet the tuning half's networks, which spares training the others."""
     torch.manual_seed(0)
     causes = defaultdict(Counter)
     plans = [plan for plan in sites.plans("report") if not plan.corruption or plan.net not in SMALL]
@@ -85,7 +79,7 @@ def cameras():
         if net not in SMALL and (source, net) not in PHOTO_NETS:
             continue
         own = list(own)
-        model = described(network("tune", source, net), source, "tune")
+        model = network("report", source, net)
         for kind, cause in at_home(own[0], model):
             causes[kind][cause] += 1
         for other in [other for other in own if other.data != source and other.mix == "skewed"][:1]:
@@ -94,16 +88,6 @@ def cameras():
             acclimate.adapt(site, old, effort="quick")
             causes["Unchanged since adapting to a site"][acclimate.drift(site, new).cause] += 1
     show(causes)
-
-
-def described(model, source, half):
-    """An earlier release may have left the network in the cache, without a record of its features."""
-    if model.domain("source").appearance.content is None:
-        images = load_inputs(model, sites.source_images(source, half)[0], labelled=False, seed=0)
-        images = images.shuffled("appearance", 0).covering(model.budget.images(*DESCRIBED))
-        seen = all_outputs(model, "source", images, Runtime.choose(), 0)
-        model.update("source", appearance=appearance_of(model, images, seen))
-    return model
 
 
 def show(causes):

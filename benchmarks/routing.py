@@ -1,7 +1,7 @@
 """How often `--domain auto` sends an image to its own site, beside the same routing on the network's early features.
 
-Prints the table in docs/serving.md. Needs timm and $ACCLIMATE_DATA. Each site is described from one half of up to 480
-images, and the other half is routed.
+Prints the table in docs/results-serving.md. Needs timm and $ACCLIMATE_DATA. Each site is described from one half of
+up to 480 images, and the other half is routed.
 """
 
 import os

@@ -1,7 +1,7 @@
 """`acclimate serve` against a FastAPI handler that swaps state dicts, and against the bare network.
 
-Prints the tables in docs/fleet.md. Needs Linux, FastAPI, timm, the extra `serve` and $ACCLIMATE_DATA. The clients run
-on the same cores as the server, so a server is at a disadvantage against the bare network.
+Prints the tables in docs/results-serving.md. Needs Linux, FastAPI, timm, the extra `serve` and $ACCLIMATE_DATA.
+Rates are by the processor time of all of a server's threads, so a spare core for decoding cannot flatter it.
 """
 
 import contextlib
@@ -29,7 +29,9 @@ import acclimate
 from acclimate import cli
 from acclimate.data.preprocessing import normalise
 
-CLIENTS, DOMAINS, BATCH, REQUESTS, ROUNDS, SOAK = 32, 64, 16, 320, 5, 50_000
+CLIENTS, DOMAINS, BATCH = 32, 64, 16
+REQUESTS, ROUNDS = 128, 5
+SOAK = 20_000  # requests
 
 
 def plain_server(folder, port):
@@ -73,6 +75,10 @@ class Server:
     def kilobytes(self):
         return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{self.process}/status").read_text())[1])
 
+    def cpu_seconds(self):
+        user, system = Path(f"/proc/{self.process}/stat").read_text().rpartition(")")[2].split()[11:13]
+        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
 
 @contextlib.contextmanager
 def served(model, domains, plain=False):
@@ -106,22 +112,22 @@ def load(server, files, requests):
                 waits.append(time.perf_counter() - start)
         return waits
 
-    start = time.perf_counter()
+    start = server.cpu_seconds()
     with ThreadPoolExecutor(CLIENTS) as pool:
         waits = np.concatenate(list(pool.map(client, range(CLIENTS))))
-    return requests / (time.perf_counter() - start), waits
+    return requests / (server.cpu_seconds() - start), waits
 
 
 @torch.inference_mode()
-def bare(model, clock=time.perf_counter):
+def bare(model):
     """In the layout that `serve` uses, which is the faster one on a CPU."""
     net = copy.deepcopy(model.net).eval().to(memory_format=torch.channels_last)
     batch = normalise(torch.rand(BATCH, 3, 224, 224), model.preprocessing).to(memory_format=torch.channels_last)
     net(batch)
-    start = clock()
+    start = time.process_time()
     for _ in range(REQUESTS // BATCH):
         net(batch)
-    return REQUESTS / (clock() - start)
+    return REQUESTS / (time.process_time() - start)
 
 
 def main():
@@ -137,23 +143,23 @@ def main():
             limits.append(bare(model))
             for server, found in loads.items():
                 found.append(load(server, files, REQUESTS))
-        limit = np.median(limits)
-        print("| Server | Domains | Images a second | Of the bare network | p50, ms | p99, ms | GB |")
-        print("|---" * 7 + f"|\n| The bare network, in batches of {BATCH} | | {limit:.0f} | | | | |")
+        print("| Server | Domains | Images a processor second | Of the bare network (range) | p50, ms | p99, ms | GB |")
+        print("|---" * 7 + f"|\n| The bare network, in batches of {BATCH} | | {np.median(limits):.1f} | | | | |")
         for server, found in loads.items():
             rates, waits = zip(*found, strict=True)
-            rate, (p50, p99) = np.median(rates), 1000 * np.percentile(waits, (50, 99))
-            figures = f"{rate:.0f} | {rate / limit:.0%} | {p50:.0f} | {p99:.0f} | {server.kilobytes() / 1e6:.2f}"
-            print(f"| {server.title} | {server.domains} | {figures} |")
+            low, share, high = 100 * np.percentile(np.divide(rates, limits), (0, 50, 100))
+            p50, p99 = 1000 * np.percentile(waits, (50, 99))
+            speed = f"{np.median(rates):.1f} | {share:.0f}% ({low:.0f} to {high:.0f}) | {p50:.0f} | {p99:.0f}"
+            print(f"| {server.title} | {server.domains} | {speed} | {server.kilobytes() / 1e6:.2f} |")
 
     # A small network, or the requests would take a quarter of an hour.
     small = acclimate.train(acclimate.Data("rendered:test", limit=200), "digit-8", steps=5)
     thumbnail = io.BytesIO()
     Image.open(photos[0]).resize((32, 32)).save(thumbnail, "PNG")
-    print("\n| Requests to `digit-8` so far | Requests a second | MB |\n|---|---|---|")
+    print("\n| Requests to `digit-8` so far | Requests a processor second | MB |\n|---|---|---|")
     with served(small, DOMAINS) as server:
-        for done in range(SOAK // 5, SOAK + 1, SOAK // 5):
-            rate, _ = load(server, [thumbnail.getvalue()], SOAK // 5)
+        for done in range(SOAK // 4, SOAK + 1, SOAK // 4):
+            rate, _ = load(server, [thumbnail.getvalue()], SOAK // 4)
             print(f"| {done:,} | {rate:.0f} | {server.kilobytes() / 1e3:.0f} |", flush=True)
 
 

@@ -1,7 +1,7 @@
 """A bad day for `acclimate serve`, on loopback: ordinary, huge, slow and vanishing clients, while adapters are swapped
-and the disk fails now and then. Then the throughput, and the cost of routing among 1,000 adapters.
+and the disk fails now and then. Then the cost of routing among 1,000 adapters.
 
-Prints the tables in docs/fleet.md. Needs Linux, timm, the extra `serve` and $ACCLIMATE_DATA.
+Prints the tables in docs/results-serving.md. Needs Linux, timm, the extra `serve` and $ACCLIMATE_DATA.
 Quiet and bad spells take turns, so that other work on the machine falls on both alike. It takes about five minutes.
 """
 
@@ -29,7 +29,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import serve
 import torch
 from PIL import Image
 
@@ -41,7 +40,6 @@ CLIENTS, PAUSE = 2, 0.1  # ordinary ones, and their seconds between requests
 HUGE_SIDE, VANISHING = 7000, 12
 HEADROOM = 1500 * 2**20  # bytes that the server may allocate beyond its idle size
 ADAPTERS, ROUTED = 1000, 300
-DOMAINS, REQUESTS = 16, 96  # of a round of the throughput
 
 
 def faulty_server(flag, *arguments):
@@ -76,10 +74,6 @@ class Server(contextlib.ExitStack):
 
     def megabytes(self, field):
         return int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1]) / 1000
-
-    def cpu_seconds(self):
-        user, system = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
     def cap_memory(self):
         limit = int(1e6 * self.megabytes("VmData")) + HEADROOM
@@ -250,26 +244,6 @@ def soak(title, model, files):
     assert "Traceback" not in log, log
 
 
-def throughput(model, files):
-    """serve.py's comparison in brief, and in processor time, which other work on the machine hardly changes."""
-    serve.REQUESTS = REQUESTS
-    rounds = []
-    with tempfile.TemporaryDirectory() as folder:
-        serve.deploy(model, folder, DOMAINS)
-        with Server(Path(folder)) as server:
-            target = serve.Server("", DOMAINS, server.port, server.process.pid)
-            serve.load(target, files, serve.CLIENTS)
-            for _ in range(ROUNDS):
-                bare = serve.bare(model, time.process_time)
-                before = server.cpu_seconds()
-                serve.load(target, files, REQUESTS)
-                rounds.append((bare, REQUESTS / (server.cpu_seconds() - before)))
-    bare, served = np.median(rounds, 0)
-    shares = ", ".join(f"{ours / theirs:.0%}" for theirs, ours in rounds)
-    print("\n| Images a processor second | The bare network | `serve` | Of the bare network, by round |")
-    print(f"|---|---|---|---|\n| ResNet-18, {DOMAINS} domains | {bare:.1f} | {served:.1f} | {shares} |", flush=True)
-
-
 def routing():
     """With a small network, beside which routing weighs most. Each adapter has a signature of its own."""
     images = acclimate.Data("rendered:test", limit=64)
@@ -310,8 +284,6 @@ def main(*parts):
         streets = root / "camvid/day/train"
         model = acclimate.train(acclimate.Data(streets / "images", masks=streets / "masks", limit=16), "unet", steps=10)
         soak("`unet`", model, [photo.read_bytes() for photo in sorted((streets / "images").iterdir())[:16]])
-    if "throughput" in parts or not parts:
-        throughput(acclimate.load("timm:resnet18.a1_in1k"), photos)
     if "routing" in parts or not parts:
         routing()
     print(f"\nThe machine's load at the end: {os.getloadavg()[1]:.1f}, on {os.cpu_count()} cores.")
