@@ -18,7 +18,6 @@ from acclimate.studies.label_free.networks import SMALL
 from acclimate.studies.label_free.running import network
 
 IMAGES, DRAWS, COSTLY = 200, 5, 0.05
-PHOTO_NETS = [("imagenet", "resnet18.a1_in1k"), ("imagenet", "mobilenetv3_small_100.lamb_in1k")]
 
 
 def unshifted(plan, rows):
@@ -76,7 +75,7 @@ def cameras():
     causes = defaultdict(Counter)
     plans = [plan for plan in sites.plans("report") if not plan.corruption or plan.net not in SMALL]
     for (source, net), own in groupby(plans, lambda plan: (plan.source, plan.net)):
-        if net not in SMALL and (source, net) not in PHOTO_NETS:
+        if source in sites.OFFICE:  # that has no unseen photos
             continue
         own = list(own)
         model = network("report", source, net)

@@ -12,6 +12,7 @@ from PIL import Image
 import acclimate
 from acclimate import Adaptable, InputError, Preprocessing
 from acclimate.datasets.rendered import render
+from acclimate.shift.drift import Sample, upside_down
 from acclimate.summaries.appearance import Appearance
 from acclimate.summaries.content import Content
 from acclimate.summaries.traits import TRIANGLE
@@ -59,6 +60,20 @@ def test_the_content_by_hand():
 
     assert distance(0, 0) == pytest.approx(0, abs=0.02)
     assert distance(2, 5) == pytest.approx(((0.9 * 4 + 0.1 * 25) / 1.05) ** 0.5, rel=0.01)
+
+
+def test_a_turn_is_seen_where_sampling_hides_it_among_all_axes():
+    """Turning moves an image by half a deviation, as it does in a network for photos."""
+    groups = torch.zeros(200, dtype=torch.long)
+    values = torch.randn(200, 16).double()
+    appearance = Appearance.of(values, groups).with_content(torch.randn(200, 32).double(), groups, None)
+    upright = Sample(values, groups, torch.randn(200, 32).double())
+    turned = Sample(values, groups, upright.sketches + 0.5 / 32**0.5 + 0.3 * torch.randn(200, 32))
+    assert appearance.content.distance(turned.sketches, groups, appearance.counts) < 0.5
+    assert upside_down(appearance, upright, turned) < 1 < upside_down(appearance, turned, upright)
+    assert upside_down(appearance, upright, upright) == 0
+    elsewhere = [sample._replace(sketches=sample.sketches + 1) for sample in (turned, upright)]
+    assert upside_down(appearance, *elsewhere) == 0  # they fit neither way up
 
 
 def test_drift_tells_its_causes_apart(model, handwriting, cli, tmp_path):

@@ -12,12 +12,11 @@ from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.engine.settings import Precision
 from acclimate.model import Adaptable
-from acclimate.shift.drift import DISTANCE, LEAST_IMAGES, Sample, departure, known_appearance, traits_of
+from acclimate.shift.drift import DISTANCE, LEAST_IMAGES, Sample, departure, known_appearance, traits_of, upside_down
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
 
 MOST = 1000  # images
-SUSPECT = 0.5  # a score for the content that is drift too, if turning the images over halves it
 
 Cause = Literal["frozen", "appearance", "content", "class-mix"]
 
@@ -70,15 +69,16 @@ def drift(
     domain = nearest if domain is None else domain
     model.check_base([domain])
     seen = all_outputs(model, domain, images, runtime, seed)
-    scores = departure(model, model.domain(domain), Sample.of(model.task, values, seen))
-    upside_down = False
-    if scores.get("content", 0) > SUSPECT and max(scores["frozen"], scores["appearance"]) <= 1:
+    sample = Sample.of(model.task, values, seen)
+    scores = departure(model, model.domain(domain), sample)
+    is_turned = False
+    if "content" in scores and max(scores["frozen"], scores["appearance"]) <= 1:
         turned = Sample.of(model.task, values, _turned_over(model, domain, images, runtime, seed))
-        upside_down = departure(model, model.domain(domain), turned)["content"] < scores["content"] / 2
-    if upside_down:
-        scores["content"] /= SUSPECT
+        score = upside_down(known[domain], sample, turned)
+        is_turned = score > 1
+        scores["content"] = max(scores["content"], score)
     cause = next((cause for cause in get_args(Cause) if scores.get(cause, 0) > 1), None)
-    advice = _advice(cause, domain, nearest if distances[nearest] <= 1 else None, upside_down, "content" in scores)
+    advice = _advice(cause, domain, nearest if distances[nearest] <= 1 else None, is_turned, "content" in scores)
     if model.domain(domain).appearance is None and model.task.decisions(seen) is not None:
         advice += f" '{domain}' has no record of its classes, so a change of class mix may pass for one of appearance."
     return Drift(cause is not None, cause, domain, nearest, scores, distances, len(images), advice)
@@ -95,7 +95,7 @@ def _turned_over(model: Adaptable, domain: str, images: Images, runtime: Runtime
     return summarise("Turning them over", Turning(model.view(domain), model, runtime), images, runtime.device, seed)
 
 
-def _advice(cause: Cause | None, domain: str, fitting: str | None, upside_down: bool, saw_content: bool) -> str:
+def _advice(cause: Cause | None, domain: str, fitting: str | None, is_turned: bool, saw_content: bool) -> str:
     if cause is None:
         return f"No drift: these images look like those of '{domain}'."
     if cause == "frozen":
@@ -105,7 +105,7 @@ def _advice(cause: Cause | None, domain: str, fitting: str | None, upside_down: 
         if saw_content:
             return f"{mixed} No new adapter is needed."
         return f"{mixed} Look at some: '{domain}' has no record of its features, so new content would pass for that."
-    if upside_down:
+    if is_turned:
         return f"The images are upside down: turned over, they fit '{domain}'. Check the camera."
     changed = f"The images no longer look like those of '{domain}'"
     if cause == "content":

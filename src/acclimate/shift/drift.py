@@ -3,6 +3,7 @@
 The thresholds were set on the tuning half of `study label-free`; docs/results-serving.md reports on the other.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from acclimate.tasks import Task
 LEAST_IMAGES = 16
 DISTANCE = 1.0  # deviations: well above what a class mix can cause, and below any shift that costs much
 CONTENT = 1.0  # deviations of the features within a predicted class
+TURNED = 2.5  # standard errors; upright photos stayed below 2
 FROZEN = 0.05  # of the usual variety; live images of one class had eight times that
 MOST_FROZEN = 10  # the score of images that are all the same
 MIX_CHANGE, CHANCE = 0.15, 0.001  # a share of the images; a p-value that a scheduled job will rarely meet by luck
@@ -100,3 +102,32 @@ def departure(model: Adaptable, domain: Domain, sample: Sample) -> dict[str, flo
         if chance >= CHANCE:
             scores["class-mix"] = min(scores["class-mix"], (1 - chance) / (1 - CHANCE))
     return scores
+
+
+def upside_down(appearance: Appearance, given: Sample, turned: Sample) -> float:
+    """A score from the same images as they are, and turned over. Above 1, they fit the domain only the other way up.
+
+    Turning moves a photo network's features by less than sampling does over all axes. So this looks along one axis,
+    that of the move itself: z = Σ_i r_i·δ_k / its standard error. r_i is an image's offset from its group k, and δ_k
+    the mean of r_j − r_j(turned) over the group's other images.
+    """
+    content = appearance.content
+    if content is None or given.sketches is None or turned.sketches is None:
+        return 0.0
+    groups = appearance.groups(given.groups)
+    turned_groups = appearance.groups(turned.groups)
+    distance = content.distance(given.sketches, groups, appearance.counts)
+    if content.distance(turned.sketches, turned_groups, appearance.counts) > min(distance, CONTENT):
+        return 0.0
+    offsets = content.offsets(given.sketches, groups)
+    moves = offsets - content.offsets(turned.sketches, turned_groups)
+    total = variance = 0.0
+    for group, count in enumerate(appearance.counts):
+        members = (groups == group) & (turned_groups >= 0)
+        if (size := int(members.sum())) < 2:
+            continue
+        others = (moves[members].sum(0) - moves[members]) / (size - 1)
+        along = (offsets[members] * others).sum(1)
+        total += float(along.sum())
+        variance += float(along.var()) * size**2 * (1 / size + 1 / count)
+    return total / math.sqrt(variance) / TURNED if variance > 0 else 0.0

@@ -83,21 +83,25 @@ class Content(Schema):
         The weights w_k go with the square of a group's images: under another class mix, a group that has become small
         holds mostly mistakes, which lie far from its mean. Images whose group is −1 are left out.
         """
-        (centre, deviation), means, factor = self._arrays()
+        every = self.offsets(sketches, groups)
         weights = total = variance = 0.0
         for group, count in enumerate(counts):
-            members = sketches[groups == group]
+            members = every[groups == group]
             if len(members) < 2:
                 continue
-            offsets = whitened((members - centre) / deviation - means[group], factor)
-            scatter = offsets.cov()
+            scatter = members.T.cov()
             own_share = min(1, AXES / max(1e-12, float(scatter.trace())))  # of the scatter, that the domain had too
             sampling = scatter * (1 / len(members) + own_share / count)
             weight = len(members) ** 2
             weights += weight
-            total += weight * float(offsets.mean(1).square().sum() - sampling.trace())
+            total += weight * float(members.mean(0).square().sum() - sampling.trace())
             variance += 2 * weight**2 * float(sampling.square().sum())
         return math.sqrt(max(0.0, total - ERRORS * math.sqrt(variance)) / max(1, weights))
+
+    def offsets(self, sketches: Tensor, groups: Tensor) -> Tensor:
+        """N×AXES: L⁻¹(x − m_k) for each image x of the group k. It means nothing where that is −1."""
+        (centre, deviation), means, factor = self._arrays()
+        return whitened((sketches - centre) / deviation - means[groups], factor).T
 
     def _arrays(self) -> tuple[Tensor, Tensor, Tensor]:
         factor = np.zeros((AXES, AXES))
