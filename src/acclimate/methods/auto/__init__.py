@@ -105,8 +105,7 @@ def _notes(search: Search, best: Candidate) -> list[str]:
         return [NO_NORMS]
     if search.shifted is False:
         return [NO_SHIFT, *advice]
-    seen = best.seen
-    if seen.decides and seen.decisions.per_image == 1 and (share := float(seen.decisions.mix.max())) >= MOSTLY:
+    if search.has_basis and (share := float(best.seen.decisions.mix.max())) >= MOSTLY:
         return [ONE_CLASS.format(share), *advice]
     return [NO_REPAIR if search.shifted else NO_SIGHT, *advice]
 

@@ -54,14 +54,14 @@ def propose(search: Search) -> Iterator[Candidate]:
 
 
 def suits(search: Search, start: Candidate) -> bool:
-    """Where an image holds many decisions, small classes fade. And a few labels do more, unless images abound."""
+    """Not where an image holds many decisions, since small classes fade there."""
     model = search.model
     count = len(search.images)
-    if model.pretrained or not search.has_basis or start.seen.decisions.per_image > 1:
+    if model.pretrained or not search.has_basis:
         return False
     if count < max(model.task.defaults.judged_images, CLASS_IMAGES * len(model.classes)):
         return False
-    return (not len(search.labelled) or count >= NEIGHBOUR_IMAGES) and can_train(search, search.as_asked(start))
+    return can_train(search, search.as_asked(start))
 
 
 def prepared(search: Search, start: Candidate, steps: int) -> tuple[Adapter, dict[str, Any]]:

@@ -103,14 +103,14 @@ def fitted_rule() -> Rule:
     return Rule.model_validate_json(files(__package__).joinpath("rule.json").read_text("utf-8"))
 
 
-def merit(scores: Scores, many_answers: bool) -> float:
-    """What ranks the candidates of a task without classes. It is above 0 for a repair, and no estimate of the gain.
+def merit(scores: Scores, finds_things: bool) -> float:
+    """What ranks candidates unless an image has one class. It is above 0 for a repair, and no estimate of the gain.
 
-    Where an image holds many answers, their steadiness tells most. Otherwise the features must come nearer to the
-    profile's. Without one, moving the first layer must bring the later ones nearer to their stored statistics, which
-    it does where the look has changed and not where the labels have.
+    Of things that are found, steadiness tells most; of masks it does not, as a blank one is steady. Otherwise an
+    image's features must come nearer to the profile's. Failing that, moving the first layer must bring the later ones
+    nearer to the source, which it does where the look has changed and not where the labels have.
     """
-    if many_answers:
+    if finds_things:
         return difference(scores, "steadiness") - STEADIER
     if "distance" in scores:
         return REPAIRED - scores["distance"] / max(scores["base distance"], 1e-12)

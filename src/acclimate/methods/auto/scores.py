@@ -26,11 +26,8 @@ def of_layers(moments: Mapping[str, Moments], reference: Reference) -> dict[str,
     return {"first shift": first, "late shift": mean_shift(moments, dict(layers[len(layers) // 2 :]))}
 
 
-def of_decisions(decisions: Decisions, base: Decisions, pixels: Tensor | None) -> dict[str, float]:
-    """Right answers follow the groups that the images form, also in spaces that the candidate could not shape.
-
-    `pixels` has a row a decision. Where an image holds many, the base's features stand in.
-    """
+def of_decisions(decisions: Decisions, base: Decisions, pixels: Tensor) -> dict[str, float]:
+    """Right answers follow the groups that the images form, also in spaces that the candidate could not shape."""
     own = _thinned(decisions)
     unchanged = _thinned(base).features
     count, classes = own.logits.shape
@@ -38,7 +35,7 @@ def of_decisions(decisions: Decisions, base: Decisions, pixels: Tensor | None) -
     return {
         "separation": reliability(own) * separation(unchanged, own.classes),
         "coherence": coherence(own.features, own.classes),
-        "pixel coherence": coherence(unchanged if pixels is None else pixels[_rows(len(pixels))], own.classes),
+        "pixel coherence": coherence(pixels[_rows(len(pixels))], own.classes),
         "entropy": float(entropy(own.logits).mean()) / math.log(classes),
         # The nuclear norm is high for sure answers in many classes.
         "variety": float(torch.linalg.matrix_norm(own.probabilities, "nuc")) / math.sqrt(count * most),

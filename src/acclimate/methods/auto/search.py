@@ -80,8 +80,8 @@ class Search:
 
     @property
     def has_basis(self) -> bool:
-        """Whether the rule was fitted on tasks like this one. Elsewhere `merit` chooses, and promises nothing."""
-        return self.base.seen.decides
+        """Whether an image has one class, as the rule was fitted. Elsewhere `merit` ranks, and promises nothing."""
+        return self.base.seen.decides and self.base.seen.decisions.per_image == 1
 
     @property
     def costly(self) -> bool:
@@ -106,7 +106,7 @@ class Search:
         if self.has_basis:
             forecast = fitted_rule().forecast(self.scores[candidate.name])
         else:
-            rank = merit(self.scores[candidate.name], self.sample.windowed)
+            rank = merit(self.scores[candidate.name], self.sample.windowed and not candidate.seen.decides)
             forecast = Forecast.normal(0.0 if candidate is self.base else rank, 0.0)
         if candidate is not self.base and (before := self.base.seen.stats) and (after := candidate.seen.stats):
             measured = Forecast.measured(*gain_at_one_look(self.model.task, before, after))
@@ -202,16 +202,15 @@ class Search:
         return adapter
 
     @cached_property
-    def _pixels(self) -> Tensor | None:
-        """A short row for each input of the sample, unless an image holds many decisions."""
+    def _pixels(self) -> Tensor:
+        """A short row for each input of the sample."""
 
         def small(batch: Tensor) -> Tensor:
             if batch.ndim == 4:
                 return F.adaptive_avg_pool2d(batch, THUMBNAIL).flatten(1)
             return F.adaptive_avg_pool1d(batch.flatten(1), min(batch[0].numel(), 3 * THUMBNAIL**2))
 
-        dense = self.base.seen.decisions.per_image > 1
-        return None if dense else torch.cat([small(batch) for batch in self.sample.batches(64)])
+        return torch.cat([small(batch) for batch in self.sample.batches(64)])
 
     def _scores_of(self, candidate: Candidate) -> dict[str, float]:
         """A score that the base has too stands beside the base's."""
@@ -220,7 +219,7 @@ class Search:
         found = {"steadiness": seen.steadiness, **scores.of_layers(candidate.moments, self.reference(candidate))}
         if self.has_basis:
             found |= scores.of_decisions(seen.decisions, base.decisions, self._pixels)
-        elif self.profile is not None:
+        elif self.profile is not None and not seen.decides:
             found["distance"] = self.profile.distance(seen.outputs.features)
         found |= {f"base {name}": self.scores.get(self.base.name, found)[name] for name in found}
 

@@ -63,7 +63,7 @@ def _flag(name: str) -> Term:
     return Term(0, lambda scores: scores.get(name, 0.0))
 
 
-KINDS = ("statistics", "recentred", "centroids", "clusters", "denoised", "match", "rehearse")
+KINDS = ("statistics", "recentred", "centroids", "clusters", "denoised", "rehearse")
 MEAN = {
     **{name: _flag(name) for name in (*KINDS, "pretrained")},
     "unsteady under warps": Term(-1, lambda s: misses(s, "steadiness")),

@@ -15,8 +15,6 @@ FITTING: list[Row] = [
     ("day patches", "plain", "dusk patches", "", "even skewed missing dominant", 300),
     ("day patches", "plain", "day patches", "gaussian_noise:3", "even missing", 300),
     ("day patches", "plain", "day patches", "fog:2", "skewed single", 300),
-    ("day", "segmenter", "dusk", "", "even", 60),
-    *(("day", "segmenter", "day", name, "even", 60) for name in ("", "fog:2", "gaussian_noise:2", "contrast:2")),
     ("amazon", TINY_VIT, "webcam", "", "even skewed missing", 256),
     ("amazon", TINY_VIT, "dslr", "", "even skewed missing", 200),
     ("amazon", TINY_VIT, "webcam", "gaussian_noise:2", "even missing", 200),
