@@ -52,7 +52,7 @@ def small_backbone(norm=nn.BatchNorm2d):
     return backbone
 
 
-def torchvision_detector(kind):
+def torchvision_detector(kind, norm=nn.BatchNorm2d):
     anchors = tv.anchor_utils.AnchorGenerator(((16,),), ((1.0,),))
     sizes = {"min_size": 60, "max_size": 90}
     if kind == "ssd":
@@ -60,7 +60,7 @@ def torchvision_detector(kind):
         backbone.out_channels = [32]
         return tv.ssd.SSD(backbone, tv.anchor_utils.DefaultBoxGenerator([[2]]), (64, 48), 3)
     if kind == "fcos":
-        return tv.FCOS(small_backbone(), 3, anchor_generator=anchors, score_thresh=0.01, **sizes)
+        return tv.FCOS(small_backbone(norm), 3, anchor_generator=anchors, score_thresh=0.01, **sizes)
     if kind == "retinanet":
         return tv.RetinaNet(small_backbone(), 3, anchor_generator=anchors, score_thresh=0.001, **sizes)
     return tv.MaskRCNN(small_backbone(FrozenBatchNorm2d), 3, rpn_anchor_generator=anchors, **sizes)
@@ -89,6 +89,18 @@ def test_torchvisions_frozen_norms_and_classes_come_back_from_weights_and_files(
     again = acclimate.load(tmp_path / "model.safetensors")
     assert sum(map(is_frozen, again.net.modules())) == sum(map(is_frozen, net.modules())) > 0
     assert_same_boxes(again.predict([photo(50, 70)])[0], model.predict([photo(50, 70)])[0])
+
+
+def test_no_method_takes_a_sites_statistics_for_a_frozen_layers():
+    """That takes DETR from an mAP50 of 46 to 3."""
+    net = torchvision_detector("fcos", FrozenBatchNorm2d).eval()
+    model = Adaptable(net)
+    site = Data(scenes(8)[0], check=False)
+    with pytest.raises(InputError, match="frozen"):
+        acclimate.adapt(model, site, method="adabn")
+    model.add("site")
+    acclimate.fit(model, {"site": site}, [], steps=0)  # as `infer` ends
+    assert torch.equal(model.adapter("site").tensors()["backbone.1.running_var"], net.backbone[1].running_var)
 
 
 def test_an_export_takes_photos_of_any_size(tmp_path):

@@ -81,9 +81,7 @@ def fit(
             for domain in sorted(data, key=lambda domain: domain != SOURCE):
                 if domain != SOURCE or backbone != "frozen":
                     sample = images[domain].shuffled(chosen.seed).covering(chosen.calibration)
-                    calibrate(
-                        model, domain, sample, runtime, chosen.batch_size, prior=chosen.prior, frozen_too=not objectives
-                    )
+                    calibrate(model, domain, sample, runtime, chosen.batch_size, prior=chosen.prior, frozen_too=False)
         parallel.follow_leader(step.state_dict().values())
         if not all(tensor.isfinite().all() for tensor in step.state_dict().values()):
             raise TrainingError("The run ended with non-finite weights and was undone. Lower the rates.")
