@@ -19,6 +19,8 @@ from acclimate import Data, InputError
 from acclimate.backbones.detectors import centernet
 from acclimate.backbones.detectors.boxes import iou
 from acclimate.evaluation.sampling import varied
+from acclimate.methods.auto import PROPOSALS
+from acclimate.methods.auto.rule import merit
 from acclimate.tasks import warps
 
 
@@ -51,6 +53,45 @@ def test_steadiness_is_agreement_with_a_mirrored_copy():
     assert torch.equal(seen[0], images.flip(3))
     assert task.steadiness(lambda _: 0 * plain, None, images, 0 * plain) == 0
     assert task.agreement(plain, plain[:, :1]).tolist() == pytest.approx([2 / 3, 1])
+
+
+def test_losing_the_hard_objects_is_no_repair():
+    def rank(steadiness, objects):
+        return merit({"base steadiness": 0.8, "base objects": 4, "steadiness": steadiness, "objects": objects}, True)
+
+    assert rank(0.9, 2) < rank(0.8, 4) < 0 < rank(0.75, 6) < rank(0.9, 6)
+
+
+def test_a_class_is_lost_only_where_the_labels_cannot_tell():
+    lost = own_detector().task.lost_classes
+    before = boxes([*A, 0.9, 0], [*B, 0.9, 1]).repeat(12, 1, 1)
+    after = before.clone()
+    after[5:, 1] = 0
+    assert lost(before, after, before[:4]) == [1]
+    assert lost(before, after, before[:5]) == []  # enough of its objects are labelled
+    assert lost(before, after, before[:4, :1]) == []  # the labels show its boxes to be false
+    assert lost(before[:10], after[:10], before[:4]) == []  # half remain
+    assert lost(before[3:], after[3:], before[:4]) == []  # too few to count on
+
+
+def test_labels_without_a_class_do_not_train_it_away(monkeypatch):
+    """The base misses every red square, and the labelled photos are those without a green one."""
+    images, targets = scenes(18)
+    images[:, 0] //= 2
+    images[:, 1] = images[:, 1].clamp(min=110, max=135)
+    labelled = images, [target if len(target["labels"]) == 1 else None for target in targets]
+    monkeypatch.setitem(PROPOSALS, "full", ())  # new statistics would find the red ones without any training
+
+    def adapted():
+        model = own_detector()
+        result = acclimate.adapt(model, Data(labelled, check=False), steps=10, adapter_rate=0.01)
+        return sum(1 in found["labels"] for found in model.predict(images, result.domain)), result
+
+    green, result = adapted()
+    assert green == 12
+    assert any("lost most of the base's 'green'" in warning for warning in result.warnings)
+    monkeypatch.setattr(acclimate.Detection, "lost_classes", lambda *_: [])
+    assert adapted()[0] == 0
 
 
 def test_boxes_move_with_their_image():

@@ -218,6 +218,10 @@ class Task:
         warped = summarise(change(images)).cpu()
         return float(self.agreement(self.predict(warped), self.predict(outputs)).mean())
 
+    def lost_classes(self, before: Tensor, after: Tensor, labels: Tensor) -> list[int]:
+        """Those that a `summary` has largely ceased to find, where the `labels` of its first images cannot tell."""
+        return []
+
     def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """For each image, what a gain is measured in: by default its loss."""
         return torch.tensor([float(self.loss(*pair)) for pair in zip(outputs.split(1), labels.split(1), strict=True)])

@@ -39,6 +39,10 @@ ONE_CLASS = (
     "The base gives {:.0%} of the images one class. A site of one class and a broken network look alike, "
     f"{NOTHING} Label ten of the images, and adapt with those."
 )
+LOST = (
+    "A candidate was refused, since it lost most of the base's '{}', and the labels hold too few to tell who is right. "
+    "Label some images that have it."
+)
 MOSTLY = 0.75  # of the answers
 NO_PROFILE = (
     "The model has no profile of its source, so a change of appearance cannot be told from a change of class mix. "
@@ -59,7 +63,9 @@ def auto(site: Site) -> Fitted:
     estimate = None
     for lesson, gain in sorted(labels.lessons(search, start), key=lambda pair: -pair[1].middle)[:1]:
         if gain.middle > 0 and (taught := search.forecasts[start.name].plus(gain)).middle > forecast.middle:
-            best, forecast, estimate = lesson.make(), taught, lesson.estimate
+            made = lesson.make()
+            if not search.loses_a_class(made):
+                best, forecast, estimate = made, taught, lesson.estimate
     return _fitted(search, best, forecast, estimate)
 
 
@@ -97,7 +103,7 @@ def _unjudged(verdicts: dict[str, Verdict]) -> dict[str, Verdict]:
 
 def _notes(search: Search, best: Candidate) -> list[str]:
     if len(search.labelled):
-        return []
+        return [LOST.format(search.model.classes[number]) for number in sorted(search.lost)]
     advice = [NO_PROFILE] if search.profile is None else []
     if best is not search.base:
         return advice

@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple
 from acclimate.evaluation.gain import Verdict
 from acclimate.evaluation.intervals import Interval, Z
 from acclimate.evaluation.verdict import NOTABLE
-from acclimate.methods.auto.terms import MEAN, SPREAD, Scores, Term, difference
+from acclimate.methods.auto.terms import MEAN, SPREAD, Scores, Term
 from acclimate.support.schema import Schema
 
 COVERED = 1.645  # deviations on each side, for nine gains in ten
@@ -24,6 +24,7 @@ RISK, STAKE, MOST_RISK = 0.02, 0.1, 0.05  # a low end may lose the first, and th
 SLACK = 0.03  # a few changed answers may well all go one way
 # For `merit`: the most that a repair leaves of the distance to the source, and its least rise in steadiness.
 REPAIRED, STEADIER = 0.8, 0.005
+USUAL_OBJECTS = 5  # in an image
 
 
 class Forecast(NamedTuple):
@@ -111,9 +112,18 @@ def merit(scores: Scores, finds_things: bool) -> float:
     nearer to the source, which it does where the look has changed and not where the labels have.
     """
     if finds_things:
-        return difference(scores, "steadiness") - STEADIER
+        return _steady_finds(scores, "") - _steady_finds(scores, "base ") - STEADIER
     if "distance" in scores:
         return REPAIRED - scores["distance"] / max(scores["base distance"], 1e-12)
     if "late shift" not in scores or scores["witness shift"] > REPAIRED * scores["base late shift"]:
         return -1.0
     return REPAIRED - scores["late shift"] / max(scores["base late shift"], 1e-12)
+
+
+def _steady_finds(scores: Scores, side: str) -> float:
+    """Half an F-score, if steady finds are right: steadiness·found / (found + USUAL_OBJECTS).
+
+    Steadiness alone rises as the hard objects are lost.
+    """
+    found = scores[f"{side}objects"]
+    return scores[f"{side}steadiness"] * found / (found + USUAL_OBJECTS)

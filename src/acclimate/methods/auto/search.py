@@ -1,5 +1,6 @@
 """What `auto`'s candidates share: the images that they are scored on, the base's view of those, and their forecasts."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -66,6 +67,7 @@ class Search:
         self.scores: dict[str, dict[str, float]] = {}
         self.forecasts: dict[str, Forecast] = {}
         self.features: dict[int, Tensor] = {}  # of more images than the sample, by the id of the sample's
+        self.lost: set[int] = set()  # the classes for whose sake candidates were refused
         self._runs = 0
         self.profile: Profile | None = None
         if stored := self.model.domain(SOURCE).profile:
@@ -103,17 +105,29 @@ class Search:
         """Score it, forecast its gain, and let the labels, if there are any, update that."""
         self.candidates[candidate.name] = candidate
         self.scores[candidate.name] = self._scores_of(candidate)
+        finds_things = "objects" in self.scores[candidate.name]
         if self.has_basis:
             forecast = fitted_rule().forecast(self.scores[candidate.name])
         else:
-            rank = merit(self.scores[candidate.name], self.sample.windowed and not candidate.seen.decides)
+            rank = merit(self.scores[candidate.name], finds_things)
             forecast = Forecast.normal(0.0 if candidate is self.base else rank, 0.0)
         if candidate is not self.base and (before := self.base.seen.stats) and (after := candidate.seen.stats):
             measured = Forecast.measured(*gain_at_one_look(self.model.task, before, after))
+            if finds_things and min(forecast.middle, measured.middle) > 0:
+                measured = measured._replace(low=max(measured.low, 0.0))  # steadiness and the labels agree
             forecast = forecast.updated(measured) if self.has_basis else measured
+            if self.loses_a_class(candidate):
+                forecast = Forecast(-math.inf, min(forecast.middle, 0.0), forecast.high)
         agreed = torch.tensor(forecast, dtype=torch.float64)
         parallel.follow_leader([agreed])  # all processes must come to the same choices
         self.forecasts[candidate.name] = Forecast(*agreed.tolist())
+
+    def loses_a_class(self, candidate: Candidate) -> bool:
+        """A rare class hardly counts in the errors of a few labelled images, so the others must guard it."""
+        before, after = (own.seen.outputs.logits for own in (self.base, candidate))
+        lost = self.model.task.lost_classes(before, after, self.labelled.labels)
+        self.lost.update(lost)
+        return bool(lost)
 
     def reference(self, like: Candidate | None = None) -> Reference:
         """The source's moments under the mix that a candidate predicts, or else under its own."""
@@ -221,6 +235,8 @@ class Search:
             found |= scores.of_decisions(seen.decisions, base.decisions, self._pixels)
         elif self.profile is not None and not seen.decides:
             found["distance"] = self.profile.distance(seen.outputs.features)
+        if (counts := self.model.task.counts(seen.outputs.logits)) is not None:
+            found["objects"] = float(counts.sum()) / len(counts)
         found |= {f"base {name}": self.scores.get(self.base.name, found)[name] for name in found}
 
         witness = self.candidates.get(WITNESS, candidate)

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 BACKGROUND = "__background__"
 BATCH, BATCH_PIXELS = 8, 2**20  # the most in a training step
 CHECKED_BOXES = 10  # of an export
+ESTABLISHED, COVERED = 10, 5  # a class's boxes among all photos, and its objects among the labelled ones
 DRIFT = 2  # errors, that small moves of the boxes which both sides find may count for: a false box and a miss
 
 
@@ -228,6 +229,18 @@ class Detection(Task):
         """The share of all boxes that a mirrored copy has too. Finding nothing is not steady."""
         agreed, total = self._pairs(outputs, mirrored(summarise(images.flip(3)))).sum(0).tolist()
         return agreed / max(total, 1)
+
+    def lost_classes(self, before: Tensor, after: Tensor, labels: Tensor) -> list[int]:
+        """The labels can tell if they hold enough of a class, or show most of its old boxes to be false."""
+        old, new = (self.counts(side).sum(0) for side in (before, after))
+        lost = []
+        for number in ((old >= ESTABLISHED) & (new < old / 2)).nonzero()[:, 0].tolist():
+            objects = [own[(own[:, SCORE] > 0) & (own[:, CLASS] == number)] for own in labels]
+            found = [own[own[:, CLASS] == number] for own in map(self._shown, before[: len(labels)])]
+            right = sum(len(matching.paired(*pair)[0]) for pair in zip(found, objects, strict=True))
+            if sum(map(len, objects)) < COVERED and 2 * right >= sum(map(len, found)):
+                lost.append(number)
+        return lost
 
     def _pairs(self, first: Tensor, second: Tensor) -> Tensor:
         """For each photo, the boxes of both sides that are paired, and all of them."""
