@@ -1,9 +1,9 @@
 """Detectors at other laboratories and in fog. Needs Linux, the extras hf and study, and $ACCLIMATE_DATA.
 
-    python benchmarks/detection.py [cells | few | gate | detr | speed]... | picture
+    python benchmarks/detection.py [cells | few | gate | speed | detr]... | picture
 
-Prints the tables in docs/detection.md. Trained detectors and finished runs are kept in acclimate's cache, so a stopped
-run continues. Those of `auto` are made again whenever the code of the methods has changed.
+Prints the tables in docs/results-detection.md. Trained detectors and finished runs are kept in acclimate's cache, so a
+stopped run continues. Those of `auto` are made again whenever the code of the methods or the tasks has changed.
 """
 
 import hashlib
@@ -32,17 +32,18 @@ from acclimate.evaluation.units import Order
 from acclimate.support.files import cache_folder
 
 ROOT = Path(os.environ["ACCLIMATE_DATA"], "detection").resolve()
+PACKAGE = Path(acclimate.__file__).parent
 KEPT = cache_folder() / "benchmarks" / "detection"
 PAIRS = list(itertools.permutations(("pbc", "bccd", "raabin"), 2))
 SEEDS, SEEN, SCORED, FEW = range(3), 60, 60, 5
 LEAST_OBJECTS = 20  # of a class among the scored photos, since six platelets must not decide a third of a figure
-DETR, DETR_SIZE, DETR_SEEN, DETR_SCORED = "facebook/detr-resnet-50", 300, 24, 30
+DETR, DETR_SIZE, DETR_SEEN, DETR_SCORED = "facebook/detr-resnet-50", 224, 24, 40
 SIMULATED_PHOTOS, SIMULATED_LABELS, RUNS = 200, 40, 30
 
 
 def kept(name, measure):
     if "auto" in name:
-        code = sorted((Path(acclimate.__file__).parent / "methods").rglob("*.py"))
+        code = sorted(file for room in ("methods", "tasks") for file in (PACKAGE / room).rglob("*.py"))
         name += " " + hashlib.sha256(b"".join(file.read_bytes() for file in code)).hexdigest()[:8]
     file = KEPT / f"{name}.json"
     if not file.exists():
@@ -180,12 +181,15 @@ def table(title, ways, chosen):
     scores = np.array([[run(site, way)["map_50"] for way in ways] for site in chosen]).T
     faulty = np.array([site.fault is not None for site in chosen])
     seeds = np.array([site.seed for site in chosen])
-    print(f"\n| {title} | {(~faulty).sum()} clean | {faulty.sum()} faulty | All, ± over seeds | Worst change |")
+    repeated = len(chosen) > len(PAIRS)  # otherwise each seed has other pairs
+    whole = "All, ± over seeds" if repeated else "All"
+    print(f"\n| {title} | {(~faulty).sum()} clean | {faulty.sum()} faulty | {whole} | Worst change |")
     print("|---|---|---|---|---|")
     for way, row in zip(ways, scores, strict=True):
         by_seed = [row[seeds == seed].mean() for seed in SEEDS]
         means = f"{row[~faulty].mean():.1f} | {row[faulty].mean():.1f} | {row.mean():.1f}"
-        print(f"| {way} | {means} ± {np.std(by_seed, ddof=1):.1f} | {(row - scores[0]).min():+.1f} |", flush=True)
+        spread = f" ± {np.std(by_seed, ddof=1):.1f}" if repeated else ""
+        print(f"| {way} | {means}{spread} | {(row - scores[0]).min():+.1f} |", flush=True)
 
 
 def cells():
@@ -279,13 +283,14 @@ def everyday(fault, method):
 
 def detr():
     print("\n| DETR | Clean | Fog |\n|---|---|---|")
-    for method in (None, "auto"):
+    for method in (None, "adabn", "auto"):
         runs = [
             kept(f"detr {method} {name}", partial(everyday, fault, method))
             for name, fault in (("clean", None), ("fog", fog))
         ]
         name = f"`{method}`" if method else "Base"
-        print(f"| {name} | {runs[0]['map_50']:.1f} | {runs[1]['map_50']:.1f} |", flush=True)
+        figures = [f"{own['map_50']:.1f}" + (f" ({own['chosen']})" if own.get("chosen") else "") for own in runs]
+        print(f"| {name} | {' | '.join(figures)} |", flush=True)
 
 
 def speed():
@@ -375,6 +380,6 @@ def picture():
 
 if __name__ == "__main__":
     cli._keep_freed_memory()
-    parts = {part.__name__: part for part in (cells, few, gate, detr, speed)}
+    parts = {part.__name__: part for part in (cells, few, gate, speed, detr)}
     for name in sys.argv[1:] or parts:
         picture() if name == "picture" else parts[name]()
