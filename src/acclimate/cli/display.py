@@ -67,7 +67,8 @@ def adapt(r: Result) -> Lines:
     scope = "held-out" if r["held_out"] else "training"
     if r["cross_validated"]:
         scope = "cross-validated"
-    yield _table([f"On {r['checked']:,} {scope} images", "Before", "After"], rows)
+    if rows:
+        yield _table([f"On {r['checked']:,} {scope} images", "Before", "After"], rows)
     if r["chosen"]:
         marks = {name: " (chosen)" * (name == r["chosen"]) for name in r["candidates"]}
         yield _table(["Candidate", "Verdict"], [(name + marks[name], v) for name, v in r["candidates"].items()])
