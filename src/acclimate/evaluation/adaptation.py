@@ -31,10 +31,11 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class Adaptation:
-    """`before`, `after` and the evidence describe `checked` images.
+    """What `adapt` did. `before`, `after` and the `evidence` describe a sample of `checked` images.
 
-    Training never saw those if `held_out`. If `cross_validated`, each was scored by a run that left it out. Otherwise
-    `after` has no metrics.
+    If `held_out`, training never saw the sample. If `cross_validated`, each image was scored by a run that left it
+    out. Otherwise `after` has no metrics. `expected_gain` is the range in which `auto` expects the gain nine times in
+    ten, where 0.01 is one point.
     """
 
     domain: str

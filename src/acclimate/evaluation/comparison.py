@@ -27,6 +27,8 @@ class Compared(Gain):
 
 @dataclass(frozen=True)
 class Comparison:
+    """What `compare` measured. Each of the `adapters` has its `gain` over the base, an `interval` and a `verdict`."""
+
     task: str
     images: int
     units: int  # scenes or groups among them, each of which counts once

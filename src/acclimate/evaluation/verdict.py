@@ -1,7 +1,7 @@
 """Did an adapter help? Right answers follow the groups that the images form among the features, and wrong ones cut
 across them. A network that gives every image one class explains nothing, however sure and steady it is.
 
-The thresholds were set on the tuning half of `study label-free`; docs/label-free.md has what was measured.
+The thresholds were set on the tuning half of `study label-free`.
 """
 
 from dataclasses import dataclass

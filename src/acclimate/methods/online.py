@@ -49,9 +49,16 @@ class Block:
 class Online:
     """Call it with each batch of a stream, from one thread. It adapts a private copy of the domain.
 
-    Images are predicted with running statistics, and each 64 then give one update at the learning `rate`, so the size
-    of the batches changes nothing. A block with few classes gives no update, as its statistics are not the domain's.
-    `resets` counts the times that predictions collapsed and the copy went back to its start.
+    Images are predicted with running statistics, and each block of 64 then gives one Adam update at the learning
+    `rate`, so the size of the batches changes nothing.
+
+    A block gives no update if its predictions cover under four classes, or two fifths of a smaller number, since its
+    statistics are not the domain's. If such a block lies further from the first layer's statistics than any class mix
+    would put it, that layer alone follows it, which revives a network that a shift has broken. If predictions narrow
+    to half of the base's effective number of classes, the copy goes back to its start, and `resets` counts that.
+
+    Unlike the published forms, "eata" takes its Fisher weights from the first block, "sar" trains every layer, and
+    "roid" leaves out its correction of the class prior.
     """
 
     def __init__(

@@ -73,6 +73,7 @@ class Adaptable(Base):
 
     @property
     def domains(self) -> tuple[str, ...]:
+        """The name "source", and then the added names."""
         return tuple(self._domains)
 
     def add(self, name: str, adapter: Adapter | None = None) -> None:
@@ -80,6 +81,7 @@ class Adaptable(Base):
         self.put(name, Domain(self.built(Norm() if adapter is None else adapter)), new=True)
 
     def remove(self, name: str) -> None:
+        """Remove a domain and its adapter."""
         with _changing:
             self.adapter(name)
             self._domains = {other: domain for other, domain in self._domains.items() if other != name}
@@ -117,6 +119,7 @@ class Adaptable(Base):
         return self.as_given(self.folded(name))
 
     def to(self, device: torch.device | str) -> Self:
+        """Move the network and all adapters, in place."""
         for module in (self.net, *(d.adapter for d in self._domains.values() if d.adapter is not None)):
             module.to(device)
         return self
@@ -128,6 +131,7 @@ class Adaptable(Base):
         saving.save_model(self, self.domain(SOURCE), path)
 
     def save_adapter(self, name: str, path: PathLike) -> None:
+        """Save one domain's adapter. The file loads only onto these weights."""
         now = copy.copy(self)
         now.check_base([name], thorough=True)
         saving.save_adapter(now, now.domain(name), now.adapter(name), path)
