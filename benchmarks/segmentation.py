@@ -2,7 +2,7 @@
 
     python benchmarks/segmentation.py [NET]... | memory
 
-Prints the tables in docs/segmentation.md. Adapters are fitted on dusk/train and scored on dusk/test.
+Prints the tables in docs/results.md. Adapters are fitted on dusk/train and scored on dusk/test.
 """
 
 import os

@@ -1,6 +1,6 @@
 """What `adapt --start` saves after the base has changed. Needs $ACCLIMATE_DATA and the extra `study`.
 
-Prints the table in docs/fleet.md. A plain network learns SVHN and gets an adapter for USPS. It is then either trained
+Prints the table in docs/results.md. A plain network learns SVHN and gets an adapter for USPS. It is then either trained
 further on other SVHN images, or trained anew.
 """
 

@@ -1,6 +1,7 @@
 """What the manual shows exists as it is written there, and its examples run."""
 
 import dataclasses
+import importlib
 import inspect
 import re
 import shlex
@@ -14,11 +15,16 @@ import pytest
 import safetensors.torch
 import torch
 import typer
+import yaml
+from detection_helpers import save_coco, save_photos, scenes
 from helpers import FIXTURES, small_model, small_net, toy_data, write_images
+from PIL import Image
 
 import acclimate
 from acclimate.cli import app, display
 from acclimate.datasets.rendered import render
+from acclimate.methods import METHODS
+from acclimate.tasks import TASKS
 
 ROOT = Path(__file__).parents[1]
 FOR_DEVELOPERS = {"architecture.md"}
@@ -125,6 +131,35 @@ def calls_in(text):
 def test_every_public_name_is_in_the_reference():
     words = set(re.findall(r"\w+", " ".join(spans(PAGES["python.md"]))))
     assert set(acclimate.__all__) - words == set()
+    assert set(re.findall(r"^::: acclimate\.(\w+)", PAGES["api.md"], re.MULTILINE)) == set(acclimate.__all__)
+
+
+def test_every_page_is_in_the_sites_navigation():
+    navigation = yaml.safe_load((ROOT / "mkdocs.yml").read_text("utf-8"))["nav"]
+    assert set(re.findall(r"[\w-]+\.md", str(navigation))) == {page.name for page in (ROOT / "docs").glob("*.md")}
+
+
+@pytest.mark.parametrize("page", ["README.md", "CHANGELOG.md", "CONTRIBUTING.md"])
+def test_links_outside_the_site_lead_somewhere(page):
+    """`zensical build --strict` checks those within it."""
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text("utf-8")):
+        target = ROOT / (path or page)
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings], path
+
+
+def test_the_methods_of_each_task_are_as_written():
+    """A row names the tasks that its methods suit, or after "All but" those that they do not."""
+    listed = set()
+    for methods, tasks in table("tasks.md", "Methods | Tasks"):
+        named = names_in(tasks) & TASKS.keys()
+        suited = TASKS.keys() - named if tasks.startswith("All") else named
+        for method in spans(methods):
+            assert {name for name, task in TASKS.items() if METHODS[method].suits(task())} == suited, method
+            listed.add(method)
+    assert listed == METHODS.keys()
 
 
 def test_functions_and_classes_are_as_written():
@@ -224,9 +259,9 @@ def keys_elsewhere(command):
         kind = acclimate.Adaptation if command == "adapt" else acclimate.Evaluation
         return {field.name for field in dataclasses.fields(kind)}
     if command == "compare":
-        return set(re.findall(r"\w+", " ".join(row[0] for row in table("shipping.md", "Field of `--json`"))))
+        return set(re.findall(r"\w+", " ".join(row[0] for row in table("comparing.md", "Field of `--json`"))))
     if command == "drift":
-        return names_in(re.search(r"`--json` gives (.*?)\.\s", PAGES["fleet.md"], re.DOTALL)[1])
+        return names_in(re.search(r"`--json` gives (.*?)\.\s", PAGES["serving.md"], re.DOTALL)[1])
     return set()
 
 
@@ -263,6 +298,8 @@ def python_examples():
     for page, text in PAGES.items():
         if page == "README.md":
             continue  # its example needs an adapter that really helps, so .ci/run runs it at full length
+        if blocks(text, "console"):
+            continue  # a guide runs as a whole
         for number, code in enumerate(blocks(text, "python"), 1):
             yield pytest.param(code, id=f"{page} {number}")
 
@@ -314,3 +351,84 @@ def test_python_examples_run(code, saved_files, tmp_path, monkeypatch):
         **dict.fromkeys(["images", "site_images", "clean", "foggy"], images),
     }
     exec(code, variables)
+
+
+@pytest.fixture
+def examples(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    monkeypatch.chdir(tmp_path)
+    return importlib.import_module("examples")
+
+
+def first_lines(page):
+    """Of each command's output, without the numbers, which differ between machines and with the stand-ins."""
+    lines = re.findall(r"^\$ (?:.*\\\n)*.*\n(?!\$ )(.*)", "".join(blocks(page, "console")), re.MULTILINE)
+    return [re.sub(r"[\da-f.,]*\d[\da-f.,]*", "N", line).split() for line in lines]
+
+
+def assert_guide_runs(session, name):
+    page = PAGES[f"{name}.md"]
+    assert first_lines(session.page(page)) == first_lines(page) != []
+
+
+def test_the_four_jobs_run_as_the_guides_show(examples, model):
+    """A stored network stands in for the one that takes a minute to train. All else runs as written, gates included."""
+    pytest.importorskip("onnxruntime")
+    pytest.importorskip("uvicorn")
+    images, labels = render(500, "guides")
+    np.savez("printed.npz", images=images, labels=labels)
+
+    class Session(examples.Session):
+        def acclimate(self, words):
+            if words[0] != "train":
+                return super().acclimate(words)
+            printed = super().acclimate(["train", "printed.npz", *words[2:], "--limit", "200", "--steps", "2"])
+            acclimate.profile(model, "printed.npz")
+            model.save("base.safetensors")
+            return printed
+
+    with Session() as session:
+        for name in examples.GUIDES[:5]:
+            assert_guide_runs(session, name)
+
+
+def small_office():
+    """A folder with the hub's name is read in its place."""
+    transformers = pytest.importorskip("transformers")
+    config = transformers.Dinov2Config(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, patch_size=14)
+    for part in (transformers.Dinov2Model(config), transformers.ViTImageProcessor()):
+        part.save_pretrained("facebook/dinov2-small")
+    for site in ("amazon", "webcam"):
+        write_images(Path("office31", site), [f"{name}/{n}.png" for name in ("mug", "pen") for n in range(6)])
+
+
+def small_camvid():
+    for seed, part in enumerate(("day/train", "dusk/train", "dusk/test")):
+        images, _ = scenes(8, 96, 96, seed)
+        save_photos(Path("camvid", part, "images"), images)
+        masks = Path("camvid", part, "masks")
+        masks.mkdir()
+        for row, image in enumerate(images):
+            Image.fromarray((image[0] > 128).byte().numpy()).save(masks / f"{row:03}.png")
+
+
+def small_cells():
+    for seed, part in enumerate(("pbc/train", "bccd/train", "bccd/test")):
+        images, targets = scenes(8, seed=seed)
+        photos = save_photos(Path("cells", part), images)
+        save_coco(photos / "boxes.json", images, targets)
+
+
+@pytest.mark.parametrize(
+    ("name", "make_data"), [("transformers", small_office), ("segmentation", small_camvid), ("detection", small_cells)]
+)
+def test_the_short_guides_run(examples, name, make_data):
+    """On a few made-up images, for two steps."""
+    make_data()
+
+    class Session(examples.Session):
+        def acclimate(self, words):
+            return super().acclimate([*words, "--steps", "2"] if words[0] in ("train", "adapt") else words)
+
+    with Session() as session:
+        assert_guide_runs(session, name)
