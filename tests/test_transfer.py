@@ -1,5 +1,7 @@
 """The adapters that change weights: residual parameter transfer, and residual adapters."""
 
+import copy
+import importlib
 import math
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import acclimate
 from acclimate import Adaptable, InputError, Residual, Transfer, methods
-from acclimate.adapters import lowrank
+from acclimate.adapters import lowrank, sizes
 from acclimate.backbones import builtin
 from acclimate.support.files import parse_size
 
@@ -69,6 +71,57 @@ def test_the_refit_equals_dense_least_squares(c, n, left, right):
     first = torch.linalg.lstsq(torch.cat([torch.eye(c), (theta @ a2).T]), torch.cat([a1, goal.T])).solution
     second = torch.linalg.lstsq(torch.cat([torch.eye(n), first.T @ theta]), torch.cat([a2, goal])).solution
     torch.testing.assert_close(lowrank.refit(theta, a1, a2, goal), (first, second))
+
+
+@pytest.mark.parametrize("activation", [torch.tanh, torch.relu])
+def test_diagonalising_keeps_the_residual_and_shows_its_rank(activation):
+    factors = [torch.randn(shape) for shape in ((3, 5), (8, 4), (3, 5), (8, 4), (5, 4))]
+    rows, columns = torch.tensor([True, False, True, True, True]), torch.ones(4, dtype=torch.bool)
+    transform, theta = lowrank.Transform(*factors, rows, columns, activation), (torch.randn(3, 7), torch.randn(3))
+
+    def residual():
+        return lowrank.as_matrix(transform.weight(*theta), transform.bias(*theta)) - lowrank.as_matrix(*theta)
+
+    before = residual()
+    lowrank.diagonalise([(transform, theta)])
+    torch.testing.assert_close(residual(), before, atol=1e-3, rtol=1e-4)
+    values = torch.linalg.svdvals(before)
+    expected = torch.zeros(5, 4)
+    expected[[0, 2, 3], [0, 1, 2]] = lowrank.STRONGEST * values / values[0]
+    torch.testing.assert_close(transform.inner(*theta), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("layer", "rank"), [(2, 2), (3, 4)])
+def test_a_planted_change_is_found_with_its_rank(monkeypatch, layer, rank):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    ranks, error = importlib.import_module("planted").recover(layer, rank, steps=200)
+    assert ranks == [[rank, rank] if number == layer else [0, 0] for number in (1, 2, 3, 4)]
+    assert error < 0.05
+
+
+def test_the_penalty_does_not_depend_on_the_length_of_the_run():
+    def shrunk(steps, every=None):
+        """Nothing trains, so only the penalty moves the residuals."""
+        torch.manual_seed(0)
+        net, adapter = small_net(), Transfer(rank=4, penalty=0.3, every=every)
+        adapter.build(net, "9")
+        adapter.start(net, joint=False)
+        for step in sizes.proximal_steps(steps, every):
+            adapter.after_step(net, step, steps)
+        plain = copy.deepcopy(net)
+        adapter.fold(plain)
+        return sum(
+            (new - old).square().sum().item() for new, old in zip(plain.parameters(), net.parameters(), strict=True)
+        )
+
+    usual = shrunk(600)
+    assert 0.1 < usual < 0.7  # it starts at 1
+    assert [shrunk(10), shrunk(100_000), shrunk(600, every=100)] == pytest.approx(3 * [usual], rel=0.1)
+
+
+def test_a_run_that_diverges_under_a_penalty_says_so():
+    with pytest.raises(acclimate.TrainingError, match="diverged"):
+        acclimate.adapt(small_model(), toy_data(), kind=Transfer(penalty=1), factor_rate=1e30, **RUN)
 
 
 def test_the_second_papers_networks():
@@ -198,8 +251,8 @@ def test_the_two_stream_method_prunes_and_helps_with_its_defaults(real_data):
     model, test = acclimate.train(source, "lenet", steps=500), acclimate.Data("mnist:test", limit=1000)
     before = acclimate.evaluate(model, test).accuracy
     result = acclimate.adapt(model, target, method="dann-logits", kind="transfer", source=source, backbone="joint")
-    assert sum(map(sum, result.ranks.values())) <= 192 * 2 / 3
-    assert acclimate.evaluate(model, test, "target").accuracy > before + 0.05  # seeds gain 0.14 to 0.18
+    assert sum(map(sum, result.ranks.values())) <= 192 / 4
+    assert acclimate.evaluate(model, test, "target").accuracy > before + 0.05
 
 
 @pytest.mark.parametrize("kind", [Transfer(rank=8), Residual(), Residual(form="series")])

@@ -60,8 +60,8 @@ class Adapter(nn.Module):
         """Losses that this kind adds to every step."""
         return {}
 
-    def after_step(self, net: nn.Module, step: int, steps: int, learning_rate: float) -> bool:
-        """Called after each update, with the learning rate of `factors`. Returns whether it changed any tensor."""
+    def after_step(self, net: nn.Module, step: int, steps: int) -> bool:
+        """Called after each update. Returns whether it changed any tensor."""
         return False
 
     @torch.no_grad()

@@ -7,7 +7,7 @@ A layer is a matrix Θ of shape C×N: a row for each output, with the bias as th
 with A₁, B₁ of shape C×l, A₂, B₂ of shape N×r, and D of shape l×r.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -16,6 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 EPSILON = 1e-4  # rows and columns of T with a smaller norm are pruned
+STRONGEST = 0.5  # σ(T) of the strongest direction, where tanh is still nearly linear
+
+Layer = tuple[Tensor, Tensor | None]  # a weight and its bias
 
 
 def as_matrix(weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -96,6 +99,40 @@ class Transform:
 def stream_loss(energy: Tensor) -> Tensor:
     """L_ω − ln L_ω, for L_ω = Σ_layers ‖Δ‖²_F. It keeps the streams close but apart: its minimum is at L_ω = 1."""
     return energy - torch.log(energy + 1e-8)
+
+
+def directions(b1: Tensor, inner: Tensor, b2: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The singular value decomposition Δ = U diag(s) Vᵀ, as C×k, k and N×k, without building Δ."""
+    if inner.is_mps:  # Apple's GPUs have no such decompositions
+        u, sizes, v = directions(b1.cpu(), inner.cpu(), b2.cpu())
+        return u.to(inner.device), sizes.to(inner.device), v.to(inner.device)
+    q1, r1 = torch.linalg.qr(b1)
+    q2, r2 = torch.linalg.qr(b2)
+    left, sizes, right = torch.linalg.svd(r1 @ inner @ r2.T, full_matrices=False)
+    u, v = q1 @ left, q2 @ right.T
+    # A pair's sign is free. It follows the columns that the pair replaces, so that Adam's momentum stays valid.
+    agreement = (u * b1[:, : len(sizes)]).sum(0) + (v * b2[:, : len(sizes)]).sum(0)
+    sign = torch.where(agreement < 0, -1, 1)
+    return u * sign, sizes, v * sign
+
+
+def diagonalise(layers: Sequence[tuple[Transform, Layer]]) -> None:
+    """Write each Δ anew, unchanged, with its singular vectors in B₁ and B₂ and its singular values in σ(T).
+
+    The paper has no such step. Without it, B's columns may repeat one direction, and the penalty is lowest when
+    they all do, so T keeps far more rows and columns than Δ has rank. All layers get one unit, so that they compare.
+    """
+    found = []
+    for t, theta in layers:
+        found.append(directions(t.b1[:, t.rows], t.inner(*theta)[t.rows][:, t.columns], t.b2[:, t.columns]))
+    unit = max(1e-12, *(float(sizes[0]) for _, sizes, _ in found)) / STRONGEST
+    for (t, theta), (u, sizes, v) in zip(layers, found, strict=True):
+        i, j = (mask.nonzero()[: len(sizes), 0] for mask in (t.rows, t.columns))
+        t.b1[:, i] = u * unit**0.5
+        t.b2[:, j] = v * unit**0.5
+        core = torch.zeros_like(t.d)
+        core[i, j] = (sizes / unit).atanh() if t.activation is torch.tanh else sizes / unit
+        t.d.add_(core - t.core(*theta))
 
 
 def shrink(core: Tensor, column_threshold: float, row_threshold: float) -> Tensor:

@@ -10,8 +10,8 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from acclimate.adapters import lowrank
-from acclimate.adapters.lowrank import Transform
-from acclimate.adapters.sizes import file_bytes, scheduled
+from acclimate.adapters.lowrank import Layer, Transform
+from acclimate.adapters.sizes import file_bytes, proximal_steps, scheduled
 from acclimate.adapters.weighted import CONVOLUTIONS, Computed, Weighted, compute, stored, write
 from acclimate.support.errors import InputError
 from acclimate.support.files import parse_size
@@ -21,7 +21,7 @@ MAX_RANK = 1024
 # The axes of each factor that belong to T's rows and to its columns.
 AXES = {"a1": (1, None), "b1": (1, None), "a2": (None, 1), "b2": (None, 1), "d": (0, 1)}
 # (λ_s, λ_r). A frozen backbone leaves all the work to the residuals, so nothing may hold them small.
-JOINT, ALONE = (1.0, 0.8), (0.0, 0.05)
+JOINT, ALONE = (1.0, 2.0), (0.0, 0.0)
 
 
 class Options(Schema):
@@ -29,7 +29,7 @@ class Options(Schema):
     budget: PositiveInt | None
     penalty: NonNegativeFloat | None
     stream: NonNegativeFloat | None
-    every: PositiveInt
+    every: PositiveInt | None
     activation: Literal["tanh", "relu"]
     weights: Literal["layer", "group"]
     detach: bool
@@ -44,8 +44,10 @@ class LowRankLinear(Computed):
 class Transfer(Weighted):
     """A low-rank residual on every convolutional and linear layer but the classifier, beside a `Norm`.
 
-    Ranks start at `rank`, or at a layer's entry in `ranks`, and only fall. `penalty` is λ_r for each step, applied
-    after `every` steps at once, and `stream` is λ_s. `budget`, in bytes or such as "200KB", bounds the saved file.
+    Ranks start at `rank`, or at a layer's entry in `ranks`, and only fall. `penalty` is λ_r for the whole run, whatever
+    its length: a strongest direction that training did not restore would end at e^(−λ_r) of its size. It is shared
+    among proximal steps that lie `every` steps apart, by default about twenty. `stream` is λ_s. `budget`, in bytes
+    or such as "200KB", bounds the saved file.
     """
 
     kind = "transfer"
@@ -57,7 +59,7 @@ class Transfer(Weighted):
         budget: int | str | None = None,
         penalty: float | None = None,
         stream: float | None = None,
-        every: int = 20,
+        every: int | None = None,
         activation: Literal["tanh", "relu"] = "tanh",
         weights: Literal["layer", "group"] = "layer",
         detach: bool = True,
@@ -152,21 +154,39 @@ class Transfer(Weighted):
         return {"stream": self._stream * lowrank.stream_loss(energy) * (energy > 0)}
 
     @torch.no_grad()
-    def after_step(self, net: nn.Module, step: int, steps: int, learning_rate: float) -> bool:
+    def after_step(self, net: nn.Module, step: int, steps: int) -> bool:
         o = self._options
-        proximal, share = bool(self._penalty) and (step + 1) % o.every == 0, scheduled(step, steps)
+        rounds = proximal_steps(steps, o.every)
+        proximal = bool(self._penalty) and step in rounds
         if proximal:
-            for _, t, theta in self._live(net):
-                goal = self._shrunk(t, _masked_core(t, theta), 2 * learning_rate * o.every * self._penalty)
-                i, j = t.rows.clone(), t.columns.clone()
-                matrix = lowrank.as_matrix(*theta)
-                t.a1[:, i], t.a2[:, j] = lowrank.refit(matrix, t.a1[:, i], t.a2[:, j], (goal - t.d)[i][:, j])
-                _prune(t, goal)
+            self._proximal_step(net, 1 - math.exp(-self._penalty / len(rounds)))
+        share = scheduled(step, steps)
         if o.budget is not None and share is not None:
             full = self._bytes({path: t.d.shape for path, t in self._transforms()})
             self._fit_into(net, o.budget + share * max(0, full - o.budget))
             return True
         return proximal
+
+    def _proximal_step(self, net: nn.Module, share: float) -> None:
+        """Shrink every direction of every layer by `share` of the strongest one, and prune those that vanish.
+
+        The paper's threshold is a multiple of the learning rate. That adds up over the steps, against a T whose
+        scale is arbitrary, so that the run's length and a layer's size would decide what is pruned.
+        """
+        live = [(t, theta) for _, t, theta in self._live(net)]
+        if not live or not all(t.energy(*theta).isfinite() for t, theta in live):
+            return  # the training loop reports a run that has diverged
+        lowrank.diagonalise(live)
+        cores = [_masked_core(t, theta) for t, theta in live]
+        strongest = max(
+            float(core.norm(dim=0).max()) / sum(self._weights(t)) for (t, _), core in zip(live, cores, strict=True)
+        )
+        for (t, theta), core in zip(live, cores, strict=True):
+            goal = self._shrunk(t, core, share * strongest)
+            i, j = t.rows.clone(), t.columns.clone()
+            matrix = lowrank.as_matrix(*theta)
+            t.a1[:, i], t.a2[:, j] = lowrank.refit(matrix, t.a1[:, i], t.a2[:, j], (goal - t.d)[i][:, j])
+            _prune(t, goal)
 
     def _fit_into(self, net: nn.Module, size: float) -> None:
         """Find the least penalty whose proximal step fits `size`, and prune what that step would.
@@ -189,10 +209,13 @@ class Transfer(Weighted):
             _prune(t, self._shrunk(t, core, high))
 
     def _shrunk(self, t: Transform, core: Tensor, strength: float) -> Tensor:
-        """τ = 2tλ_r·w, with w = √N for columns and √C for rows, or else the root of the group's size."""
-        by_layer = self._options.weights == "layer"
-        sizes = (len(t.a2), len(t.a1)) if by_layer else (int(t.rows.sum()), int(t.columns.sum()))
-        return lowrank.shrink(core, *(strength * math.sqrt(size) for size in sizes))
+        return lowrank.shrink(core, *(strength * weight for weight in self._weights(t)))
+
+    def _weights(self, t: Transform) -> tuple[float, float]:
+        """The penalty's weights: √N for columns and √C for rows, or else the root of the group's size."""
+        if self._options.weights == "layer":
+            return math.sqrt(len(t.a2)), math.sqrt(len(t.a1))
+        return math.sqrt(int(t.rows.sum())), math.sqrt(int(t.columns.sum()))
 
     def _bytes(self, ranks: Mapping[str, Sequence[int]]) -> int:
         counts = {name: tensor.numel() for name, tensor in self._norm.tensors().items()}
@@ -209,15 +232,15 @@ class Transfer(Weighted):
             tensors = dict((*layer.named_parameters(), *layer.named_buffers())) if own is None else self._of(path, own)
             yield path, Transform(**tensors, activation=activation, detach=self._options.detach, memo=self._memo)
 
-    def _theta(self, net: nn.Module, path: str) -> tuple[Tensor, Tensor | None]:
+    def _theta(self, net: nn.Module, path: str) -> Layer:
         weight, bias = stored(net.get_submodule(path))
         return (weight, bias) if self._joint else (weight.detach(), None if bias is None else bias.detach())
 
-    def _live(self, net: nn.Module) -> list[tuple[str, Transform, tuple[Tensor, Tensor | None]]]:
+    def _live(self, net: nn.Module) -> list[tuple[str, Transform, Layer]]:
         return [(path, t, self._theta(net, path)) for path, t in self._transforms() if t.rows.any()]
 
 
-def _masked_core(t: Transform, theta: tuple[Tensor, Tensor | None]) -> Tensor:
+def _masked_core(t: Transform, theta: Layer) -> Tensor:
     return t.core(*theta) * t.rows[:, None] * t.columns
 
 

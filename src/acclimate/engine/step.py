@@ -88,9 +88,8 @@ class Step(nn.Module):
         return losses
 
     def after_update(self, step: int) -> None:
-        learning_rate = self._factor_rate * self._settings.schedule_at(step)
         for adapter in map(self._model.adapter, self._targets):
-            if adapter.after_step(self._model.net, step, self._settings.steps, learning_rate):
+            if adapter.after_step(self._model.net, step, self._settings.steps):
                 parallel.follow_leader(adapter.tensors().values())
         if self.average is not None:
             self.average.update(step)

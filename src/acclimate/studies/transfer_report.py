@@ -31,6 +31,7 @@ def describe(manifest: Manifest, records: Sequence[Record]) -> Report:
     departures = [
         "The paper's rates, batch size, length, initialisation and pruning threshold are unknown; these are ours.",
         "The shared weights are constants inside the transform's core, and the row weight of the penalty is √C.",
+        "Each proximal step acts on the residual's singular directions, and its threshold follows the strongest one.",
         "The discriminator is 256 wide, and steps together with the network. RMAN fuses scaled features with "
         "probabilities, 1,024 wide. On lenet, DANN's discriminator sees the logits, not the hidden features.",
         "Each net's source is trained once, with seed 0.",
