@@ -1,10 +1,9 @@
 """Where our figures for SVHN to MNIST differ from the papers': one change at a time. Needs $ACCLIMATE_DATA.
 
-    python benchmarks/gaps.py lenet|large [PROCESSES]
+    python benchmarks/gaps.py [PROCESSES]
 
-`lenet` fits a CPU, and `large` needs a GPU.
-Each of three seeds trains its own bases. No test image is read: the runs are scored on 5,000 images that are set aside
-from MNIST's training split.
+It needs a GPU. Each of three seeds trains its own bases. No test image is read: the runs are scored on 5,000 images
+that are set aside from MNIST's training split.
 """
 
 import argparse
@@ -68,8 +67,7 @@ def discriminators(net):
 
 
 STREAMS = ("Shared weights", "Transfer", "Ranks left")
-LENET = {("`backbone_rate`", *STREAMS): {"0.0001": streams("lenet", backbone_rate=1e-4)}} | discriminators("lenet")
-LARGE = {
+TABLES = {
     ("Change", "Source only", "`associative`", "`dirt-t`"): {
         "None": [run("digit-32"), *solvers("digit-32", 1)],
         "Four times the steps": [run("digit-32"), *solvers("digit-32", 4)],
@@ -85,12 +83,10 @@ LARGE = {
         "`penalty = 0.2`": streams("svhnet", options={"penalty": 0.2}),
     },
 } | discriminators("digit-32")
-# Each group's tables, and how its bases train. `lenet` keeps BASE, as in benchmarks/transfer.py.
-GROUPS = {"lenet": (LENET, {}), "large": (LARGE, transfer.TRAINING)}
 
 
-def train(folder, training, net, seed):
-    acclimate.train("svhn:train", net, seed=seed, **BASE | training.get(net, {})).save(f"{folder}/{net}{seed}")
+def train(folder, net, seed):
+    acclimate.train("svhn:train", net, seed=seed, **BASE | transfer.TRAINING.get(net, {})).save(f"{folder}/{net}{seed}")
 
 
 def score(folder, case, seed):
@@ -116,12 +112,12 @@ def cells(results):
         yield ", ".join(f"`{layer}` {mean:.0f}" for layer, mean in means.items() if mean) or "None"
 
 
-def main(folder, tables, training, processes):
+def main(folder, tables, processes):
     cases = {case for table in tables.values() for row in table.values() for case in row}
     longest_first = sorted(cases, key=lambda case: (-dict(case.settings).get("steps", 0), str(case)))
     jobs = [(case, seed) for case in longest_first for seed in SEEDS]
     with multiprocessing.get_context("spawn").Pool(processes, cli._keep_freed_memory) as pool:
-        pool.starmap(partial(train, folder, training), {(case.net, seed) for case, seed in jobs}, chunksize=1)
+        pool.starmap(partial(train, folder), {(case.net, seed) for case, seed in jobs}, chunksize=1)
         found = dict(zip(jobs, pool.starmap(partial(score, folder), jobs, chunksize=1), strict=True))
     for headings, rows in tables.items():
         lines = []
@@ -133,8 +129,7 @@ def main(folder, tables, training, processes):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("group", choices=GROUPS)
     parser.add_argument("processes", type=int, nargs="?", default=1)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
-        main(temporary, *GROUPS[arguments.group], arguments.processes)
+        main(temporary, TABLES, arguments.processes)

@@ -26,8 +26,9 @@ SCRIPTS += ("pretrained", "pretrained_whole")
 SCRIPTS += ("race", "routing", "segmentation", "serve", "speed", "start", "startup", "streams", "tasks", "transfer")
 COMMANDS = {name: f"python benchmarks/{name}.py" for name in SCRIPTS} | {
     "drift-cameras": "python benchmarks/drift.py cameras",
-    "gaps": "python benchmarks/gaps.py large",
-    "gaps-lenet": "python benchmarks/gaps.py lenet",
+    "gaps": "python benchmarks/gaps.py",
+    "planted": "python benchmarks/planted.py",
+    "transfer-svhnet": "python benchmarks/transfer.py svhnet docs/ranks.png",
     "match": "python benchmarks/rehearse.py match",
     "speed-gpu": "python benchmarks/speed.py",
     "segmentation-memory": "python benchmarks/segmentation.py memory",
@@ -50,6 +51,7 @@ COMMANDS["few_labels"] += " docs/few-labels.png"
 # Each run's picture in the docs, and where the run leaves it.
 PICTURES = {
     "few_labels": ("few-labels.png", "docs/few-labels.png"),
+    "transfer-svhnet": ("ranks.png", "docs/ranks.png"),
     "study-digits": ("transfer-matrix.png", "runs/study/figures/transfer-matrix.png"),
     "study-noise": ("noise.png", "runs/study/figures/low-to-high.png"),
     "study-sizes": ("sizes.png", "runs/study/figures/sizes.png"),

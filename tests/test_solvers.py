@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import identical, small_model, state, toy_data
+from helpers import identical, small_model, small_net, state, toy_data
 from torch import nn
 
 import acclimate
@@ -57,6 +57,28 @@ def test_a_method_keeps_its_own_rates(method, rates):
     acclimate.adapt(model, toy_data(), "a", method=method, source=toy_data() if method == "dann" else None, **RUN)
     used = model.domain("a").training["settings"]
     assert (used["adapter_rate"], used["backbone_rate"]) == pytest.approx(rates)
+
+
+@pytest.mark.parametrize(("method", "rate"), [("dann", 1e-4), ("rman", 1e-4), ("dirt-t", 1e-4), ("dann-logits", 3e-3)])
+def test_a_discriminator_of_features_does_not_outrun_a_gentle_backbone(method, rate):
+    model = Adaptable(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3)), example=torch.zeros(1, 4))
+    data = toy_data(shape=(4,))
+    acclimate.adapt(model, data, method=method, source=data, backbone="joint", **RUN)
+    assert model.domain("target").training["settings"]["objective_rate"] == rate
+
+
+@pytest.mark.parametrize("backbone", ["frozen", "joint"])
+@pytest.mark.parametrize(("contrast", "statistics"), [(1, "batch"), (2, "stored")])
+def test_statistics_that_are_not_the_sources_are_kept(monkeypatch, backbone, contrast, statistics):
+    monkeypatch.setattr(Adaptable, "pretrained", True)
+    net, (x, y) = small_net().eval(), toy_data(96)
+    for layer in (net[1], net[5]):
+        layer.train().momentum = 1
+    net(contrast * x)  # the pretraining data
+    model = Adaptable(net.eval(), example=x)
+    acclimate.adapt(model, toy_data(seed=1)[0], method="dann", source=(x, y), backbone=backbone, **RUN)
+    kept = torch.equal(model.domain("target").tensors()["1.running_mean"], net[1].running_mean)
+    assert (model.domain("target").training["settings"]["statistics"], kept) == (statistics, statistics == "stored")
 
 
 def test_collapse_is_reported_and_undone(model, handwriting, monkeypatch):

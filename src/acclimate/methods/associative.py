@@ -1,7 +1,7 @@
 """Associative adaptation (Haeusser et al. 2017)."""
 
-from acclimate.methods.base import solver
 from acclimate.methods.site import Site
+from acclimate.methods.solver import solver
 from acclimate.objectives import Associative, Objective, Supervised
 from acclimate.support import SOURCE
 

@@ -4,17 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal
 
-from acclimate.adapters import Transfer
 from acclimate.data.images import Images
-from acclimate.methods.defaults import (
-    GENTLE_RATE,
-    TWO_STREAM_RATE,
-    TWO_STREAM_STEPS,
-    is_delicate,
-    learning_rate_for,
-    length_for,
-    shortened,
-)
+from acclimate.methods.defaults import GENTLE_RATE, is_delicate, learning_rate_for, length_for, shortened
 from acclimate.methods.site import Fitted, Site
 from acclimate.model import Adaptable
 from acclimate.objectives import Objective, Supervised
@@ -24,7 +15,6 @@ from acclimate.tasks.records import Need
 
 SAME_CLASSES = "This method does harm where the class mix differs from the source's."
 EVEN_CLASSES = "This method does harm where some classes are rare or absent."
-ADVERSARIAL = (0.5, 0.99)  # Adam's betas: less momentum, as the opponent keeps moving
 
 Objectives = Callable[[Site], list[Objective]]
 
@@ -56,7 +46,7 @@ class Recipe:
     steps: int
     settings: Mapping[str, Any] = field(default_factory=dict)
     rate_share: float = 1.0  # of the adapter's usual learning rate; at all of it, an adapter outruns a discriminator
-    adversarial: bool = False  # with a joint transfer adapter, that is the two-stream method of Rozantsev et al. (2018)
+    unnormalised_rate: float = GENTLE_RATE  # of a backbone that was trained from scratch without batch norm
 
     def __call__(self, site: Site) -> Fitted:
         objectives = self.objectives(site)
@@ -70,29 +60,19 @@ class Recipe:
             objectives = []
             notes = ("The adapter has no scales or offsets to train, so it holds statistics alone.",)
 
-        # A backbone that trains on the source alone must not learn even the size of the target.
-        counted = site.source if site.backbone == "source" and site.source is not None else site.images
-        usual = {"adapter_rate": learning_rate_for(site.adapter, self.rate_share), **self.settings}
-        two_streams = self.adversarial and site.backbone == "joint" and isinstance(site.adapter, Transfer)
-        usual |= length_for(site.model, counted, TWO_STREAM_STEPS if two_streams else self.steps)
-        if site.backbone != "frozen" and is_delicate(site.model):
-            usual["backbone_rate"] = TWO_STREAM_RATE if two_streams and not site.model.pretrained else GENTLE_RATE
+        usual = self.usual(site, objectives)
         start = site.adapter if site.start is None else site.start
         if site.start is not None:
             usual = shortened(usual)
         fitted = site.fit(start, objectives, usual | dict(site.settings), checkpoint=site.checkpoint)
         return replace(fitted, notes=notes)
 
-
-def solver(
-    objectives: Objectives,
-    steps: int,
-    rate_share: float = 0.4,
-    needs: Need | None = "classes",
-    adversarial: bool = False,
-    **settings: Any,
-) -> Method:
-    """A method that also sees the source. Its classes are drawn evenly, or their mix would give the domain away."""
-    usual = {"balance": True, "batch_size": 32, "backbone_rate": 3e-3}
-    recipe = Recipe(objectives, steps, usual | settings, rate_share, adversarial)
-    return Method(recipe, source="required", needs=needs)
+    def usual(self, site: Site, objectives: list[Objective]) -> dict[str, Any]:
+        """The settings that hold unless the user gives others."""
+        # A backbone that trains on the source alone must not learn even the size of the target.
+        counted = site.source if site.backbone == "source" and site.source is not None else site.images
+        usual = {"adapter_rate": learning_rate_for(site.adapter, self.rate_share), **self.settings}
+        usual |= length_for(site.model, counted, self.steps)
+        if site.backbone != "frozen" and is_delicate(site.model):
+            usual["backbone_rate"] = GENTLE_RATE if site.model.pretrained else self.unnormalised_rate
+        return usual

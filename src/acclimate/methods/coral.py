@@ -1,7 +1,7 @@
 """Deep CORAL (Sun and Saenko 2016): the site's features get the covariance of the source's."""
 
-from acclimate.methods.base import solver
 from acclimate.methods.site import Site
+from acclimate.methods.solver import solver
 from acclimate.objectives import Coral, Objective, Supervised
 from acclimate.support import SOURCE
 

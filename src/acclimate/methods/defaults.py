@@ -13,7 +13,6 @@ from acclimate.support import SOURCE
 from acclimate.tasks.records import Length
 
 GENTLE_RATE = 1e-4
-TWO_STREAM_STEPS, TWO_STREAM_RATE = 3000, 5e-4  # the paper gives neither, and ranks need this long to fall
 MIN_FOR_HOLDOUT = 200
 
 

@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from acclimate.methods.base import solver
 from acclimate.methods.site import Site
+from acclimate.methods.solver import solver
 from acclimate.objectives import Objective, SelfEnsembling, Supervised
 from acclimate.support import SOURCE
 

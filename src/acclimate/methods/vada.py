@@ -1,7 +1,7 @@
 """VADA and its refinement DIRT-T (Shu et al. 2018)."""
 
-from acclimate.methods.base import ADVERSARIAL, solver
 from acclimate.methods.site import Site
+from acclimate.methods.solver import ADVERSARIAL, solver
 from acclimate.objectives import Anchor, Dann, During, Entropy, InfoMax, Objective, Supervised, Vat
 from acclimate.support import SOURCE
 

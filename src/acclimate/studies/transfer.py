@@ -15,7 +15,7 @@ PROFILES: Profiles = {
 NOISE = "salt-pepper:0.36"
 # Each net's loss, and the settings that its shared and its transferred weights both take.
 PAIRS: dict[str, tuple[str, dict[str, float]]] = {
-    "svhnet": ("rman", {"steps": 800, "backbone_rate": 1e-4}),
+    "svhnet": ("rman", {"steps": 800, "backbone_rate": 1e-4, "objective_rate": 3e-3}),
     "lenet": ("dann-logits", {"steps": 3000, "backbone_rate": 3e-4}),
 }
 RANKS = (2, 8, 32)
