@@ -25,6 +25,12 @@ def save(folder, images):
         Image.fromarray((255 * image).astype(np.uint8)).save(folder / f"{number}.png")
 
 
+@pytest.fixture
+def unscored(monkeypatch):
+    """For a test that reads no summary. Its figures would take two more runs for each adapter."""
+    monkeypatch.setattr("acclimate.methods.supervised.cross_validated", lambda images, folds, run: None)
+
+
 def test_the_distance_by_hand():
     """Two classes lie 4 apart along one trait, with a deviation of 1 in each trait."""
     means = torch.zeros(2, 16)
@@ -76,6 +82,7 @@ def test_a_turn_is_seen_where_sampling_hides_it_among_all_axes():
     assert upside_down(appearance, *elsewhere) == 0  # they fit neither way up
 
 
+@pytest.mark.usefixtures("unscored")
 def test_drift_tells_its_causes_apart(model, handwriting, cli, tmp_path):
     x, y = (np.concatenate(parts) for parts in zip(handwriting.train, handwriting.test, strict=True))
     order = np.random.default_rng(0).permutation(len(y))
@@ -172,6 +179,7 @@ def mirrored(model):
     return Adaptable(net, preprocessing=model.preprocessing, classes=model.classes)
 
 
+@pytest.mark.usefixtures("unscored")
 def test_an_earlier_adapter_saves_steps_or_is_passed_over(model, handwriting, tmp_path):
     def accuracy(model, name):
         return acclimate.evaluate(model, tuple(part[:200] for part in handwriting.test), name).accuracy
@@ -186,10 +194,11 @@ def test_an_earlier_adapter_saves_steps_or_is_passed_over(model, handwriting, tm
     for name, start in {"cold": None, "warm": tmp_path / "old"}.items():
         acclimate.adapt(tuned, pen, name, start=start, steps=4, **brief)
     assert accuracy(tuned, "warm") > accuracy(tuned, "cold") + 0.05
-    result = acclimate.adapt(tuned, pen[0], "unlabelled", start=tmp_path / "old", effort="quick")
+    result = acclimate.adapt(tuned, pen[0][:64], "unlabelled", start=tmp_path / "old", effort="quick")
     assert result.chosen.split(", then ")[0] == "the earlier adapter"
 
     unrelated = mirrored(model)
+    pen = tuple(part[:48] for part in pen)
     acclimate.adapt(unrelated, pen, "cold", steps=4, **brief)
     result = acclimate.adapt(unrelated, pen, "warm", start=tmp_path / "old", steps=4, **brief)
     assert "started afresh" in result.warnings[-1]

@@ -26,13 +26,14 @@ import numpy as np
 import pytest
 import torch
 from detection_helpers import own_detector, scenes
-from helpers import PRINTED, small_model, toy_data
+from helpers import PRINTED, small_model, small_net, toy_data
 from PIL import Image, PngImagePlugin
 from torch import nn
 
 import acclimate
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.shift.drift import Sample, departure
+from acclimate.summaries.signature import Signature
 from acclimate.summaries.traits import traits
 
 uvicorn = pytest.importorskip("uvicorn")
@@ -104,6 +105,7 @@ def serve(monkeypatch):
 
     class Reachable(uvicorn.Server):
         def __init__(self, config):
+            config.loop = "asyncio"  # whose clock a test can set
             super().__init__(config)
             servers.append(self)
 
@@ -236,6 +238,7 @@ def test_sigterm_finishes_the_requests_that_fill_the_queue():
             with Client(json.loads(process.stdout.readline())["url"]) as served:
                 assert served.ask("/predict", image, {})[0] == 401
                 waiting = [served.begin("/predict", len(image)) for _ in range(12)]
+                assert served.ask("/health")[0] == 200  # so that the next request cannot overtake one of those
                 until(lambda: served.ask("/predict", image)[0] == 503)
                 process.send_signal(signal.SIGTERM)
                 time.sleep(0.3)
@@ -250,6 +253,16 @@ def test_sigterm_finishes_the_requests_that_fill_the_queue():
 def test_an_open_address_needs_a_token(model):
     with pytest.raises(acclimate.InputError, match="needs a token"):
         acclimate.serve(model, host="0.0.0.0")
+
+
+def test_images_whose_traits_overflow_leave_the_metrics_whole(serve):
+    """A network that was wrapped with inputs on a scale of its own takes values of that size."""
+    x = 1e20 * toy_data(32)[0]
+    model = acclimate.Adaptable(small_net(), example=x)
+    model.update("source", signature=Signature.of(traits(x / 1e20)))
+    served = serve(model)
+    assert served.ask("/v2/models/source/infer", tensor(torch.cat([x[:16] / 1e20, -x[:1]])))[0] == 200
+    assert served.drift("source", "appearance") < 1
 
 
 def test_a_tensor_is_taken_as_it_is_declared_or_not_at_all(serve):
@@ -318,8 +331,8 @@ def test_a_file_with_the_same_tensors_brings_its_own_record(pens, folder, serve)
 def test_a_failing_disk_drops_no_adapter_for_good(pens, folder, serve, monkeypatch, caplog):
     def failing(function):
         def fail(path, *rest, **options):
-            if broken and str(path).endswith(".safetensors"):
-                broken.append(path)
+            if broken.is_set() and str(path).endswith(".safetensors"):
+                failures.append(path)
                 raise OSError(errno.EIO, "Input/output error")
             return function(path, *rest, **options)
 
@@ -329,7 +342,9 @@ def test_a_failing_disk_drops_no_adapter_for_good(pens, folder, serve, monkeypat
         return [served.ask(f"/predict?domain={name}", blank(8, 8))[0] for name in ("pen", "chalk", "auto")]
 
     base = acclimate.load(PRINTED)
-    broken = [True]
+    failures = []
+    broken = threading.Event()
+    broken.set()
     monkeypatch.setattr(shutil, "copyfile", failing(shutil.copyfile))
     monkeypatch.setattr(os, "stat", failing(os.stat))
     served = serve(base, folder)
@@ -338,9 +353,10 @@ def test_a_failing_disk_drops_no_adapter_for_good(pens, folder, serve, monkeypat
     broken.clear()
     until(lambda: served.ask("/v2/health/ready")[0] == 200)
 
-    broken.append(True)
+    broken.set()
     (folder / "chalk.safetensors").write_bytes((pens[1] / "chalk.safetensors").read_bytes())
-    until(lambda: len(broken) > 20)
+    failures.clear()
+    until(lambda: len(failures) > 20)
     assert statuses() == [200, 503, 200]
     assert (served.ask("/v2/health/ready")[0], served.metrics()["failing_files"]) == (200, 2)
     assert caplog.text.count("Refused chalk") == 1
@@ -442,7 +458,7 @@ def test_large_images_wait_by_their_pixels_and_go_with_their_clients(segmenter, 
     until(lambda: served.metrics().get('requests_total{domain="source",status="499"}') == 6)
     assert (decoded, Gate.entered) == ([64_000, 256], 1)
     assert served.ask("/predict", large)[0] == 200
-    assert [image() is None for image in held] == [True] * 3
+    until(lambda: [image() is None for image in held] == [True] * 3)
 
 
 def test_long_bodies_take_turns_and_all_arrive(serve, monkeypatch):
@@ -487,23 +503,36 @@ def unread(served):
 
 
 def test_stalled_connections_are_closed_and_idle_ones_are_kept(segmenter, serve, monkeypatch):
-    monkeypatch.setattr(connections, "STALL_SECONDS", 0.3)
+    def let_pass(seconds):
+        """On the server's clock, once it has taken in what was sent. Real waits would be long, or race with it."""
+        assert served.ask("/health")[0] == 200
+        skipped.append(seconds)
+        assert served.ask("/health")[0] == 200
+
+    skipped = []
+    monkeypatch.setattr(asyncio.BaseEventLoop, "time", lambda loop: time.monotonic() + sum(skipped))
     served = serve(segmenter)
     idle = served.send("/health")
     assert idle.getresponse().read()
     slow = served.send("/predict", blank(800, 16))  # the server is the slow one here
     silent = [served.silent(), served.silent(b"POST /pre"), served.silent(b"GET /health HTTP/1.1\r\n\r\nGET /he")]
-    assert served.begin("/predict", 100).getresponse().status == 408
+    bodiless = served.begin("/predict", 100)
+    until(lambda: Gate.entered)
+    let_pass(30)
+    assert bodiless.getresponse().status == 408
     for connection in silent:
+        connection.settimeout(10)  # or the real 30 seconds could pass for the skipped ones
         with contextlib.suppress(ConnectionResetError):
             while connection.recv(1000):
                 pass
-    Gate.opened.set()
-    assert slow.getresponse().status == 200
+    let_pass(570)  # in all, as long as Google's load balancer keeps a connection
     idle.request("GET", "/health")
     assert idle.getresponse().status == 200
+    Gate.opened.set()
+    assert slow.getresponse().status == 200
     deaf = unread(served)
-    time.sleep(1)
+    for _ in range(3):  # a socket's buffer may still grow, which counts as reading
+        let_pass(30)
     with pytest.raises((http.client.IncompleteRead, ConnectionResetError)):
         deaf.getresponse().read()
 

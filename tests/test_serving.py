@@ -12,6 +12,7 @@ from test_model import FAMILIES
 
 import acclimate
 from acclimate import Adaptable, Data, InputError, Preprocessing
+from acclimate.engine.inputs import load_inputs
 from acclimate.summaries.signature import Router, Signature
 from acclimate.summaries.traits import TRIANGLE, traits
 
@@ -41,7 +42,8 @@ def test_a_mixed_batch_equals_separate_calls_also_after_more_training(family):
 
 def test_routing_finds_each_domain_and_falls_back(cli, model, printed, handwriting):
     model.save("base.safetensors")
-    for name, data in (("pen", handwriting.train), ("grain", Data(printed, noise="gaussian:0.2"))):
+    grainy = Data(printed[0][:400], noise="gaussian:0.2")
+    for name, data in (("pen", handwriting.train[0][::3]), ("grain", grainy)):
         acclimate.adapt(model, data, name, method="adabn", calibration=64)
         model.save_adapter(name, f"{name}.safetensors")
     clean = printed[0][:200] / 255
@@ -76,7 +78,8 @@ def test_routing_between_real_digit_sets(model, real_data):
         acclimate.adapt(model, Data(f"{name}:train", limit=1024), name, method="adabn", calibration=64)
     model.update("source", signature=None)  # the rendered digits imitate SVHN
     for name in ("svhn", "mnist", "usps"):
-        assert acclimate.predict(model, Data(f"{name}:test", limit=1000), "auto").domains.count(name) >= 990
+        images = load_inputs(model, Data(f"{name}:test", limit=1000), labelled=False, seed=0)
+        assert model.route(torch.cat(list(images.batches(1000)))).count(name) >= 990
 
 
 def test_folded_exports_run_without_acclimate(sites, tmp_path):
@@ -104,8 +107,9 @@ def test_one_onnx_graph_for_all_domains(sites, tmp_path):
 def test_export_from_the_command_line(cli, model, handwriting):
     runtime = pytest.importorskip("onnxruntime")
     model.save("base.safetensors")
+    few = tuple(part[:20] for part in handwriting.test)
     for name, kind in (("pen", "transfer"), ("other", "norm")):
-        acclimate.adapt(model, handwriting.test, name, kind=kind, **RUN)
+        acclimate.adapt(model, few, name, kind=kind, batch_size=8, calibration=8, **RUN)
         model.save_adapter(name, name)
     assert "Checked" in cli("export base.safetensors --adapter pen --out pen.onnx").out
     image = torch.rand(5, 3, 32, 32)
