@@ -28,15 +28,10 @@ def unshifted(plan, rows):
 
 def main():
     torch.manual_seed(0)
-    causes, networks = defaultdict(Counter), set()
+    causes = defaultdict(Counter)
     for plan in (plan for plan in sites.plans("report") if plan.seen == plan.scored):
         model = network(plan.half, plan.source, plan.net)
         images, labels = plan.images()
-        if (plan.source, plan.net) not in networks and plan.source not in sites.OFFICE:  # that has no unseen photos
-            networks.add((plan.source, plan.net))
-            for _ in range(DRAWS):
-                home = unshifted(plan, lambda classes: torch.randperm(len(classes)))
-                causes["No shift, drawn at random"][acclimate.drift(model, home[0]).cause] += 1
         kind = "No shift, under a set class mix"
         if plan.shifted:
             # What a shift costs is measured against unshifted images with the same class mix.

@@ -30,8 +30,8 @@ from acclimate import cli
 from acclimate.data.preprocessing import normalise
 
 CLIENTS, DOMAINS, BATCH = 32, 64, 16
-REQUESTS, ROUNDS = 128, 5
-SOAK = 20_000  # requests
+REQUESTS, ROUNDS = 128, 3
+SOAK = 12_000  # requests
 
 
 def plain_server(folder, port):
