@@ -13,7 +13,6 @@ from acclimate.methods.auto import clusters, late
 from acclimate.methods.auto.candidate import Candidate, Kind
 from acclimate.methods.auto.head import Head, own_head, refitted, with_head
 from acclimate.methods.auto.search import Search
-from acclimate.methods.folds import MIN_FOR_FOLDS
 from acclimate.model import Domain
 from acclimate.support import parallel
 
@@ -23,9 +22,7 @@ MOST = 4000  # images, as finding neighbours is quadratic
 def propose(search: Search) -> Iterator[Candidate]:
     start = search.leader()
     head = own_head(search, start)
-    # Labels tune a network that is not pretrained much further from its own head.
-    tuned = len(search.labelled) >= MIN_FOR_FOLDS and not search.model.pretrained
-    if head is None or not search.has_basis or tuned:
+    if head is None or not search.has_basis:
         return
     features = of_site(search, start) if can_cluster(search) else start.seen.outputs.features
     heads = {}

@@ -28,7 +28,8 @@ from acclimate.support import parallel
 TUNING = {"steps": 80, "batch_size": 32, "statistics": "batch"}
 # Batch statistics let a few labels move much further than stored ones, but need larger batches than these.
 SHORT_TUNING = {"steps": 30, "batch_size": 16, "statistics": "stored"}
-RATE, MAX_RATE = 0.1, 0.3  # shares of the usual rate, for 10 labels and for 100
+RATE, MAX_RATE = 0.3, 1.0  # shares of the usual rate, for 10 labels and for 100
+GENTLER = 3  # times, for a costly network
 FOLD_SHARE = 0.4  # of the steps, for each half of the labels
 # Before the labels are asked, learning them is expected to remove this share of the errors, give or take as much.
 # The layers that do less for a kind of network are expected to remove half of that.
@@ -51,6 +52,8 @@ def lessons(search: Search, start: Candidate) -> Iterator[tuple[Lesson, Forecast
     if len(search.labelled) < MIN_FOR_FOLDS or not stats:
         return
     errors = 1 - task.leading_metric(stats) if task.gain_scale.pooled else float(task.errors_in(stats).mean())
+    if search.has_basis:  # by the rule of succession, as ten right answers do not show that none is wrong
+        errors = (len(search.labelled) * errors + 1) / (len(search.labelled) + 2)
     found = [*_norms(search, start)]
     # Cross-validation understates tuning, which does more than a new head unless the features are pretrained.
     if search.model.pretrained or not found:
@@ -103,6 +106,7 @@ def _norms(search: Search, start: Candidate) -> Iterator[Lesson]:
         return
     usual: dict[str, Any] = dict(SHORT_TUNING if search.costly else TUNING)
     usual["rate_share"] = min(MAX_RATE, RATE * math.sqrt(max(1, len(search.labelled) / 10)))
+    usual["rate_share"] /= GENTLER if search.costly else 1
     usual |= model.task.defaults.few_labels
     usual["adapter_rate"] = learning_rate_for(site.adapter, usual.pop("rate_share"))
     if usual["statistics"] == "batch":
