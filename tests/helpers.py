@@ -53,3 +53,10 @@ def write_images(root, names, size=(8, 8), mode="RGB"):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(rng.integers(0, 256, (*size, 3), dtype=np.uint8)).convert(mode).save(root / name)
     return root
+
+
+def as_served(model, given):
+    """The images that the server makes of a request's array, or of its files' bytes."""
+    from acclimate.serving.requests import images_of, sizes_of
+
+    return torch.stack(images_of(model, given, sizes_of(model, given)))

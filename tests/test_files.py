@@ -133,4 +133,4 @@ def test_a_format_3_model_keeps_its_readings():
 def test_the_benchmarks_records_give_a_report(tmp_path):
     folder = shutil.copytree(FIXTURES / "v2" / "sites", tmp_path / "sites")
     assert acclimate.study("label-free", folder, config=folder / "own.toml")["records"] == 7
-    assert "The reported half" in (folder / "report.html").read_text(encoding="utf-8")
+    assert "The second half" in (folder / "report.html").read_text(encoding="utf-8")

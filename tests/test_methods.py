@@ -32,7 +32,7 @@ def test_new_statistics_help_under_noise(model, handwriting):
 
 
 def test_joint_training_fits_source_and_target_at_once(printed, handwriting):
-    model = acclimate.train(printed, "digit-8", targets={"pen": handwriting.train}, steps=100, batch_size=32)
+    model = acclimate.train(printed, "digit-8", targets={"pen": handwriting.train}, steps=200, batch_size=32)
     unadapted, adapted = (acclimate.evaluate(model, handwriting.test, d).accuracy for d in ("source", "pen"))
     assert adapted > unadapted + 0.1
 

@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
-from helpers import PRINTED, identical, small_net, state, toy_data, write_images
+from helpers import PRINTED, as_served, identical, small_net, state, toy_data, write_images
 from safetensors import safe_open
 from torch import nn
 
@@ -16,7 +16,6 @@ import acclimate
 from acclimate import Adaptable, InputError, Preprocessing
 from acclimate.engine.inference import infer_mixed
 from acclimate.engine.runtime import Runtime
-from acclimate.serving.requests import from_array
 
 X, Y = toy_data()
 
@@ -238,7 +237,7 @@ def test_an_onnx_file_is_named(cli):
 def test_images_that_are_normalised_already_are_refused_and_noise_is_not():
     model = Adaptable(small_net(), preprocessing=Preprocessing(size=8, mean=(0.5,), std=(0.25,)))
     twice = (X - 0.5) / 0.25
-    for call in (model.predict, lambda x: acclimate.evaluate(model, (x, Y)), lambda x: from_array(model, np.array(x))):
+    for call in (model.predict, lambda x: acclimate.evaluate(model, (x, Y)), lambda x: as_served(model, np.array(x))):
         with pytest.raises(InputError, match=r"normalised already.*another scale"):
             call(twice.numpy())
     assert len(model.predict(X.round() + 0.5 * torch.randn_like(X))) == len(X)

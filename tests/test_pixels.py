@@ -16,14 +16,13 @@ import pytest
 import scipy.io
 import tifffile
 import torch
-from helpers import small_model, write_images
+from helpers import as_served, small_model, write_images
 from PIL import Image, ImageOps
 
 import acclimate
 from acclimate import Data, InputError, Preprocessing
 from acclimate.data.loading import load_images
 from acclimate.data.readers import decode, video
-from acclimate.serving.requests import from_file
 from acclimate.support.readings import Reading
 
 RAMP = np.arange(64).reshape(8, 8)
@@ -99,9 +98,9 @@ def test_a_model_remembers_its_range_for_commands_and_the_server(tmp_path):
     model = acclimate.load(tmp_path / "model.safetensors")
     assert acclimate.evaluate(model, tmp_path / "in").images == 4
     flat = pngs(tmp_path / "flat", np.full((8, 8), 1001)) / "0.png"
-    close(from_file(model, flat.read_bytes()).numpy(), 1001 / 4095)
+    close(as_served(model, [flat.read_bytes()]).numpy(), 1001 / 4095)
     with pytest.raises(InputError, match="--range"):
-        from_file(small_model(), flat.read_bytes())
+        as_served(small_model(), [flat.read_bytes()])
 
 
 def test_a_remembered_range_does_not_spoil_data_of_another_kind(tmp_path):
@@ -220,7 +219,7 @@ def test_pages_are_images_that_a_list_can_name(tmp_path, dtype):
     assert names(images) == ["cat", "dog", "cat"]
     close(values(images)[:, 0, 0], [0.2, 0.4, 0.6])
     with pytest.raises(InputError, match="several pages"):
-        from_file(small_model(), (tmp_path / "in" / "stack.tif").read_bytes())
+        as_served(small_model(), [(tmp_path / "in" / "stack.tif").read_bytes()])
 
 
 def write_dicom(path, stored, kind="MONOCHROME2", bits=12, **tags):

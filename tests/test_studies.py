@@ -312,7 +312,7 @@ def test_a_stored_benchmark_continues_with_chosen_cells(cli, monkeypatch):
     assert "Cells left: 4." in (out / "report.html").read_text(encoding="utf-8")
     assert len(cli(line).json["claims"]) == 5
     assert asked == [record["method"] for record in whole[2:]]
-    assert records(out) == whole
+    assert [SiteRecord(**record) for record in records(out)] == [SiteRecord(**record) for record in whole]
     assert (out / "study.json").read_text() == manifest
 
 
