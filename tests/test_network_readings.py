@@ -237,9 +237,11 @@ def test_an_onnx_file_is_named(cli):
 def test_images_that_are_normalised_already_are_refused_and_noise_is_not():
     model = Adaptable(small_net(), preprocessing=Preprocessing(size=8, mean=(0.5,), std=(0.25,)))
     twice = (X - 0.5) / 0.25
-    for call in (model.predict, lambda x: acclimate.evaluate(model, (x, Y)), lambda x: as_served(model, np.array(x))):
+    for call in (model.predict, lambda x: acclimate.evaluate(model, (x, Y))):
         with pytest.raises(InputError, match=r"normalised already.*another scale"):
             call(twice.numpy())
+    with pytest.raises(InputError, match="floats from 0 to 1"):
+        as_served(model, twice.numpy())
     assert len(model.predict(X.round() + 0.5 * torch.randn_like(X))) == len(X)
 
 

@@ -95,7 +95,7 @@ def test_the_fit_finds_a_dark_and_blurred_camera_and_says_so(monkeypatch):
 
 
 def test_a_missing_class_is_not_taken_for_a_change_of_colour(monkeypatch):
-    shorten(monkeypatch, 14)
+    monkeypatch.setattr(camera_fit, "STEPS", 6)
     labels = torch.arange(600) % 2
     colours = torch.tensor([[0.9, 0.3, 0.3], [0.3, 0.3, 0.9]])[labels][..., None, None]
     cells = discs(600, 12, 3, 2) * colours + 0.02 * torch.randn(600, 3, 12, 12)
