@@ -295,18 +295,18 @@ def test_a_small_site_is_repaired(pen):
     assert result.expected_gain[0] < score(model, hazy(x), y) - score(model, hazy(x), y, "source")
 
 
-@pytest.mark.parametrize("norm", [nn.GroupNorm(1, 8), nn.LayerNorm(8)])
+@pytest.mark.parametrize("norm", [nn.GroupNorm(1, 24), nn.LayerNorm(24)])
 def test_auto_without_batch_norm(pen, norm):
     """The site adds a pattern that favours the first class, which a profile shows at the layer's output."""
     _, x, y = pen
-    flat, labels = x.flatten(1), y % 3
-    net = nn.Sequential(nn.Linear(64, 8), norm, nn.Linear(8, 3))
+    flat, labels = x.flatten(1), y
+    net = nn.Sequential(nn.Linear(64, 24), norm, nn.Linear(24, 10))
     model = acclimate.train((flat[:500], labels[:500]), Adaptable(net, example=flat), steps=200, backbone_rate=2e-2)
     cast = torch.linalg.pinv(model.net[0].weight.detach()) @ model.net[2].weight.detach()[0]
     site = flat[500:] + 1.5 * cast * model.net[0](flat).std().item() / model.net[2].weight[0].std().item() / 2
     result = acclimate.adapt(model, site)
     assert "statistics under the base's mix" in result.candidates
-    assert score(model, site, labels[500:]) > score(model, site, labels[500:], "source") + 0.03
+    assert score(model, site, labels[500:]) > score(model, site, labels[500:], "source") + 0.3
 
 
 def test_a_few_labels_give_a_cross_validated_figure_and_beat_none(model, handwriting):
