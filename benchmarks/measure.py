@@ -54,7 +54,6 @@ PICTURES = {
     "transfer-svhnet": ("ranks.png", "docs/ranks.png"),
     "study-digits": ("transfer-matrix.png", "runs/study/figures/transfer-matrix.png"),
     "study-noise": ("noise.png", "runs/study/figures/low-to-high.png"),
-    "study-sizes": ("sizes.png", "runs/study/figures/sizes.png"),
     "study-label-free": ("label-free.png", "runs/study/figures/fresh-gain.png"),
 }
 BULKY = ("curve", "points")  # of a study's records; only its own report draws them

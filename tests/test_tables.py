@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -41,3 +42,13 @@ def test_a_table_is_chosen_by_its_words_and_says_where_it_is_from(tables, monkey
     assert f"| {100 * cells[0]['accuracy']:.1f} |" in "".join(filled("study, Trained on"))
     with pytest.raises(LookupError, match="no table with 'C'"):
         filled("script, C")
+
+
+def test_the_papers_summary_quotes_only_recorded_figures(tables):
+    text = (tables.ROOT / "docs" / "papers.md").read_text("utf-8")
+    summary = [line.split("|") for line in text.partition("\n## ")[0].splitlines() if line.startswith("|")]
+    assert summary[0][3].strip() == "Ours"
+    quoted = set(re.findall(r"\d+\.\d+", " ".join(cells[3] for cells in summary)))
+    recorded = set(re.findall(r"\d+\.\d+", " ".join(match[0] for match in tables.BLOCK.finditer(text))))
+    assert quoted
+    assert quoted <= recorded
