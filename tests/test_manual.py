@@ -19,6 +19,7 @@ import yaml
 from detection_helpers import save_coco, save_photos, scenes
 from helpers import FIXTURES, small_model, small_net, toy_data, write_images
 from PIL import Image
+from sklearn.datasets import load_digits
 
 import acclimate
 from acclimate.cli import app, display
@@ -372,19 +373,31 @@ def assert_guide_runs(session, name):
 
 
 def test_the_four_jobs_run_as_the_guides_show(examples, model):
-    """A stored network stands in for the one that takes a minute to train. All else runs as written, gates included."""
+    """Training takes two steps, and better files then stand in for its results, so that the gates must still open.
+
+    .ci/run runs the README's example at full length, where the gate judges what `auto` really made.
+    """
     pytest.importorskip("onnxruntime")
     pytest.importorskip("uvicorn")
-    images, labels = render(500, "guides")
+    images, labels = render(200, "guides")
     np.savez("printed.npz", images=images, labels=labels)
+    acclimate.profile(model, "printed.npz")
+    Path("next-week.csv").write_text(
+        "".join(f"{n}.png,{y}\n" for n, y in enumerate(load_digits().target) if n % 3 == 1)
+    )
+    next_week = acclimate.Data("next-week", labels="next-week.csv")
 
     class Session(examples.Session):
         def acclimate(self, words):
-            if words[0] != "train":
-                return super().acclimate(words)
-            printed = super().acclimate(["train", "printed.npz", *words[2:], "--limit", "200", "--steps", "2"])
-            acclimate.profile(model, "printed.npz")
-            model.save("base.safetensors")
+            if words[0] == "train":
+                printed = super().acclimate(["train", "printed.npz", *words[2:], "--steps", "2"])
+                model.save("base.safetensors")
+            elif words[0] == "adapt":
+                printed = super().acclimate([*words, "--steps", "2"])
+                acclimate.adapt(model, next_week, "pen", steps=40, batch_size=32)
+                model.save_adapter("pen", "pen.safetensors")
+            else:
+                printed = super().acclimate(words)
             return printed
 
     with Session() as session:
