@@ -1,6 +1,6 @@
 """`auto` with 10, 30 and 100 labels, against two plain loops. Needs $ACCLIMATE_DATA and the extra `study`.
 
-Prints the table in docs/results.md, and draws the picture if given its path. It takes every STRIDE-th shifted site of
+Prints the table in docs/results-auto.md, and draws the picture if given its path. It takes every STRIDE-th shifted site of
 `study label-free`'s reported half that has a small batch-norm network, and scores the images without a label.
 """
 

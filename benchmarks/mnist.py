@@ -1,28 +1,54 @@
-"""From SVHN to MNIST without labels, with the defaults. Each seed trains its own base. Needs Linux and $ACCLIMATE_DATA.
+"""A `digit-32` from SVHN meets four sites without labels, with the defaults. Needs $ACCLIMATE_DATA.
 
-Prints the table in docs/results.md. Give seeds to run only those.
+Prints the table in docs/results-auto.md. The base is trained into runs/svhn.safetensors, unless that file exists.
 """
 
-import sys
-import tempfile
+import time
+from pathlib import Path
 
-from main_job import run
+from pretrained import table
+
+import acclimate
+from acclimate import Data, cli
+from acclimate.data.loading import load_images
+
+BASE = Path("runs/svhn.safetensors")
+SEEN, SCORED, FIVES = 10_000, 5000, 400
+NOISE = "salt-pepper:0.15"
 
 
-def main(seeds):
-    print("| Seed | Unadapted | `adabn` | `auto` | Verdict | Seconds |\n" + "|---" * 6 + "|")
-    for seed in seeds:
-        with tempfile.TemporaryDirectory() as folder:
-            run(f"train svhn:train --seed {seed} --out base", folder)
-            for method in ("adabn", "auto"):
-                line = f"adapt base mnist:train --unlabelled --method {method} --seed {seed} --out by-{method}"
-                result, seconds, _ = run(line, folder)
-            scores = " | ".join(
-                f"{100 * run(f'eval base mnist:test {flag}', folder)[0]['accuracy']:.1f}"
-                for flag in ("", "--adapter by-adabn", "--adapter by-auto")
-            )
-            print(f"| {seed} | {scores} | `{result['verdict']}` | {seconds:.0f} |", flush=True)
+def sites(model):
+    """A title, the images to adapt to, those to score, and the source's images."""
+    yield "MNIST", Data("mnist:train", limit=SEEN), Data("mnist:test"), None
+    noisy = Data("svhn:train", noise=NOISE, limit=SEEN), Data("svhn:test", noise=NOISE, limit=SCORED)
+    yield "Salt and pepper 0.15, with source images", *noisy, "svhn:train"
+    yield "Salt and pepper 0.15", *noisy, None
+    digits = load_images(Data("mnist:test"), model.preprocessing, None, labelled=True)
+    rows = (digits.labels == 5).nonzero()[:FIVES, 0]
+    yield f"{FIVES} MNIST fives", digits.stored(rows), (digits.stored(rows), digits.labels[rows]), None
+
+
+def row(model, title, seen, scored, source):
+    acclimate.adapt(model, seen, "adabn", method="adabn", unlabelled=True, replace=True)
+    start = time.process_time()
+    result = acclimate.adapt(model, seen, "by auto", source=source, unlabelled=True, replace=True)
+    seconds = time.process_time() - start
+    scores = [
+        f"{100 * acclimate.evaluate(model, scored, name).accuracy:.1f}" for name in ("source", "adabn", "by auto")
+    ]
+    expected = " to ".join(f"{100 * end:+.0f}" for end in result.expected_gain)
+    return [title, *scores, expected, f"`{result.verdict}`", result.chosen, f"{seconds:.0f}"]
+
+
+def main():
+    cli._keep_freed_memory()
+    if not BASE.exists():
+        BASE.parent.mkdir(exist_ok=True)
+        acclimate.train("svhn:train", "digit-32").save(BASE)
+    model = acclimate.load(BASE)
+    headings = ["Site", "Base", "`adabn`", "`auto`", "Expected gain", "Verdict", "Chosen", "CPU seconds"]
+    table(headings, (row(model, *site) for site in sites(model)))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or range(3))
+    main()

@@ -1,6 +1,6 @@
 """The tutorial's commands on all six pairs of Office-31. Needs Linux, timm and $ACCLIMATE_DATA.
 
-Prints the table in docs/results.md. Office-31 has no split, so a site is adapted to and scored on all its images.
+Prints the table in docs/results-auto.md. Office-31 has no split, so a site is adapted to and scored on all its images.
 Give pairs such as amazon:webcam to run only those.
 """
 

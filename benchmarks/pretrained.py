@@ -1,6 +1,6 @@
 """Office-31's six pairs at 224 pixels, where only the last layers adapt. Needs $ACCLIMATE_DATA and timm.
 
-Prints the tables in docs/transformers.md. Each photo passes through a network once, and its result is kept in the
+Prints the tables in docs/results-auto.md. Each photo passes through a network once, and its result is kept in the
 cache. So `auto` sees the network as a fixed trunk, its last normalisation if it has one, and a head. The photos are
 the second half of each class, at most 20 of them; nothing was tuned on those.
 """
@@ -119,7 +119,9 @@ def measure(model, source, images, labels, results, counts):
 
 def table(headings, rows):
     print("\n".join([f"| {' | '.join(headings)} |", "|---" * len(headings) + "|"]))
-    print("".join(f"| {' | '.join(row)} |\n" for row in rows), flush=True)
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)
+    print()
 
 
 def main():

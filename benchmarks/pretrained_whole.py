@@ -1,6 +1,6 @@
 """Whole transformers at 112 and 128 pixels: accuracy, and time in passes of `predict`. Needs $ACCLIMATE_DATA and timm.
 
-Prints the table in docs/transformers.md. The images are the second half of each data set; nothing was tuned on those.
+Prints the table in docs/results-auto.md. The images are the second half of each data set; nothing was tuned on those.
 Time is the process's, so that other work on the machine does not count.
 """
 
@@ -11,6 +11,7 @@ import torch
 from pretrained import table, twenty_lines
 
 import acclimate
+from acclimate import cli
 from acclimate.data.preprocessing import conform, normalise
 from acclimate.studies.label_free.sites import SitePlan, source_images
 
@@ -74,5 +75,6 @@ def measure(title, name, size, source, data, corruption, mix):
 
 
 if __name__ == "__main__":
-    rows = [measure(*site) for site in SITES]
+    cli._keep_freed_memory()
+    rows = (measure(*site) for site in SITES)
     table(["Site", "Base", "Twenty lines", *WAYS, f"Norm tuning, {LABELS} labels"], rows)

@@ -3,7 +3,7 @@
     python benchmarks/rehearse.py                          rehearsal
     python benchmarks/rehearse.py match [CORRUPTION]...    matching, which downloads a transformer
 
-Prints the tables in docs/methods.md. Both methods were tuned on other images, and on other corruptions. The SVHN
+Prints the tables in docs/results-auto.md. Both methods were tuned on other images, and on other corruptions. The SVHN
 `digit-32` is trained into runs/svhn.safetensors, unless that file exists. Each table is kept beside it, so that a run
 which was stopped continues.
 """
