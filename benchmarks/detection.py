@@ -1,11 +1,12 @@
 """Detectors at other laboratories and in fog. Needs Linux, the extras hf and study, and $ACCLIMATE_DATA.
 
-    python benchmarks/detection.py [cells | few | gate | speed | detr]... | picture
+    python benchmarks/detection.py [cells | few | gate | speed | detr | picture]... [--seeds N]
 
 Prints the tables in docs/results-detection.md. Trained detectors and finished runs are kept in acclimate's cache, so a
 stopped run continues. Those of `auto` are made again whenever the code of the methods or the tasks has changed.
 """
 
+import argparse
 import hashlib
 import itertools
 import json
@@ -197,8 +198,8 @@ def cells():
 
 
 def few():
-    """Each pair once."""
-    chosen = [site for site in sites() if PAIRS.index(site[:2]) // 2 == site.seed]
+    """Each pair once, under one of the first two seeds."""
+    chosen = [site for site in sites() if PAIRS.index(site[:2]) // 2 % 2 == site.seed]
     table("With labels", list(WAYS), chosen)
 
 
@@ -381,5 +382,10 @@ def picture():
 if __name__ == "__main__":
     cli._keep_freed_memory()
     parts = {part.__name__: part for part in (cells, few, gate, speed, detr)}
-    for name in sys.argv[1:] or parts:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("parts", nargs="*")
+    parser.add_argument("--seeds", type=int, default=len(SEEDS))
+    asked = parser.parse_args()
+    SEEDS = range(asked.seeds)
+    for name in asked.parts or parts:
         picture() if name == "picture" else parts[name]()
