@@ -1,7 +1,7 @@
-"""`auto` with 10, 30 and 100 labels, against two plain loops. Needs $ACCLIMATE_DATA and the extra `study`.
+"""`auto` with 10, 30 and 100 labels, against `supervised` and two plain loops. Needs $ACCLIMATE_DATA and the extra `study`.
 
-Prints the table in docs/results-auto.md, and draws the picture if given its path. It takes every STRIDE-th shifted site of
-`study label-free`'s reported half that has a small batch-norm network, and scores the images without a label.
+Prints the table in docs/results-auto.md, and draws the picture if given its path. It takes every STRIDE-th shifted
+site of `study label-free`'s second half that has a small batch-norm network, and scores the images without a label.
 """
 
 import copy
@@ -21,7 +21,7 @@ from acclimate import cli
 from acclimate.studies.label_free import sites
 from acclimate.studies.label_free.running import network
 
-COUNTS, STRIDE = (10, 30, 100), 2
+COUNTS, STRIDE = (10, 30, 100), 5
 
 
 def norm_tuning(model, x, y, count):
@@ -44,10 +44,13 @@ def adabn_and_head(model, x, y, count):
 
 
 def auto(model, x, y, count):
-    acclimate.adapt(model, (x, torch.where(torch.arange(len(y)) < count, y, -1)), "site")
-    predicted = model.predict(x, "site").argmax(1)
-    model.remove("site")
-    return predicted
+    acclimate.adapt(model, (x, torch.where(torch.arange(len(y)) < count, y, -1)), "site", replace=True)
+    return model.predict(x, "site").argmax(1)
+
+
+def supervised(model, x, y, count):
+    acclimate.adapt(model, (x[:count], y[:count]), "site", method="supervised", replace=True)
+    return model.predict(x, "site").argmax(1)
 
 
 def base(model, x, y, count):
@@ -58,26 +61,31 @@ def main(picture=None):
     cli._keep_freed_memory()
     torch.manual_seed(0)
     plans = [p for p in sites.plans("report") if p.net in ("plain", "shallow") and p.shifted and p.seen == p.scored]
-    methods = {"Norm tuning": norm_tuning, "AdaBN and a new head": adabn_and_head, "`auto`": auto}
+    methods = {"Norm tuning": norm_tuning, "AdaBN and a new head": adabn_and_head}
+    methods |= {"`supervised`": supervised, "`auto`": auto}
     runs = [("Base", base, 0), ("`auto`", auto, 0), *((name, run, n) for n in COUNTS for name, run in methods.items())]
     results = defaultdict(list)
     for plan in plans[::STRIDE]:
         model, (x, y) = network(plan.half, plan.source, plan.net), plan.images()
         for name, run, count in runs:
-            start = time.perf_counter()
+            start = time.process_time()
             predicted, truth = run(model, x, y, count)[max(COUNTS) :], y[max(COUNTS) :]
             balanced = recall_score(truth, predicted, labels=truth.unique(), average="macro")
             results[name, count].append(
-                (100 * (predicted == truth).double().mean(), 100 * balanced, time.perf_counter() - start)
+                (100 * (predicted == truth).double().mean(), 100 * balanced, time.process_time() - start)
             )
     means = {key: np.mean(values, axis=0) for key, values in results.items()}
     print(
-        f"| Method, over {len(plans[::STRIDE])} sites | Labels | Accuracy | Balanced | Seconds |\n" + "|---" * 5 + "|"
+        f"| Method, over {len(plans[::STRIDE])} sites | Labels | Accuracy | Balanced | CPU seconds |\n"
+        + "|---" * 5
+        + "|"
     )
     for (name, count), values in means.items():
         print(f"| {name} | {count} | {' | '.join(f'{value:.1f}' for value in values)} |")
-    worst = [min(np.array(results["`auto`", n])[:, 0] - np.array(results["`auto`", 0])[:, 0]) for n in COUNTS]
-    print("Worst site, against auto without labels:", *(f"{gap:+.1f}" for gap in worst))
+    print(f"\n| `auto`'s worst site, against | {' | '.join(f'{n} labels' for n in COUNTS)} |\n" + "|---" * 4 + "|")
+    for title, name, labelled in (("Itself without labels", "`auto`", 0), ("`supervised`", "`supervised`", 1)):
+        gaps = (np.subtract(results["`auto`", n], results[name, labelled * n])[:, 0].min() for n in COUNTS)
+        print(f"| {title} | {' | '.join(f'{gap:+.1f}' for gap in gaps)} |")
     if picture:
         figure = Figure(figsize=(7.5, 3), layout="constrained")
         for column, (axes, title) in enumerate(
@@ -89,7 +97,7 @@ def main(picture=None):
                 axes.plot([(0, *COUNTS).index(count) for count in counts], values, "o-", label=name.strip("`"))
             axes.axhline(means["Base", 0][column], color="grey", linestyle=":", label="Base")
             axes.set(title=f"{title} (%)", xlabel="labels", xticks=range(4), xticklabels=(0, *COUNTS))
-        figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+        figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
         figure.savefig(picture, dpi=110)
 
 
