@@ -1,4 +1,4 @@
-"""`auto` with 10, 30 and 100 labels, against `supervised` and two plain loops. Needs $ACCLIMATE_DATA and the extra `study`.
+"""`auto` with 10, 30 and 100 labels, against plain baselines. Needs $ACCLIMATE_DATA and the extra `study`.
 
 Prints the table in docs/results-auto.md, and draws the picture if given its path. It takes every STRIDE-th shifted
 site of `study label-free`'s second half that has a small batch-norm network, and scores the images without a label.
@@ -75,11 +75,7 @@ def main(picture=None):
                 (100 * (predicted == truth).double().mean(), 100 * balanced, time.process_time() - start)
             )
     means = {key: np.mean(values, axis=0) for key, values in results.items()}
-    print(
-        f"| Method, over {len(plans[::STRIDE])} sites | Labels | Accuracy | Balanced | CPU seconds |\n"
-        + "|---" * 5
-        + "|"
-    )
+    print(f"| Method, {len(plans[::STRIDE])} sites | Labels | Accuracy | Balanced | CPU seconds |\n" + "|---" * 5 + "|")
     for (name, count), values in means.items():
         print(f"| {name} | {count} | {' | '.join(f'{value:.1f}' for value in values)} |")
     print(f"\n| `auto`'s worst site, against | {' | '.join(f'{n} labels' for n in COUNTS)} |\n" + "|---" * 4 + "|")
