@@ -20,22 +20,21 @@ from acclimate import Transfer, cli
 from acclimate.studies.transfer import TRAINING
 
 TRANSFER = {"kind": Transfer(affine=False)}
-FAST = {"objective_rate": 3e-3}
+FAST, SLOW = {"objective_rate": 3e-3}, {"objective_rate": 1e-4}
 LOGITS = {"method": "dann-logits"}
 LONG = LOGITS | {"steps": 3000}
 RMAN = {"method": "rman", "steps": 150}
 # Each case's options, and its seeds.
 LENET = {
     "`dann`, discriminator at 0.003": ({"method": "dann"} | FAST, [0]),
-    "`dann`": ({"method": "dann"}, [0, 7]),
-    "`rman`": ({"method": "rman"}, [0, 7]),
+    "`dann`": ({"method": "dann"} | SLOW, [0, 7]),
+    "`rman`": ({"method": "rman"} | SLOW, [0, 7]),
     "`dann-logits`, shared weights": (LOGITS, [0, 7]),
     "`dann-logits`, transfer": (LOGITS | TRANSFER, [0, 7]),
     "`dann-logits` for 3,000 steps, shared weights": (LONG, [7]),
     "`dann-logits` for 3,000 steps, transfer": (LONG | TRANSFER, [7]),
 }
 SVHNET = {
-    "`rman`": (RMAN, [0]),
     "`rman`, discriminator at 0.003, shared weights": (RMAN | FAST, [0]),
     "`rman`, discriminator at 0.003, transfer": (RMAN | FAST | TRANSFER, [0]),
 }

@@ -59,12 +59,32 @@ def test_a_method_keeps_its_own_rates(method, rates):
     assert (used["adapter_rate"], used["backbone_rate"]) == pytest.approx(rates)
 
 
-@pytest.mark.parametrize(("method", "rate"), [("dann", 1e-4), ("rman", 1e-4), ("dirt-t", 1e-4), ("dann-logits", 3e-3)])
-def test_a_discriminator_of_features_does_not_outrun_a_gentle_backbone(method, rate):
+def without_batch_norm(method, **settings):
+    """The settings of a joint run."""
     model = Adaptable(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3)), example=torch.zeros(1, 4))
     data = toy_data(shape=(4,))
-    acclimate.adapt(model, data, method=method, source=data, backbone="joint", **RUN)
-    assert model.domain("target").training["settings"]["objective_rate"] == rate
+    acclimate.adapt(model, data, method=method, source=data, backbone="joint", **RUN | settings)
+    return model.domain("target").training["settings"]
+
+
+@pytest.mark.parametrize(("method", "rate"), [("dann", 1e-4), ("rman", 1e-4), ("dirt-t", 1e-4), ("dann-logits", 3e-3)])
+def test_a_discriminator_of_features_does_not_outrun_a_pretrained_backbone(monkeypatch, method, rate):
+    monkeypatch.setattr(Adaptable, "pretrained", True)
+    used = without_batch_norm(method)
+    assert (used["backbone_rate"], used["objective_rate"]) == (1e-4, rate)
+
+
+@pytest.mark.parametrize("method", ["dann", "rman"])
+def test_a_discriminator_of_features_has_no_default_without_batch_norm(method):
+    with pytest.raises(InputError, match="Use --method dann-logits"):
+        without_batch_norm(method)
+    assert without_batch_norm(method, objective_rate=2e-3)["objective_rate"] == 2e-3
+
+
+def test_the_kind_of_adapter_changes_no_setting():
+    shared, transferred = (without_batch_norm("dann-logits", kind=kind) for kind in ("norm", "transfer"))
+    assert shared == transferred
+    assert shared["backbone_rate"] == 5e-4
 
 
 @pytest.mark.parametrize("backbone", ["frozen", "joint"])

@@ -4,16 +4,32 @@ from collections.abc import Callable
 from functools import partial
 
 from acclimate.methods.base import Method
-from acclimate.methods.defaults import GENTLE_RATE
+from acclimate.methods.defaults import GENTLE_RATE, is_delicate
+from acclimate.methods.site import Site
 from acclimate.methods.solver import ADVERSARIAL, solver
-from acclimate.objectives import Dann, Rman, Supervised
+from acclimate.objectives import Dann, Objective, Rman, Supervised
 from acclimate.support import SOURCE
+from acclimate.support.errors import InputError
 from acclimate.tasks.records import Need
+
+# On `lenet`, a fast discriminator of features costs over twenty points, and a slow one still costs a few.
+NO_SAFE_RATE = (
+    "This method can end far below the source on a network without batch norm. Use --method dann-logits. "
+    "To run it anyway, set objective_rate, the discriminator's learning rate, and check the result with `compare`."
+)
 
 
 def adversarial(game: Callable[[str], Dann], needs: Need | None, rate: float = GENTLE_RATE) -> Method:
     """`rate` is that of a backbone without batch norm, unless it is pretrained."""
-    return solver(lambda site: [Supervised(SOURCE), game(site.name)], 600, 0.2, needs, rate, betas=ADVERSARIAL)
+
+    def objectives(site: Site) -> list[Objective]:
+        played = game(site.name)
+        unnormalised = is_delicate(site.model) and not site.model.pretrained
+        if site.backbone == "joint" and unnormalised and not played.logits and "objective_rate" not in site.settings:
+            raise InputError(NO_SAFE_RATE)
+        return [Supervised(SOURCE), played]
+
+    return solver(objectives, 600, 0.2, needs, rate, betas=ADVERSARIAL)
 
 
 DANN = adversarial(Dann, needs=None)
