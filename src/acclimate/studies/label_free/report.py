@@ -175,12 +175,11 @@ def _draw(outcomes: list[Outcome], methods: list[str]) -> Figure:
     for row, (method, colour) in enumerate(zip([*methods, ORACLE], COLOURS, strict=False)):
         gains = [o.gain(method) for o in outcomes]
         point = max(0, -min(gains)), fmean(gains)
-        summary.scatter(*point, color=colour, s=45)
-        summary.annotate(method, point, (0, 6), textcoords="offset points", ha="center", fontsize=8)
+        summary.scatter(*point, color=colour, s=45, label=method)
         offsets = [row + 0.5 * (number * 0.618 % 1 - 0.5) for number in range(len(gains))]
         sites.scatter(gains, offsets, color=colour, s=7, alpha=0.6, linewidths=0)
     summary.set(xlabel="worst loss at any site (points)", ylabel="mean gain (points)")
-    summary.margins(0.12)
+    summary.legend(frameon=False, fontsize=8)
     sites.axvline(0, color="grey", lw=0.6)
     sites.set_yticks(range(len(methods) + 1), [*methods, ORACLE])
     sites.set(xlabel="gain at each site (points)")
