@@ -22,6 +22,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import uvicorn
+from fastapi import FastAPI, Request
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -30,13 +32,11 @@ from acclimate import cli
 from acclimate.data.preprocessing import normalise
 
 CLIENTS, DOMAINS, BATCH = 32, 64, 16
-REQUESTS, ROUNDS = 128, 3
-SOAK = 12_000  # requests
+REQUESTS, ROUNDS = 96, 3
+SOAK = 8000  # requests
 
 
 def plain_server(folder, port):
-    import uvicorn
-    from fastapi import FastAPI, Request
     from timm.data import create_transform
 
     net, transform = acclimate.load(f"{folder}/base").net.eval(), create_transform(224, crop_pct=0.95)
@@ -134,10 +134,10 @@ def main():
     cli._keep_freed_memory()
     photos = sorted(Path(os.environ["ACCLIMATE_DATA"], "imagenet-sample/images").iterdir())[:100]
     model, files = acclimate.load("timm:resnet18.a1_in1k"), [photo.read_bytes() for photo in photos]
-    with served(model, 1) as one, served(model, DOMAINS) as many, served(model, DOMAINS, plain=True) as plain:
-        limits, loads = [], {server: [] for server in (one, many, plain)}
+    with served(model, DOMAINS) as many, served(model, DOMAINS, plain=True) as plain:
+        limits, loads = [], {server: [] for server in (many, plain)}
         for server in loads:
-            load(server, files, 2 * CLIENTS)
+            load(server, files, CLIENTS)
         # The cases take turns, so that a slow minute cannot fall on one of them alone.
         for _ in range(ROUNDS):
             limits.append(bare(model))

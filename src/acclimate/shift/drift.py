@@ -22,7 +22,7 @@ from acclimate.tasks import Task
 LEAST_IMAGES = 16
 DISTANCE = 1.0  # deviations: well above what a class mix can cause, and below any shift that costs much
 CONTENT = 1.0  # deviations of the features within a predicted class
-TURNED = 2.5  # standard errors; upright photos stayed below 2
+TURNED = 2.5  # standard errors; 95 % of the draws of upright photos stayed below 2
 FROZEN = 0.05  # of the usual variety; live images of one class had eight times that
 MOST_FROZEN = 10  # the score of images that are all the same
 MIX_CHANGE, CHANCE = 0.15, 0.001  # a share of the images; a p-value that a scheduled job will rarely meet by luck
