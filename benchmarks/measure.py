@@ -25,6 +25,7 @@ SCRIPTS += ("detection", "misreadings", "refit", "rehearse", "soak")
 SCRIPTS += ("pretrained", "pretrained_whole")
 SCRIPTS += ("race", "routing", "segmentation", "serve", "speed", "start", "startup", "streams", "tasks", "transfer")
 COMMANDS = {name: f"python benchmarks/{name}.py" for name in SCRIPTS} | {
+    "detection-detr": "python benchmarks/detection.py",
     "drift-cameras": "python benchmarks/drift.py cameras",
     "gaps": "python benchmarks/gaps.py",
     "planted": "python benchmarks/planted.py",
