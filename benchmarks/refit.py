@@ -3,7 +3,8 @@
     python benchmarks/refit.py [RESULTS.jsonl]
 
 RESULTS is that of `acclimate study label-free`, and by default rule-records.jsonl.gz beside this file. Only the
-sites of the fitting part are read. A new term needs no new records, but a new score or candidate does.
+sites of the fitting part are fitted on. A new term needs no new records, but a new score or candidate does.
+The last rows let the rule choose again among the stored candidates of the reported part.
 """
 
 import gzip
@@ -17,6 +18,7 @@ from acclimate.studies.records import SiteRecord
 from acclimate.support.files import write_text
 
 RECORDS = Path(__file__).with_name("rule-records.jsonl.gz")
+REPORTED = Path(__file__).parents[1] / "docs" / "records" / "study-label-free.jsonl"
 
 
 def read(path=RECORDS):
@@ -44,6 +46,10 @@ def main(records):
     print(row("Nothing", [chosen(rule, record) for record in records]))
     print(row("The source's data set", left_out(records, source_of)))
     print(row("The kind of network", left_out(records, lambda record: record.net)))
+    reported = [SiteRecord.model_validate_json(line) for line in REPORTED.read_text("utf-8").splitlines()[1:]]
+    for method in ("auto", "auto, no profile", "auto, source"):
+        judged = [record for record in reported if record.method == method and record.expected_gain]
+        print(row(f"The reported classifiers: {method}", [chosen(rule, record) for record in judged]))
 
 
 if __name__ == "__main__":

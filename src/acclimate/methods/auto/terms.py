@@ -66,7 +66,7 @@ def _flag(name: str) -> Term:
 KINDS = ("statistics", "recentred", "centroids", "clusters", "denoised", "rehearse")
 MEAN = {
     **{name: _flag(name) for name in (*KINDS, "pretrained")},
-    "unsteady under warps": Term(-1, lambda s: misses(s, "steadiness")),
+    "rehearsed, pretrained": Term(-1, lambda s: s["pretrained"] * s.get("rehearse", 0.0)),
     "steadier than the base": Term(1, lambda s: difference(s, "steadiness")),
     "parts similar images": Term(-1, lambda s: math.log(misses(s, "pixel coherence") + 0.05)),
     "joins similar images": Term(1, lambda s: rise(s, "pixel coherence")),
