@@ -303,7 +303,7 @@ def speed():
         model = profiled_detr()
         size = {"shortest_edge": DETR_SIZE, "longest_edge": round(DETR_SIZE * model.preprocessing.longest)}
         processor = AutoImageProcessor.from_pretrained(DETR, size=size)
-        pattern = ROOT / "everyday/val2017" / "*0.jpg"
+        pattern = ROOT / "everyday/val2017" / "*[05].jpg"
         files = sorted(pattern.parent.glob(pattern.name))
 
         @torch.no_grad()
