@@ -20,7 +20,7 @@ from acclimate.support.files import write_text
 
 ROOT = Path(__file__).resolve().parents[1]
 RECORDS = ROOT / "docs" / "records"
-SCRIPTS = ("drift", "few_labels", "gate", "infer", "main_job", "mnist", "office", "office_transfer", "photos")
+SCRIPTS = ("drift", "few_labels", "gate", "infer", "main_job", "mnist", "office", "photos")
 SCRIPTS += ("detection", "misreadings", "refit", "rehearse", "soak")
 SCRIPTS += ("pretrained", "pretrained_whole")
 SCRIPTS += ("race", "routing", "segmentation", "serve", "speed", "start", "startup", "streams", "tasks", "transfer")
@@ -28,6 +28,8 @@ COMMANDS = {name: f"python benchmarks/{name}.py" for name in SCRIPTS} | {
     "detection-detr": "python benchmarks/detection.py",
     "drift-cameras": "python benchmarks/drift.py cameras",
     "gaps": "python benchmarks/gaps.py",
+    "office_transfer": "python benchmarks/office_transfer.py frozen",
+    "office_transfer-joint": "python benchmarks/office_transfer.py joint",
     "planted": "python benchmarks/planted.py",
     "transfer-svhnet": "python benchmarks/transfer.py svhnet docs/ranks.png",
     "match": "python benchmarks/rehearse.py match",

@@ -1,7 +1,9 @@
 """The photo setting of Rozantsev et al. (2018): Office-31, amazon to webcam. Needs timm and $ACCLIMATE_DATA.
 
-Prints the table in docs/papers.md. The base is a head on a ResNet-18 at 64 pixels. Webcam has no split, so it is
-adapted to and scored on all its images. Give a size to replace 64, and then a seed to replace 0.
+    python benchmarks/office_transfer.py frozen|joint [SIZE]
+
+Prints a table in docs/papers.md. The base is a head on a ResNet-18 at 64 pixels. Webcam has no split, so it is
+adapted to and scored on all its images.
 """
 
 import os
@@ -15,12 +17,12 @@ from acclimate import Transfer, cli
 ROOT = Path(os.environ["ACCLIMATE_DATA"], "office31")
 DANN = {"method": "dann", "source": ROOT / "amazon"}
 JOINT = DANN | {"backbone": "joint"}
-CASES = {
-    "The statistics of webcam's batches, and no training": DANN | {"steps": 0, "statistics": "batch"},
-    "`dann`, a `norm` adapter alone": DANN,
-    "`dann`, shared weights": JOINT,
-    "`dann`, transfer": JOINT | {"kind": Transfer(affine=False)},
-    "`auto`, a `norm` adapter alone": {},
+GROUPS = {
+    "frozen": {
+        "The statistics of webcam's batches, and no training": DANN | {"steps": 0, "statistics": "batch"},
+        "`dann`, a `norm` adapter alone": DANN,
+    },
+    "joint": {"`dann`, shared weights": JOINT, "`dann`, transfer": JOINT | {"kind": Transfer(affine=False)}},
 }
 
 
@@ -31,15 +33,15 @@ def described(ranks):
     return ", ".join(f"`{layer}` {left} × {right}" for layer, (left, right) in kept.items()) or "None"
 
 
-def main(folder, size=64, seed=0):
+def main(folder, group, size=64):
     site = ROOT / "webcam"
     net = acclimate.load("timm:resnet18.tv_in1k", size=size)
-    acclimate.train(ROOT / "amazon", net, head_only=True, seed=seed).save(base := f"{folder}/base")
+    acclimate.train(ROOT / "amazon", net, head_only=True).save(base := f"{folder}/base")
     print("| Case | Accuracy | Verdict | Adapter, KB | Ranks left |\n" + "|---" * 5 + "|")
     print(f"| Source only | {100 * acclimate.evaluate(acclimate.load(base), site).accuracy:.1f} | | | |")
-    for title, options in CASES.items():
+    for title, options in GROUPS[group].items():
         model, file = acclimate.load(base), Path(folder, "adapter")
-        result = acclimate.adapt(model, site, "webcam", unlabelled=True, seed=seed, **options)
+        result = acclimate.adapt(model, site, "webcam", unlabelled=True, **options)
         model.save_adapter("webcam", file)
         accuracy = 100 * acclimate.evaluate(model, site, "webcam").accuracy
         ranks = described(result.ranks) if result.ranks else ""
@@ -50,4 +52,4 @@ def main(folder, size=64, seed=0):
 if __name__ == "__main__":
     cli._keep_freed_memory()
     with tempfile.TemporaryDirectory() as temporary:
-        main(temporary, *map(int, sys.argv[1:]))
+        main(temporary, sys.argv[1], *map(int, sys.argv[2:]))
