@@ -17,9 +17,6 @@ RUNS = [
     ("svhn", "train svhn:train --net digit-32"),
     ("mnist", "adapt base mnist:train"),
     ("usps", "adapt base usps:train"),
-    ("mnist", "adapt base mnist:train --unlabelled"),
-    ("usps", "adapt base usps:train --unlabelled"),
-    ("svhn", "adapt base svhn:train --unlabelled --noise salt-pepper:0.15"),
     ("mnist", "adapt base mnist:train --unlabelled --method infomax"),
     ("mnist", "adapt base mnist:train --unlabelled --method adabn"),
 ]
@@ -44,9 +41,8 @@ def main() -> None:
         for name, line in RUNS:
             trains = line.startswith("train")
             result, seconds, memory = run(f"{line} --out {'base' if trains else 'adapter'}", folder)
-            noise = "".join(line.partition("--noise")[1:])
             scores = [
-                f"{100 * run(f'eval base {name}:test {noise} {flag}', folder)[0]['accuracy']:.1f}"
+                f"{100 * run(f'eval base {name}:test {flag}', folder)[0]['accuracy']:.1f}"
                 for flag in ([""] if trains else ["", "--adapter adapter"])
             ]
             before, after = ["", *scores][-2:]
