@@ -15,7 +15,7 @@ from acclimate.backbones.tail import tail_of
 from acclimate.methods.auto import denoising, late, scores
 from acclimate.methods.auto.clusters import by_centroids, evened, regroup
 from acclimate.methods.auto.head import Head, refitted
-from acclimate.methods.auto.rule import Forecast, Rule, Weights, fitted_rule, select
+from acclimate.methods.auto.rule import Forecast, Rule, Weights, fitted_rule, merit, select
 from acclimate.methods.auto.terms import MEAN, SPREAD
 from acclimate.shift.alignment import as_stored
 from acclimate.studies.label_free.refitting import chosen, fit_rule
@@ -48,6 +48,7 @@ def test_the_scores_by_hand():
     assert scores.coherence(features, old.classes) == pytest.approx((6 + 2 * 1 / 5 + 4 * 3 / 5) / 12)
     wanted = {"separation": 12 / 14, "coherence": 1, "pixel coherence": 1, "entropy": 0, "variety": 1, "evenness": 1}
     assert scores.of_decisions(new, old, features) == pytest.approx(wanted | {"commonest": 0.5}, abs=1e-4)
+    assert scores.clarity(new) == pytest.approx(12 / 14 - 0 + 0.3, abs=1e-4)
     assert scores.of_changes(new, old, old) == pytest.approx({"votes": 1, "share": 0, "witness": -1, "classes": 2})
 
 
@@ -80,6 +81,11 @@ def test_the_rule_takes_the_best_middle_whose_low_end_is_acceptable():
     assert [Forecast(low, 0.2, 0.4).is_acceptable for low in (-0.039, -0.041)] == [True, False]
     assert [Forecast(low, 0.8, 0.9).is_acceptable for low in (-0.049, -0.051)] == [True, False]
     assert select({"base": normal(0, 0), "bold": normal(0.3, 0.25), "bad": normal(-0.01, 0)}) == "base"
+
+
+def test_masks_must_become_clearer_the_more_they_change():
+    found = [merit({"clarity": 0.5, "base clarity": 0.4, "changed": changed}, False) for changed in (0.2, 0.4)]
+    assert found == pytest.approx([0.01, -0.06])
 
 
 def test_the_verdict_is_the_range():

@@ -365,3 +365,6 @@ def test_statistics_help_on_real_streets_at_dusk(real_data):
     acclimate.adapt(model, Data(root / "dusk/train", limit=16), "dusk", unlabelled=True, effort="quick")
     tested = Data(root / "dusk/test", limit=16)
     assert iou(model, tested, "dusk") > iou(model, tested) + 0.03
+    # The road alone moves every layer, though nothing looks different.
+    roads = np.stack([np.array(Image.open(file))[-60:] for file in sorted((root / "day/test/images").iterdir())[:8]])
+    assert acclimate.adapt(model, roads, "roads", effort="quick").chosen == "unchanged"

@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple
 from acclimate.evaluation.gain import Verdict
 from acclimate.evaluation.intervals import Interval, Z
 from acclimate.evaluation.verdict import NOTABLE
-from acclimate.methods.auto.terms import MEAN, SPREAD, Scores, Term
+from acclimate.methods.auto.terms import MEAN, SPREAD, Scores, Term, difference
 from acclimate.support.schema import Schema
 
 COVERED = 1.645  # deviations on each side, for nine gains in ten
@@ -25,6 +25,7 @@ SLACK = 0.03  # a few changed answers may well all go one way
 # For `merit`: the most that a repair leaves of the distance to the source, and its least rise in steadiness.
 REPAIRED, STEADIER = 0.8, 0.005
 USUAL_OBJECTS = 5  # in an image
+CLEARER, MASK_STAKE = 0.02, 0.35  # the least rise in clarity: the first, and the second times the changed share
 
 
 class Forecast(NamedTuple):
@@ -107,10 +108,12 @@ def fitted_rule() -> Rule:
 def merit(scores: Scores, finds_things: bool) -> float:
     """What ranks candidates unless an image has one class. It is above 0 for a repair, and no estimate of the gain.
 
-    Of things that are found, steadiness tells most; of masks it does not, as a blank one is steady. Otherwise an
-    image's features must come nearer to the profile's. Failing that, moving the first layer must bring the later ones
-    nearer to the source, which it does where the look has changed and not where the labels have.
+    Masks must become clearer, the more so the more they change. Of things that are found, steadiness tells most.
+    Otherwise an image's features must come nearer to the profile's. Failing that, moving the first layer must bring the
+    later ones nearer to the source, which it does where the look has changed and not where the labels have.
     """
+    if "clarity" in scores:
+        return difference(scores, "clarity") - CLEARER - MASK_STAKE * scores["changed"]
     if finds_things:
         return _steady_finds(scores, "") - _steady_finds(scores, "base ") - STEADIER
     if "distance" in scores:

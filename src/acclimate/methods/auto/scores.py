@@ -15,6 +15,7 @@ from acclimate.tasks.records import Decisions, entropy
 
 MOST = 1024  # decisions, as finding neighbours is quadratic
 NEIGHBOURS = 5
+VARIETY = 0.3  # its weight in `clarity`
 
 
 def of_layers(moments: Mapping[str, Moments], reference: Reference) -> dict[str, float]:
@@ -30,18 +31,21 @@ def of_decisions(decisions: Decisions, base: Decisions, pixels: Tensor) -> dict[
     """Right answers follow the groups that the images form, also in spaces that the candidate could not shape."""
     own = _thinned(decisions)
     unchanged = _thinned(base).features
-    count, classes = own.logits.shape
-    most = min(count, classes)
     return {
         "separation": reliability(own) * separation(unchanged, own.classes),
         "coherence": coherence(own.features, own.classes),
         "pixel coherence": coherence(pixels[_rows(len(pixels))], own.classes),
-        "entropy": float(entropy(own.logits).mean()) / math.log(classes),
-        # The nuclear norm is high for sure answers in many classes.
-        "variety": float(torch.linalg.matrix_norm(own.probabilities, "nuc")) / math.sqrt(count * most),
-        "evenness": float(torch.special.entr(own.mix).sum()) / math.log(most),
+        "entropy": _unsure(own),
+        "variety": _variety(own),
+        "evenness": float(torch.special.entr(own.mix).sum()) / math.log(min(own.logits.shape)),
         "commonest": float(own.mix.max()),
     }
+
+
+def clarity(decisions: Decisions) -> float:
+    """For masks, where neighbours say nothing: sure answers in many classes, which part the features."""
+    parted = reliability(decisions) * separation(decisions.features, decisions.classes)
+    return parted - _unsure(decisions) + VARIETY * _variety(decisions)
 
 
 def of_changes(decisions: Decisions, base: Decisions, witness: Decisions | None) -> dict[str, float]:
@@ -65,6 +69,16 @@ def of_changes(decisions: Decisions, base: Decisions, witness: Decisions | None)
 def coherence(features: Tensor, classes: Tensor) -> float:
     """The share of each row's nearest neighbours that have its class."""
     return float((classes[_neighbours(features)] == classes[:, None]).float().mean())
+
+
+def _unsure(decisions: Decisions) -> float:
+    return float(entropy(decisions.logits).mean()) / math.log(decisions.logits.shape[1])
+
+
+def _variety(decisions: Decisions) -> float:
+    """The nuclear norm of the probabilities, as a share of its most. It is high for sure answers in many classes."""
+    count, classes = decisions.logits.shape
+    return float(torch.linalg.matrix_norm(decisions.probabilities, "nuc")) / math.sqrt(count * min(count, classes))
 
 
 def _neighbours(features: Tensor) -> Tensor:

@@ -233,7 +233,9 @@ class Search:
         found = {"steadiness": seen.steadiness, **scores.of_layers(candidate.moments, self.reference(candidate))}
         if self.has_basis:
             found |= scores.of_decisions(seen.decisions, base.decisions, self._pixels)
-        elif self.profile is not None and not seen.decides:
+        elif seen.decides:
+            found["clarity"] = scores.clarity(seen.decisions)
+        elif self.profile is not None:
             found["distance"] = self.profile.distance(seen.outputs.features)
         if (counts := self.model.task.counts(seen.outputs.logits)) is not None:
             found["objects"] = float(counts.sum()) / len(counts)
