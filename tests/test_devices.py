@@ -44,7 +44,7 @@ def test_a_step_never_waits_for_the_device(method, kind, monkeypatch):
     model, recipe = Adaptable(small_net(), preprocessing=Preprocessing(size=8, mean=(0.5,))), METHODS[method].run
     model.add("a", make_adapter(kind, {}))
     images = load_inputs(model, Data(toy_data(), noise="salt-pepper:0.1"), labelled=True, seed=0)
-    settings = Settings.parse({**recipe.settings, "steps": 2, "batch_size": 8}, "Settings")
+    settings = Settings.parse({**recipe.settings, "steps": 100, "batch_size": 8}, "Settings")
     objectives = recipe.objectives(Site(model, "a", model.adapter("a"), images, images, backbone="joint"))
     model.adapter("a").start(model.net, joint=True)
     monkeypatch.setattr(type(model.adapter("a")), "start", lambda *_: None)
