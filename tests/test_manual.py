@@ -262,7 +262,7 @@ def keys_elsewhere(command):
     if command == "compare":
         return set(re.findall(r"\w+", " ".join(row[0] for row in table("comparing.md", "Field of `--json`"))))
     if command == "drift":
-        return names_in(re.search(r"`--json` gives (.*?)\.\s", PAGES["serving.md"], re.DOTALL)[1])
+        return names_in(re.search(r"`--json` gives\s(.*?)\.\s", PAGES["serving.md"], re.DOTALL)[1])
     return set()
 
 
