@@ -80,7 +80,8 @@ class Camera(nn.Module):
     def lens(self, images: Tensor, places: Tensor | None = None) -> Tensor:
         blurred = self._blurred(images)
         veil = blurred.mean((2, 3), keepdim=True)
-        terms = shading_terms(positions(*images.shape[2:], device=images.device) if places is None else places)
+        height, width = images.shape[2:]
+        terms = shading_terms(positions(height, width, images.device) if places is None else places)
         shade = 0.3 * (terms * self.shading[:, None, None]).sum(-3, keepdim=True)
         return veil.lerp(blurred, (-self.glare).exp()) * shade.exp()
 

@@ -92,7 +92,8 @@ def _owning(search: Search, start: Candidate, head: Head) -> Adapter | None:
     if not may_own(search, (head.bias if shared else head.weight).numel()):
         return None
     whole = options.get("head") is True or not shared
-    adapter = search.model.built(Norm(**options | {"head": whole or "bias"}))
+    options["head"] = whole or "bias"
+    adapter = search.model.built(Norm(**options))
     values = start.adapter.tensors() | {f"{path}.weight": head.weight, f"{path}.bias": head.bias}
     for name, tensor in adapter.tensors().items():
         tensor.copy_(values[name])

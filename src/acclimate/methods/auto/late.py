@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,7 +46,7 @@ def taught(search: Search, start: Candidate, probe: Candidate, images: Images) -
     names = [f"net.{path}" for path in late]
     alone.add(site.name, Norm(statistics=False, include=names))
     steps = max(LEAST_STEPS, EPOCHS * len(images) // BATCH)
-    usual = {"steps": steps, "batch_size": BATCH, "adapter_rate": RATE, "statistics": "stored"}
+    usual: dict[str, Any] = {"steps": steps, "batch_size": BATCH, "adapter_rate": RATE, "statistics": "stored"}
     data = {site.name: images.with_pixels(activations)}
     history = fit(alone, data, [Supervised(site.name)], **usual | dict(site.settings))
     for name, tensor in alone.adapter(site.name).tensors().items():

@@ -41,6 +41,7 @@ def _patches(images: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
 @lru_cache(maxsize=4)
 def _read(split: Path) -> tuple[Tensor, Tensor]:
     def stacked(folder: str) -> Tensor:
-        return torch.from_numpy(np.stack([Image.open(path) for path in sorted((split / folder).iterdir())]))
+        paths = sorted((split / folder).iterdir())
+        return torch.from_numpy(np.stack([np.asarray(Image.open(path)) for path in paths]))
 
     return stacked("images").permute(0, 3, 1, 2), stacked("masks")

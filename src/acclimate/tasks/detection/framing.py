@@ -36,9 +36,8 @@ class Framing:
     def resized(self, images: Tensor) -> Tensor:
         if not is_traced():
             return self.family.resized(images, self.size_for(images.shape[2:]), self.wanted)
-        size = (
-            self.family.graph_size_for(*images.shape[2:], self.wanted) if self.wanted.keep_aspect else self.wanted.size
-        )
+        height, width = images.shape[2:]
+        size = self.family.graph_size_for(height, width, self.wanted) if self.wanted.keep_aspect else self.wanted.size
         return self.family.graph_resized(images, size, self.wanted)
 
     def detect(self, net: Net, images: Tensor) -> Tensor:

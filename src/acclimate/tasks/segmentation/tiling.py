@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -49,7 +49,7 @@ class Canvas:
             return self.size
         least = (torch.sym_max(side, min(own, LEAST)) for side, own in zip((height, width), self.size, strict=True))
         high, wide = ((side + self.multiple - 1) // self.multiple * self.multiple for side in least)
-        return high, wide
+        return cast("tuple[int, int]", (high, wide))  # symbolic while an export traces them
 
     def run(self, net: Run, inputs: Tensor) -> Tensor:
         """Outputs for each pixel of inputs that fit a tile, whatever resolution the network answers at."""
