@@ -278,3 +278,15 @@ def test_the_server_and_drift_take_photos_of_any_size(trained, serve):  # noqa: 
     model = acclimate.load(trained / "m.safetensors")
     same, dim = (acclimate.drift(model, trained / name).scores["appearance"] for name in ("source", "dim"))
     assert same < 1 < dim
+
+
+def test_auto_matches_a_detector_and_moves_statistics_only_where_it_cannot(trained):
+    model = acclimate.load(trained / "m.safetensors")
+    quick = acclimate.adapt(model, trained / "dim", "quick", unlabelled=True, effort="quick")
+    assert quick.chosen.startswith("statistics")
+    assert list(acclimate.adapt(model, trained / "dim", "full", unlabelled=True).candidates) == [
+        "unchanged",
+        "matching",
+    ]
+    before, after = (acclimate.evaluate(model, trained / "dim", name).metrics["map_50"] for name in ("source", "full"))
+    assert after > before + 0.3

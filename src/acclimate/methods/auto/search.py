@@ -86,6 +86,10 @@ class Search:
         return self.base.seen.decides and self.base.seen.decisions.per_image == 1
 
     @property
+    def finds_things(self) -> bool:
+        return "objects" in self.scores[self.base.name]
+
+    @property
     def costly(self) -> bool:
         return self.model.pretrained or self.model.budget.costly
 
@@ -105,15 +109,14 @@ class Search:
         """Score it, forecast its gain, and let the labels, if there are any, update that."""
         self.candidates[candidate.name] = candidate
         self.scores[candidate.name] = self._scores_of(candidate)
-        finds_things = "objects" in self.scores[candidate.name]
         if self.has_basis:
             forecast = fitted_rule().forecast(self.scores[candidate.name])
         else:
-            rank = merit(self.scores[candidate.name], finds_things)
+            rank = merit(self.scores[candidate.name], self.finds_things)
             forecast = Forecast.normal(0.0 if candidate is self.base else rank, 0.0)
         if candidate is not self.base and (before := self.base.seen.stats) and (after := candidate.seen.stats):
             measured = Forecast.measured(*gain_at_one_look(self.model.task, before, after))
-            if finds_things and min(forecast.middle, measured.middle) > 0:
+            if self.finds_things and min(forecast.middle, measured.middle) > 0:
                 measured = measured._replace(low=max(measured.low, 0.0))  # steadiness and the labels agree
             forecast = forecast.updated(measured) if self.has_basis else measured
             if self.loses_a_class(candidate):

@@ -5,11 +5,15 @@ from collections.abc import Iterator
 from acclimate.backbones.layers import has_statistics
 from acclimate.methods.auto.candidate import Candidate
 from acclimate.methods.auto.search import Search
+from acclimate.methods.auto.whole import can_match
 from acclimate.shift.alignment import adjustable_layers
 
 
 def propose(search: Search) -> Iterator[Candidate]:
     """The first layer sees light and contrast, whatever the class mix. Deeper ones repair more, if the mix is right."""
+    if search.finds_things and can_match(search):
+        # Statistics also follow how crowded a photo is, and then spoil the boxes' sizes, which no score can see.
+        return
     start = search.base.adapter
     assert start is not None
     known = set(adjustable_layers(search.model, start)) & search.reference().keys()

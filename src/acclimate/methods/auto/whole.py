@@ -24,9 +24,15 @@ def rehearsed(search: Search) -> Iterator[Candidate]:
 
 def matched(search: Search) -> Iterator[Candidate]:
     """It is for networks that statistics have not repaired, and it takes most of a costly one's budget."""
-    wanted = not search.leader().kinds & {"statistics", "rehearse"} and not len(search.labelled)
-    if wanted and search.profile and search.profile.layers and can_train(search, search.site.adapter):
+    if can_match(search) and not search.leader().kinds & {"statistics", "rehearse"}:
+        assert search.profile is not None
         yield search.trained(search.base, "matching", "match", match.match(_afresh(search), search.profile))
+
+
+def can_match(search: Search) -> bool:
+    if search.site.effort == "quick" or len(search.labelled):
+        return False
+    return bool(search.profile and search.profile.layers) and can_train(search, search.site.adapter)
 
 
 def can_train(search: Search, adapter: Adapter) -> bool:
