@@ -3,19 +3,14 @@
     python benchmarks/rehearse.py                          rehearsal
     python benchmarks/rehearse.py match [CORRUPTION]...    matching, which downloads a transformer
 
-Prints the tables in docs/results-auto.md. Both methods were tuned on other images, and on other corruptions. The SVHN
-`digit-32` is trained into runs/svhn.safetensors, unless that file exists. Each table is kept beside it, so that a run
-which was stopped continues.
+Prints the tables in docs/results-auto.md. Both methods were tuned on other images, and on other corruptions.
 """
 
-import contextlib
 import copy
 import functools
-import io
 import math
 import sys
 import time
-from pathlib import Path
 
 import torch
 
@@ -26,7 +21,6 @@ from acclimate.data.preprocessing import Preprocessing, conform
 from acclimate.methods import match
 from acclimate.studies.label_free import running, sites
 
-SVHN = Path("runs/svhn.safetensors")
 NORMS = {"plain": "batch", "group": "group"}
 UNMODELLED = ("jpeg_compression:5", "pixelate:5", "elastic_transform:1", "frost:2")
 LABORATORIES = (("pbc", "plain", "bccd"), ("bccd", "group", "pbc"))
@@ -87,18 +81,6 @@ def small_networks():
         small_site(f"`{source}` to `{laboratory}`, no red cells", source, net, test[0], test)
 
 
-def stuck_pixels():
-    if not SVHN.exists():
-        acclimate.train("svhn:train").save(SVHN)
-    model = acclimate.load(SVHN)
-    site = Data("svhn:test", noise="salt-pepper:0.15")
-    test = Data("svhn:test", noise="salt-pepper:0.15", limit=3000)
-    heading("SVHN with salt and pepper 0.15", "Base", "`adabn`", "`rehearse`", "CPU seconds")
-    score, _, seconds = adapted(model, site, test, method="rehearse", source="svhn:train")
-    adabn = adapted(model, test, test, method="adabn")[0]
-    row("`digit-32`", accuracy(model, test), adabn, score, f"{seconds:.0f}")
-
-
 def photos(role, corruption=""):
     pixels, labels = (part[:PHOTOS] for part in sites.part("imagenet", "report", role))
     return sites._corrupted(pixels, corruption, 0), labels
@@ -128,22 +110,11 @@ def transformer(corruption):
     row(corruption, base, *others, *matched)
 
 
-def keep(part, *args):
-    kept = SVHN.with_name("-".join([part.__name__, *args]).replace(":", "-") + ".md")
-    if not kept.exists():
-        with contextlib.redirect_stdout(io.StringIO()) as lines:
-            part(*args)
-        kept.write_text(lines.getvalue())
-    print(kept.read_text(), end="")
-
-
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    SVHN.parent.mkdir(exist_ok=True)
     if sys.argv[1:2] == ["match"]:
         heading("ViT-S", "Base", "`tent`", "`infomax`", "`match`", "Passes of `match`")
         for name in sys.argv[2:] or PHOTO_CORRUPTIONS:
-            keep(transformer, name)
+            transformer(name)
     else:
-        keep(small_networks)
-        keep(stuck_pixels)
+        small_networks()
