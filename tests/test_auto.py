@@ -207,3 +207,13 @@ def test_a_frozen_layers_statistics_are_never_taken_for_the_sources(pen):  # noq
     acclimate.adapt(model, 0.3 * x[500:] + 0.5, method="adabn")
     assert model["target"][0].running_var.item() == pytest.approx(0.09, abs=0.01)
     assert score(model, 0.3 * x + 0.5, y) > score(model, x, y, "source") - 0.02
+
+
+@pytest.mark.parametrize(
+    ("steadiness", "before", "more", "sound"),
+    [(0.6, 0.5, {}, True), (0.82, 0.99, {}, True), (0.71, 0.96, {}, False), (0.9, 0.5, {"clusters": 1.0}, False)],
+)
+def test_only_a_steady_rehearsal_by_itself_has_its_own_terms(steadiness, before, more, sound):
+    found = {"rehearse": 1.0, "steadiness": steadiness, "base steadiness": before, "changed": 0.5, **more}
+    assert MEAN["rehearsal: changes many answers"].of(found) == pytest.approx(0.1 if sound else 0)
+    assert MEAN["rehearse"].of(found) == (0 if sound else 1)

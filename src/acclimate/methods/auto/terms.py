@@ -5,9 +5,12 @@ The terms were chosen among some 150 by how well they predicted the gain on data
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
+
+from acclimate.methods.auto.candidate import Kind
 
 Scores = Mapping[str, float]
+STEADY = 0.8  # of the answers under a warp; a collapsed base is steadier still, and is no measure
 
 
 class Term(NamedTuple):
@@ -63,10 +66,30 @@ def _flag(name: str) -> Term:
     return Term(0, lambda scores: scores.get(name, 0.0))
 
 
+def is_sound_rehearsal(scores: Scores) -> bool:
+    """With no step after it, and steady at the site. Otherwise its camera has not prepared it for these images."""
+    if [kind for kind in get_args(Kind) if kind in scores] != ["rehearse"]:
+        return False
+    return scores["steadiness"] >= min(scores["base steadiness"], STEADY)
+
+
+def _apart(others: Mapping[str, Term], rehearsal: Mapping[str, Term]) -> dict[str, Term]:
+    """A sound rehearsal has terms of its own.
+
+    The other candidates learn from the base's answers, and can go as wrong as those are. A rehearsal learns true
+    labels, so the more it differs from the base, the more of the errors are the base's.
+    """
+
+    def only(rehearsed: bool, term: Term) -> Term:
+        return Term(term.sign, lambda scores: term.of(scores) if is_sound_rehearsal(scores) == rehearsed else 0.0)
+
+    own = {"rehearsal": Term(0, lambda _: 1.0), **{f"rehearsal: {name}": term for name, term in rehearsal.items()}}
+    return {name: only(name in own, term) for name, term in {**others, **own}.items()}
+
+
 KINDS = ("statistics", "recentred", "centroids", "clusters", "denoised", "rehearse")
-MEAN = {
+_MEAN = {
     **{name: _flag(name) for name in (*KINDS, "pretrained")},
-    "rehearsed, pretrained": Term(-1, lambda s: s["pretrained"] * s.get("rehearse", 0.0)),
     "steadier than the base": Term(1, lambda s: difference(s, "steadiness")),
     "parts similar images": Term(-1, lambda s: math.log(misses(s, "pixel coherence") + 0.05)),
     "joins similar images": Term(1, lambda s: rise(s, "pixel coherence")),
@@ -83,7 +106,7 @@ MEAN = {
     "collapsed, and statistics move": Term(1, lambda s: collapse(s) * s.get("statistics", 0.0)),
     "collapsed, and sure answers in more classes": Term(1, lambda s: collapse(s) * difference(s, "variety")),
 }
-SPREAD = {
+_SPREAD = {
     "pretrained": _flag("pretrained"),
     "the base is unsteady": Term(-1, lambda s: doubt(s, "steadiness")),
     "the base has one common class": Term(1, lambda s: s["base commonest"]),
@@ -92,3 +115,14 @@ SPREAD = {
     "collapsed, but the pixels show many classes": Term(-1, lambda s: collapse(s) * _shown_classes(s)),
     "a broken base may be right by luck": Term(1, lambda s: s["base commonest"] / s["classes"]),
 }
+# Each is near 0 at a usual site, so that the fit tells it from the rehearsal's constant.
+_REHEARSAL_MEAN = {
+    "changes many answers": Term(1, lambda s: s["changed"] - 0.4),
+    "neighbours bear the changes out": Term(1, lambda s: s["votes"] - 0.4),
+}
+_REHEARSAL_SPREAD = {
+    "changes many answers": Term(-1, lambda s: s["changed"] - 0.4),
+    "the base has one common class": Term(1, lambda s: s["base commonest"] - 0.5),
+}
+MEAN = _apart(_MEAN, _REHEARSAL_MEAN)
+SPREAD = _apart(_SPREAD, _REHEARSAL_SPREAD)
