@@ -40,9 +40,7 @@ COMMANDS = {name: f"python benchmarks/{name}.py" for name in SCRIPTS} | {
     "study-unsupervised": "acclimate study unsupervised --seeds 3",
     "solvers": 'acclimate study unsupervised --cells "svhn to mnist/*" --cells "rendered to noisy rendered/*"',
     "solvers-noisy": "acclimate study unsupervised --config benchmarks/noisy.toml",
-    "solvers-longer": "acclimate study unsupervised --config benchmarks/gaps.toml"
-    ' --cells "svhn to mnist/associative/joint/*" --cells "svhn to noisy svhn/self-ensembling/joint/*"'
-    ' --cells "svhn to */source-only"',
+    "solvers-longer": "acclimate study unsupervised --config benchmarks/associative.toml",
     "study-transfer": "acclimate study transfer --seeds 3",
     "study-sizes": "acclimate study transfer --config benchmarks/sizes.toml",
     "study-label-free": "acclimate study label-free --config benchmarks/reported.toml",

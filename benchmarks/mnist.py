@@ -19,7 +19,7 @@ NOISE = "salt-pepper:0.15"
 
 def sites(model):
     """A title, the images to adapt to, those to score, and the source's images."""
-    yield "MNIST", Data("mnist:train", limit=SEEN), Data("mnist:test"), None
+    yield "MNIST", Data("mnist:train"), Data("mnist:test"), None
     noisy = Data("svhn:train", noise=NOISE, limit=SEEN), Data("svhn:test", noise=NOISE, limit=SCORED)
     yield "Salt and pepper 0.15, with source images", *noisy, "svhn:train"
     yield "Salt and pepper 0.15", *noisy, None
