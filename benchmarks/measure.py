@@ -20,7 +20,7 @@ from acclimate.support.files import write_text
 
 ROOT = Path(__file__).resolve().parents[1]
 RECORDS = ROOT / "docs" / "records"
-SCRIPTS = ("drift", "few_labels", "gate", "infer", "main_job", "mnist", "office", "photos")
+SCRIPTS = ("drift", "few_labels", "gate", "infer", "main_job", "mnist", "photos")
 SCRIPTS += ("detection", "misreadings", "refit", "rehearse", "soak")
 SCRIPTS += ("pretrained", "pretrained_whole")
 SCRIPTS += ("race", "routing", "segmentation", "serve", "speed", "start", "startup", "streams", "tasks", "transfer")
