@@ -280,10 +280,11 @@ def test_the_server_and_drift_take_photos_of_any_size(trained, serve):  # noqa: 
     assert same < 1 < dim
 
 
-def test_auto_matches_a_detector_and_moves_statistics_only_where_it_cannot(trained):
+def test_auto_moves_a_detectors_statistics_only_where_matching_fails(trained):
     model = acclimate.load(trained / "m.safetensors")
-    quick = acclimate.adapt(model, trained / "dim", "quick", unlabelled=True, effort="quick")
-    assert quick.chosen.startswith("statistics")
+    failed = acclimate.adapt(model, trained / "dim", "failed", unlabelled=True, steps=1, adapter_rate=1e-9)
+    assert "matching" in failed.candidates
+    assert failed.chosen.startswith("statistics")
     assert list(acclimate.adapt(model, trained / "dim", "full", unlabelled=True).candidates) == [
         "unchanged",
         "matching",

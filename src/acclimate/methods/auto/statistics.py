@@ -5,15 +5,17 @@ from collections.abc import Iterator
 from acclimate.backbones.layers import has_statistics
 from acclimate.methods.auto.candidate import Candidate
 from acclimate.methods.auto.search import Search
-from acclimate.methods.auto.whole import can_match
+from acclimate.methods.auto.whole import matched
 from acclimate.shift.alignment import adjustable_layers
 
 
 def propose(search: Search) -> Iterator[Candidate]:
     """The first layer sees light and contrast, whatever the class mix. Deeper ones repair more, if the mix is right."""
-    if search.finds_things and can_match(search):
-        # Statistics also follow how crowded a photo is, and then spoil the boxes' sizes, which no score can see.
-        return
+    if search.finds_things:
+        # Statistics also follow how crowded a photo is, a harm that no score can see. So they are the second resort.
+        yield from matched(search)
+        if "match" in search.leader().kinds:
+            return
     start = search.base.adapter
     assert start is not None
     known = set(adjustable_layers(search.model, start)) & search.reference().keys()

@@ -24,15 +24,11 @@ def rehearsed(search: Search) -> Iterator[Candidate]:
 
 def matched(search: Search) -> Iterator[Candidate]:
     """It is for networks that statistics have not repaired, and it takes most of a costly one's budget."""
-    if can_match(search) and not search.leader().kinds & {"statistics", "rehearse"}:
-        assert search.profile is not None
+    if search.site.effort == "quick" or len(search.labelled) or "matching" in search.candidates:
+        return
+    wanted = not search.leader().kinds & {"statistics", "rehearse"}
+    if wanted and search.profile and search.profile.layers and can_train(search, search.site.adapter):
         yield search.trained(search.base, "matching", "match", match.match(_afresh(search), search.profile))
-
-
-def can_match(search: Search) -> bool:
-    if search.site.effort == "quick" or len(search.labelled):
-        return False
-    return bool(search.profile and search.profile.layers) and can_train(search, search.site.adapter)
 
 
 def can_train(search: Search, adapter: Adapter) -> bool:
