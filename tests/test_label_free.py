@@ -369,3 +369,12 @@ def test_infer_mixes_the_neighbouring_noise_levels(cli, model, printed):
     model.load_adapter("new.safetensors")
     test = Data(printed, noise="gaussian:0.2", limit=1000)
     assert acclimate.evaluate(model, test, "new").accuracy > acclimate.evaluate(model, test).accuracy + 0.05
+
+
+def test_ten_labels_do_not_undo_a_good_repair(pen):
+    model, x, y = pen
+    x, y = hazy(x[:400]), y[:400]
+    acclimate.adapt(model, x, "none")
+    result = acclimate.adapt(model, (x, torch.where(torch.arange(400) < 10, y, -1)), "ten")
+    assert result.chosen.endswith("labels")
+    assert score(model, x, y, "ten") > score(model, x, y, "none") - 0.02

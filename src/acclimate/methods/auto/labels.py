@@ -30,6 +30,7 @@ TUNING = {"steps": 80, "batch_size": 32, "statistics": "batch"}
 SHORT_TUNING = {"steps": 30, "batch_size": 16, "statistics": "stored"}
 RATE, MAX_RATE = 0.3, 1.0  # shares of the usual rate, for 10 labels and for 100
 GENTLER = 3  # times, for a costly network
+ANCHOR = 3  # labels
 FOLD_SHARE = 0.4  # of the steps, for each half of the labels
 # Before the labels are asked, learning them is expected to remove this share of the errors, give or take as much.
 # The layers that do less for a kind of network are expected to remove half of that.
@@ -98,6 +99,22 @@ def _head(search: Search, start: Candidate) -> Iterator[Lesson]:
     yield Lesson(start.then(step), estimate, make, expected)
 
 
+def anchored(search: Search, start: Candidate, taught: Images) -> Images:
+    """The labelled images `taught`, repeated, and the sample's unlabelled ones with `start`'s answers as labels.
+
+    A few labels alone would undo what `start` gets right elsewhere. Its answers weigh as much as ANCHOR labels.
+    """
+    count = len(search.labelled)
+    others = torch.arange(count, len(search.sample))
+    if not search.has_basis or search.costly or not len(others):
+        return taught
+    labels = torch.cat([search.labelled.labels, start.seen.decisions.classes[count:]])
+    parallel.follow_leader([labels])
+    own = torch.isin(search.labelled.rows, taught.rows).nonzero()[:, 0]
+    rows = torch.cat([own.repeat(math.ceil(len(others) / ANCHOR)), others])
+    return replace(search.sample.without_labels(), labels=labels)[rows]
+
+
 def _norms(search: Search, start: Candidate) -> Iterator[Lesson]:
     site = search.site
     model = search.model
@@ -114,11 +131,12 @@ def _norms(search: Search, start: Candidate) -> Iterator[Lesson]:
         usual["statistics"] = "stored" if rewritten is None else "batch"
         adapter = adapter if rewritten is None else rewritten
     # A warp keeps a class, but may move a label of another kind, unless the task moves it too.
-    warps = model.task.defaults.augment or (model.pretrained and search.has_basis)
+    warps = model.task.defaults.augment or (search.has_basis and (model.pretrained or not search.costly))
     objective = Supervised(site.name, augment=model.inputs.perturb if warps else None)
 
     def tuned(images: Images, share: float) -> Fitted:
-        return search.fit(adapter, [objective], usual | {"steps": round(share * usual["steps"])}, images)
+        settings = usual | {"steps": round(share * usual["steps"])}
+        return search.fit(adapter, [objective], settings, anchored(search, start, images))
 
     def run(train: Images, test: Images) -> Observation:
         return site.observe(tuned(train, FOLD_SHARE).domain, test)
