@@ -280,14 +280,16 @@ def test_the_server_and_drift_take_photos_of_any_size(trained, serve):  # noqa: 
     assert same < 1 < dim
 
 
-def test_auto_moves_a_detectors_statistics_only_where_matching_fails(trained):
+def test_auto_matches_a_detector_and_keeps_statistics_as_the_last_resort(trained):
     model = acclimate.load(trained / "m.safetensors")
-    failed = acclimate.adapt(model, trained / "dim", "failed", unlabelled=True, steps=1, adapter_rate=1e-9)
-    assert "matching" in failed.candidates
-    assert failed.chosen.startswith("statistics")
-    assert list(acclimate.adapt(model, trained / "dim", "full", unlabelled=True).candidates) == [
-        "unchanged",
-        "matching",
-    ]
+
+    def adapted(name, **options):
+        return acclimate.adapt(model, trained / "dim", name, unlabelled=True, **options)
+
+    assert list(adapted("full").candidates) == ["unchanged", "matching"]
     before, after = (acclimate.evaluate(model, trained / "dim", name).metrics["map_50"] for name in ("source", "full"))
     assert after > before + 0.3
+    assert adapted("quick", effort="quick").chosen.startswith("statistics")
+    assert adapted("in vain", steps=1, adapter_rate=1e-9).chosen == "unchanged"
+    model.backbone = replace(model.backbone, cost=1e10)
+    assert adapted("costly", steps=1, adapter_rate=1e-9).chosen.startswith("statistics")

@@ -12,9 +12,10 @@ from acclimate.shift.alignment import adjustable_layers
 def propose(search: Search) -> Iterator[Candidate]:
     """The first layer sees light and contrast, whatever the class mix. Deeper ones repair more, if the mix is right."""
     if search.finds_things:
-        # Statistics also follow how crowded a photo is, a harm that no score can see. So they are the second resort.
+        # Statistics also follow how crowded a photo is, a harm that no score can see. So they only stand in for a
+        # matching that could not run, or that was too short to help.
         yield from matched(search)
-        if "match" in search.leader().kinds:
+        if "match" in search.leader().kinds or ("matching" in search.candidates and not search.model.budget.costly):
             return
     start = search.base.adapter
     assert start is not None
