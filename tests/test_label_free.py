@@ -21,7 +21,9 @@ from acclimate.evaluation.intervals import paired_mean
 from acclimate.evaluation.observation import Observation
 from acclimate.evaluation.verdict import separation, verdict_of
 from acclimate.methods.auto.clusters import regroup
+from acclimate.methods.auto.labels import anchored
 from acclimate.methods.auto.neighbours import nearest, propagate, relabel
+from acclimate.methods.auto.search import watching
 from acclimate.methods.infer import convex_weights
 from acclimate.objectives.shot import cluster
 from acclimate.shift.alignment import Expected, align, with_own_statistics
@@ -371,10 +373,25 @@ def test_infer_mixes_the_neighbouring_noise_levels(cli, model, printed):
     assert acclimate.evaluate(model, test, "new").accuracy > acclimate.evaluate(model, test).accuracy + 0.05
 
 
+def test_the_leaders_answers_weigh_as_much_as_three_labels(pen):
+    model, x, y = pen
+    with watching() as searches:
+        acclimate.adapt(model, (x[:70], torch.where(torch.arange(70) < 10, y[:70], -1)), effort="quick")
+    (search,) = searches
+    taught = search.labelled[:4]
+    lessons = anchored(search, search.base, taught)
+    own = lessons.rows < 10
+    assert (int(own.sum()), int((~own).sum())) == (4 * 60 // 3, 60)
+    assert set(lessons.rows[own].tolist()) == set(taught.rows.tolist())  # the other fold's images stay out
+    assert lessons.labels[own].equal(y[lessons.rows[own]])
+    assert lessons.labels[~own].equal(model.predict(x, "source").argmax(1)[lessons.rows[~own]])
+
+
 def test_ten_labels_do_not_undo_a_good_repair(pen):
     model, x, y = pen
     x, y = hazy(x[:400]), y[:400]
-    acclimate.adapt(model, x, "none")
-    result = acclimate.adapt(model, (x, torch.where(torch.arange(400) < 10, y, -1)), "ten")
+    few = (y < 3) & ((y < 3).cumsum(0) <= 10)  # they miss seven classes
+    acclimate.adapt(model, x, "none", kind=acclimate.Norm(head=True))
+    result = acclimate.adapt(model, (x, torch.where(few, y, -1)), "ten", kind=acclimate.Norm(head=True))
     assert result.chosen.endswith("labels")
     assert score(model, x, y, "ten") > score(model, x, y, "none") - 0.02
