@@ -21,11 +21,12 @@ from acclimate.support.files import write_text
 ROOT = Path(__file__).resolve().parents[1]
 RECORDS = ROOT / "docs" / "records"
 SCRIPTS = ("drift", "few_labels", "gate", "infer", "main_job", "mnist", "photos")
-SCRIPTS += ("detection", "misreadings", "refit", "rehearse", "soak")
+SCRIPTS += ("misreadings", "refit", "rehearse", "soak")
 SCRIPTS += ("pretrained", "pretrained_whole")
 SCRIPTS += ("race", "routing", "segmentation", "serve", "speed", "start", "startup", "streams", "tasks", "transfer")
 COMMANDS = {name: f"python benchmarks/{name}.py" for name in SCRIPTS} | {
-    "detection-detr": "python benchmarks/detection.py",
+    "detection": "python benchmarks/detection.py cells few gate",
+    "detection-detr": "python benchmarks/detection.py speed detr",
     "drift-cameras": "python benchmarks/drift.py cameras",
     "gaps": "python benchmarks/gaps.py",
     "office_transfer": "python benchmarks/office_transfer.py frozen",
