@@ -20,20 +20,19 @@ from acclimate.support.files import write_text
 
 ROOT = Path(__file__).resolve().parents[1]
 RECORDS = ROOT / "docs" / "records"
-SCRIPTS = ("drift", "few_labels", "gate", "infer", "main_job", "mnist", "photos")
-SCRIPTS += ("misreadings", "refit", "rehearse", "soak")
-SCRIPTS += ("pretrained", "pretrained_whole")
+SCRIPTS = ("drift", "gate", "infer", "main_job", "mnist", "photos")
+SCRIPTS += ("misreadings", "rehearse", "soak")
 SCRIPTS += ("race", "routing", "segmentation", "serve", "speed", "start", "startup", "streams", "tasks", "transfer")
 COMMANDS = {name: f"python benchmarks/{name}.py" for name in SCRIPTS} | {
     "detection": "python benchmarks/detection.py cells few gate",
     "detection-detr": "python benchmarks/detection.py speed detr",
     "drift-cameras": "python benchmarks/drift.py cameras",
+    "league": "python benchmarks/league reported",
     "gaps": "python benchmarks/gaps.py",
     "office_transfer": "python benchmarks/office_transfer.py frozen",
     "office_transfer-joint": "python benchmarks/office_transfer.py joint",
     "planted": "python benchmarks/planted.py",
     "transfer-svhnet": "python benchmarks/transfer.py svhnet docs/ranks.png",
-    "match": "python benchmarks/rehearse.py match",
     "speed-gpu": "python benchmarks/speed.py",
     "segmentation-memory": "python benchmarks/segmentation.py memory",
     "study-digits": "acclimate study digits",
@@ -44,7 +43,6 @@ COMMANDS = {name: f"python benchmarks/{name}.py" for name in SCRIPTS} | {
     "solvers-longer": "acclimate study unsupervised --config benchmarks/associative.toml",
     "study-transfer": "acclimate study transfer --seeds 3",
     "study-sizes": "acclimate study transfer --config benchmarks/sizes.toml",
-    "study-label-free": "acclimate study label-free --config benchmarks/reported.toml",
     "paper-digits": "acclimate study digits --profile paper --config benchmarks/matrix.toml",
     "wide": "acclimate study noise --config benchmarks/long.toml",
     "wide-low": 'acclimate study noise --config benchmarks/wide.toml --cells "*low/*:0.001/*:0.3*"'
@@ -52,14 +50,11 @@ COMMANDS = {name: f"python benchmarks/{name}.py" for name in SCRIPTS} | {
     "wide-high": 'acclimate study noise --config benchmarks/wide.toml --cells "*high/*:0.3*/*:0.3*"',
     "longer": 'acclimate study noise --config benchmarks/longer.toml --cells "*high/*:0.3*/*:0.3*"',
 }
-COMMANDS["few_labels"] += " docs/few-labels.png"
 # Each run's picture in the docs, and where the run leaves it.
 PICTURES = {
-    "few_labels": ("few-labels.png", "docs/few-labels.png"),
     "transfer-svhnet": ("ranks.png", "docs/ranks.png"),
     "study-digits": ("transfer-matrix.png", "runs/study/figures/transfer-matrix.png"),
     "study-noise": ("noise.png", "runs/study/figures/low-to-high.png"),
-    "study-label-free": ("label-free.png", "runs/study/figures/fresh-gain.png"),
 }
 BULKY = ("curve", "points")  # of a study's records; only its own report draws them
 

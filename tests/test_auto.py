@@ -1,96 +1,84 @@
-"""The parts of auto: its rule, its scores, and the candidates that act on kept features and activations."""
+"""The parts of auto: its evidence, its pseudo-labels, its new head, and its confidences."""
 
-import importlib
 import math
-from pathlib import Path
+import shlex
 
+import numpy as np
 import pytest
+import safetensors.torch
 import torch
+from helpers import FIXTURES, small_net
 from test_label_free import pen, score  # noqa: F401
+from test_tasks import hazy
 from torch import nn
 
 import acclimate
-from acclimate import Adaptable, InputError, Norm
-from acclimate.backbones.tail import tail_of
-from acclimate.methods.auto import denoising, late, scores
-from acclimate.methods.auto.clusters import by_centroids, evened, regroup
+from acclimate import Adaptable, InputError, Norm, Transfer
+from acclimate.methods.auto import evidence, pseudo_labels, tuning
+from acclimate.methods.auto.confidence import temperature_for
 from acclimate.methods.auto.head import Head, refitted
-from acclimate.methods.auto.rule import Forecast, Rule, Weights, fitted_rule, merit, select
-from acclimate.methods.auto.terms import MEAN, SPREAD
+from acclimate.objectives.entropy import imbalance
 from acclimate.shift.alignment import as_stored
-from acclimate.studies.label_free.refitting import chosen, fit_rule
 from acclimate.tasks import Classification
 from acclimate.tasks.records import Decisions
 
-normal = Forecast.normal
+
+def few(labels, count):
+    return torch.where(torch.arange(len(labels)) < count, labels, -1)
 
 
-def test_labels_update_a_forecast_by_hand():
-    assert normal(0.1, 0.03).updated(normal(0.2, 0.04)) == pytest.approx(normal(0.136, 0.024))
-    assert Forecast.measured(0.1, (0.002, 0.198)) == pytest.approx((0.1 - 0.08225, 0.1, 0.1 + 0.08225))
+def confidence(model, x, domain="target"):
+    return model.predict(x, domain).amax(1).mean().item()
 
 
-def test_the_rule_by_hand():
-    """tanh(1 ∓ 0.5) is 0.4621 and 0.9051, and tanh(1) is 0.7616."""
-    mean = Weights(constant=0.4, terms={"changes go to common classes": 2.0})
-    rule = Rule(mean=mean, spread=Weights(constant=math.log(0.5 / 1.645), terms={}))
-    assert rule.forecast({"changed": 0.47, "share": 0.3}) == pytest.approx((0.2311, 0.3808, 0.4526), abs=1e-4)
-    assert rule.forecast({"changed": 0.02, "share": 0.3}) == (0.02, 0.02, 0.02)  # no more than it changes
+def test_kappa_by_hand():
+    """Three of four agree, and chance is ½·¼ + ½·¾."""
+    assert evidence.kappa(torch.tensor([0, 0, 1, 1]), torch.tensor([0, 1, 1, 1])) == pytest.approx(0.25 / 0.52)
+    assert evidence.kappa(torch.zeros(4).long(), torch.zeros(4).long()) == 0
 
 
-def test_the_scores_by_hand():
-    """Two tight groups of six. The base gives two of the second the first's class, and the candidate mends that."""
+def test_clarity_by_hand():
     groups = torch.arange(12) // 6
-    features = 10 * torch.eye(2)[groups] + 0.01 * torch.randn(12, 2)
-    old, new = (
-        Decisions(40 * torch.eye(2)[classes], features, 1) for classes in ((torch.arange(12) > 7).long(), groups)
-    )
-    assert scores.coherence(features, old.classes) == pytest.approx((6 + 2 * 1 / 5 + 4 * 3 / 5) / 12)
-    wanted = {"separation": 12 / 14, "coherence": 1, "pixel coherence": 1, "entropy": 0, "variety": 1, "evenness": 1}
-    assert scores.of_decisions(new, old, features) == pytest.approx(wanted | {"commonest": 0.5}, abs=1e-4)
-    assert scores.clarity(new) == pytest.approx(12 / 14 - 0 + 0.3, abs=1e-4)
-    assert scores.of_changes(new, old, old) == pytest.approx({"votes": 1, "share": 0, "witness": -1, "classes": 2})
+    decisions = Decisions(40 * torch.eye(2)[groups], 10 * torch.eye(2)[groups], 1)
+    assert evidence.clarity(decisions) == pytest.approx(12 / 14 - 0 + 0.3, abs=1e-4)
 
 
-@pytest.fixture(scope="module")
-def records():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
-        return importlib.import_module("refit").read()
+def test_the_imbalance_by_hand():
+    logits = torch.tensor([[0.9, 0.1], [0.1, 0.9]]).log()
+    wanted = 0.5 * math.log(0.5 / 0.8) + 0.5 * math.log(0.5 / 0.2)
+    assert imbalance(logits, torch.tensor([0.8, 0.2])).item() == pytest.approx(wanted)
 
 
-def test_the_shipped_rule_is_the_one_that_its_records_give(records):
-    refit, shipped = fit_rule(records), fitted_rule()
-    for new, old in ((refit.mean, shipped.mean), (refit.spread, shipped.spread)):
-        assert (new.constant, new.terms) == (pytest.approx(old.constant, abs=0.02), pytest.approx(old.terms, abs=0.02))
-    gains = [chosen(shipped, record).gain for record in records]
-    assert sum(gain < -0.02 for gain in gains) <= len(gains) / 30
+def test_rebalancing_by_hand():
+    """The classes' means are 0.7 and 0.3, so the odds 9 and 1 become 27/7 and 3/7."""
+    found = pseudo_labels.rebalanced(torch.tensor([[0.9, 0.1], [0.5, 0.5]]), torch.tensor([0.5, 0.5]))
+    assert found[:, 0].tolist() == pytest.approx([27 / 34, 0.3])
 
 
-@pytest.mark.parametrize(("part", "term"), [("mean", name) for name in MEAN] + [("spread", name) for name in SPREAD])
-def test_each_term_decides_some_site(records, part, term):
-    rule = fitted_rule()
-    weights = getattr(rule, part)
-    without = rule.model_copy(update={part: weights.model_copy(update={"terms": weights.terms | {term: 0.0}})})
-    assert any(chosen(rule, record).gain != chosen(without, record).gain for record in records)
+def test_the_correction_by_hand():
+    """The kernel is 1.3 within a side and −0.7 across, so the one label's error of 0.5 spreads by 1.3 / 1.6."""
+    features = torch.tensor([[1.0], [1], [-1], [-1]])
+    found = pseudo_labels.corrected(torch.full((4, 2), 0.5), features, torch.tensor([0]), torch.tensor([0]))
+    assert found[:, 0].tolist() == pytest.approx([0.5, 0.5 + 0.65 / 1.6, *[0.5 - 0.35 / 1.6] * 2])
 
 
-def test_the_rule_takes_the_best_middle_whose_low_end_is_acceptable():
-    forecasts = {"base": normal(0, 0), "timid": normal(0.01, 0.001), "sound": normal(0.05, 0.04)}
-    assert select(forecasts | {"bold": normal(0.3, 0.25)}) == "sound"
-    assert [Forecast(low, 0.2, 0.4).is_acceptable for low in (-0.039, -0.041)] == [True, False]
-    assert [Forecast(low, 0.8, 0.9).is_acceptable for low in (-0.049, -0.051)] == [True, False]
-    assert select({"base": normal(0, 0), "bold": normal(0.3, 0.25), "bad": normal(-0.01, 0)}) == "base"
+def test_a_labelled_image_is_corrected_without_its_own_label():
+    probabilities, features, labels = torch.randn(30, 3).softmax(1), torch.randn(30, 5), torch.arange(10) % 3
+    rows = torch.arange(10)
+    with_it, without = (pseudo_labels.corrected(probabilities, features, rows[cut:], labels[cut:]) for cut in (0, 1))
+    torch.testing.assert_close(with_it[0], without[0], atol=1e-4, rtol=0)
 
 
-def test_masks_must_become_clearer_the_more_they_change():
-    found = [merit({"clarity": 0.5, "base clarity": 0.4, "changed": changed}, False) for changed in (0.2, 0.4)]
-    assert found == pytest.approx([0.01, -0.06])
+def test_each_class_keeps_its_most_confident_pseudo_labels():
+    first = torch.tensor([0.99, 0.9, 0.95, 0.8, 0.4, 0.45])
+    kept = pseudo_labels.most_confident(torch.stack([first, 1 - first], 1), 0.5)
+    assert kept.tolist() == [True, False, True, False, True, False]
 
 
-def test_the_verdict_is_the_range():
-    assert [normal(mean, 0.05).verdict(0.3) for mean in (0.09, 0.08, -0.09)] == ["helped", "unsure", "hurt"]
-    assert normal(0.005, 0.001).verdict(0.005) == "no-change"
+def test_the_temperature_by_hand():
+    logits = torch.tensor([[math.log(81), 0]])
+    assert temperature_for(Classification(), logits, 0.9) == pytest.approx(2, abs=0.01)
+    assert temperature_for(Classification(), logits, 0.999) == 1
 
 
 def test_a_new_head_learns_its_labels_and_leaves_other_classes_alone():
@@ -101,53 +89,17 @@ def test_a_new_head_learns_its_labels_and_leaves_other_classes_alone():
     assert refitted(old, Classification(), features[known], groups[known])(features).argmax(1).equal(groups)
 
 
-def test_centroids_and_anchors_by_hand():
-    features = torch.tensor([[9.0, 0], [9, 1], [8, 0], [0, 9], [1, 9]])
-    first = torch.tensor([0.9, 0.9, 0.4, 0.1, 0.1])
-    assert by_centroids(features, torch.stack([first, 1 - first], 1)).tolist() == [0, 0, 0, 1, 1]
-    assert evened(torch.tensor([[0.9, 0.1], [0.5, 0.5]])).flatten().tolist() == pytest.approx([0.75, 0.25, 0.25, 0.75])
-
-    groups = torch.arange(24) // 12
-    features = 5 * torch.eye(8)[groups] + 0.3 * torch.randn(24, 8)
-    unsure = torch.tensor([0.52, 0.48]).expand(24, 2)
-    rows = torch.tensor([0, 1, 2, 12, 13, 14])
-    assert regroup(features, unsure, anchors=(rows, 1 - groups[rows])).equal(1 - groups)
-
-
-def test_the_filters_by_hand():
-    image = torch.zeros(1, 1, 5, 5).index_put_(tuple(torch.tensor([[0], [0], [2], [2]])), torch.tensor(16.0))
-    assert not denoising.median(image).any()
-    assert denoising.blur(image)[0, 0, 1:4, 1:4].tolist() == [[1, 2, 1], [2, 4, 2], [1, 2, 1]]
-    noise = torch.rand(2, 3, 6, 6)
-    windows = nn.functional.pad(noise, (1, 1, 1, 1), mode="replicate").unfold(2, 3, 1).unfold(3, 3, 1)
-    assert denoising.median(noise).equal(windows.flatten(-2).median(-1).values)
-
-
 class Block(nn.Module):
-    runs = 0
-
     def __init__(self):
         super().__init__()
         self.norm, self.linear = nn.LayerNorm(16), nn.Linear(16, 16)
 
     def forward(self, x):
-        Block.runs += 1
         return x + 0.2 * self.linear(self.norm(x))
 
 
 def blocks(classes=4):
     return nn.Sequential(Block(), Block(), Block(), nn.LayerNorm(16), nn.Linear(16, classes))
-
-
-def test_a_tail_is_cut_where_nothing_bypasses_it_and_skips_the_rest():
-    x = torch.randn(5, 16)
-    model = Adaptable(blocks(), example=x)
-    tail = tail_of(model.net, model.backbone, "2.linear", x[:2])
-    assert tail.cut == "1"  # not 2.norm, around which the block's input goes
-    activations, wanted = model.net[:2](x), model.net(x)
-    Block.runs = 0
-    torch.testing.assert_close(tail(activations), wanted)
-    assert Block.runs == 1
 
 
 @pytest.fixture
@@ -160,29 +112,25 @@ def drawings(monkeypatch):
     return model, x[200:] + 2.7 * torch.eye(16)[0], labels[200:]
 
 
-def test_quick_repairs_a_head_from_one_pass(drawings, tmp_path):
+def test_quick_repairs_a_head_in_three_passes(drawings, tmp_path):
     model, x, y = drawings
     seen = []
     model.net[0].register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
-    result = acclimate.adapt(model, x, effort="quick", precision="fp32")
-    assert sum(seen) <= 2.1 * len(x)  # a cheap network also sees a warped copy of each
-    gain = score(model, x, y) - score(model, x, y, "source")
-    assert gain > 0.1
-    assert result.expected_gain[0] <= gain
+    result = acclimate.adapt(model, x, effort="quick", mix="source", precision="fp32")
+    assert sum(seen) <= 3 * len(x)
+    assert score(model, x, y) > score(model, x, y, "source") + 0.1
+    assert (result.verdict, result.expected_gain) == ("unsure", None)
     model.save_adapter("target", tmp_path / "again")
     model.load_adapter(tmp_path / "again")
     torch.testing.assert_close(model.predict(x[:2], ["again", "source"])[0], model.fold("target")(x[:1]).softmax(1)[0])
 
 
-@pytest.mark.parametrize("in_memory", [2**28, 0])
-def test_late_layers_learn_the_clusters_where_the_head_is_not_the_adapters(drawings, monkeypatch, in_memory):
+def test_norms_repair_it_where_the_head_is_not_the_adapters(drawings):
     model, x, y = drawings
-    monkeypatch.setattr(late, "IN_MEMORY", in_memory)
-    monkeypatch.setattr("acclimate.methods.auto.whole.can_train", lambda *_: False)  # or matching would repair it
-    result = acclimate.adapt(model, x, kind=Norm(statistics=False), precision="fp32")
-    assert result.chosen.endswith("in the late layers")
+    acclimate.adapt(model, x, kind=Norm(statistics=False), precision="fp32")
     assert "4.weight" not in model.domain("target").tensors()
     assert score(model, x, y) > score(model, x, y, "source") + 0.1
+    assert confidence(model, x) < confidence(model, x, "source") + 0.01
 
 
 def test_an_adapter_may_own_the_bias_alone(drawings, tmp_path):
@@ -209,11 +157,116 @@ def test_a_frozen_layers_statistics_are_never_taken_for_the_sources(pen):  # noq
     assert score(model, 0.3 * x + 0.5, y) > score(model, x, y, "source") - 0.02
 
 
-@pytest.mark.parametrize(
-    ("steadiness", "before", "more", "sound"),
-    [(0.6, 0.5, {}, True), (0.82, 0.99, {}, True), (0.71, 0.96, {}, False), (0.9, 0.5, {"clusters": 1.0}, False)],
-)
-def test_only_a_steady_rehearsal_by_itself_has_its_own_terms(steadiness, before, more, sound):
-    found = {"rehearse": 1.0, "steadiness": steadiness, "base steadiness": before, "changed": 0.5, **more}
-    assert MEAN["rehearsal: changes many answers"].of(found) == pytest.approx(0.1 if sound else 0)
-    assert MEAN["rehearse"].of(found) == (0 if sound else 1)
+def test_an_unknown_mix_is_refused(pen):  # noqa: F811
+    with pytest.raises(InputError, match="Unknown mix 'even'"):
+        acclimate.adapt(pen[0], pen[1], mix="even")
+
+
+def test_a_site_of_one_class_is_not_split(pen):  # noqa: F811
+    model, x, y = pen
+    x, y = 0.8 * x[y == 4] + 0.05, y[y == 4]
+    result = acclimate.adapt(model, x, steps=30)
+    assert len(result.candidates) > 3
+    assert score(model, x, y) > score(model, x, y, "source") - 0.05
+
+
+def test_a_candidate_that_collapses_is_never_chosen(drawings):
+    model, x, y = drawings
+    result = acclimate.adapt(model, x, mix="source", adapter_rate=3.0, steps=30, precision="fp32")
+    assert result.candidates["TENT"] == "hurt"
+    assert "TENT" not in result.chosen
+    assert score(model, x, y) >= score(model, x, y, "source")
+
+
+def test_without_labels_confidence_does_not_rise_and_a_plain_network_agrees(pen, tmp_path):  # noqa: F811
+    model, x, y = pen
+    site = hazy(x[:200])
+    result = acclimate.adapt(model, site, steps=20)
+    assert score(model, site, y[:200]) > score(model, site, y[:200], "source") + 0.3
+    assert confidence(model, site) == pytest.approx(confidence(model, site, "source"), abs=0.01)
+    assert result.after.confidence == pytest.approx(confidence(model, site), abs=1e-3)
+    model.save_adapter("target", tmp_path / "adapter")
+    plain = model.fold("source")
+    plain.load_state_dict(safetensors.torch.load_file(tmp_path / "adapter"), strict=False)
+    torch.testing.assert_close(plain(site).softmax(1), model.predict(site, "target"))
+
+
+@pytest.mark.parametrize("kind", [Norm(), Transfer(rank=2)])
+def test_memorised_labels_do_not_make_it_confident(pen, kind):  # noqa: F811
+    model, x, y = pen
+    noisy = (x + 0.6 * torch.randn_like(x)).clamp(0, 1)
+    result = acclimate.adapt(model, (noisy[:260], few(y[:260], 60)), kind=kind, steps=60)
+    assert abs(confidence(model, noisy[260:]) - score(model, noisy[260:], y[260:])) < 0.15
+    assert result.expected_gain == result.evidence.interval
+    assert (result.verdict == "helped") == (result.expected_gain[0] > 0)
+
+
+@pytest.mark.parametrize("kind", [Norm(), Norm(head=True), Transfer(rank=2)])
+def test_a_temperature_is_saved_folded_and_mixed(kind, tmp_path):
+    x = torch.rand(4, 3, 8, 8)
+    model = Adaptable(small_net().eval(), example=x)
+    model.add("soft", kind)
+    for _ in range(2):
+        model.adapter("soft").scale_temperature("9", torch.tensor(2.0))
+    model.save_adapter("soft", tmp_path / "again")
+    model.load_adapter(tmp_path / "again")
+    plain, soft = (model.net(x).detach().div(temperature).softmax(1) for temperature in (1, 4))
+    torch.testing.assert_close(model.predict(x, "again"), soft)
+    torch.testing.assert_close(model.fold("again")(x).softmax(1), soft)
+    torch.testing.assert_close(model.predict(x, ["again"] * 2 + ["source"] * 2), torch.cat([soft[:2], plain[2:]]))
+
+
+def test_format_4_keeps_its_temperature():
+    model = acclimate.load(FIXTURES / "v4" / "model.safetensors", small_net())
+    model.load_adapter(FIXTURES / "v4" / "soft.safetensors")
+    images = torch.linspace(0, 40, 2 * 3 * 8 * 8).sin().abs().view(2, 3, 8, 8)
+    assert acclimate.inspect(FIXTURES / "v4" / "soft.safetensors")["version"] == 4
+    torch.testing.assert_close(model.predict(images, "soft"), model.net.eval()(images).div(2.5).softmax(1))
+
+
+def test_no_fold_trains_on_the_images_that_score_it(pen, monkeypatch):  # noqa: F811
+    model, x, y = pen
+    taught, tune = [], tuning.tune
+
+    def recording(search, start, with_head, images, *share):
+        taught.append(images)
+        return tune(search, start, with_head, images, *share)
+
+    monkeypatch.setattr(tuning, "tune", recording)
+    acclimate.adapt(model, (hazy(x[:100]), few(y[:100], 20)), steps=4)
+    first, second = ({row for row in images.rows.tolist() if row < 20} for images in taught[:2])
+    assert (first | second, first & second) == (set(range(20)), set())
+    for images in taught:
+        labelled = images.rows < 20
+        assert images.labels[labelled].equal(y[images.rows[labelled]])
+        assert 0.4 < labelled.float().mean() < 0.7
+
+
+def test_tuning_is_dropped_where_cross_validation_objects(pen):  # noqa: F811
+    model, x, y = pen
+    result = acclimate.adapt(model, (hazy(x[:150]), y[:150]), steps=8, adapter_rate=30.0)
+    assert "tuning" not in result.chosen
+    assert score(model, hazy(x), y) > 0.85
+
+
+@pytest.mark.parametrize("count", [5, 199, 200])
+def test_any_number_of_labels_takes_one_path(pen, count):  # noqa: F811
+    model, x, y = pen
+    result = acclimate.adapt(model, (hazy(x[:200]), few(y[:200], count)), steps=12)
+    assert (result.method, result.cross_validated, result.evidence.labels) == ("auto", True, count)
+    assert score(model, hazy(x[200:]), y[200:]) > 0.85
+    assert result.verdict == "helped" or count == 5
+
+
+def test_when_nothing_changes_the_next_commands_run_and_the_report_shows_the_class(cli, pen, tmp_path):  # noqa: F811
+    model, x, y = pen
+    model.save("base")
+    np.savez("my site.npz", images=0.8 * x[y == 4] + 0.05)
+    line = "adapt base --net test_label_free:ten_outputs --effort quick --limit 60 --out a --report a.html"
+    *_, heading, label, adapt = cli(line, "my site.npz").out.splitlines()
+    assert heading == "To adapt with a few labels:"
+    assert "Same-class images" in (tmp_path / "a.html").read_text(encoding="utf-8")
+    cli("", *shlex.split(label.replace("label.html", "labels.csv"))[1:])
+    head, *rows = (tmp_path / "labels.csv").read_text(encoding="utf-8").splitlines()
+    (tmp_path / "labels.csv").write_text("\n".join([head, *(row.replace(",,", ",4,", 1) for row in rows)]))
+    assert "on 30 labelled images, cross-validated" in cli("", *shlex.split(adapt)[1:], "--steps", "4").out

@@ -20,10 +20,7 @@ from acclimate.engine.runtime import Runtime
 from acclimate.evaluation.intervals import paired_mean
 from acclimate.evaluation.observation import Observation
 from acclimate.evaluation.verdict import separation, verdict_of
-from acclimate.methods.auto.clusters import regroup
-from acclimate.methods.auto.labels import anchored
 from acclimate.methods.auto.neighbours import nearest, propagate, relabel
-from acclimate.methods.auto.search import watching
 from acclimate.methods.infer import convex_weights
 from acclimate.objectives.shot import cluster
 from acclimate.shift.alignment import Expected, align, with_own_statistics
@@ -52,21 +49,16 @@ def test_separation_by_hand():
 def test_verdicts_by_hand():
     right, merged, one_class = seen(GROUPS), seen(GROUPS.clamp(max=2)), seen(0 * GROUPS)
     verdict, evidence = judged(merged, right)
-    assert verdict == "helped"
+    assert verdict == "unsure"  # however good it looks
     assert (evidence.changed, *evidence.separation, evidence.score) == pytest.approx(
         (0.25, 2 / 3, 1, 2 / 3 * 120 / 124)
     )
-    assert judged(right, merged)[0] == judged(right, one_class)[0] == "hurt"
-    assert judged(one_class, right)[0] == "helped"  # though nothing is steadier than one class
+    assert (judged(right, merged)[0], judged(right, one_class)[0]) == ("unsure", "hurt")  # only a collapse
+    assert judged(one_class, right)[0] == "unsure"
+    assert judged(one_class, right, GROUPS)[0] == "helped"
     assert judged(right, right)[0] == "no-change"
     assert judged(right, seen((GROUPS + 1) % 4))[0] == "unsure"  # the same groups under other names
     assert judged(merged, right, merged.decisions.classes)[0] == "hurt"  # labels overrule
-
-
-def test_features_pulled_around_wrong_answers_earn_no_praise():
-    split = torch.where(torch.arange(120) % 8 == 0, 3, GROUPS.clamp(max=2))
-    blurred = POINTS[GROUPS.clamp(max=2)] + 0.1 * torch.randn(120, 4)
-    assert judged(seen(GROUPS.clamp(max=2), blurred), seen(split, torch.eye(4)[split]))[0] != "helped"
 
 
 def test_the_interval_of_a_gain_by_hand():
@@ -143,13 +135,13 @@ def test_auto_repairs_haze_under_any_mix_without_gradients(pen, classes, profile
     monkeypatch.setattr(torch.optim, "AdamW", None)
     result = acclimate.adapt(model, hazy(x), effort="quick")
     assert score(model, hazy(x), y, "source") < 0.6 < score(model, x, y, "source") - 0.04 < score(model, hazy(x), y)
-    assert result.verdict == "helped"
+    assert (result.verdict, result.expected_gain) == ("unsure", None)
     assert any("no profile" in warning for warning in result.warnings) != profiled
 
 
-def test_a_repair_by_adabn_is_called_helped(pen):
+def test_a_repair_by_adabn_is_neither_praised_nor_blamed(pen):
     model, x, y = pen
-    assert acclimate.adapt(model, hazy(x), method="adabn").verdict == "helped"
+    assert acclimate.adapt(model, hazy(x), method="adabn").verdict == "unsure"
     assert score(model, hazy(x), y) > score(model, hazy(x), y, "source") + 0.3
 
 
@@ -165,9 +157,9 @@ def test_a_shift_that_cannot_be_repaired_is_told_apart(pen):
     model, _, _ = pen
     result = acclimate.adapt(model, torch.full((100, 1, 8, 8), 0.7), effort="quick")
     assert result.chosen == "unchanged"
-    assert "Label ten of the images" in result.warnings[0]
+    assert "The base gives 100% of the images the class" in result.warnings[1]
     result = acclimate.adapt(model, torch.rand(100, 1, 8, 8), "static", effort="quick")
-    assert result.warnings[0].startswith("A shift was seen, but no repair")
+    assert result.warnings[0].startswith("Without labels, no candidate was shown to be safe")
 
 
 def test_a_profile_travels_in_the_header_and_leaves_the_fingerprint(cli, pen):
@@ -221,7 +213,7 @@ def test_auto_keeps_to_the_options_of_its_adapter(pen, adapter):
     model.add("asked", adapter)
     acclimate.adapt(model, hazy(x), kind=adapter, steps=10)
     assert model.adapter("target").options() == adapter.options()
-    assert model.domain("target").tensors().keys() == model.domain("asked").tensors().keys()
+    assert model.domain("target").tensors().keys() - {"8.logit_temperature"} == model.domain("asked").tensors().keys()
     assert score(model, hazy(x), y) > 0.85
 
 
@@ -246,14 +238,6 @@ def test_labels_spread_to_neighbours_by_hand():
     assert propagate(probabilities, near).argmax(1).tolist() == [0, 0, 0, 1, 1, 1]
 
 
-def test_a_group_overrules_its_strays_under_an_uneven_mix():
-    groups = torch.tensor([0] * 30 + [1] * 8)
-    features = 5 * torch.eye(16)[groups] + 0.3 * torch.randn(38, 16)
-    predicted = groups.clone()
-    predicted[[0, 1, 2, 3, 30]] = torch.tensor([2, 2, 1, 1, 0])  # class 2 is absent
-    assert regroup(features, (2 * torch.eye(3)[predicted]).softmax(1)).tolist() == groups.tolist()
-
-
 def test_neighbours_improve_labels_unless_they_disagree_with_the_network(model, handwriting):
     images = load_inputs(model, handwriting.train, labelled=True, seed=0)
     arguments = images.without_labels(), "norm5", Runtime.choose()
@@ -276,9 +260,12 @@ def test_auto_trains_where_that_pays_and_shows_why(cli, pen):
     model.load_adapter("pen.safetensors")
     acclimate.adapt(model, site, "statistics", method="adabn")
     assert score(model, site, y, "pen") > score(model, site, y, "statistics") + 0.05
-    assert result["expected_gain"][0] < score(model, site, y, "pen") - score(model, site, y, "source")
+    assert (result["verdict"], result["expected_gain"]) == ("unsure", None)
+    assert [command.split()[1] for command in result["next"]] == ["label", "compare"]
     page = Path("pen.html").read_text(encoding="utf-8")
-    assert all(text in page for text in ("Expected gain: ", "Layers that shifted most", "&lt;b&gt;0", "data:image/png"))
+    assert all(
+        text in page for text in ("consistency (chosen)", "Layers that shifted most", "&lt;b&gt;0", "data:image/png")
+    )
     assert "<b>0" not in page
 
 
@@ -292,23 +279,22 @@ def test_auto_does_no_harm_where_infomax_does(model, printed):
 
 def test_a_small_site_is_repaired(pen):
     model, x, y = pen
-    result = acclimate.adapt(model, hazy(x[:32]))
+    acclimate.adapt(model, hazy(x[:32]))
     assert score(model, hazy(x), y) > 0.85
-    assert result.expected_gain[0] < score(model, hazy(x), y) - score(model, hazy(x), y, "source")
 
 
-@pytest.mark.parametrize("norm", [nn.GroupNorm(1, 24), nn.LayerNorm(24)])
+@pytest.mark.parametrize("norm", [nn.GroupNorm(1, 8), nn.LayerNorm(8)])
 def test_auto_without_batch_norm(pen, norm):
     """The site adds a pattern that favours the first class, which a profile shows at the layer's output."""
     _, x, y = pen
-    flat, labels = x.flatten(1), y
-    net = nn.Sequential(nn.Linear(64, 24), norm, nn.Linear(24, 10))
+    flat, labels = x.flatten(1), y % 3
+    net = nn.Sequential(nn.Linear(64, 8), norm, nn.Linear(8, 3))
     model = acclimate.train((flat[:500], labels[:500]), Adaptable(net, example=flat), steps=200, backbone_rate=2e-2)
     cast = torch.linalg.pinv(model.net[0].weight.detach()) @ model.net[2].weight.detach()[0]
     site = flat[500:] + 1.5 * cast * model.net[0](flat).std().item() / model.net[2].weight[0].std().item() / 2
     result = acclimate.adapt(model, site)
-    assert "statistics under the base's mix" in result.candidates
-    assert score(model, site, labels[500:]) > score(model, site, labels[500:], "source") + 0.3
+    assert result.candidates.keys() >= {"statistics of the first layer", "TENT", "InfoMax"}
+    assert score(model, site, labels[500:]) > score(model, site, labels[500:], "source") + 0.03
 
 
 def test_a_few_labels_give_a_cross_validated_figure_and_beat_none(model, handwriting):
@@ -327,7 +313,7 @@ def test_labels_that_are_ruled_out_change_nothing(pen):
     model, x, y = pen
     for name, data in (("a", (hazy(x), torch.where(torch.arange(len(y)) < 50, y, -1))), ("b", hazy(x))):
         result = acclimate.adapt(model, data, name, unlabelled=True, steps=5)
-        assert (result.evidence.labels, "consistency" in result.chosen) == (0, True)
+        assert (result.evidence.labels, any("consistency" in name for name in result.candidates)) == (0, True)
     assert identical(model.domain("a").tensors(), model.domain("b").tensors())
 
 
@@ -347,7 +333,7 @@ def test_a_new_head_is_chosen_saved_and_served(pen, tmp_path):
 def test_memorised_labels_are_never_shown_as_a_result(pen):
     model, x, _ = pen
     random = torch.randint(10, (24,))
-    result = acclimate.adapt(model, (x[:24], random), kind="residual", steps=200, factor_rate=0.05)
+    result = acclimate.adapt(model, (x[:24], random), method="supervised", kind="residual", steps=200, factor_rate=0.05)
     assert result.after.accuracy + 0.2 < score(model, x[:24], random)
     result = acclimate.adapt(model.bare(), (x[:24], random), backbone="joint", steps=2)
     assert result.after.accuracy is None
@@ -371,20 +357,6 @@ def test_infer_mixes_the_neighbouring_noise_levels(cli, model, printed):
     model.load_adapter("new.safetensors")
     test = Data(printed, noise="gaussian:0.2", limit=1000)
     assert acclimate.evaluate(model, test, "new").accuracy > acclimate.evaluate(model, test).accuracy + 0.05
-
-
-def test_the_leaders_answers_weigh_as_much_as_three_labels(pen):
-    model, x, y = pen
-    with watching() as searches:
-        acclimate.adapt(model, (x[:70], torch.where(torch.arange(70) < 10, y[:70], -1)), effort="quick")
-    (search,) = searches
-    taught = search.labelled[:4]
-    lessons = anchored(search, search.base, taught)
-    own = lessons.rows < 10
-    assert (int(own.sum()), int((~own).sum())) == (4 * 60 // 3, 60)
-    assert set(lessons.rows[own].tolist()) == set(taught.rows.tolist())  # the other fold's images stay out
-    assert lessons.labels[own].equal(y[lessons.rows[own]])
-    assert lessons.labels[~own].equal(model.predict(x, "source").argmax(1)[lessons.rows[~own]])
 
 
 def test_ten_labels_do_not_undo_a_good_repair(pen):

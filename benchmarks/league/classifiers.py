@@ -46,8 +46,8 @@ class Classifier:
         return images, labels.where(torch.arange(len(labels)) < count, -1)
 
     def score(self, model, domain):
-        images, labels = self.test
-        confidences, answers = torch.cat([model.predict(batch, domain) for batch in images.split(BATCH)]).max(1)
+        batches = self.test[0].split(BATCH)
+        confidences, answers = torch.cat([model.predict(batch, domain) for batch in batches]).max(1)
         return {"score": self.script_score(lambda _: answers), "confidence": 100 * confidences.mean().item()}
 
     def script_score(self, predictor):
@@ -59,7 +59,9 @@ class Classifier:
         return 0
 
     def normalised(self, images):
-        mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (self.preprocessing.mean, self.preprocessing.std))
+        mean, std = (
+            torch.tensor(values).view(-1, 1, 1) for values in (self.preprocessing.mean, self.preprocessing.std)
+        )
         return (images / 255 - mean) / std
 
     @torch.no_grad()
@@ -84,7 +86,9 @@ class FineTuned(Classifier):
     def tuned(self, images, labels, steps, all_weights):
         net = copy.deepcopy(self.net).train()
         head = set(net.get_classifier().parameters())
-        norms = {weight for layer in net.modules() if isinstance(layer, nn.BatchNorm2d) for weight in layer.parameters()}
+        norms = {
+            weight for layer in net.modules() if isinstance(layer, nn.BatchNorm2d) for weight in layer.parameters()
+        }
         body = [weight for weight in net.parameters() if weight not in head and (all_weights or weight in norms)]
         for weight in set(net.parameters()) - head - set(body):
             weight.requires_grad = False

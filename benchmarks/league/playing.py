@@ -11,7 +11,7 @@ import torch
 from classifiers import MobileNet, ResNet, ViT
 from dense import Detector, Segmenter
 from filelock import FileLock, Timeout
-from sites import CLASSIFIERS
+from sites import CLASSIFIERS, every_site
 
 import acclimate
 from acclimate.support.files import cache_folder, write_text
@@ -36,8 +36,12 @@ def code_digest(package=Path(acclimate.__file__).parent):
 
 
 def applies(site, way):
-    """`--mix source` is given only where it is true, and a site with masks or boxes has no 100 photos to label."""
-    return {"mix": site.mix == "even", "100": site.network in CLASSIFIERS}.get(way, True)
+    """`--mix source` is given only where it is true, and a site with masks or boxes has no 100 photos to label.
+
+    `--source` adds one candidate, which ignores the mix, so it meets each pair once: under the pair's last mix.
+    """
+    last = [other for other in every_site() if other[:5] == site[:5]][-1]
+    return {"mix": site.mix == "even", "source": site == last, "100": site.network in CLASSIFIERS}.get(way, True)
 
 
 def result_file(site, name):
@@ -100,7 +104,7 @@ def play(sites, ways, ours=True, theirs=True):
     digest = code_digest()
     for wait in (False, True):
         for site in sites:
-            for way in filter(lambda way: applies(site, way), ways):  # noqa: B023
+            for way in filter(lambda way: applies(site, way), ways):
                 if theirs:
                     keep(site, "base", base, wait=wait)
                     keep(site, f"scripts {WAYS[way][0]}", scripts, WAYS[way][0], wait=wait)

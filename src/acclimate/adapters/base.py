@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from acclimate.adapters.temperature import temperatures
 from acclimate.support.errors import InputError, listing
 
 
@@ -41,6 +42,10 @@ class Adapter(nn.Module):
     def fold(self, plain: nn.Module) -> None:
         """Write into a copy of the network whatever `bind` would add to it."""
 
+    def scale_temperature(self, head: str, factor: Tensor) -> None:
+        """Divide the outputs of the layer `head` by `factor`, on top of any earlier temperature."""
+        self.norm_only().scale_temperature(head, factor)
+
     def factors(self) -> list[nn.Parameter]:
         """The parameters that are not scales or offsets. They have a learning rate of their own."""
         return []
@@ -67,6 +72,8 @@ class Adapter(nn.Module):
     @torch.no_grad()
     def restore(self, saved: Mapping[str, Tensor]) -> None:
         """Load in place, so that existing views follow."""
+        for head, value in temperatures(saved).items():
+            self.scale_temperature(head, value)
         mine = self.saved()
         wrong = sorted(mine.keys() ^ saved.keys()) or [k for k in mine if mine[k].shape != saved[k].shape]
         if wrong:

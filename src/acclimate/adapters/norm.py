@@ -6,7 +6,7 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from acclimate.adapters.base import Adapter, Patterns
-from acclimate.backbones.layers import AFFINE, STATISTICS, key, norm_layers, own_tensors
+from acclimate.backbones.layers import AFFINE, STATISTICS, TEMPERATURE, key, norm_layers, own_tensors
 from acclimate.support.errors import InputError
 
 
@@ -62,6 +62,15 @@ class Norm(Adapter):
 
     def norm_only(self) -> Adapter:
         return self
+
+    def scale_temperature(self, head: str, factor: Tensor) -> None:
+        if (temperature := self.tensors().get(key(head, TEMPERATURE))) is not None:
+            temperature.mul_(factor.to(temperature))
+            return
+        layer = nn.Module()
+        layer.register_buffer(TEMPERATURE, factor.to(next(iter(self.tensors().values()), factor), copy=True))
+        self._paths.append(head)
+        self._layers.append(layer)
 
     def tensors(self) -> dict[str, Tensor]:
         return {

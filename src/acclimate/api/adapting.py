@@ -20,8 +20,8 @@ from acclimate.evaluation.details import details_of
 from acclimate.evaluation.misreadings import stop_if_misread, try_labels
 from acclimate.methods import METHODS, method_named
 from acclimate.methods.concluding import Conclusion, conclude
-from acclimate.methods.defaults import MIN_FOR_HOLDOUT
-from acclimate.methods.site import Effort, Site
+from acclimate.methods.folds import MIN_FOR_FOLDS
+from acclimate.methods.site import Effort, Mix, Site
 from acclimate.methods.starting import PASSED_OVER, warmed
 from acclimate.model import Adaptable, Domain
 from acclimate.model.saving import read_adapter
@@ -32,7 +32,6 @@ from acclimate.tasks.records import NEEDS
 
 MIN_UNLABELLED = 8
 CHECKED = 1000, 200  # the most images that a summary looks at, for a cheap and for a costly network
-PLENTY = 30  # labels a class
 
 
 @torch.inference_mode(False)
@@ -51,13 +50,15 @@ def adapt(
     checkpoint: PathLike | None = None,
     monitor: Monitor | None = None,
     effort: Effort = "full",
+    mix: Mix = "unknown",
     start: PathLike | None = None,
     replace: bool = False,
     **settings: Any,
 ) -> Adaptation:
     """Add the domain `name` to `model` and fit its adapter to `data`. A failed run changes nothing.
 
-    The default method is "supervised" if many images have labels, else "auto". `source` is data of the model's own
+    The default method is "auto", with any number of labels. `mix="source"` tells it that the site has all of the
+    source's classes, in roughly similar shares. `source` is data of the model's own
     domain. Unless `backbone` is "frozen", the shared weights train too, in place: see `fit`. `bank` names the
     domains that "infer" mixes, by default all. `report` is an HTML file to write. With the `effort` "quick", auto
     takes no gradient steps. `start` is an adapter's file or a domain's name, of this base or of an earlier one with
@@ -72,6 +73,8 @@ def adapt(
         raise InputError(f"'{name}' is being fitted, so it cannot be in the bank.")
     if effort not in get_args(Effort):
         raise InputError(f"Unknown effort '{effort}'. Use {listing(get_args(Effort))}.")
+    if mix not in get_args(Mix):
+        raise InputError(f"Unknown mix '{mix}'. Use {listing(get_args(Mix))}.")
     check_adaptable(model)
     if report is not None:
         check_writable(report)
@@ -79,7 +82,7 @@ def adapt(
         method = "infer"
     elif method is None and effort == "quick":
         method = "auto"
-    method, images = _method_and_images(model, data, method, unlabelled, given.seed)
+    method, images = _method_and_images(model, data, method, unlabelled, backbone, given.seed)
     _check(model, method, source is not None, backbone, bool(bank))
     if effort == "quick" and method not in ("auto", "adabn", "infer"):
         raise InputError(f"{method} takes gradient steps, which --effort quick rules out. Use auto.")
@@ -108,6 +111,7 @@ def adapt(
         monitor=monitor and _showing(monitor, model, snapshot, name),
         held_out=held_out is not None,
         effort=effort,
+        mix=mix,
         warp=chosen.labels != "required",
     )
     with contextlib.nullcontext() if backbone == "frozen" else rolled_back_on_failure(model.net):
@@ -135,21 +139,19 @@ def adapter_for(kind: str, options: Mapping[str, Any], method: str | None, backb
 
 
 def _method_and_images(
-    model: Adaptable, data: Any, method: str | None, unlabelled: bool, seed: int
+    model: Adaptable, data: Any, method: str | None, unlabelled: bool, backbone: str, seed: int
 ) -> tuple[str, Images]:
-    """Labels are read by supervised and by auto."""
+    """The default is auto, unless the backbone trains or there are too few images to choose among candidates."""
     labels = method_named(method or "auto").labels
     if unlabelled and labels == "required":
         raise InputError(f"The method '{method}' needs labels, so it cannot run unlabelled.")
     reading = {"required": True, "optional": False if unlabelled else None, "never": False}
     images = load_inputs(model, data, labelled=reading[labels], seed=seed)
     known = images.labelled()
-    plenty = len(known) >= max(MIN_FOR_HOLDOUT, min(len(images) / 2, PLENTY * len(model.classes)))
-    if labels == "required" or (
-        method is None and len(known) and (plenty or len(images) - len(known) < MIN_UNLABELLED)
-    ):
+    too_few = len(known) < MIN_FOR_FOLDS and len(images) - len(known) < MIN_UNLABELLED
+    if labels == "required" or (method is None and len(known) and (too_few or backbone != "frozen")):
         return method or "supervised", known
-    if len(images.covering(MIN_UNLABELLED)) < MIN_UNLABELLED:
+    if len(known) < MIN_FOR_FOLDS and len(images.covering(MIN_UNLABELLED)) < MIN_UNLABELLED:
         raise InputError(f"{images.name} has {len(images)} images; {method or 'auto'} needs at least {MIN_UNLABELLED}.")
     return method or "auto", images if len(known) else images.without_labels()
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from acclimate.backbones.layers import AFFINE, STATISTICS, own_tensors
+from acclimate.backbones.layers import AFFINE, STATISTICS, TEMPERATURE, own_tensors
 from acclimate.backbones.views import make_view
 
 Tensors = Mapping[str, Tensor]
@@ -90,24 +90,26 @@ class Norms:
 
 
 class Heads:
-    """A linear layer, y = W x + b.
+    """A linear layer with a temperature, y = (W x + b) / T.
 
     Looking up W for each of N images would copy N×K×D values. So each W runs in turn, and keeps its own images' rows.
     """
 
-    names: Sequence[str] = AFFINE
+    names: Sequence[str] = (*AFFINE, TEMPERATURE)
 
     def __init__(self, layer: Any) -> None:
         self._layer = layer
 
     def table(self, domains: Sequence[Tensors]) -> Tensors:
-        shared = {"bias": self._layer.weight.new_zeros(len(self._layer.weight))} | own_tensors(self._layer)
+        weight = self._layer.weight
+        shared = {"bias": weight.new_zeros(len(weight)), TEMPERATURE: weight.new_ones(())} | own_tensors(self._layer)
         weights = {str(row): own["weight"].detach() for row, own in enumerate(domains) if "weight" in own}
-        return {"bias": _stacked(domains, shared, ["bias"])[0], **weights}
+        return {name: _stacked(domains, shared, [name])[0] for name in ("bias", TEMPERATURE)} | weights
 
     def __call__(self, x: Tensor, rows: Tensor, table: Tensors) -> Tensor:
         others = [1] * (x.ndim - 2)
         y = F.linear(x, self._layer.weight)
         for row in filter(str.isdecimal, table):
             y = torch.where((rows == int(row)).view(-1, *others, 1), F.linear(x, table[row]), y)
-        return y + table["bias"].index_select(0, rows).view(-1, *others, y.shape[-1]).to(y.dtype)
+        y = y + table["bias"].index_select(0, rows).view(-1, *others, y.shape[-1]).to(y.dtype)
+        return y / table[TEMPERATURE].index_select(0, rows).view(-1, *others, 1).to(y.dtype)

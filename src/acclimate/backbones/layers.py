@@ -9,6 +9,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 STATISTICS = ("running_mean", "running_var")
 AFFINE = ("weight", "bias")
+TEMPERATURE = "logit_temperature"  # an adapter's, on the head
 WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 

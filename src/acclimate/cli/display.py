@@ -16,7 +16,6 @@ from acclimate.support.errors import listing, printable
 Result = Mapping[str, Any]
 Lines = Iterator[str | Table]
 MOST_CLASSES = 15  # in a comparison, worst first
-SHOWN = ("confidence", "commonest")
 
 
 def show(result: Result, as_json: bool, lines: Callable[[Result], Lines]) -> None:
@@ -60,33 +59,26 @@ def train(r: Result) -> Lines:
 
 def adapt(r: Result) -> Lines:
     yield f"Adapted to '{r['domain']}' ({r['method']}, {r['images']:,} images, {r['seconds']:.0f} s)."
-    before, after = ({**r[when]["metrics"], **{key: r[when][key] for key in SHOWN}} for when in ("before", "after"))
-    rows = [(title(key), figure(key, before[key]), figure(key, after[key])) for key in after if after[key] is not None]
-    if (evidence := r["evidence"]) and any(evidence["separation"]) and not r["cross_validated"]:
-        rows.append(("Features explained by the answers", *map(_percent, evidence["separation"])))  # type: ignore[arg-type]
-    scope = "held-out" if r["held_out"] else "training"
-    if r["cross_validated"]:
-        scope = "cross-validated"
-    if rows:
-        yield _table([f"On {r['checked']:,} {scope} images", "Before", "After"], rows)
     if r["chosen"]:
-        marks = {name: " (chosen)" * (name == r["chosen"]) for name in r["candidates"]}
-        yield _table(["Candidate", "Verdict"], [(name + marks[name], v) for name, v in r["candidates"].items()])
+        yield f"Chosen: {r['chosen']}."
     if camera := r["rehearsal"]:
         yield f"{camera['summary']} The camera explains {_percent(camera['explained'], 0)} of how they differ."
     if r["weights"]:
         yield f"Mixed from: {listing(f'{name} {_percent(w, 0)}' for name, w in r['weights'].items())}."
-    if evidence:
-        yield f"Verdict: {r['verdict']}. {_percent(evidence['changed'])} of the predictions changed."
-    if r["expected_gain"] and r["verdict"] != "no-change":
-        low, high = (change(end, "points") for end in r["expected_gain"])
-        yield f"Expected gain: {low} to {high} points, nine times in ten."
-    if r["interval"]:
+    for name, value in list(r["after"]["metrics"].items())[:1]:
+        scope = "held-out images" if r["held_out"] else "labelled images, cross-validated"
+        old = figure(name, r["before"]["metrics"][name])
+        yield f"{title(name)} on {r['checked']:,} {scope}: {old} before, {figure(name, value)} after."
+    if (evidence := r["evidence"]) and evidence["interval"]:
+        gain = gain_in_words(evidence["gain"], evidence["interval"], evidence["unit"])
+        yield f"Verdict: {r['verdict']}. The gain is {gain}."
+    elif evidence:
+        changed = f"The adapter changes {_percent(evidence['changed'])} of the predictions"
+        unknown = ", and only labels can show whether for the better" if r["verdict"] == "unsure" else ""
+        yield f"Verdict: {r['verdict']}. {changed}{unknown}."
+    elif r["interval"]:
         name = next(iter(r["after"]["metrics"]))
         yield f"{title(name)} after adapting, at 95 %: {' to '.join(figure(name, end) for end in r['interval'])}."
-    if evidence and evidence["interval"]:
-        gain = gain_in_words(evidence["gain"], evidence["interval"], evidence["unit"])
-        yield f"Gain on {evidence['labels']} labelled images: {gain}."
     if r["ranks"]:
         yield _table(
             ["Layer", "Ranks"], [(k, "{} × {}".format(*v) if v[0] else "shared") for k, v in r["ranks"].items()]
@@ -95,6 +87,9 @@ def adapt(r: Result) -> Lines:
     yield f"Saved {r['adapter']} ({r['parameters']:,} values, {_size(r['bytes'])})."
     if r["model"]:
         yield f"Saved {r['model']}. The adapter belongs to this new model."
+    if r["next"]:
+        yield "To measure the gain:" if r["verdict"] == "unsure" else "To adapt with a few labels:"
+        yield from (f"  {command}" for command in r["next"])
 
 
 def evaluate(r: Result) -> Lines:

@@ -1,9 +1,10 @@
 """The commands that make models and adapters."""
 
+import shlex
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
@@ -12,6 +13,9 @@ import acclimate
 from acclimate.cli import display, outputs, processes
 from acclimate.cli import options as o
 from acclimate.support.errors import InputError
+
+if TYPE_CHECKING:
+    from acclimate import Adaptable, Adaptation
 
 
 def train(
@@ -115,12 +119,19 @@ def adapt(
     method: Annotated[
         str | None,
         Option(
-            help="With labels: supervised. Without: auto (default), adabn, tent, infomax, shot, consistency, match, "
+            help="Default: auto. With labels: supervised. Without: adabn, tent, infomax, shot, consistency, match, "
             "infer. With --source: rehearse, dann, dann-logits, rman, coral, associative, self-ensembling, vada "
             "or dirt-t."
         ),
     ] = None,
     effort: Annotated[str, Option(metavar="quick|full", help="For auto. quick takes no gradient steps.")] = "full",
+    mix: Annotated[
+        str,
+        Option(
+            metavar="unknown|source",
+            help="For auto. source says that the site has all of the source's classes, in roughly similar shares.",
+        ),
+    ] = "unknown",
     start: Annotated[
         Path | None, Option(metavar="ADAPTER", help="Go on from this one, which may be of an earlier base.")
     ] = None,
@@ -163,7 +174,7 @@ def adapt(
         "bank": o.load_adapters(opened, bank),
         "source": source
         and replace(reading, noise=None, limit=None, labels=None, masks=None, mask_values=None).data(source),
-        **o.given(method=method, report=report, backbone=backbone, effort=effort, start=start),
+        **o.given(method=method, report=report, backbone=backbone, effort=effort, mix=mix, start=start),
         **settings,
     }
     if sites:
@@ -182,4 +193,28 @@ def adapt(
     result = {"adapter": str(out), "bytes": out.stat().st_size, **asdict(adaptation)}
     del result["history"]
     result["model"] = out_model and str(out_model)
+    arguments = [model, data, *o.flags(reading, o.Reading), *o.flags(network, o.ModelNetwork)]
+    result["next"] = _next_commands(adaptation, opened, arguments, out)
     display.show(result, json, display.adapt)
+
+
+def _next_commands(result: "Adaptation", model: "Adaptable", arguments: list[str], out: Path) -> list[str]:
+    """After a run without labels: the two that measure a change, or else the two that adapt with a few labels."""
+    if result.before.metrics or result.verdict is None:
+        return []
+    measures = result.verdict == "unsure"
+    if model.task.labelling and not measures:
+        sheet, answers = "to-label.zip", ["--labels", "export.json"]
+    elif model.task.labelling or (model.task.codec.form and model.preprocessing):
+        sheet, answers = "label.html", ["--labels", "labels.csv"]
+    elif model.task.codec.form:
+        sheet, answers = "labels.csv", ["--labels", "labels.csv"]
+    else:
+        sheet, answers = "to-label.csv", ["--masks", "masks"] if model.backbone.maps else ["--labels", "labels.csv"]
+    if measures:
+        arguments = [*arguments, "--adapter", str(out)]
+        commands = [["label", *arguments, "--out", sheet], ["compare", *arguments, *answers]]
+    else:
+        label = ["label", *arguments, "--count", "30", "--out", sheet]
+        commands = [label, ["adapt", *arguments, *answers, "--out", str(out)]]
+    return [shlex.join(["acclimate", *command]) for command in commands]

@@ -1,6 +1,6 @@
 """The arguments and flags that several commands share. A field of a group is a flag of each command that takes it."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -173,6 +173,17 @@ class TrainingRun(BatchedRun):
 
 def given(**flags: Any) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
+
+
+def flags(values: object, group: type) -> list[str]:
+    """The words that give a command the same `values` again, for the fields of that `group`."""
+    words = []
+    for field in fields(group):
+        value = getattr(values, field.name)
+        if value is not None and value is not False:
+            arguments = () if value is True else value if isinstance(value, tuple) else (value,)
+            words += [f"--{field.name.replace('_', '-')}", *map(str, arguments)]
+    return words
 
 
 def load_adapters(model: "Adaptable", paths: list[Path] | None) -> list[str]:

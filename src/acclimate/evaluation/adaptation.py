@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from acclimate.backbones.outputs import Outputs
 from acclimate.engine.loop import History
 from acclimate.evaluation.gain import Verdict
 from acclimate.evaluation.observation import Observation
@@ -21,8 +22,10 @@ class Snapshot:
     metrics: dict[str, float | None] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, seen: Observation) -> "Snapshot":
+    def of(cls, seen: Observation, final: Outputs | None = None) -> "Snapshot":
+        """The metrics of `seen` may come from folds. The other values are then those of the `final` outputs."""
         metrics = scores(seen.task, seen.stats) if seen.stats else {}
+        seen = seen if final is None else Observation(seen.task, final)
         confidences = seen.task.confidence(seen.predictions)
         confidence = None if confidences is None else confidences.mean().item()
         commonest = seen.decisions.mix.max().item() if seen.decides else None
@@ -34,8 +37,8 @@ class Adaptation:
     """What `adapt` did. `before`, `after` and the `evidence` describe a sample of `checked` images.
 
     If `held_out`, training never saw the sample. If `cross_validated`, each image was scored by a run that left it
-    out. Otherwise `after` has no metrics. `expected_gain` is the range in which `auto` expects the gain nine times in
-    ten, where 0.01 is one point.
+    out. Otherwise `after` has no metrics. `expected_gain` is the 95 % interval of the gain that the labels
+    show, where 0.01 is one point, and is None without labels.
     """
 
     domain: str
@@ -57,5 +60,7 @@ class Adaptation:
     history: History
     cross_validated: bool = False
     interval: tuple[float, float] | None = None  # of the first of `after.metrics`, at 95 %
-    expected_gain: tuple[float, float] | None = None  # the range of `auto`'s rule, where it has a basis
+    expected_gain: tuple[float, float] | None = None
     rehearsal: Rehearsal | None = None  # the site's camera, if one was fitted
+    # Of each candidate: the first metric if there are labels, and otherwise the score that ranks them.
+    scores: dict[str, float | None] = field(default_factory=dict)

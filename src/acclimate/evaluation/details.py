@@ -61,6 +61,10 @@ def details_of(
         images = images.without_labels()
         changes = 1 - task.agreement(before.predictions, after.predictions)
         cases = {"Changed": _largest(changes, task.defaults.drawn).tolist()}
+        if before.decides and before.decisions.per_image == 1:
+            same = (before.decisions.classes == before.decisions.mix.argmax()).nonzero()[:, 0]
+            if len(same) >= len(before) / 2 or not cases["Changed"]:
+                cases = {"Same-class": same[: 2 * task.defaults.drawn].tolist(), **cases}
     # Cross-validated outputs are not the final adapter's, so they are shown as they are where they can be.
     known = None if images.windowed else (before.outputs, after.outputs)
     pictures = galleries(model, domain, images, cases, runtime, seed, known)

@@ -1,8 +1,4 @@
-"""Did an adapter help? Right answers follow the groups that the images form among the features, and wrong ones cut
-across them. A network that gives every image one class explains nothing, however sure and steady it is.
-
-The thresholds were set on the tuning half of `study label-free`.
-"""
+"""Did an adapter help? Only labels can say so. Without them, all that shows is a collapse, or that nothing changed."""
 
 from dataclasses import dataclass
 
@@ -11,12 +7,11 @@ from torch import Tensor
 
 from acclimate.evaluation.gain import Verdict, gain_at_one_look
 from acclimate.evaluation.intervals import Interval
-from acclimate.evaluation.observation import Observation
+from acclimate.evaluation.observation import Observation, effective_classes
 from acclimate.support.rows import count_of
 from acclimate.tasks.records import Decisions
 
 NOTABLE = 0.01  # of the predictions
-MARGIN, STAKE = 0.035, 0.4  # the score that is needed: the first, and the second times the share of changed answers
 
 
 @dataclass(frozen=True)
@@ -58,24 +53,15 @@ def separation_gain(before: Observation, after: Observation) -> float:
 
 
 def verdict_of(before: Observation, after: Observation) -> tuple[Verdict, Evidence]:
-    """Of a method that was named. Labels decide where they can. `auto` has its own rule."""
+    """If both sides have stats, the verdict is that of the gain's interval."""
     task = before.task
     changed = after.changed_from(before)
     score = old = new = 0.0
     if before.decides:
         score = separation_gain(before, after)
         old, new = (separation(side.decisions.features, side.decisions.classes) for side in (before, after))
-    needed = MARGIN + STAKE * changed
-    enough = len(before) >= task.defaults.judged_images
 
-    verdict: Verdict = "unsure"
-    if changed <= NOTABLE:
-        verdict = "no-change"
-    elif collapsed(before, after) or (enough and score < -needed):
-        verdict = "hurt"
-    elif enough and score > needed:
-        verdict = "helped"
-
+    verdict: Verdict = "no-change" if changed <= NOTABLE else "unsure"
     labels = 0
     gain = interval = None
     if before.stats and after.stats:
@@ -83,17 +69,21 @@ def verdict_of(before: Observation, after: Observation) -> tuple[Verdict, Eviden
         gain, interval = gain_at_one_look(task, before.stats, after.stats)
         if interval[0] > 0 or interval[1] < 0:
             verdict = "helped" if gain > 0 else "hurt"
-        elif (verdict == "helped" and gain < 0) or (verdict == "hurt" and gain > 0):
-            verdict = "unsure"
+    elif collapsed(before, after):
+        verdict = "hurt"
     steadiness = before.steadiness, after.steadiness
     return verdict, Evidence(changed, steadiness, score, labels, gain, interval, task.gain_scale.unit, (old, new))
 
 
-def collapsed(before: Observation, after: Observation) -> bool:
-    """One class has taken over half of the images that lay outside the commonest, and the features do not bear it out.
-
-    At a site with one common class, they do.
-    """
-    if not before.decides or after.decisions.mix.max() <= (1 + before.decisions.mix.max()) / 2:
+def loses_classes(before: Observation, after: Observation) -> bool:
+    """One class has taken over half of the answers outside the commonest, or the effective number of classes halved."""
+    if not before.decides:
         return False
-    return separation_gain(before, after) < 0
+    old, new = before.decisions, after.decisions
+    takes_over = float(new.mix.max()) > (1 + float(old.mix.max())) / 2
+    return takes_over or effective_classes(new.logits) < effective_classes(old.logits) / 2
+
+
+def collapsed(before: Observation, after: Observation) -> bool:
+    """Classes were lost, and the features do not bear that out. At a site with one common class, they do."""
+    return loses_classes(before, after) and separation_gain(before, after) < 0

@@ -21,7 +21,6 @@ from acclimate.summaries.memory import Memory, memories_in, remembering
 from acclimate.support import SOURCE
 
 DESCRIBED = 200  # images, at least, from which a domain's appearance is taken
-LIMITS = "Without labels, the verdict is evidence and not a measurement: `compare` gives one from a few."
 
 
 class Conclusion(NamedTuple):
@@ -38,7 +37,8 @@ def conclude(site: Site, name: str, method: Method, fitted: Fitted, began: float
     supervised = method.labels == "required"
     checked, before = fitted.checked or (site.checked, site.before)
     after = site.observe(domain) if fitted.seen is None else fitted.seen
-    if not supervised and fitted.chosen is None and collapsed(before, after):
+    collapse = not supervised and fitted.chosen is None and collapsed(before, after)
+    if collapse:
         old, new = (side.decisions.mix.max() for side in (before, after))
         warnings.append(f"The run collapsed: one class grew from {old:.0%} to {new:.0%}.")
         if site.backbone == "frozen":
@@ -50,13 +50,12 @@ def conclude(site: Site, name: str, method: Method, fitted: Fitted, began: float
 
     task = site.model.task
     verdict, evidence = (None, None) if supervised else verdict_of(before, after)
-    if fitted.chosen is not None:
-        verdict = fitted.candidates[fitted.chosen]
+    verdict = "hurt" if collapse else verdict
     if before.stats and after.stats:
         if gain_at_one_look(task, before.stats, after.stats)[0] < 0:
             warnings.append("The adapter scores below the base on the checked images.")
-    elif not supervised and after is not before:
-        warnings.append(f"{LIMITS} {method.caution}".strip())
+    elif not supervised and after is not before and method.caution:
+        warnings.append(method.caution)
     training = remembering({**domain.training, "method": name, "verdict": verdict}, _memories(site, fitted))
     appearance = _appearance(site, fitted, domain, after)
     domain = replace(domain, training=training, stamp=stamp_of(site.model, site.images), appearance=appearance)
@@ -72,17 +71,18 @@ def conclude(site: Site, name: str, method: Method, fitted: Fitted, began: float
         checked=len(checked),
         held_out=site.held_out,
         before=Snapshot.of(before),
-        after=Snapshot.of(after),
+        after=Snapshot.of(after, fitted.sampled[1] if fitted.sampled else None),
         verdict=verdict,
         evidence=evidence,
         chosen=fitted.chosen,
         candidates=fitted.candidates,
+        scores=fitted.scores,
         weights=fitted.weights,
         warnings=warnings,
         history=fitted.history,
         cross_validated=fitted.cross_validated,
         interval=leading_interval(task, after.stats) if after.stats else None,
-        expected_gain=fitted.expected_gain,
+        expected_gain=evidence.interval if evidence else None,
         rehearsal=fitted.rehearsal,
     )
     return Conclusion(domain, result, checked, before, after)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from acclimate.adapters import Norm
+from acclimate.adapters import Adapter, Norm, make_adapter
 from acclimate.backbones.layers import all_tensors
 from acclimate.engine.inputs import signature_of
 from acclimate.methods.base import SAME_CLASSES, Method, Recipe
@@ -29,7 +29,8 @@ def convex_weights(points: np.ndarray, wanted: np.ndarray) -> np.ndarray:
 
 def infer(site: Site) -> Fitted:
     """The mix of the bank's tensors under which their signatures best match the site's, then new statistics."""
-    weights, mixed = _weights(site), site.model.built(site.adapter)
+    weights = _weights(site)
+    mixed = site.model.built(_owning_heads(site, [name for name, weight in weights.items() if weight > 0]))
     shared = all_tensors(site.model.net)
     members = [(weight, shared | site.model.domain(name).tensors()) for name, weight in weights.items()]
     with torch.no_grad():
@@ -37,6 +38,13 @@ def infer(site: Site) -> Fitted:
             tensor.copy_(torch.stack([weight * own[key] for weight, own in members]).sum(0))
     fitted = STATISTICS(replace(site, adapter=mixed))
     return replace(fitted, weights={name: weight for name, weight in weights.items() if weight > 0})
+
+
+def _owning_heads(site: Site, names: list[str]) -> Adapter:
+    """Scales and offsets that were tuned together with a head are of no use without it."""
+    if any(site.model.adapter(name).options().get("head") for name in names if name != SOURCE):
+        return make_adapter("norm", site.adapter.options() | {"head": True})
+    return site.adapter
 
 
 def _weights(site: Site) -> dict[str, float]:

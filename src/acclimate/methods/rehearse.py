@@ -125,9 +125,13 @@ def train_on(site: Site, simulation: Simulation) -> Fitted:
     used = fitted.domain.training["settings"] | {"calibration": count}
     training = {"backbone": "frozen", "images": len(site.images), "settings": used}
     domain = Domain(fitted.domain.adapter, training, signature_of(model, site.images))
-    rehearsal = simulation.rehearsal
-    notes = (RESIZE.format(rehearsal.zoom),) if rehearsal.zoom != 1 else ()
-    return Fitted(domain, fitted.history, notes=notes, rehearsal=rehearsal)
+    return Fitted(domain, fitted.history, rehearsal=simulation.rehearsal)
+
+
+def rehearse(site: Site) -> Fitted:
+    simulation = simulate(site)
+    zoom = simulation.rehearsal.zoom
+    return replace(train_on(site, simulation), notes=(RESIZE.format(zoom),) if zoom != 1 else ())
 
 
 def _drawn(source: Images, mix: Tensor, seed: int) -> Images:
@@ -148,6 +152,4 @@ def _length(site: Site) -> dict[str, Any]:
     return {"steps": min(budget.images(*MOST_STEPS), max(budget.images(*LEAST_STEPS), steps)), "batch_size": size}
 
 
-REHEARSE = Method(
-    lambda site: train_on(site, simulate(site)), source="required", trains_backbone=False, caution=CAUTION
-)
+REHEARSE = Method(rehearse, source="required", trains_backbone=False, caution=CAUTION)

@@ -12,7 +12,6 @@ from acclimate.engine.loop import History, Monitor, fit
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import BackboneMode, Settings
 from acclimate.evaluation.gain import Verdict
-from acclimate.evaluation.intervals import Interval
 from acclimate.evaluation.observation import Observation, observe
 from acclimate.evaluation.rehearsal import Rehearsal
 from acclimate.model import Adaptable, Domain
@@ -22,6 +21,7 @@ from acclimate.support import SOURCE
 from acclimate.support.files import PathLike
 
 Effort = Literal["quick", "full"]
+Mix = Literal["unknown", "source"]
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ class Fitted:
     seen: Observation | None = None  # of the checked images, if the method has looked already
     chosen: str | None = None
     candidates: dict[str, Verdict] = field(default_factory=dict)
+    scores: dict[str, float | None] = field(default_factory=dict)  # what each candidate was judged by
     weights: dict[str, float] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     sampled: tuple[Images, Outputs] | None = None  # more images than are checked, if it has looked at any
     cross_validated: bool = False  # whether `seen` comes from runs that each left those images out
-    expected_gain: Interval | None = None
     rehearsal: Rehearsal | None = None  # the site's camera, if the method has fitted one
 
 
@@ -57,6 +57,7 @@ class Site:
     monitor: Monitor | None = None
     held_out: bool = False  # whether `checked` lies outside `images`
     effort: Effort = "full"
+    mix: Mix = "unknown"  # "source" if the user vouches that the site has the source's classes, in similar shares
     warp: bool = False  # whether steadiness is measured
     start: Adapter | None = None  # an earlier adapter to go on from, in a shorter run
     inherited: Sequence[Memory] = ()  # of the labels that shaped `start`

@@ -10,6 +10,7 @@ from acclimate.methods.folds import MIN_FOR_FOLDS, cross_validated
 from acclimate.methods.site import Fitted, Site
 from acclimate.objectives import Objective, Supervised
 
+STEPS = 1100
 UNSCORED = "No image could be held out, so there is no score: one on training images would mislead."
 
 
@@ -44,5 +45,5 @@ def objectives(site: Site) -> list[Objective]:
 
 
 SUPERVISED = Method(
-    Scored(objectives, steps=1100), labels="required", split=lambda model, images, seed: hold_out(images, seed)
+    Scored(objectives, steps=STEPS), labels="required", split=lambda model, images, seed: hold_out(images, seed)
 )

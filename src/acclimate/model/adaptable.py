@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from acclimate.adapters import Adapter, Norm
+from acclimate.adapters import Adapter, Norm, temperature
 from acclimate.backbones.choosing import Saved
 from acclimate.backbones.layers import all_tensors, digest
 from acclimate.backbones.mixed import Mixed
@@ -172,6 +172,7 @@ class Adaptable(Base):
             tensor.data = own.get(key, tensor).detach().clone(memory_format=torch.contiguous_format)
         if domain.adapter is not None:
             domain.adapter.fold(plain)
+            temperature.fold(plain, own)
         return plain
 
     def digest(self, name: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from acclimate.adapters import Adapter
+from acclimate.adapters import Adapter, temperature
 from acclimate.backbones.views import make_view
 from acclimate.model.stamp import Stamp
 from acclimate.summaries.appearance import Appearance
@@ -35,4 +35,5 @@ class Domain:
         view = make_view(net, own, trained)
         if self.adapter is not None:
             self.adapter.bind(view, own)
+            temperature.bind(view, own)
         return view

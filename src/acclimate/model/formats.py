@@ -38,7 +38,7 @@ class Header(Schema):
 
 class ModelHeader(Header):
     FORMAT = "model"
-    VERSION = 3
+    VERSION = 4
 
     net: str | None  # None for the user's own module
     config: dict[str, Any] | None = None  # what rebuilds a network from a repository
@@ -61,7 +61,7 @@ class ModelHeader(Header):
 
 class AdapterHeader(Header):
     FORMAT = "adapter"
-    VERSION = 3
+    VERSION = 4
 
     kind: str
     options: dict[str, Any]

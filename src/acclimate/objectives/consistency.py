@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.objectives.base import Objective
-from acclimate.objectives.entropy import diversity
+from acclimate.objectives.entropy import imbalance
 from acclimate.objectives.passes import Passes
 
 
@@ -41,7 +41,4 @@ class Consistency(Objective):
         images, labels = passes.task.warped(augment, passes.images(self.domain), labels)
         logits = passes.class_logits(passes.rerun(self.domain, images))
         losses = F.cross_entropy(logits, labels.flatten(), ignore_index=unsure, reduction="none")
-        imbalance = -diversity(logits)
-        if self.mix is not None:
-            imbalance = imbalance - (logits.softmax(1).mean(0) * self.mix.log()).sum()
-        return {"consistency": losses.mean(), "diversity": self.balance * imbalance}
+        return {"consistency": losses.mean(), "diversity": self.balance * imbalance(logits, self.mix)}

@@ -12,6 +12,13 @@ def diversity(logits: Tensor) -> Tensor:
     return entropy(logits.log_softmax(1).logsumexp(0) - math.log(len(logits)))
 
 
+def imbalance(logits: Tensor, mix: Tensor | None) -> Tensor:
+    """KL(mean p ‖ mix). Without a `mix` it is −H(mean p), which differs from that for an even mix by a constant."""
+    if mix is None:
+        return -diversity(logits)
+    return -diversity(logits) - (logits.softmax(1).mean(0) * mix.log()).sum()
+
+
 class Entropy(Objective):
     """Confident predictions: L = weight·mean H(p). On its own, it is lowest when everything is one class."""
 
@@ -26,13 +33,17 @@ class Entropy(Objective):
 class InfoMax(Objective):
     """Confident predictions that use all classes: L = mean H(p) − H(mean p) (SHOT-IM, Liang et al. 2020).
 
-    The second term assumes that the classes are about equally frequent.
+    The second term assumes that the classes are about equally frequent. With the shares `mix`, it gives way to
+    KL(mean p ‖ mix), which holds the classes to those instead.
     """
 
-    def __init__(self, domain: str) -> None:
+    mix: Tensor | None
+
+    def __init__(self, domain: str, *, mix: Tensor | None = None) -> None:
         super().__init__(domain)
         self.domain = domain
+        self.register_buffer("mix", mix, persistent=False)
 
     def forward(self, passes: Passes) -> dict[str, Tensor]:
         logits = passes.class_logits(passes[self.domain])
-        return {"entropy": entropy(logits).mean(), "diversity": -diversity(logits)}
+        return {"entropy": entropy(logits).mean(), "diversity": imbalance(logits, self.mix)}

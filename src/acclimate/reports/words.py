@@ -13,21 +13,17 @@ if TYPE_CHECKING:
 MOST_NAMED = 3  # classes, in a recommendation
 NOTABLE = 0.02  # of the source's figure, to fall short by
 WEAK = 0.5  # a class's figure
-# What summaries show beside a task's metrics.
-SHARES = {"confidence": "Mean confidence", "commonest": "Most predicted class"}
 WITHOUT_LABELS = {
-    "helped": "Measure before shipping: the adapter looks better than the base, but no label has confirmed it.",
     "unsure": "Do not ship yet: without labels, there is no telling whether the adapter is better than the base.",
-    "hurt": "Do not ship: the adapter's answers fit the images worse than the base's.",
-    "no-change": "Keep the base: the adapter changes next to no answer.",
+    "hurt": "Do not ship: the run collapsed onto fewer classes.",
+    "no-change": "Keep the base: the adapter changes next to no answer. If the base is wrong here, label a few images.",
 }
 
 
 def metric(name: str) -> "Metric":
     from acclimate.tasks import metric_named  # the command line loads this module before it needs torch
-    from acclimate.tasks.records import Metric
 
-    return Metric(SHARES[name], share=True) if name in SHARES else metric_named(name)
+    return metric_named(name)
 
 
 def title(name: str) -> str:

@@ -57,7 +57,8 @@ def _by_image(model: Adaptable, images: Images, runtime: Runtime, seed: int) -> 
             layers[path] = LayerProfile(means, averaging @ (moments.variances.cpu() + offsets), offsets.mean(0))
     totals = torch.bincount(images.labels)[present] if stratified else counts
     space = _feature_space(seen.features, groups, averaging)
-    return Profile(totals / totals.sum(), counts, None if decisions is None else present, layers, *space)
+    size = model.task.object_size(sample.labelled().labels if sample.known.any() else seen.logits)
+    return Profile(totals / totals.sum(), counts, None if decisions is None else present, layers, *space, size)
 
 
 def _by_position(model: Adaptable, images: Images, runtime: Runtime, seed: int) -> Profile:

@@ -46,7 +46,7 @@ def run_demo(out: PathLike = "acclimate-demo", *, steps: int = 600, seed: int = 
     }
     rows, tests = [], {}
     for name, (data, test) in sites.items():
-        adapt(model, data, name, steps=max(1, steps // 3), seed=seed, **settings)
+        adapt(model, data, name, method="supervised", steps=max(1, steps // 3), seed=seed, **settings)
         path = out / f"{name}.safetensors"
         model.save_adapter(name, path)
         tests[name] = load_inputs(model, test, labelled=True, seed=seed)

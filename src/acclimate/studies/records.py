@@ -62,7 +62,7 @@ class SiteCell(NamedTuple):
 
 
 class CandidateRecord(Schema):
-    """One of `auto`'s candidates: what the rule saw of it, and what it truly gained."""
+    """One of `auto`'s candidates, as stored records have them: its scores, and what it truly gained."""
 
     name: str
     scores: dict[str, float]

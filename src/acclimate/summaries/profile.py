@@ -50,6 +50,7 @@ class Profile:
     centre: Tensor
     projection: Tensor
     centres: Tensor
+    object_size: Tensor | None = None  # the task's, if it finds objects
 
     def whitened(self, features: Tensor) -> Tensor:
         return (features - self.centre) @ self.projection
@@ -77,7 +78,8 @@ class Profile:
     def stored(self) -> StoredProfile:
         """The groups' moments are relative to the whole source's, which lets half precision hold them."""
         tensors = {name: getattr(self, name) for name in ("shares", "counts", "centre", "projection", "centres")}
-        tensors |= {} if self.classes is None else {"classes": self.classes}
+        optional = {"classes": self.classes, "object_size": self.object_size}
+        tensors |= {name: tensor for name, tensor in optional.items() if tensor is not None}
         for path, layer in self.layers.items():
             mean, variance = layer.mixed(self.shares)
             variance = variance + 1e-12
@@ -100,7 +102,7 @@ class Profile:
             if hashlib.sha256(blob).hexdigest() != stored.digest:
                 raise ValueError("it does not match its checksum")
             tensors, layers = safetensors.torch.load(blob), {}
-            for path in [name.removesuffix("/whole") for name in tensors if name.endswith("/whole")]:
+            for path in [name.removesuffix("/whole") for name in sorted(tensors) if name.endswith("/whole")]:
                 mean, variance, scatter = tensors.pop(f"{path}/whole")
                 means, deviations = tensors.pop(f"{path}/groups").float()
                 layers[path] = LayerProfile(mean + means * variance.sqrt(), deviations.square() * variance, scatter)

@@ -269,6 +269,10 @@ class Task:
         """N×K: the objects of each class that a `summary` finds in each image; None if the task finds none."""
         return None
 
+    def object_size(self, boxes: Tensor) -> Tensor | None:
+        """The median side of the objects in labels or in a `summary`, as a share of the window's; None without any."""
+        return None
+
     def confidence(self, predictions: Tensor) -> Tensor | None:
         """For each image, the probability of its answer."""
         return None

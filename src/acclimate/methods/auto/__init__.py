@@ -1,119 +1,82 @@
-"""`auto`: each file proposes candidates, `scores` looks at them without labels, and one fitted `rule` chooses."""
+"""`auto`: make a few candidates at full strength, and choose among them by the labels, or by evidence without any."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
+import torch
+
 from acclimate.engine.inputs import signature_of
-from acclimate.evaluation.gain import Verdict
+from acclimate.evaluation.adaptation import Snapshot
 from acclimate.evaluation.observation import Observation
-from acclimate.methods.auto import consistency, denoising, features, labels, statistics, whole
+from acclimate.evaluation.verdict import verdict_of
+from acclimate.methods.auto import evidence, labels, pseudo_labels
+from acclimate.methods.auto.advice import advice
 from acclimate.methods.auto.candidate import Candidate
-from acclimate.methods.auto.rule import Forecast
+from acclimate.methods.auto.confidence import calibrated, like_the_base
+from acclimate.methods.auto.consistency import self_trained
+from acclimate.methods.auto.head import with_new_head
+from acclimate.methods.auto.repairs import repairs
 from acclimate.methods.auto.search import Search
 from acclimate.methods.base import Method
+from acclimate.methods.folds import MIN_FOR_FOLDS
 from acclimate.methods.site import Fitted, Site
 from acclimate.model import Domain
 from acclimate.support.files import discarding_last
-
-# In this order, since each may go on from the leader so far.
-PROPOSALS = {
-    "quick": (whole.earlier, statistics.propose, features.propose),
-    "full": (
-        whole.earlier,
-        statistics.propose,
-        whole.rehearsed,
-        whole.matched,
-        denoising.propose,
-        consistency.propose,
-        features.propose,
-    ),
-}
-NOTHING = "so this adapter changes nothing."
-NO_SHIFT = f"No shift was seen, {NOTHING} The base will do for this site."
-NO_NORMS = f"The network has no normalisation layers, {NOTHING} Try --kind transfer."
-NO_REPAIR = (
-    f"A shift was seen, but no repair could be shown to be safe, {NOTHING} "
-    "Label some of the images, and adapt with those."
-)
-NO_SIGHT = f"Nothing was shown to help, {NOTHING} To be sure of the base, label a few images."
-ONE_CLASS = (
-    "The base gives {:.0%} of the images one class. A site of one class and a broken network look alike, "
-    f"{NOTHING} Label ten of the images, and adapt with those."
-)
-LOST = (
-    "A candidate was refused, since it lost most of the base's '{}', and the labels hold too few to tell who is right. "
-    "Label some images that have it."
-)
-MOSTLY = 0.75  # of the answers
-NO_PROFILE = (
-    "The model has no profile of its source, so a change of appearance cannot be told from a change of class mix. "
-    "With one, auto has more repairs to try, and ends early where nothing has shifted: run `profile`, or give --source."
-)
 
 
 @discarding_last()
 def auto(site: Site) -> Fitted:
     search = Search(site)
-    for propose in PROPOSALS[site.effort] if search.shifted is not False else (whole.earlier,):
-        for candidate in propose(search):
-            search.add(candidate)
+    search.candidates += repairs(search)
+    search.candidates += self_trained(search, evidence.leader(search))
+    if len(search.labelled) < MIN_FOR_FOLDS:
+        chosen = _without_labels(search)
+        seen = {candidate: replace(candidate.seen, stats=None) for candidate in search.candidates}
+        scores = {candidate.name: evidence.score(search, candidate) for candidate in seen}
+        return _fitted(search, like_the_base(search, chosen), seen, scores)
 
-    best = search.choice()
-    forecast = search.forecasts[best.name]
-    start = search.leader()
-    estimate = None
-    for lesson, gain in sorted(labels.lessons(search, start), key=lambda pair: -pair[1].middle)[:1]:
-        if gain.middle > 0 and (taught := search.forecasts[start.name].plus(gain)).middle > forecast.middle:
-            made = lesson.make()
-            if not search.loses_a_class(made):
-                best, forecast, estimate = made, taught, lesson.estimate
-    return _fitted(search, best, forecast, estimate)
+    learnt = labels.learn(search)
+    chosen, seen, _ = learnt
+    scores = {candidate.name: _first_metric(estimate) for candidate, estimate in seen.items()}
+    fitted = _fitted(search, calibrated(search, learnt), seen, scores)
+    return replace(fitted, checked=(search.labelled, seen[search.base]), seen=seen[chosen], cross_validated=True)
 
 
-def _fitted(search: Search, best: Candidate, forecast: Forecast, estimate: Observation | None) -> Fitted:
-    """An `estimate` is of the labelled images, from runs that each left them out."""
+def _first_metric(seen: Observation) -> float | None:
+    return next(iter(Snapshot.of(seen).metrics.values()))
+
+
+def _without_labels(search: Search) -> Candidate:
+    """The leader. Where similar images share a class, its head then learns its answers as smoothed over them."""
+    leader = evidence.leader(search)
+    if leader.step in evidence.SELF_TRAINING or not pseudo_labels.can_propagate(search):
+        return leader
+    classes = pseudo_labels.without_labels(search, leader).argmax(1)
+    smoothed = with_new_head(search, leader, torch.arange(len(classes)), classes)
+    if smoothed is leader:
+        return leader
+    search.candidates.append(smoothed)
+    return leader if evidence.collapses(search, smoothed) else smoothed
+
+
+def _fitted(
+    search: Search, best: Candidate, seen: Mapping[Candidate, Observation], scores: dict[str, float | None]
+) -> Fitted:
     site = search.site
     settings = site.given.model_dump(mode="json", exclude={"device"}) | {"steps": 0}
     fitted = best.trained or Fitted(Domain(training={"backbone": "frozen", "settings": settings}))
     training = {**fitted.domain.training, "images": len(site.images)}
-    changed = best.seen.changed_from(search.base.seen)
-    verdicts = {name: found.verdict(search.scores[name]["changed"]) for name, found in search.forecasts.items()}
-    verdicts = {name: verdict for name, verdict in verdicts.items() if search.candidates[name].adapter is not None}
-    verdicts[best.name] = forecast.verdict(changed)
-    fitted = replace(
+    return replace(
         fitted,
         domain=Domain(best.adapter, training, signature_of(search.model, site.images)),
         checked=(search.sample, search.base.seen),
         seen=best.seen,
         sampled=(search.sample, best.seen.outputs),
         chosen=best.name,
-        candidates=verdicts if search.has_basis or len(search.labelled) else _unjudged(verdicts),
-        notes=(*fitted.notes, *_notes(search, best)),
+        candidates={candidate.name: verdict_of(seen[search.base], own)[0] for candidate, own in seen.items()},
+        scores=scores,
+        notes=(*fitted.notes, *advice(search, best)),
     )
-    if search.has_basis:
-        fitted = replace(fitted, expected_gain=(max(forecast.low, -1.0), min(forecast.high, 1.0)))
-    if not len(search.labelled):
-        return fitted
-    before, after = (search.of_labelled(candidate) for candidate in (search.base, best))
-    return replace(fitted, checked=(search.labelled, before), seen=estimate or after, cross_validated=True)
-
-
-def _unjudged(verdicts: dict[str, Verdict]) -> dict[str, Verdict]:
-    return {name: verdict if verdict == "no-change" else "unsure" for name, verdict in verdicts.items()}
-
-
-def _notes(search: Search, best: Candidate) -> list[str]:
-    if len(search.labelled):
-        return [LOST.format(search.model.classes[number]) for number in sorted(search.lost)]
-    advice = [NO_PROFILE] if search.profile is None else []
-    if best is not search.base:
-        return advice
-    if not search.site.adapter.tensors():
-        return [NO_NORMS]
-    if search.shifted is False:
-        return [NO_SHIFT, *advice]
-    if search.has_basis and (share := float(best.seen.decisions.mix.max())) >= MOSTLY:
-        return [ONE_CLASS.format(share), *advice]
-    return [NO_REPAIR if search.shifted else NO_SIGHT, *advice]
 
 
 AUTO = Method(auto, labels="optional", source="optional", trains_backbone=False, caution="")

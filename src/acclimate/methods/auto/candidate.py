@@ -1,32 +1,55 @@
-"""An adapter that `auto` may choose, with what was seen through it."""
+"""An adapter that `auto` may choose, with its outputs on the site's images."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
 
 from torch import Tensor
 
 from acclimate.adapters import Adapter
-from acclimate.backbones.moments import Moments
 from acclimate.evaluation.observation import Observation
+from acclimate.methods.auto.neighbours import nearest
 from acclimate.methods.site import Fitted
 
-# How a candidate was made. The rule has a term for each, since training flatters some scores more than others.
-Kind = Literal[
-    "statistics", "recentred", "centroids", "clusters", "even", "denoised", "consistency", "match", "rehearse"
-]
+NEIGHBOURS = 5
+
+
+class Step(Enum):
+    """How a candidate was made from its parent. The values are for display only."""
+
+    UNCHANGED = "unchanged"
+    EARLIER = "the earlier adapter"
+    FIRST_LAYER = "statistics of the first layer"
+    EARLY_LAYERS = "statistics of the early layers"
+    ALL_LAYERS = "statistics of all layers"
+    REHEARSAL = "rehearsal"
+    MATCHING = "matching"
+    TENT = "TENT"
+    INFOMAX = "InfoMax"
+    CONSISTENCY = "consistency"
+    NEIGHBOURS = "neighbours"
+    HEAD = "a new head"
+    TUNING = "tuning on the labels"
 
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    name: str
-    adapter: Adapter | None  # None for a probe, which only shows what training could reach
+    step: Step
+    parent: "Candidate | None"
+    adapter: Adapter
     seen: Observation  # of the search's sample
-    moments: Mapping[str, Moments]
-    warped: Tensor  # the features of warped copies of the first images
-    kinds: frozenset[Kind] = field(default_factory=frozenset)  # its own, and those of what it started from
+    warped: Tensor | None = None  # the outputs for warped copies of the sample's first images
+    late_shift: float | None = None  # how far the later half of the layers lies from the source, in deviations
     trained: Fitted | None = None  # the last run of `fit` that shaped it
 
-    def then(self, step: str) -> str:
-        """The name of a candidate that starts from this one."""
-        return f"{self.name}, then {step}" if self.kinds else step
+    @property
+    def name(self) -> str:
+        if self.parent is None or self.parent.step is Step.UNCHANGED:
+            return self.step.value
+        return f"{self.parent.name}, then {self.step.value}"
+
+    @cached_property
+    def neighbours(self) -> Tensor:
+        """For each image of the sample, the nearest others among this candidate's features."""
+        features = self.seen.outputs.features
+        return nearest(features, min(NEIGHBOURS, len(features) - 1))

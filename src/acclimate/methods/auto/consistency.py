@@ -1,87 +1,77 @@
-"""Self-training of a cheap network on the site: on warped copies, and then on labels that spread among neighbours."""
+"""Self-training of a small classifier: on warped copies, and then on pseudo-labels that spread among neighbours."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.adapters import Adapter
-from acclimate.evaluation.observation import Observation
-from acclimate.methods.auto.candidate import Candidate
-from acclimate.methods.auto.clusters import CLASS_IMAGES, regroup
+from acclimate.methods.auto.candidate import Candidate, Step
 from acclimate.methods.auto.neighbours import relabel
-from acclimate.methods.auto.search import SHIFTED, Search
-from acclimate.methods.auto.whole import can_train
+from acclimate.methods.auto.search import Search
 from acclimate.methods.defaults import learning_rate_for, length_for, shortened
 from acclimate.model import Domain
 from acclimate.objectives import Consistency, Supervised
-from acclimate.shift.alignment import with_own_statistics
 
-STEPS, NEIGHBOUR_STEPS = 800, 1600
+STEPS, NEIGHBOUR_STEPS = 800, 1000
 # Shares of the adapter's usual learning rate. Batch statistics absorb part of every step; stored ones do not.
 RATES = {"batch": 0.35, "stored": 0.1}
-TAUGHT = 2.0  # fixed labels cannot drift, so they take more
+PSEUDO_LABEL_RATE = 2.0  # times that, since fixed pseudo-labels cannot drift
 NEAR_EVEN = 0.18  # the share of the answers that would have to change for an even mix
-NEIGHBOUR_IMAGES = 2000  # for a style to have neighbours
+LEAST_IMAGES, CLASS_IMAGES = 48, 3  # in all, and for each class
+NEIGHBOUR_ROUNDS = 2
+NEIGHBOUR_IMAGES = 2000  # for a style of writing to have neighbours
 
 
-def propose(search: Search) -> Iterator[Candidate]:
-    """Warped copies learn their image's answer, while the class mix is held where it was estimated to be."""
+def self_trained(search: Search, start: Candidate) -> Iterator[Candidate]:
+    """Warped copies learn their image's answer, while the class mix is held where it is estimated to be."""
     site = search.site
-    leader = search.leader()
-    # Without a profile, the first layer, which a class mix moves least, is all that tells of a shift.
-    unmoved = search.shifted is None and search.scores[search.base.name].get("first shift", 1.0) <= SHIFTED
-    if not suits(search, leader) or (unmoved and leader is search.base):
+    if not _suits(search):
         return
-    start, settings = prepared(search, leader, STEPS)
-    objective = Consistency(site.name, mix=estimated_mix(leader.seen))
-    fitted = search.fit(start, [objective], settings, search.images.without_labels())
-    consistent = search.trained(leader, "consistency", "consistency", fitted)
+    images = search.images.without_labels()
+    adapter, settings = _prepared(search, start, STEPS)
+    objective = Consistency(site.name, mix=_estimated_mix(search, start))
+    consistent = search.evaluated(Step.CONSISTENCY, start, search.fit(adapter, objective, settings, images))
     yield consistent
 
-    paths = list(consistent.moments)
-    if len(site.images) < NEIGHBOUR_IMAGES or not paths:
-        return
-    search.model.put(site.name, Domain(consistent.adapter))
-    images = relabel(search.model, site.name, search.images.without_labels(), paths[len(paths) // 2], site.runtime)
-    if images is not None:
-        start, settings = prepared(search, consistent, NEIGHBOUR_STEPS)
-        settings["adapter_rate"] *= TAUGHT
-        fitted = search.fit(start, [Supervised(site.name, augment=search.model.inputs.perturb)], settings, images)
-        yield search.trained(consistent, "neighbours", "consistency", fitted)
+    latest = consistent
+    for _ in range(NEIGHBOUR_ROUNDS if len(images) >= NEIGHBOUR_IMAGES and search.layers else 0):
+        search.model.put(site.name, Domain(latest.adapter))
+        relabelled = relabel(search.model, site.name, images, search.layers[len(search.layers) // 2], site.runtime)
+        if relabelled is None:
+            return
+        adapter, settings = _prepared(search, latest, NEIGHBOUR_STEPS)
+        settings["adapter_rate"] *= PSEUDO_LABEL_RATE
+        fitted = search.fit(adapter, Supervised(site.name, augment=search.model.inputs.perturb), settings, relabelled)
+        yield (latest := search.evaluated(Step.NEIGHBOURS, latest, fitted))
 
 
-def suits(search: Search, start: Candidate) -> bool:
-    """Not where an image holds many decisions, since small classes fade there."""
-    model = search.model
-    count = len(search.images)
-    if model.pretrained or not search.has_basis:
+def _suits(search: Search) -> bool:
+    """A pretrained network gains as much from a new head. Where an image holds many decisions, small classes fade."""
+    if search.model.pretrained or not search.classifies or search.shifted is False:
         return False
-    if count < max(model.task.defaults.judged_images, CLASS_IMAGES * len(model.classes)):
-        return False
-    return can_train(search, search.as_asked(start))
+    unlabelled = int((~search.images.known).sum())
+    enough = unlabelled >= max(LEAST_IMAGES, CLASS_IMAGES * len(search.model.classes), len(search.images) / 2)
+    return enough and search.can_train()
 
 
-def prepared(search: Search, start: Candidate, steps: int) -> tuple[Adapter, dict[str, Any]]:
-    """The same function, ready to train on the statistics of batches where it has any, and the run's settings."""
-    adapter = search.as_asked(start)
-    rewritten = with_own_statistics(search.model, adapter, search.sample, search.site.runtime)
-    statistics = "stored" if rewritten is None else "batch"
+def _prepared(search: Search, start: Candidate, steps: int) -> tuple[Adapter, dict[str, Any]]:
+    """The same function, ready to train on batch statistics where it has any, and the run's settings."""
+    adapter, statistics = search.for_training(search.as_asked(start.adapter), "batch")
     usual: dict[str, Any] = {"batch_size": 32, **length_for(search.model, search.images, steps)}
     usual |= {"calibration": 1024, "statistics": statistics}
     usual["adapter_rate"] = learning_rate_for(search.site.adapter, RATES[statistics])
-    warm = start.name.startswith("the earlier adapter")
-    return adapter if rewritten is None else rewritten, shortened(usual) if warm else usual
+    usual = shortened(usual) if start.step is Step.EARLIER else usual
+    return adapter, usual | dict(search.site.settings)
 
 
-def estimated_mix(seen: Observation) -> Tensor:
-    """The mean of the predicted mix and the clusters'. If errors could explain all its unevenness, it is even."""
-    predictions = seen.decisions.probabilities
-    clusters = F.one_hot(regroup(seen.outputs.features, predictions), predictions.shape[1]).float()
-    mix = (predictions + clusters).mean(0) / 2
+def _estimated_mix(search: Search, start: Candidate) -> Tensor:
+    """The predicted mix, or the source's if the user vouches for that. Both give way to an even one that is near."""
+    probabilities = start.seen.decisions.probabilities
+    mix = search.source_mix if search.site.mix == "source" else probabilities.mean(0)
     even = torch.full_like(mix, 1 / len(mix))
-    if (mix - even).abs().sum() / 2 <= min(NEAR_EVEN, 1 - float(predictions.amax(1).mean())):
+    errors = 1.0 if search.site.mix == "source" else 1 - float(probabilities.amax(1).mean())
+    if (mix - even).abs().sum() / 2 <= min(NEAR_EVEN, errors):
         return even
     return mix.lerp(even, 0.02)  # so that no class is ruled out

@@ -7,14 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from acclimate.adapters import Adapter, Norm
+from acclimate.adapters import Adapter, Norm, make_adapter
+from acclimate.adapters.temperature import temperatures
+from acclimate.backbones.layers import key
 from acclimate.backbones.outputs import Outputs
 from acclimate.evaluation.observation import Observation
-from acclimate.methods.auto.candidate import Candidate, Kind
+from acclimate.methods.auto.candidate import Candidate, Step
 from acclimate.methods.auto.search import Search
+from acclimate.support import parallel
 from acclimate.tasks import Task
 
-MOST_VALUES = 2**17  # in a head that an adapter may own: half a megabyte
+MOST_WEIGHTS = 2**17  # in a head that an adapter may own: half a megabyte
 ITERATIONS = 25
 PULL = 0.01  # towards the old head
 
@@ -27,29 +30,39 @@ class Head(NamedTuple):
         return F.linear(features, self.weight, self.bias)
 
 
-def head_of(search: Search) -> Head | None:
-    """The network's, if it is one linear layer that reads the features."""
+def head_of(search: Search, candidate: Candidate) -> Head | None:
+    """The head that the candidate answers with, if that is one linear layer which reads the features."""
     backbone = search.model.backbone
     if not backbone.head or backbone.heads != (backbone.head,) or backbone.feature_layer or search.sample.windowed:
         return None
     layer = search.model.net.get_submodule(backbone.head)
-    if not isinstance(layer, nn.Linear) or "weight" not in dict(layer.named_parameters()) or layer.bias is None:
+    if not isinstance(layer, nn.Linear) or "weight" not in dict(layer.named_parameters()):
         return None
-    head = Head(layer.weight.detach().float().cpu(), layer.bias.detach().float().cpu())
-    logits, features = search.base.seen.outputs
+    own = candidate.adapter.tensors()
+    shared = layer.weight, torch.zeros(len(layer.weight)) if layer.bias is None else layer.bias
+    tensors = (own.get(key(backbone.head, name), tensor) for name, tensor in zip(Head._fields, shared, strict=True))
+    head = Head(*(tensor.detach().float().cpu() for tensor in tensors))
+    head = Head(*(tensor / float(temperatures(own).get(backbone.head, 1.0)) for tensor in head))
+    logits, features = candidate.seen.outputs
     if head.weight.shape != (logits.shape[1], features.shape[1]):
         return None
-    # Anything between the head and the answer, such as a temperature, would make a refitted head wrong.
+    # Anything between the head and the answer, such as a learnt scale, would make a refitted head wrong.
     gaps = head(features) - logits
     gaps = gaps - gaps.mean(1, keepdim=True) if backbone.activation in ("softmax", "log-softmax") else gaps
     return head if gaps.abs().median() <= 1e-3 * logits.abs().max() else None
 
 
-def may_own(search: Search, values: int) -> bool:
-    """Whether the adapter may hold so many of the head's values. Not if the user has narrowed it."""
-    assert search.base.adapter is not None
-    asked = search.base.adapter.options()
-    return asked.get("head") is True or (asked == Norm().options() and values <= MOST_VALUES)
+def may_own_head(search: Search) -> bool:
+    """Not if the head is large, or if the user has narrowed the adapter or asked for another kind."""
+    asked = search.site.adapter
+    if not isinstance(asked, Norm) or (head := head_of(search, search.base)) is None:
+        return False
+    backbone = search.model.backbone
+    if backbone.head != backbone.last_linear or search.model.net.get_submodule(backbone.head or "").bias is None:
+        return False
+    return asked.options().get("head") is True or (
+        asked.options() == Norm().options() and head.weight.numel() <= MOST_WEIGHTS
+    )
 
 
 def refitted(head: Head, task: Task, features: Tensor, labels: Tensor) -> Head:
@@ -69,42 +82,28 @@ def refitted(head: Head, task: Task, features: Tensor, labels: Tensor) -> Head:
 
     optimiser.step(objective)
     slope = change.detach()[:, :-1] / radius
-    return Head(head.weight + slope, head.bias + change.detach()[:, -1] - slope @ centre)
+    new = Head(head.weight + slope, head.bias + change.detach()[:, -1] - slope @ centre)
+    parallel.follow_leader(new)
+    return new
+
+
+def with_new_head(search: Search, start: Candidate, rows: Tensor, labels: Tensor) -> Candidate:
+    """`start`, with its head refitted to the `labels` of the sample's `rows`. Without such a head, `start` itself."""
+    if not may_own_head(search) or (old := head_of(search, start)) is None:
+        return start
+    features = start.seen.outputs.features
+    head = refitted(old, search.model.task, features[rows], labels)
+    seen = Observation.of(search.model.task, Outputs(head(features), features), search.sample)
+    seen = replace(seen, steadiness=start.seen.steadiness)
+    return replace(start, step=Step.HEAD, parent=start, adapter=owning(search, start.adapter, head), seen=seen)
 
 
 @torch.no_grad()
-def with_head(search: Search, start: Candidate, step: str, kinds: set[Kind], head: Head) -> Candidate:
-    """`start`, with another head. It is a probe if the adapter may not own that."""
-    features = start.seen.outputs.features
-    outputs = Outputs(head(features), features)
-    steadiness = search.steadiness(lambda _: head(start.warped), outputs, search.sample)
-    seen = replace(Observation.of(search.model.task, outputs, search.sample), steadiness=steadiness)
-    adapter = _owning(search, start, head)
-    return replace(start, name=start.then(step), adapter=adapter, seen=seen, kinds=start.kinds | kinds)
-
-
-def _owning(search: Search, start: Candidate, head: Head) -> Adapter | None:
-    """The bias alone, where the weights are the network's."""
-    assert start.adapter is not None
-    path = search.model.backbone.head
-    options = start.adapter.options()
-    shared = torch.equal(head.weight, search.model.net.get_parameter(f"{path}.weight").float().cpu())
-    if not may_own(search, (head.bias if shared else head.weight).numel()):
-        return None
-    whole = options.get("head") is True or not shared
-    options["head"] = whole or "bias"
-    adapter = search.model.built(Norm(**options))
-    values = start.adapter.tensors() | {f"{path}.weight": head.weight, f"{path}.bias": head.bias}
-    for name, tensor in adapter.tensors().items():
+def owning(search: Search, adapter: Adapter, head: Head) -> Adapter:
+    """A copy of a norm adapter that also owns this head."""
+    path = search.model.backbone.head or ""
+    values = adapter.tensors() | {key(path, "weight"): head.weight, key(path, "bias"): head.bias}
+    larger = search.model.built(make_adapter("norm", adapter.options() | {"head": True}))
+    for name, tensor in larger.tensors().items():
         tensor.copy_(values[name])
-    return adapter
-
-
-def own_head(search: Search, start: Candidate) -> Head | None:
-    """The head that a candidate answers with."""
-    head = head_of(search)
-    if head is None or not isinstance(start.adapter, Norm):
-        return None
-    own = start.adapter.tensors()
-    names = (f"{search.model.backbone.head}.{name}" for name in Head._fields)
-    return Head(*(own.get(name, shared).detach().float().cpu() for name, shared in zip(names, head, strict=True)))
+    return larger

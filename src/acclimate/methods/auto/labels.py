@@ -1,150 +1,142 @@
-"""With a few labels: the leader learns them, and the result stands unless they speak against it."""
+"""With labels, measurement chooses: a start, and then a new head and tuning, unless cross-validation objects.
 
-import math
-from collections.abc import Callable, Iterator
+The folds repeat every choice that reads a label, so their scores are those of unseen images.
+"""
+
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from acclimate.adapters import Norm
 from acclimate.backbones.outputs import Outputs
 from acclimate.data.images import Images
 from acclimate.evaluation.gain import gain_at_one_look
+from acclimate.evaluation.intervals import Z
 from acclimate.evaluation.observation import Observation
-from acclimate.methods.auto import clusters, features
-from acclimate.methods.auto.candidate import Candidate
-from acclimate.methods.auto.head import Head, may_own, own_head, refitted, with_head
-from acclimate.methods.auto.rule import Forecast
-from acclimate.methods.auto.search import Search
-from acclimate.methods.auto.whole import can_train
-from acclimate.methods.defaults import learning_rate_for
-from acclimate.methods.folds import MIN_FOR_FOLDS, cross_validated
+from acclimate.methods.auto import pseudo_labels, tuning
+from acclimate.methods.auto.candidate import Candidate, Step
+from acclimate.methods.auto.head import with_new_head
+from acclimate.methods.auto.search import Search, agreed
+from acclimate.methods.folds import cross_validated
 from acclimate.methods.site import Fitted
-from acclimate.objectives import Supervised
-from acclimate.shift.alignment import with_own_statistics
-from acclimate.support import parallel
+from acclimate.support.rows import select
 
-TUNING = {"steps": 80, "batch_size": 32, "statistics": "batch"}
-# Batch statistics let a few labels move much further than stored ones, but need larger batches than these.
-SHORT_TUNING = {"steps": 30, "batch_size": 16, "statistics": "stored"}
-RATE, MAX_RATE = 0.3, 1.0  # shares of the usual rate, for 10 labels and for 100
-GENTLER = 3  # times, for a costly network
-ANCHOR = 3  # labels
-FOLD_SHARE = 0.4  # of the steps, for each half of the labels
-# Before the labels are asked, learning them is expected to remove this share of the errors, give or take as much.
-# The layers that do less for a kind of network are expected to remove half of that.
-EXPECTED = 0.4
+HEAD_FOLDS, TUNING_FOLDS = 5, 2
+FOLD_SHARE = 0.25  # of the tuning steps
+SHORT_FOLDS = 0.1  # the share of the errors that they may leave and a full run would not
+CONFIDENT = 0.6  # the share of each class's pseudo-labels that is trained on
+LABEL_SHARE = 0.55  # of a batch, at least; the rest has pseudo-labels
 
 
-class Lesson(NamedTuple):
-    """A way to learn the labels: how it does on those that it has not seen, and how to fit it on all of them."""
-
-    name: str
-    estimate: Observation
-    make: Callable[[], Candidate]
-    expected: float
+class Learnt(NamedTuple):
+    chosen: Candidate
+    # For each candidate, its outputs on the labelled images. None of them comes from a run that read that label.
+    estimates: dict[Candidate, Observation]
+    probabilities: Tensor | None  # behind the sample's pseudo-labels
 
 
-def lessons(search: Search, start: Candidate) -> Iterator[tuple[Lesson, Forecast]]:
-    """Each with its gain over `start`."""
+class Plan(NamedTuple):
+    """What some of the labels lead to before any tuning."""
+
+    start: Candidate
+    with_head: Candidate
+    images: Images  # to tune on
+    probabilities: Tensor | None = None
+
+
+def learn(search: Search) -> Learnt:
+    starts = [candidate for candidate in search.candidates if not lost_classes(search, candidate)]
+    everything = torch.arange(len(search.labelled))
+    estimates = {candidate: _part_of(candidate.seen, everything) for candidate in search.candidates}
+    plans: dict[tuple[int, ...], Plan] = {}
+
+    def plan_without(test: Images) -> Plan:
+        if (key := tuple(test.rows.tolist())) not in plans:
+            plans[key] = _plan(search, starts, test)
+        return plans[key]
+
+    def estimate(folds: int, pick: Callable[[Plan], Candidate]) -> Observation:
+        def run(_: Images, test: Images) -> Observation:
+            return _part_of(pick(plan_without(test)).seen, _rows(search, test))
+
+        return cross_validated(search.labelled, min(folds, len(search.labelled)), run)
+
+    def tune(plan: Plan, share: float) -> Fitted:
+        return tuning.tune(search, plan.start, kept(plan), plan.images, share)
+
+    def run_tuning(_: Images, test: Images) -> Observation:
+        return search.site.observe(tune(plan_without(test), FOLD_SHARE).domain, test)
+
+    plan = plan_without(search.labelled[:0])
+    start, with_head = attrgetter("start"), attrgetter("with_head")
+    kept = start if _is_worse(search, estimate(HEAD_FOLDS, with_head), estimate(HEAD_FOLDS, start)) else with_head
+    if kept(plan) is not search.base:
+        estimates[kept(plan)] = estimate(HEAD_FOLDS, kept)
+    untuned = Learnt(kept(plan), estimates, plan.probabilities)
+    if not tuning.is_worthwhile(search):
+        return untuned
+
+    measured = cross_validated(search.labelled, TUNING_FOLDS, run_tuning)
+    # Another kind of adapter comes only from tuning, and the user has asked for it.
+    if isinstance(search.site.adapter, Norm) and _is_worse(search, measured, estimate(TUNING_FOLDS, kept)):
+        return untuned
+    tuned = search.evaluated(Step.TUNING, kept(plan), tune(plan, 1.0))
+    search.candidates.append(tuned)
+    return untuned if lost_classes(search, tuned) else Learnt(tuned, estimates | {tuned: measured}, plan.probabilities)
+
+
+def lost_classes(search: Search, candidate: Candidate) -> list[int]:
+    """A rare class hardly counts in the errors of a few labelled images, so the unlabelled ones must guard it."""
+    before, after = (own.seen.outputs.logits for own in (search.base, candidate))
+    return search.model.task.lost_classes(before, after, search.labelled.labels)
+
+
+def _plan(search: Search, starts: list[Candidate], held_out: Images) -> Plan:
+    """From all labels but those of the images that are `held_out`."""
+    labelled = search.images[search.images.known & ~torch.isin(search.images.rows, held_out.rows)]
+    rows = _rows(search, labelled)
+    if not search.classifies:
+        start = starts[int(agreed(torch.tensor([_measured(search, start, rows) for start in starts])).argmax())]
+        return Plan(start, with_new_head(search, start, rows, search.labelled.labels[rows]), labelled)
+
+    start, probabilities = pseudo_labels.with_labels(search, starts, rows)
+    classes = probabilities.argmax(1)
+    others = torch.arange(len(search.labelled), len(search.sample) - search.reserved)
+    others = others[pseudo_labels.most_confident(probabilities[others], CONFIDENT)]
+    repeats = max(1, round(len(others) / len(labelled) * LABEL_SHARE / (1 - LABEL_SHARE)))
+    taught = torch.cat([rows.repeat(repeats), others])
+    mixed = replace(
+        labelled,
+        rows=torch.cat([labelled.rows.repeat(repeats), search.sample.rows[others]]),
+        labels=torch.cat([labelled.labels.repeat(repeats), classes[others]]),
+    )
+    return Plan(start, with_new_head(search, start, taught, classes[taught]), mixed, probabilities)
+
+
+def _measured(search: Search, candidate: Candidate, rows: Tensor) -> float:
     task = search.model.task
-    stats = start.seen.stats
-    if len(search.labelled) < MIN_FOR_FOLDS or not stats:
-        return
-    errors = 1 - task.leading_metric(stats) if task.gain_scale.pooled else float(task.errors_in(stats).mean())
-    if search.has_basis:  # by the rule of succession, as ten right answers do not show that none is wrong
-        errors = (len(search.labelled) * errors + 1) / (len(search.labelled) + 2)
-    found = [*_norms(search, start)]
-    # Cross-validation understates tuning, which does more than a new head unless the features are pretrained.
-    if search.model.pretrained or not found:
-        found += _head(search, start)
-    for lesson in found:
-        assert lesson.estimate.stats is not None
-        prior = Forecast.normal(lesson.expected * errors, EXPECTED * errors)
-        measured = Forecast.measured(*gain_at_one_look(task, stats, lesson.estimate.stats))
-        agreed = torch.tensor(prior.updated(measured), dtype=torch.float64)
-        parallel.follow_leader([agreed])
-        yield lesson, Forecast(*agreed.tolist())
+    stats = select(candidate.seen.stats or {}, rows)
+    return task.leading_metric(stats) if task.gain_scale.pooled else -float(task.errors_in(stats).mean())
 
 
-def _head(search: Search, start: Candidate) -> Iterator[Lesson]:
-    """Among a pretrained network's features, the labels first spread to the images that have none."""
-    model = search.model
-    head = own_head(search, start)
-    if head is None or not may_own(search, head.weight.numel()):
-        return
-    count = len(search.labelled)
-    spreads = model.pretrained and features.can_cluster(search)
-    rows = features.of_site(search, start) if spreads else start.seen.outputs.features[:count]
-
-    def fitted(known: Tensor) -> Head:
-        labels = search.labelled.labels[known]
-        taught = refitted(head, model.task, rows[known], labels)
-        if not spreads:
-            return taught
-        spread = clusters.regroup(rows, features.probabilities(search, taught, rows), anchors=(known, labels))
-        return refitted(head, model.task, rows, spread)
-
-    def run(train: Images, test: Images) -> Observation:
-        return Observation.of(model.task, Outputs(fitted(train.rows)(rows[test.rows]), rows[test.rows]), test)
-
-    estimate = cross_validated(search.labelled.with_pixels(rows[:count]), 4, run)
-    step = "a new head"
-    expected = EXPECTED if spreads else EXPECTED / 2
-
-    def make() -> Candidate:
-        return with_head(search, start, step, set(), fitted(torch.arange(count)))
-
-    yield Lesson(start.then(step), estimate, make, expected)
+def _is_worse(search: Search, new: Observation, old: Observation) -> bool:
+    """By over one standard error, and by more than the folds' few labels and steps explain."""
+    task = search.model.task
+    gain, (low, high) = gain_at_one_look(task, old.stats or {}, new.stats or {})
+    allowance = (high - low) / (2 * Z) + SHORT_FOLDS * abs(float(task.errors_in(old.stats or {}).mean()))
+    return bool(agreed(torch.tensor(gain + allowance)) < 0)
 
 
-def anchored(search: Search, start: Candidate, taught: Images) -> Images:
-    """The labelled images `taught`, repeated, and the sample's unlabelled ones with `start`'s answers as labels.
-
-    A few labels alone would undo what `start` gets right elsewhere. Its answers weigh as much as ANCHOR labels.
-    """
-    count = len(search.labelled)
-    others = torch.arange(count, len(search.sample))
-    if not search.has_basis or search.costly or not len(others):
-        return taught
-    labels = torch.cat([search.labelled.labels, start.seen.decisions.classes[count:]])
-    parallel.follow_leader([labels])
-    own = torch.isin(search.labelled.rows, taught.rows).nonzero()[:, 0]
-    rows = torch.cat([own.repeat(math.ceil(len(others) / ANCHOR)), others])
-    return replace(search.sample.without_labels(), labels=labels)[rows]
+def _part_of(seen: Observation, rows: Tensor) -> Observation:
+    """Of some of the sample's labelled images."""
+    outputs = Outputs(*(part[rows] for part in seen.outputs))
+    return replace(seen, outputs=outputs, stats=select(seen.stats or {}, rows))
 
 
-def _norms(search: Search, start: Candidate) -> Iterator[Lesson]:
-    site = search.site
-    model = search.model
-    adapter = search.as_asked(start)
-    if site.effort == "quick" or not can_train(search, adapter):
-        return
-    usual: dict[str, Any] = dict(SHORT_TUNING if search.costly else TUNING)
-    usual["rate_share"] = min(MAX_RATE, RATE * math.sqrt(max(1, len(search.labelled) / 10)))
-    usual["rate_share"] /= GENTLER if search.costly else 1
-    usual |= model.task.defaults.few_labels
-    usual["adapter_rate"] = learning_rate_for(site.adapter, usual.pop("rate_share"))
-    if usual["statistics"] == "batch":
-        rewritten = with_own_statistics(model, adapter, search.sample, site.runtime)
-        usual["statistics"] = "stored" if rewritten is None else "batch"
-        adapter = adapter if rewritten is None else rewritten
-    # A warp keeps a class, but may move a label of another kind, unless the task moves it too.
-    warps = model.task.defaults.augment or (search.has_basis and (model.pretrained or not search.costly))
-    objective = Supervised(site.name, augment=model.inputs.perturb if warps else None)
-
-    def tuned(images: Images, share: float) -> Fitted:
-        settings = usual | {"steps": round(share * usual["steps"])}
-        return search.fit(adapter, [objective], settings, anchored(search, start, images))
-
-    def run(train: Images, test: Images) -> Observation:
-        return site.observe(tuned(train, FOLD_SHARE).domain, test)
-
-    def make() -> Candidate:
-        fitted = tuned(search.labelled, 1.0)
-        assert fitted.domain.adapter is not None
-        return replace(search.look(start.then("labels"), fitted.domain.adapter, start.kinds), trained=fitted)
-
-    expected = EXPECTED / 2 if model.pretrained and features.can_cluster(search) else EXPECTED
-    yield Lesson(start.then("labels"), cross_validated(search.labelled, 2, run), make, expected)
+def _rows(search: Search, images: Images) -> Tensor:
+    """Where in the sample these labelled images lie."""
+    return torch.isin(search.labelled.rows, images.rows).nonzero()[:, 0]

@@ -1,4 +1,4 @@
-"""The sites that `auto`'s rule is fitted on, and those that are reported. They share no image or trained network."""
+"""The sites that `auto` is tuned on, and those that are reported. They share no image or trained network."""
 
 from collections.abc import Iterator
 

@@ -17,13 +17,11 @@ from acclimate.studies.report import Picture, Report, Section, Table
 
 LOSS, GREAT = 2, 5  # points
 ORACLE = "oracle"
-LARGE = 10  # points
-# For each thing that may be known of the source: the share of the oracle's gain, and of large gains called `helped`.
-TARGETS = {WITH_SOURCE: (1.2, 0.8), "auto": (0.8, 0.7), "auto, no profile": (0.6, 0.6)}
+TARGETS = {WITH_SOURCE: 1.2, "auto": 0.8, "auto, no profile": 0.6}  # shares of the oracle's gain
 PARTS = {
-    "fresh": ("The reported part", "Nothing was fitted on their images or their networks."),
+    "fresh": ("The reported part", "Nothing was tuned on their images or their networks."),
     "report": ("The second half", "They were seen often while `auto`'s candidates were designed."),
-    "tune": ("The fitting part", "The rule was fitted on these."),
+    "tune": ("The tuning part", "`auto`'s margins were set on these."),
 }
 
 
@@ -45,17 +43,6 @@ class Outcome:
     def misjudged(self, method: str) -> bool:
         verdict, gain = self.records[method].verdict, self.gain(method)
         return (verdict == "hurt" and gain > GREAT) or (verdict == "helped" and gain < -LOSS)
-
-
-def covered(outcomes: list[Outcome], method: str) -> list[bool]:
-    """For each site with an `expected_gain`, whether that holds the truth."""
-    ranges = [(o.records[method].expected_gain, o.gain(method) / 100) for o in outcomes]
-    return [expected[0] - 1e-6 <= gain <= expected[1] + 1e-6 for expected, gain in ranges if expected]
-
-
-def praised(outcomes: list[Outcome], method: str) -> list[bool]:
-    """For each large gain, whether it was called `helped`."""
-    return [o.records[method].verdict == "helped" for o in outcomes if o.gain(method) > LARGE]
 
 
 def _count(checks: list[bool]) -> str:
@@ -90,7 +77,7 @@ def _claims(outcomes: list[Outcome], methods: list[str]) -> list[Claim]:
 
     def share(method: str) -> tuple[bool, str]:
         gain, oracle = (fmean(o.gain(name) for o in outcomes) for name in (method, ORACLE))
-        return gain >= TARGETS[method][0] * oracle, f"{gain:+.1f} against {oracle:+.1f}"
+        return gain >= TARGETS[method] * oracle, f"{gain:+.1f} against {oracle:+.1f}"
 
     def worst(method: str) -> tuple[bool, str]:
         least = min(o.gain(method) for o in outcomes)
@@ -103,10 +90,6 @@ def _claims(outcomes: list[Outcome], methods: list[str]) -> list[Claim]:
         "auto takes 120 % of the oracle's gain with source images, 80 % with a profile and 60 % with neither.": share,
         f"No site loses over {GREAT} points.": worst,
         f"29 sites in 30 lose {LOSS} points at most.": lambda m: often([o.gain(m) >= -LOSS for o in outcomes], 29 / 30),
-        "expected_gain holds the truth at nine sites in ten.": lambda m: often(covered(outcomes, m), 0.9),
-        f"Of the gains over {LARGE} points, 80, 70 and 60 % are called helped.": lambda m: often(
-            praised(outcomes, m), TARGETS[m][1]
-        ),
     }
     claims = []
     for text, test in tests.items():
@@ -147,11 +130,10 @@ def _summary(outcomes: list[Outcome], methods: list[str]) -> Table:
         row += [str(sum(gain < -limit for gain in gains)) for limit in (LOSS, GREAT)]
         if judged := [o for o in outcomes if method != ORACLE and o.records[method].verdict]:
             row.append(_count([o.misjudged(method) for o in judged]))
-            row += [_count(praised(judged, method)), _count(covered(judged, method))]
             row.append(f"{median(o.records[method].seconds / o.base.seconds for o in judged):.0f}")
-        rows.append(row + [""] * (10 - len(row)))
+        rows.append(row + [""] * (8 - len(row)))
     headings = ["Method", "Mean gain", "Of the oracle's", "Worst", f"Lose over {LOSS}", f"Over {GREAT}"]
-    headings += ["Wrong verdicts", "Large gains called helped", "In the range", "Time"]
+    headings += ["Wrong verdicts", "Time"]
     return Table("Gains are in points. Time is the median, in passes of predict.", headings, rows)
 
 

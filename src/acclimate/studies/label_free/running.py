@@ -16,8 +16,7 @@ from acclimate.api.profiling import profile
 from acclimate.api.scoring import evaluate
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.statistics import owned_layers
-from acclimate.methods.auto.search import Search, watching
-from acclimate.model import Adaptable, Domain
+from acclimate.model import Adaptable
 from acclimate.model.opening import load
 from acclimate.studies.base import Study
 from acclimate.studies.config import Config
@@ -25,7 +24,7 @@ from acclimate.studies.jobs import Job
 from acclimate.studies.label_free import networks
 from acclimate.studies.label_free.parts import every_site
 from acclimate.studies.label_free.sites import Labelled, SitePlan, classes_of, plans, source_images
-from acclimate.studies.records import CandidateRecord, Folder, Manifest, SiteCell, SiteRecord
+from acclimate.studies.records import Folder, Manifest, SiteCell, SiteRecord
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError, TrainingError, listing
 from acclimate.support.files import cache_folder, write_text
@@ -108,12 +107,9 @@ def _measure(
         if method == WITH_SOURCE:
             usual["source"] = source_images(plan.source, plan.half)
         try:
-            with watching() as searches:
-                result = adapt(model, seen, method=method.partition(",")[0], seed=seed, **usual | settings)
+            result = adapt(model, seen, method=method.partition(",")[0], seed=seed, **usual | settings)
             domain = result.domain
             facts = {"verdict": result.verdict, "chosen": result.chosen, "seconds": result.seconds}
-            facts["expected_gain"] = result.expected_gain
-            facts["candidates"] = [record for search in searches for record in _candidates(search, images)]
         except TrainingError:
             facts = {"verdict": "diverged"}
     accuracy = _score(model, images, domain, device=settings["device"], precision=settings["precision"])
@@ -126,20 +122,6 @@ def _measure(
 def _score(model: Adaptable, images: Labelled, domain: str, **run: Any) -> float:
     """Accuracy, or a segmenter's mean IoU."""
     return next(iter(evaluate(model, images, domain, **run).metrics.values())) or 0.0
-
-
-def _candidates(search: Search, images: Labelled) -> Iterator[CandidateRecord]:
-    """A classifier's candidates have shown their answers already. A segmenter's run again, on whole images."""
-    truths = {}
-    for name, candidate in search.candidates.items():
-        if search.sample.windowed:
-            search.model.put(search.site.name, Domain(candidate.adapter))
-            truths[name] = _score(search.model, images, search.site.name)
-        else:
-            truths[name] = float((candidate.seen.decisions.classes == images[1][search.sample.rows]).float().mean())
-        scores = {key: round(value, 4) for key, value in search.scores[name].items()}
-        gain = round(truths[name] - truths[search.base.name], 4)
-        yield CandidateRecord(name=name, scores=scores, gain=gain, probe=candidate.adapter is None)
 
 
 @lru_cache(maxsize=1)

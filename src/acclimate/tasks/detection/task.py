@@ -309,6 +309,10 @@ class Detection(Task):
             1, outputs[..., CLASS].long(), shown
         )
 
+    def object_size(self, boxes: Tensor) -> Tensor | None:
+        corners = boxes[boxes[..., SCORE] >= self.threshold][:, CORNERS]
+        return (corners[:, 2:] - corners[:, :2]).prod(1).sqrt().median() if len(corners) else None
+
     def shares(self, outputs: Tensor) -> Tensor:
         counts = self.counts(outputs).sum(0)
         return counts / counts.sum().clamp(min=1)

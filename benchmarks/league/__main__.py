@@ -1,0 +1,58 @@
+"""The league: `adapt` against the short scripts that a user would write instead. Needs $ACCLIMATE_DATA, git and timm.
+
+    OMP_NUM_THREADS=1 python benchmarks/league [development | reported] [--sites PATTERN] [--ways WAY,...]
+
+Prints the tables in docs/results-auto.md. Results are kept in acclimate's cache, so a stopped run continues, and
+further processes with the same command share the work. Develop on the first half, and score the second half once.
+"""
+
+import argparse
+import io
+import os
+import subprocess
+import sys
+import tarfile
+from fnmatch import fnmatch
+from pathlib import Path
+
+from playing import FOLDER, WAYS, code_digest, play
+from sites import PAIRS, every_site
+from standings import print_tables
+
+from acclimate import cli
+
+RELEASE = "b0ef5f6"
+RELEASE_WAYS = ("default", "source")
+
+
+def play_release(given, ways):
+    """The last release's `adapt`, without labels, in a process of its own. Returns the digest of its code."""
+    folder = FOLDER / RELEASE
+    if not folder.exists():
+        archive = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=Path(__file__).parents[2])
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(folder, filter="data")
+    if ways := [way for way in ways if way in RELEASE_WAYS]:
+        command = [sys.executable, sys.argv[0], given.half, "--sites", given.sites, "--ways", ",".join(ways)]
+        subprocess.run([*command, "--only-adapt"], env=os.environ | {"PYTHONPATH": str(folder / "src")}, check=True)
+    return code_digest(folder / "src" / "acclimate")
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("half", nargs="?", choices=PAIRS, default="development")
+    parser.add_argument("--sites", default="*", help='A pattern, such as "resnet*sketch*".')
+    parser.add_argument("--ways", default=",".join(WAYS))
+    parser.add_argument("--only-adapt", action="store_true", help="Run no script, and print no table.")
+    given = parser.parse_args()
+    sites = [site for site in every_site() if site.half == given.half and fnmatch(str(site), given.sites)]
+    ways = given.ways.split(",")
+
+    cli._keep_freed_memory()
+    play(sites, ways, theirs=not given.only_adapt)
+    if not given.only_adapt:
+        print_tables(sites, ways, code_digest(), play_release(given, ways), RELEASE)
+
+
+if __name__ == "__main__":
+    main()

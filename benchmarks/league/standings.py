@@ -1,0 +1,106 @@
+"""The league's tables. A lead is over the better of the base and the best script, at each site."""
+
+import json
+from functools import partial
+from statistics import fmean, stdev
+from typing import NamedTuple
+
+from playing import WAYS, applies, result_file
+from sites import Site
+
+TITLES = {"default": "No labels", "source": "`--source`", "quick": "`--effort quick`", "mix": "`--mix source`"}
+
+
+class Outcome(NamedTuple):
+    site: Site
+    base: dict
+    scripts: dict
+    ours: dict
+
+    @property
+    def script(self):
+        return max(self.scripts["scores"].values())
+
+    @property
+    def gain(self):
+        return self.ours["score"] - self.base["score"]
+
+    @property
+    def lead(self):
+        return self.ours["score"] - max(self.base["score"], self.script)
+
+
+def outcomes(sites, way, digest):
+    names = "base", f"scripts {WAYS[way][0]}", f"{digest} {way}"
+    played = [site for site in sites if applies(site, way)]
+    return [Outcome(site, *(json.loads(result_file(site, name).read_text()) for name in names)) for site in played]
+
+
+def title(way):
+    return TITLES.get(way, f"{way} labels")
+
+
+def table(headings, rows):
+    print(f"\n| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
+    for row in rows:
+        print(f"| {' | '.join(row)} |")
+
+
+def mean_and_error(values):
+    return f"{fmean(values):+.1f} ± {stdev(values) / len(values) ** 0.5:.1f}" if values[1:] else f"{values[0]:+.1f}"
+
+
+def summary(name, found):
+    gains, leads = [own.gain for own in found], [own.lead for own in found]
+    script = fmean(own.script - own.base["score"] for own in found)
+    figures = [mean_and_error(gains), f"{min(gains):+.1f}", f"{script:+.1f}", mean_and_error(leads)]
+    return [name, str(len(found)), *figures, f"{min(leads):+.1f}"]
+
+
+def overconfidence(name, found):
+    excess = [own.ours["confidence"] - own.ours["score"] for own in found if "confidence" in own.ours]
+    base = [own.base["confidence"] - own.base["score"] for own in found if "confidence" in own.base]
+    return [name, *(f"{value:+.1f}" for value in (fmean(excess), min(excess), max(excess), fmean(base)))]
+
+
+def time_ratio(found):
+    ours = sum(own.ours["seconds"] for own in found)
+    passes = ours / sum(own.base["seconds"] for own in found)
+    return f"{ours / sum(own.scripts['seconds'] for own in found):.1f} ({passes:.1f})"
+
+
+def mean_lead(found):
+    return f"{fmean(own.lead for own in found):+.1f}"
+
+
+def by_network(name, found, networks, cell):
+    groups = [found, *([own for own in found if own.site.network == network] for network in networks)]
+    return [name, *(cell(group) if group else "" for group in groups)]
+
+
+def at_site(site, results):
+    cells = {way: next((own for own in found if own.site == site), None) for way, found in results.items()}
+    base = next(own.base["score"] for own in cells.values() if own)
+    figures = [f"{own.ours['score']:.1f} ({own.script:.1f})" if own else "" for own in cells.values()]
+    return [str(site).replace(">", " to "), f"{base:.1f}", *figures]
+
+
+def print_tables(sites, ways, digest, release_digest, release):
+    results = {way: found for way in ways if (found := outcomes(sites, way, digest))}
+    rows = []
+    for way, found in results.items():
+        rows.append(summary(title(way), found))
+        if result_file(sites[0], f"{release_digest} {way}").exists():
+            rows.append(summary(f"{title(way)}, at {release}", outcomes(sites, way, release_digest)))
+    table(["`adapt`", "Sites", "Gain", "Worst gain", "The best script's gain", "Lead", "Worst lead"], rows)
+
+    networks = list(dict.fromkeys(site.network for site in sites))
+    for heading, cell in (("Lead by network", mean_lead), ("Time over the scripts' (passes)", time_ratio)):
+        row = partial(by_network, networks=networks, cell=cell)
+        table([heading, "All", *networks], [row(title(way), found) for way, found in results.items()])
+    if any("confidence" in own.base for found in results.values() for own in found):
+        rows = [overconfidence(title(way), found) for way, found in results.items()]
+        table(["Confidence minus accuracy", "Mean", "Least", "Most", "The base's mean"], rows)
+    shown = {way: found for way, found in results.items() if way not in ("source", "quick")}
+    if shown:
+        table(["Each site (the best script)", "Base", *map(title, shown)], [at_site(site, shown) for site in sites])

@@ -1,0 +1,61 @@
+"""What `auto` tells the user beside its choice."""
+
+from acclimate.methods.auto import labels
+from acclimate.methods.auto.candidate import Candidate, Step
+from acclimate.methods.auto.search import Search
+from acclimate.methods.rehearse import RESIZE
+from acclimate.shift.camera_scale import estimate_zoom
+
+NO_SHIFT = "No shift was seen, so this adapter changes nothing. The base will do for this site."
+NO_NORMS = "The network has no normalisation layers, so this adapter changes nothing. Try --kind transfer."
+NO_EVIDENCE = "Without labels, no candidate was shown to be safe, so this adapter changes nothing."
+ONE_CLASS = (
+    "The base gives {:.0%} of the images the class '{}'. Without labels, a site of one class and a broken network "
+    "look alike. --report shows those images."
+)
+SOURCE_MIX = "If the site has all of the source's classes in roughly similar shares, add --mix source."
+NO_PROFILE = "The model has no profile of its source images. With one, auto has more repairs to try: run `profile`."
+LOST = "A candidate was rejected because it finds under half as many '{}'. Label some images that have that class."
+NO_GRADIENT = "The network's forward uses no_grad or detach, so no normalisation layer could be trained."
+MOSTLY = 0.75  # of the answers
+MUCH_LARGER = 1.5  # times
+
+
+def advice(search: Search, best: Candidate) -> list[str]:
+    notes = _on_size(search, best)
+    if search.site.effort == "full" and search.is_blocked:
+        notes.append(NO_GRADIENT)
+    if len(search.labelled):
+        lost = {number for candidate in search.candidates for number in labels.lost_classes(search, candidate)}
+        return notes + [LOST.format(search.model.classes[number]) for number in sorted(lost)]
+    if best.step is Step.UNCHANGED:
+        notes.insert(0, _why_unchanged(search))
+    if search.shifted is not False and search.site.mix != "source" and search.classifies:
+        notes += [*_on_one_class(search, best), SOURCE_MIX]
+    return notes if search.profile else [*notes, NO_PROFILE]
+
+
+def _why_unchanged(search: Search) -> str:
+    if not search.site.adapter.tensors():
+        return NO_NORMS
+    return NO_SHIFT if search.shifted is False else NO_EVIDENCE
+
+
+def _on_one_class(search: Search, best: Candidate) -> list[str]:
+    share, number = search.base.seen.decisions.mix.max(0)
+    if min(share, best.seen.decisions.mix[number]) < MOSTLY:
+        return []
+    return [ONE_CLASS.format(float(share), search.model.classes[int(number)])]
+
+
+def _on_size(search: Search, best: Candidate) -> list[str]:
+    """From a detector's boxes, or else from the power spectra of the source's images and the site's."""
+    site = search.site
+    zoom = 1.0
+    if search.profile is not None and search.profile.object_size is not None:
+        boxes = search.labelled.labels if len(search.labelled) else best.seen.outputs.logits
+        if (size := search.model.task.object_size(boxes)) is not None:
+            zoom = float(size / search.profile.object_size)
+    elif site.source is not None and search.model.has_traits and search.model.inputs.kind == "photos":
+        zoom = estimate_zoom(site.source, site.images, site.given.seed)
+    return [RESIZE.format(zoom)] if max(zoom, 1 / zoom) >= MUCH_LARGER else []

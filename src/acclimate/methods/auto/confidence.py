@@ -1,0 +1,86 @@
+"""Temperature scaling (Guo et al. 2017). Training makes a classifier surer of itself, whether or not it is right."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from acclimate.adapters import Norm
+from acclimate.backbones.outputs import Outputs
+from acclimate.evaluation.observation import Observation
+from acclimate.methods.auto.candidate import Candidate, Step
+from acclimate.methods.auto.head import Head, head_of, may_own_head, owning
+from acclimate.methods.auto.labels import Learnt
+from acclimate.methods.auto.search import Search
+from acclimate.tasks import Task
+
+HOTTEST = 100.0
+PRIOR_IMAGES, LEAST_UNSEEN = 30, 16
+TOLERANCE = 0.005
+
+
+def mean_confidence(task: Task, logits: Tensor) -> float:
+    return float(task.predict(logits).amax(1).mean())
+
+
+def temperature_for(task: Task, logits: Tensor, confidence: float) -> float:
+    """The T ≥ 1 under which logits / T have this mean confidence, or come nearest to it."""
+    from scipy.optimize import brentq
+
+    def excess(temperature: float) -> float:
+        return mean_confidence(task, logits / temperature) - confidence
+
+    if excess(1.0) <= TOLERANCE:
+        return 1.0
+    return HOTTEST if excess(HOTTEST) >= 0 else float(brentq(excess, 1.0, HOTTEST, xtol=1e-3))
+
+
+def like_the_base(search: Search, best: Candidate) -> Candidate:
+    """Without labels, the mean confidence may not rise above the base's."""
+    if not search.classifies:
+        return best
+    task = search.model.task
+    limit = mean_confidence(task, search.base.seen.outputs.logits)
+    return _softened(search, best, temperature_for(task, best.seen.outputs.logits, limit))
+
+
+def calibrated(search: Search, learnt: Learnt) -> Candidate:
+    """With labels, the mean confidence on images that it did not train on may not exceed its estimated accuracy."""
+    best = learnt.chosen
+    if not search.classifies:
+        return best
+    logits = best.seen.outputs.logits
+    logits = logits[-search.reserved :] if search.reserved >= LEAST_UNSEEN else logits
+    return _softened(search, best, temperature_for(search.model.task, logits, _accuracy(search, learnt)))
+
+
+def _accuracy(search: Search, learnt: Learnt) -> float:
+    """The share of right answers in the folds, under a prior: a few labels alone give too rough an estimate.
+
+    The prior is one right answer, one wrong, and up to PRIOR_IMAGES pseudo-labels at their own mean probability.
+    Tuning's folds are short and have half of the labels, so its parent's count stands where that is higher.
+    """
+    best = learnt.chosen
+    steps = [best, best.parent] if best.step is Step.TUNING else [best]
+    errors = min(float(search.model.task.errors_in(learnt.estimates[step].stats or {}).sum()) for step in steps if step)
+    assert learnt.probabilities is not None
+    count = len(search.labelled)
+    confidences = learnt.probabilities[count:].amax(1)
+    prior = min(PRIOR_IMAGES, len(confidences))
+    expected = prior * float(confidences.mean()) if prior else 0.0
+    return (count - errors + 1 + expected) / (count + 2 + prior)
+
+
+def _softened(search: Search, best: Candidate, temperature: float) -> Candidate:
+    task = search.model.task
+    logits, features = best.seen.outputs
+    if temperature == 1 or (head := head_of(search, best)) is None:
+        return best
+    # An owned head holds the temperature in the network's own keys, so the file still loads without acclimate.
+    if may_own_head(search) and isinstance(best.adapter, Norm):
+        adapter = owning(search, best.adapter, Head(head.weight / temperature, head.bias / temperature))
+    else:
+        adapter = search.model.built(best.adapter)
+        adapter.scale_temperature(search.model.backbone.head or "", torch.tensor(temperature))
+    seen = Observation.of(task, Outputs(logits / temperature, features), search.sample)
+    return replace(best, adapter=adapter, seen=replace(seen, steadiness=best.seen.steadiness))

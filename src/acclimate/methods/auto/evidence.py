@@ -1,0 +1,141 @@
+"""Choosing without labels. Each candidate in turn replaces the leader, if evidence that needs no labels favours it.
+
+No score here estimates a gain. The margins were set on the league's development half.
+"""
+
+import math
+from statistics import fmean
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from acclimate.evaluation.verdict import loses_classes, reliability, separation
+from acclimate.methods.auto.candidate import Candidate, Step
+from acclimate.methods.auto.search import Search
+from acclimate.tasks.records import Decisions, entropy
+
+ASSUME_LITTLE = {Step.FIRST_LAYER, Step.EARLY_LAYERS}
+ASSUME_SOURCE_MIX = {Step.ALL_LAYERS, Step.INFOMAX}
+SELF_TRAINING = {Step.CONSISTENCY, Step.NEIGHBOURS}
+
+KAPPA_MARGIN = 0.03
+KAPPA_BONUS, BONUS = 0.05, 0.02  # for a candidate whose assumption about the mix the user has confirmed
+OVERTURNED, WARP_ALLOWANCE = 2 / 3, 0.17
+CLARITY_MARGIN, CLARITY_STAKE, VARIETY = 0.02, 0.35, 0.3
+STEADIER, USUAL_OBJECTS = 0.04, 5
+NEARER = 0.8  # the most that a repair may leave of the distance to the source
+
+
+class Consistency(NamedTuple):
+    """How often a classifier gives similar images one class."""
+
+    neighbours: float
+    warps: float
+    kappa: float  # the mean of both, each corrected for chance
+
+
+def leader(search: Search) -> Candidate:
+    best = search.base
+    for candidate in search.candidates[1:]:
+        if not collapses(search, candidate) and _beats(search, candidate, best):
+            best = candidate
+    return best
+
+
+def eligible(search: Search) -> list[Candidate]:
+    return [candidate for candidate in search.candidates if not collapses(search, candidate)]
+
+
+def score(search: Search, candidate: Candidate) -> float | None:
+    """What candidates are ranked by, for the task at hand. Higher is better, and None means that nothing is known."""
+    seen = candidate.seen
+    if search.classifies:
+        return consistency(search, candidate).kappa
+    if seen.decides:
+        return clarity(seen.decisions)
+    if (counts := search.model.task.counts(seen.outputs.logits)) is not None:
+        return steady_boxes(seen.steadiness, float(counts.sum()) / len(counts))
+    distance = candidate.late_shift if search.profile is None else search.profile.distance(seen.outputs.features)
+    return None if distance is None else -math.log(distance + 1e-12)
+
+
+def kappa(first: Tensor, second: Tensor) -> float:
+    """Cohen's: (agreement − chance) / (1 − chance). The added 0.02 gives 0 where every answer is the same."""
+    classes = int(max(first.max(), second.max())) + 1
+    first_mix, second_mix = (side.flatten().bincount(minlength=classes) / side.numel() for side in (first, second))
+    chance = float(first_mix @ second_mix)
+    return (float((first == second).float().mean()) - chance) / (1.02 - chance)
+
+
+def consistency(search: Search, candidate: Candidate) -> Consistency:
+    """The neighbours are those in every repair's features, since training shapes a candidate's own to suit it."""
+    classes = candidate.seen.decisions.classes
+    judges = [other for other in search.candidates if other.step not in SELF_TRAINING]
+    theirs = classes[torch.cat([judge.neighbours for judge in judges], dim=1)]
+    ours = classes[:, None].expand_as(theirs)
+
+    while candidate.step in SELF_TRAINING and candidate.parent is not None:
+        candidate = candidate.parent  # it has trained on such warps, so only its parent's count
+    assert candidate.warped is not None
+    warped = search.model.task.predict(candidate.warped).argmax(1)
+    plain = candidate.seen.decisions.classes[: len(warped)]
+    neighbours, warps = (float(same.float().mean()) for same in (ours == theirs, plain == warped))
+    return Consistency(neighbours, warps, fmean([kappa(ours, theirs), kappa(plain, warped)]))
+
+
+def clarity(decisions: Decisions) -> float:
+    """For masks, where neighbours say nothing: confident answers in many classes, which part the features."""
+    count, classes = decisions.logits.shape
+    parted = reliability(decisions) * separation(decisions.features, decisions.classes)
+    uncertainty = float(entropy(decisions.logits).mean()) / math.log(classes)
+    variety = float(torch.linalg.matrix_norm(decisions.probabilities, "nuc")) / math.sqrt(count * min(count, classes))
+    return parted - uncertainty + VARIETY * variety
+
+
+def steady_boxes(steadiness: float, objects: float) -> float:
+    """Half an F-score, if the steady boxes are the right ones. Steadiness alone rises as hard objects are lost."""
+    return steadiness * objects / (objects + USUAL_OBJECTS)
+
+
+def collapses(search: Search, candidate: Candidate) -> bool:
+    before, after = (own.seen.outputs.logits for own in (search.base, candidate))
+    lost = search.model.task.lost_classes(before, after, search.labelled.labels)
+    return bool(lost) or loses_classes(search.base.seen, candidate.seen)
+
+
+def _beats(search: Search, challenger: Candidate, best: Candidate) -> bool:
+    new, old = score(search, challenger), score(search, best)
+    if new is None or old is None:
+        return False
+    first = best is search.base
+    vouched = search.site.mix == "source"
+    bold = vouched and challenger.step in ASSUME_SOURCE_MIX | SELF_TRAINING
+    changed = challenger.seen.changed_from(best.seen)
+    if search.classifies and vouched:
+        return new + KAPPA_BONUS * bold > old
+    if search.classifies:
+        # Self-training is judged by its neighbours alone, in features that it has not shaped, which is harder.
+        margin = KAPPA_MARGIN if first and challenger.step not in SELF_TRAINING else 0
+        return new > old + margin and _is_no_split(search, challenger, best, changed)
+
+    new += BONUS * (bold and not first)
+    if best.seen.decides:
+        return new > old + (CLARITY_MARGIN * first if vouched else CLARITY_MARGIN + CLARITY_STAKE * changed)
+    if search.model.task.counts(best.seen.outputs.logits) is not None:
+        return new > old + (STEADIER if first else STEADIER / 8)
+    # Moving deep layers brings them nearer to the source even where only the labels' distribution has changed.
+    justified = vouched or search.profile is not None or not first or challenger.step in ASSUME_LITTLE
+    return justified and new > old - math.log(NEARER) * first
+
+
+def _is_no_split(search: Search, challenger: Candidate, best: Candidate, changed: float) -> bool:
+    """Kappa also rises where a candidate cuts a site's one real class into several.
+
+    Such a cut lowers the plain agreement. So does the repair of a collapsed network, but that overturns most of the
+    answers, and leaves the new ones nearly as steady under a warp.
+    """
+    new, old = consistency(search, challenger), consistency(search, best)
+    if new.neighbours >= old.neighbours and new.warps >= old.warps:
+        return True
+    return changed > OVERTURNED and new.warps > old.warps - WARP_ALLOWANCE and challenger.step is not Step.ALL_LAYERS

@@ -1,0 +1,93 @@
+"""Pseudo-labels for a classifier's sample, from its candidates' kept outputs. Nothing here runs the network."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from acclimate.evaluation.observation import effective_classes
+from acclimate.methods.auto import evidence
+from acclimate.methods.auto.candidate import Candidate
+from acclimate.methods.auto.neighbours import propagate
+from acclimate.methods.auto.search import Search, agreed
+
+LEAST_IMAGES, CLASS_IMAGES = 24, 3  # in all, and for a class on average, for neighbours to share a class
+SHARING, SHARING_WITH_LABELS = 0.8, 0.6
+KAPPA_TEMPERATURE = 0.1
+LABEL_TEMPERATURE = 1.5  # in right answers
+KERNEL_OFFSET, KERNEL_NOISE = 0.3, 0.3
+
+
+def can_propagate(search: Search) -> bool:
+    """Only pretrained features keep a class together at a new site. Classes that the base never gives do not count."""
+    if not search.classifies or search.shifted is False or not (search.model.pretrained or search.site.mix == "source"):
+        return False
+    classes = effective_classes(search.base.seen.decisions.logits)
+    return len(search.sample) > max(LEAST_IMAGES, CLASS_IMAGES * classes)
+
+
+def without_labels(search: Search, leader: Candidate) -> Tensor:
+    """N×K probabilities: the leader's, smoothed over its neighbours.
+
+    If the site has the source's classes, no candidate can be badly misled by the mix. All of them then vote, and
+    the classes are moved one step towards the source's shares.
+    """
+    probabilities = leader.seen.decisions.probabilities
+    if search.site.mix == "source":
+        voters = evidence.eligible(search)
+        kappas = torch.tensor([evidence.consistency(search, voter).kappa for voter in voters])
+        probabilities = _average([voter.seen.decisions.probabilities for voter in voters], kappas / KAPPA_TEMPERATURE)
+        probabilities = rebalanced(probabilities, search.source_mix)
+    return F.normalize(propagate(probabilities, leader.neighbours, sharing=SHARING), p=1)
+
+
+def with_labels(search: Search, starts: Sequence[Candidate], rows: Tensor) -> tuple[Candidate, Tensor]:
+    """The best start, and N×K probabilities, from the labels of the sample's `rows`.
+
+    Each start votes twice: as it is, and corrected by the labels. A vote weighs by how well it predicts labels that
+    it has not seen.
+    """
+    labels = search.sample.labels[rows]
+    votes = []
+    for start in starts:
+        decisions = start.seen.decisions
+        votes += [decisions.probabilities, corrected(decisions.probabilities, decisions.features, rows, labels)]
+    right = agreed(torch.stack([vote[rows, labels].sum() for vote in votes]))
+    best = starts[int(right.view(-1, 2).sum(1).argmax())]
+
+    truth = F.one_hot(labels, votes[0].shape[1]).float()
+    probabilities = _average(votes, right / LABEL_TEMPERATURE).index_copy(0, rows, truth)
+    spread = F.normalize(propagate(probabilities, best.neighbours, sharing=SHARING_WITH_LABELS), p=1)
+    return best, agreed(spread.index_copy(0, rows, truth))
+
+
+def corrected(probabilities: Tensor, features: Tensor, rows: Tensor, labels: Tensor) -> Tensor:
+    """Adds a kernel ridge regression of the errors at the labelled `rows`, which get their leave-one-out values.
+
+    With the kernel k = cos + KERNEL_OFFSET, G = (k(L, L) + KERNEL_NOISE·I)⁻¹ and α = G·(y − p), an image gets
+    p + k(x, L)·α, and the labelled image i gets y_i − α_i / G_ii.
+    """
+    unit = F.normalize(features - features.mean(0))
+    kernel = unit @ unit[rows].T + KERNEL_OFFSET
+    inverse = torch.linalg.inv(kernel[rows] + KERNEL_NOISE * torch.eye(len(rows)))
+    truth = F.one_hot(labels, probabilities.shape[1]).float()
+    weights = inverse @ (truth - probabilities[rows])
+    scores = (probabilities + kernel @ weights).index_copy(0, rows, truth - weights / inverse.diagonal()[:, None])
+    return F.normalize(scores.clamp(min=1e-6), p=1)
+
+
+def rebalanced(probabilities: Tensor, mix: Tensor) -> Tensor:
+    """One round of Sinkhorn's iteration towards the class shares `mix`."""
+    return F.normalize(probabilities * mix / probabilities.mean(0).clamp(min=1e-12), p=1)
+
+
+def most_confident(probabilities: Tensor, share: float) -> Tensor:
+    """A mask of that `share` of each class's images, so that a hard class keeps pseudo-labels too."""
+    confidences, classes = probabilities.max(1)
+    same = classes[:, None] == classes
+    return (same & (confidences > confidences[:, None])).sum(1) < share * same.sum(1)
+
+
+def _average(votes: Sequence[Tensor], logits: Tensor) -> Tensor:
+    return torch.einsum("v,vnk->nk", logits.softmax(0), torch.stack(list(votes)))
