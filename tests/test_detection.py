@@ -5,7 +5,6 @@ import json
 import math
 import re
 import zipfile
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -20,8 +19,7 @@ from acclimate import Data, InputError
 from acclimate.backbones.detectors import centernet
 from acclimate.backbones.detectors.boxes import iou
 from acclimate.evaluation.sampling import varied
-from acclimate.methods.auto import PROPOSALS
-from acclimate.methods.auto.rule import merit
+from acclimate.methods.auto.evidence import steady_boxes
 from acclimate.tasks import warps
 
 
@@ -57,10 +55,8 @@ def test_steadiness_is_agreement_with_a_mirrored_copy():
 
 
 def test_losing_the_hard_objects_is_no_repair():
-    def rank(steadiness, objects):
-        return merit({"base steadiness": 0.8, "base objects": 4, "steadiness": steadiness, "objects": objects}, True)
-
-    assert rank(0.9, 2) < rank(0.8, 4) < 0 < rank(0.75, 6) < rank(0.9, 6)
+    assert steady_boxes(0.8, 5) == pytest.approx(0.4)
+    assert steady_boxes(0.9, 2) < steady_boxes(0.8, 4) < steady_boxes(0.75, 6) < steady_boxes(0.9, 6)
 
 
 def test_a_class_is_lost_only_where_the_labels_cannot_tell():
@@ -81,7 +77,8 @@ def test_labels_without_a_class_do_not_train_it_away(monkeypatch):
     images[:, 0] //= 2
     images[:, 1] = images[:, 1].clamp(min=110, max=135)
     labelled = images, [target if len(target["labels"]) == 1 else None for target in targets]
-    monkeypatch.setitem(PROPOSALS, "full", ())  # new statistics would find the red ones without any training
+    # New statistics would find the red ones without any training.
+    monkeypatch.setattr("acclimate.methods.auto.repairs", lambda search: ())
 
     def adapted():
         model = own_detector()
@@ -90,7 +87,7 @@ def test_labels_without_a_class_do_not_train_it_away(monkeypatch):
 
     green, result = adapted()
     assert green == 12
-    assert any("lost most of the base's 'green'" in warning for warning in result.warnings)
+    assert any("under half as many 'green'" in warning for warning in result.warnings)
     monkeypatch.setattr(acclimate.Detection, "lost_classes", lambda *_: [])
     assert adapted()[0] == 0
 
@@ -129,7 +126,7 @@ def trained(tmp_path_factory):
     save_coco(save_photos(folder / "source", images) / "boxes.json", images, targets)
     images, targets = scenes(32, seed=1)
     save_coco(save_photos(folder / "dim", images // 4 + 90) / "boxes.json", images, targets)
-    acclimate.train(folder / "source", task="detection", size=32, inputs="photos", steps=80).save(
+    acclimate.train(folder / "source", task="detection", size=32, inputs="photos", steps=80, precision="fp32").save(
         folder / "m.safetensors"
     )
     return folder
@@ -281,16 +278,21 @@ def test_the_server_and_drift_take_photos_of_any_size(trained, serve):  # noqa: 
     assert same < 1 < dim
 
 
-def test_auto_matches_a_detector_and_keeps_statistics_as_the_last_resort(trained):
+def test_auto_repairs_a_detector_with_or_without_gradients(trained):
     model = acclimate.load(trained / "m.safetensors")
+    result = acclimate.adapt(model, trained / "dim", "full", unlabelled=True)
+    acclimate.adapt(model, trained / "dim", "quick", unlabelled=True, effort="quick")
+    assert result.candidates.keys() >= {"statistics of the first layer", "matching"}
+    assert (result.verdict, result.warnings) == ("unsure", [])
+    before, *after = (acclimate.evaluate(model, trained / "dim", name).metrics["map_50"] for name in model.domains)
+    assert min(after) > before + 0.3
 
-    def adapted(name, **options):
-        return acclimate.adapt(model, trained / "dim", name, unlabelled=True, **options)
 
-    assert list(adapted("full").candidates) == ["unchanged", "matching"]
-    before, after = (acclimate.evaluate(model, trained / "dim", name).metrics["map_50"] for name in ("source", "full"))
-    assert after > before + 0.3
-    assert adapted("quick", effort="quick").chosen.startswith("statistics")
-    assert adapted("in vain", steps=1, adapter_rate=1e-9).chosen == "unchanged"
-    model.backbone = replace(model.backbone, cost=1e10)
-    assert adapted("costly", steps=1, adapter_rate=1e-9).chosen.startswith("statistics")
+def test_auto_says_when_the_objects_have_another_size(trained):
+    model = acclimate.load(trained / "m.safetensors")
+    images, targets = scenes(16)
+    acclimate.profile(model, (images, targets))
+    halved = [target | {"boxes": target["boxes"] / 2} for target in targets]
+    small = torch.nn.functional.pad(images[:, :, ::2, ::2], (0, 16, 0, 16))
+    result = acclimate.adapt(model, (small, halved), effort="quick")
+    assert any("about 0.5 times as large" in warning for warning in result.warnings)
