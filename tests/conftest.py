@@ -109,8 +109,8 @@ def no_figures(monkeypatch):
 @pytest.fixture
 def two_sites():
     model, (x, y) = small_model(), toy_data()
-    acclimate.adapt(model, (x, y), "a", steps=5)
-    acclimate.adapt(model, (1 - x, y), "b", steps=5)
+    acclimate.adapt(model, (x, y), "a", method="supervised", steps=5)
+    acclimate.adapt(model, (1 - x, y), "b", method="supervised", steps=5)
     return model, x
 
 

@@ -40,7 +40,7 @@ def test_every_public_name_exists():
 
 @pytest.mark.usefixtures("files")
 def test_adapt_eval_predict_inspect(cli, handwriting):
-    adapted = cli("adapt base.safetensors train.npz --out pen.safetensors --steps 80 --json")
+    adapted = cli("adapt base.safetensors train.npz --out pen.safetensors --method supervised --steps 80 --json")
     assert adapted.err == ""
     assert adapted.json.keys() >= {"adapter", "method", "parameters", "seconds"}
     assert adapted.json["parameters"] == 4 * 136
@@ -56,7 +56,7 @@ def test_adapt_eval_predict_inspect(cli, handwriting):
     assert np.mean([int(row["label"]) for row in rows] == handwriting.test[1]) == pytest.approx(after["accuracy"])
 
     summary = cli("adapt base.safetensors train.npz --out ada.safetensors --unlabelled --method adabn").out
-    assert "Before" in summary
+    assert "Verdict: unsure" in summary
     assert "Accuracy" not in summary
     line = "inspect base.safetensors ada.safetensors pen.safetensors"
     assert "Angle: scale" in cli(line).out
@@ -77,7 +77,7 @@ def test_train_with_a_target_and_a_config(cli):
 
 @pytest.mark.usefixtures("files")
 def test_resume(cli, monkeypatch):
-    line = "adapt base.safetensors train.npz --steps 15 --limit 250 --batch-size 16 --device cpu --out"
+    line = "adapt base.safetensors train.npz --method supervised --steps 15 --limit 250 --batch-size 16 --out"
     cli(line, "whole.safetensors")
     with monkeypatch.context() as patch:
         patch.setattr(checkpoint, "INTERVAL", 0)

@@ -117,7 +117,7 @@ def test_adabn_refuses_a_network_without_statistics():
 
 def test_stored_statistics_stay_as_they_are():
     model = small_model()
-    acclimate.adapt(model, toy_data(), "a", statistics="stored", **RUN)
+    acclimate.adapt(model, toy_data(), "a", method="supervised", statistics="stored", **RUN)
     assert torch.equal(model.domain("a").tensors()["1.running_mean"], model.net[1].running_mean)
     assert not torch.equal(model.domain("a").tensors()["1.bias"], model.net[1].bias)
 

@@ -88,7 +88,7 @@ def test_drift_tells_its_causes_apart(model, handwriting, cli, tmp_path):
     order = np.random.default_rng(0).permutation(len(y))
     old, new = np.split(x[order], [400])
     labels, truth = np.split(y[order], [400])
-    acclimate.adapt(model, (old, labels), "pen", steps=60, batch_size=16, calibration=64)
+    acclimate.adapt(model, (old, labels), "pen", method="supervised", steps=60, batch_size=16, calibration=64)
     assert acclimate.drift(model, new[:150]).cause is None
     assert acclimate.drift(model, new[truth < 2][:150]).cause == "class-mix"
     darker = acclimate.drift(model, 0.8 * new[:100])
@@ -185,10 +185,10 @@ def test_an_earlier_adapter_saves_steps_or_is_passed_over(model, handwriting, tm
         return acclimate.evaluate(model, tuple(part[:200] for part in handwriting.test), name).accuracy
 
     pen = tuple(part[:160] for part in handwriting.train)
-    brief = {"batch_size": 16, "calibration": 64}
+    brief = {"method": "supervised", "batch_size": 16, "calibration": 64}
     acclimate.adapt(model, pen, "old", steps=60, **brief)
     model.save_adapter("old", tmp_path / "old")
-    tuned = acclimate.train(render(160, "tests"), model, steps=10, backbone_rate=2e-4, **brief)
+    tuned = acclimate.train(render(160, "tests"), model, steps=10, backbone_rate=2e-4, batch_size=16, calibration=64)
     with pytest.raises(InputError, match="--start"):
         tuned.load_adapter(tmp_path / "old")
     for name, start in {"cold": None, "warm": tmp_path / "old"}.items():

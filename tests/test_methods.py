@@ -84,7 +84,7 @@ def test_a_domain_is_replaced_on_request_and_only_by_a_run_that_succeeds(two_sit
     with pytest.raises(InputError, match="reserved"):
         acclimate.adapt(model, data, "source", steps=2, replace=True)
     with pytest.raises(ZeroDivisionError):
-        acclimate.adapt(model, data, "a", steps=2, replace=True, monitor=lambda step: 1 / 0)
+        acclimate.adapt(model, data, "a", method="supervised", steps=2, replace=True, monitor=lambda step: 1 / 0)
     assert torch.equal(model.predict(x, "a"), old)
 
     acclimate.adapt(model, data, "a", steps=2, replace=True)

@@ -111,12 +111,17 @@ def test_what_cannot_work_is_refused_with_its_cause(make, message):
     model = Adaptable(make(), example=X)
     before = state(model.net)
     with pytest.raises(InputError, match=message):
-        acclimate.adapt(model, (X, Y), steps=2)
+        acclimate.adapt(model, (X, Y), method="supervised", steps=2)
     assert identical(state(model.net), before)
 
 
+def test_auto_says_when_no_gradient_arrives():
+    result = acclimate.adapt(Adaptable(Net(without_gradients), example=X), (X, Y))
+    assert any("no_grad or detach" in warning for warning in result.warnings)
+
+
 def test_statistics_are_adapted_where_nothing_can_train():
-    for net, method in ((Net(norm=nn.BatchNorm2d(4, affine=False)), None), (Net(without_gradients), "adabn")):
+    for net, method in ((Net(norm=nn.BatchNorm2d(4, affine=False)), "supervised"), (Net(without_gradients), "adabn")):
         model = Adaptable(net, example=X)
         acclimate.adapt(model, (X, Y), method=method, prior=0)
         torch.testing.assert_close(

@@ -17,7 +17,8 @@ import acclimate
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux signals and limits")
 
-ADAPT = "adapt base.safetensors pen.npz --device cpu --precision fp32 --batch-size 8 --steps 100 --out"
+AUTO = "adapt base.safetensors pen.npz --device cpu --precision fp32 --batch-size 8 --steps 100 --out"
+ADAPT = AUTO.replace("--out", "--method supervised --out")
 TWO_PROCESSES = """
 import os, sys, torch, acclimate
 from helpers import small_model, toy_data
@@ -105,12 +106,12 @@ def test_a_full_disk_and_a_truncated_checkpoint_damage_nothing(cli):
 
 
 @pytest.mark.usefixtures("files")
-@pytest.mark.parametrize(("flags", "checkpoints"), [("", 1), ("--unlabelled --limit 100", 2)])
+@pytest.mark.parametrize(("flags", "checkpoints"), [("", 3), ("--unlabelled --limit 100", 2)])
 def test_checkpoints_outlive_a_failure_to_save_the_result(cli, monkeypatch, flags, checkpoints):
     def no_room(*_):
         raise acclimate.InputError("No space left on device.")
 
-    line = f"{ADAPT.replace('100', '12')} out {flags}"
+    line = f"{AUTO.replace('100', '12')} out {flags}"
     cli(line)
     whole = Path("out").read_bytes()
     Path("out").unlink()
