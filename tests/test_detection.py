@@ -126,7 +126,7 @@ def trained(tmp_path_factory):
     save_coco(save_photos(folder / "source", images) / "boxes.json", images, targets)
     images, targets = scenes(32, seed=1)
     save_coco(save_photos(folder / "dim", images // 4 + 90) / "boxes.json", images, targets)
-    acclimate.train(folder / "source", task="detection", size=32, inputs="photos", steps=80, precision="fp32").save(
+    acclimate.train(folder / "source", task="detection", size=32, inputs="photos", steps=80).save(
         folder / "m.safetensors"
     )
     return folder

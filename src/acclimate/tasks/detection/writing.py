@@ -72,7 +72,7 @@ class BoxPredictions(Predictions):
                 *(found[key].tolist() for key in ("boxes", "labels", "scores")), strict=True
             ):
                 left, top, right, bottom = corners
-                box = [round(value, 2) for value in (left, top, right - left, bottom - top)]
+                box = [round(value, 4) for value in (left, top, right - left, bottom - top)]
                 count += 1
                 ids = {"id": count, "image_id": row + 1, "category_id": first + label}
                 yield ids | {"bbox": box, "area": round(box[2] * box[3], 2), "iscrowd": 0, "score": round(score, 5)}
