@@ -18,7 +18,7 @@ def main(path=None):
     noises = [f"{family}:{level}" for family, levels in LEVELS.items() for level in levels]
     names = {noise: noise.replace(":", " ") for noise in noises}
     for noise, name in names.items():
-        acclimate.adapt(model, Data("svhn:train", noise=noise), name, steps=STEPS)
+        acclimate.adapt(model, Data("svhn:train", noise=noise), name, method="supervised", steps=STEPS)
 
     print("| Left out | Unadapted | `adabn` | `infer` | Labelled | Seconds |\n" + "|---" * 6 + "|")
     for noise in noises[1::3]:

@@ -15,8 +15,8 @@ from pathlib import Path
 
 RUNS = [
     ("svhn", "train svhn:train --net digit-32"),
-    ("mnist", "adapt base mnist:train"),
-    ("usps", "adapt base usps:train"),
+    ("mnist", "adapt base mnist:train --method supervised"),
+    ("usps", "adapt base usps:train --method supervised"),
     ("mnist", "adapt base mnist:train --unlabelled --method infomax"),
     ("mnist", "adapt base mnist:train --unlabelled --method adabn"),
 ]

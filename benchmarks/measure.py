@@ -33,6 +33,7 @@ COMMANDS = {name: f"python benchmarks/{name}.py" for name in SCRIPTS} | {
     "office_transfer-joint": "python benchmarks/office_transfer.py joint",
     "planted": "python benchmarks/planted.py",
     "transfer-svhnet": "python benchmarks/transfer.py svhnet docs/ranks.png",
+    "match": "python benchmarks/rehearse.py match",
     "speed-gpu": "python benchmarks/speed.py",
     "segmentation-memory": "python benchmarks/segmentation.py memory",
     "study-digits": "acclimate study digits",

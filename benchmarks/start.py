@@ -22,12 +22,12 @@ def main(folder):
     results = {}
     for seed in SEEDS:
         base, anew = (networks.trained("plain", 10, *images, 400, (seed, n)) for n, images in enumerate((old, more)))
-        acclimate.adapt(base, SITE, "site", seed=seed)
+        acclimate.adapt(base, SITE, "site", method="supervised", seed=seed)
         base.save_adapter("site", file := f"{folder}/old.safetensors")
         for title, new in {"Trained further": acclimate.train(more, base, steps=100), "Trained anew": anew}.items():
             for start in (None, file):
                 began, model = time.perf_counter(), new.on(new.device)
-                acclimate.adapt(model, SITE, "site", start=start, seed=seed)
+                acclimate.adapt(model, SITE, "site", method="supervised", start=start, seed=seed)
                 seconds = time.perf_counter() - began
                 accuracy = 100 * acclimate.evaluate(model, "usps:test", "site").accuracy
                 results.setdefault(title, {}).setdefault(start, []).append((accuracy, seconds))

@@ -122,7 +122,8 @@ def test_an_unwritable_report_keeps_the_adapter(tmp_path):
         return {"accuracy": acclimate.evaluate(model, toy_data(), "a").accuracy}
 
     model = small_model()
-    result = acclimate.adapt(model, toy_data(), "a", steps=10, report=tmp_path / "page.html", monitor=block)
+    options = {"method": "supervised", "steps": 10, "report": tmp_path / "page.html", "monitor": block}
+    result = acclimate.adapt(model, toy_data(), "a", **options)
     assert "a" in model
     assert "The report was not written" in result.warnings[-1]
     assert "accuracy" in result.history[0]

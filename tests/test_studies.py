@@ -284,7 +284,7 @@ def test_the_label_free_benchmark_runs_resumes_and_reuses_its_baselines(cli, rea
     line = "study label-free --config own.toml --json --out"
     result = cli(line, "first").json
     found = {record["method"]: record for record in records("first")}
-    assert (result["records"], len(result["claims"])) == (7, 5)
+    assert (result["records"], len(result["claims"])) == (7, 3)
     assert found["adabn"]["accuracy"] != found["base"]["accuracy"]
     assert "auto, no profile" in Path("first/report.html").read_text(encoding="utf-8")
     cli(line, "second")
@@ -310,7 +310,7 @@ def test_a_stored_benchmark_continues_with_chosen_cells(cli, monkeypatch):
     line = "study label-free --config out/own.toml --out out --json"
     assert cli(line, "--cells", "*/tent", "--cells", "*/base").json["claims"] == []
     assert "Cells left: 4." in (out / "report.html").read_text(encoding="utf-8")
-    assert len(cli(line).json["claims"]) == 5
+    assert len(cli(line).json["claims"]) == 3
     assert asked == [record["method"] for record in whole[2:]]
     assert [SiteRecord(**record) for record in records(out)] == [SiteRecord(**record) for record in whole]
     assert (out / "study.json").read_text() == manifest

@@ -206,7 +206,10 @@ def test_the_command_line_remembers_the_task(cli, case):
         own += " --task test_tasks:Hinge"
     metric = CASES[case][-1]
 
-    assert "Before" in cli(f"adapt base site --labels list.csv --steps 60 --out a {own}").out
+    assert (
+        "on 100 labelled images, cross-validated"
+        in cli(f"adapt base site --labels list.csv --steps 60 --out a {own}").out
+    )
     before, after = (
         cli(f"eval base site --labels list.csv --json {own} {flag}").json["metrics"][metric]
         for flag in ("", "--adapter a")

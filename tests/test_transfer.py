@@ -189,7 +189,7 @@ def test_factors_start_where_the_stream_loss_is_least():
 @pytest.mark.parametrize("weights", ["layer", "group"])
 def test_a_strong_penalty_leaves_shared_layers(tmp_path, weights):
     model, kind = small_model(), Transfer(penalty=1e4, stream=1, every=5, affine=False, weights=weights)
-    result = acclimate.adapt(model, toy_data(), "a", kind=kind, statistics="stored", **RUN)
+    result = acclimate.adapt(model, toy_data(), "a", method="supervised", kind=kind, statistics="stored", **RUN)
     assert result.ranks == {"0": [0, 0], "4": [0, 0]}
     assert (result.history[-1]["a/stream"], result.parameters) == (0, 2 * (4 + 6))
     model.save_adapter("a", tmp_path / "b")

@@ -58,8 +58,8 @@ def adapt(
     """Add the domain `name` to `model` and fit its adapter to `data`. A failed run changes nothing.
 
     The default method is "auto", with any number of labels. `mix="source"` tells it that the site has all of the
-    source's classes, in roughly similar shares. `source` is data of the model's own
-    domain. Unless `backbone` is "frozen", the shared weights train too, in place: see `fit`. `bank` names the
+    source's classes, in roughly similar shares. `source` is data of the model's own domain.
+    Unless `backbone` is "frozen", the shared weights train too, in place: see `fit`. `bank` names the
     domains that "infer" mixes, by default all. `report` is an HTML file to write. With the `effort` "quick", auto
     takes no gradient steps. `start` is an adapter's file or a domain's name, of this base or of an earlier one with
     the same layers: the run goes on from it if that is ahead, and the new adapter has its kind. With `replace`,

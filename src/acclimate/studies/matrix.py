@@ -113,7 +113,8 @@ class GridRun:
     def _adapt(self, name: str) -> None:
         model = self.space.open(self._file())
         file = self._file(name)
-        adapt(model, self.space.train[name], "target", **self.space.options(self.space.config.adapt, self.seed, file))
+        options = {"method": "supervised", **self.space.options(self.space.config.adapt, self.seed, file)}
+        adapt(model, self.space.train[name], "target", **options)
         model.save_adapter("target", file)
 
     def _score(self, row: Sequence[Cell]) -> Iterator[Record]:
