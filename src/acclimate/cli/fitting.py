@@ -204,7 +204,7 @@ def _next_commands(result: "Adaptation", model: "Adaptable", arguments: list[str
         return []
     measures = result.verdict == "unsure"
     if model.task.labelling and not measures:
-        sheet, answers = "to-label.zip", ["--labels", "export.json"]
+        sheet, answers = "to-label.zip", ["--labels", "export"]
     elif model.task.labelling or (model.task.codec.form and model.preprocessing):
         sheet, answers = "label.html", ["--labels", "labels.csv"]
     elif model.task.codec.form:
