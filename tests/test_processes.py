@@ -106,7 +106,9 @@ def test_a_full_disk_and_a_truncated_checkpoint_damage_nothing(cli):
 
 
 @pytest.mark.usefixtures("files")
-@pytest.mark.parametrize(("flags", "checkpoints"), [("", 3), ("--unlabelled --limit 100", 1)])
+@pytest.mark.parametrize(
+    ("flags", "checkpoints"), [("--method supervised", 1), ("--kind residual", 1), ("--unlabelled --limit 100", 1)]
+)
 def test_checkpoints_outlive_a_failure_to_save_the_result(cli, monkeypatch, flags, checkpoints):
     def no_room(*_):
         raise acclimate.InputError("No space left on device.")

@@ -110,7 +110,7 @@ def test_collapse_is_reported_and_undone(model, handwriting, monkeypatch):
     images = handwriting.train[0][:300]
     result = acclimate.adapt(model, images, method="doomed", batch_size=16)
     assert "collapsed" in result.warnings[0]
-    assert result.verdict == "no-change"
+    assert result.verdict == "hurt"
     assert identical(state(model.fold("target")), state(model.net))
     result = acclimate.adapt(model.bare(), images, method="doomed", backbone="joint", batch_size=16)
     assert result.verdict == "hurt"
@@ -120,7 +120,7 @@ def test_collapse_is_reported_and_undone(model, handwriting, monkeypatch):
     ("options", "message"),
     [
         ({"method": "dann"}, "give --source"),
-        ({"source": toy_data()}, "no use for a source"),
+        ({"method": "supervised", "source": toy_data()}, "no use for a source"),
         ({"method": "adabn", "backbone": "joint"}, "cannot train the backbone"),
         ({"method": "self-ensembling", "source": toy_data(), "average": 0}, "needs a teacher"),
     ],
