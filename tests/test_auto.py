@@ -170,6 +170,14 @@ def test_a_site_of_one_class_is_not_split(pen):  # noqa: F811
     assert score(model, x, y) > score(model, x, y, "source") - 0.05
 
 
+def test_a_collapsed_network_is_repaired_without_a_profile(pen):  # noqa: F811
+    model, x, y = pen
+    model, site = model.bare(), 0.15 * x[:300] + 0.7
+    result = acclimate.adapt(model, site, steps=20)
+    assert result.before.commonest > 0.9
+    assert score(model, site, y[:300]) > 0.85
+
+
 def test_a_candidate_that_collapses_is_never_chosen(drawings):
     model, x, y = drawings
     result = acclimate.adapt(model, x, mix="source", adapter_rate=3.0, steps=30, precision="fp32")
@@ -228,9 +236,9 @@ def test_no_fold_trains_on_the_images_that_score_it(pen, monkeypatch):  # noqa: 
     model, x, y = pen
     taught, tune = [], tuning.tune
 
-    def recording(search, start, with_head, images, *share):
+    def recording(search, start, images, *share):
         taught.append(images)
-        return tune(search, start, with_head, images, *share)
+        return tune(search, start, images, *share)
 
     monkeypatch.setattr(tuning, "tune", recording)
     acclimate.adapt(model, (hazy(x[:100]), few(y[:100], 20)), steps=4)

@@ -242,7 +242,7 @@ def test_neighbours_improve_labels_unless_they_disagree_with_the_network(model, 
     images = load_inputs(model, handwriting.train, labelled=True, seed=0)
     arguments = images.without_labels(), "norm5", Runtime.choose()
     assert relabel(model, "source", *arguments) is None
-    acclimate.adapt(model, images, "pen", steps=100)
+    acclimate.adapt(model, images, "pen", method="supervised", steps=100)
     labels = relabel(model, "pen", *arguments).labels
     assert (labels == images.labels).float().mean() > acclimate.evaluate(model, images, "pen").accuracy
 

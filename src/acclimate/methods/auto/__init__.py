@@ -36,7 +36,7 @@ def auto(site: Site) -> Fitted:
         return _fitted(search, like_the_base(search, chosen), seen, scores)
 
     learnt = labels.learn(search)
-    chosen, seen, _ = learnt
+    chosen, seen = learnt.chosen, learnt.estimates
     scores = {candidate.name: _first_metric(estimate) for candidate, estimate in seen.items()}
     fitted = _fitted(search, calibrated(search, learnt), seen, scores)
     return replace(fitted, checked=(search.labelled, seen[search.base]), seen=seen[chosen], cross_validated=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 from acclimate.adapters import Norm
 from acclimate.backbones.outputs import Outputs
 from acclimate.evaluation.observation import Observation
-from acclimate.methods.auto.candidate import Candidate, Step
+from acclimate.methods.auto.candidate import Candidate
 from acclimate.methods.auto.head import Head, head_of, may_own_head, owning
 from acclimate.methods.auto.labels import Learnt
 from acclimate.methods.auto.search import Search
@@ -58,11 +58,10 @@ def _accuracy(search: Search, learnt: Learnt) -> float:
     """The share of right answers in the folds, under a prior: a few labels alone give too rough an estimate.
 
     The prior is one right answer, one wrong, and up to PRIOR_IMAGES pseudo-labels at their own mean probability.
-    Tuning's folds are short and have half of the labels, so its parent's count stands where that is higher.
+    Tuning's folds are short and have half of the labels, so the untuned candidate's count stands where that is higher.
     """
-    best = learnt.chosen
-    steps = [best, best.parent] if best.step is Step.TUNING else [best]
-    errors = min(float(search.model.task.errors_in(learnt.estimates[step].stats or {}).sum()) for step in steps if step)
+    estimates = (learnt.estimates[candidate] for candidate in (learnt.chosen, learnt.untuned))
+    errors = min(float(search.model.task.errors_in(seen.stats or {}).sum()) for seen in estimates)
     assert learnt.probabilities is not None
     count = len(search.labelled)
     confidences = learnt.probabilities[count:].amax(1)

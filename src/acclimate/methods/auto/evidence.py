@@ -21,7 +21,7 @@ SELF_TRAINING = {Step.CONSISTENCY, Step.NEIGHBOURS}
 
 KAPPA_MARGIN = 0.03
 KAPPA_BONUS, BONUS = 0.05, 0.02  # for a candidate whose assumption about the mix the user has confirmed
-OVERTURNED, WARP_ALLOWANCE = 2 / 3, 0.17
+OVERTURNED, WARP_ALLOWANCE, SCRATCH_WARP_ALLOWANCE = 2 / 3, 0.17, 0.25
 CLARITY_MARGIN, CLARITY_STAKE, VARIETY = 0.02, 0.35, 0.3
 STEADIER, USUAL_OBJECTS = 0.04, 5
 NEARER = 0.8  # the most that a repair may leave of the distance to the source
@@ -138,4 +138,6 @@ def _is_no_split(search: Search, challenger: Candidate, best: Candidate, changed
     new, old = consistency(search, challenger), consistency(search, best)
     if new.neighbours >= old.neighbours and new.warps >= old.warps:
         return True
-    return changed > OVERTURNED and new.warps > old.warps - WARP_ALLOWANCE and challenger.step is not Step.ALL_LAYERS
+    # A network that was trained from scratch is less steady, even when it is right.
+    allowance = WARP_ALLOWANCE if search.model.pretrained else SCRATCH_WARP_ALLOWANCE * changed
+    return changed > OVERTURNED and new.warps > old.warps - allowance and challenger.step is not Step.ALL_LAYERS

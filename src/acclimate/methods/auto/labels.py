@@ -34,6 +34,7 @@ LABEL_SHARE = 0.55  # of a batch, at least; the rest has pseudo-labels
 
 class Learnt(NamedTuple):
     chosen: Candidate
+    untuned: Candidate  # what would be chosen without tuning
     # For each candidate, its outputs on the labelled images. None of them comes from a run that read that label.
     estimates: dict[Candidate, Observation]
     probabilities: Tensor | None  # behind the sample's pseudo-labels
@@ -66,7 +67,7 @@ def learn(search: Search) -> Learnt:
         return cross_validated(search.labelled, min(folds, len(search.labelled)), run)
 
     def tune(plan: Plan, share: float) -> Fitted:
-        return tuning.tune(search, plan.start, kept(plan), plan.images, share)
+        return tuning.tune(search, parent(plan), plan.images, share)
 
     def run_tuning(_: Images, test: Images) -> Observation:
         return search.site.observe(tune(plan_without(test), FOLD_SHARE).domain, test)
@@ -74,9 +75,10 @@ def learn(search: Search) -> Learnt:
     plan = plan_without(search.labelled[:0])
     start, with_head = attrgetter("start"), attrgetter("with_head")
     kept = start if _is_worse(search, estimate(HEAD_FOLDS, with_head), estimate(HEAD_FOLDS, start)) else with_head
+    parent = kept if tuning.starts_from_new_head(search) else start
     if kept(plan) is not search.base:
         estimates[kept(plan)] = estimate(HEAD_FOLDS, kept)
-    untuned = Learnt(kept(plan), estimates, plan.probabilities)
+    untuned = Learnt(kept(plan), kept(plan), estimates, plan.probabilities)
     if not tuning.is_worthwhile(search):
         return untuned
 
@@ -84,9 +86,10 @@ def learn(search: Search) -> Learnt:
     # Another kind of adapter comes only from tuning, and the user has asked for it.
     if isinstance(search.site.adapter, Norm) and _is_worse(search, measured, estimate(TUNING_FOLDS, kept)):
         return untuned
-    tuned = search.evaluated(Step.TUNING, kept(plan), tune(plan, 1.0))
+    tuned = search.evaluated(Step.TUNING, parent(plan), tune(plan, 1.0))
     search.candidates.append(tuned)
-    return untuned if lost_classes(search, tuned) else Learnt(tuned, estimates | {tuned: measured}, plan.probabilities)
+    estimates[tuned] = measured
+    return untuned if lost_classes(search, tuned) else untuned._replace(chosen=tuned)
 
 
 def lost_classes(search: Search, candidate: Candidate) -> list[int]:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from acclimate.adapters import Norm
 from acclimate.data.images import Images
 from acclimate.methods import supervised
 from acclimate.methods.auto.candidate import Candidate
@@ -31,15 +30,19 @@ def is_worthwhile(search: Search) -> bool:
     return search.can_train() and (_settings(search)["steps"] >= LEAST_STEPS or not _has_short_runs(search))
 
 
-def tune(search: Search, start: Candidate, with_head: Candidate, images: Images, share: float = 1.0) -> Fitted:
+def starts_from_new_head(search: Search) -> bool:
+    """Only a cautious run does. A head that already fits every label leaves the layers below it little to learn."""
+    return _settings(search)["statistics"] == "stored"
+
+
+def tune(search: Search, start: Candidate, images: Images, share: float = 1.0) -> Fitted:
     """For that `share` of the usual number of steps."""
     site = search.site
     settings = _settings(search)
-    adapter = search.as_asked(with_head.adapter)
-    # A head that already fits every label would leave the layers below it nothing to learn.
-    refitted = with_head is not start and isinstance(adapter, Norm)
-    if settings["statistics"] == "batch" and refitted and (head := head_of(search, start)):
-        adapter = owning(search, start.adapter, head)
+    adapter = search.as_asked(start.adapter)
+    # A small network's normalisation layers take a learning rate that would wreck its head.
+    if search.model.pretrained and may_own_head(search) and (head := head_of(search, start)):
+        adapter = owning(search, adapter, head)
     adapter, settings["statistics"] = search.for_training(adapter, settings["statistics"])
     settings |= site.settings
     settings["steps"] = math.ceil(share * settings["steps"])
