@@ -90,7 +90,7 @@ def print_tables(sites, ways, digest, release_digest, release):
     rows = []
     for way, found in results.items():
         rows.append(summary(title(way), found))
-        if result_file(sites[0], f"{release_digest} {way}").exists():
+        if result_file(found[0].site, f"{release_digest} {way}").exists():
             rows.append(summary(f"{title(way)}, at {release}", outcomes(sites, way, release_digest)))
     table(["`adapt`", "Sites", "Gain", "Worst gain", "The best script's gain", "Lead", "Worst lead"], rows)
 
