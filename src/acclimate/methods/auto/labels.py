@@ -83,8 +83,10 @@ def learn(search: Search) -> Learnt:
         return untuned
 
     measured = cross_validated(search.labelled, TUNING_FOLDS, run_tuning)
+    # Short folds understate tuning, which does more than a new head unless the features are pretrained.
+    rival = kept if search.model.pretrained else parent
     # Another kind of adapter comes only from tuning, and the user has asked for it.
-    if isinstance(search.site.adapter, Norm) and _is_worse(search, measured, estimate(TUNING_FOLDS, kept)):
+    if isinstance(search.site.adapter, Norm) and _is_worse(search, measured, estimate(TUNING_FOLDS, rival)):
         return untuned
     tuned = search.evaluated(Step.TUNING, parent(plan), tune(plan, 1.0))
     search.candidates.append(tuned)
