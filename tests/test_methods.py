@@ -68,9 +68,8 @@ def test_batch_statistics_follow_the_data_even_sorted_and_change_nothing(model, 
 def test_from_svhn_to_mnist_and_usps(real_data):
     model = acclimate.train(acclimate.Data("svhn:test", limit=6000), "digit-16", steps=300, batch_size=32)
     for name in ("mnist", "usps"):
-        acclimate.adapt(
-            model, acclimate.Data(f"{name}:train", limit=2000), name, steps=150, batch_size=32, calibration=512
-        )
+        site = acclimate.Data(f"{name}:train", limit=2000)
+        acclimate.adapt(model, site, name, method="supervised", steps=150, batch_size=32, calibration=512)
         test = acclimate.Data(f"{name}:test", limit=1000)
         assert acclimate.evaluate(model, test, name).accuracy > max(0.9, acclimate.evaluate(model, test).accuracy)
 
