@@ -100,7 +100,7 @@ def keep(site, name, job, *arguments, wait):
         pass
 
 
-def play(sites, ways, ours=True, theirs=True):
+def play(sites, ways, theirs=True):
     digest = code_digest()
     for wait in (False, True):
         for site in sites:
@@ -108,5 +108,4 @@ def play(sites, ways, ours=True, theirs=True):
                 if theirs:
                     keep(site, "base", base, wait=wait)
                     keep(site, f"scripts {WAYS[way][0]}", scripts, WAYS[way][0], wait=wait)
-                if ours:
-                    keep(site, f"{digest} {way}", adapted, way, wait=wait)
+                keep(site, f"{digest} {way}", adapted, way, wait=wait)

@@ -58,7 +58,6 @@ class Defaults:
     from_scratch: Mapping[str, Any] = field(default_factory=dict)  # settings, where layers are new
     few_labels: Mapping[str, Any] = field(default_factory=dict)  # settings of auto's tuning
     augment: bool = False  # whether `supervised` warps its images
-    judged_images: int = 48  # the least that a verdict without labels rests on
     at_once: int | None = None  # the most whole images in a pass
     drawn: int = 14  # images in a gallery
 

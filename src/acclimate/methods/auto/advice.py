@@ -1,6 +1,5 @@
 """What `auto` tells the user beside its choice."""
 
-from acclimate.methods.auto import labels
 from acclimate.methods.auto.candidate import Candidate, Step
 from acclimate.methods.auto.search import Search
 from acclimate.methods.rehearse import RESIZE
@@ -26,7 +25,7 @@ def advice(search: Search, best: Candidate) -> list[str]:
     if search.site.effort == "full" and search.is_blocked:
         notes.append(NO_GRADIENT)
     if len(search.labelled):
-        lost = {number for candidate in search.candidates for number in labels.lost_classes(search, candidate)}
+        lost = {number for candidate in search.candidates for number in search.lost_classes(candidate)}
         return notes + [LOST.format(search.model.classes[number]) for number in sorted(lost)]
     if best.step is Step.UNCHANGED:
         notes.insert(0, _why_unchanged(search))

@@ -99,9 +99,7 @@ def steady_boxes(steadiness: float, objects: float) -> float:
 
 
 def collapses(search: Search, candidate: Candidate) -> bool:
-    before, after = (own.seen.outputs.logits for own in (search.base, candidate))
-    lost = search.model.task.lost_classes(before, after, search.labelled.labels)
-    return bool(lost) or loses_classes(search.base.seen, candidate.seen)
+    return bool(search.lost_classes(candidate)) or loses_classes(search.base.seen, candidate.seen)
 
 
 def _beats(search: Search, challenger: Candidate, best: Candidate) -> bool:

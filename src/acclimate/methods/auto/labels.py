@@ -50,7 +50,7 @@ class Plan(NamedTuple):
 
 
 def learn(search: Search) -> Learnt:
-    starts = [candidate for candidate in search.candidates if not lost_classes(search, candidate)]
+    starts = [candidate for candidate in search.candidates if not search.lost_classes(candidate)]
     everything = torch.arange(len(search.labelled))
     estimates = {candidate: _part_of(candidate.seen, everything) for candidate in search.candidates}
     plans: dict[tuple[int, ...], Plan] = {}
@@ -91,13 +91,7 @@ def learn(search: Search) -> Learnt:
     tuned = search.evaluated(Step.TUNING, parent(plan), tune(plan, 1.0))
     search.candidates.append(tuned)
     estimates[tuned] = measured
-    return untuned if lost_classes(search, tuned) else untuned._replace(chosen=tuned)
-
-
-def lost_classes(search: Search, candidate: Candidate) -> list[int]:
-    """A rare class hardly counts in the errors of a few labelled images, so the unlabelled ones must guard it."""
-    before, after = (own.seen.outputs.logits for own in (search.base, candidate))
-    return search.model.task.lost_classes(before, after, search.labelled.labels)
+    return untuned if search.lost_classes(tuned) else untuned._replace(chosen=tuned)
 
 
 def _plan(search: Search, starts: list[Candidate], held_out: Images) -> Plan:

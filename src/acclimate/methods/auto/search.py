@@ -92,6 +92,11 @@ class Search:
             return under_mix(self.profile, self.profile.mix_of(seen.decisions.probabilities, seen.decisions.features))
         return under_mix(self.profile, self.profile.mix_of(seen.predictions, seen.outputs.features))
 
+    def lost_classes(self, candidate: Candidate) -> list[int]:
+        """A rare class hardly counts in the errors of a few labelled images, so the unlabelled ones must guard it."""
+        before, after = (own.seen.outputs.logits for own in (self.base, candidate))
+        return self.model.task.lost_classes(before, after, self.labelled.labels)
+
     def aligned(self, step: Step, layers: Sequence[str]) -> Candidate:
         """The base with these layers moved by as much as the site differs from the source, in one pass."""
         found = align(self.model, self.base.adapter, self.sample, self.reference(), layers, self.site.runtime)

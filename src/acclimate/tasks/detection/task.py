@@ -82,7 +82,6 @@ class Detection(Task):
         from_scratch={"steps": 1500, "batch_size": BATCH, "calibration": 512, "weight_decay": 0.05},
         few_labels={"steps": 60, "batch_size": BATCH, "rate_share": 0.3, "statistics": "stored"},
         augment=True,
-        judged_images=24,
         at_once=8,
         drawn=3,
     )

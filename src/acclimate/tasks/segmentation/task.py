@@ -70,7 +70,6 @@ class Segmentation(Task):
         from_scratch={"steps": 600, "calibration": 512},
         few_labels={"steps": 100, "batch_size": 8, "rate_share": 1.0, "statistics": "batch"},
         augment=True,
-        judged_images=12,
         at_once=1,
         drawn=3,
     )
