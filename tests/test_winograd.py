@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import acclimate
-from acclimate.engine import winograd
+from acclimate.engine import depthwise, winograd
 from acclimate.objectives import Supervised
 
 
@@ -104,3 +104,12 @@ def test_a_run_uses_it_and_leaves_the_users_network_plain(calls, monkeypatch, ki
     assert "_conv_forward" not in vars(net[3])
     monkeypatch.setattr(winograd, "MIN_CHANNELS", 10**6)
     assert fast == pytest.approx(loss(), rel=1e-3)
+
+
+def test_a_strided_depthwise_convolution_trains_in_float32():
+    layer = nn.Conv2d(4, 4, 3, stride=2, groups=4).requires_grad_(False)
+    x = torch.randn(2, 4, 9, 9).bfloat16().requires_grad_()
+    wanted = layer(x.float()).bfloat16()
+    depthwise.accelerate(layer)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert layer(x).equal(wanted)

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from acclimate.backbones.backbone import Backbone, Tap
 from acclimate.backbones.outputs import Outputs
 from acclimate.data.preprocessing import normalise, to_unit
-from acclimate.engine.winograd import accelerate
+from acclimate.engine import depthwise, winograd
 from acclimate.model import Adaptable
 from acclimate.support import parallel
 from acclimate.support.errors import InputError
@@ -73,7 +73,8 @@ class Network:
     """A private view on the fast path: images in bytes or from 0 to 1 go in, float32 outputs come out."""
 
     def __init__(self, view: torch.nn.Module, model: Adaptable, runtime: Runtime) -> None:
-        accelerate(view)
+        winograd.accelerate(view)
+        depthwise.accelerate(view)
         self._tap = Tap(view, model.backbone)
         self._model = model
         self._runtime = runtime
