@@ -18,6 +18,7 @@ FOLDERS = {
     **{name: f"blood/{name}/train" for name in ("pbc", "bccd", "raabin")},
 }
 SOURCE_IMAGES, SITE_IMAGES = 800, 600
+FURTHER_IMAGES = 300  # to score on, where a domain has them
 DENSE_POOL, DENSE_TEST = 60, 60  # photos with masks or boxes
 DOMINANT_SHARE = 0.8
 CLASSIFIERS = ("resnet", "vit", "mobilenet")
@@ -31,13 +32,18 @@ PAIRS = {
         ("amazon", "webcam", "", "even missing"),
         ("pbc", "raabin", "", "even missing dominant"),
         ("amazon", "amazon", "shot_noise:3", "even missing"),
-    ],
-    "reported": [
         ("photo", "art", "", "even missing dominant"),
         ("art", "sketch", "", "even dominant"),
         ("amazon", "dslr", "", "even missing"),
         ("pbc", "bccd", "", "even missing"),
         ("amazon", "amazon", "defocus_blur:2", "even"),
+    ],
+    "reported": [
+        ("sketch", "photo", "", "even missing dominant"),
+        ("webcam", "amazon", "", "even missing"),
+        ("raabin", "pbc", "", "even missing dominant"),
+        ("photo", "photo", "pixelate:4", "even"),
+        ("art", "art", "contrast:3", "even"),
     ],
 }
 DENSE = {
@@ -48,13 +54,18 @@ DENSE = {
         ("detector", "raabin", "bccd", ""),
         ("detector", "pbc", "raabin", "gaussian_noise:2"),
         ("detector", "raabin", "raabin", "contrast:2"),
-    ],
-    "reported": [
         ("segmenter", "day", "dusk", ""),
         ("segmenter", "day", "day", "shot_noise:2"),
         ("detector", "pbc", "bccd", ""),
         ("detector", "raabin", "pbc", ""),
         ("detector", "raabin", "pbc", "fog:2"),
+    ],
+    "reported": [
+        ("segmenter", "day", "day", "brightness:4"),
+        ("segmenter", "day", "day", "defocus_blur:2"),
+        ("detector", "bccd", "pbc", ""),
+        ("detector", "bccd", "raabin", ""),
+        ("detector", "pbc", "bccd", "shot_noise:2"),
     ],
 }
 
@@ -126,12 +137,12 @@ def corrupted(images, corruption):
 
 
 def site_images(site, side):
-    """A pool to adapt on, and half as many other images to score on. Each is images and labels."""
+    """A pool to adapt on, and at least half as many other images to score on. Each is images and labels."""
     files = shuffled_files(site.target)[SOURCE_IMAGES if site.target == site.source else 0 :]
-    files = under_mix(files, class_names(site.target), site.mix)[:SITE_IMAGES]
+    files = under_mix(files, class_names(site.target), site.mix)[: SITE_IMAGES + FURTHER_IMAGES]
     images, labels = decoded(files, site.target, side)
     images = torch.stack(corrupted(images, site.corruption))
-    cut = 2 * len(files) // 3
+    cut = 2 * min(len(files), SITE_IMAGES) // 3
     return (images[:cut], labels[:cut]), (images[cut:], labels[cut:])
 
 
