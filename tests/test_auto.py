@@ -17,6 +17,7 @@ from acclimate import Adaptable, InputError, Norm, Transfer
 from acclimate.methods.auto import evidence, pseudo_labels, tuning
 from acclimate.methods.auto.confidence import temperature_for
 from acclimate.methods.auto.head import Head, refitted
+from acclimate.methods.auto.search import Search
 from acclimate.objectives.entropy import imbalance
 from acclimate.shift.alignment import as_stored
 from acclimate.tasks import Classification
@@ -53,6 +54,12 @@ def test_rebalancing_by_hand():
     """The classes' means are 0.7 and 0.3, so the odds 9 and 1 become 27/7 and 3/7."""
     found = pseudo_labels.rebalanced(torch.tensor([[0.9, 0.1], [0.5, 0.5]]), torch.tensor([0.5, 0.5]))
     assert found[:, 0].tolist() == pytest.approx([27 / 34, 0.3])
+
+
+def test_the_estimated_mix_by_hand():
+    """The one labelled image was given the second class, so half of that class goes to the first. The third stays."""
+    found = pseudo_labels.estimated_mix(torch.eye(3)[[1, 1, 0, 2]], torch.tensor([0]), torch.tensor([0]))
+    assert found.tolist() == [0.5, 0.25, 0.25]
 
 
 def test_the_correction_by_hand():
@@ -236,9 +243,9 @@ def test_no_fold_trains_on_the_images_that_score_it(pen, monkeypatch):  # noqa: 
     model, x, y = pen
     taught, tune = [], tuning.tune
 
-    def recording(search, start, images, *share):
-        taught.append(images)
-        return tune(search, start, images, *share)
+    def recording(plan, *others):
+        taught.append(plan.images)
+        return tune(plan, *others)
 
     monkeypatch.setattr(tuning, "tune", recording)
     acclimate.adapt(model, (hazy(x[:100]), few(y[:100], 20)), steps=4)
@@ -248,6 +255,34 @@ def test_no_fold_trains_on_the_images_that_score_it(pen, monkeypatch):  # noqa: 
         labelled = images.rows < 20
         assert images.labels[labelled].equal(y[images.rows[labelled]])
         assert 0.4 < labelled.float().mean() < 0.7
+
+
+def test_a_pretrained_network_first_learns_the_labels_alone(pen, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(Adaptable, "pretrained", True)
+    model, x, y = pen
+    runs, fit = [], Search.fit
+
+    def recording(search, start, objective, settings, images, *others):
+        runs.append((len(images), settings["statistics"]))
+        return fit(search, start, objective, settings, images, *others)
+
+    monkeypatch.setattr(Search, "fit", recording)
+    acclimate.adapt(model, (hazy(x[:150]), few(y[:150], 20)), steps=20)
+    assert runs[-2] == (20, "batch")
+    assert runs[-1][0] > 100
+    assert runs[-1][1] == "stored"
+    assert score(model, hazy(x[150:]), y[150:]) > 0.85
+
+
+def test_a_heads_weights_have_their_own_learning_rate(pen):  # noqa: F811
+    """Adam's first step is its learning rate."""
+    model, x, y = pen
+    settings = {"steps": 1, "schedule": "constant", "adapter_rate": 0.1, "factor_rate": 0.001}
+    acclimate.adapt(model, (hazy(x[:64]), y[:64]), method="supervised", kind=Norm(head=True), **settings)
+    base = model.net.state_dict()
+    moved = {name: (own - base[name]).abs().max().item() for name, own in model.domain("target").tensors().items()}
+    assert moved[f"{model.backbone.head}.weight"] == pytest.approx(0.001, rel=0.01)
+    assert moved[f"{model.backbone.head}.bias"] == pytest.approx(0.1, rel=0.01)
 
 
 def test_tuning_is_dropped_where_cross_validation_objects(pen):  # noqa: F811

@@ -359,10 +359,12 @@ def test_infer_mixes_the_neighbouring_noise_levels(cli, model, printed):
     assert acclimate.evaluate(model, test, "new").accuracy > acclimate.evaluate(model, test).accuracy + 0.05
 
 
-def test_ten_labels_do_not_undo_a_good_repair(pen):
+@pytest.mark.parametrize(("pretrained", "count"), [(False, 10), (True, 30), (True, 70)])
+def test_labels_of_a_few_classes_do_not_undo_a_good_repair(pen, monkeypatch, pretrained, count):
+    monkeypatch.setattr(Adaptable, "pretrained", pretrained)
     model, x, y = pen
     x, y = hazy(x[:400]), y[:400]
-    few = (y < 3) & ((y < 3).cumsum(0) <= 10)  # they miss seven classes
+    few = (y < 3) & ((y < 3).cumsum(0) <= count)  # they miss seven classes
     acclimate.adapt(model, x, "none", kind=acclimate.Norm(head=True))
     result = acclimate.adapt(model, (x, torch.where(few, y, -1)), "ten", kind=acclimate.Norm(head=True))
     assert result.chosen.endswith("labels")

@@ -63,6 +63,10 @@ class Norm(Adapter):
     def norm_only(self) -> Adapter:
         return self
 
+    def factors(self) -> list[nn.Parameter]:
+        """A head's weights, which the learning rate of the scales and offsets would wreck."""
+        return [layer["weight"] for layer in self._layers if isinstance(layer, nn.ParameterDict) and "weight" in layer]
+
     def scale_temperature(self, head: str, factor: Tensor) -> None:
         if (temperature := self.tensors().get(key(head, TEMPERATURE))) is not None:
             temperature.mul_(factor.to(temperature))

@@ -8,7 +8,6 @@ from acclimate.data.images import Images
 from acclimate.engine.settings import Settings
 from acclimate.engine.statistics import owned_layers
 from acclimate.model import Adaptable
-from acclimate.model.budget import SHORT
 from acclimate.support import SOURCE
 from acclimate.tasks.records import Length
 
@@ -18,8 +17,7 @@ MIN_FOR_HOLDOUT = 200
 
 def length_for(model: Adaptable, images: Images, most: int, length: Length | None = None) -> dict[str, int]:
     """`most` steps, or fewer where they would only memorise a small set, or where each one costs much."""
-    affordable = SHORT if model.pretrained else model.budget.length
-    epochs, least, share, batch_size = model.task.defaults.length or length or affordable
+    epochs, least, share, batch_size = model.task.defaults.length or length or model.budget.length
     steps = math.ceil(max(least, epochs * len(images) / (batch_size or Settings().batch_size)))
     chosen = {"steps": min(int(share * most), steps)}
     return chosen if batch_size is None else chosen | {"batch_size": batch_size}

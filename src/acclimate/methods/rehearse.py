@@ -25,8 +25,8 @@ from acclimate.shift.camera_words import differences
 from acclimate.support.errors import InputError
 from acclimate.support.seeds import derive
 
-EPOCHS = 4  # counted in the site's images, so that the cost stays in proportion to predicting them
 # Each pair is for a cheap and for a costly network.
+EPOCHS = 4, 2  # counted in the site's images, so that the cost stays in proportion to predicting them
 LEAST_STEPS = 150, 20
 MOST_STEPS = 1000, 300
 BATCH = 32, 16
@@ -148,7 +148,7 @@ def _length(site: Site) -> dict[str, Any]:
     budget = site.model.budget
     own = site.model.task.defaults.length
     size = (own and own.batch_size) or budget.images(*BATCH)
-    steps = math.ceil(EPOCHS * len(site.images) / size)
+    steps = math.ceil(budget.images(*EPOCHS) * len(site.images) / size)
     return {"steps": min(budget.images(*MOST_STEPS), max(budget.images(*LEAST_STEPS), steps)), "batch_size": size}
 
 

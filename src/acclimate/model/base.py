@@ -21,7 +21,7 @@ from acclimate.backbones.transforms import UnrepeatableError
 from acclimate.backbones.views import check_viewable, copied, make_view
 from acclimate.data.batches import as_inputs, check_finite, check_range
 from acclimate.data.preprocessing import Preprocessing, to_unit
-from acclimate.model.budget import Budget
+from acclimate.model.budget import COSTLY, Budget
 from acclimate.model.stamp import Meaning
 from acclimate.summaries.traits import MIN_SIDE
 from acclimate.support import readings
@@ -115,7 +115,8 @@ class Base:
 
     @property
     def budget(self) -> Budget:
-        return Budget(self.backbone.cost)
+        """A pretrained network needs only short runs, however cheap it is."""
+        return Budget(max(self.backbone.cost, COSTLY) if self.pretrained else self.backbone.cost)
 
     @property
     def pretrained(self) -> bool:

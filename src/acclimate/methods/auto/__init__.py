@@ -28,7 +28,7 @@ from acclimate.support.files import discarding_last
 def auto(site: Site) -> Fitted:
     search = Search(site)
     search.candidates += repairs(search)
-    search.candidates += self_trained(search, evidence.leader(search))
+    search.candidates += self_trained(search)
     if len(search.labelled) < MIN_FOR_FOLDS:
         chosen = _without_labels(search)
         seen = {candidate: replace(candidate.seen, stats=None) for candidate in search.candidates}
@@ -49,9 +49,9 @@ def _first_metric(seen: Observation) -> float | None:
 def _without_labels(search: Search) -> Candidate:
     """The leader. Where similar images share a class, its head then learns its answers as smoothed over them."""
     leader = evidence.leader(search)
-    if leader.step in evidence.SELF_TRAINING or not pseudo_labels.can_propagate(search):
+    if leader.step in evidence.SELF_TRAINING or not pseudo_labels.can_propagate(search, leader):
         return leader
-    classes = pseudo_labels.without_labels(search, leader).argmax(1)
+    classes = pseudo_labels.without_labels(search, leader)
     smoothed = with_new_head(search, leader, torch.arange(len(classes)), classes)
     if smoothed is leader:
         return leader

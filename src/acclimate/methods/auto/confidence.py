@@ -6,8 +6,6 @@ import torch
 from torch import Tensor
 
 from acclimate.adapters import Norm
-from acclimate.backbones.outputs import Outputs
-from acclimate.evaluation.observation import Observation
 from acclimate.methods.auto.candidate import Candidate
 from acclimate.methods.auto.head import Head, head_of, may_own_head, owning
 from acclimate.methods.auto.labels import Learnt
@@ -49,30 +47,29 @@ def calibrated(search: Search, learnt: Learnt) -> Candidate:
     best = learnt.chosen
     if not search.classifies:
         return best
-    logits = best.seen.outputs.logits
-    logits = logits[-search.reserved :] if search.reserved >= LEAST_UNSEEN else logits
-    return _softened(search, best, temperature_for(search.model.task, logits, _accuracy(search, learnt)))
+    unseen = slice(-search.reserved, None) if search.reserved >= LEAST_UNSEEN else slice(None)
+    accuracy = _accuracy(search, learnt, unseen)
+    return _softened(search, best, temperature_for(search.model.task, best.seen.outputs.logits[unseen], accuracy))
 
 
-def _accuracy(search: Search, learnt: Learnt) -> float:
+def _accuracy(search: Search, learnt: Learnt, unseen: slice) -> float:
     """The share of right answers in the folds, under a prior: a few labels alone give too rough an estimate.
 
-    The prior is one right answer, one wrong, and up to PRIOR_IMAGES pseudo-labels at their own mean probability.
-    Tuning's folds are short and have half of the labels, so the untuned candidate's count stands where that is higher.
+    The prior is one right answer, one wrong, and up to PRIOR_IMAGES answers on `unseen` images, each at the probability
+    that the pseudo-labels give it. Tuning's folds are short and have half of the labels, so the untuned candidate's
+    count stands where that is higher.
     """
     estimates = (learnt.estimates[candidate] for candidate in (learnt.chosen, learnt.untuned))
     errors = min(float(search.model.task.errors_in(seen.stats or {}).sum()) for seen in estimates)
-    assert learnt.probabilities is not None
+    assert learnt.plan.probabilities is not None
     count = len(search.labelled)
-    confidences = learnt.probabilities[count:].amax(1)
-    prior = min(PRIOR_IMAGES, len(confidences))
-    expected = prior * float(confidences.mean()) if prior else 0.0
+    chances = learnt.plan.probabilities.gather(1, learnt.chosen.seen.decisions.classes[:, None])[count:][unseen]
+    prior = min(PRIOR_IMAGES, len(chances))
+    expected = prior * float(chances.mean()) if prior else 0.0
     return (count - errors + 1 + expected) / (count + 2 + prior)
 
 
 def _softened(search: Search, best: Candidate, temperature: float) -> Candidate:
-    task = search.model.task
-    logits, features = best.seen.outputs
     if temperature == 1 or (head := head_of(search, best)) is None:
         return best
     # An owned head holds the temperature in the network's own keys, so the file still loads without acclimate.
@@ -81,5 +78,4 @@ def _softened(search: Search, best: Candidate, temperature: float) -> Candidate:
     else:
         adapter = search.model.built(best.adapter)
         adapter.scale_temperature(search.model.backbone.head or "", torch.tensor(temperature))
-    seen = Observation.of(task, Outputs(logits / temperature, features), search.sample)
-    return replace(best, adapter=adapter, seen=replace(seen, steadiness=best.seen.steadiness))
+    return replace(best, adapter=adapter, seen=search.with_logits(best, best.seen.outputs.logits / temperature))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from acclimate.adapters import Adapter
+from acclimate.methods.auto import evidence
 from acclimate.methods.auto.candidate import Candidate, Step
 from acclimate.methods.auto.neighbours import relabel
 from acclimate.methods.auto.search import Search
@@ -24,11 +25,12 @@ NEIGHBOUR_ROUNDS = 2
 NEIGHBOUR_IMAGES = 2000  # for a style of writing to have neighbours
 
 
-def self_trained(search: Search, start: Candidate) -> Iterator[Candidate]:
+def self_trained(search: Search) -> Iterator[Candidate]:
     """Warped copies learn their image's answer, while the class mix is held where it is estimated to be."""
     site = search.site
     if not _suits(search):
         return
+    start = evidence.leader(search)
     images = search.images.without_labels()
     adapter, settings = _prepared(search, start, STEPS)
     objective = Consistency(site.name, mix=_estimated_mix(search, start))

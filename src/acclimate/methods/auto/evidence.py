@@ -4,7 +4,6 @@ No score here estimates a gain. The margins were set on the league's development
 """
 
 import math
-from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -16,12 +15,15 @@ from acclimate.methods.auto.search import Search
 from acclimate.tasks.records import Decisions, entropy
 
 ASSUME_LITTLE = {Step.FIRST_LAYER, Step.EARLY_LAYERS}
+MAY_SPLIT = {Step.EARLY_LAYERS, Step.ALL_LAYERS}
 ASSUME_SOURCE_MIX = {Step.ALL_LAYERS, Step.INFOMAX}
 SELF_TRAINING = {Step.CONSISTENCY, Step.NEIGHBOURS}
 
 KAPPA_MARGIN = 0.03
 KAPPA_BONUS, BONUS = 0.05, 0.02  # for a candidate whose assumption about the mix the user has confirmed
-OVERTURNED, WARP_ALLOWANCE, SCRATCH_WARP_ALLOWANCE = 2 / 3, 0.17, 0.25
+OVERTURNED = 2 / 3  # of the answers
+WARP_ALLOWANCE = 0.25  # times the share of the answers that change
+MUCH_STEADIER = 0.08
 CLARITY_MARGIN, CLARITY_STAKE, VARIETY = 0.02, 0.35, 0.3
 STEADIER, USUAL_OBJECTS = 0.04, 5
 NEARER = 0.8  # the most that a repair may leave of the distance to the source
@@ -32,7 +34,12 @@ class Consistency(NamedTuple):
 
     neighbours: float
     warps: float
-    kappa: float  # the mean of both, each corrected for chance
+    neighbour_kappa: float  # the same two, corrected for chance
+    warp_kappa: float
+
+    @property
+    def kappa(self) -> float:
+        return (self.neighbour_kappa + self.warp_kappa) / 2
 
 
 def leader(search: Search) -> Candidate:
@@ -81,7 +88,7 @@ def consistency(search: Search, candidate: Candidate) -> Consistency:
     warped = search.model.task.predict(candidate.warped).argmax(1)
     plain = candidate.seen.decisions.classes[: len(warped)]
     neighbours, warps = (float(same.float().mean()) for same in (ours == theirs, plain == warped))
-    return Consistency(neighbours, warps, fmean([kappa(ours, theirs), kappa(plain, warped)]))
+    return Consistency(neighbours, warps, kappa(ours, theirs), kappa(plain, warped))
 
 
 def clarity(decisions: Decisions) -> float:
@@ -110,6 +117,10 @@ def _beats(search: Search, challenger: Candidate, best: Candidate) -> bool:
     vouched = search.site.mix == "source"
     bold = vouched and challenger.step in ASSUME_SOURCE_MIX | SELF_TRAINING
     changed = challenger.seen.changed_from(best.seen)
+    if search.classifies and _rehearsal_is_steadier(search, challenger, best):
+        return True
+    if search.classifies and _rehearsal_is_steadier(search, best, challenger):
+        return False
     if search.classifies and vouched:
         return new + KAPPA_BONUS * bold > old
     if search.classifies:
@@ -131,11 +142,20 @@ def _is_no_split(search: Search, challenger: Candidate, best: Candidate, changed
     """Kappa also rises where a candidate cuts a site's one real class into several.
 
     Such a cut lowers the plain agreement. So does the repair of a collapsed network, but that overturns most of the
-    answers, and leaves the new ones nearly as steady under a warp.
+    answers, and leaves the new ones nearly as steady under a warp. New statistics in deep layers can do the same to one
+    class, so they must raise the plain agreement.
     """
     new, old = consistency(search, challenger), consistency(search, best)
     if new.neighbours >= old.neighbours and new.warps >= old.warps:
         return True
-    # A network that was trained from scratch is less steady, even when it is right.
-    allowance = WARP_ALLOWANCE if search.model.pretrained else SCRATCH_WARP_ALLOWANCE * changed
-    return changed > OVERTURNED and new.warps > old.warps - allowance and challenger.step is not Step.ALL_LAYERS
+    return (
+        changed > OVERTURNED and new.warps > old.warps - WARP_ALLOWANCE * changed and challenger.step not in MAY_SPLIT
+    )
+
+
+def _rehearsal_is_steadier(search: Search, rehearsal: Candidate, other: Candidate) -> bool:
+    """Under heavy noise, the other candidates' neighbours share their errors, and speak against a real repair."""
+    if rehearsal.step is not Step.REHEARSAL:
+        return False
+    ours, theirs = consistency(search, rehearsal), consistency(search, other)
+    return min(ours.warps - theirs.warps, ours.warp_kappa - theirs.warp_kappa) > MUCH_STEADIER

@@ -10,8 +10,6 @@ from torch import Tensor, nn
 from acclimate.adapters import Adapter, Norm, make_adapter
 from acclimate.adapters.temperature import temperatures
 from acclimate.backbones.layers import key
-from acclimate.backbones.outputs import Outputs
-from acclimate.evaluation.observation import Observation
 from acclimate.methods.auto.candidate import Candidate, Step
 from acclimate.methods.auto.search import Search
 from acclimate.support import parallel
@@ -93,8 +91,7 @@ def with_new_head(search: Search, start: Candidate, rows: Tensor, labels: Tensor
         return start
     features = start.seen.outputs.features
     head = refitted(old, search.model.task, features[rows], labels)
-    seen = Observation.of(search.model.task, Outputs(head(features), features), search.sample)
-    seen = replace(seen, steadiness=start.seen.steadiness)
+    seen = search.with_logits(start, head(features))
     return replace(start, step=Step.HEAD, parent=start, adapter=owning(search, start.adapter, head), seen=seen)
 
 

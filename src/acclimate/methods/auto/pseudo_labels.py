@@ -13,33 +13,40 @@ from acclimate.methods.auto.neighbours import propagate
 from acclimate.methods.auto.search import Search, agreed
 
 LEAST_IMAGES, CLASS_IMAGES = 24, 3  # in all, and for a class on average, for neighbours to share a class
-SHARING, SHARING_WITH_LABELS = 0.8, 0.6
+SHARING, SHARING_UNDER_SOURCE_MIX = 0.6, 0.8
+LEAST_KAPPA = 0.4  # between the classes of neighbours
 KAPPA_TEMPERATURE = 0.1
 LABEL_TEMPERATURE = 1.5  # in right answers
+EVEN_VOTE = 50  # the number of labels at which a tuned network's vote weighs as much as all others
+SINKHORN_ROUNDS = 3
 KERNEL_OFFSET, KERNEL_NOISE = 0.3, 0.3
 
 
-def can_propagate(search: Search) -> bool:
+def can_propagate(search: Search, leader: Candidate) -> bool:
     """Only pretrained features keep a class together at a new site. Classes that the base never gives do not count."""
     if not search.classifies or search.shifted is False or not (search.model.pretrained or search.site.mix == "source"):
         return False
-    classes = effective_classes(search.base.seen.decisions.logits)
-    return len(search.sample) > max(LEAST_IMAGES, CLASS_IMAGES * classes)
+    if len(search.sample) <= max(LEAST_IMAGES, CLASS_IMAGES * effective_classes(search.base.seen.decisions.logits)):
+        return False
+    # Where neighbours seldom agree, propagation only feeds the commonest classes, unless the mix is known.
+    classes = leader.seen.decisions.classes
+    theirs = classes[leader.neighbours]
+    return search.site.mix == "source" or evidence.kappa(classes[:, None].expand_as(theirs), theirs) > LEAST_KAPPA
 
 
 def without_labels(search: Search, leader: Candidate) -> Tensor:
-    """N×K probabilities: the leader's, smoothed over its neighbours.
+    """The leader's classes, smoothed over its neighbours.
 
     If the site has the source's classes, no candidate can be badly misled by the mix. All of them then vote, and
     the classes are moved one step towards the source's shares.
     """
-    probabilities = leader.seen.decisions.probabilities
-    if search.site.mix == "source":
-        voters = evidence.eligible(search)
-        kappas = torch.tensor([evidence.consistency(search, voter).kappa for voter in voters])
-        probabilities = _average([voter.seen.decisions.probabilities for voter in voters], kappas / KAPPA_TEMPERATURE)
-        probabilities = rebalanced(probabilities, search.source_mix)
-    return F.normalize(propagate(probabilities, leader.neighbours, sharing=SHARING), p=1)
+    if search.site.mix != "source":
+        return propagate(leader.seen.decisions.probabilities, leader.neighbours, sharing=SHARING).argmax(1)
+    voters = evidence.eligible(search)
+    kappas = torch.tensor([evidence.consistency(search, voter).kappa for voter in voters])
+    probabilities = _average([voter.seen.decisions.probabilities for voter in voters], kappas / KAPPA_TEMPERATURE)
+    probabilities = rebalanced(probabilities, search.source_mix)
+    return propagate(probabilities, leader.neighbours, sharing=SHARING_UNDER_SOURCE_MIX).argmax(1)
 
 
 def with_labels(search: Search, starts: Sequence[Candidate], rows: Tensor) -> tuple[Candidate, Tensor]:
@@ -55,11 +62,32 @@ def with_labels(search: Search, starts: Sequence[Candidate], rows: Tensor) -> tu
         votes += [decisions.probabilities, corrected(decisions.probabilities, decisions.features, rows, labels)]
     right = agreed(torch.stack([vote[rows, labels].sum() for vote in votes]))
     best = starts[int(right.view(-1, 2).sum(1).argmax())]
+    probabilities = _average(votes, right / LABEL_TEMPERATURE)
+    probabilities = rebalanced(probabilities, estimated_mix(probabilities, rows, labels), SINKHORN_ROUNDS)
+    return best, spread(probabilities, best.neighbours, rows, labels)
 
-    truth = F.one_hot(labels, votes[0].shape[1]).float()
-    probabilities = _average(votes, right / LABEL_TEMPERATURE).index_copy(0, rows, truth)
-    spread = F.normalize(propagate(probabilities, best.neighbours, sharing=SHARING_WITH_LABELS), p=1)
-    return best, agreed(spread.index_copy(0, rows, truth))
+
+def with_vote(probabilities: Tensor, vote: Tensor, labels: int) -> Tensor:
+    """A tuned network's vote weighs by its number of `labels`. The mix stays, since those may lack whole classes."""
+    return rebalanced(probabilities.lerp(vote, labels / (labels + EVEN_VOTE)), probabilities.mean(0), SINKHORN_ROUNDS)
+
+
+def estimated_mix(probabilities: Tensor, rows: Tensor, labels: Tensor) -> Tensor:
+    """The site's class shares: Σ_j P(predicted j) · P(label | predicted j), where the labelled `rows` give the second.
+
+    Each class starts with one right answer. So a class that the user left unlabelled keeps its share, which it would
+    lose under the labels' own counts.
+    """
+    classes = probabilities.shape[1]
+    confusion = probabilities[rows].T @ F.one_hot(labels, classes).float() + torch.eye(classes)
+    return probabilities.mean(0) @ F.normalize(confusion, p=1)
+
+
+def spread(probabilities: Tensor, neighbours: Tensor, rows: Tensor, labels: Tensor) -> Tensor:
+    """Label propagation over the `neighbours`, with the labelled `rows` held at their labels."""
+    truth = F.one_hot(labels, probabilities.shape[1]).float()
+    scores = propagate(probabilities.index_copy(0, rows, truth), neighbours, sharing=SHARING)
+    return agreed(F.normalize(scores, p=1).index_copy(0, rows, truth))
 
 
 def corrected(probabilities: Tensor, features: Tensor, rows: Tensor, labels: Tensor) -> Tensor:
@@ -77,9 +105,11 @@ def corrected(probabilities: Tensor, features: Tensor, rows: Tensor, labels: Ten
     return F.normalize(scores.clamp(min=1e-6), p=1)
 
 
-def rebalanced(probabilities: Tensor, mix: Tensor) -> Tensor:
-    """One round of Sinkhorn's iteration towards the class shares `mix`."""
-    return F.normalize(probabilities * mix / probabilities.mean(0).clamp(min=1e-12), p=1)
+def rebalanced(probabilities: Tensor, mix: Tensor, rounds: int = 1) -> Tensor:
+    """Sinkhorn's iteration towards the class shares `mix`."""
+    for _ in range(rounds):
+        probabilities = F.normalize(probabilities * mix / probabilities.mean(0).clamp(min=1e-12), p=1)
+    return probabilities
 
 
 def most_confident(probabilities: Tensor, share: float) -> Tensor:

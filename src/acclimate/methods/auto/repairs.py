@@ -9,8 +9,7 @@ from acclimate.methods import match, rehearse
 from acclimate.methods.auto.candidate import Candidate, Step
 from acclimate.methods.auto.search import Search
 from acclimate.methods.defaults import learning_rate_for
-from acclimate.methods.site import Fitted, Site
-from acclimate.model import Domain
+from acclimate.methods.site import Site
 from acclimate.objectives import Entropy, InfoMax, Objective
 from acclimate.shift.alignment import adjustable_layers
 
@@ -18,23 +17,27 @@ from acclimate.shift.alignment import adjustable_layers
 PRETRAINED_MATCHING = {"steps": 30, "batch_size": 16}
 ENTROPY_EPOCHS, ENTROPY_STEPS, ENTROPY_BATCH = 1.5, (20, 100), 32
 MOST_ENTROPY_RATE = 0.02
+LEAST_EXPLAINED = 0.5
 
 
 def repairs(search: Search) -> Iterator[Candidate]:
     """In the order of how much they assume about the site's class mix."""
     if search.site.start is not None:
-        yield replace(search.evaluated(Step.EARLIER, search.base, Fitted(Domain(search.site.start))), trained=None)
+        yield search.aligned(Step.EARLIER, search.site.start, layers=())
     if search.shifted is False:
         return
     depths = _depths(search)
-    yield from (search.aligned(step, layers) for step, layers in depths.items() if step is not Step.ALL_LAYERS)
+    unchanged = search.base.adapter
+    yield from (
+        search.aligned(step, unchanged, layers) for step, layers in depths.items() if step is not Step.ALL_LAYERS
+    )
     # Where most images have labels, tuning on them does all that these would.
     if 2 * int(search.images.known.sum()) < len(search.images) and search.can_train():
         yield from _rehearsal(search)
         yield from _matching(search)
         yield from _entropy(search)
     if Step.ALL_LAYERS in depths:
-        yield search.aligned(Step.ALL_LAYERS, depths[Step.ALL_LAYERS])
+        yield search.aligned(Step.ALL_LAYERS, unchanged, depths[Step.ALL_LAYERS])
 
 
 def _depths(search: Search) -> dict[Step, list[str]]:
@@ -54,9 +57,13 @@ def _depths(search: Search) -> dict[Step, list[str]]:
 
 
 def _rehearsal(search: Search) -> Iterator[Candidate]:
-    if rehearse.can_rehearse(search.site):
-        site = _unlabelled(search)
-        yield search.evaluated(Step.REHEARSAL, search.base, rehearse.train_on(site, rehearse.simulate(site)))
+    """Where no camera explains the site, a rehearsal would only train on the source again."""
+    if not rehearse.can_rehearse(search.site):
+        return
+    site = _unlabelled(search)
+    simulation = rehearse.simulate(site)
+    if simulation.rehearsal.explained >= LEAST_EXPLAINED:
+        yield search.evaluated(Step.REHEARSAL, search.base, rehearse.train_on(site, simulation))
 
 
 def _matching(search: Search) -> Iterator[Candidate]:
@@ -77,7 +84,7 @@ def _entropy(search: Search) -> Iterator[Candidate]:
     least, most = ENTROPY_STEPS
     steps = min(most, max(least, math.ceil(ENTROPY_EPOCHS * len(site.images) / ENTROPY_BATCH)))
     settings: dict[str, Any] = {
-        "steps": steps if search.model.pretrained else search.model.budget.images(most, steps),
+        "steps": search.model.budget.images(most, steps),
         "batch_size": ENTROPY_BATCH,
         "adapter_rate": min(MOST_ENTROPY_RATE, learning_rate_for(site.adapter, 1.0)),
         "statistics": "stored",

@@ -92,23 +92,35 @@ class Search:
             return under_mix(self.profile, self.profile.mix_of(seen.decisions.probabilities, seen.decisions.features))
         return under_mix(self.profile, self.profile.mix_of(seen.predictions, seen.outputs.features))
 
+    def rows_of(self, images: Images) -> Tensor:
+        """Where in the sample these labelled images lie."""
+        return torch.isin(self.labelled.rows, images.rows).nonzero()[:, 0]
+
     def lost_classes(self, candidate: Candidate) -> list[int]:
         """A rare class hardly counts in the errors of a few labelled images, so the unlabelled ones must guard it."""
         before, after = (own.seen.outputs.logits for own in (self.base, candidate))
         return self.model.task.lost_classes(before, after, self.labelled.labels)
 
-    def aligned(self, step: Step, layers: Sequence[str]) -> Candidate:
-        """The base with these layers moved by as much as the site differs from the source, in one pass."""
-        found = align(self.model, self.base.adapter, self.sample, self.reference(), layers, self.site.runtime)
+    def aligned(self, step: Step, start: Adapter, layers: Sequence[str]) -> Candidate:
+        """`start` with these layers moved by as much as the site differs from the source, in one pass."""
+        found = align(self.model, start, self.sample, self.reference(), layers, self.site.runtime)
         return self._candidate(step, self.base, *found)
 
     def evaluated(self, step: Step, parent: Candidate, fitted: Fitted) -> Candidate:
         """One pass over the sample."""
         assert fitted.domain.adapter is not None
+        return replace(self._candidate(step, parent, fitted.domain.adapter, self.outputs(fitted), {}), trained=fitted)
+
+    def outputs(self, fitted: Fitted) -> Outputs:
         self.model.put(self.site.name, fitted.domain)
         outputs = all_outputs(self.model, self.site.name, self.sample, self.site.runtime, 0, batch_size=32)
         parallel.follow_leader(outputs)  # all processes must come to the same choices
-        return replace(self._candidate(step, parent, fitted.domain.adapter, outputs, {}), trained=fitted)
+        return outputs
+
+    def with_logits(self, candidate: Candidate, logits: Tensor) -> Observation:
+        """The candidate's view of the sample, after a change to its head alone."""
+        seen = Observation.of(self.model.task, Outputs(logits, candidate.seen.outputs.features), self.sample)
+        return replace(seen, steadiness=candidate.seen.steadiness)
 
     def fit(
         self, start: Adapter, objective: Objective, settings: Mapping[str, Any], images: Images, monitored: bool = False

@@ -2,67 +2,117 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from acclimate.adapters import Adapter
 from acclimate.data.images import Images
+from acclimate.engine.settings import Statistics
 from acclimate.methods import supervised
 from acclimate.methods.auto.candidate import Candidate
 from acclimate.methods.auto.head import head_of, may_own_head, owning
+from acclimate.methods.auto.neighbours import nearest
+from acclimate.methods.auto.plan import Pick, Plan
+from acclimate.methods.auto.pseudo_labels import spread, with_vote
 from acclimate.methods.auto.search import Search
 from acclimate.methods.defaults import learning_rate_for, length_for, shortened
 from acclimate.methods.site import Fitted
 from acclimate.objectives import Supervised
 
-BATCH = 32
+BATCH, LEAST_BATCH = 32, 16
 STEPS = 8  # times the root of the number of labels
 LEAST_STEPS = 20
 RATE = 0.1  # of the usual learning rate, times the root of the number of labels
+BOLD_RATE = 2  # times that, for a pretrained network on batch statistics
 MANY = 2 * BATCH  # labels
 STATISTICS_IMAGES = 256
+FIRST_ROUND, LEAST_FIRST_STEPS = 0.6, 10  # a share of the second round's steps
 
 
 def is_worthwhile(search: Search) -> bool:
     """A very short run adds nothing to a new head."""
-    return search.can_train() and (_settings(search)["steps"] >= LEAST_STEPS or not _has_short_runs(search))
+    return search.can_train() and (_steps(search) >= LEAST_STEPS or not _has_short_runs(search))
 
 
-def starts_from_new_head(search: Search) -> bool:
-    """Only a cautious run does. A head that already fits every label leaves the layers below it little to learn."""
-    return _settings(search)["statistics"] == "stored"
+def is_cautious(search: Search) -> bool:
+    """Batch statistics let the labels move a network much further, which a pretrained one can afford only with many.
+
+    Only a cautious run starts from the new head, since a head that fits every label leaves the layers little to learn.
+    """
+    return search.model.pretrained and int(search.images.known.sum()) < MANY
 
 
-def tune(search: Search, start: Candidate, images: Images, share: float = 1.0) -> Fitted:
-    """For that `share` of the usual number of steps."""
-    site = search.site
-    settings = _settings(search)
+def tune(plan: Plan, start: Pick, share: float = 1.0) -> tuple[Fitted, Plan]:
+    """For that `share` of the usual number of steps. Also returns the plan with the pseudo-labels that it learnt."""
+    search = plan.search
+    first = _first_round(plan, share)
+    if first is not None:
+        plan = _revised(plan, first)
+    cautious = is_cautious(search)
+    adapter = _trainable(search, start(plan)) if cautious or first is None else first.domain.adapter
+    assert adapter is not None
+    return _fit(search, adapter, plan.images, "stored" if cautious else "batch", share, monitored=share == 1), plan
+
+
+def _first_round(plan: Plan, share: float) -> Fitted | None:
+    """A run on the labels alone. Pseudo-labels from untuned candidates would hold the network to their errors.
+
+    A small network has self-training for that, and a transformer's features need too little tuning.
+    """
+    search = plan.search
+    share *= FIRST_ROUND
+    suits = search.model.pretrained and search.has_batch_norm and len(plan.pseudo_labelled) > 0
+    if not suits or share * search.site.settings.get("steps", _steps(search)) < LEAST_FIRST_STEPS:
+        return None
+    return _fit(search, _trainable(search, plan.start), plan.labelled, "batch", share, monitored=False)
+
+
+def _revised(plan: Plan, tuned: Fitted) -> Plan:
+    search = plan.search
+    rows = search.rows_of(plan.labelled)
+    logits, features = search.outputs(tuned)
+    neighbours = nearest(features, plan.start.neighbours.shape[1])
+    vote = spread(search.model.task.predict(logits), neighbours, rows, search.sample.labels[rows])
+    assert plan.probabilities is not None
+    return replace(plan, probabilities=with_vote(plan.probabilities, vote, len(rows)))
+
+
+def _trainable(search: Search, start: Candidate) -> Adapter:
     adapter = search.as_asked(start.adapter)
-    # A small network's normalisation layers take a learning rate that would wreck its head.
-    if search.model.pretrained and may_own_head(search) and (head := head_of(search, start)):
-        adapter = owning(search, adapter, head)
-    adapter, settings["statistics"] = search.for_training(adapter, settings["statistics"])
-    settings |= site.settings
+    head = head_of(search, start) if may_own_head(search) else None
+    return adapter if head is None else owning(search, adapter, head)
+
+
+def _fit(
+    search: Search, adapter: Adapter, images: Images, statistics: Statistics, share: float, monitored: bool
+) -> Fitted:
+    statistics = search.model.task.defaults.few_labels.get("statistics", statistics)
+    adapter, statistics = search.for_training(adapter, statistics)
+    settings = _settings(search, images, statistics) | dict(search.site.settings)
     settings["steps"] = math.ceil(share * settings["steps"])
-    objective = Supervised(site.name, augment=_augment(search, settings))
-    return search.fit(adapter, objective, settings, images, monitored=share == 1)
+    objective = Supervised(search.site.name, augment=_augment(search, statistics))
+    return search.fit(adapter, objective, settings, images, monitored)
 
 
-def _settings(search: Search) -> dict[str, Any]:
+def _steps(search: Search) -> int:
+    steps = min(supervised.STEPS, round(STEPS * math.sqrt(search.images.known.sum())))
+    return steps // 2 if _has_short_runs(search) else steps
+
+
+def _settings(search: Search, images: Images, statistics: Statistics) -> dict[str, Any]:
     model = search.model
     labelled = search.images.labelled()
-    root = math.sqrt(len(labelled))
-    steps = min(supervised.STEPS, round(STEPS * root))
-    settings: dict[str, Any] = {"steps": steps // 2 if _has_short_runs(search) else steps, "batch_size": BATCH}
+    settings: dict[str, Any] = {"steps": _steps(search), "batch_size": min(BATCH, max(LEAST_BATCH, len(images)))}
     if not model.pretrained or not search.classifies:
-        settings |= length_for(model, labelled, supervised.STEPS)
-    # Batch statistics let the labels move a network much further, which a pretrained one can afford only with many.
-    cautious = model.pretrained and len(labelled) < MANY
-    settings |= {"statistics": "stored" if cautious else "batch", "calibration": max(STATISTICS_IMAGES, len(labelled))}
-    settings["calibration"] = min(settings["calibration"], search.site.given.calibration)
-    settings |= {"rate_share": min(1.0, RATE * root), **model.task.defaults.few_labels}
+        settings |= {"batch_size": BATCH, **length_for(model, labelled, supervised.STEPS)}
+    calibration = min(max(STATISTICS_IMAGES, len(labelled)), search.site.given.calibration)
+    bold = model.pretrained and search.classifies and statistics == "batch"
+    settings["rate_share"] = min(1.0, RATE * math.sqrt(len(labelled))) * (BOLD_RATE if bold else 1)
+    settings |= {**model.task.defaults.few_labels, "statistics": statistics, "calibration": calibration}
     settings["adapter_rate"] = learning_rate_for(search.site.adapter, settings.pop("rate_share"))
     return settings if search.site.start is None else shortened(settings)
 
@@ -72,7 +122,7 @@ def _has_short_runs(search: Search) -> bool:
     return search.classifies and search.model.pretrained and not search.has_batch_norm and may_own_head(search)
 
 
-def _augment(search: Search, settings: dict[str, Any]) -> Callable[[Tensor], Tensor] | None:
+def _augment(search: Search, statistics: Statistics) -> Callable[[Tensor], Tensor] | None:
     """A warp keeps a class, but may move a label of another kind, unless the task moves it too."""
     perturb = search.model.inputs.perturb
     if not search.classifies:
@@ -80,7 +130,7 @@ def _augment(search: Search, settings: dict[str, Any]) -> Callable[[Tensor], Ten
     if not search.model.pretrained and search.sample.known.all():
         return None  # a small adapter cannot memorise a whole site
     # Stored statistics cannot follow the warps, so half of the images stay as the site shows them.
-    return perturb if settings["statistics"] == "batch" else partial(_half, perturb)
+    return perturb if statistics == "batch" else partial(_half, perturb)
 
 
 def _half(perturb: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
