@@ -70,7 +70,8 @@ def with_text_head(towers: Any, tokenizer: Any, prompts: Prompts) -> ZeroShot:
 def _tokenised(config: Any, tokenizer: Any, prompts: Prompts) -> list[Mapping[str, Tensor]]:
     if "{}" not in prompts.template:
         raise InputError(f"The prompt '{prompts.template}' has no {{}} to stand for the class, as in '{PROMPT}'.")
-    texts = [prompts.template.replace("{}", str(name).replace("_", " ")) for name in prompts.classes]
+    # All were trained on lower case, but SigLIP 2's tokenizer does not convert to it.
+    texts = [prompts.template.replace("{}", str(name).replace("_", " ")).lower() for name in prompts.classes]
     most = config.text_config.max_position_embeddings
     seen: dict[tuple[int, ...], str] = {}
     for name, tokens in zip(prompts.classes, map(tuple, tokenizer(texts)["input_ids"]), strict=True):
