@@ -34,9 +34,9 @@ class Classifier:
         self.net.load_state_dict(load_file(file))
 
     def model(self, folder, site):
-        file = folder / f"{site.network}-{site.source}-profiled.safetensors"
+        file = folder / f"{site.network}-{site.source}-model.safetensors"
         if not file.exists():
-            model = acclimate.Adaptable(self.net, preprocessing=self.preprocessing)
+            model = acclimate.Adaptable(self.net, classes=class_names(site.source), preprocessing=self.preprocessing)
             acclimate.profile(model, self.source)
             model.save(file)
         return acclimate.load(file, self.net)
