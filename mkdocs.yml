@@ -41,6 +41,7 @@ nav:
       - Adapt: adapting.md
       - Decide: shipping.md
       - Deploy: deploying.md
+      - teacher.md
       - transformers.md
       - segmentation.md
       - detection.md

@@ -93,7 +93,7 @@ def test_a_new_head_learns_its_labels_and_leaves_other_classes_alone():
     features = 4 * torch.eye(3)[groups] + 0.1 * torch.randn(60, 3)
     old = Head(torch.eye(3)[[1, 0, 2]], torch.zeros(3))  # it swaps the first two
     known = torch.tensor([0, 1, 2, 3, 4, 5])
-    assert refitted(old, Classification(), features[known], groups[known])(features).argmax(1).equal(groups)
+    assert refitted(old, Classification().loss, features[known], groups[known])(features).argmax(1).equal(groups)
 
 
 class Block(nn.Module):

@@ -16,10 +16,10 @@ from acclimate.data.preprocessing import Preprocessing, conform
 OFFICE = ("back_pack", "bike", "mug")
 
 
-def pretrained(name):
+def pretrained(name, **options):
     pytest.importorskip("timm" if name.startswith("timm") else "transformers")
     try:
-        return acclimate.load(name)
+        return acclimate.load(name, **options)
     except InputError as error:
         if "Cannot get" not in str(error):
             raise

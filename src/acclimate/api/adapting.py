@@ -23,6 +23,7 @@ from acclimate.methods.concluding import Conclusion, conclude
 from acclimate.methods.folds import MIN_FOR_FOLDS
 from acclimate.methods.site import Effort, Mix, Site
 from acclimate.methods.starting import PASSED_OVER, warmed
+from acclimate.methods.teacher.opening import open_teacher, teacher_for
 from acclimate.model import Adaptable, Domain
 from acclimate.model.saving import read_adapter
 from acclimate.support import SOURCE, parallel
@@ -51,6 +52,8 @@ def adapt(
     monitor: Monitor | None = None,
     effort: Effort = "full",
     mix: Mix = "unknown",
+    teacher: PathLike | Adaptable | None = None,
+    prompt: str | None = None,
     start: PathLike | None = None,
     replace: bool = False,
     **settings: Any,
@@ -59,6 +62,7 @@ def adapt(
 
     The default method is "auto", with any number of labels. `mix="source"` tells it that the site has all of the
     source's classes, in roughly similar shares. `source` is data of the model's own domain.
+    `teacher` is a stronger network that labels the images for auto, and `prompt` its text if it is a CLIP or SigLIP.
     Unless `backbone` is "frozen", the shared weights train too, in place: see `fit`. `bank` names the
     domains that "infer" mixes, by default all. `report` is an HTML file to write. With the `effort` "quick", auto
     takes no gradient steps. `start` is an adapter's file or a domain's name, of this base or of an earlier one with
@@ -80,15 +84,22 @@ def adapt(
         check_writable(report)
     if method is None and bank:
         method = "infer"
-    elif method is None and effort == "quick":
+    elif method is None and (effort == "quick" or teacher is not None):
         method = "auto"
     method, images = _method_and_images(model, data, method, unlabelled, backbone, given.seed)
     _check(model, method, source is not None, backbone, bool(bank))
     if effort == "quick" and method not in ("auto", "adabn", "infer"):
         raise InputError(f"{method} takes gradient steps, which --effort quick rules out. Use auto.")
+    if teacher is not None and method != "auto":
+        raise InputError(f"Only auto learns from a teacher; {method} does not.")
+    if teacher is None and prompt is not None:
+        raise InputError("A prompt goes with a CLIP or SigLIP as the teacher.")
     stop_if_misread(model, images, runtime)
     try_labels(model, images, runtime, given.seed)
     chosen = METHODS[method]
+    taught_by = None
+    if teacher is not None:
+        taught_by = teacher_for(model, open_teacher(teacher, model, prompt), data, source, runtime, given.seed)
 
     snapshot = model.on(runtime.device) if backbone == "frozen" else copy.copy(model)
     old = None if start is None else _earlier(snapshot, start, method)
@@ -113,6 +124,7 @@ def adapt(
         effort=effort,
         mix=mix,
         warp=chosen.labels != "required",
+        teacher=taught_by,
     )
     with contextlib.nullcontext() if backbone == "frozen" else rolled_back_on_failure(model.net):
         if backbone != "frozen":

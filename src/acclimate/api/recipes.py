@@ -13,6 +13,7 @@ from acclimate.data.loading import Data
 from acclimate.data.walking import _walk
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.settings import Settings
+from acclimate.methods.teacher.running import digest_of_teacher
 from acclimate.model import Adaptable, formats
 from acclimate.summaries.memory import digests
 from acclimate.support import SOURCE
@@ -37,6 +38,8 @@ def shared_digest(model: Adaptable, data: Data, options: Mapping[str, Any]) -> s
     if given["source"] is not None:
         source = load_inputs(model, given["source"], labelled=None, seed=settings.seed)
         given["source"] = [digests(source).tolist(), formats.digest({"labels": source.labels}), str(source.noise)]
+    if given["teacher"] is not None:
+        given["teacher"] = digest_of_teacher(given["teacher"])
 
     profile = model.domain(SOURCE).profile
     base = [formats.fingerprint(model.net), model.classes, model.preprocessing, profile and profile.digest]

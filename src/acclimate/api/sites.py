@@ -17,6 +17,7 @@ from acclimate.api.recipes import digest_of, file_digest, folder_digest, shared_
 from acclimate.data.loading import Data
 from acclimate.data.text import write_table
 from acclimate.data.walking import JUNK
+from acclimate.methods.teacher.opening import open_teacher
 from acclimate.model import Adaptable, formats
 from acclimate.model.saving import read_adapter
 from acclimate.support import parallel, progress
@@ -66,6 +67,8 @@ def adapt_sites(model: Adaptable, sites: PathLike | Data, out: PathLike, **optio
     if (start := options.get("start")) and not Path(start).exists():
         raise InputError(f"{start} does not exist.")
     check_writable(out / TABLE)
+    if options.get("teacher") is not None:
+        options["teacher"] = open_teacher(options["teacher"], model, options.pop("prompt", None))
     shared = shared_digest(model, data, options)
 
     with _claimed(out):

@@ -10,7 +10,7 @@ from rich import box
 from rich.console import Console, JustifyMethod
 from rich.table import Table
 
-from acclimate.reports.words import change, figure, gain_in_words, metric, notes_on, plain, title
+from acclimate.reports.words import change, figure, gain_in_words, metric, notes_on, plain, teacher_in_words, title
 from acclimate.support.errors import listing, printable
 
 Result = Mapping[str, Any]
@@ -63,6 +63,8 @@ def adapt(r: Result) -> Lines:
         yield f"Chosen: {r['chosen']}."
     if camera := r["rehearsal"]:
         yield f"{camera['summary']} The camera explains {_percent(camera['explained'], 0)} of how they differ."
+    if r["teacher"]:
+        yield teacher_in_words(r["teacher"])
     if r["weights"]:
         yield f"Mixed from: {listing(f'{name} {_percent(w, 0)}' for name, w in r['weights'].items())}."
     for name, value in list(r["after"]["metrics"].items())[:1]:

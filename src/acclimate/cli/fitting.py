@@ -132,6 +132,12 @@ def adapt(
             help="For auto. source says that the site has all of the source's classes, in roughly similar shares.",
         ),
     ] = "unknown",
+    teacher: Annotated[
+        str | None,
+        Option(
+            metavar="NET", help="For auto. A stronger network or a MODEL, which labels DATA while the adapter trains."
+        ),
+    ] = None,
     start: Annotated[
         Path | None, Option(metavar="ADAPTER", help="Go on from this one, which may be of an earlier base.")
     ] = None,
@@ -167,6 +173,9 @@ def adapt(
     adapter_options = settings.pop("adapter", {}) | o.given(budget=budget)
     adapter = adapter_for(kind, adapter_options, method, backbone)
     images = reading.data(data)
+    if teacher and network.prompt:  # it is the teacher's, and MODEL's too only if that is a CLIP or SigLIP
+        settings["prompt"] = network.prompt
+        network = network if network.classes and not network.weights else replace(network, prompt=None)
     opened = network.open(model, images)
     options: dict[str, Any] = {
         "unlabelled": unlabelled,
@@ -174,7 +183,9 @@ def adapt(
         "bank": o.load_adapters(opened, bank),
         "source": source
         and replace(reading, noise=None, limit=None, labels=None, masks=None, mask_values=None).data(source),
-        **o.given(method=method, report=report, backbone=backbone, effort=effort, mix=mix, start=start),
+        **o.given(
+            method=method, report=report, backbone=backbone, effort=effort, mix=mix, start=start, teacher=teacher
+        ),
         **settings,
     }
     if sites:

@@ -14,7 +14,8 @@ from acclimate.support.errors import InputError
 from acclimate.support.files import PARTIAL_NAME, check_writable
 
 # The parameters, of any command, that name something to read.
-FILES = ("model", "net", "weights", "classes", "preprocessing", "config", "labels", "adapter", "bank", "start", "task")
+NETWORKS = ("model", "net", "teacher", "weights", "classes", "preprocessing", "task")
+FILES = (*NETWORKS, "config", "labels", "adapter", "bank", "start")
 DATA = ("data", "source")
 
 

@@ -1,6 +1,6 @@
 """A decoded data set, ready to be cut into batches."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar, NamedTuple
@@ -79,6 +79,10 @@ class Images:
 
     def without_labels(self) -> "Images":
         return replace(self, labels=torch.full((len(self),), UNLABELLED), blank=UNLABELLED)
+
+    def relabelled(self, labels: Iterable[Tensor]) -> "Images":
+        """With a new label for each whole image."""
+        return replace(self, labels=torch.stack(list(labels)))
 
     def permutation(self, *seed: object) -> Tensor:
         return torch.randperm(len(self), generator=torch.Generator().manual_seed(derive("order", *seed)))

@@ -8,6 +8,7 @@ from acclimate.engine.loop import History
 from acclimate.evaluation.gain import Verdict
 from acclimate.evaluation.observation import Observation
 from acclimate.evaluation.rehearsal import Rehearsal
+from acclimate.evaluation.teacher import TeacherTrial
 from acclimate.evaluation.verdict import Evidence
 from acclimate.tasks import scores
 
@@ -62,5 +63,6 @@ class Adaptation:
     interval: tuple[float, float] | None = None  # of the first of `after.metrics`, at 95 %
     expected_gain: tuple[float, float] | None = None
     rehearsal: Rehearsal | None = None  # the site's camera, if one was fitted
+    teacher: TeacherTrial | None = None
     # Of each candidate: the first metric if there are labels, and otherwise the score that ranks them.
     scores: dict[str, float | None] = field(default_factory=dict)

@@ -84,6 +84,7 @@ def conclude(site: Site, name: str, method: Method, fitted: Fitted, began: float
         interval=leading_interval(task, after.stats) if after.stats else None,
         expected_gain=evidence.interval if evidence else None,
         rehearsal=fitted.rehearsal,
+        teacher=fitted.teacher,
     )
     return Conclusion(domain, result, checked, before, after)
 

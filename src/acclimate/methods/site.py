@@ -14,6 +14,8 @@ from acclimate.engine.settings import BackboneMode, Settings
 from acclimate.evaluation.gain import Verdict
 from acclimate.evaluation.observation import Observation, observe
 from acclimate.evaluation.rehearsal import Rehearsal
+from acclimate.evaluation.teacher import TeacherTrial
+from acclimate.methods.teacher.running import Teacher
 from acclimate.model import Adaptable, Domain
 from acclimate.objectives import Objective
 from acclimate.summaries.memory import Memory
@@ -38,6 +40,7 @@ class Fitted:
     sampled: tuple[Images, Outputs] | None = None  # more images than are checked, if it has looked at any
     cross_validated: bool = False  # whether `seen` comes from runs that each left those images out
     rehearsal: Rehearsal | None = None  # the site's camera, if the method has fitted one
+    teacher: TeacherTrial | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ class Site:
     warp: bool = False  # whether steadiness is measured
     start: Adapter | None = None  # an earlier adapter to go on from, in a shorter run
     inherited: Sequence[Memory] = ()  # of the labels that shaped `start`
+    teacher: Teacher | None = None
 
     @cached_property
     def given(self) -> Settings:

@@ -22,7 +22,8 @@ JOINTS = re.compile(r"(?<=[_/;])|(?<=[a-z])(?=[A-Z])")  # between the words of a
 
 
 def write_adaptation(path: PathLike, result: Adaptation, details: Details) -> None:
-    write_page(path, "adaptation.html", r=result, recommendation=words.advise(result), **vars(details))
+    teacher = result.teacher and words.teacher_in_words(asdict(result.teacher))
+    write_page(path, "adaptation.html", r=result, recommendation=words.advise(result), teacher=teacher, **vars(details))
 
 
 def write_comparison(path: PathLike, result: Comparison, galleries: Galleries) -> None:

@@ -45,6 +45,17 @@ def gain_in_words(gain: float, interval: Sequence[float], unit: str) -> str:
     return f"{change(gain, unit)} {unit} (95 % interval: {low} to {high})"
 
 
+def teacher_in_words(trial: Mapping[str, Any]) -> str:
+    """Of a `TeacherTrial` as a dictionary."""
+    outcome = f"was passed over: {trial['objection']}" if trial["objection"] else "labelled the images"
+    sentence = f"The teacher {trial['name']} {outcome}."
+    if trial["tested_on"] is None:
+        return sentence
+    score, base = (figure(trial["metric"], trial[side]) for side in ("score", "base"))
+    images = f"{trial['images']:,} labelled {trial['tested_on']} images"
+    return f"{sentence} {title(trial['metric'])} on {images}: {score} for the teacher, {base} for the base."
+
+
 def advise(result: "Adaptation") -> str:
     """What to do after `adapt`."""
     if not result.after.metrics:

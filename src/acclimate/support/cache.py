@@ -11,7 +11,7 @@ from acclimate.support.errors import InputError
 from acclimate.support.files import PARTIAL_NAME, cache_folder, parse_size
 
 # Only these are ever touched, as ACCLIMATE_CACHE may name a folder that holds other things too.
-PARTS = ("decoded", "downloads", "label-free")
+PARTS = ("decoded", "downloads", "label-free", "teachers")
 LIMIT = "20GB"
 STALE_SECONDS = 3600  # since a partial file last grew
 
@@ -44,7 +44,7 @@ def limit() -> int:
 
 
 def make_room(needed: int) -> None:
-    """Remove what killed runs left, then the decoded images that were used longest ago.
+    """Remove what killed runs left, then the decoded images and teachers' answers that were used longest ago.
 
     Downloads count towards the limit but stay, since a machine may be offline by now. A job's own images are kept
     even if they alone pass the limit.
@@ -54,7 +54,7 @@ def make_room(needed: int) -> None:
         if _is_partial(entry) and _is_stale(entry):
             _remove(entry)
     excess = _bytes(cache_folder()) + needed - limit()
-    for entry in sorted(folder.glob("*.uint8"), key=_used):
+    for entry in sorted([*folder.glob("*.uint8"), *cache_folder().glob("teachers/*.sqlite")], key=_used):
         if excess <= 0:
             break
         excess -= _size(entry)

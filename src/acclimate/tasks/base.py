@@ -57,6 +57,7 @@ class Task:
     gain_scale: ClassVar[GainScale] = GainScale("in the mean loss")
     defaults: Defaults = Defaults()
     loss_name: ClassVar[str] = "loss"
+    unused_classes: ClassVar[tuple[str, ...]] = ()  # names of outputs that no label has
     predictions_type: ClassVar[type[Predictions]] = Predictions
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -196,6 +197,14 @@ class Task:
 
     def batch_loss(self, run: Run, labels: Tensor, smoothing: float) -> Tensor:
         return self.smoothed_loss(run.outputs(), labels, smoothing)
+
+    def pseudo_label(self, result: Any) -> Tensor:
+        """The label that one whole image's result stands for."""
+        raise InputError(f"The task '{self.name}' cannot turn a teacher's outputs into labels.")
+
+    def renumbered(self, label: Tensor, classes: Tensor) -> Tensor:
+        """A pseudo-label for a model whose class k is this one's `classes[k]`."""
+        return label[classes]
 
     def label_units(self, labels: Tensor) -> tuple[Tensor, Tensor] | None:
         """The centre and the spread of each output's labels, if they have units that training should be rid of."""

@@ -44,6 +44,9 @@ class MultiLabel(OnLogits):
     def predict(self, outputs: Tensor) -> Tensor:
         return outputs.sigmoid()
 
+    def pseudo_label(self, result: Tensor) -> Tensor:
+        return (result > 0).float()
+
     def uncertainty(self, outputs: Tensor) -> Tensor:
         """The mean entropy of the K decisions."""
         return entropy(torch.stack([torch.zeros_like(outputs), outputs], dim=-1)).mean(1)

@@ -32,6 +32,9 @@ class Regression(Task):
         known = ~labels.isnan()
         return ((outputs - labels.nan_to_num()).abs() * known).sum() / known.sum()
 
+    def pseudo_label(self, result: Tensor) -> Tensor:
+        return result
+
     def label_units(self, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The median, and the mean distance from it."""
         centre = labels.nanmedian(0).values.nan_to_num()

@@ -8,15 +8,17 @@ import torch
 from acclimate.engine.inputs import signature_of
 from acclimate.evaluation.adaptation import Snapshot
 from acclimate.evaluation.observation import Observation
+from acclimate.evaluation.teacher import TeacherTrial
 from acclimate.evaluation.verdict import verdict_of
-from acclimate.methods.auto import evidence, labels, pseudo_labels
+from acclimate.methods.auto import evidence, labels, pseudo_labels, tuning
 from acclimate.methods.auto.advice import advice
-from acclimate.methods.auto.candidate import Candidate
+from acclimate.methods.auto.candidate import Candidate, Step
 from acclimate.methods.auto.confidence import calibrated, like_the_base
 from acclimate.methods.auto.consistency import self_trained
 from acclimate.methods.auto.head import with_new_head
 from acclimate.methods.auto.repairs import repairs
 from acclimate.methods.auto.search import Search
+from acclimate.methods.auto.teaching import Teaching, teaching_for, trials
 from acclimate.methods.base import Method
 from acclimate.methods.folds import MIN_FOR_FOLDS
 from acclimate.methods.site import Fitted, Site
@@ -29,17 +31,41 @@ def auto(site: Site) -> Fitted:
     search = Search(site)
     search.candidates += repairs(search)
     search.candidates += self_trained(search)
+    teaching = teaching_for(search)
     if len(search.labelled) < MIN_FOR_FOLDS:
-        chosen = _without_labels(search)
+        taught, trial = (None, None) if teaching is None else _taught(search, teaching)
+        chosen = taught or _without_labels(search)
         seen = {candidate: replace(candidate.seen, stats=None) for candidate in search.candidates}
         scores = {candidate.name: evidence.score(search, candidate) for candidate in seen}
-        return _fitted(search, like_the_base(search, chosen), seen, scores)
+        return replace(_fitted(search, like_the_base(search, chosen), seen, scores), teacher=trial)
 
-    learnt = labels.learn(search)
-    chosen, seen = learnt.chosen, learnt.estimates
+    learnt = labels.learn(search, teaching)
+    chosen, seen, trial = learnt.chosen, learnt.estimates, learnt.plan.trial
+    if trial is not None and chosen.step not in (Step.HEAD, Step.TUNING):
+        trial = trial.unless(trials.NOT_KEPT)
     scores = {candidate.name: _first_metric(estimate) for candidate, estimate in seen.items()}
     fitted = _fitted(search, calibrated(search, learnt), seen, scores)
-    return replace(fitted, checked=(search.labelled, seen[search.base]), seen=seen[chosen], cross_validated=True)
+    checked = search.labelled, seen[search.base]
+    return replace(fitted, checked=checked, seen=seen[chosen], cross_validated=True, teacher=trial)
+
+
+def _taught(search: Search, teaching: Teaching) -> tuple[Candidate | None, TeacherTrial]:
+    """The candidate that has learnt the teacher's labels, unless the teacher is passed over."""
+    images, trial = teaching.without_labels()
+    if trial.objection is not None:
+        return None, trial
+    leader = evidence.leader(search)
+    if search.can_train():
+        taught = search.evaluated(Step.TEACHER, leader, tuning.distil(search, leader, images, monitored=True))
+    else:
+        taught = with_new_head(search, leader, torch.arange(len(images)), images.labels)
+    before, after = (trials.disagreement(own.seen, images.labels).mean() for own in (leader, taught))
+    if after >= before:
+        return None, trial.unless(trials.NOT_LEARNT)
+    if evidence.falls_behind(search, taught, leader):
+        return None, trial.unless(trials.LOSES_ANSWERS)
+    search.candidates.append(taught)
+    return taught, trial
 
 
 def _first_metric(seen: Observation) -> float | None:

@@ -13,6 +13,9 @@ ONE_CLASS = (
     "look alike. --report shows those images."
 )
 SOURCE_MIX = "If the site has all of the source's classes in roughly similar shares, add --mix source."
+TEACHER = (
+    "If the photos show everyday things, a teacher can label them: add --teacher hf:google/siglip-base-patch16-224."
+)
 NO_PROFILE = "The model has no profile of its source images. With one, auto has more repairs to try: run `profile`."
 LOST = "A candidate was rejected because it finds under half as many '{}'. Label some images that have that class."
 NO_GRADIENT = "The network's forward uses no_grad or detach, so no normalisation layer could be trained."
@@ -27,11 +30,22 @@ def advice(search: Search, best: Candidate) -> list[str]:
     if len(search.labelled):
         lost = {number for candidate in search.candidates for number in search.lost_classes(candidate)}
         return notes + [LOST.format(search.model.classes[number]) for number in sorted(lost)]
+    if best.step is Step.TEACHER:
+        return notes
     if best.step is Step.UNCHANGED:
         notes.insert(0, _why_unchanged(search))
+    if _could_use_teacher(search, best):
+        notes.append(TEACHER)
     if search.shifted is not False and search.site.mix != "source" and search.classifies:
         notes += [*_on_one_class(search, best), SOURCE_MIX]
     return notes if search.profile else [*notes, NO_PROFILE]
+
+
+def _could_use_teacher(search: Search, best: Candidate) -> bool:
+    """A new head on the base changes few answers, so it counts as no repair."""
+    unrepaired = best.step is Step.UNCHANGED or (best.step is Step.HEAD and best.parent is search.base)
+    photos = search.model.inputs.kind == "photos" and search.classifies
+    return unrepaired and photos and search.shifted is not False and search.site.teacher is None
 
 
 def _why_unchanged(search: Search) -> str:

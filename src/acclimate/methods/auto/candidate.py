@@ -28,6 +28,7 @@ class Step(Enum):
     INFOMAX = "InfoMax"
     CONSISTENCY = "consistency"
     NEIGHBOURS = "neighbours"
+    TEACHER = "the teacher's labels"
     HEAD = "a new head"
     TUNING = "tuning on the labels"
 

@@ -75,6 +75,11 @@ def kappa(first: Tensor, second: Tensor) -> float:
     return (float((first == second).float().mean()) - chance) / (1.02 - chance)
 
 
+def neighbour_kappa(classes: Tensor, neighbours: Tensor) -> float:
+    """Between each image's class and those of its N×k `neighbours`."""
+    return kappa(classes[:, None].expand_as(neighbours), classes[neighbours])
+
+
 def consistency(search: Search, candidate: Candidate) -> Consistency:
     """The neighbours are those in every repair's features, since training shapes a candidate's own to suit it."""
     classes = candidate.seen.decisions.classes
@@ -107,6 +112,14 @@ def steady_boxes(steadiness: float, objects: float) -> float:
 
 def collapses(search: Search, candidate: Candidate) -> bool:
     return bool(search.lost_classes(candidate)) or loses_classes(search.base.seen, candidate.seen)
+
+
+def falls_behind(search: Search, taught: Candidate, best: Candidate) -> bool:
+    """For masks and boxes, since a teacher that does well on the source may fail at the site as the base does."""
+    new, old = score(search, taught), score(search, best)
+    if not search.sample.windowed or new is None or old is None:
+        return False
+    return collapses(search, taught) or new < old - BONUS
 
 
 def _beats(search: Search, challenger: Candidate, best: Candidate) -> bool:

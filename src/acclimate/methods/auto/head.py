@@ -1,5 +1,6 @@
 """A new last layer. Its inputs are kept from one pass, so it is fitted and scored without running the network."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,7 +14,6 @@ from acclimate.backbones.layers import key
 from acclimate.methods.auto.candidate import Candidate, Step
 from acclimate.methods.auto.search import Search
 from acclimate.support import parallel
-from acclimate.tasks import Task
 
 MOST_WEIGHTS = 2**17  # in a head that an adapter may own: half a megabyte
 ITERATIONS = 25
@@ -63,7 +63,7 @@ def may_own_head(search: Search) -> bool:
     )
 
 
-def refitted(head: Head, task: Task, features: Tensor, labels: Tensor) -> Head:
+def refitted(head: Head, loss: Callable[[Tensor, Tensor], Tensor], features: Tensor, labels: Tensor) -> Head:
     """Minimises Σ loss + PULL·‖change‖² on standardised features, so a class without a label keeps its weights."""
     centre = features.mean(0)
     radius = (features - centre).square().sum(1).mean().sqrt().clamp(min=1e-6)
@@ -74,9 +74,9 @@ def refitted(head: Head, task: Task, features: Tensor, labels: Tensor) -> Head:
 
     def objective() -> Tensor:
         optimiser.zero_grad()
-        loss = task.loss(old + inputs @ change.T, labels) + PULL * change.square().sum() / len(labels)
-        loss.backward()
-        return loss
+        total = loss(old + inputs @ change.T, labels) + PULL * change.square().sum() / len(labels)
+        total.backward()
+        return total
 
     optimiser.step(objective)
     slope = change.detach()[:, :-1] / radius
@@ -85,12 +85,19 @@ def refitted(head: Head, task: Task, features: Tensor, labels: Tensor) -> Head:
     return new
 
 
+def linear_probe(features: Tensor, labels: Tensor, classes: int) -> Head:
+    """A logistic regression on M×D features."""
+    return refitted(
+        Head(torch.zeros(classes, features.shape[1]), torch.zeros(classes)), F.cross_entropy, features, labels
+    )
+
+
 def with_new_head(search: Search, start: Candidate, rows: Tensor, labels: Tensor) -> Candidate:
     """`start`, with its head refitted to the `labels` of the sample's `rows`. Without such a head, `start` itself."""
     if not may_own_head(search) or (old := head_of(search, start)) is None:
         return start
     features = start.seen.outputs.features
-    head = refitted(old, search.model.task, features[rows], labels)
+    head = refitted(old, search.model.task.loss, features[rows], labels)
     seen = search.with_logits(start, head(features))
     return replace(start, step=Step.HEAD, parent=start, adapter=owning(search, start.adapter, head), seen=seen)
 

@@ -20,6 +20,7 @@ from acclimate.methods.auto import tuning
 from acclimate.methods.auto.candidate import Candidate, Step
 from acclimate.methods.auto.plan import Pick, Plan
 from acclimate.methods.auto.search import Search, agreed
+from acclimate.methods.auto.teaching import Teaching
 from acclimate.methods.folds import cross_validated
 from acclimate.support.rows import select
 
@@ -40,15 +41,16 @@ class Learnt(NamedTuple):
 class Folds:
     """Cross-validation of what a plan leads to. Each fold's plan is made once."""
 
-    def __init__(self, search: Search) -> None:
+    def __init__(self, search: Search, teaching: Teaching | None) -> None:
         self._search = search
+        self._teaching = teaching
         self._starts = [candidate for candidate in search.candidates if not search.lost_classes(candidate)]
         self._plans: dict[tuple[int, ...], Plan] = {}
 
     def plan(self, held_out: Images) -> Plan:
         key = tuple(held_out.rows.tolist())
         if key not in self._plans:
-            self._plans[key] = Plan.of(self._search, self._starts, held_out)
+            self._plans[key] = Plan.of(self._search, self._starts, held_out, self._teaching)
         return self._plans[key]
 
     def untuned(self, pick: Pick, folds: int = HEAD_FOLDS) -> Observation:
@@ -59,15 +61,15 @@ class Folds:
 
     def tuned(self, pick: Pick) -> Observation:
         def run(_: Images, test: Images) -> Observation:
-            fitted = tuning.tune(self.plan(test), pick, FOLD_SHARE)[0]
+            fitted = tuning.tune(self.plan(test).with_teacher(self._teaching), pick, FOLD_SHARE)[0]
             return self._search.site.observe(fitted.domain, test)
 
         return cross_validated(self._search.labelled, TUNING_FOLDS, run)
 
 
-def learn(search: Search) -> Learnt:
-    folds = Folds(search)
-    plan = folds.plan(held_out=search.labelled[:0])
+def learn(search: Search, teaching: Teaching | None) -> Learnt:
+    folds = Folds(search, teaching)
+    plan = folds.plan(held_out=search.labelled[:0]).with_teacher(teaching)
     everything = torch.arange(len(search.labelled))
     estimates = {candidate: _part_of(candidate.seen, everything) for candidate in search.candidates}
 
@@ -75,10 +77,10 @@ def learn(search: Search) -> Learnt:
     if kept(plan) is not search.base:
         estimates[kept(plan)] = folds.untuned(kept)
     untuned = Learnt(kept(plan), kept(plan), estimates, plan)
-    if not tuning.is_worthwhile(search):
+    if not tuning.is_worthwhile(plan):
         return untuned
 
-    parent = kept if tuning.is_cautious(search) else START
+    parent = kept if tuning.is_cautious(search, plan.trusted) else START
     measured = folds.tuned(parent)
     # Another kind of adapter comes only from tuning, and the user has asked for it.
     if isinstance(search.site.adapter, Norm) and _is_worse(search, measured, folds.untuned(parent, TUNING_FOLDS), Z):

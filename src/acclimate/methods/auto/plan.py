@@ -8,14 +8,18 @@ import torch
 from torch import Tensor
 
 from acclimate.data.images import Images
+from acclimate.evaluation.teacher import TeacherTrial
 from acclimate.methods.auto import pseudo_labels
 from acclimate.methods.auto.candidate import Candidate
 from acclimate.methods.auto.head import with_new_head
+from acclimate.methods.auto.pseudo_labels import Ballot, Voter
 from acclimate.methods.auto.search import Search, agreed
+from acclimate.methods.auto.teaching import ClassTeaching, LabelTeaching, Teaching
 from acclimate.support.rows import select
 
-CONFIDENT = 0.6  # the share of each class's pseudo-labels that is trained on
-LABEL_SHARE = 0.55  # of a batch, at least; the rest has pseudo-labels
+# Each pair is without a teacher, and with one that has passed its test.
+CONFIDENT = 0.6, 0.9  # the share of each class's pseudo-labels that is trained on
+LABEL_SHARE = 0.55, 0.25  # of a batch, at least; the rest has pseudo-labels
 
 
 @dataclass(frozen=True)
@@ -24,16 +28,50 @@ class Plan:
     labelled: Images  # the images whose labels may be read
     start: Candidate
     probabilities: Tensor | None = None  # a classifier's, behind the sample's pseudo-labels
+    trial: TeacherTrial | None = None
+    from_teacher: Images | None = None  # in another task, the unlabelled images under the teacher's labels
 
     @classmethod
-    def of(cls, search: Search, starts: Sequence[Candidate], held_out: Images) -> "Plan":
+    def of(cls, search: Search, starts: Sequence[Candidate], held_out: Images, teaching: Teaching | None) -> "Plan":
         """From all labels but those of the images that are `held_out`."""
         labelled = search.images[search.images.known & ~torch.isin(search.images.rows, held_out.rows)]
-        rows = search.rows_of(labelled)
         if search.classifies:
-            return cls(search, labelled, *pseudo_labels.with_labels(search, starts, rows))
-        scores = agreed(torch.tensor([_score(search, start, rows) for start in starts]))
+            assert not isinstance(teaching, LabelTeaching)
+            return cls._by_votes(search, labelled, starts, teaching)
+        scores = agreed(torch.tensor([_score(search, start, search.rows_of(labelled)) for start in starts]))
         return cls(search, labelled, starts[int(scores.argmax())])
+
+    @classmethod
+    def _by_votes(
+        cls, search: Search, labelled: Images, starts: Sequence[Candidate], teaching: ClassTeaching | None
+    ) -> "Plan":
+        rows = search.rows_of(labelled)
+        labels = search.sample.labels[rows]
+        ballots = {start: Ballot.of(Voter.of(start), rows, labels) for start in starts}
+        start = max(starts, key=lambda start: float(ballots[start].right.sum()))
+        counted, neighbours, trial = list(ballots.values()), start.neighbours, None
+        if teaching is not None:
+            ballot, trial = teaching.with_labels(rows, ballots[start])
+            if trial.objection is None:
+                counted, neighbours = [*counted, ballot], teaching.voter.neighbours
+        return cls(search, labelled, start, pseudo_labels.with_labels(counted, neighbours, rows, labels), trial)
+
+    def with_teacher(self, teaching: Teaching | None) -> "Plan":
+        """Whole labels take long to make, so only a plan that is tuned asks for them."""
+        if not isinstance(teaching, LabelTeaching):
+            return self
+        images, trial = teaching.with_labels(self.labelled, self.start.seen.stats or {})
+        return replace(self, trial=trial, from_teacher=None if trial.objection else images)
+
+    @property
+    def is_taught(self) -> bool:
+        """Whether a teacher stands behind a classifier's pseudo-labels."""
+        return self.probabilities is not None and self.trial is not None and self.trial.objection is None
+
+    @property
+    def trusted(self) -> int:
+        """How many labels a run has to learn from. A teacher's count too."""
+        return max(int(self.search.images.known.sum()), len(self.search.sample) * self.is_taught)
 
     @cached_property
     def with_head(self) -> Candidate:
@@ -49,7 +87,7 @@ class Plan:
         if self.probabilities is None:
             return torch.arange(0)
         rows = torch.arange(len(self.search.labelled), len(self.search.sample) - self.search.reserved)
-        return rows[pseudo_labels.most_confident(self.probabilities[rows], CONFIDENT)]
+        return rows[pseudo_labels.most_confident(self.probabilities[rows], CONFIDENT[self.is_taught])]
 
     @property
     def images(self) -> Images:
@@ -62,7 +100,8 @@ class Plan:
 
     @property
     def _repeats(self) -> int:
-        return max(1, round(len(self.pseudo_labelled) / len(self.labelled) * LABEL_SHARE / (1 - LABEL_SHARE)))
+        share = LABEL_SHARE[self.is_taught]
+        return max(1, round(len(self.pseudo_labelled) / len(self.labelled) * share / (1 - share)))
 
 
 Pick = Callable[[Plan], Candidate]

@@ -1,6 +1,7 @@
 """Pseudo-labels for a classifier's sample, from its candidates' kept outputs. Nothing here runs the network."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +23,30 @@ SINKHORN_ROUNDS = 3
 KERNEL_OFFSET, KERNEL_NOISE = 0.3, 0.3
 
 
+class Voter(NamedTuple):
+    """A candidate's or a teacher's view of the sample."""
+
+    probabilities: Tensor
+    features: Tensor
+    neighbours: Tensor
+
+    @classmethod
+    def of(cls, candidate: Candidate) -> "Voter":
+        return cls(candidate.seen.decisions.probabilities, candidate.seen.decisions.features, candidate.neighbours)
+
+
+class Ballot(NamedTuple):
+    """A voter votes twice: as it is, and corrected by the labels."""
+
+    votes: Tensor  # 2×N×K
+    right: Tensor  # each vote's expected number of right answers, on labels that it has not seen
+
+    @classmethod
+    def of(cls, voter: Voter, rows: Tensor, labels: Tensor) -> "Ballot":
+        votes = torch.stack([voter.probabilities, corrected(voter.probabilities, voter.features, rows, labels)])
+        return cls(votes, agreed(votes[:, rows, labels].sum(1)))
+
+
 def can_propagate(search: Search, leader: Candidate) -> bool:
     """Only pretrained features keep a class together at a new site. Classes that the base never gives do not count."""
     if not search.classifies or search.shifted is False or not (search.model.pretrained or search.site.mix == "source"):
@@ -29,9 +54,8 @@ def can_propagate(search: Search, leader: Candidate) -> bool:
     if len(search.sample) <= max(LEAST_IMAGES, CLASS_IMAGES * effective_classes(search.base.seen.decisions.logits)):
         return False
     # Where neighbours seldom agree, propagation only feeds the commonest classes, unless the mix is known.
-    classes = leader.seen.decisions.classes
-    theirs = classes[leader.neighbours]
-    return search.site.mix == "source" or evidence.kappa(classes[:, None].expand_as(theirs), theirs) > LEAST_KAPPA
+    agreement = evidence.neighbour_kappa(leader.seen.decisions.classes, leader.neighbours)
+    return search.site.mix == "source" or agreement > LEAST_KAPPA
 
 
 def without_labels(search: Search, leader: Candidate) -> Tensor:
@@ -49,22 +73,12 @@ def without_labels(search: Search, leader: Candidate) -> Tensor:
     return propagate(probabilities, leader.neighbours, sharing=SHARING_UNDER_SOURCE_MIX).argmax(1)
 
 
-def with_labels(search: Search, starts: Sequence[Candidate], rows: Tensor) -> tuple[Candidate, Tensor]:
-    """The best start, and N×K probabilities, from the labels of the sample's `rows`.
-
-    Each start votes twice: as it is, and corrected by the labels. A vote weighs by how well it predicts labels that
-    it has not seen.
-    """
-    labels = search.sample.labels[rows]
-    votes = []
-    for start in starts:
-        decisions = start.seen.decisions
-        votes += [decisions.probabilities, corrected(decisions.probabilities, decisions.features, rows, labels)]
-    right = agreed(torch.stack([vote[rows, labels].sum() for vote in votes]))
-    best = starts[int(right.view(-1, 2).sum(1).argmax())]
-    probabilities = _average(votes, right / LABEL_TEMPERATURE)
+def with_labels(ballots: Sequence[Ballot], neighbours: Tensor, rows: Tensor, labels: Tensor) -> Tensor:
+    """N×K probabilities, from the `labels` of the sample's `rows`. A vote weighs by its right answers."""
+    votes = [vote for ballot in ballots for vote in ballot.votes]
+    probabilities = _average(votes, torch.cat([ballot.right for ballot in ballots]) / LABEL_TEMPERATURE)
     probabilities = rebalanced(probabilities, estimated_mix(probabilities, rows, labels), SINKHORN_ROUNDS)
-    return best, spread(probabilities, best.neighbours, rows, labels)
+    return spread(probabilities, neighbours, rows, labels)
 
 
 def with_vote(probabilities: Tensor, vote: Tensor, labels: int) -> Tensor:

@@ -32,6 +32,7 @@ from acclimate.support.seeds import seeded
 
 # Each pair is a number of images, for a cheap and for a costly network.
 SAMPLE, WINDOWS = (1024, 512), (512, 192)
+TAUGHT = 2048, 2048  # the sample with a teacher, whose pass costs more than all others
 WARPED, WARPED_WINDOWS = (256, 128), (256, 24)
 WARPED_WITH_LABELS = 16  # for the summary alone
 RESERVED, REWRITING = 48, 128
@@ -46,7 +47,8 @@ class Search:
         self.model = site.model
         shuffled = site.images.shuffled(site.given.seed)
         self.images = shuffled[(~shuffled.known).long().argsort(stable=True)]
-        size = self.model.budget.images(*(WINDOWS if self.images.windowed else SAMPLE))
+        usual = SAMPLE if site.teacher is None else TAUGHT
+        size = self.model.budget.images(*(WINDOWS if self.images.windowed else usual))
         self.sample = self.images.covering(size)
         self.labelled = self.images[:size].labelled()
         self.profile = _profile(site)

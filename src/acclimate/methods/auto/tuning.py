@@ -33,42 +33,51 @@ STATISTICS_IMAGES = 256
 FIRST_ROUND, LEAST_FIRST_STEPS = 0.6, 10  # a share of the second round's steps
 
 
-def is_worthwhile(search: Search) -> bool:
+def is_worthwhile(plan: Plan) -> bool:
     """A very short run adds nothing to a new head."""
-    return search.can_train() and (_steps(search) >= LEAST_STEPS or not _has_short_runs(search))
+    search = plan.search
+    return search.can_train() and (_steps(search, plan.trusted) >= LEAST_STEPS or not _has_short_runs(search))
 
 
-def is_cautious(search: Search) -> bool:
+def is_cautious(search: Search, labels: int) -> bool:
     """Batch statistics let the labels move a network much further, which a pretrained one can afford only with many.
 
     Only a cautious run starts from the new head, since a head that fits every label leaves the layers little to learn.
     """
-    return search.model.pretrained and int(search.images.known.sum()) < MANY
+    return search.model.pretrained and labels < MANY
 
 
 def tune(plan: Plan, start: Pick, share: float = 1.0) -> tuple[Fitted, Plan]:
     """For that `share` of the usual number of steps. Also returns the plan with the pseudo-labels that it learnt."""
     search = plan.search
-    first = _first_round(plan, share)
-    if first is not None:
+    cautious = is_cautious(search, plan.trusted)
+    adapter = None
+    if plan.from_teacher is not None:
+        adapter = distil(search, plan.start, plan.from_teacher, share).domain.adapter
+    elif (first := _on_labels_alone(plan, FIRST_ROUND * share)) is not None:
         plan = _revised(plan, first)
-    cautious = is_cautious(search)
-    adapter = _trainable(search, start(plan)) if cautious or first is None else first.domain.adapter
-    assert adapter is not None
-    return _fit(search, adapter, plan.images, "stored" if cautious else "batch", share, monitored=share == 1), plan
+        adapter = None if cautious else first.domain.adapter
+    adapter = _trainable(search, start(plan)) if adapter is None else adapter
+    statistics: Statistics = "stored" if cautious else "batch"
+    return _fit(search, adapter, plan.images, plan.trusted, statistics, share, monitored=share == 1), plan
 
 
-def _first_round(plan: Plan, share: float) -> Fitted | None:
-    """A run on the labels alone. Pseudo-labels from untuned candidates would hold the network to their errors.
+def distil(search: Search, start: Candidate, images: Images, share: float = 1.0, monitored: bool = False) -> Fitted:
+    """A run on a teacher's labels, as if they were the site's own."""
+    statistics: Statistics = "stored" if is_cautious(search, len(images)) else "batch"
+    return _fit(search, _trainable(search, start), images, len(images), statistics, share, monitored)
+
+
+def _on_labels_alone(plan: Plan, share: float) -> Fitted | None:
+    """A first round, since pseudo-labels from untuned candidates would hold the network to their errors.
 
     A small network has self-training for that, and a transformer's features need too little tuning.
     """
     search = plan.search
-    share *= FIRST_ROUND
-    suits = search.model.pretrained and search.has_batch_norm and len(plan.pseudo_labelled) > 0
-    if not suits or share * search.site.settings.get("steps", _steps(search)) < LEAST_FIRST_STEPS:
+    suits = search.model.pretrained and search.has_batch_norm and len(plan.pseudo_labelled) > 0 and not plan.is_taught
+    if not suits or share * search.site.settings.get("steps", _steps(search, plan.trusted)) < LEAST_FIRST_STEPS:
         return None
-    return _fit(search, _trainable(search, plan.start), plan.labelled, "batch", share, monitored=False)
+    return _fit(search, _trainable(search, plan.start), plan.labelled, plan.trusted, "batch", share, monitored=False)
 
 
 def _revised(plan: Plan, tuned: Fitted) -> Plan:
@@ -88,30 +97,32 @@ def _trainable(search: Search, start: Candidate) -> Adapter:
 
 
 def _fit(
-    search: Search, adapter: Adapter, images: Images, statistics: Statistics, share: float, monitored: bool
+    search: Search, adapter: Adapter, images: Images, labels: int, statistics: Statistics, share: float, monitored: bool
 ) -> Fitted:
     statistics = search.model.task.defaults.few_labels.get("statistics", statistics)
     adapter, statistics = search.for_training(adapter, statistics)
-    settings = _settings(search, images, statistics) | dict(search.site.settings)
+    settings = _settings(search, images, labels, statistics) | dict(search.site.settings)
     settings["steps"] = math.ceil(share * settings["steps"])
     objective = Supervised(search.site.name, augment=_augment(search, statistics))
     return search.fit(adapter, objective, settings, images, monitored)
 
 
-def _steps(search: Search) -> int:
-    steps = min(supervised.STEPS, round(STEPS * math.sqrt(search.images.known.sum())))
+def _steps(search: Search, labels: int) -> int:
+    steps = min(supervised.STEPS, round(STEPS * math.sqrt(labels)))
     return steps // 2 if _has_short_runs(search) else steps
 
 
-def _settings(search: Search, images: Images, statistics: Statistics) -> dict[str, Any]:
+def _settings(search: Search, images: Images, labels: int, statistics: Statistics) -> dict[str, Any]:
     model = search.model
-    labelled = search.images.labelled()
-    settings: dict[str, Any] = {"steps": _steps(search), "batch_size": min(BATCH, max(LEAST_BATCH, len(images)))}
+    settings: dict[str, Any] = {
+        "steps": _steps(search, labels),
+        "batch_size": min(BATCH, max(LEAST_BATCH, len(images))),
+    }
     if not model.pretrained or not search.classifies:
-        settings |= {"batch_size": BATCH, **length_for(model, labelled, supervised.STEPS)}
-    calibration = min(max(STATISTICS_IMAGES, len(labelled)), search.site.given.calibration)
+        settings |= {"batch_size": BATCH, **length_for(model, search.images[:labels], supervised.STEPS)}
+    calibration = min(max(STATISTICS_IMAGES, labels), search.site.given.calibration)
     bold = model.pretrained and search.classifies and statistics == "batch"
-    settings["rate_share"] = min(1.0, RATE * math.sqrt(len(labelled))) * (BOLD_RATE if bold else 1)
+    settings["rate_share"] = min(1.0, RATE * math.sqrt(labels)) * (BOLD_RATE if bold else 1)
     settings |= {**model.task.defaults.few_labels, "statistics": statistics, "calibration": calibration}
     settings["adapter_rate"] = learning_rate_for(search.site.adapter, settings.pop("rate_share"))
     return settings if search.site.start is None else shortened(settings)

@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from acclimate.backbones.detectors.boxes import filled
 from acclimate.data.images import CPU, Batch, Images, stacked
 from acclimate.data.preprocessing import to_unit
 from acclimate.data.store import ArrayFile
@@ -30,13 +31,20 @@ class Cuts:
         self._framing = framing
         self._file = ArrayFile()
         self._places: dict[int, int] = {}
+        self._sizes: dict[int, Size] = {}
 
     def __call__(self, rows: list[int]) -> Tensor:
         new = sorted(set(rows) - self._places.keys())
         for row, photo in zip(new, self._read(new), strict=True):
             self._file.add(self._framing.cut(photo, self.window, row).contiguous().numpy())
             self._places[row] = len(self._places)
+            self._sizes[row] = photo.shape[1], photo.shape[2]
         return stacked([torch.from_numpy(self._file[self._places[row]]) for row in rows])
+
+    def of_boxes(self, boxes: Tensor, row: int) -> Tensor:
+        """A whole photo's boxes, as they lie in its window."""
+        self([row])  # its size is known once it has been cut
+        return self._framing.cut_labels(boxes, self._sizes[row], self.window, row)
 
 
 @dataclass(frozen=True)
@@ -60,6 +68,12 @@ class Photos(Images):
                 rows, known, photos = zip(*batch, strict=True)
                 labels = [self.boxes[row] if has else None for row, has in zip(rows, known, strict=True)]
                 yield Batch(stacked(list(photos)), labels, torch.tensor(known))
+
+    def relabelled(self, labels: Iterable[Tensor]) -> Images:
+        boxes = dict(zip(self.rows.tolist(), labels, strict=True))
+        inside = [self.cuts.of_boxes(own, row) for row, own in boxes.items()]
+        by_row = [boxes.get(row) for row in range(len(self.names))]
+        return replace(self, boxes=by_row, labels=filled(inside, max([1, *map(len, inside)])), blank=math.nan)
 
     def _each(self, seed: int) -> Iterator[Tensor]:
         """Ascending rows are read in one go, as a video's frames must be."""

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from acclimate.backbones.backbone import Backbone
 from acclimate.backbones.choosing import Wanted
 from acclimate.backbones.detectors import family_of
-from acclimate.backbones.detectors.boxes import CLASS, CORNERS, SCORE, Boxes, scale_of, with_corners
+from acclimate.backbones.detectors.boxes import CLASS, CORNERS, OBJECT, SCORE, Boxes, scale_of, with_corners
 from acclimate.backbones.detectors.family import Family
 from acclimate.backbones.detectors.own import Decode, Loss, Own
 from acclimate.backbones.detectors.probing import probe_detector
@@ -30,7 +30,7 @@ from acclimate.tasks.asking import Labelling
 from acclimate.tasks.base import Change, Net, Run, Setup, Task
 from acclimate.tasks.detection import matching, precision
 from acclimate.tasks.detection.framing import Framing, mirrored, moved
-from acclimate.tasks.detection.writing import BoxAnswer, BoxPredictions
+from acclimate.tasks.detection.writing import BACKGROUNDS, BoxAnswer, BoxPredictions
 from acclimate.tasks.palette import colour_of
 from acclimate.tasks.records import Defaults, Drawing, GainScale, Length, Metric, Need, Tensors
 
@@ -67,6 +67,7 @@ class Detection(Task):
     name = "detection"
     codec = BoxLabels()
     loss_name = "detection loss"
+    unused_classes = BACKGROUNDS
     predictions_type = BoxPredictions
     gain_scale = GainScale(
         "in false boxes and misses a photo",
@@ -218,6 +219,14 @@ class Detection(Task):
 
     def batch_loss(self, run: Run, labels: Tensor, smoothing: float) -> Tensor:
         return run.own_loss(labels)
+
+    def pseudo_label(self, result: Found) -> Tensor:
+        return self._shown(result).index_fill(1, torch.tensor([SCORE]), OBJECT)
+
+    def renumbered(self, label: Tensor, classes: Tensor) -> Tensor:
+        """Boxes of other classes are dropped."""
+        rows, numbers = (label[:, CLASS, None] == classes).nonzero().T
+        return label[rows].index_copy(1, torch.tensor([CLASS]), numbers[:, None].float())
 
     def agreement(self, first: Tensor, second: Tensor) -> Tensor:
         """The share of each photo's boxes that the other side has too."""

@@ -170,6 +170,14 @@ class Segmentation(Task):
         total = F.cross_entropy(logits, labels, weights, ignore_index=VOID, reduction="sum")
         return total / (weights @ pixels).clamp(min=1e-12)
 
+    def pseudo_label(self, result: Mask) -> Tensor:
+        return result.classes
+
+    def renumbered(self, label: Tensor, classes: Tensor) -> Tensor:
+        """Other classes become void."""
+        table = torch.full((VOID + 1,), VOID).index_copy(0, classes, torch.arange(len(classes)))
+        return table.byte()[label.long()]
+
     def warped(self, change: Change, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         return warps.together(change, images, labels, VOID)
 
@@ -195,8 +203,10 @@ class Segmentation(Task):
     def metrics(self, predictions: Tensor, labels: Tensor) -> dict[str, float]:
         return self.score({"confusions": list(map(overlap.confusion, predictions.argmax(1), labels))})
 
-    def stats(self, results: list[Mask], labels: list[Tensor]) -> Stats:
-        return {"confusions": list(map(overlap.confusion, (result.classes for result in results), labels))}
+    def stats(self, results: list[Mask] | list[Tensor], labels: list[Tensor]) -> Stats:
+        """A teacher's pseudo-labels can be scored too."""
+        masks = (result.classes if isinstance(result, Mask) else result for result in results)
+        return {"confusions": list(map(overlap.confusion, masks, labels))}
 
     def confusion(self, stats: Stats) -> Counter[tuple[int, int]]:
         total: Counter[tuple[int, int]] = Counter()

@@ -1,7 +1,7 @@
 """Images of any sizes, with a label for each pixel. Training and statistics see them through windows of one size."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from acclimate.data.images import CPU, Batch, Images, stacked
 from acclimate.data.preprocessing import Preprocessing, conform, to_unit
+from acclimate.data.store import ArrayFile
 from acclimate.support.seeds import derive
 
 VOID = 255
@@ -61,6 +62,23 @@ class Windows(Images):
                 image = self.noise(to_unit(image), torch.Generator().manual_seed(derive("noise", seed, row)))
             yield Batch(image[None], [mask], torch.tensor([known]))
 
+    def relabelled(self, labels: Iterable[Tensor]) -> Images:
+        """A mask of another size is stretched over its image. The masks are kept in a temporary file."""
+        masks = ArrayFile()
+        places = {row: place for place, row in enumerate(self.rows.tolist())}
+        for mask in labels:
+            masks.add(mask.numpy())
+
+        def mask_of(row: int) -> Tensor:
+            stored = torch.from_numpy(masks[places[row]])
+            return F.interpolate(stored[None, None], self.sizes[row].tolist(), mode="nearest-exact")[0, 0]
+
+        def read(row: int, with_mask: bool) -> Masked:
+            return Masked(self.read(row, False).image, mask_of(row) if with_mask else None)
+
+        grids = [on_grid(self.cut_mask(mask_of(row), self.corner(self.sizes[row].tolist(), row))) for row in places]
+        return replace(self, read=read, masked=torch.ones_like(self.masked), labels=torch.stack(grids), blank=VOID)
+
     def covering(self, count: int) -> Images:
         """A large image gives several windows, if there are too few images."""
         windows = 1 if self.shrink else round(float(self.sizes.prod(1).float().median()) / math.prod(self.window))
@@ -91,7 +109,7 @@ class Windows(Images):
         corner = self.corner((image.shape[1], image.shape[2]), row)
         return Masked(self._cut_image(image, corner), None if mask is None else self.cut_mask(mask, corner))
 
-    def corner(self, size: tuple[int, int], row: int | None) -> list[int]:
+    def corner(self, size: Sequence[int], row: int | None) -> list[int]:
         """The top and the left of a window in an image of that size."""
         starts = []
         for axis, length, side in zip((-2, -1), size, self.window, strict=True):

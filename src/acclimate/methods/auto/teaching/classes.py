@@ -1,0 +1,106 @@
+"""Teaching a classifier. The teacher gives each image probabilities, and neighbours among its features."""
+
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from acclimate.data.images import Images
+from acclimate.evaluation.teacher import TeacherTrial
+from acclimate.methods.auto import evidence
+from acclimate.methods.auto.candidate import NEIGHBOURS, Candidate
+from acclimate.methods.auto.head import linear_probe
+from acclimate.methods.auto.neighbours import nearest, propagate
+from acclimate.methods.auto.pseudo_labels import SHARING, Ballot, Voter, most_confident
+from acclimate.methods.auto.search import Search
+from acclimate.methods.auto.teaching import trials
+from acclimate.methods.teacher.running import Teacher
+from acclimate.support.rows import select
+
+PROBED, PROBED_A_CLASS, TESTED = 800, 8, 100  # source images
+OWN_SHARING = 0.85  # for the model's own answers among the teacher's neighbours
+LEADER_SHARE = 0.3  # of the pseudo-labels, since it errs on other images than the teacher
+SURE, SUREST = 0.5, 0.3  # shares of each class's answers
+KAPPA_SLACK = 0.1
+
+
+class ClassTeaching:
+    def __init__(self, search: Search, teacher: Teacher) -> None:
+        self._search = search
+        self._teacher = teacher
+        self._leader = evidence.leader(search)
+        probed = max(PROBED, PROBED_A_CLASS * len(search.model.classes))
+        self._source = trials.labelled_source(search, probed if teacher.classes is None else TESTED)
+        self.name = teacher.name
+
+    @cached_property
+    def voter(self) -> Voter:
+        """A feature extractor gets its classes from the source, or else from the model's own answers."""
+        logits, features = self._teacher.outputs(self._teacher.at_site(self._search.sample))
+        neighbours = nearest(features, min(NEIGHBOURS, len(features) - 1))
+        if self._teacher.classes is not None:
+            return Voter(logits.softmax(1), features, neighbours)
+        if self._source is not None:
+            return Voter(self._probed(self._source, features).softmax(1), features, neighbours)
+        own = propagate(self._leader.seen.decisions.probabilities, neighbours, sharing=OWN_SHARING)
+        return Voter(F.normalize(own, p=1), features, neighbours)
+
+    def without_labels(self) -> tuple[Images, TeacherTrial]:
+        """The sample with its pseudo-labels, and whether they should be trained on."""
+        voter = self.voter
+        classes = voter.probabilities.argmax(1)
+        trial = TeacherTrial(self.name) if self._source is None else self._on_source(self._source, classes)
+        if self._teacher.classes is None and self._source is None:
+            trial = TeacherTrial(self.name, None if self._has_useful_features() else trials.POOR_FEATURES)
+        else:
+            trial = trial.unless(self._objection(classes))
+            both = voter.probabilities.lerp(self._leader.seen.decisions.probabilities, LEADER_SHARE)
+            classes = propagate(both, voter.neighbours, sharing=SHARING).argmax(1)
+        return self._search.sample.relabelled(classes), trial
+
+    def with_labels(self, rows: Tensor, rival: Ballot) -> tuple[Ballot, TeacherTrial]:
+        """The teacher's votes. It must do at least as well as the `rival` on the labels of the sample's `rows`."""
+        search = self._search
+        labels = search.sample.labels[rows]
+        ballot = Ballot.of(self.voter, rows, labels)
+        stats = search.model.task.stats(ballot.votes[ballot.right.argmax(), rows].log(), labels)
+        trial = trials.scored(search, self.name, "site", stats, select(search.base.seen.stats or {}, rows))
+        if len(search.sample) == len(search.labelled):
+            return ballot, trial.unless(trials.NO_IMAGES)
+        return ballot, trial.unless(trials.ON_LABELS if ballot.right.max() < rival.right.max() else None)
+
+    def _probed(self, source: Images, features: Tensor) -> Tensor:
+        learnt = self._teacher.outputs(self._teacher.at_source(source)).features
+        return linear_probe(learnt, source.labels, len(self._search.model.classes))(features)
+
+    def _on_source(self, source: Images, at_site: Tensor) -> TeacherTrial:
+        tested = source[: min(TESTED, len(source) // 4)] if self._teacher.classes is None else source
+        logits, features = self._teacher.outputs(self._teacher.at_source(tested))
+        if self._teacher.classes is None:
+            logits = self._probed(source[len(tested) :], features)
+        stats = self._search.model.task.stats(logits, tested.labels)
+        return trials.on_source(self._search, self.name, tested, stats, logits.argmax(1), self._leader, at_site)
+
+    def _objection(self, classes: Tensor) -> str | None:
+        """A model that is right gives the teacher's neighbours one class, and a teacher that is right then agrees."""
+        if self._source is None and not any(self._agrees(own, classes) for own in evidence.eligible(self._search)):
+            return trials.BY_CHANCE
+        own = self._leader.seen.decisions
+        surest = most_confident(own.probabilities, SUREST)
+        reliability = evidence.neighbour_kappa(own.classes, self.voter.neighbours)
+        if evidence.kappa(own.classes[surest], classes[surest]) < reliability - KAPPA_SLACK:
+            return trials.BY_CHANCE
+        neighbours = torch.cat([self.voter.neighbours, self._leader.neighbours], dim=1)
+        ours, theirs = (evidence.neighbour_kappa(answers, neighbours) for answers in (own.classes, classes))
+        return trials.INCONSISTENT if theirs < ours - KAPPA_SLACK else None
+
+    def _agrees(self, candidate: Candidate, classes: Tensor) -> bool:
+        sure = most_confident(candidate.seen.decisions.probabilities, SURE)
+        return trials.agrees_above_chance(candidate.seen, classes, sure.nonzero()[:, 0])
+
+    def _has_useful_features(self) -> bool:
+        """The model's answers are bound to agree best among its own neighbours, so half as much will do."""
+        own = self._leader.seen.decisions.classes
+        theirs, ours = (evidence.neighbour_kappa(own, side.neighbours) for side in (self.voter, self._leader))
+        return theirs > max(KAPPA_SLACK, ours / 2)

@@ -1,0 +1,71 @@
+"""Tests of a teacher that hold for every task, and the reasons that they give for passing it over."""
+
+import math
+from dataclasses import replace
+
+from torch import Tensor
+
+from acclimate.data.images import Images
+from acclimate.evaluation.observation import Observation, observe
+from acclimate.evaluation.teacher import TeacherTrial
+from acclimate.methods.auto.candidate import Candidate
+from acclimate.methods.auto.search import Search
+from acclimate.support import SOURCE
+from acclimate.support.rows import Stats
+from acclimate.tasks import scores
+
+LEAST_SOURCE = 16  # labelled images
+ABOVE_CHANCE = 3  # standard errors
+
+ON_SOURCE = "the source's images do not show it to be better than the model"
+ON_LABELS = "the site's labels do not show it to be better than the model"
+BY_CHANCE = "it agrees with the model's most confident answers little more often than by chance"
+INCONSISTENT = "it gives similar images the same class less often than the model does"
+POOR_FEATURES = "its features do not keep the model's classes together"
+NOT_LEARNT = "training on its labels did not bring the adapter nearer to them"
+LOSES_ANSWERS = "training on its labels lost classes or objects, or made the answers less clear"
+NOT_KEPT = "cross-validation found that tuning does not help"
+NO_IMAGES = "every image has a label already"
+
+
+def labelled_source(search: Search, most: int) -> Images | None:
+    source = search.site.source
+    if source is None or len(source.labelled()) < LEAST_SOURCE:
+        return None
+    return source.labelled().shuffled("teacher", search.site.given.seed)[:most]
+
+
+def scored(search: Search, name: str, tested_on: str, stats: Stats, base: Stats) -> TeacherTrial:
+    task = search.model.task
+    metric, score = next(iter(scores(task, stats).items()))
+    return TeacherTrial(name, None, tested_on, len(task.errors_in(stats)), metric, score, scores(task, base)[metric])
+
+
+def on_source(
+    search: Search, name: str, source: Images, stats: Stats, on_them: Tensor, leader: Candidate, at_site: Tensor
+) -> TeacherTrial:
+    """`stats` and the pseudo-labels `on_them` are the teacher's, for labelled source images that it has not learnt.
+
+    The base has trained on those, so a teacher seldom beats it there. It only has to make up for what the model loses
+    at the site, which is taken to be the rise in their disagreement.
+    """
+    site = search.site
+    task = search.model.task
+    base = observe(search.model, SOURCE, source, site.runtime, site.given.seed, warp=False)
+    assert base.stats is not None
+    rise = disagreement(leader.seen, at_site).mean() - disagreement(base, on_them).mean()
+    of_use = task.errors_in(stats).mean() < task.errors_in(base.stats).mean() + rise.clamp(min=0)
+    return replace(scored(search, name, "source", stats, base.stats), objection=None if of_use else ON_SOURCE)
+
+
+def disagreement(seen: Observation, labels: Tensor) -> Tensor:
+    """The errors on the first images that were `seen`, if their pseudo-`labels` were true."""
+    return seen.task.errors(seen.outputs.logits[: len(labels)], labels).float()
+
+
+def agrees_above_chance(seen: Observation, labels: Tensor, rows: Tensor) -> bool:
+    """A paired t-test at these `rows`, between each image's own pseudo-label and those of other images."""
+    outputs = seen.outputs.logits[rows]
+    own, *others = (seen.task.errors(outputs, labels[rows].roll(shift, 0)).float() for shift in range(9))
+    gaps = sum(others) / len(others) - own
+    return len(rows) > 1 and bool(gaps.mean() > ABOVE_CHANCE * gaps.std() / math.sqrt(len(rows)))
