@@ -49,9 +49,12 @@ def main():
     ways = given.ways.split(",")
 
     cli._keep_freed_memory()
-    play(sites, ways, theirs=not given.only_adapt)
-    if not given.only_adapt:
-        print_tables(sites, ways, code_digest(), play_release(given, ways), RELEASE)
+    if given.only_adapt:
+        play(sites, ways, theirs=False)
+        return
+    release = play_release(given, ways)  # first, as it cannot read the models that later code would save
+    play(sites, ways)
+    print_tables(sites, ways, code_digest(), release, RELEASE)
 
 
 if __name__ == "__main__":
