@@ -54,7 +54,7 @@ def _taught(search: Search, teaching: Teaching) -> tuple[Candidate | None, Teach
     images, trial = teaching.without_labels()
     if trial.objection is not None:
         return None, trial
-    leader = evidence.leader(search)
+    leader = teaching.leader
     if search.can_train():
         taught = search.evaluated(Step.TEACHER, leader, tuning.distil(search, leader, images, monitored=True))
     else:

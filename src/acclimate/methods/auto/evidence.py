@@ -116,8 +116,10 @@ def collapses(search: Search, candidate: Candidate) -> bool:
 
 def falls_behind(search: Search, taught: Candidate, best: Candidate) -> bool:
     """For masks and boxes, since a teacher that does well on the source may fail at the site as the base does."""
+    if not search.sample.windowed:
+        return False
     new, old = score(search, taught), score(search, best)
-    if not search.sample.windowed or new is None or old is None:
+    if new is None or old is None:
         return False
     return collapses(search, taught) or new < old - BONUS
 

@@ -24,7 +24,7 @@ def open_teacher(net: PathLike | Adaptable, student: Adaptable, prompt: str | No
     if not isinstance(net, Adaptable | str | os.PathLike):
         raise InputError(f"A teacher is a net's name, a model's file or an Adaptable, not a {type(net).__name__}.")
     form = student.task.codec.form
-    if isinstance(net, str) and form in ("one", "many") and hubs.is_named(net) and hubs.reads_text(net):
+    if isinstance(net, str) and form in ("one", "many") and hubs.reads_text(net):
         if are_numbers(student.classes):
             raise InputError(
                 f"{net} needs class names in words, and the model's are {listing(student.classes, 3)}. Give the "

@@ -29,7 +29,7 @@ class ClassTeaching:
     def __init__(self, search: Search, teacher: Teacher) -> None:
         self._search = search
         self._teacher = teacher
-        self._leader = evidence.leader(search)
+        self.leader = evidence.leader(search)
         probed = max(PROBED, PROBED_A_CLASS * len(search.model.classes))
         self._source = trials.labelled_source(search, probed if teacher.classes is None else TESTED)
         self.name = teacher.name
@@ -43,19 +43,19 @@ class ClassTeaching:
             return Voter(logits.softmax(1), features, neighbours)
         if self._source is not None:
             return Voter(self._probed(self._source, features).softmax(1), features, neighbours)
-        own = propagate(self._leader.seen.decisions.probabilities, neighbours, sharing=OWN_SHARING)
+        own = propagate(self.leader.seen.decisions.probabilities, neighbours, sharing=OWN_SHARING)
         return Voter(F.normalize(own, p=1), features, neighbours)
 
     def without_labels(self) -> tuple[Images, TeacherTrial]:
         """The sample with its pseudo-labels, and whether they should be trained on."""
         voter = self.voter
         classes = voter.probabilities.argmax(1)
-        trial = TeacherTrial(self.name) if self._source is None else self._on_source(self._source, classes)
         if self._teacher.classes is None and self._source is None:
             trial = TeacherTrial(self.name, None if self._has_useful_features() else trials.POOR_FEATURES)
         else:
+            trial = TeacherTrial(self.name) if self._source is None else self._on_source(self._source, classes)
             trial = trial.unless(self._objection(classes))
-            both = voter.probabilities.lerp(self._leader.seen.decisions.probabilities, LEADER_SHARE)
+            both = voter.probabilities.lerp(self.leader.seen.decisions.probabilities, LEADER_SHARE)
             classes = propagate(both, voter.neighbours, sharing=SHARING).argmax(1)
         return self._search.sample.relabelled(classes), trial
 
@@ -80,18 +80,18 @@ class ClassTeaching:
         if self._teacher.classes is None:
             logits = self._probed(source[len(tested) :], features)
         stats = self._search.model.task.stats(logits, tested.labels)
-        return trials.on_source(self._search, self.name, tested, stats, logits.argmax(1), self._leader, at_site)
+        return trials.on_source(self._search, self.name, tested, stats, logits.argmax(1), self.leader, at_site)
 
     def _objection(self, classes: Tensor) -> str | None:
         """A model that is right gives the teacher's neighbours one class, and a teacher that is right then agrees."""
         if self._source is None and not any(self._agrees(own, classes) for own in evidence.eligible(self._search)):
             return trials.BY_CHANCE
-        own = self._leader.seen.decisions
+        own = self.leader.seen.decisions
         surest = most_confident(own.probabilities, SUREST)
         reliability = evidence.neighbour_kappa(own.classes, self.voter.neighbours)
         if evidence.kappa(own.classes[surest], classes[surest]) < reliability - KAPPA_SLACK:
             return trials.BY_CHANCE
-        neighbours = torch.cat([self.voter.neighbours, self._leader.neighbours], dim=1)
+        neighbours = torch.cat([self.voter.neighbours, self.leader.neighbours], dim=1)
         ours, theirs = (evidence.neighbour_kappa(answers, neighbours) for answers in (own.classes, classes))
         return trials.INCONSISTENT if theirs < ours - KAPPA_SLACK else None
 
@@ -101,6 +101,6 @@ class ClassTeaching:
 
     def _has_useful_features(self) -> bool:
         """The model's answers are bound to agree best among its own neighbours, so half as much will do."""
-        own = self._leader.seen.decisions.classes
-        theirs, ours = (evidence.neighbour_kappa(own, side.neighbours) for side in (self.voter, self._leader))
+        own = self.leader.seen.decisions.classes
+        theirs, ours = (evidence.neighbour_kappa(own, side.neighbours) for side in (self.voter, self.leader))
         return theirs > max(KAPPA_SLACK, ours / 2)

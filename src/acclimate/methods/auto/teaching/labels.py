@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -27,22 +26,24 @@ class LabelTeaching:
     def __init__(self, search: Search, teacher: Teacher) -> None:
         self._search = search
         self._teacher = teacher
-        self._leader = evidence.leader(search)
+        self.leader = evidence.leader(search)
         self._source = trials.labelled_source(search, PROBED + TESTED if teacher.classes is None else TESTED)
         self._images = search.images[: len(search.sample)]
         self.name = teacher.name
 
     def without_labels(self) -> tuple[Images, TeacherTrial]:
         """The sample's images with their pseudo-labels, and whether those should be trained on."""
-        tested = None if self._source is None else self._source[: min(TESTED, len(self._source) // 2)]
-        probe = self._probe([] if self._source is None or tested is None else [self._source[len(tested) :]])
-        taught = self._taught(self._images, self._teacher.at_site(self._images), probe)
-        agrees = trials.agrees_above_chance(self._leader.seen, taught.labels, torch.arange(len(taught)))
-        if tested is None:
+        view = self._teacher.at_site(self._images)
+        if self._source is None:
+            taught = self._taught(self._images, view, self._probe([]))
+            agrees = trials.agrees_above_chance(self.leader.seen, taught.labels, torch.arange(len(taught)))
             return taught, TeacherTrial(self.name, None if agrees else trials.BY_CHANCE)
+        tested = self._source[: min(TESTED, len(self._source) // 2)]
+        probe = self._probe([self._source[len(tested) :]])
+        taught = self._taught(self._images, view, probe)
         answers = self._taught(tested, self._teacher.at_source(tested), probe)
         stats = self._stats(answers, tested)
-        trial = trials.on_source(self._search, self.name, tested, stats, answers.labels, self._leader, taught.labels)
+        trial = trials.on_source(self._search, self.name, tested, stats, answers.labels, self.leader, taught.labels)
         return taught, trial
 
     def with_labels(self, labelled: Images, rival: Stats) -> tuple[Images, TeacherTrial]:
@@ -52,14 +53,14 @@ class LabelTeaching:
         labelled = search.labelled[rows]
         probe = self._probe([labelled] if self._source is None else [labelled, self._source])
         stats = self._stats(self._taught(labelled, self._teacher.at_site(labelled), probe), labelled)
-        trial = trials.scored(search, self.name, "site", stats, select(search.base.seen.stats or {}, rows))
-        if probe is not None:
-            trial = TeacherTrial(self.name)  # a score on the labels that it has learnt would mislead
+        trial = TeacherTrial(self.name)
+        if probe is None:  # a probe's score on the labels that it has learnt would mislead
+            trial = trials.scored(search, self.name, "site", stats, select(search.base.seen.stats or {}, rows))
         others = self._images[~self._images.known]
         if not len(others):
-            return others, replace(trial, objection=trials.NO_IMAGES)
+            return others, trial.unless(trials.NO_IMAGES)
         if search.model.task.errors_in(stats).mean() >= search.model.task.errors_in(select(rival, rows)).mean():
-            return others, replace(trial, objection=trials.ON_LABELS)
+            return others, trial.unless(trials.ON_LABELS)
         return self._taught(others, self._teacher.at_site(others), probe), trial
 
     def _taught(self, images: Images, view: Images, probe: Head | None) -> Images:
@@ -83,7 +84,7 @@ class LabelTeaching:
 
     def _own_masks(self) -> Iterator[Tensor]:
         site = self._search.site
-        site.model.put(site.name, Domain(self._leader.adapter))
+        site.model.put(site.name, Domain(self.leader.adapter))
         predict = predictor(site.model, site.name, site.runtime)
         results = itertools.chain.from_iterable(predict(batch.images) for batch in self._images[:PROBED].wholes(1))
         return map(site.model.task.pseudo_label, results)
