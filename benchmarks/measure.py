@@ -28,6 +28,7 @@ COMMANDS = {name: f"python benchmarks/{name}.py" for name in SCRIPTS} | {
     "detection-detr": "python benchmarks/detection.py speed detr",
     "drift-cameras": "python benchmarks/drift.py cameras",
     "league": "python benchmarks/league reported",
+    "league-teachers": "python benchmarks/league reported --teachers",
     "gaps": "python benchmarks/gaps.py",
     "office_transfer": "python benchmarks/office_transfer.py frozen",
     "office_transfer-joint": "python benchmarks/office_transfer.py joint",

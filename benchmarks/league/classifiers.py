@@ -16,6 +16,12 @@ from torch import nn
 import acclimate
 
 BATCH = 32
+ORIGINAL = 224  # pixels: no photo of the league is larger
+
+
+def with_labels(pool, count):
+    images, labels = pool
+    return images, labels.where(torch.arange(len(labels)) < count, -1)
 
 
 class Classifier:
@@ -42,8 +48,18 @@ class Classifier:
         return acclimate.load(file, self.net)
 
     def data(self, count):
-        images, labels = self.pool
-        return images, labels.where(torch.arange(len(labels)) < count, -1)
+        return with_labels(self.pool, count)
+
+    def originals(self, site, count):
+        """The site's and the source's images before they are reduced for the network. A corruption comes after that."""
+        side = self.side if site.corruption else ORIGINAL
+        return with_labels(site_images(site, side)[0], count), source_images(site.source, side)
+
+    def untrained_teacher(self, site):
+        classes = class_names(site.source)
+        torch.manual_seed(0)
+        net = timm.create_model("resnet18", num_classes=len(classes), zero_init_last=False)
+        return acclimate.Adaptable(net.eval(), classes=classes, preprocessing=self.preprocessing)
 
     def score(self, model, domain):
         batches = self.test[0].split(BATCH)

@@ -6,6 +6,7 @@ import sys
 import time
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from classifiers import MobileNet, ResNet, ViT
@@ -18,16 +19,38 @@ from acclimate.support.files import cache_folder, write_text
 
 FOLDER = cache_folder() / "benchmarks" / "league"
 USERS = {"resnet": ResNet, "vit": ViT, "mobilenet": MobileNet, "segmenter": Segmenter, "detector": Detector}
-# The ways to call `adapt`: the number of labels, and the options.
+SIGLIP, DINO = "hf:google/siglip-base-patch16-224", "hf:facebook/dinov2-small"
+UNTRAINED = "untrained"
+
+
+class Way(NamedTuple):
+    """One way to call `adapt`."""
+
+    title: str
+    labels: int = 0
+    source: bool = False
+    teacher: str | None = None
+    effort: str = "full"
+    mix: str = "unknown"
+
+
 WAYS = {
-    "default": (0, {}),
-    "source": (0, {"source": True}),
-    "quick": (0, {"effort": "quick"}),
-    "mix": (0, {"mix": "source"}),
-    "10": (10, {}),
-    "30": (30, {}),
-    "100": (100, {}),
+    "default": Way("No labels"),
+    "source": Way("`--source`", source=True),
+    "quick": Way("`--effort quick`", effort="quick"),
+    "mix": Way("`--mix source`", mix="source"),
+    "10": Way("10 labels", 10),
+    "30": Way("30 labels", 30),
+    "100": Way("100 labels", 100),
 }
+TEACHER_WAYS = {
+    "siglip": Way("SigLIP", teacher=SIGLIP),
+    "dino": Way("DINOv2, `--source`", source=True, teacher=DINO),
+    "dino-30": Way("DINOv2, `--source`, 30 labels", 30, source=True, teacher=DINO),
+    "untrained": Way("An untrained teacher", teacher=UNTRAINED),
+    "all": Way("All labels", 400),
+}
+ALL_WAYS = WAYS | TEACHER_WAYS
 
 
 def code_digest(package=Path(acclimate.__file__).parent):
@@ -39,7 +62,10 @@ def applies(site, way):
     """`--mix source` is given only where it is true, and a site with masks or boxes has no 100 photos to label.
 
     `--source` adds one candidate, which ignores the mix, so it meets each pair once: under the pair's last mix.
+    Teachers meet the small classifiers, and SigLIP is held against all labels where it can know the classes.
     """
+    if way in TEACHER_WAYS:
+        return site.network in ("resnet", "mobilenet") and (way != "all" or site.is_everyday)
     last = [other for other in every_site() if other[:5] == site[:5]][-1]
     return {"mix": site.mix == "even", "source": site == last, "100": site.network in CLASSIFIERS}.get(way, True)
 
@@ -78,13 +104,18 @@ def scripts(site, count):
     return {"scores": scores, "seconds": shared + sum(seconds for _, seconds in runs.values())}
 
 
-def adapted(site, way):
+def adapted(site, name):
     user, model = user_at(site)
-    count, options = WAYS[way]
-    if "source" in options:
-        options = {"source": user.source}
-    result, seconds = timed(lambda: acclimate.adapt(model, user.data(count), "site", replace=True, **options))
-    return user.score(model, "site") | {"seconds": seconds, "verdict": result.verdict, "chosen": result.chosen}
+    way = ALL_WAYS[name]
+    options = {"effort": way.effort} | ({"mix": way.mix} if way.mix == "source" else {})  # the release has no mix
+    data, source = user.data(way.labels), user.source
+    if way.teacher:
+        options["teacher"] = user.untrained_teacher(site) if way.teacher == UNTRAINED else way.teacher
+        data, source = user.originals(site, way.labels)
+    options |= {"source": source} if way.source else {}
+    result, seconds = timed(lambda: acclimate.adapt(model, data, "site", replace=True, **options))
+    found = user.score(model, "site") | {"seconds": seconds, "verdict": result.verdict, "chosen": result.chosen}
+    return found | ({"objection": result.teacher.objection} if way.teacher else {})
 
 
 def keep(site, name, job, *arguments, wait):
@@ -107,5 +138,5 @@ def play(sites, ways, theirs=True):
             for way in filter(lambda way: applies(site, way), ways):
                 if theirs:
                     keep(site, "base", base, wait=wait)
-                    keep(site, f"scripts {WAYS[way][0]}", scripts, WAYS[way][0], wait=wait)
+                    keep(site, f"scripts {ALL_WAYS[way].labels}", scripts, ALL_WAYS[way].labels, wait=wait)
                 keep(site, f"{digest} {way}", adapted, way, wait=wait)

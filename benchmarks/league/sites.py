@@ -37,13 +37,18 @@ PAIRS = {
         ("amazon", "dslr", "", "even missing"),
         ("pbc", "bccd", "", "even missing"),
         ("amazon", "amazon", "defocus_blur:2", "even"),
-    ],
-    "reported": [
         ("sketch", "photo", "", "even missing dominant"),
         ("webcam", "amazon", "", "even missing"),
         ("raabin", "pbc", "", "even missing dominant"),
         ("photo", "photo", "pixelate:4", "even"),
         ("art", "art", "contrast:3", "even"),
+    ],
+    "reported": [
+        ("sketch", "art", "", "even missing dominant"),
+        ("dslr", "amazon", "", "even missing"),
+        ("bccd", "raabin", "", "even missing dominant"),
+        ("photo", "photo", "gaussian_noise:3", "even"),
+        ("art", "art", "fog:3", "even"),
     ],
 }
 DENSE = {
@@ -59,13 +64,22 @@ DENSE = {
         ("detector", "pbc", "bccd", ""),
         ("detector", "raabin", "pbc", ""),
         ("detector", "raabin", "pbc", "fog:2"),
-    ],
-    "reported": [
         ("segmenter", "day", "day", "brightness:4"),
         ("segmenter", "day", "day", "defocus_blur:2"),
         ("detector", "bccd", "pbc", ""),
         ("detector", "bccd", "raabin", ""),
         ("detector", "pbc", "bccd", "shot_noise:2"),
+        ("detector", "bccd", "bccd", "gaussian_noise:3"),
+        ("detector", "bccd", "pbc", "defocus_blur:1"),
+        ("detector", "raabin", "bccd", "brightness:3"),
+        ("detector", "pbc", "raabin", "contrast:3"),
+    ],
+    "reported": [
+        ("segmenter", "day", "day", "contrast:2"),
+        ("segmenter", "day", "day", "impulse_noise:2"),
+        ("detector", "pbc", "pbc", "fog:3"),
+        ("detector", "raabin", "pbc", "impulse_noise:2"),
+        ("detector", "bccd", "raabin", "jpeg_compression:4"),
     ],
 }
 
@@ -77,6 +91,11 @@ class Site(NamedTuple):
     target: str
     corruption: str
     mix: str  # "even" is the data set's own mix, which has all of the source's classes
+
+    @property
+    def is_everyday(self):
+        """Whether it is one of PACS's or Office-31's own domains."""
+        return FOLDERS.get(self.target, "").startswith(("pacs", "office31")) and not self.corruption
 
     def __str__(self):
         return " ".join(filter(None, (self.network, f"{self.source}>{self.target}", self.corruption, self.mix)))

@@ -5,10 +5,10 @@ from functools import partial
 from statistics import fmean, stdev
 from typing import NamedTuple
 
-from playing import WAYS, applies, result_file
+from playing import ALL_WAYS, applies, result_file
 from sites import Site
 
-TITLES = {"default": "No labels", "source": "`--source`", "quick": "`--effort quick`", "mix": "`--mix source`"}
+SUMMARY = "Sites", "Gain", "Worst gain", "The best script's gain", "Lead", "Worst lead"
 
 
 class Outcome(NamedTuple):
@@ -31,13 +31,13 @@ class Outcome(NamedTuple):
 
 
 def outcomes(sites, way, digest):
-    names = "base", f"scripts {WAYS[way][0]}", f"{digest} {way}"
+    names = "base", f"scripts {ALL_WAYS[way].labels}", f"{digest} {way}"
     played = [site for site in sites if applies(site, way)]
     return [Outcome(site, *(json.loads(result_file(site, name).read_text()) for name in names)) for site in played]
 
 
 def title(way):
-    return TITLES.get(way, f"{way} labels")
+    return ALL_WAYS[way].title
 
 
 def table(headings, rows):
@@ -92,7 +92,7 @@ def print_tables(sites, ways, digest, release_digest, release):
         rows.append(summary(title(way), found))
         if result_file(found[0].site, f"{release_digest} {way}").exists():
             rows.append(summary(f"{title(way)}, at {release}", outcomes(sites, way, release_digest)))
-    table(["`adapt`", "Sites", "Gain", "Worst gain", "The best script's gain", "Lead", "Worst lead"], rows)
+    table(["`adapt`", *SUMMARY], rows)
 
     networks = list(dict.fromkeys(site.network for site in sites))
     for heading, cell in (("Lead by network", mean_lead), ("Time over the scripts' (passes)", time_ratio)):
@@ -104,3 +104,24 @@ def print_tables(sites, ways, digest, release_digest, release):
     shown = {way: found for way, found in results.items() if way not in ("source", "quick")}
     if shown:
         table(["Each site (the best script)", "Base", *map(title, shown)], [at_site(site, shown) for site in sites])
+
+
+def against_all_labels(name, found, everything):
+    """The reference at each site is the better of `adapt` and the scripts, given every label."""
+    ceilings = {own.site: max(own.ours["score"], own.script) - own.base["score"] for own in everything}
+    gain = fmean(own.gain for own in found if own.site in ceilings)
+    ceiling = fmean(ceilings.values())
+    return [name, str(len(ceilings)), f"{gain:+.1f}", f"{ceiling:+.1f}", f"{gain / ceiling:.0%}"]
+
+
+def print_teacher_tables(sites, ways, digest):
+    results = {way: found for way in ways if (found := outcomes(sites, way, digest))}
+    taught = {way: found for way, found in results.items() if ALL_WAYS[way].teacher}
+    passed_over = {way: sum(bool(own.ours["objection"]) for own in found) for way, found in taught.items()}
+    rows = [[*summary(title(way), found), str(passed_over[way])] for way, found in taught.items()]
+    table(["Teacher", *SUMMARY, "Passed over"], rows)
+    if "all" in results:
+        rows = [against_all_labels(title(way), found, results["all"]) for way, found in taught.items()]
+        table(["PACS and Office-31", "Sites", "Gain", "Gain with all labels", "Share"], rows)
+    played = dict.fromkeys(own.site for found in results.values() for own in found)
+    table(["Each site (the best script)", "Base", *map(title, results)], [at_site(site, results) for site in played])
