@@ -184,6 +184,8 @@ def test_a_regressor_learns_a_teachers_values():
     acclimate.adapt(model, x, teacher=teacher, steps=60, precision="fp32")
     errors = [(model.predict(x, name) - teacher.predict(x)).abs().mean() for name in ("source", "target")]
     assert errors[1] < errors[0] / 3
+    with pytest.raises(InputError, match="only by training"):
+        acclimate.adapt(model, x, "quick", teacher=teacher, effort="quick")
 
 
 def test_what_cannot_teach_is_refused(pen):  # noqa: F811

@@ -168,6 +168,7 @@ def adapt(
         outputs.claim(context, [out, out_model, report])
         checkpoint = context.with_resource(processes.training(out, run.resume))
     from acclimate.api.adapting import adapter_for
+    from acclimate.backbones import hubs
 
     settings = run.settings("adapter")
     adapter_options = settings.pop("adapter", {}) | o.given(budget=budget)
@@ -175,7 +176,8 @@ def adapt(
     images = reading.data(data)
     if teacher and network.prompt:  # it is the teacher's, and MODEL's too only if that is a CLIP or SigLIP
         settings["prompt"] = network.prompt
-        network = network if network.classes and not network.weights else replace(network, prompt=None)
+        if not (network.classes and not network.weights and hubs.reads_text(model)):
+            network = replace(network, prompt=None)
     opened = network.open(model, images)
     options: dict[str, Any] = {
         "unlabelled": unlabelled,

@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 
 import safetensors.torch
 from torch import Tensor
@@ -21,13 +21,14 @@ def cached(key: str, batches: Iterable[Tensor], compute: Compute) -> Iterator[An
     """An answer for each image. `compute` gets only the images that are new under this `key`."""
     path = cache_folder() / "teachers" / f"{key}.sqlite"
     make_room(0)
-    try:
+    with suppress(OSError):  # sqlite then reports the file
         path.parent.mkdir(parents=True, exist_ok=True)
+    try:
         with closing(sqlite3.connect(path, timeout=WAIT_SECONDS)) as database:
             database.execute("CREATE TABLE IF NOT EXISTS answers (image TEXT PRIMARY KEY, answer BLOB)")
             for batch in batches:
                 yield from _answers(database, batch, compute)
-    except (OSError, sqlite3.Error) as error:
+    except sqlite3.Error as error:
         remedy = "Delete that file, or set ACCLIMATE_CACHE to another folder."
         raise InputError(f"Cannot keep the teacher's answers in {path}: {error}. {remedy}") from error
 

@@ -3,6 +3,7 @@
 from acclimate.methods.auto.search import Search
 from acclimate.methods.auto.teaching.classes import ClassTeaching
 from acclimate.methods.auto.teaching.labels import LabelTeaching
+from acclimate.support.errors import InputError
 
 Teaching = ClassTeaching | LabelTeaching
 
@@ -10,4 +11,11 @@ Teaching = ClassTeaching | LabelTeaching
 def teaching_for(search: Search) -> Teaching | None:
     if (teacher := search.site.teacher) is None:
         return None
-    return ClassTeaching(search, teacher) if search.classifies else LabelTeaching(search, teacher)
+    if search.classifies:
+        return ClassTeaching(search, teacher)
+    if not search.can_train():
+        raise InputError(
+            f"In the task '{search.model.task.name}', an adapter learns from a teacher only by training. Leave out "
+            "--effort quick, and use a kind of adapter that has weights to train."
+        )
+    return LabelTeaching(search, teacher)

@@ -83,13 +83,16 @@ class ClassTeaching:
         return trials.on_source(self._search, self.name, tested, stats, logits.argmax(1), self.leader, at_site)
 
     def _objection(self, classes: Tensor) -> str | None:
-        """A model that is right gives the teacher's neighbours one class, and a teacher that is right then agrees."""
+        """A model that is right gives the teacher's neighbours one class, and a teacher that is right then agrees.
+
+        A model that is wrong throughout still reaches a kappa of one half among those neighbours, so only more counts.
+        """
         if self._source is None and not any(self._agrees(own, classes) for own in evidence.eligible(self._search)):
             return trials.BY_CHANCE
         own = self.leader.seen.decisions
         surest = most_confident(own.probabilities, SUREST)
         reliability = evidence.neighbour_kappa(own.classes, self.voter.neighbours)
-        if evidence.kappa(own.classes[surest], classes[surest]) < reliability - KAPPA_SLACK:
+        if evidence.kappa(own.classes[surest], classes[surest]) < 2 * reliability - 1:
             return trials.BY_CHANCE
         neighbours = torch.cat([self.voter.neighbours, self.leader.neighbours], dim=1)
         ours, theirs = (evidence.neighbour_kappa(answers, neighbours) for answers in (own.classes, classes))

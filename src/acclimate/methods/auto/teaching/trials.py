@@ -15,7 +15,7 @@ from acclimate.support.rows import Stats
 from acclimate.tasks import scores
 
 LEAST_SOURCE = 16  # labelled images
-ABOVE_CHANCE = 3  # standard errors
+ABOVE_CHANCE = 2.5  # standard errors
 
 ON_SOURCE = "the source's images do not show it to be better than the model"
 ON_LABELS = "the site's labels do not show it to be better than the model"
