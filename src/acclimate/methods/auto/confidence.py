@@ -1,5 +1,6 @@
 """Temperature scaling (Guo et al. 2017). Training makes a classifier surer of itself, whether or not it is right."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -14,6 +15,7 @@ from acclimate.tasks import Task
 
 HOTTEST = 100.0
 PRIOR_IMAGES, LEAST_UNSEEN = 30, 16
+CAUTION = 0.5  # standard errors, since too much confidence lets wrong answers pass a threshold downstream
 TOLERANCE = 0.005
 
 
@@ -66,7 +68,8 @@ def _accuracy(search: Search, learnt: Learnt, unseen: slice) -> float:
     chances = learnt.plan.probabilities.gather(1, learnt.chosen.seen.decisions.classes[:, None])[count:][unseen]
     prior = min(PRIOR_IMAGES, len(chances))
     expected = prior * float(chances.mean()) if prior else 0.0
-    return (count - errors + 1 + expected) / (count + 2 + prior)
+    accuracy = (count - errors + 1 + expected) / (count + 2 + prior)
+    return accuracy - CAUTION * math.sqrt(accuracy * (1 - accuracy) / count)
 
 
 def _softened(search: Search, best: Candidate, temperature: float) -> Candidate:
