@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,12 +16,13 @@ from torch import nn
 import acclimate
 from acclimate import Adaptable, InputError, Norm, Transfer
 from acclimate.methods.auto import evidence, pseudo_labels, tuning
+from acclimate.methods.auto.candidate import Step
 from acclimate.methods.auto.confidence import temperature_for
 from acclimate.methods.auto.head import Head, refitted
 from acclimate.methods.auto.search import Search
 from acclimate.objectives.entropy import imbalance
 from acclimate.shift.alignment import as_stored
-from acclimate.tasks import Classification
+from acclimate.tasks import Classification, Inputs
 from acclimate.tasks.records import Decisions
 
 
@@ -36,6 +38,33 @@ def test_kappa_by_hand():
     """Three of four agree, and chance is ½·¼ + ½·¾."""
     assert evidence.kappa(torch.tensor([0, 0, 1, 1]), torch.tensor([0, 1, 1, 1])) == pytest.approx(0.25 / 0.52)
     assert evidence.kappa(torch.zeros(4).long(), torch.zeros(4).long()) == 0
+
+
+def test_a_photos_copy_for_steadiness_keeps_its_pixels():
+    torch.manual_seed(0)
+    ramp = torch.arange(96.0).expand(8, 1, 96, 96)
+    copies = Inputs.of((1, 96, 96)).displace(ramp)
+    assert torch.isin(copies, ramp).all()
+    assert (copies[..., 12:84].diff() == -1).all()
+    assert len(copies[:, 0, 0, 48].unique()) > 1
+
+
+@pytest.mark.parametrize(
+    ("mix", "step", "rise", "steadiness", "wins"),
+    [
+        ("unknown", Step.MATCHING, 0.05, 0.8, True),
+        ("unknown", Step.MATCHING, 0.01, 0.9, False),
+        ("unknown", Step.MATCHING, 0.01, 0.95, True),  # it has removed false boxes
+        ("unknown", Step.MATCHING, -0.02, 0.95, False),  # it has lost hard objects
+        ("source", Step.MATCHING, -0.02, 0.85, True),
+        ("source", Step.MATCHING, -0.1, 0.85, False),
+        ("source", Step.FIRST_LAYER, -0.02, 0.85, False),
+    ],
+)
+def test_a_detectors_repair_needs_less_evidence_under_the_sources_mix(mix, step, rise, steadiness, wins):
+    base, repair = (SimpleNamespace(step=step, seen=SimpleNamespace(steadiness=own)) for own in (0.9, steadiness))
+    search = SimpleNamespace(base=base, site=SimpleNamespace(mix=mix))
+    assert evidence._has_steadier_boxes(search, repair, base, rise) == wins
 
 
 def test_clarity_by_hand():

@@ -80,6 +80,6 @@ def observe(model: Adaptable, domain: str, images: Images, runtime: Runtime, see
     first = next(images.batches(model.budget.images(*WARPED), runtime.device, seed))
     with seeded(runtime.device, "copies", seed):
         steadiness = model.task.steadiness(
-            lambda batch: network.summary(batch).logits, model.inputs.perturb, first, outputs.logits[: len(first)]
+            lambda batch: network.summary(batch).logits, model.inputs.displace, first, outputs.logits[: len(first)]
         )
     return replace(seen, steadiness=steadiness)

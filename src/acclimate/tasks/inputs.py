@@ -31,6 +31,10 @@ class Inputs:
             raise InputError(f"Inputs of shape {shape} cannot be {kind}. Use signals.")
         return cls(kind, shape)
 
+    def displace(self, batch: Tensor) -> Tensor:
+        """Copies to measure steadiness on. Other light or sharpness would undo the very shift that an adapter fits."""
+        return warps.mirrored_and_shifted(batch) if self.kind == "photos" else self.perturb(batch)
+
     def perturb(self, batch: Tensor) -> Tensor:
         """A small random change of each input."""
         return WARPS[self.kind](batch)

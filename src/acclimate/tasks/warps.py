@@ -48,6 +48,14 @@ def photos(images: Tensor) -> Tensor:
     return torch.where(_in_unit_range(images), changed.clamp(0, 1), changed)
 
 
+def mirrored_and_shifted(images: Tensor) -> Tensor:
+    """A mirror image, moved by up to an eighth of each side. No pixel changes its value."""
+    count, device = len(images), images.device
+    mirror = torch.tensor([-1.0, 1.0], device=device).diag().expand(count, 2, 2)
+    shift = (2 * torch.rand(count, 2, 1, device=device) - 1) / 4  # coordinates span 2
+    return _resampled(images, mirror, shift, "nearest", "reflection")
+
+
 def glyphs(images: Tensor) -> Tensor:
     """A small affine warp, and noise of a tenth of the image's deviation."""
     warped = affine(images, 1.0, "bilinear")
@@ -90,9 +98,9 @@ def _in_unit_range(images: Tensor) -> Tensor:
     return (images.amin(IMAGE, keepdim=True) >= 0) & (images.amax(IMAGE, keepdim=True) <= 1)
 
 
-def _resampled(images: Tensor, matrix: Tensor, shift: Tensor, mode: str) -> Tensor:
+def _resampled(images: Tensor, matrix: Tensor, shift: Tensor, mode: str, padding: str = "border") -> Tensor:
     move = torch.cat([matrix, shift], dim=2)
     if (moves := _moves.get()) is not None:
         moves.append(move)
     grid = F.affine_grid(move, list(images.shape), align_corners=False)
-    return F.grid_sample(images, grid, mode, padding_mode="border", align_corners=False)
+    return F.grid_sample(images, grid, mode, padding_mode=padding, align_corners=False)

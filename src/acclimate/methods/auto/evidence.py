@@ -21,12 +21,13 @@ SELF_TRAINING = {Step.CONSISTENCY, Step.NEIGHBOURS}
 
 KAPPA_MARGIN = 0.03
 KAPPA_BONUS, BONUS = 0.05, 0.02  # for a candidate whose assumption about the mix the user has confirmed
+ONE_CLASS = 0.8  # the least plain agreement of answers that may be right about a site of one class
 OVERTURNED = 2 / 3  # of the answers
 WARP_ALLOWANCE = 0.25  # times the share of the answers that change
 MUCH_STEADIER = 0.08
 CLARITY_MARGIN, CLARITY_STAKE, VARIETY = 0.02, 0.35, 0.3
-STEADIER, USUAL_OBJECTS = 0.04, 5
-NEARER = 0.8  # the most that a repair may leave of the distance to the source
+STEADIER, USUAL_OBJECTS = 0.035, 5
+NEARER, MUCH_NEARER = 0.8, 0.7  # the most that a repair may leave of the distance to the source
 
 
 class Consistency(NamedTuple):
@@ -36,6 +37,10 @@ class Consistency(NamedTuple):
     warps: float
     neighbour_kappa: float  # the same two, corrected for chance
     warp_kappa: float
+
+    @property
+    def agreement(self) -> float:
+        return (self.neighbours + self.warps) / 2
 
     @property
     def kappa(self) -> float:
@@ -128,44 +133,65 @@ def _beats(search: Search, challenger: Candidate, best: Candidate) -> bool:
     new, old = score(search, challenger), score(search, best)
     if new is None or old is None:
         return False
+    if search.classifies:
+        return _is_more_consistent(search, challenger, best, new - old)
+    if search.model.task.counts(best.seen.outputs.logits) is not None:
+        return _has_steadier_boxes(search, challenger, best, new - old)
+
     first = best is search.base
     vouched = search.site.mix == "source"
-    bold = vouched and challenger.step in ASSUME_SOURCE_MIX | SELF_TRAINING
-    changed = challenger.seen.changed_from(best.seen)
-    if search.classifies and _rehearsal_is_steadier(search, challenger, best):
-        return True
-    if search.classifies and _rehearsal_is_steadier(search, best, challenger):
-        return False
-    if search.classifies and vouched:
-        return new + KAPPA_BONUS * bold > old
-    if search.classifies:
-        # Self-training is judged by its neighbours alone, in features that it has not shaped, which is harder.
-        margin = KAPPA_MARGIN if first and challenger.step not in SELF_TRAINING else 0
-        return new > old + margin and _is_no_split(search, challenger, best, changed)
-
-    new += BONUS * (bold and not first)
+    new += BONUS * (vouched and challenger.step in ASSUME_SOURCE_MIX and not first)
     if best.seen.decides:
-        return new > old + (CLARITY_MARGIN * first if vouched else CLARITY_MARGIN + CLARITY_STAKE * changed)
-    if search.model.task.counts(best.seen.outputs.logits) is not None:
-        return new > old + (STEADIER if first else STEADIER / 8)
+        stake = CLARITY_STAKE * challenger.seen.changed_from(best.seen)
+        return new > old + (CLARITY_MARGIN * first if vouched else CLARITY_MARGIN + stake)
     # Moving deep layers brings them nearer to the source even where only the labels' distribution has changed.
     justified = vouched or search.profile is not None or not first or challenger.step in ASSUME_LITTLE
     return justified and new > old - math.log(NEARER) * first
 
 
-def _is_no_split(search: Search, challenger: Candidate, best: Candidate, changed: float) -> bool:
-    """Kappa also rises where a candidate cuts a site's one real class into several.
+def _is_more_consistent(search: Search, challenger: Candidate, best: Candidate, rise: float) -> bool:
+    if _rehearsal_is_steadier(search, challenger, best):
+        return True
+    if _rehearsal_is_steadier(search, best, challenger):
+        return False
+    if search.site.mix == "source":
+        return rise + KAPPA_BONUS * (challenger.step in ASSUME_SOURCE_MIX | SELF_TRAINING) > 0
+    # Self-training is judged by its neighbours alone, in features that it has not shaped, which is harder.
+    margin = KAPPA_MARGIN if best is search.base and challenger.step not in SELF_TRAINING else 0
+    return rise > margin and _is_no_split(search, challenger, best)
 
-    Such a cut lowers the plain agreement. So does the repair of a collapsed network, but that overturns most of the
-    answers, and leaves the new ones nearly as steady under a warp. New statistics in deep layers can do the same to one
-    class, so they must raise the plain agreement.
+
+def _has_steadier_boxes(search: Search, challenger: Candidate, best: Candidate, rise: float) -> bool:
+    """A repair that removes false boxes raises their steadiness, and hardly the score, which also counts them."""
+    if best is not search.base:
+        return rise > STEADIER / 8
+    if search.site.mix == "source" and challenger.step is not Step.FIRST_LAYER:
+        return rise > -STEADIER
+    return rise > 0 and max(rise, challenger.seen.steadiness - best.seen.steadiness) > STEADIER
+
+
+def _is_no_split(search: Search, challenger: Candidate, best: Candidate) -> bool:
+    """Kappa also rises where a candidate cuts a site's one real class into several, which lowers the plain agreement.
+
+    So does the repair of a collapsed network. A pretrained one shows it by features that come much nearer to the
+    source's, where the old answers agreed too seldom to be one real class. In a small one, most answers are overturned
+    and the new ones are nearly as steady; but new statistics in deep layers can do that to one class too.
     """
     new, old = consistency(search, challenger), consistency(search, best)
+    if search.model.pretrained:
+        return new.agreement >= old.agreement or (old.agreement < ONE_CLASS and _is_nearer(search, challenger, best))
     if new.neighbours >= old.neighbours and new.warps >= old.warps:
         return True
-    return (
-        changed > OVERTURNED and new.warps > old.warps - WARP_ALLOWANCE * changed and challenger.step not in MAY_SPLIT
-    )
+    changed = challenger.seen.changed_from(best.seen)
+    steady = new.warps > old.warps - WARP_ALLOWANCE * changed
+    return changed > OVERTURNED and steady and challenger.step not in MAY_SPLIT
+
+
+def _is_nearer(search: Search, challenger: Candidate, best: Candidate) -> bool:
+    if search.profile is None:
+        return False
+    new, old = (search.profile.distance(side.seen.outputs.features) for side in (challenger, best))
+    return new < MUCH_NEARER * old
 
 
 def _rehearsal_is_steadier(search: Search, rehearsal: Candidate, other: Candidate) -> bool:

@@ -186,7 +186,7 @@ class Search:
 
         first = next(self.sample.batches(self._warped_count(), site.runtime.device))
         with seeded(site.runtime.device, "copies", site.given.seed):  # every candidate sees the same copies
-            steadiness = task.steadiness(summarise, self.model.inputs.perturb, first, outputs.logits[: len(first)])
+            steadiness = task.steadiness(summarise, self.model.inputs.displace, first, outputs.logits[: len(first)])
         seen = replace(seen, steadiness=steadiness)
         return Candidate(step, parent, adapter, seen, warped[-1].cpu(), self._late_shift(moments, seen))
 

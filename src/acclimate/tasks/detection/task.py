@@ -239,10 +239,13 @@ class Detection(Task):
         return agreed / max(total, 1)
 
     def lost_classes(self, before: Tensor, after: Tensor, labels: Tensor) -> list[int]:
-        """The labels can tell if they hold enough of a class, or show most of its old boxes to be false."""
+        """The labels can tell if they hold enough of a class, or show most of its old boxes to be false.
+
+        Without any, more must be lost, since a shift can cause twice as many false boxes of a class as true ones.
+        """
         old, new = (self.counts(side).sum(0) for side in (before, after))
         lost = []
-        for number in ((old >= ESTABLISHED) & (new < old / 2)).nonzero()[:, 0].tolist():
+        for number in ((old >= ESTABLISHED) & (new < old / (2 if len(labels) else 4))).nonzero()[:, 0].tolist():
             objects = [own[(own[:, SCORE] > 0) & (own[:, CLASS] == number)] for own in labels]
             found = [own[own[:, CLASS] == number] for own in map(self._shown, before[: len(labels)])]
             right = sum(len(matching.paired(*pair)[0]) for pair in zip(found, objects, strict=True))
