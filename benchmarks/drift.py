@@ -10,12 +10,11 @@ from itertools import groupby
 from typing import get_args
 
 import torch
+from small import sites
+from small.networks import SMALL, network
 
 import acclimate
 from acclimate.api.drifting import Cause
-from acclimate.studies.label_free import sites
-from acclimate.studies.label_free.networks import SMALL
-from acclimate.studies.label_free.running import network
 
 IMAGES, DRAWS, COSTLY = 200, 5, 0.05
 

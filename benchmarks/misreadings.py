@@ -2,7 +2,7 @@
 
     python benchmarks/misreadings.py [report|tune]
 
-The networks and sites are those of `study label-free`. The thresholds were set on the tuning half's sites. The small
+The networks and sites are those of small/. The thresholds were set on the tuning half's sites. The small
 networks take most of an hour to train, so both halves share the tuning half's.
 """
 
@@ -10,13 +10,13 @@ import sys
 from collections import defaultdict
 
 import torch
+from small import sites
+from small.networks import network
 
 import acclimate
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.evaluation.misreadings import stop_if_mispaired, stop_if_misread
-from acclimate.studies.label_free import sites
-from acclimate.studies.label_free.running import network
 
 IMAGES = 256
 MEAN, STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)

@@ -13,13 +13,13 @@ import sys
 import time
 
 import torch
+from small import networks, sites
 
 import acclimate
 from acclimate import Data
 from acclimate.data.loading import load_images
 from acclimate.data.preprocessing import Preprocessing, conform
 from acclimate.methods import match
-from acclimate.studies.label_free import running, sites
 
 NORMS = {"plain": "batch", "group": "group"}
 UNMODELLED = ("jpeg_compression:5", "pixelate:5", "elastic_transform:1", "frost:2")
@@ -55,7 +55,7 @@ def adapted(model, site, test, **options):
 
 
 def small_site(name, source, net, site, test):
-    model = running.network("tune", source, net)
+    model = networks.network("tune", source, net)
     adabn = adapted(model, site, test, method="adabn")[0] if net == "plain" else "–"
     options = {"method": "rehearse", "source": sites.source_images(source, "tune")}
     runs = [adapted(model, site, test, **options, seed=seed) for seed in range(SEEDS)]

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import torch
 from sklearn.covariance import LedoitWolf
+from small.networks import network
 
 import acclimate
 from acclimate.backbones.layers import norm_layers
 from acclimate.data.preprocessing import normalise
 from acclimate.engine.inputs import load_inputs
-from acclimate.studies.label_free.running import network
 from acclimate.summaries.signature import Signature, route
 from acclimate.summaries.traits import traits
 

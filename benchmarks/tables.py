@@ -19,7 +19,7 @@ from itertools import groupby
 from measure import RECORDS, ROOT
 
 from acclimate.studies import STUDIES
-from acclimate.studies.records import Manifest
+from acclimate.studies.records import Manifest, Record
 from acclimate.support.files import write_text
 
 BLOCK = re.compile(r"(<!-- table: ([\w-]+)(?:, (.+?))? -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -33,7 +33,7 @@ def markdown(headings, rows):
 def report_of(head, rows):
     manifest = Manifest(**head["study"])
     study = STUDIES[manifest.study]
-    records = [study.record(**row) for row in rows]
+    records = [Record(**row) for row in rows]
     return study.report(manifest, records, {record.seed for record in records})
 
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from small.networks import untrained
 
 import acclimate
 from acclimate.data.loading import load_images
-from acclimate.studies.label_free.networks import untrained
 
 WHITE = 2
 

@@ -133,4 +133,8 @@ def test_a_format_3_model_keeps_its_readings():
 def test_the_benchmarks_records_give_a_report(tmp_path):
     folder = shutil.copytree(FIXTURES / "v2" / "sites", tmp_path / "sites")
     assert acclimate.study("label-free", folder, config=folder / "own.toml")["records"] == 7
-    assert "The second half" in (folder / "report.html").read_text(encoding="utf-8")
+    page = (folder / "report.html").read_text(encoding="utf-8")
+    assert "<td>adabn</td><td>1</td><td>+10.0</td>" in page
+    assert page.count("<td>report: plain from mnist to usps, even, 400</td>") == 7
+    with pytest.raises(acclimate.InputError, match="runs no new cells"):
+        acclimate.study("label-free", tmp_path / "new")

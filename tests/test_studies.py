@@ -21,7 +21,7 @@ from acclimate.studies import claims, digits, noise, transfer, unsupervised
 from acclimate.studies.analysis import ABOVE, BELOW, Results
 from acclimate.studies.config import Config, resolve
 from acclimate.studies.jobs import _wall_time
-from acclimate.studies.records import Grid, Manifest, Record, SiteRecord
+from acclimate.studies.records import Grid, Manifest, Record
 
 ODD = "<b>$pen$/..</b>"
 OWN = f"""
@@ -275,47 +275,6 @@ def test_a_format_1_study_gives_its_report_without_data_or_models(cli, name, fol
     assert f"{100 * records('out')[-1]['accuracy']:.1f}" in Path("out/report.html").read_text()
 
 
-def test_the_label_free_benchmark_runs_resumes_and_reuses_its_baselines(cli, real_data, monkeypatch):
-    if not (real_data / "blood").is_dir():
-        pytest.skip("ACCLIMATE_DATA has no blood")
-    pytest.importorskip("imagecorruptions")
-    site = "report: shallow from raabin to raabin frost:2, even"
-    Path("own.toml").write_text(f"tasks = ['{site}']\n[train]\nsteps = 60\n[adapt]\nsteps = 5")
-    line = "study label-free --config own.toml --json --out"
-    result = cli(line, "first").json
-    found = {record["method"]: record for record in records("first")}
-    assert (result["records"], len(result["claims"])) == (7, 3)
-    assert found["adabn"]["accuracy"] != found["base"]["accuracy"]
-    assert "auto, no profile" in Path("first/report.html").read_text(encoding="utf-8")
-    cli(line, "second")
-    assert [record for record in records("second") if record["method"] == "tent"] == [found["tent"]]
-    monkeypatch.delenv("ACCLIMATE_DATA")
-    assert cli(line, "first").json == result
-    assert "label-free study" in cli("study digits --out first", code=2).err
-
-
-@pytest.mark.usefixtures("no_figures")
-def test_a_stored_benchmark_continues_with_chosen_cells(cli, monkeypatch):
-    out = Path(shutil.copytree(FIXTURES / "v2" / "sites", "out"))
-    manifest = (out / "study.json").read_text()
-    whole = records(out)
-    (out / "results.jsonl").write_text("".join(json.dumps(record) + "\n" for record in whole[:2]))
-    asked = []
-
-    def replay(plan, methods, *_):
-        asked.extend(methods)
-        return [SiteRecord(**record) for record in whole if record["method"] in methods]
-
-    monkeypatch.setattr("acclimate.studies.label_free.running._run", replay)
-    line = "study label-free --config out/own.toml --out out --json"
-    assert cli(line, "--cells", "*/tent", "--cells", "*/base").json["claims"] == []
-    assert "Cells left: 4." in (out / "report.html").read_text(encoding="utf-8")
-    assert len(cli(line).json["claims"]) == 3
-    assert asked == [record["method"] for record in whole[2:]]
-    assert [SiteRecord(**record) for record in records(out)] == [SiteRecord(**record) for record in whole]
-    assert (out / "study.json").read_text() == manifest
-
-
 @pytest.mark.usefixtures("no_figures")
 @pytest.mark.parametrize(
     ("name", "cells", "sizes"),
@@ -342,8 +301,9 @@ def test_a_built_in_net_is_told_its_batch_size_but_the_manifest_is_not(own, monk
     assert "batch_size" not in Path("out/study.json").read_text()
 
 
-def test_the_benchmarks_halves_share_no_image(real_data):
-    from acclimate.studies.label_free import sites
+def test_the_benchmarks_halves_share_no_image(real_data, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    from small import sites
 
     parts = [sites.part("usps", half, role)[0] for half in sites.HALVES for role in ("source", "site")]
     assert len({image.numpy().tobytes() for part in parts for image in part}) == sum(map(len, parts)) == 7291

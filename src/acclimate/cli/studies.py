@@ -22,7 +22,7 @@ def demo(
 
 
 def study(
-    name: Annotated[str, Argument(metavar="digits|noise|unsupervised|transfer|label-free", help="Which study to run.")],
+    name: Annotated[str, Argument(metavar="digits|noise|unsupervised|transfer", help="Which study to run.")],
     out: Annotated[Path, Option(metavar="DIR", help="Folder for the records, figures and report.")],
     run: o.Run,
     profile: Annotated[str, Option(help="quick (a smoke test), cpu, or paper (needs a GPU).")] = "cpu",

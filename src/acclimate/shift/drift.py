@@ -1,6 +1,6 @@
 """Do new images still look like those that a domain was fitted on?
 
-The thresholds were set on the tuning half of `study label-free`; docs/results-serving.md reports on the other.
+The thresholds were set on the tuning half of benchmarks/small; docs/results-serving.md reports on the other.
 """
 
 import math

@@ -12,17 +12,16 @@ from acclimate.engine.settings import Precision
 from acclimate.studies import digits, label_free, noise, transfer, unsupervised
 from acclimate.studies.base import Study
 from acclimate.studies.config import resolve
-from acclimate.studies.records import Folder, Manifest
+from acclimate.studies.records import Folder, Manifest, Record, read_records
 from acclimate.support import parallel
 from acclimate.support.errors import InputError, listing
 from acclimate.support.files import PathLike, check_writable
 
-STUDIES: dict[str, Study[Any, Any]] = {
+STUDIES: dict[str, Study] = {
     "digits": digits.STUDY,
     "noise": noise.STUDY,
     "unsupervised": unsupervised.STUDY,
     "transfer": transfer.STUDY,
-    "label-free": label_free.STUDY,
 }
 
 
@@ -43,6 +42,8 @@ def study(
     `cells` are names or patterns, such as "gaussian from low/*", and keep the run to the cells that match.
     Returns the paths of the "report" and "results", the number of "records", and the "claims" with verdicts.
     """
+    if name == label_free.NAME:
+        return label_free.report_stored(Path(out))
     if name not in STUDIES:
         raise InputError(f"Unknown study '{name}'. The studies are: {listing(STUDIES)}.")
     if seeds < 1 or seed < 0:
@@ -54,7 +55,7 @@ def study(
     asked = Manifest(study=name, profile=profile, config=resolved, machine=machine)
     out = check_writable(Path(out, "report.html")).parent
     out.mkdir(parents=True, exist_ok=True)
-    folder = Folder(out, chosen.record)
+    folder = Folder(out)
     run = {"device": device, "precision": precision}
     try:
         with FileLock(out / ".lock", timeout=0) if parallel.rank() == 0 else nullcontext():
@@ -64,6 +65,6 @@ def study(
     return {
         "report": str(out / "report.html"),
         "results": str(folder.results),
-        "records": len(folder.read(folder.results)),
+        "records": len(read_records(Record, folder.results)),
         "claims": [claim._asdict() for claim in report.claims],
     }

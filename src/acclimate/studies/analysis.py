@@ -8,7 +8,7 @@ import numpy as np
 from scipy import stats
 
 from acclimate.methods import METHODS
-from acclimate.studies.records import REFERENCE, SOURCE_ONLY, SUPERVISED, Grid, Manifest, Record, SiteRecord
+from acclimate.studies.records import REFERENCE, SOURCE_ONLY, SUPERVISED, Grid, Manifest, Record
 
 ABOVE, BELOW, BOTH = "above the diagonal", "below the diagonal", "off the diagonal"
 ORDER = [SOURCE_ONLY, *METHODS]
@@ -95,7 +95,7 @@ def matrices(manifest: Manifest, records: Sequence[Record]) -> tuple[list[Result
     return list(every.values()), scores
 
 
-def mean_and_spread(records: Sequence[Record | SiteRecord]) -> str:
+def mean_and_spread(records: Sequence[Record]) -> str:
     """The mean, with the sample standard deviation if there are several seeds."""
     values = [100 * record.accuracy for record in records]
     spread = f" ± {np.std(values, ddof=1):.1f}" if len(values) > 1 else ""

@@ -1,8 +1,8 @@
 """The transfer matrix between digit sets (Schneider et al. 2018, Fig. 2 and S7), or between any domains."""
 
+from acclimate.studies.base import Layout
 from acclimate.studies.config import PAPER_SETTINGS, QUICK, Config, Domain, Profiles
 from acclimate.studies.digits_report import describe
-from acclimate.studies.grids import Layout
 from acclimate.studies.matrix import MatrixStudy
 from acclimate.studies.records import REFERENCE, Grid
 from acclimate.studies.workspace import synthetic

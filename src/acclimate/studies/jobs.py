@@ -4,27 +4,26 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic
 
 import torch
 
-from acclimate.studies.records import Folder, R
+from acclimate.studies.records import Folder, Record
 from acclimate.support import parallel, progress
 from acclimate.support.files import discarding_last
 
 
 @dataclass(frozen=True)
-class Job(Generic[R]):
+class Job:
     """`run` either yields records, or trains what later stages need and saves it as `file`."""
 
     title: str
-    run: Callable[[], Iterable[R] | None]
+    run: Callable[[], Iterable[Record] | None]
     seconds: float | None = None  # an estimate
     stage: int = 0  # a job needs files from earlier stages only
     file: Path | None = None
 
 
-def run_all(listed: Iterable[Job[R]], folder: Folder[R]) -> None:
+def run_all(listed: Iterable[Job], folder: Folder) -> None:
     """Several processes take a stage's jobs as they fall idle, longest first, and wait for each other after it."""
     with parallel.alone():  # listing them times the network
         jobs = _needed(listed)
@@ -59,9 +58,9 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
-def _needed(jobs: Iterable[Job[R]]) -> list[Job[R]]:
+def _needed(jobs: Iterable[Job]) -> list[Job]:
     """Grids share backbones and adapters, so each file is made once, by the first job that names it."""
-    needed: list[Job[R]] = []
+    needed: list[Job] = []
     for job in jobs:
         if job.file is None or not (job.file.exists() or any(job.file == other.file for other in needed)):
             needed.append(job)

@@ -16,7 +16,7 @@ from acclimate.engine.loop import fit
 from acclimate.engine.settings import Settings
 from acclimate.model import Adaptable
 from acclimate.objectives import Supervised
-from acclimate.studies.grids import GridStudy
+from acclimate.studies.base import Study
 from acclimate.studies.jobs import Job
 from acclimate.studies.records import FINE_TUNE, LAST_LAYER, REFERENCE, SUPERVISED, Cell, Grid, Manifest, Record
 from acclimate.studies.workspace import ADAPTER, FORWARD, FULL, Workspace
@@ -29,7 +29,7 @@ OVERHEAD_IMAGES = 4000  # that `adapt` passes forward, for statistics and its su
 
 
 @dataclass(frozen=True, kw_only=True)
-class MatrixStudy(GridStudy):
+class MatrixStudy(Study):
     statistics: tuple[str, ...] = ("stored",)
     compares_grids = True
 
@@ -52,7 +52,7 @@ class MatrixStudy(GridStudy):
         unusual = [part for part in (cell.method, cell.statistics) if part not in (SUPERVISED, "stored")]
         return "/".join([cell.grid, cell.adapted, cell.tested, *unusual])
 
-    def jobs(self, space: Workspace, grid: Grid, seed: int, todo: Sequence[Cell]) -> Iterator[Job[Record]]:
+    def jobs(self, space: Workspace, grid: Grid, seed: int, todo: Sequence[Cell]) -> Iterator[Job]:
         return GridRun(space, grid, seed).jobs(todo)
 
 
@@ -62,7 +62,7 @@ class GridRun:
     grid: Grid
     seed: int
 
-    def jobs(self, todo: Sequence[Cell]) -> Iterator[Job[Record]]:
+    def jobs(self, todo: Sequence[Cell]) -> Iterator[Job]:
         config = self.space.config
         unit = self.space.pass_seconds
         source = self.grid.source

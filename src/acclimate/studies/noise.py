@@ -1,7 +1,7 @@
 """The noise grids (Schneider et al. 2018, Fig. 3 and S1 to S6)."""
 
+from acclimate.studies.base import Layout
 from acclimate.studies.config import PAPER_SETTINGS, QUICK, Config, Domain, Profiles
-from acclimate.studies.grids import Layout
 from acclimate.studies.matrix import MatrixStudy
 from acclimate.studies.noise_report import describe
 from acclimate.studies.records import REFERENCE, Grid

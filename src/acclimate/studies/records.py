@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import TypeVar
 
 from filelock import FileLock
 from pydantic import Field
@@ -33,8 +33,6 @@ class Cell(Schema):
 
 
 class Record(Cell):
-    IMAGES: ClassVar = "Test images"
-
     version: int = VERSION
     accuracy: float
     images: int
@@ -51,47 +49,6 @@ class Record(Cell):
     @property
     def cell(self) -> Cell:
         return Cell(**self.model_dump(include=set(Cell.model_fields)))
-
-
-class SiteCell(NamedTuple):
-    """In the label-free benchmark, each site is a grid."""
-
-    grid: str
-    method: str
-    seed: int
-
-
-class CandidateRecord(Schema):
-    """One of `auto`'s candidates, as stored records have them: its scores, and what it truly gained."""
-
-    name: str
-    scores: dict[str, float]
-    gain: float
-    probe: bool  # it has no adapter, so it cannot be chosen
-
-
-class SiteRecord(Schema):
-    IMAGES: ClassVar = "Images seen"
-
-    version: int = VERSION
-    site: str
-    half: str
-    net: str
-    mix: str
-    shifted: bool
-    images: int  # that the method saw
-    method: str
-    seed: int
-    accuracy: float
-    verdict: str | None = None
-    chosen: str | None = None
-    seconds: float = 0.0  # for "base", of predicting the images that methods see
-    expected_gain: tuple[float, float] | None = None
-    candidates: tuple[CandidateRecord, ...] = ()
-
-    @property
-    def cell(self) -> SiteCell:
-        return SiteCell(self.site, self.method, self.seed)
 
 
 class Grid(Schema):
@@ -115,7 +72,7 @@ class DomainFacts(Schema):
 
 
 class Manifest(Schema):
-    """The label-free benchmark stores no grids, domains or seconds."""
+    """A stored `label-free` folder has no grids, domains or seconds."""
 
     version: int = VERSION
     study: str
@@ -127,17 +84,15 @@ class Manifest(Schema):
     seconds: float | None = None
 
 
-R = TypeVar("R", bound=Record | SiteRecord)
 S = TypeVar("S", bound=Schema)
 
 
-class Folder(Generic[R]):
-    def __init__(self, path: Path, record: type[R]) -> None:
+class Folder:
+    def __init__(self, path: Path) -> None:
         self.path = path
         self.results = path / "results.jsonl"
         self._reference = path / "reference.jsonl"
         self._manifest = path / "study.json"
-        self._record = record
         self._turn = FileLock(path / ".records.lock")  # several processes may add to the files
 
     def manifest(self) -> Manifest:
@@ -163,18 +118,19 @@ class Folder(Generic[R]):
             if manifest.seconds is not None:
                 self.save(manifest.model_copy(update={"seconds": manifest.seconds + seconds}))
 
-    def records(self) -> list[R]:
-        return self.read(self.results) + self.read(self._reference)
+    def records(self) -> list[Record]:
+        return read_records(Record, self.results) + read_records(Record, self._reference)
 
-    def read(self, file: Path) -> list[R]:
-        lines = enumerate(_text(file).split("\n"), start=1)
-        return [_parse(self._record, line, f"{file}, line {number}") for number, line in lines if line.strip()]
-
-    def add(self, record: R) -> None:
+    def add(self, record: Record) -> None:
         """The file is replaced whole, so a kill can never leave half a line."""
-        file = self._reference if record.cell.grid == REFERENCE else self.results
+        file = self._reference if record.grid == REFERENCE else self.results
         with self._turn:
             write_text(file, f"{_text(file).strip()}\n{record.model_dump_json()}\n".lstrip())
+
+
+def read_records(schema: type[S], file: Path) -> list[S]:
+    lines = enumerate(_text(file).split("\n"), start=1)
+    return [_parse(schema, line, f"{file}, line {number}") for number, line in lines if line.strip()]
 
 
 def _text(path: Path) -> str:

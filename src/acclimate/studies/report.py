@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -16,7 +16,7 @@ from acclimate.studies.analysis import ABOVE, BELOW, Results, Runs, coefficient
 from acclimate.studies.claims import Claim
 from acclimate.studies.config import Config
 from acclimate.studies.jobs import duration
-from acclimate.studies.records import Manifest, Record, SiteRecord
+from acclimate.studies.records import Manifest
 from acclimate.support.files import atomic, write_text
 
 
@@ -96,7 +96,7 @@ def troubles(tasks: Sequence[Runs]) -> list[Table]:
     return [Table("Runs that collapsed or diverged.", ["Run", "Seed", "What happened"], rows)] if rows else []
 
 
-def write_report(out: Path, manifest: Manifest, records: Sequence[Record | SiteRecord], report: Report) -> None:
+def write_report(out: Path, manifest: Manifest, records: Sequence[Any], report: Report) -> None:
     pictures = {p.name: _save(p, out / "figures") for section in report.sections for p in section.pictures}
     templates = Environment(loader=PackageLoader("acclimate.studies", ""), autoescape=True, undefined=StrictUndefined)
     page = templates.get_template("report.html").render(

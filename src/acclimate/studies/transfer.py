@@ -1,7 +1,7 @@
 """Residual parameter transfer against shared weights (Rozantsev et al. 2018), and accuracy against adapter size."""
 
+from acclimate.studies.base import Layout
 from acclimate.studies.config import QUICK, Config, Domain, Profiles
-from acclimate.studies.grids import Layout
 from acclimate.studies.records import SOURCE_ONLY, Grid
 from acclimate.studies.transfer_report import UNPRUNED, describe
 from acclimate.studies.trials import Trial, TrialStudy, selected

@@ -20,8 +20,8 @@ from acclimate.engine.settings import BackboneMode
 from acclimate.methods import METHODS
 from acclimate.methods.base import Recipe
 from acclimate.model import Adaptable
+from acclimate.studies.base import Study
 from acclimate.studies.config import Config
-from acclimate.studies.grids import GridStudy
 from acclimate.studies.jobs import Job
 from acclimate.studies.records import SOURCE_ONLY, SUPERVISED, Cell, Grid, Manifest, Record
 from acclimate.studies.workspace import ADAPTER, BATCH_SIZE, FULL, Workspace
@@ -59,7 +59,7 @@ class Trial:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrialStudy(GridStudy):
+class TrialStudy(Study):
     """`training` has the settings of each net's source, where not the defaults."""
 
     trials: Callable[[Grid], list[Trial]]
@@ -75,7 +75,7 @@ class TrialStudy(GridStudy):
         how = () if cell.method == SOURCE_ONLY else (cell.backbone, cell.kind, cell.variant)
         return "/".join(filter(None, (cell.grid, cell.method, *how)))
 
-    def jobs(self, space: Workspace, grid: Grid, seed: int, todo: Sequence[Cell]) -> Iterator[Job[Record]]:
+    def jobs(self, space: Workspace, grid: Grid, seed: int, todo: Sequence[Cell]) -> Iterator[Job]:
         space = space.with_net(grid.net)
         source = space.file(0, space.config.net, grid.source)
         table = {**self.training.get(space.config.net, {}), **space.config.train}

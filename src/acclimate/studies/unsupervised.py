@@ -1,7 +1,7 @@
 """Every solver under one protocol (Schneider et al. 2018, Fig. 4), in its published form and as an adapter."""
 
+from acclimate.studies.base import Layout
 from acclimate.studies.config import QUICK, Config, Domain, Profiles
-from acclimate.studies.grids import Layout
 from acclimate.studies.records import SOURCE_ONLY, Grid
 from acclimate.studies.trials import Trial, TrialStudy, selected
 from acclimate.studies.unsupervised_report import describe

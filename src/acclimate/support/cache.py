@@ -11,7 +11,7 @@ from acclimate.support.errors import InputError
 from acclimate.support.files import PARTIAL_NAME, cache_folder, parse_size
 
 # Only these are ever touched, as ACCLIMATE_CACHE may name a folder that holds other things too.
-PARTS = ("decoded", "downloads", "label-free", "teachers")
+PARTS = ("decoded", "downloads", "teachers")
 LIMIT = "20GB"
 STALE_SECONDS = 3600  # since a partial file last grew
 

@@ -1,27 +1,44 @@
 """The benchmark's networks. They are built and trained as a user would, without any of acclimate's own recipes."""
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from filelock import FileLock
 from torch import Tensor, nn
 
+import acclimate
 from acclimate.backbones import hubs
 from acclimate.data.images import CPU
 from acclimate.data.preprocessing import Preprocessing, normalise
 from acclimate.model import Adaptable
-from acclimate.studies.label_free import streets
-from acclimate.studies.label_free.sites import PHOTO_SIDE, SMALL_SIDE
+from acclimate.support.files import cache_folder
 from acclimate.support.seeds import seeded
+from small import streets
+from small.sites import PHOTO_SIDE, SMALL_SIDE, classes_of, source_images
 
 SMALL = ("plain", "shallow", "group", "residual", "layer")
 SEGMENTER = "segmenter"
+STEPS = 800
 
 
 class Residual(nn.Sequential):
     def forward(self, x: Tensor) -> Tensor:
         return x + super().forward(x)
+
+
+@lru_cache(maxsize=1)
+def network(half: str, source: str, net: str) -> Adaptable:
+    """With its profile. It is trained once, into the cache."""
+    path = cache_folder() / "benchmarks" / "small" / f"{half} {source} {net}.safetensors"
+    with FileLock(path.with_suffix(".lock")):
+        if not path.is_file():
+            pixels, labels = source_images(source, half)
+            model = trained(net, classes_of(source), pixels, labels, STEPS, (half, source, net))
+            acclimate.profile(model, (pixels, labels))
+            model.save(path)
+    return acclimate.load(path, untrained(net, classes_of(source)).net)
 
 
 def untrained(name: str, classes: int, pretrained: bool = False) -> Adaptable:

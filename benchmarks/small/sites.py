@@ -13,9 +13,9 @@ from torch import Tensor
 
 from acclimate.data.loading import Data, load_images
 from acclimate.data.preprocessing import Preprocessing, conform
-from acclimate.studies.label_free import streets
-from acclimate.support.errors import InputError, require
+from acclimate.support.errors import InputError
 from acclimate.support.seeds import derive
+from small import streets
 
 HALVES = ("tune", "report")
 MIXES = ("even", "skewed", "missing")
@@ -72,16 +72,11 @@ class SitePlan:
     mix: str
     seen: int
     scored: int
-    fresh: bool = False  # whether it is in the part that is reported, on which nothing is fitted
-
-    @property
-    def part(self) -> str:
-        return "fresh" if self.fresh else self.half
 
     @property
     def name(self) -> str:
         shift = " ".join(filter(None, (self.data, self.corruption)))
-        return f"{self.part}: {self.net} from {self.source} to {shift}, {self.mix}, {self.seen}"
+        return f"{self.half}: {self.net} from {self.source} to {shift}, {self.mix}, {self.seen}"
 
     @property
     def shifted(self) -> bool:
@@ -151,7 +146,7 @@ def part(name: str, half: str, role: str) -> Labelled:
 def _folder(name: str) -> Path:
     folder = Path(os.environ.get("ACCLIMATE_DATA", "$ACCLIMATE_DATA"), name)
     if not folder.is_dir():
-        raise InputError(f"The study lacks {folder}. docs/studies.md lists its data; set ACCLIMATE_DATA.")
+        raise InputError(f"The benchmark lacks {folder}. Set ACCLIMATE_DATA.")
     return folder
 
 
@@ -198,7 +193,8 @@ def _drawn(labels: Tensor, mix: str, most: int, seed: int, one_a_class: bool) ->
 def _corrupted(pixels: Tensor, corruption: str, seed: int) -> Tensor:
     if not corruption:
         return pixels
-    corrupt = require("imagecorruptions", "study").corrupt
+    from imagecorruptions import corrupt
+
     name, _, severity = corruption.partition(":")
     own = {"seed": np.random.default_rng(seed)} if name == "impulse_noise" else {}  # it ignores the global seed
     state = np.random.get_state()
