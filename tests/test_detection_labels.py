@@ -11,6 +11,7 @@ from PIL import Image
 
 import acclimate
 from acclimate import Data, InputError, Preprocessing
+from acclimate.data.class_tables import read_classes
 from acclimate.data.loading import load_images
 from acclimate.engine.inputs import load_inputs
 
@@ -27,6 +28,15 @@ def read(data, classes=None, split="test"):
         boxes = None if rows is None else [(images.classes[int(r[5])], (r[:4] * scale).round().tolist()) for r in rows]
         found[Path(item).stem] = boxes and sorted(boxes)
     return found
+
+
+@pytest.mark.parametrize("text", ["name\ncat\ndog", "1 dog\n0 cat", "cat,dog", "Pets;\n\nID;Name\n1;dog\n0;cat"])
+def test_a_class_table_is_read_as_for_any_other_task(site, text):
+    (site / "classes.txt").write_text(text)
+    first = sorted((site / "images").iterdir())[0].stem
+    (site / "labels" / f"{first}.txt").write_text("1 0.5 0.5 0.5 0.5")
+    assert read(site / "images")[first] == [("dog", [10, 5, 30, 15])]
+    assert read_classes(site / "classes.txt") == ["cat", "dog"]
 
 
 def voc(boxes, width=40, height=20):

@@ -22,7 +22,7 @@ from torch.utils.data import (
 
 import acclimate
 from acclimate import Adaptable, Data, InputError, Preprocessing
-from acclimate.data.class_list import read_classes
+from acclimate.data.class_tables import read_classes
 from acclimate.data.labels import numerals
 from acclimate.data.loading import load_images
 from acclimate.data.text import read_text, write_table

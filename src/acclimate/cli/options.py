@@ -93,7 +93,7 @@ class Network:
 
     def open(self, name: str, like: "Data | None" = None) -> "Adaptable":
         """A network that states no input size takes that of the first image of `like`."""
-        from acclimate.data.class_list import read_classes
+        from acclimate.data.class_tables import read_classes
         from acclimate.data.loading import first_shape
         from acclimate.model.opening import Given, open_model
         from acclimate.support.schema import read_toml

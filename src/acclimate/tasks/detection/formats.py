@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
+from acclimate.data.class_tables import ClassTable
 from acclimate.data.text import read_text
 from acclimate.support.errors import InputError, brief
 
@@ -157,10 +158,9 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def read_names(path: Path) -> Names | None:
-    """From a data.yaml, or from a name a line."""
+    """From a data.yaml, or from a class table."""
     if path.suffix.lower() not in (".yaml", ".yml"):
-        lines = read_text(path).strip().splitlines()
-        return Names(path, {number: line.strip() for number, line in enumerate(lines)})
+        return Names(path, ClassTable.read(path).by_output())
     content = read_yaml(path)
     names = content.get("names")
     if not isinstance(names, dict | list):

@@ -7,23 +7,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from acclimate.data.class_tables import ClassTable
 from acclimate.data.labels import UNLABELLED, numerals, positions
 from acclimate.support import progress
 from acclimate.support.errors import InputError, listing
 from acclimate.support.readings import Origin, Reading, ambiguous, settle
 from acclimate.tasks.segmentation.legend import UNKNOWN, Legend, nearest
+from acclimate.tasks.segmentation.naming import FLAG, Names, names_by_colour, names_by_number, parse_value
 from acclimate.tasks.segmentation.reading import OWN_COLOURS
-from acclimate.tasks.segmentation.tables import Table, parse_value
 from acclimate.tasks.segmentation.values import COLOUR, RINGING, Census, Survey, View, spelt, unpacked
 from acclimate.tasks.segmentation.windows import VOID
 
 NAME = "mask values"
-FLAG = "--mask-values"
 MODEL = "the model's file"
 NO_CLASS = {"void", "unlabelled", "unlabeled", "ignore"}  # unless the model has such a class
 RARE_CLASS = 64  # pixels in one mask, from which the index after the last plain one is a class
-
-Names = dict[int, str | None]  # by value, in the order of the classes; None is void
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,7 @@ class Question:
     classes: Sequence[str] | None
     readings: Mapping[str, Reading]  # the model's
 
-    def decide(self, given: Names | None, table: Table | None, nearby: Sequence[Table]) -> Legend:
+    def decide(self, given: Names | None, table: ClassTable | None, nearby: Sequence[ClassTable]) -> Legend:
         if not self._census("shown").found and self.classes is not None:
             settle("predicted masks", "the model's classes", "declared", "their palette")
             return Legend(tuple(self.classes), {})
@@ -101,13 +99,13 @@ class Question:
             return False  # it has been trained on other masks since
         return self.classes is not None or 0 not in self._census(self._views()[0]).found
 
-    def _claims_of(self, table: Table, origin: Origin) -> list[Claim]:
-        starts_at_one = self._reduces and not _is_void(table.rows[0].name)
-        names = table.by_value(first=int(starts_at_one))
+    def _claims_of(self, table: ClassTable, origin: Origin) -> list[Claim]:
+        starts_at_one = self._reduces and not _is_void(table.entries[0].name)
+        names = names_by_number(table, first=int(starts_at_one))
         if self._reduces:
             names.setdefault(0, None)
         claims = [Claim(names, origin, str(table.path))]
-        if colours := table.by_colour():
+        if colours := names_by_colour(table):
             claims.insert(0, Claim(colours, origin, str(table.path), by_colour=True))
         return claims
 
@@ -128,7 +126,7 @@ class Question:
         claim = claims[0] if in_colour or self.survey.renumbered else claims[-1]
         raise self._misfit(claim, self._census(self._views(claim)[0]))
 
-    def _unasked(self, nearby: Sequence[Table]) -> Fit:
+    def _unasked(self, nearby: Sequence[ClassTable]) -> Fit:
         remembered = Claim.remembered(self.readings)
         known = self._fit([remembered]) if remembered else None
         if declared := self._declared(nearby, known):
@@ -144,7 +142,7 @@ class Question:
             return self._required(self._claims_of(nearby[0], "declared"))
         return self._proven(remembered)
 
-    def _declared(self, nearby: Sequence[Table], known: Fit | None) -> Fit | None:
+    def _declared(self, nearby: Sequence[ClassTable], known: Fit | None) -> Fit | None:
         """Tables that were merely found must agree with the masks, with each other and with what the user once said."""
         said = known if known and known.claim.origin == "given" else None
         fits = []
@@ -154,7 +152,7 @@ class Question:
                 continue
             if said and self._unrelated(table):
                 continue
-            if table.plain:
+            if table.is_plain:
                 self._check_list(table, fit)
             fits.append(fit)
         if not fits:
@@ -163,13 +161,13 @@ class Question:
             self._check_agree(fits[0], other)
         return said or fits[0]
 
-    def _unrelated(self, table: Table) -> bool:
+    def _unrelated(self, table: ClassTable) -> bool:
         """Whether it names none of the model's classes."""
         if self.classes is None:
             return False
-        return not positions([row.name for row in table.rows], self.classes, str(table.path), strict=False)
+        return not positions([row.name for row in table.entries], self.classes, str(table.path), strict=False)
 
-    def _check_list(self, table: Table, fit: Fit) -> None:
+    def _check_list(self, table: ClassTable, fit: Fit) -> None:
         """Names alone could be meant for other data, or leave out the background."""
         legend = self._legend(fit)
         remedy = f"Give --labels {table.path} if it is right, or else {FLAG}."

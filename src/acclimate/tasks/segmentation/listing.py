@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from acclimate.data.batches import as_array, check_finite
+from acclimate.data.class_tables import ClassTable
 from acclimate.data.finding import find
 from acclimate.data.images import Images
 from acclimate.data.loading import Data, Listing, Request, read_files
@@ -21,7 +22,7 @@ from acclimate.support.errors import InputError
 from acclimate.tasks.segmentation import pairing, reading
 from acclimate.tasks.segmentation.deciding import Claim, Question
 from acclimate.tasks.segmentation.legend import Legend
-from acclimate.tasks.segmentation.tables import Table, parse_values
+from acclimate.tasks.segmentation.naming import parse_values, tables_near
 from acclimate.tasks.segmentation.values import Stored, Survey
 from acclimate.tasks.segmentation.windows import GRID, VOID, Masked, Windows, on_grid
 
@@ -42,12 +43,12 @@ class Said(NamedTuple):
     """What the user says that the values of the masks mean."""
 
     values: dict[int, str | None] | None = None
-    table: Table | None = None
+    table: ClassTable | None = None
 
     @classmethod
     def about(cls, data: Data) -> "Said":
         values = None if data.mask_values is None else parse_values(data.mask_values)
-        return cls(values, Table.read(Path(data.labels)) if data.labels else None)
+        return cls(values, ClassTable.read(Path(data.labels)) if data.labels else None)
 
 
 def list_pairs(data: Data, request: Request, window: tuple[int, int]) -> Listing:
@@ -63,7 +64,7 @@ def _windows(pairs: Pairs, said: Said, data: Data, request: Request, window: tup
     sizes, survey = _survey(pairs, chosen.tolist(), data.name, data.skip_unreadable)
     legend = Legend(tuple(request.classes or ()), {})
     if survey.masks:
-        nearby = Table.near(pairs.folder) if pairs.folder and said == Said() else []
+        nearby = tables_near(pairs.folder) if pairs.folder and said == Said() else []
         legend = Question(data.name, survey, request.classes, request.remembered).decide(*said, nearby)
     rows = list(sizes)
 
