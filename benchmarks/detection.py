@@ -97,7 +97,7 @@ def results(model, data):
 def scored(model, data, least=0):
     found, labels = results(model, data)
     objects = torch.cat([own[:, CLASS] for own in labels]).long().bincount()
-    by_class = model.task.per_class(model.task.stats(found, labels))
+    by_class = model.task.scoring.per_class(model.task.scoring.stats(found, labels))
     return {"map_50": 100 * np.mean([value for number, value in by_class.items() if objects[number] >= least])}
 
 
@@ -215,13 +215,16 @@ def disputes(site):
     answers = []
     for old, new, truth in zip(before, after, labels, strict=True):
         votes = []
-        for question in task.labelling.questions(old, new, site.base.classes):
+        for question in task.annotations.labelling.questions(old, new, site.base.classes):
             objects, settled = (own[own[:, CLASS] == question.box[CLASS]] for own in (truth, question.settled))
             free = objects[(iou(objects[:, None], settled) < 0.5).all(1)]
             votes.append(question.side * (1 if (iou(free, question.box) >= 0.5).any() else -1))
         answers.append([sum(votes), len(votes)])
     gains = task.errors(before, labels) - task.errors(after, labels)
-    return {"Drawn boxes": torch.stack([gains, task.largest_change(before, after)], 1).tolist(), "The page": answers}
+    return {
+        "Drawn boxes": torch.stack([gains, task.scoring.largest_change(before, after)], 1).tolist(),
+        "The page": answers,
+    }
 
 
 def simulated(task, gains, bounds, random):
@@ -373,7 +376,7 @@ def picture():
     sheet = Image.new("RGB", (3 * 328 - 8, 350), "white")
     for column, (caption, (own, shown)) in enumerate(panels.items()):
         (found,), _ = results(own, (shown[:1], targets[:1]))
-        pixels = own.task.draw(shown[0], {caption: found}, None, own.classes).pictures[caption]
+        pixels = own.task.display.draw(shown[0], {caption: found}, None, own.classes).pictures[caption]
         sheet.paste(Image.fromarray(pixels.permute(1, 2, 0).numpy()), (328 * column, 0))
         ImageDraw.Draw(sheet).text((328 * column, 326), caption, "black", font_size=17)
     sheet.save(Path(__file__).parents[1] / "docs" / "detection.jpg", quality=80)

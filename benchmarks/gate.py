@@ -108,8 +108,8 @@ class Pool:
         self.images = load_inputs(model, (x, y), labelled=True, seed=0)
         stats, bounds = side_by_side(model, ["site"], self.images, Runtime.choose("cpu", "fp32"), 0)
         self.before, self.after, self.bounds = stats["source"], stats["site"], bounds["site"].double().numpy()
-        self.errors = self.task.errors_in(self.after).double().numpy()
-        self.gains = self.task.errors_in(self.before).double().numpy() - self.errors
+        self.errors = self.task.scoring.errors_in(self.after).double().numpy()
+        self.gains = self.task.scoring.errors_in(self.before).double().numpy() - self.errors
         self.small = thumbnails(self.images).flatten(1)
         self.order = order_of(np.arange(folder))
 
@@ -129,7 +129,7 @@ class Pool:
         def gain(count):
             rows = mixed(count)
             if self.task.gain_scale.pooled:
-                before, after = map(self.task.leading_metric, self.sides(rows))
+                before, after = map(self.task.scoring.leading_metric, self.sides(rows))
                 return after - before
             return self.gains[rows].mean() / (self.task.gain_scale.limit or (self.gains + self.errors)[rows].mean())
 

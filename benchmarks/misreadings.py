@@ -31,7 +31,7 @@ def stops(model, images, labels=None, outputs=None):
             loaded = load_inputs(form, (images, labels), labelled=None, seed=0)
             stop_if_misread(form, loaded, Runtime.choose())
             if labels is not None:
-                stop_if_mispaired(form, loaded, form.task.stats(outputs, labels))
+                stop_if_mispaired(form, loaded, form.task.scoring.stats(outputs, labels))
         except acclimate.InputError:
             stopped.append(True)
         else:

@@ -35,11 +35,11 @@ def test_errors_and_average_precision_by_hand():
     labels = boxes([*A, 1, 0], [*B, 1, 0], [*C, -1, 0])
     # Right, a repeat, inside the crowd, and right but under the threshold.
     found = boxes([*A, 0.9, 0], [*A, 0.8, 0], [0.8, 0.8, 0.9, 0.9, 0.7, 0], [*B, 0.4, 0])
-    stats = task.stats(found[None], labels[None])
-    assert task.errors_in(stats).tolist() == [2]
-    assert task.score(stats) == pytest.approx(dict.fromkeys(("map_50", "map"), (51 + 50 * 2 / 3) / 101))
-    assert task.with_threshold(0.3).errors(found[None], labels[None]).tolist() == [1]
-    assert math.isnan(task.score(task.stats(found[None], torch.zeros(1, 1, 6)))["map"])
+    stats = task.scoring.stats(found[None], labels[None])
+    assert task.scoring.errors_in(stats).tolist() == [2]
+    assert task.scoring.score(stats) == pytest.approx(dict.fromkeys(("map_50", "map"), (51 + 50 * 2 / 3) / 101))
+    assert task.wrapping.with_threshold(0.3).errors(found[None], labels[None]).tolist() == [1]
+    assert math.isnan(task.scoring.score(task.scoring.stats(found[None], torch.zeros(1, 1, 6)))["map"])
 
 
 def test_steadiness_is_agreement_with_a_mirrored_copy():
@@ -48,9 +48,11 @@ def test_steadiness_is_agreement_with_a_mirrored_copy():
     of_mirror = torch.stack([boxes([0.8, 0, 1, 0.2, 0.6, 0], [0] * 6), torch.zeros(2, 6)])
     images = torch.rand(2, 3, 4, 4)
     seen = []
-    assert task.steadiness(lambda batch: seen.append(batch) or of_mirror, None, images, plain) == pytest.approx(2 / 3)
+    assert task.label_free.steadiness(
+        lambda batch: seen.append(batch) or of_mirror, None, images, plain
+    ) == pytest.approx(2 / 3)
     assert torch.equal(seen[0], images.flip(3))
-    assert task.steadiness(lambda _: 0 * plain, None, images, 0 * plain) == 0
+    assert task.label_free.steadiness(lambda _: 0 * plain, None, images, 0 * plain) == 0
     assert task.agreement(plain, plain[:, :1]).tolist() == pytest.approx([2 / 3, 1])
 
 
@@ -60,7 +62,7 @@ def test_losing_the_hard_objects_is_no_repair():
 
 
 def test_a_class_is_lost_only_where_the_labels_cannot_tell():
-    lost = own_detector().task.lost_classes
+    lost = own_detector().task.label_free.lost_classes
     before = boxes([*A, 0.9, 0], [*B, 0.9, 1]).repeat(12, 1, 1)
     after = before.clone()
     after[5:, 1] = 0
@@ -97,7 +99,7 @@ def test_boxes_move_with_their_image():
     images = torch.zeros(16, 3, 64, 64)
     images[:, 0, 20:44, 16:36] = 1
     labels = boxes([16 / 64, 20 / 64, 36 / 64, 44 / 64, 1, 0]).expand(16, 1, 6)
-    changed, moved = model.task.warped(warps.photos, images, labels)
+    changed, moved = model.task.annotations.warped(warps.photos, images, labels)
     found = torch.stack([own["boxes"][0] for own in model.predict(changed.clamp(0, 1) / changed.amax((1, 2, 3), True))])
     assert iou(found / 64, moved[:, 0]).min() > 0.85
     assert iou(found / 64, labels[:, 0]).min() < 0.5

@@ -18,7 +18,7 @@ from acclimate.engine.inputs import load_inputs
 
 def read(data, classes=None, split="test"):
     """By photo: each box's class, and its corners in pixels."""
-    lister = acclimate.Detection().list_data
+    lister = acclimate.Detection().annotations.list_data
     images = load_images(data, Preprocessing(size=32), classes, labelled=None, usual_split=split, lister=lister)
     found = {}
     for item, batch in zip(images.items, images.wholes(1), strict=True):

@@ -110,7 +110,7 @@ def test_an_export_takes_photos_of_any_size(tmp_path):
     acclimate.export(model, tmp_path / "site.onnx")
     image = 0.99 * photo(120, 150)[None] / 255
     (rows,) = runtime.InferenceSession(tmp_path / "site.onnx").run(["boxes"], {"image": image.numpy()})
-    assert_same_boxes(model.task.returned(torch.from_numpy(rows))[0], model.predict(image, "site")[0], 0.05)
+    assert_same_boxes(model.task.inference.returned(torch.from_numpy(rows))[0], model.predict(image, "site")[0], 0.05)
 
 
 def hugging_face(kind):

@@ -39,7 +39,9 @@ FILES = ["a.png", "b.png", "c.png"]
 def read(data, classes, origin=None, task="classification"):
     remembered = {"classes": Reading(name="classes", value=list(classes), origin=origin)} if origin else {}
     wanted = Preprocessing(size=4, channels=1)
-    return load_images(data, wanted, classes, labelled=None, remembered=remembered, lister=task_for(task).list_data)
+    return load_images(
+        data, wanted, classes, labelled=None, remembered=remembered, lister=task_for(task).annotations.list_data
+    )
 
 
 def blank(count):

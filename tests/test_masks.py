@@ -42,7 +42,7 @@ def site(root, masks, photo="images/{}.png", mask="masks/{}.png", **tables):
 
 
 def load(data, classes=NAMES, remembered=None, labelled=True, **options):
-    lister = task_for("segmentation").list_data
+    lister = task_for("segmentation").annotations.list_data
     wanted = Preprocessing(size=(48, 64))
     return load_images(Data(data, **options), wanted, classes, labelled=labelled, lister=lister, remembered=remembered)
 

@@ -14,11 +14,11 @@ from acclimate.tasks.classification import Classification
 def test_scoring_keeps_a_few_numbers_an_image():
     logits = torch.full((2, 10_000), -torch.inf)
     logits[:, :2] = torch.tensor([[3.0, 1.0], [1.0, 4.0]]).log()
-    stats = Classification().stats(logits, torch.tensor([0, 0]))
+    stats = Classification().scoring.stats(logits, torch.tensor([0, 0]))
     assert {rows.shape for rows in stats.values()} == {(2,)}
     assert stats["confidences"].tolist() == pytest.approx([0.75, 0.8])
     assert stats["margins"].exp().tolist() == pytest.approx([3, 4])
-    assert Classification().score(stats)["accuracy"] == 0.5
+    assert Classification().scoring.score(stats)["accuracy"] == 0.5
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))

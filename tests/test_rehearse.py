@@ -131,7 +131,9 @@ def test_a_zoom_must_improve_the_fit_and_only_ever_enlarges(monkeypatch, propose
 
 def test_masks_move_with_the_zoom():
     images = discs(4, 64, 8, 4)
-    enlarged, masks = Segmentation().warped(lambda batch: zoomed(batch, 2.0), images, (images[:, 0] > 0.5).long())
+    enlarged, masks = Segmentation().annotations.warped(
+        lambda batch: zoomed(batch, 2.0), images, (images[:, 0] > 0.5).long()
+    )
     assert ((enlarged[:, 0] > 0.5) == masks).float().mean() > 0.97 > ((images[:, 0] > 0.5) == masks).float().mean()
 
 

@@ -115,7 +115,7 @@ def test_metrics_by_hand():
     assert found == pytest.approx({"accuracy": 0.25, "balanced_accuracy": 1 / 6, "auroc": 1 / 3})
     found = task_for("multi-label").metrics(scores[:, None], labels[:, None].float())
     assert found == pytest.approx({"mean_average_precision": (1 + 2 / 3 + 3 / 4) / 3, "f1": 0.4})
-    assert task_for("multi-label").leading_metric(
+    assert task_for("multi-label").scoring.leading_metric(
         {"outputs": scores[:, None], "labels": labels[:, None].float()}
     ) == pytest.approx(29 / 36)
     found = task_for("regression").metrics(torch.tensor([[1.0], [2]]), torch.tensor([[4.0], [-2]]))

@@ -119,9 +119,11 @@ def test_with_labels_the_teacher_votes_and_the_labels_measure(pen):  # noqa: F81
 
 def test_labels_are_renumbered_by_hand():
     classes = torch.tensor([2, 0])
-    assert task_for("segmentation").renumbered(torch.tensor([[0, 1, 2]]).byte(), classes).tolist() == [[1, 255, 0]]
+    assert task_for("segmentation").annotations.renumbered(torch.tensor([[0, 1, 2]]).byte(), classes).tolist() == [
+        [1, 255, 0]
+    ]
     boxes = torch.tensor([[0, 0, side, side, 1, number] for number, side in enumerate([0.25, 0.5, 1])])
-    assert task_for("detection").renumbered(boxes, classes)[:, [2, 5]].tolist() == [[0.25, 1], [1, 0]]
+    assert task_for("detection").annotations.renumbered(boxes, classes)[:, [2, 5]].tolist() == [[0.25, 1], [1, 0]]
 
 
 def test_patches_leave_out_the_class_and_register_tokens():

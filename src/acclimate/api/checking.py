@@ -49,7 +49,7 @@ def check(
             stats = measure(model, SOURCE, labelled, runtime, seed)
             metrics = scores(model.task, stats)
             if can_show_misreading(labelled):
-                found.append(mispairing(model.task.confusion(stats), model.classes))
+                found.append(mispairing(model.task.scoring.confusion(stats), model.classes))
                 found.append(None if any(found) else better_by_labels(model, labelled, runtime))
         problems += filter(None, found)
     result = Check(

@@ -158,7 +158,7 @@ def compare(
 
 def _sheet_of_answers(model: Adaptable, data: Any) -> Path | None:
     """For a task whose labels are never typed, a table can only hold answers to its questions."""
-    labels = data.labels if isinstance(data, Data) and model.task.labelling else None
+    labels = data.labels if isinstance(data, Data) and model.task.annotations.labelling else None
     return Path(labels) if labels and Path(labels).suffix.lower() in (".csv", ".tsv") else None
 
 
@@ -220,7 +220,7 @@ def _findings(
     concerns = words.falls(leading, {name: table[name] for name in fallen}, at_site is not None)
     if at_site is not None:
         at_source = model.domain(SOURCE).training.get("held_out", {}).get("metrics", {}).get(leading)
-        by_class = {model.classes[position]: value for position, value in task.per_class(at_site).items()}
+        by_class = {model.classes[position]: value for position, value in task.scoring.per_class(at_site).items()}
         concerns += words.shortfalls(leading, scores(task, at_site)[leading], at_source, by_class)
     return {
         "base": Scores.of(task, before, shown),

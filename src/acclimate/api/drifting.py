@@ -79,7 +79,7 @@ def drift(
         scores["content"] = max(scores["content"], score)
     cause = next((cause for cause in get_args(Cause) if scores.get(cause, 0) > 1), None)
     advice = _advice(cause, domain, nearest if distances[nearest] <= 1 else None, is_turned, "content" in scores)
-    if model.domain(domain).appearance is None and model.task.decisions(seen) is not None:
+    if model.domain(domain).appearance is None and model.task.label_free.decisions(seen) is not None:
         advice += f" '{domain}' has no record of its classes, so a change of class mix may pass for one of appearance."
     return Drift(cause is not None, cause, domain, nearest, scores, distances, len(images), advice)
 

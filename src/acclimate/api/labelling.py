@@ -58,7 +58,7 @@ def label(
     out = check_writable(out)
     runtime = Runtime.choose(device, precision)
     names = model.adapted(domains)
-    labelling = model.task.labelling
+    labelling = model.task.annotations.labelling
     asks = labelling is not None and bool(names) and _is_page(out)
     _check_request(model, out, count, labels, asks)
     spelling = Spelling.yes_or_no() if asks else None
@@ -104,12 +104,12 @@ def _is_page(out: Path) -> bool:
 
 
 def _check_request(model: Adaptable, out: Path, count: int, labels: PathLike | None, asks: bool) -> None:
-    endings = (".csv", ".html", ARCHIVE) if model.task.labelling else (".csv", ".html")
+    endings = (".csv", ".html", ARCHIVE) if model.task.annotations.labelling else (".csv", ".html")
     if out.suffix.lower() not in endings:
         raise InputError(f"Cannot tell the format of {out}. End its name with {' or '.join(endings)}.")
     if not 1 <= count <= MAX_COUNT:
         raise InputError(f"The count must lie between 1 and {MAX_COUNT:,}, not {count}.")
-    if model.task.labelling and not asks and (_is_page(out) or labels is not None):
+    if model.task.annotations.labelling and not asks and (_is_page(out) or labels is not None):
         raise InputError(
             "The page and its --labels are about what an adapter and the base dispute, so give --adapter and an .html. "
             f"For labels to train on, write a {ARCHIVE} and import it into your labelling tool."

@@ -77,10 +77,10 @@ def evaluate(
     stats = measure(model, domain, images, runtime, seed, batch_size, by_batch)
     if domain == SOURCE:
         stop_if_mispaired(model, images, stats)
-    elif mispairing(model.task.confusion(stats), model.classes):
+    elif mispairing(model.task.scoring.confusion(stats), model.classes):
         try_labels(model, images, runtime, seed)  # the base tells wrong labels from a wrong adapter
     metrics = scores(model.task, stats)
-    per_class = {model.classes[k]: value for k, value in model.task.per_class(stats).items()}
+    per_class = {model.classes[k]: value for k, value in model.task.scoring.per_class(stats).items()}
     interval = leading_interval(model.task, stats) if sample == "random" else None
     return Evaluation(metrics.get("accuracy"), len(images), per_class, metrics, interval, sample)
 
@@ -120,7 +120,7 @@ def predict(
         for batch, _, _ in batches:
             done = len(predictions.labels)
             names = model.names_for(batch, domain if isinstance(domain, str) else domain[done : done + len(batch)])
-            for name, answer in zip(names, model.task.answers(infer(batch, names), model.classes), strict=True):
+            for name, answer in zip(names, model.task.display.answers(infer(batch, names), model.classes), strict=True):
                 predictions.append(name, answer)
     if stream and stream.resets:
         progress.note(f"Predictions collapsed {stream.resets} times, and the model was reset each time.")

@@ -68,7 +68,7 @@ def _for_classes(original: Adaptable, data: Any, seed: int, new_classes: bool) -
     if not generic and nameless and len(images.classes) == len(model.classes):
         _sort_outputs(model, images, seed)
     else:
-        count = model.task.outputs_for(images.classes)
+        count = model.task.wrapping.outputs_for(images.classes)
         for path in heads_of(model):
             replace_head(model.net, path, count)
         model.backbone = replace(model.backbone, width=count)
@@ -170,7 +170,7 @@ def untrained(
     task = task_named(task or task_of_net(net) or task_for(None))
     net = task.defaults.net if net == DEFAULT_NET else net
     wanted = preprocessing_of(net, size)
-    images = load_images(data, wanted, None, labelled=True, seed=seed, lister=task.list_data)
+    images = load_images(data, wanted, None, labelled=True, seed=seed, lister=task.annotations.list_data)
     wanted = wanted.model_copy(update={"size": tuple(images.stored(slice(1)).shape[2:])})  # a window may have shrunk
     _check_lookalikes(images.classes)
     kind = inputs or usual_inputs(wanted.size if size is None else preprocessing_of(net).size)

@@ -216,9 +216,9 @@ def _next_commands(result: "Adaptation", model: "Adaptable", arguments: list[str
     if result.before.metrics or result.verdict is None:
         return []
     measures = result.verdict == "unsure"
-    if model.task.labelling and not measures:
+    if model.task.annotations.labelling and not measures:
         sheet, answers = "to-label.zip", ["--labels", "export"]
-    elif model.task.labelling or (model.task.codec.form and model.preprocessing):
+    elif model.task.annotations.labelling or (model.task.codec.form and model.preprocessing):
         sheet, answers = "label.html", ["--labels", "labels.csv"]
     elif model.task.codec.form:
         sheet, answers = "labels.csv", ["--labels", "labels.csv"]

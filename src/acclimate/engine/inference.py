@@ -18,7 +18,7 @@ from acclimate.support import SOURCE, progress
 from acclimate.support.errors import InputError
 from acclimate.support.rows import Joined, Rows, Stats, collect, join, take
 from acclimate.tasks import Task
-from acclimate.tasks.base import Net
+from acclimate.tasks.parts import Net
 
 BATCH_SIZE = 64
 Predictor = Callable[[Tensor], Rows]  # from whole images to the task's results
@@ -54,7 +54,7 @@ def _infer(task: Task, net: Net, names: Sequence[str], images: Tensor) -> Rows:
             check_outputs(task.predict(outputs), names)
         return outputs
 
-    return task.infer(checked, images)
+    return task.inference.infer(checked, images)
 
 
 @contextmanager
@@ -75,7 +75,7 @@ def wholes(title: str, images: Images, size: int, device: torch.device, seed: in
 def stats_of(task: Task, results: Rows, batch: Batch) -> Stats:
     """Of the batch's labelled images."""
     known = batch.known.nonzero()[:, 0]
-    return task.stats(take(results, known), take(batch.labels, known))
+    return task.scoring.stats(take(results, known), take(batch.labels, known))
 
 
 def measure(
@@ -105,7 +105,7 @@ def side_by_side(
     with wholes("Comparing", images, BATCH_SIZE, runtime.device, seed) as batches:
         for batch in batches:
             results = {name: predict(batch.images) for name, predict in predictors.items()}
-            bounds.add({name: task.largest_change(results[SOURCE], results[name]) for name in names})
+            bounds.add({name: task.scoring.largest_change(results[SOURCE], results[name]) for name in names})
             for name in predictors if batch.known.any() else ():
                 stats[name].add(stats_of(task, results[name], batch))
     return {name: joined.result() for name, joined in stats.items()}, bounds.result()

@@ -54,7 +54,7 @@ def load_under(
         labelled=labelled,
         seed=seed,
         usual_split=split,
-        lister=model.task.list_data,
+        lister=model.task.annotations.list_data,
         remembered=model.readings,
     )
     if not isinstance(data, Images):

@@ -86,11 +86,11 @@ class Network:
     def summary(self, images: Tensor) -> Outputs:
         """What is small enough to keep of many images."""
         outputs = self.outputs(images)
-        return self._model.task.summary(outputs, self._tap.activations(outputs))
+        return self._model.task.inference.summary(outputs, self._tap.activations(outputs))
 
     def outputs(self, images: Tensor) -> Tensor:
         with self._runtime.autocast(self._model.backbone):
-            return self._model.task.forward(self._tap, self._inputs(images))
+            return self._model.task.inference.forward(self._tap, self._inputs(images))
 
     def own_loss(self, images: Tensor, labels: Tensor) -> Tensor:
         """A detector's, which it computes in its pass."""

@@ -22,7 +22,7 @@ def standard_units(model: Adaptable, data: Mapping[str, Images]) -> Iterator[dic
 
     Afterwards the head is multiplied out again, so the network itself answers in the labels' own units.
     """
-    units = model.task.label_units(data[SOURCE].labels)
+    units = model.task.annotations.label_units(data[SOURCE].labels)
     if units is None or not _standardise(model, data[SOURCE].shuffled("units")[:SAMPLE], *units):
         yield dict(data)
         return

@@ -28,7 +28,7 @@ def questions_for(
     model: Adaptable, names: Sequence[str], images: Images, runtime: Runtime, seed: int
 ) -> dict[str, Asked]:
     """About each domain against the source."""
-    labelling = model.task.labelling
+    labelling = model.task.annotations.labelling
     assert labelling is not None
     model = model.on(runtime.device)
     predictors = {name: predictor(model, name, runtime) for name in (SOURCE, *names)}

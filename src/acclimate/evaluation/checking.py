@@ -26,12 +26,12 @@ def drawn(model: Adaptable, images: Images | None, runtime: Runtime, seed: int) 
     """A random few, those with labels first, each with the model's answer."""
     task = model.task
     if images is None or model.preprocessing is None:
-        return Galleries({}, {})
+        return Galleries({})
     images = images.shuffled("check", seed)
     images = images[images.known.argsort(descending=True, stable=True)[: 2 * task.defaults.drawn]]
     predict = predictor(model, SOURCE, runtime)
     drawings = []
     for batch in images.wholes(BATCH_SIZE, seed=seed):
         for image, label, known, result in zip(*batch, predict(batch.images), strict=True):
-            drawings.append(task.draw(image, {"Answer": result}, label if known else None, model.classes))
-    return Galleries({"Some": list(zip(images.items, drawings, strict=True))}, task.legend(model.classes))
+            drawings.append(task.display.draw(image, {"Answer": result}, label if known else None, model.classes))
+    return Galleries({"Some": list(zip(images.items, drawings, strict=True))})

@@ -26,15 +26,13 @@ CLASSES, LAYERS = 12, 5  # that are shown
 
 @dataclass(frozen=True)
 class Galleries:
-    """Under each title, images by name. `legend` has the colours in their drawings."""
+    """Under each title, images by name."""
 
     images: dict[str, list[tuple[str, Drawing]]]
-    legend: dict[str, str]
 
     def legend_of(self, title: str) -> dict[str, str]:
-        """Only the classes that this gallery's drawings show, if they say which."""
-        each = [self.legend if drawing.classes is None else drawing.classes for _, drawing in self.images[title]]
-        return {name: colour for name, colour in self.legend.items() if any(name in shown for shown in each)}
+        """The colour of each class that this gallery's drawings show."""
+        return {name: colour for _, drawing in self.images[title] for name, colour in drawing.legend.items()}
 
 
 @dataclass(frozen=True)
@@ -86,8 +84,8 @@ def identity_of(model: Adaptable, images: Images) -> dict[str, str]:
 def telling_cases(task: Task, before: Stats, after: Stats, positions: Tensor) -> dict[str, list[int]]:
     """Of labelled images in a random order: the first, the adapter's worst, and those that it broke and fixed most."""
     most = task.defaults.drawn
-    errors = task.errors_in(after)
-    gains = task.errors_in(before) - errors
+    errors = task.scoring.errors_in(after)
+    gains = task.scoring.errors_in(before) - errors
     broken = _largest(-gains, most)
     rows = {
         "Typical": torch.arange(min(most, len(positions))),
@@ -110,7 +108,7 @@ def galleries(
     """The images at the `chosen` positions. They run again, unless their outputs are `known`."""
     task = model.task
     if model.preprocessing is None:
-        return Galleries({}, {})
+        return Galleries({})
     wanted = {position for positions in chosen.values() for position in positions}
     predictors = [predictor(model, name, runtime) for name in (SOURCE, domain)]
     # In their own order, which gives each the noise that it was scored with.
@@ -123,10 +121,12 @@ def galleries(
                 [side.logits[position] for side in known] if known else [run(image[None])[0] for run in predictors]
             )
             sides = dict(zip(("Before", "After"), results, strict=True))
-            drawings[position] = task.draw(image.cpu().clone(), sides, label if has_label else None, model.classes)
+            drawings[position] = task.display.draw(
+                image.cpu().clone(), sides, label if has_label else None, model.classes
+            )
     items = images.items
     named = {title: [(items[position], drawings[position]) for position in chosen[title]] for title in chosen}
-    return Galleries(named, task.legend(model.classes))
+    return Galleries(named)
 
 
 def _largest(values: Tensor, most: int) -> Tensor:
@@ -134,7 +134,7 @@ def _largest(values: Tensor, most: int) -> Tensor:
 
 
 def _mix(model: Adaptable, before: Observation, after: Observation) -> list[tuple[str, float, float]]:
-    old, new = (model.task.shares(seen.outputs.logits) for seen in (before, after))
+    old, new = (model.task.display.shares(seen.outputs.logits) for seen in (before, after))
     if old is None or new is None:
         return []
     shown = sorted((old + new).argsort(descending=True, stable=True)[:CLASSES].tolist())

@@ -72,7 +72,7 @@ def metric_floor(trial: Trial, name: str, required: float) -> Floor:
 
     def level(rows: np.ndarray) -> float:
         try:
-            return sign * float(task.score(trial.stats(run.images[rows])[1])[name])
+            return sign * float(task.scoring.score(trial.stats(run.images[rows])[1])[name])
         except (ValueError, ZeroDivisionError):  # the user's own metric may be undefined on some of the images
             return math.nan
 
@@ -81,7 +81,7 @@ def metric_floor(trial: Trial, name: str, required: float) -> Floor:
     value = level(np.ones(len(run.images), bool))
     if metric.binomial:
         right = np.zeros(len(trial.scored))
-        right[trial.scored] = (task.errors_in(trial.after) == 0).numpy()
+        right[trial.scored] = (task.scoring.errors_in(trial.after) == 0).numpy()
         lows = 2 * trial.order.means(right * trial.trusted) - 1
         worst = min(value, (1 + lowest_mean(lows, ALPHA / 2)) / 2)
     else:
@@ -99,7 +99,7 @@ def class_floors(trial: Trial, labels: np.ndarray | None, classes: tuple[str, ..
     if not trial.trusted.any():
         return [Floor("", "", allowed, None, None, False)]
     name = next(iter(scores(task, trial.after)))
-    present = sorted(set().union(*map(task.per_class, trial.stats(np.flatnonzero(trial.trusted)))))
+    present = sorted(set().union(*map(task.scoring.per_class, trial.stats(np.flatnonzero(trial.trusted)))))
     if not present:
         raise InputError(f"The task '{task.name}' has no figure for each class. Set a floor with --min.")
     run, gaps = trial.run
@@ -138,7 +138,7 @@ def _class_changes(trial: Trial, units: Order, present: list[int]) -> Callable[[
     sign = -1 if metric_of(task, next(iter(scores(task, trial.after)))).lower_is_better else 1
 
     def change(rows: np.ndarray) -> np.ndarray:
-        old, new = map(task.per_class, trial.stats(units.images[rows]))
+        old, new = map(task.scoring.per_class, trial.stats(units.images[rows]))
         return np.array([sign * (new.get(position, 0.0) - old.get(position, 0.0)) for position in present])
 
     return change
@@ -153,7 +153,7 @@ def fallen_classes(trial: Trial, labels: np.ndarray | None) -> list[int]:
     count = len(np.unique(units.places))
     if count < LEAST_JACKKNIFED:
         return []
-    old = trial.task.per_class(trial.stats(units.images)[0])
+    old = trial.task.scoring.per_class(trial.stats(units.images)[0])
     present = sorted(old)
     change = _class_changes(trial, units, present)
     changes = change(np.ones(len(units.images), bool))

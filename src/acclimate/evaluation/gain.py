@@ -73,7 +73,9 @@ class Trial:
             return np.where(self.trusted, self.answered, 0.0)
         gains = np.zeros(len(self.scored))
         if self.trusted.any():
-            gains[self.scored] = (self.task.errors_in(self.before) - self.task.errors_in(self.after)).double().numpy()
+            gains[self.scored] = (
+                (self.task.scoring.errors_in(self.before) - self.task.scoring.errors_in(self.after)).double().numpy()
+            )
         if not self.task.gain_scale.pooled:
             gains = gains.clip(-self.bounds, self.bounds)  # only a detector's can lie beyond, by its boxes' drift
         return gains * self.trusted
@@ -185,7 +187,7 @@ def _pooled_gain(trial: Trial, gains: np.ndarray, alpha: float, left: int) -> tu
 
     def gain_of(rows: np.ndarray) -> float:
         before, after = trial.stats(run.images[rows])
-        return task.leading_metric(after) - task.leading_metric(before)
+        return task.scoring.leading_metric(after) - task.scoring.leading_metric(before)
 
     gain = gain_of(np.ones(len(run.images), bool)) if len(run) else 0.0
     if len(run) < LEAST_JACKKNIFED or not math.isfinite(gain):
@@ -207,10 +209,10 @@ def _pooled_gain(trial: Trial, gains: np.ndarray, alpha: float, left: int) -> tu
 def gain_at_one_look(task: Task, before: Stats, after: Stats) -> tuple[float, Interval]:
     """From both sides' stats of a random sample of images. `adapt` reports it, and no gate rests on it."""
     if not task.gain_scale.pooled:
-        return paired_mean(task.errors_in(before), task.errors_in(after))
+        return paired_mean(task.scoring.errors_in(before), task.scoring.errors_in(after))
 
     def gain(rows: torch.Tensor) -> float:
-        return task.leading_metric(select(after, rows)) - task.leading_metric(select(before, rows))
+        return task.scoring.leading_metric(select(after, rows)) - task.scoring.leading_metric(select(before, rows))
 
     count = count_of(before)
     return gain(torch.arange(count)), jackknife(gain, count, (-1.0, 1.0))

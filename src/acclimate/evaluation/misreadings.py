@@ -67,7 +67,7 @@ def stop_if_mispaired(model: Adaptable, images: Images, stats: Stats | None) -> 
     """Refuse labels that clearly belong to other classes."""
     if not images.checked or not stats or not can_show_misreading(images):
         return
-    if problem := mispairing(model.task.confusion(stats), model.classes):
+    if problem := mispairing(model.task.scoring.confusion(stats), model.classes):
         raise InputError(f"{images.name}: {problem} {OVERRULE}")
 
 
@@ -122,7 +122,7 @@ def better_by_labels(model: Adaptable, images: Images, runtime: Runtime) -> str 
         return None
 
     def errors_on(pixels: Tensor) -> Tensor:
-        return model.task.errors_in(measure(model, SOURCE, images.with_pixels(pixels), runtime, 0))
+        return model.task.scoring.errors_in(measure(model, SOURCE, images.with_pixels(pixels), runtime, 0))
 
     as_read = to_unit(images.stored(slice(None)))
     errors = errors_on(as_read)

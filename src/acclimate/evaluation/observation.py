@@ -37,7 +37,9 @@ class Observation:
     def of(cls, task: Task, outputs: Outputs, images: Images) -> "Observation":
         """From the outputs of whole images."""
         known = images.known
-        return cls(task, outputs, task.stats(outputs.logits[known], images.labels[known]) if known.any() else None)
+        return cls(
+            task, outputs, task.scoring.stats(outputs.logits[known], images.labels[known]) if known.any() else None
+        )
 
     def __len__(self) -> int:
         return len(self.outputs.logits)
@@ -48,7 +50,7 @@ class Observation:
 
     @cached_property
     def _decisions(self) -> Decisions | None:
-        return self.task.decisions(self.outputs)
+        return self.task.label_free.decisions(self.outputs)
 
     @property
     def decides(self) -> bool:
@@ -79,7 +81,7 @@ def observe(model: Adaptable, domain: str, images: Images, runtime: Runtime, see
     network = Network(model.view(domain), model, runtime)
     first = next(images.batches(model.budget.images(*WARPED), runtime.device, seed))
     with seeded(runtime.device, "copies", seed):
-        steadiness = model.task.steadiness(
+        steadiness = model.task.label_free.steadiness(
             lambda batch: network.summary(batch).logits, model.inputs.displace, first, outputs.logits[: len(first)]
         )
     return replace(seen, steadiness=steadiness)

@@ -98,7 +98,7 @@ def _to_train_on(model: Adaptable, images: Images, count: int, runtime: Runtime,
     if model.backbone.detector is None:
         return varied(all_features(model, SOURCE, images, runtime, seed), count, seed)
     seen = all_outputs(model, SOURCE, images, runtime, seed)
-    return varied(seen.features, count, seed, model.task.counts(seen.logits))
+    return varied(seen.features, count, seed, model.task.label_free.counts(seen.logits))
 
 
 def telling(task: Task, bounds: np.ndarray) -> np.ndarray:

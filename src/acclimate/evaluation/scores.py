@@ -31,12 +31,12 @@ class Scores:
     @classmethod
     def of(cls, task: Task, stats: Stats, shown: list[int]) -> "Scores":
         metrics = scores(task, stats)
-        counts = task.confusion(stats)
+        counts = task.scoring.confusion(stats)
         confusion = [[counts[true, answer] for answer in shown] for true in shown] or None
-        confidences = task.confidences_in(stats)
+        confidences = task.scoring.confidences_in(stats)
         if confidences is None:
             return cls(count_of(stats), metrics, confusion, None, [])
-        right = (task.errors_in(stats) == 0).float()
+        right = (task.scoring.errors_in(stats) == 0).float()
         bins = (confidences * BINS).long().clamp(max=BINS - 1)
         table = [
             {"confidence": confidences[rows].mean().item(), "accuracy": right[rows].mean().item(), "images": len(rows)}
@@ -56,7 +56,7 @@ def leading_interval(task: Task, stats: Stats) -> Interval | None:
 
     def statistic(rows: Tensor) -> float:
         try:
-            return task.leading_metric(select(stats, rows))
+            return task.scoring.leading_metric(select(stats, rows))
         except (ValueError, ZeroDivisionError):  # the user's own metric may be undefined on some of the images
             return math.nan
 
@@ -66,13 +66,13 @@ def leading_interval(task: Task, stats: Stats) -> Interval | None:
 
 def per_class(task: Task, before: Stats, after: Stats, labelled: Images) -> PerClass:
     """The leading metric of each class, and where an image has one class, its images fixed and broken."""
-    old = task.per_class(before)
-    new = task.per_class(after)
+    old = task.scoring.per_class(before)
+    new = task.scoring.per_class(after)
     table: dict[int, dict[str, Any]] = {
         k: {"before": old.get(k, 0.0), "after": new.get(k, 0.0)} for k in sorted(old | new)
     }
     if labelled.by_class:
-        gains = task.errors_in(before) - task.errors_in(after)
+        gains = task.scoring.errors_in(before) - task.scoring.errors_in(after)
         for position, row in table.items():
             own = gains[labelled.labels == position]
             row |= {"images": len(own), "fixed": int((own > 0).sum()), "broken": int((own < 0).sum())}
@@ -81,5 +81,5 @@ def per_class(task: Task, before: Stats, after: Stats, labelled: Images) -> PerC
 
 def confused_classes(task: Task, sides: list[Stats]) -> list[int]:
     """The classes that occur as a label or an answer, if they are few enough for a matrix."""
-    present = {position for stats in sides for pair in task.confusion(stats) for position in pair}
+    present = {position for stats in sides for pair in task.scoring.confusion(stats) for position in pair}
     return sorted(present) if len(present) <= MAX_CONFUSED else []

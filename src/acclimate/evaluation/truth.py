@@ -56,6 +56,6 @@ def provenance(images: Images) -> tuple[np.ndarray, np.ndarray]:
 
 def echoes(task: Task, stats: Stats) -> bool:
     """Whether the labels are these very answers, though no file says so: they agree on every close call too."""
-    if "margins" not in stats or task.errors_in(stats).any():
+    if "margins" not in stats or task.scoring.errors_in(stats).any():
         return False
     return int((stats["margins"] < CLOSE_CALL).sum()) >= LUCKY

@@ -41,7 +41,7 @@ def warmed(site: Site, earlier: Domain) -> Site:
 
     def score(form: tuple[Adapter, Observation]) -> float:
         if stats := form[1].stats:
-            return -float(site.model.task.errors_in(stats).mean())
+            return -float(site.model.task.scoring.errors_in(stats).mean())
         return separation_gain(cold[0][1], form[1])
 
     best = max(warm, key=score)

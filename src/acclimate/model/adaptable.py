@@ -108,7 +108,7 @@ class Adaptable(Base):
         batch = self.batch(images)
         names = now.names_for(batch, domain)
         now.check_base(names)
-        return self.task.returned(self.task.predict(check_outputs(now.outputs(batch, names), names)))
+        return self.task.inference.returned(self.task.predict(check_outputs(now.outputs(batch, names), names)))
 
     def route(self, images: Tensor | np.ndarray) -> list[str]:
         """The domain that each image looks most like, or "source" if it looks like none."""
@@ -240,7 +240,7 @@ class Adaptable(Base):
             if unseen := [name for name in domains if name not in (SOURCE, *signatures)]:
                 raise InputError(f"Routing needs to know each domain's images, and {listing(unseen)} has seen none.")
             return (
-                route(to_unit(self.task.window(batch)), signatures, SOURCE)
+                route(to_unit(self.task.inference.window(batch)), signatures, SOURCE)
                 if len(domains) > 1
                 else [SOURCE] * len(batch)
             )
@@ -258,12 +258,12 @@ class Adaptable(Base):
         """The network's outputs for whole images, each under the domain that `names` gives it."""
         if not len(images):
             return images.new_empty(0, self.backbone.width)
-        return self.task.outputs(partial(self.run, names), images)
+        return self.task.inference.outputs(partial(self.run, names), images)
 
     def run(self, names: Sequence[str], images: Tensor) -> Tensor:
         """One pass over images in bytes or from 0 to 1, on any device."""
         inputs = normalise(to_unit(images.to(self.device)), self.preprocessing)
-        return self.task.forward(partial(self._by_domain, names), self.backbone.prepared(inputs))
+        return self.task.inference.forward(partial(self._by_domain, names), self.backbone.prepared(inputs))
 
     def _by_domain(self, names: Sequence[str], inputs: Tensor) -> Tensor:
         present = {name: self.domain(name) for name in names}

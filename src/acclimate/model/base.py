@@ -79,7 +79,7 @@ class Base:
         self.origin = Origin()
 
         def suits(width: int, maps: bool) -> bool:
-            return task_for(task, width).suits(width, maps, classes)
+            return task_for(task, width).wrapping.suits(width, maps, classes)
 
         with recording() as found:
             published = _published(net, task_for(task), preprocessing)
@@ -88,8 +88,8 @@ class Base:
             self.inputs = Inputs.of(tuple(example.shape[1:]), inputs)
             any_size = bool(preprocessing and preprocessing.keep_aspect)
             wanted = Wanted(output, suits, saved, saved.classes if classes is None else classes, any_size)
-            backbone = task_for(task).probe(net, example, features, parts, wanted)
-            setup = task_for(task, backbone.width).attach(make_view(net, {}), example, backbone, preprocessing)
+            backbone = task_for(task).wrapping.probe(net, example, features, parts, wanted)
+            setup = task_for(task, backbone.width).wrapping.attach(make_view(net, {}), example, backbone, preprocessing)
             self.task, self.backbone, self.preprocessing = setup
             if task is None and backbone.activation == "sigmoid" and backbone.width > 1 and not saved.old:
                 remedy = "Say which, with --task or task=."
@@ -151,7 +151,7 @@ class Base:
         self.readings = {**self.readings, name: Reading(name=name, value=value, origin=origin, basis=basis)}
 
     def set_threshold(self, threshold: float) -> None:
-        self.task = self.task.with_threshold(threshold)
+        self.task = self.task.wrapping.with_threshold(threshold)
         self.know("threshold", threshold, "given", "--threshold")
 
     def as_given(self, net: nn.Module) -> nn.Module:
@@ -176,7 +176,7 @@ class Base:
     def batch(self, images: Tensor | np.ndarray) -> Tensor:
         """A user's batch as whole images from 0 to 1."""
         self.check_trained()
-        batch = as_inputs(images, self.preprocessing, self.task.conform)
+        batch = as_inputs(images, self.preprocessing, self.task.inference.conform)
         check_finite(batch, "The batch", range(len(batch)))
         self.check_range(batch, "The batch")
         return to_unit(batch)
@@ -188,7 +188,7 @@ def _published(net: nn.Module, task: Task, given: Preprocessing | None) -> Prepr
     if own.keys() >= Preprocessing.model_fields.keys():
         return None
     try:
-        fields = task.published(net)
+        fields = task.wrapping.published(net)
     except UnrepeatableError as error:
         if given is None:
             raise

@@ -160,7 +160,7 @@ def _published(name: str, given: Given) -> Adaptable:
             meaning["inputs"] = settle("inputs", usual_inputs(declared["size"]), "declared", f"the size of {name}")
         _take_weights_and_size(module, given, renamed=origin.config is not None)
         preprocessing = preparing.laid_over(declared, given.fields, module, name)
-    if origin.generic and (width := task.fixed_width()) and (origin.headless or len(known) not in (1, 2)):
+    if origin.generic and (width := task.wrapping.fixed_width()) and (origin.headless or len(known) not in (1, 2)):
         resize_heads(module, width)
         known = ()
         origin = replace(origin, headless=True)
@@ -277,7 +277,7 @@ def names_model(name: str) -> bool:
 
 def create(name: str, classes: Sequence[str], task: Task, preprocessing: Preprocessing, **meaning: Any) -> Adaptable:
     """A freshly initialised model from a net's name."""
-    net = builtin.build(name, task.outputs_for(classes))
+    net = builtin.build(name, task.wrapping.outputs_for(classes))
     model = Adaptable(net, classes=classes, preprocessing=preprocessing, task=task, _parts=stated(net), **meaning)
     model.origin = Origin(name)
     for reading in PREPROCESSING:

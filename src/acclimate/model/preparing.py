@@ -79,14 +79,14 @@ def of_bare_module(
     could be meant.
     """
     fields = {**(given or {}), **size}
-    if declared := published(partial(task.published, net), given):
+    if declared := published(partial(task.wrapping.published, net), given):
         return laid_over(declared, fields, net, name)
     from_data = "size" not in fields
     if from_data:
         if first_shape is None:
             raise InputError(f"{name} does not say what input it takes. Give its preprocessing.")
         height, width = first_shape()
-        fields["size"] = task.input_size(height, width)
+        fields["size"] = task.wrapping.input_size(height, width)
         if task.defaults.role == "classifier" and fields["size"] != (height, width):
             first = f"the images' own {height}×{width}"
             raise ambiguous(f"The input size of {name}", first, "a smaller one", "Give it, with --size N.")

@@ -38,7 +38,7 @@ class Consistency(Objective):
         confidence, labels = passes.class_logits(outputs).detach().softmax(1).max(1)
         unsure = int(passes.task.codec.blank)
         labels = labels.where(confidence > self.threshold, unsure).view(-1, *outputs.logits.shape[2:])
-        images, labels = passes.task.warped(augment, passes.images(self.domain), labels)
+        images, labels = passes.task.annotations.warped(augment, passes.images(self.domain), labels)
         logits = passes.class_logits(passes.rerun(self.domain, images))
         losses = F.cross_entropy(logits, labels.flatten(), ignore_index=unsure, reduction="none")
         return {"consistency": losses.mean(), "diversity": self.balance * imbalance(logits, self.mix)}

@@ -69,7 +69,7 @@ class Matching(Objective):
         shares = self.mix.softmax(0)
         gaps = [moment_gap(moments[path], layer, shares) for path, layer in profile.layers.items() if path in moments]
         losses = {"moments": torch.stack(gaps).mean()}
-        decisions = passes.task.decisions(summary)
+        decisions = passes.task.label_free.decisions(summary)
         if decisions is not None and profile.classes is not None:
             members = F.one_hot(decisions.logits[:, profile.classes].argmax(1), len(shares)).float()
             losses["centres"] = self.weight * centre_gap(profile.whitened(decisions.features), members, profile.centres)

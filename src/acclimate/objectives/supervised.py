@@ -20,5 +20,5 @@ class Supervised(Objective):
         labels = passes.labels(domain)
         images = None
         if self.augment:
-            images, labels = passes.task.warped(self.augment, passes.images(domain), labels)
+            images, labels = passes.task.annotations.warped(self.augment, passes.images(domain), labels)
         return {passes.task.loss_name: passes.loss(domain, labels, images, self.smoothing)}

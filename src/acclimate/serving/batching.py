@@ -142,14 +142,14 @@ class Batcher:
             activations = self._tap.all_activations(outputs)
             if comparable:
                 with torch.autocast(outputs.device.type, enabled=False):
-                    sketches.append(sketch(twin.task.summary(outputs, activations).features))
+                    sketches.append(sketch(twin.task.inference.summary(outputs, activations).features))
             return outputs
 
         vars(model)["run"] = one_pass
         results = infer_mixed(model, [names[job.deployed] for job in jobs], images, self._runtime)
-        answers = model.task.answers(results, model.classes)
+        answers = model.task.display.answers(results, model.classes)
         if model.has_traits:
-            looks = traits(to_unit(model.task.window(images)))
+            looks = traits(to_unit(model.task.inference.window(images)))
             groups = torch.tensor([answer.group for answer in answers])
             sample = Sample(looks, groups, sketches[0] if len(sketches) == 1 else None)
             for job, row in zip(jobs, sample.rows(), strict=True):

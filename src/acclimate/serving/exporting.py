@@ -62,9 +62,11 @@ class Served(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         def one_pass(images: Tensor) -> Tensor:
-            return self._task.forward(lambda inputs: self._backbone.run(self.net, inputs), self.normalise(images))
+            return self._task.inference.forward(
+                lambda inputs: self._backbone.run(self.net, inputs), self.normalise(images)
+            )
 
-        return self._task.exported(one_pass, image)
+        return self._task.export.exported(one_pass, image)
 
 
 class ServedMixed(nn.Module):
@@ -89,9 +91,9 @@ class ServedMixed(nn.Module):
         rows = torch.where(domain < 0, self._count, domain)
 
         def one_pass(images: Tensor) -> Tensor:
-            return self._task.forward(lambda inputs: self.net(inputs, rows, tables), self.normalise(images))
+            return self._task.inference.forward(lambda inputs: self.net(inputs, rows, tables), self.normalise(images))
 
-        logits = self._task.exported(one_pass, image)
+        logits = self._task.export.exported(one_pass, image)
         # On a GPU, such a lookup gives zeros, from which the network would compute a plausible answer.
         return logits.masked_fill((rows >= self._count).view(-1, *[1] * (logits.ndim - 1)), torch.nan)
 
@@ -139,7 +141,7 @@ def export(model: Adaptable, path: PathLike, domains: Sequence[str] | str | None
 
 def _free_axes(model: Adaptable) -> list[int]:
     """Those of `image` that may have any length. A task that runs on whole images leaves their sides free."""
-    sides = model.task.tensors(model.inputs.shape, model.classes).input_shape
+    sides = model.task.export.tensors(model.inputs.shape, model.classes).input_shape
     detector = model.backbone.detector
     batch = [0] if detector is None or detector.batches else []
     return batch + [axis for axis, side in enumerate(sides, 1) if side < 0]
@@ -174,7 +176,7 @@ def _write(model: Adaptable, served: Any, names: list[str], path: Path, free: li
             each = zip(inputs["image"], rows, strict=True)
             wanted = torch.cat([model.outputs(image[None], [names[row % len(names)]]) for image, row in each])
             with _exporting():
-                difference, scale = model.task.export_difference(run(inputs), wanted)
+                difference, scale = model.task.export.export_difference(run(inputs), wanted)
             if not difference <= TOLERANCE * scale:
                 raise InputError(
                     f"The export's outputs differ from the model's by {difference:.2g}; {path} is not written."

@@ -67,7 +67,7 @@ class Lane:
             return images, [domain] * len(images)
         if not self._model.has_traits:
             raise InputError("This model's inputs are not images, so they cannot be routed. Name a domain.")
-        return images, [domain.routed(to_unit(self._model.task.window(image[None])))[0] for image in images]
+        return images, [domain.routed(to_unit(self._model.task.inference.window(image[None])))[0] for image in images]
 
 
 class Lanes:
@@ -90,7 +90,7 @@ class Lanes:
 
 def kept_pixels(model: Adaptable, sizes: list[int]) -> int:
     """Those that the network gets: all of them if the task takes any size, and otherwise the model's own size."""
-    any_size = -1 in model.task.tensors(model.inputs.shape, model.classes).input_shape
+    any_size = -1 in model.task.export.tensors(model.inputs.shape, model.classes).input_shape
     return sum(sizes) if any_size else len(sizes) * _own_pixels(model)
 
 

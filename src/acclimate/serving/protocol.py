@@ -41,7 +41,7 @@ class Inference(BaseModel):
 
 
 def metadata(model: Adaptable, name: str, digest: str) -> dict[str, Any]:
-    tensors = model.task.tensors(model.inputs.shape, model.classes)
+    tensors = model.task.export.tensors(model.inputs.shape, model.classes)
     return {
         "name": name,
         "versions": [digest],
@@ -151,7 +151,7 @@ def _outputs(model: Adaptable, replies: Sequence[Reply]) -> dict[str, np.ndarray
         raise InputError("Answers of several sizes do not fit one tensor. Send those images one at a time.")
     predictions = torch.stack([answer.prediction for answer in answers])
     return {
-        model.task.tensors(model.inputs.shape, model.classes).output: predictions.numpy(),
+        model.task.export.tensors(model.inputs.shape, model.classes).output: predictions.numpy(),
         "label": np.array([answer.label for answer in answers], dtype=object),
         "confidence": np.array([answer.confidence or 0 for answer in answers], dtype="<f4"),
     }

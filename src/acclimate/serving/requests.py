@@ -75,13 +75,13 @@ def _from_file(model: Adaptable, file: bytes, admitted: int) -> Tensor:
         raise HTTPException(413, f"The image is over the limit of {MAX_PIXELS:,} pixels.")
     if isinstance(pixels, Unreadable):
         raise InputError(f"{pixels}.")
-    return model.task.conform(pixels, model.preprocessing, True)
+    return model.task.inference.conform(pixels, model.preprocessing, True)
 
 
 def _from_array(model: Adaptable, array: np.ndarray) -> list[Tensor]:
     if model.preprocessing and array.dtype != np.uint8:
         _check_values(model, as_inputs(array, model.preprocessing, lambda images, *_: images))
-    batch = as_inputs(array, model.preprocessing, model.task.conform)
+    batch = as_inputs(array, model.preprocessing, model.task.inference.conform)
     check_finite(batch, "The input", range(len(batch)))
     model.check_range(batch, "The input")
     return list(torch.unbind(batch))
@@ -89,7 +89,7 @@ def _from_array(model: Adaptable, array: np.ndarray) -> list[Tensor]:
 
 def _check_shape(model: Adaptable, shape: tuple[int, ...]) -> None:
     """The first axis is always the batch: 3×H×W could be one image in colour or three in grey."""
-    wanted = model.task.tensors(model.inputs.shape, model.classes).input_shape
+    wanted = model.task.export.tensors(model.inputs.shape, model.classes).input_shape
     fits = len(shape) == 1 + len(wanted)
     if fits and model.preprocessing is None:
         fits = all(side in (own, -1) for side, own in zip(wanted, shape[1:], strict=True))

@@ -58,7 +58,7 @@ class Sample(NamedTuple):
 
 def groups_of(task: Task, seen: Outputs) -> Tensor:
     """Each image's class, or else one group for all."""
-    decisions = task.decisions(seen)
+    decisions = task.label_free.decisions(seen)
     if decisions is None or decisions.per_image > 1:
         return torch.zeros(len(seen.logits), dtype=torch.long)
     return decisions.classes

@@ -40,7 +40,7 @@ def _by_image(model: Adaptable, images: Images, runtime: Runtime, seed: int) -> 
     view = model.view(SOURCE)
     recorders = {path: Recorder(view, path, model.backbone) for path in measurable_layers(view)}
     seen = summarise("Profiling the source", Network(view, model, runtime), sample, runtime.device, seed)
-    decisions = model.task.decisions(seen) if few_classes else None
+    decisions = model.task.label_free.decisions(seen) if few_classes else None
     if decisions is None:
         groups = _clusters(seen.features, max(1, min(MAX_CLUSTERS, len(sample) // CLUSTER_IMAGES)))
     else:
@@ -57,7 +57,7 @@ def _by_image(model: Adaptable, images: Images, runtime: Runtime, seed: int) -> 
             layers[path] = LayerProfile(means, averaging @ (moments.variances.cpu() + offsets), offsets.mean(0))
     totals = torch.bincount(images.labels)[present] if stratified else counts
     space = _feature_space(seen.features, groups, averaging)
-    size = model.task.object_size(sample.labelled().labels if sample.known.any() else seen.logits)
+    size = model.task.label_free.object_size(sample.labelled().labels if sample.known.any() else seen.logits)
     return Profile(totals / totals.sum(), counts, None if decisions is None else present, layers, *space, size)
 
 
@@ -65,7 +65,7 @@ def _by_position(model: Adaptable, images: Images, runtime: Runtime, seed: int) 
     """A first pass gives a class to the positions that no label does, and a second measures each class."""
     sample = images.shuffled("profile", seed).covering(MOST_WINDOWS)
     seen = all_outputs(model, SOURCE, sample, runtime, seed)
-    decisions = model.task.decisions(seen)
+    decisions = model.task.label_free.decisions(seen)
     assert decisions is not None
     classes = decisions.classes.view_as(seen.logits[:, 0])
     if sample.known.any():

@@ -61,5 +61,5 @@ def metric_named(name: str) -> Metric:
 
 def scores(task: Task, stats: Stats) -> dict[str, float | None]:
     """The task's metrics as JSON values: plain floats, and None for one that is not defined."""
-    metrics = {name: float(value) for name, value in task.score(stats).items()}
+    metrics = {name: float(value) for name, value in task.scoring.score(stats).items()}
     return {name: value if math.isfinite(value) else None for name, value in metrics.items()}

@@ -14,7 +14,13 @@ from acclimate.data.one_class import OneClass
 from acclimate.support.errors import InputError
 from acclimate.support.rows import Stats
 from acclimate.tasks.answers import Answer
-from acclimate.tasks.base import OnLogits, check_several
+from acclimate.tasks.base import LogitWrapping, OnLogits, Run
+from acclimate.tasks.parts import (
+    Display,
+    Scoring,
+    check_several,
+    named,
+)
 from acclimate.tasks.records import Metric, Need, entropy
 
 OR_REGRESSION = "One output could be a binary logit, or a number: for that, give --task regression."
@@ -41,48 +47,19 @@ def auroc(scores: Tensor, labels: Tensor) -> float:
     return float(roc_auc_score(labels.numpy(), scores.numpy())) if both_occur else math.nan
 
 
-class Classification(OnLogits):
-    """Logits N×K, labels N, and probabilities N×K that sum to 1."""
+class ClassWrapping(LogitWrapping):
+    def outputs_for(self, classes: Sequence[str]) -> int:
+        check_several(classes)
+        return len(classes)
 
-    name = "classification"
-    codec = OneClass()
-    units: ClassVar = {
-        "accuracy": Metric("Accuracy", share=True, binomial=True),
-        "balanced_accuracy": Metric("Balanced accuracy", share=True),
-    }
 
-    @property
-    def offers(self) -> set[Need]:
-        return {"classes", "choices", "rows", "uncertainty"}
-
-    def class_logits(self, outputs: Tensor) -> Tensor:
-        return outputs
-
-    def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        return self.smoothed_loss(outputs, labels, 0.0)
-
-    def smoothed_loss(self, outputs: Tensor, labels: Tensor, smoothing: float) -> Tensor:
-        """L = −mean Σ_k q_k ln p_k, where q = (1 − smoothing)·onehot(y) + smoothing/K."""
-        return F.cross_entropy(self.class_logits(outputs), labels, label_smoothing=smoothing)
-
-    def predict(self, outputs: Tensor) -> Tensor:
-        return self.class_logits(outputs).softmax(1)
-
-    def uncertainty(self, outputs: Tensor) -> Tensor:
-        return entropy(self.class_logits(outputs))
-
-    def agreement(self, first: Tensor, second: Tensor) -> Tensor:
-        return (first.argmax(1) == second.argmax(1)).float()
-
-    def metrics(self, predictions: Tensor, labels: Tensor) -> dict[str, float]:
-        return accuracies(predictions.argmax(1), labels)
-
+class ClassScoring(Scoring):
     def stats(self, results: Tensor, labels: Tensor) -> Stats:
         """A few numbers an image, however many classes there are. A margin is the two highest logits' difference."""
-        first, second = self.class_logits(results).topk(2).values.T
-        confidences = self.confidence(self.predict(results))
+        first, second = self.task.class_logits(results).topk(2).values.T
+        confidences = self.task.confidence(self.task.predict(results))
         return {
-            "answers": self._classes(results),
+            "answers": self.task.classes_of(results),
             "confidences": confidences,
             "margins": first - second,
             "labels": labels,
@@ -100,20 +77,18 @@ class Classification(OnLogits):
     def per_class(self, stats: Stats) -> dict[int, float]:
         return recalls(stats["answers"], stats["labels"])
 
-    def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        return (self._classes(outputs) != labels).float()
-
     def largest_change(self, first: Tensor, second: Tensor) -> Tensor:
-        return (self._classes(first) != self._classes(second)).float()
+        return (self.task.classes_of(first) != self.task.classes_of(second)).float()
 
     def confusion(self, stats: Stats) -> Counter[tuple[int, int]]:
         return Counter(zip(stats["labels"].tolist(), stats["answers"].tolist(), strict=True))
 
-    def confidence(self, predictions: Tensor) -> Tensor:
-        return predictions.amax(1)
 
+class ClassDisplay(Display):
     def shares(self, outputs: Tensor) -> Tensor:
-        return torch.bincount(self._classes(outputs), minlength=self.class_logits(outputs).shape[1]) / len(outputs)
+        return torch.bincount(self.task.classes_of(outputs), minlength=self.task.class_logits(outputs).shape[1]) / len(
+            outputs
+        )
 
     def texts(self, predictions: Tensor, classes: Sequence[str]) -> list[str]:
         return self.truths(predictions.argmax(1), classes)
@@ -122,7 +97,7 @@ class Classification(OnLogits):
         return [classes[position] for position in labels.tolist()]
 
     def answers(self, results: Tensor, classes: Sequence[str]) -> list[Answer]:
-        predictions = self.predict(results)
+        predictions = self.task.predict(results)
         confidences, positions = predictions.max(1)
         return [
             Answer(classes[position], confidence, prediction, is_class=True, group=position)
@@ -131,17 +106,77 @@ class Classification(OnLogits):
             )
         ]
 
-    def outputs_for(self, classes: Sequence[str]) -> int:
-        check_several(classes)
-        return len(classes)
 
-    def _classes(self, outputs: Tensor) -> Tensor:
+class Classification(OnLogits):
+    """Logits N×K, labels N, and probabilities N×K that sum to 1."""
+
+    name = "classification"
+    codec = OneClass()
+    units: ClassVar = {
+        "accuracy": Metric("Accuracy", share=True, binomial=True),
+        "balanced_accuracy": Metric("Balanced accuracy", share=True),
+    }
+
+    wrapping = named(ClassWrapping)
+    scoring = named(ClassScoring)
+    display = named(ClassDisplay)
+
+    @property
+    def offers(self) -> set[Need]:
+        return {"classes", "choices", "rows", "uncertainty"}
+
+    def class_logits(self, outputs: Tensor) -> Tensor:
+        return outputs
+
+    def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(self.class_logits(outputs), labels)
+
+    def batch_loss(self, run: Run, labels: Tensor, smoothing: float) -> Tensor:
+        """L = −mean Σ_k q_k ln p_k, where q = (1 − smoothing)·onehot(y) + smoothing/K."""
+        return F.cross_entropy(self.class_logits(run.outputs()), labels, label_smoothing=smoothing)
+
+    def predict(self, outputs: Tensor) -> Tensor:
+        return self.class_logits(outputs).softmax(1)
+
+    def uncertainty(self, outputs: Tensor) -> Tensor:
+        return entropy(self.class_logits(outputs))
+
+    def agreement(self, first: Tensor, second: Tensor) -> Tensor:
+        return (first.argmax(1) == second.argmax(1)).float()
+
+    def metrics(self, predictions: Tensor, labels: Tensor) -> dict[str, float]:
+        return accuracies(predictions.argmax(1), labels)
+
+    def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return (self.classes_of(outputs) != labels).float()
+
+    def confidence(self, predictions: Tensor) -> Tensor:
+        return predictions.amax(1)
+
+    def classes_of(self, outputs: Tensor) -> Tensor:
         return self.predict(outputs).argmax(1)
 
     def class_names(self, names: Sequence[str] | None, outputs: int) -> tuple[str, ...]:
         if outputs == 1:
             raise InputError("The network has one output, so its task is binary or regression, not classification.")
         return super().class_names(names, outputs)
+
+
+class BinaryWrapping(ClassWrapping):
+    def fixed_width(self) -> int:
+        return 1
+
+    def outputs_for(self, classes: Sequence[str]) -> int:
+        if len(classes) != 2:
+            raise InputError(f"A binary task has two classes, and the data has {len(classes)}. {OR_REGRESSION}")
+        return 1
+
+
+class BinaryScoring(ClassScoring):
+    def score(self, stats: Stats) -> dict[str, float]:
+        """AUROC ranks the logits, as large ones all have a probability of 1."""
+        margins = stats["margins"].where(stats["answers"] == 1, -stats["margins"])
+        return super().score(stats) | {"auroc": auroc(margins.nan_to_num(), stats["labels"])}
 
 
 class Binary(Classification):
@@ -153,19 +188,14 @@ class Binary(Classification):
     name = "binary"
     units: ClassVar = Classification.units | {"auroc": Metric("AUROC")}
 
+    wrapping = named(BinaryWrapping)
+    scoring = named(BinaryScoring)
+
     def class_logits(self, outputs: Tensor) -> Tensor:
         return torch.cat([torch.zeros_like(outputs), outputs], dim=1) if outputs.shape[1] == 1 else outputs
 
     def metrics(self, predictions: Tensor, labels: Tensor) -> dict[str, float]:
         return super().metrics(predictions, labels) | {"auroc": auroc(predictions[:, 1], labels)}
-
-    def score(self, stats: Stats) -> dict[str, float]:
-        """AUROC ranks the logits, as large ones all have a probability of 1."""
-        margins = stats["margins"].where(stats["answers"] == 1, -stats["margins"])
-        return super().score(stats) | {"auroc": auroc(margins.nan_to_num(), stats["labels"])}
-
-    def fixed_width(self) -> int:
-        return 1
 
     def class_names(self, names: Sequence[str] | None, outputs: int) -> tuple[str, ...]:
         if outputs > 2:
@@ -174,8 +204,3 @@ class Binary(Classification):
             # The one output's own name. "0" only numbers it.
             names = None if str(names[0]) == "0" else (f"not {names[0]}", names[0])
         return super().class_names(names, 2)
-
-    def outputs_for(self, classes: Sequence[str]) -> int:
-        if len(classes) != 2:
-            raise InputError(f"A binary task has two classes, and the data has {len(classes)}. {OR_REGRESSION}")
-        return 1

@@ -10,6 +10,12 @@ from torch import Tensor
 from acclimate.support.rows import Stats
 from acclimate.tasks.base import OnLogits
 from acclimate.tasks.codecs import NONE, ClassSets
+from acclimate.tasks.parts import (
+    Annotations,
+    Display,
+    Scoring,
+    named,
+)
 from acclimate.tasks.records import Metric, entropy
 
 
@@ -25,6 +31,35 @@ def average_precisions(predictions: Tensor, labels: Tensor) -> dict[int, float]:
     return precisions
 
 
+class SetScoring(Scoring):
+    def per_class(self, stats: Stats) -> dict[int, float]:
+        return average_precisions(self.task.predict(stats["outputs"]), stats["labels"])
+
+    def leading_metric(self, stats: Stats) -> float:
+        """For an interval, which asks a hundred times: all classes at once, and without regard to ties."""
+        ranked = stats["labels"].gather(0, stats["outputs"].argsort(0, descending=True))
+        hits = ranked.nan_to_num()
+        precisions = hits.cumsum(0) / (~ranked.isnan()).cumsum(0).clamp(min=1)
+        return float(((precisions * hits).sum(0) / hits.sum(0)).nanmean())
+
+    def largest_change(self, first: Tensor, second: Tensor) -> Tensor:
+        return ((first > 0) != (second > 0)).float().mean(1)
+
+
+class SetDisplay(Display):
+    def shares(self, outputs: Tensor) -> Tensor:
+        return (outputs > 0).float().mean(0)
+
+    def texts(self, predictions: Tensor, classes: Sequence[str]) -> list[str]:
+        chosen = ([classes[position] for position in row.nonzero()[:, 0].tolist()] for row in predictions > 0.5)
+        return [";".join(names) or NONE for names in chosen]
+
+
+class SetAnnotations(Annotations):
+    def pseudo_label(self, result: Tensor) -> Tensor:
+        return (result > 0).float()
+
+
 class MultiLabel(OnLogits):
     """Logits N×K, labels N×K of zeros and ones, and independent probabilities N×K. A NaN label is not known."""
 
@@ -35,6 +70,10 @@ class MultiLabel(OnLogits):
         "f1": Metric("F1", share=True),
     }
 
+    scoring = named(SetScoring)
+    display = named(SetDisplay)
+    annotations = named(SetAnnotations)
+
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """The mean of −y ln σ(z) − (1 − y) ln(1 − σ(z)) over the known labels."""
         known = ~labels.isnan()
@@ -43,9 +82,6 @@ class MultiLabel(OnLogits):
 
     def predict(self, outputs: Tensor) -> Tensor:
         return outputs.sigmoid()
-
-    def pseudo_label(self, result: Tensor) -> Tensor:
-        return (result > 0).float()
 
     def uncertainty(self, outputs: Tensor) -> Tensor:
         """The mean entropy of the K decisions."""
@@ -67,30 +103,10 @@ class MultiLabel(OnLogits):
             "f1": float(f1_score(labels[known].numpy(), (predictions[known] > 0.5).numpy(), zero_division=1)),
         }
 
-    def per_class(self, stats: Stats) -> dict[int, float]:
-        return average_precisions(self.predict(stats["outputs"]), stats["labels"])
-
-    def leading_metric(self, stats: Stats) -> float:
-        """For an interval, which asks a hundred times: all classes at once, and without regard to ties."""
-        ranked = stats["labels"].gather(0, stats["outputs"].argsort(0, descending=True))
-        hits = ranked.nan_to_num()
-        precisions = hits.cumsum(0) / (~ranked.isnan()).cumsum(0).clamp(min=1)
-        return float(((precisions * hits).sum(0) / hits.sum(0)).nanmean())
-
     def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """The share of the K decisions that are known to be wrong."""
         return (labels == (outputs <= 0)).float().mean(1)
 
-    def largest_change(self, first: Tensor, second: Tensor) -> Tensor:
-        return ((first > 0) != (second > 0)).float().mean(1)
-
     def confidence(self, predictions: Tensor) -> Tensor:
         """That of the least certain decision."""
         return predictions.maximum(1 - predictions).amin(1)
-
-    def shares(self, outputs: Tensor) -> Tensor:
-        return (outputs > 0).float().mean(0)
-
-    def texts(self, predictions: Tensor, classes: Sequence[str]) -> list[str]:
-        chosen = ([classes[position] for position in row.nonzero()[:, 0].tolist()] for row in predictions > 0.5)
-        return [";".join(names) or NONE for names in chosen]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -96,7 +97,7 @@ class Drawing(NamedTuple):
     pictures: dict[str, Tensor]  # C×H×W by caption
     answers: Sequence[str] = ()
     truth: str | None = None
-    classes: Sequence[str] | None = None  # those of the legend that it shows, if not all
+    legend: Mapping[str, str] = MappingProxyType({})  # the colour of each class that it shows
 
 
 class Tensors(NamedTuple):

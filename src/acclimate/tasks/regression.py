@@ -7,9 +7,43 @@ from torch import Tensor, nn
 from acclimate.backbones.backbone import Backbone
 from acclimate.data.preprocessing import Preprocessing
 from acclimate.support.rows import Stats
-from acclimate.tasks.base import Setup, Task, check_rows
+from acclimate.tasks.base import Task
 from acclimate.tasks.codecs import Numbers
+from acclimate.tasks.parts import (
+    Annotations,
+    Scoring,
+    Setup,
+    Wrapping,
+    check_rows,
+    named,
+)
 from acclimate.tasks.records import GainScale, Metric
+
+
+class NumberWrapping(Wrapping):
+    def attach(self, net: nn.Module, example: Tensor, backbone: Backbone, preprocessing: Preprocessing | None) -> Setup:
+        check_rows(self.task, backbone)
+        return super().attach(net, example, backbone, preprocessing)
+
+
+class NumberScoring(Scoring):
+    def largest_change(self, first: Tensor, second: Tensor) -> Tensor:
+        return (first - second).abs().mean(1)  # by the triangle inequality
+
+    def per_class(self, stats: Stats) -> dict[int, float]:
+        errors = (stats["outputs"] - stats["labels"]).double().abs().nanmean(0)
+        return {position: float(error) for position, error in enumerate(errors) if not error.isnan()}
+
+
+class NumberAnnotations(Annotations):
+    def pseudo_label(self, result: Tensor) -> Tensor:
+        return result
+
+    def label_units(self, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The median, and the mean distance from it."""
+        centre = labels.nanmedian(0).values.nan_to_num()
+        spread = (labels - centre).abs().nanmean(0)
+        return centre, spread.where(spread > 0, 1.0)
 
 
 class Regression(Task):
@@ -23,23 +57,14 @@ class Regression(Task):
         "rmse": Metric("RMSE", lower_is_better=True, each="Output"),
     }
 
-    def attach(self, net: nn.Module, example: Tensor, backbone: Backbone, preprocessing: Preprocessing | None) -> Setup:
-        check_rows(self, backbone)
-        return super().attach(net, example, backbone, preprocessing)
+    wrapping = named(NumberWrapping)
+    scoring = named(NumberScoring)
+    annotations = named(NumberAnnotations)
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """The mean of |output − y| over the known labels. Unlike Huber's loss, it has no threshold in their units."""
         known = ~labels.isnan()
         return ((outputs - labels.nan_to_num()).abs() * known).sum() / known.sum()
-
-    def pseudo_label(self, result: Tensor) -> Tensor:
-        return result
-
-    def label_units(self, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The median, and the mean distance from it."""
-        centre = labels.nanmedian(0).values.nan_to_num()
-        spread = (labels - centre).abs().nanmean(0)
-        return centre, spread.where(spread > 0, 1.0)
 
     def metrics(self, predictions: Tensor, labels: Tensor) -> dict[str, float]:
         errors = (predictions - labels).double()
@@ -47,10 +72,3 @@ class Regression(Task):
 
     def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return (outputs - labels).abs().nan_to_num().mean(1)
-
-    def largest_change(self, first: Tensor, second: Tensor) -> Tensor:
-        return (first - second).abs().mean(1)  # by the triangle inequality
-
-    def per_class(self, stats: Stats) -> dict[int, float]:
-        errors = (stats["outputs"] - stats["labels"]).double().abs().nanmean(0)
-        return {position: float(error) for position, error in enumerate(errors) if not error.isnan()}

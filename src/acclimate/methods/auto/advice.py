@@ -67,7 +67,7 @@ def _on_size(search: Search, best: Candidate) -> list[str]:
     zoom = 1.0
     if search.profile is not None and search.profile.object_size is not None:
         boxes = search.labelled.labels if len(search.labelled) else best.seen.outputs.logits
-        if (size := search.model.task.object_size(boxes)) is not None:
+        if (size := search.model.task.label_free.object_size(boxes)) is not None:
             zoom = float(size / search.profile.object_size)
     elif site.source is not None and search.model.has_traits and search.model.inputs.kind == "photos":
         zoom = estimate_zoom(site.source, site.images, site.given.seed)

@@ -62,7 +62,7 @@ def _accuracy(search: Search, learnt: Learnt, unseen: slice) -> float:
     count stands where that is higher.
     """
     estimates = (learnt.estimates[candidate] for candidate in (learnt.chosen, learnt.untuned))
-    errors = min(float(search.model.task.errors_in(seen.stats or {}).sum()) for seen in estimates)
+    errors = min(float(search.model.task.scoring.errors_in(seen.stats or {}).sum()) for seen in estimates)
     assert learnt.plan.probabilities is not None
     count = len(search.labelled)
     chances = learnt.plan.probabilities.gather(1, learnt.chosen.seen.decisions.classes[:, None])[count:][unseen]

@@ -66,7 +66,7 @@ def score(search: Search, candidate: Candidate) -> float | None:
         return consistency(search, candidate).kappa
     if seen.decides:
         return clarity(seen.decisions)
-    if (counts := search.model.task.counts(seen.outputs.logits)) is not None:
+    if (counts := search.model.task.label_free.counts(seen.outputs.logits)) is not None:
         return steady_boxes(seen.steadiness, float(counts.sum()) / len(counts))
     distance = candidate.late_shift if search.profile is None else search.profile.distance(seen.outputs.features)
     return None if distance is None else -math.log(distance + 1e-12)
@@ -135,7 +135,7 @@ def _beats(search: Search, challenger: Candidate, best: Candidate) -> bool:
         return False
     if search.classifies:
         return _is_more_consistent(search, challenger, best, new - old)
-    if search.model.task.counts(best.seen.outputs.logits) is not None:
+    if search.model.task.label_free.counts(best.seen.outputs.logits) is not None:
         return _has_steadier_boxes(search, challenger, best, new - old)
 
     first = best is search.base

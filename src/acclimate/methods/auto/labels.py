@@ -96,7 +96,9 @@ def _is_worse(search: Search, new: Observation, old: Observation, errors: float)
     """By that many standard `errors`, and by more than the folds' few labels and steps explain."""
     task = search.model.task
     gain, (low, high) = gain_at_one_look(task, old.stats or {}, new.stats or {})
-    allowance = errors * (high - low) / (2 * Z) + SHORT_FOLDS * abs(float(task.errors_in(old.stats or {}).mean()))
+    allowance = errors * (high - low) / (2 * Z) + SHORT_FOLDS * abs(
+        float(task.scoring.errors_in(old.stats or {}).mean())
+    )
     return bool(agreed(torch.tensor(gain + allowance)) < 0)
 
 

@@ -110,4 +110,6 @@ Pick = Callable[[Plan], Candidate]
 def _score(search: Search, candidate: Candidate, rows: Tensor) -> float:
     task = search.model.task
     stats = select(candidate.seen.stats or {}, rows)
-    return task.leading_metric(stats) if task.gain_scale.pooled else -float(task.errors_in(stats).mean())
+    return (
+        task.scoring.leading_metric(stats) if task.gain_scale.pooled else -float(task.scoring.errors_in(stats).mean())
+    )

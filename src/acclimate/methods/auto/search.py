@@ -101,7 +101,7 @@ class Search:
     def lost_classes(self, candidate: Candidate) -> list[int]:
         """A rare class hardly counts in the errors of a few labelled images, so the unlabelled ones must guard it."""
         before, after = (own.seen.outputs.logits for own in (self.base, candidate))
-        return self.model.task.lost_classes(before, after, self.labelled.labels)
+        return self.model.task.label_free.lost_classes(before, after, self.labelled.labels)
 
     def aligned(self, step: Step, start: Adapter, layers: Sequence[str]) -> Candidate:
         """`start` with these layers moved by as much as the site differs from the source, in one pass."""
@@ -186,7 +186,9 @@ class Search:
 
         first = next(self.sample.batches(self._warped_count(), site.runtime.device))
         with seeded(site.runtime.device, "copies", site.given.seed):  # every candidate sees the same copies
-            steadiness = task.steadiness(summarise, self.model.inputs.displace, first, outputs.logits[: len(first)])
+            steadiness = task.label_free.steadiness(
+                summarise, self.model.inputs.displace, first, outputs.logits[: len(first)]
+            )
         seen = replace(seen, steadiness=steadiness)
         return Candidate(step, parent, adapter, seen, warped[-1].cpu(), self._late_shift(moments, seen))
 

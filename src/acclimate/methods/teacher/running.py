@@ -64,11 +64,13 @@ class Teacher:
         wanted = self.model.preprocessing
 
         def compute(batch: Tensor) -> Iterator[Answer]:
-            results = predict(task.conform(batch, wanted, False) if wanted else batch)
-            return ({"label": task.pseudo_label(result)} for result in results)
+            results = predict(task.inference.conform(batch, wanted, False) if wanted else batch)
+            return ({"label": task.annotations.pseudo_label(result)} for result in results)
 
         assert self.classes is not None
-        return (task.renumbered(own["label"], self.classes) for own in self._answers("labels", images, compute))
+        return (
+            task.annotations.renumbered(own["label"], self.classes) for own in self._answers("labels", images, compute)
+        )
 
     def patches(self, images: Images) -> Iterator[Tensor]:
         """D×h×w features of each whole image, from the last normalisation layer that still has positions."""

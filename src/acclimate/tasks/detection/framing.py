@@ -16,7 +16,7 @@ from acclimate.backbones.detectors.boxes import CORNERS, areas, scale_of, with_c
 from acclimate.backbones.detectors.family import Family, is_traced
 from acclimate.data.preprocessing import Preprocessing, to_unit
 from acclimate.support.seeds import derive
-from acclimate.tasks.base import Net
+from acclimate.tasks.parts import Net
 
 GREY = 114 / 255  # of a border, as YOLO has made usual
 SMALLER = 0.2  # the share of photos that may have to be enlarged to fill the window

@@ -1,6 +1,6 @@
 """Masks, painted over their image."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +23,3 @@ def overlays(image: Tensor, masks: Mapping[str, Tensor]) -> dict[str, Tensor]:
         paint = torch.from_numpy(PALETTE)[classes.long()].permute(2, 0, 1) / 255
         pictures[caption] = small.lerp(paint, OPACITY)
     return pictures
-
-
-def colours(classes: Sequence[str]) -> dict[str, str]:
-    return {name: f"#{colour.tobytes().hex()}" for name, colour in zip(classes, PALETTE, strict=False)}

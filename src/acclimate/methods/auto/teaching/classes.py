@@ -64,7 +64,7 @@ class ClassTeaching:
         search = self._search
         labels = search.sample.labels[rows]
         ballot = Ballot.of(self.voter, rows, labels)
-        stats = search.model.task.stats(ballot.votes[ballot.right.argmax(), rows].log(), labels)
+        stats = search.model.task.scoring.stats(ballot.votes[ballot.right.argmax(), rows].log(), labels)
         trial = trials.scored(search, self.name, "site", stats, select(search.base.seen.stats or {}, rows))
         if len(search.sample) == len(search.labelled):
             return ballot, trial.unless(trials.NO_IMAGES)
@@ -79,7 +79,7 @@ class ClassTeaching:
         logits, features = self._teacher.outputs(self._teacher.at_source(tested))
         if self._teacher.classes is None:
             logits = self._probed(source[len(tested) :], features)
-        stats = self._search.model.task.stats(logits, tested.labels)
+        stats = self._search.model.task.scoring.stats(logits, tested.labels)
         return trials.on_source(self._search, self.name, tested, stats, logits.argmax(1), self.leader, at_site)
 
     def _objection(self, classes: Tensor) -> str | None:

@@ -59,7 +59,10 @@ class LabelTeaching:
         others = self._images[~self._images.known]
         if not len(others):
             return others, trial.unless(trials.NO_IMAGES)
-        if search.model.task.errors_in(stats).mean() >= search.model.task.errors_in(select(rival, rows)).mean():
+        if (
+            search.model.task.scoring.errors_in(stats).mean()
+            >= search.model.task.scoring.errors_in(select(rival, rows)).mean()
+        ):
             return others, trial.unless(trials.ON_LABELS)
         return self._taught(others, self._teacher.at_site(others), probe), trial
 
@@ -87,11 +90,13 @@ class LabelTeaching:
         site.model.put(site.name, Domain(self.leader.adapter))
         predict = predictor(site.model, site.name, site.runtime)
         results = itertools.chain.from_iterable(predict(batch.images) for batch in self._images[:PROBED].wholes(1))
-        return map(site.model.task.pseudo_label, results)
+        return map(site.model.task.annotations.pseudo_label, results)
 
     def _stats(self, taught: Images, truth: Images) -> Stats:
         pairs = zip(taught.wholes(1), truth.wholes(1), strict=True)
-        return join((self._search.model.task.stats(ours.labels, true.labels) for ours, true in pairs), len(truth))
+        return join(
+            (self._search.model.task.scoring.stats(ours.labels, true.labels) for ours, true in pairs), len(truth)
+        )
 
 
 def _mask(probe: Head, patches: Tensor) -> Tensor:

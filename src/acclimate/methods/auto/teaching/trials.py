@@ -38,7 +38,9 @@ def labelled_source(search: Search, most: int) -> Images | None:
 def scored(search: Search, name: str, tested_on: str, stats: Stats, base: Stats) -> TeacherTrial:
     task = search.model.task
     metric, score = next(iter(scores(task, stats).items()))
-    return TeacherTrial(name, None, tested_on, len(task.errors_in(stats)), metric, score, scores(task, base)[metric])
+    return TeacherTrial(
+        name, None, tested_on, len(task.scoring.errors_in(stats)), metric, score, scores(task, base)[metric]
+    )
 
 
 def on_source(
@@ -54,7 +56,7 @@ def on_source(
     base = observe(search.model, SOURCE, source, site.runtime, site.given.seed, warp=False)
     assert base.stats is not None
     rise = disagreement(leader.seen, at_site).mean() - disagreement(base, on_them).mean()
-    of_use = task.errors_in(stats).mean() < task.errors_in(base.stats).mean() + rise.clamp(min=0)
+    of_use = task.scoring.errors_in(stats).mean() < task.scoring.errors_in(base.stats).mean() + rise.clamp(min=0)
     return replace(scored(search, name, "source", stats, base.stats), objection=None if of_use else ON_SOURCE)
 
 

@@ -1,0 +1,286 @@
+"""The parts of the task `detection`."""
+
+import copy
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from acclimate.backbones.backbone import Backbone
+from acclimate.backbones.choosing import Wanted
+from acclimate.backbones.detectors import family_of
+from acclimate.backbones.detectors.boxes import CLASS, CORNERS, OBJECT, SCORE, Boxes, scale_of, with_corners
+from acclimate.backbones.detectors.family import Family
+from acclimate.backbones.detectors.own import Own
+from acclimate.backbones.detectors.probing import probe_detector
+from acclimate.backbones.parts import Parts
+from acclimate.data.preprocessing import Preprocessing, at_own_size
+from acclimate.support.errors import InputError
+from acclimate.support.readings import settle
+from acclimate.support.rows import Stats
+from acclimate.tasks import warps
+from acclimate.tasks.asking import Labelling
+from acclimate.tasks.detection import matching, precision
+from acclimate.tasks.detection.framing import Framing, mirrored, moved
+from acclimate.tasks.detection.writing import BoxAnswer
+from acclimate.tasks.palette import colour_of
+from acclimate.tasks.parts import (
+    Annotations,
+    Change,
+    Display,
+    Export,
+    Inference,
+    LabelFree,
+    Net,
+    Scoring,
+    Setup,
+    Wrapping,
+)
+from acclimate.tasks.records import Drawing, Tensors
+
+if TYPE_CHECKING:
+    from acclimate.data.loading import Data, Listing, Request
+
+BATCH, BATCH_PIXELS = 8, 2**20  # the most in a training step
+CHECKED_BOXES = 10  # of an export
+ESTABLISHED, COVERED = 10, 5  # a class's boxes among all photos, and its objects among the labelled ones
+DRIFT = 2  # errors, that small moves of the boxes which both sides find may count for: a false box and a miss
+
+
+class Found(NamedTuple):
+    """The result of one whole photo."""
+
+    boxes: Tensor
+    size: tuple[int, int]
+
+
+class BoxWrapping(Wrapping):
+    def published(self, net: nn.Module) -> dict[str, Any]:
+        family = None if self.task.decode else family_of(net)
+        return {} if family is None else family.preprocessing()
+
+    def probe(
+        self, net: nn.Module, example: Tensor, features: str | None, parts: Parts | None, wanted: Wanted
+    ) -> Backbone:
+        if example.ndim != 4 or example.shape[1] not in (1, 3):
+            raise InputError(f"Detection takes images N×C×H×W, and the example has {tuple(example.shape)}.")
+        if self.task.decode and not wanted.classes:
+            raise InputError("Name your own detector's classes, with classes=[...].")
+        family = Own(self.task.decode, self.task.own_loss, len(wanted.classes)) if self.task.decode else family_of(net)
+        if family is None:
+            raise InputError(
+                f"{type(net).__name__} is no detector from torchvision, Hugging Face or ultralytics. Say how to read "
+                "its boxes: Adaptable(net, example=batch, classes=names, task=acclimate.Detection(decode=decode))."
+            )
+        return probe_detector(net, family, example, features, wanted.any_size and family.multiple is not None)
+
+    def attach(self, net: nn.Module, example: Tensor, backbone: Backbone, preprocessing: Preprocessing | None) -> Setup:
+        assert backbone.detector is not None
+        assert preprocessing is not None
+        if preprocessing.crop:
+            raise InputError("A detector sees whole photos, so its preprocessing has no crop.")
+        attached = copy.copy(self.task)
+        attached.framing = Framing(backbone.detector, preprocessing)
+        size = min(BATCH, max(2, BATCH_PIXELS // math.prod(preprocessing.size)))
+        assert self.task.defaults.length is not None
+        from_scratch = {**self.task.defaults.from_scratch, "batch_size": size}
+        attached.defaults = replace(
+            self.task.defaults,
+            length=self.task.defaults.length._replace(batch_size=size),
+            few_labels={**self.task.defaults.few_labels, "batch_size": size},
+            from_scratch=from_scratch,
+            at_once=size,
+        )
+        if self.task.given_threshold is None:
+            settle("threshold", attached.threshold, "declared", backbone.detector.publisher)
+        else:
+            settle("threshold", self.task.given_threshold, "given", "--threshold")
+        return Setup(attached, backbone, preprocessing)
+
+    def with_threshold(self, threshold: float) -> Any:
+        changed = copy.copy(self.task)
+        changed.given_threshold = checked_threshold(threshold)
+        return changed
+
+
+class BoxInference(Inference):
+    def conform(self, images: Tensor, wanted: Preprocessing, crop: bool) -> Tensor:
+        return at_own_size(images, wanted)
+
+    def window(self, images: Tensor) -> Tensor:
+        return self.task.framing.resized(images)
+
+    def outputs(self, net: Net, images: Tensor) -> Tensor:
+        """With the corners in the photos' pixels."""
+        return _in_pixels(self._boxes(net, images), images.shape[2:])
+
+    def infer(self, net: Net, images: Tensor) -> list[Found]:
+        return [Found(boxes, (images.shape[2], images.shape[3])) for boxes in self._boxes(net, images).cpu()]
+
+    def _boxes(self, net: Net, images: Tensor) -> Tensor:
+        boxes = self.task.framing.detect(net, images)
+        return with_corners(boxes, boxes[..., CORNERS].clamp(0, 1)) if self.task.framing.family.clips else boxes
+
+    def returned(self, predictions: Tensor) -> list[Boxes]:
+        each = (rows[rows[:, SCORE] > 0] for rows in predictions)
+        return [{"boxes": rows[:, CORNERS], "labels": rows[:, CLASS].long(), "scores": rows[:, SCORE]} for rows in each]
+
+
+class BoxScoring(Scoring):
+    def stats(self, results: Any, labels: Any) -> Stats:
+        pairs = [(result, own.cpu()) for result, own in zip(results, labels, strict=True)]
+        return {
+            "errors": self.task.errors(results, labels),
+            "matches": [precision.matches(boxes_in(result), own) for result, own in pairs],
+            "confusions": [matching.confusion(self.task.shown(result), own) for result, own in pairs],
+        }
+
+    def score(self, stats: Stats) -> dict[str, float]:
+        precisions = list(precision.average_precisions(stats["matches"]).values())
+        by_threshold = np.mean(precisions, 0) if precisions else np.full(1, math.nan)
+        return {"map_50": float(by_threshold[0]), "map": float(by_threshold.mean())}
+
+    def leading_metric(self, stats: Stats) -> float:
+        values = self.per_class(stats).values()
+        return sum(values) / len(values) if values else math.nan
+
+    def per_class(self, stats: Stats) -> dict[int, float]:
+        return {number: float(own[0]) for number, own in precision.average_precisions(stats["matches"], 1).items()}
+
+    def errors_in(self, stats: Stats) -> Tensor:
+        return stats["errors"]
+
+    def confusion(self, stats: Stats) -> Counter[tuple[int, int]]:
+        return sum(stats["confusions"], Counter())
+
+    def confidences_in(self, stats: Stats) -> None:
+        """Return None: a photo has no single confidence."""
+
+    def largest_change(self, first: list[Found], second: list[Found]) -> Tensor:
+        """Each disputed box is an error of one side. What the others count for is limited to DRIFT."""
+        bounds = []
+        for old, new in zip(map(self.task.shown, first), map(self.task.shown, second), strict=True):
+            disputed = sum(map(len, matching.unpaired(old, new)))
+            drifts = disputed < len(old) + len(new) and not torch.equal(old, new)
+            bounds.append(float(disputed + DRIFT * drifts))
+        return torch.tensor(bounds)
+
+
+class BoxLabelFree(LabelFree):
+    def steadiness(self, summarise: Net, change: Change, images: Tensor, outputs: Tensor) -> float:
+        """The share of all boxes that a mirrored copy has too. Finding nothing is not steady."""
+        agreed, total = self.task.pairs(outputs, mirrored(summarise(images.flip(3)))).sum(0).tolist()
+        return agreed / max(total, 1)
+
+    def lost_classes(self, before: Tensor, after: Tensor, labels: Tensor) -> list[int]:
+        """The labels can tell if they hold enough of a class, or show most of its old boxes to be false.
+
+        Without any, more must be lost, since a shift can cause twice as many false boxes of a class as true ones.
+        """
+        old, new = (self.counts(side).sum(0) for side in (before, after))
+        lost = []
+        for number in ((old >= ESTABLISHED) & (new < old / (2 if len(labels) else 4))).nonzero()[:, 0].tolist():
+            objects = [own[(own[:, SCORE] > 0) & (own[:, CLASS] == number)] for own in labels]
+            found = [own[own[:, CLASS] == number] for own in map(self.task.shown, before[: len(labels)])]
+            right = sum(len(matching.paired(*pair)[0]) for pair in zip(found, objects, strict=True))
+            if sum(map(len, objects)) < COVERED and 2 * right >= sum(map(len, found)):
+                lost.append(number)
+        return lost
+
+    def counts(self, outputs: Tensor) -> Tensor:
+        shown = (outputs[..., SCORE] >= self.task.threshold).float()
+        return shown.new_zeros(len(outputs), self.task.framing.family.width).scatter_add(
+            1, outputs[..., CLASS].long(), shown
+        )
+
+    def object_size(self, boxes: Tensor) -> Tensor | None:
+        corners = boxes[boxes[..., SCORE] >= self.task.threshold][:, CORNERS]
+        return (corners[:, 2:] - corners[:, :2]).prod(1).sqrt().median() if len(corners) else None
+
+
+class BoxDisplay(Display):
+    def shares(self, outputs: Tensor) -> Tensor:
+        counts = self.task.label_free.counts(outputs).sum(0)
+        return counts / counts.sum().clamp(min=1)
+
+    def answers(self, results: list[Found], classes: Sequence[str]) -> list[BoxAnswer]:
+        """Each is labelled with its commonest class, and has the mean score of its boxes."""
+        answers = []
+        for result in results:
+            shown = self.task.shown(result)
+            label = classes[int(shown[:, CLASS].mode().values)] if len(shown) else ""
+            confidence = float(shown[:, SCORE].mean()) if len(shown) else None
+            about: dict[str, Any] = {"size": result.size, "classes": classes, "threshold": self.task.threshold}
+            answers.append(BoxAnswer(label, confidence, _in_pixels(*result), is_class=bool(len(shown)), **about))
+        return answers
+
+    def draw(self, image: Tensor, results: Mapping[str, Any], label: Tensor | None, classes: Sequence[str]) -> Drawing:
+        from acclimate.tasks.detection.drawing import overlays
+
+        boxes = {caption: self.task.shown(result) for caption, result in results.items()}
+        if label is not None:
+            boxes["True"] = label[label[:, SCORE] > 0].cpu()
+        present = {int(number) for own in boxes.values() for number in own[:, CLASS]}
+        return Drawing(
+            overlays(image, boxes), legend={classes[number]: colour_of(number) for number in sorted(present)}
+        )
+
+
+class BoxExport(Export):
+    def export_difference(self, found: Tensor, wanted: Tensor) -> tuple[float, float]:
+        """How far each of the best boxes lies from the nearest in the file. Rounding may reorder the rest."""
+        pixels = wanted[..., CORNERS].abs().max().clamp(min=1)
+        scale = torch.cat([pixels.expand(4), torch.ones(2)])
+        distances = ((wanted[:, :CHECKED_BOXES, None] - found[:, None]) / scale).abs().amax(3)
+        return float(distances.amin(2).max()), 1.0
+
+    def tensors(self, input_shape: tuple[int, ...], classes: Sequence[str]) -> Tensors:
+        return Tensors((input_shape[0], -1, -1), "boxes", "FP32", (-1, 6))
+
+
+class BoxAnnotations(Annotations):
+    def list_data(self, data: "Data", request: "Request") -> "Listing":
+        from acclimate.tasks.detection.listing import list_photos
+
+        assert request.wanted is not None
+        return list_photos(data, request, getattr(self.task, "framing", Framing(Family(), request.wanted)))
+
+    def warped(self, change: Change, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        changed, moves = warps.moves_of(change, images)
+        for move in moves:
+            labels = moved(labels, move.to(labels))
+        return changed, labels
+
+    def pseudo_label(self, result: Found) -> Tensor:
+        return self.task.shown(result).index_fill(1, torch.tensor([SCORE]), OBJECT)
+
+    def renumbered(self, label: Tensor, classes: Tensor) -> Tensor:
+        """Boxes of other classes are dropped."""
+        rows, numbers = (label[:, CLASS, None] == classes).nonzero().T
+        return label[rows].index_copy(1, torch.tensor([CLASS]), numbers[:, None].float())
+
+    @property
+    def labelling(self) -> Labelling:
+        from acclimate.tasks.detection.labelling import BoxLabelling
+
+        return BoxLabelling(self.task.shown)
+
+
+def checked_threshold(threshold: float) -> float:
+    if not 0 < threshold < 1:
+        raise InputError(f"The threshold is a score between 0 and 1, not {threshold}.")
+    return threshold
+
+
+def boxes_in(result: Found | Tensor) -> Tensor:
+    """Of a whole photo, or of a window."""
+    return result.boxes if isinstance(result, Found) else result.cpu()
+
+
+def _in_pixels(boxes: Tensor, size: Sequence[int]) -> Tensor:
+    return with_corners(boxes, boxes[..., CORNERS] * scale_of(boxes, *size))

@@ -1,0 +1,280 @@
+"""The parts that a task names, each with the behaviour that suits one row of outputs an image."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from acclimate.backbones.backbone import Backbone
+from acclimate.backbones.choosing import Wanted
+from acclimate.backbones.outputs import Outputs, pooled
+from acclimate.backbones.parts import Parts
+from acclimate.backbones.probing import probe
+from acclimate.data.preprocessing import Preprocessing, conform
+from acclimate.support.errors import InputError
+from acclimate.support.rows import Rows, Stats
+from acclimate.tasks.answers import Answer
+from acclimate.tasks.asking import Labelling
+from acclimate.tasks.records import Decisions, Drawing, Tensors
+
+if TYPE_CHECKING:
+    from acclimate.data.loading import Data, Listing, Request
+
+Net = Callable[[Tensor], Tensor]
+Change = Callable[[Tensor], Tensor]
+MAX_GUESSED_SIDE = 224
+
+
+class Setup(NamedTuple):
+    task: Any
+    backbone: Backbone
+    preprocessing: Preprocessing | None
+
+
+class Part:
+    def __init__(self, task: Any) -> None:
+        self.task = task  # the Task that names it
+
+
+P_co = TypeVar("P_co", bound=Part, covariant=True)
+
+
+class named(Generic[P_co]):
+    """Declares a part in a task's class body. Each access binds it anew, so a copy of the task has its own."""
+
+    def __init__(self, part: type[P_co]) -> None:
+        self._part = part
+
+    def __get__(self, task: object, owner: type) -> P_co:
+        return self._part(task)
+
+
+class Wrapping(Part):
+    """Which networks suit the task, and what `Adaptable` must learn about one."""
+
+    def published(self, net: nn.Module) -> dict[str, Any]:
+        """The fields of its preprocessing that the network itself states."""
+        return {}
+
+    def probe(
+        self, net: nn.Module, example: Tensor, features: str | None, parts: Parts | None, wanted: Wanted
+    ) -> Backbone:
+        return probe(net, example, features, parts, wanted)
+
+    def with_threshold(self, threshold: float) -> Any:
+        raise InputError(f"A threshold goes with a detector, and the model's task is '{self.task.name}'.")
+
+    def attach(self, net: nn.Module, example: Tensor, backbone: Backbone, preprocessing: Preprocessing | None) -> Setup:
+        """Refuse a network that does not suit. The user's own loss gets the outputs as the network gives them."""
+        return Setup(self.task, replace(backbone, activation=None), preprocessing)
+
+    def suits(self, width: int, maps: bool, names: Sequence[str] | None) -> bool:
+        """Whether one of several outputs could be the answer."""
+        if type(self) is not Wrapping and maps != (self.task.defaults.role == "segmenter"):
+            return False
+        try:
+            self.task.class_names(names, width)
+        except InputError:
+            return False
+        return True
+
+    def outputs_for(self, classes: Sequence[str]) -> int:
+        """The width of a new head."""
+        return len(classes)
+
+    def fixed_width(self) -> int | None:
+        """The width of a new head, if it is the same for any data."""
+        return None
+
+    def input_size(self, height: int, width: int) -> tuple[int, int]:
+        """For a network that does not say, from the size of an image."""
+        return (height, width) if max(height, width) <= MAX_GUESSED_SIDE else (MAX_GUESSED_SIDE, MAX_GUESSED_SIDE)
+
+
+class Inference(Part):
+    """How images pass through the network. Training sees windows of one size, and `infer` whole images."""
+
+    def conform(self, images: Tensor, wanted: Preprocessing, crop: bool) -> Tensor:
+        """Whole images as `infer` takes them."""
+        return conform(images, wanted, crop)
+
+    def window(self, images: Tensor) -> Tensor:
+        """What training would see of conformed images."""
+        return images
+
+    def forward(self, net: Net, inputs: Tensor) -> Tensor:
+        """One pass over normalised inputs, as in training and in an export."""
+        return net(inputs)
+
+    def summary(self, outputs: Tensor, activations: Tensor) -> Outputs:
+        """What is small enough to keep of many passes. The features come from the `activations`."""
+        return Outputs(outputs, pooled(activations))
+
+    def outputs(self, net: Net, images: Tensor) -> Tensor:
+        """For whole images, in as many passes of `net` as they take."""
+        return net(images)
+
+    def infer(self, net: Net, images: Tensor) -> Rows:
+        """The results of whole images, on the CPU: by default their outputs."""
+        return net(images).cpu()
+
+    def returned(self, predictions: Tensor) -> Any:
+        """What `Adaptable.predict` makes of them."""
+        return predictions
+
+
+class Scoring(Part):
+    """Metrics from `stats`, which hold what scoring needs of each labelled image. They may be ragged."""
+
+    def stats(self, results: Any, labels: Any) -> Stats:
+        """Return the stats of labelled images. Those of any sample of them can be joined and scored."""
+        return {"outputs": results, "labels": labels}
+
+    def score(self, stats: Stats) -> dict[str, float]:
+        return self.task.metrics(self.task.predict(stats["outputs"]), stats["labels"])
+
+    def leading_metric(self, stats: Stats) -> float:
+        return float(next(iter(self.score(stats).values())))
+
+    def per_class(self, stats: Stats) -> dict[int, float]:
+        """The leading metric for each class or output that has one."""
+        return {}
+
+    def errors_in(self, stats: Stats) -> Tensor:
+        return self.task.errors(stats["outputs"], stats["labels"])
+
+    def confusion(self, stats: Stats) -> Counter[tuple[int, int]]:
+        """How often each true class got each answer. It is empty if the task chooses no class."""
+        return Counter()
+
+    def confidences_in(self, stats: Stats) -> Tensor | None:
+        """For each image, the probability that it has no error."""
+        return self.task.confidence(self.task.predict(stats["outputs"]))
+
+    def largest_change(self, first: Any, second: Any) -> Tensor:
+        """For each image, the most that the errors of two results can differ by, whatever its label."""
+        differs = (first != second).reshape(len(first), -1).any(1)
+        return torch.where(differs, torch.inf, 0.0)
+
+
+class LabelFree(Part):
+    """What can be measured on a `summary` without labels."""
+
+    def decisions(self, seen: Outputs) -> Decisions | None:
+        """Return the class choices in a `summary`, each with its features."""
+        logits = self.task.class_logits(seen.logits)
+        if logits is None:
+            return None
+        features = seen.features.movedim(1, -1).flatten(0, -2)
+        return Decisions(logits, features, len(logits) // len(seen.logits))
+
+    def steadiness(self, summarise: Net, change: Change, images: Tensor, outputs: Tensor) -> float:
+        """How far the answers for changed `images` agree with `outputs`. Both are those of a `summary`."""
+        warped = summarise(change(images)).cpu()
+        return float(self.task.agreement(self.task.predict(warped), self.task.predict(outputs)).mean())
+
+    def lost_classes(self, before: Tensor, after: Tensor, labels: Tensor) -> list[int]:
+        """Return the classes whose detections fell sharply, unless the first images' `labels` can judge that."""
+        return []
+
+    def counts(self, outputs: Tensor) -> Tensor | None:
+        """N×K: the objects of each class that a `summary` finds in each image; None if the task finds none."""
+        return None
+
+    def object_size(self, boxes: Tensor) -> Tensor | None:
+        """The median side of the objects in labels or in a `summary`, as a share of the window's; None without any."""
+        return None
+
+
+class Display(Part):
+    """Predictions as text, as answers for files and requests, and as pictures."""
+
+    def shares(self, outputs: Tensor) -> Tensor | None:
+        """How much of a `summary` goes to each class."""
+        return None
+
+    def texts(self, predictions: Tensor, classes: Sequence[str]) -> list[str]:
+        """Each image's prediction, as a label list would hold it."""
+        rows = predictions.reshape(len(predictions), -1).tolist()
+        return [";".join(f"{value:.6g}" for value in row) for row in rows]
+
+    def truths(self, labels: Tensor, classes: Sequence[str]) -> list[str]:
+        return self.texts(labels, classes)
+
+    def answers(self, results: Any, classes: Sequence[str]) -> Sequence[Answer]:
+        predictions = self.task.predict(results)
+        confidences = self.task.confidence(predictions)
+        by_output = predictions.shape[1:] == (len(classes),)
+        answers = []
+        for row, text in enumerate(self.texts(predictions, classes)):
+            confidence = None if confidences is None else confidences[row].item()
+            values = dict(zip(classes, predictions[row].tolist(), strict=True)) if by_output else {}
+            answers.append(Answer(text, confidence, predictions[row], values))
+        return answers
+
+    def draw(self, image: Tensor, results: Mapping[str, Any], label: Any, classes: Sequence[str]) -> Drawing:
+        """One image with results by caption. Its `label` may be None."""
+        answers = self.texts(self.task.predict(torch.stack(list(results.values()))), classes)
+        truth = None if label is None else self.truths(label[None], classes)[0]
+        return Drawing({"Image": image}, answers, truth)
+
+
+class Export(Part):
+    """The graph that `export` writes, and the tensors of the server's requests."""
+
+    def exported(self, net: Net, images: Tensor) -> Tensor:
+        """`outputs` as a graph computes them, for images of any size, if the task's `tensors` allow those."""
+        return self.task.inference.outputs(net, images)
+
+    def export_difference(self, found: Tensor, wanted: Tensor) -> tuple[float, float]:
+        """Return the largest difference between two sets of outputs, and the scale to judge it on."""
+        return float((found - wanted).abs().max()), max(1.0, float(wanted.abs().max()))
+
+    def tensors(self, input_shape: tuple[int, ...], classes: Sequence[str]) -> Tensors:
+        return Tensors(input_shape, "predictions", "FP32", (len(classes),))
+
+
+class Annotations(Part):
+    """Where labels come from: files, a teacher or a person. Also how they follow a warp of their image."""
+
+    def list_data(self, data: "Data", request: "Request") -> "Listing":
+        from acclimate.data.loading import list_images  # predicting on tensors needs no image library
+
+        return list_images(data, request, self.task.codec)
+
+    def warped(self, change: Change, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Changed images, and their labels."""
+        return change(images), labels
+
+    def pseudo_label(self, result: Any) -> Tensor:
+        """The label that one whole image's result stands for."""
+        raise InputError(f"The task '{self.task.name}' cannot turn a teacher's outputs into labels.")
+
+    def renumbered(self, label: Tensor, classes: Tensor) -> Tensor:
+        """A pseudo-label for a model whose class k is this one's `classes[k]`."""
+        return label[classes]
+
+    def label_units(self, labels: Tensor) -> tuple[Tensor, Tensor] | None:
+        """The centre and the spread of each output's labels, if they have units that training should be rid of."""
+        return None
+
+    @property
+    def labelling(self) -> Labelling | None:
+        """Where a person can be asked for less than a whole label."""
+        return None
+
+
+def check_rows(task: Any, backbone: Backbone) -> None:
+    if backbone.maps:
+        raise InputError(
+            f"The task '{task.name}' needs a row of outputs an image, and the network gives maps. "
+            "Is its task segmentation?"
+        )
+
+
+def check_several(classes: Sequence[str]) -> None:
+    if len(classes) < 2:
+        raise InputError(f"The data has only the class '{classes[0]}'; training needs at least two.")
