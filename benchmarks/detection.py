@@ -65,7 +65,7 @@ def saved(name, make):
 def photos(model, data, fault=None):
     """In memory, as lists of images and of targets."""
     images, targets = [], []
-    for row, (batch, (labels,), _) in enumerate(load_inputs(model, data, labelled=True, seed=0).wholes(1)):
+    for row, (batch, (labels,), _) in enumerate(load_inputs(model, data, labelled=True, seed=0).full_images(1)):
         images.append(fault(batch[0], row) if fault else batch[0])
         (target,) = targets_of(labels.abs()[None], *batch.shape[2:])
         targets.append(target | {"iscrowd": labels[:, SCORE] < 0})
@@ -90,7 +90,7 @@ def fog(image, row):
 
 def results(model, data):
     predict = predictor(model, model.domains[-1], Runtime.choose())
-    batches = list(load_inputs(model, data, labelled=True, seed=0).wholes(16))
+    batches = list(load_inputs(model, data, labelled=True, seed=0).full_images(16))
     return [found for batch in batches for found in predict(batch.images)], [own for b in batches for own in b.labels]
 
 

@@ -23,7 +23,7 @@ from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.evaluation.gain import Trial, gain_at_one_look, measure_gain
 from acclimate.evaluation.intervals import STAKE_WEIGHTS, STAKES
-from acclimate.evaluation.sampling import telling
+from acclimate.evaluation.sampling import informative
 from acclimate.evaluation.units import Order, scenes
 from acclimate.summaries.memory import Memory, thumbnails
 from acclimate.support.rows import select
@@ -139,7 +139,7 @@ class Pool:
     def drawn(self, rows, count=None):
         """The positions on the sheet of a folder."""
         order = self.order.images
-        return order[telling(self.task, self.bounds[rows])[order]][: count or self.sheet]
+        return order[informative(self.task, self.bounds[rows])[order]][: count or self.sheet]
 
     def lowest(self, rows, positions, order=None):
         """The lower end of the interval, with labels at these positions of the folder."""
@@ -200,7 +200,7 @@ def reuses_labels(pool, rows, random):
     best, learnt = pool.learnt
     rows = np.append(random.choice(best, len(rows) // 3), rows[len(rows) // 3 :])
     order = order_of(np.arange(len(rows)), ~learnt[rows])
-    sheet = order.images[telling(pool.task, pool.bounds[rows])[order.images]]
+    sheet = order.images[informative(pool.task, pool.bounds[rows])[order.images]]
     return pool.lowest(rows, sheet[: pool.sheet], order)
 
 

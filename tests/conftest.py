@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import PRINTED, small_model, toy_data
+from helpers.digits import pen_model
 from hypothesis import settings
 from pretend_gpu import pretending
 from sklearn.datasets import load_digits
@@ -98,6 +99,21 @@ def model(monkeypatch):
     """A stored network for printed digits, in float32, so that a test's margin does not depend on the processor."""
     monkeypatch.setattr("acclimate.engine.runtime._native_bf16", lambda device: False)
     return acclimate.load(PRINTED)
+
+
+@pytest.fixture
+def pen(monkeypatch):
+    """A plain network with its profile, and real handwriting that it has not seen."""
+    monkeypatch.setattr("acclimate.engine.runtime._native_bf16", lambda device: False)
+    model, x, y = pen_model()
+    return model.on(model.device), x, y
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    from helpers.server import serving
+
+    yield from serving(monkeypatch)
 
 
 @pytest.fixture

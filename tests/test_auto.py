@@ -9,8 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 from helpers import FIXTURES, small_net
-from test_label_free import pen, score  # noqa: F401
-from test_tasks import hazy
+from helpers.digits import hazy, score
 from torch import nn
 
 import acclimate
@@ -177,7 +176,7 @@ def test_an_adapter_may_own_the_bias_alone(drawings, tmp_path):
     assert [name for name in model.domain("again").tensors() if name.startswith("4.")] == ["4.bias"]
 
 
-def test_a_frozen_layers_statistics_are_never_taken_for_the_sources(pen):  # noqa: F811
+def test_a_frozen_layers_statistics_are_never_taken_for_the_sources(pen):
     """They are far from the images' own, as after fine-tuning around them, and the network relies on that."""
     ops = pytest.importorskip("torchvision.ops")
     trained, x, y = pen
@@ -193,12 +192,12 @@ def test_a_frozen_layers_statistics_are_never_taken_for_the_sources(pen):  # noq
     assert score(model, 0.3 * x + 0.5, y) > score(model, x, y, "source") - 0.02
 
 
-def test_an_unknown_mix_is_refused(pen):  # noqa: F811
+def test_an_unknown_mix_is_refused(pen):
     with pytest.raises(InputError, match="Unknown mix 'even'"):
         acclimate.adapt(pen[0], pen[1], mix="even")
 
 
-def test_a_site_of_one_class_is_not_split(pen):  # noqa: F811
+def test_a_site_of_one_class_is_not_split(pen):
     model, x, y = pen
     x, y = 0.8 * x[y == 4] + 0.05, y[y == 4]
     result = acclimate.adapt(model, x, steps=30)
@@ -206,7 +205,7 @@ def test_a_site_of_one_class_is_not_split(pen):  # noqa: F811
     assert score(model, x, y) > score(model, x, y, "source") - 0.05
 
 
-def test_a_collapsed_network_is_repaired_without_a_profile(pen):  # noqa: F811
+def test_a_collapsed_network_is_repaired_without_a_profile(pen):
     model, x, y = pen
     model, site = model.bare(), 0.15 * x[:300] + 0.7
     result = acclimate.adapt(model, site, steps=20)
@@ -222,7 +221,7 @@ def test_a_candidate_that_collapses_is_never_chosen(drawings):
     assert score(model, x, y) >= score(model, x, y, "source")
 
 
-def test_without_labels_confidence_does_not_rise_and_a_plain_network_agrees(pen, tmp_path):  # noqa: F811
+def test_without_labels_confidence_does_not_rise_and_a_plain_network_agrees(pen, tmp_path):
     model, x, y = pen
     site = hazy(x[:200])
     result = acclimate.adapt(model, site, steps=20)
@@ -236,7 +235,7 @@ def test_without_labels_confidence_does_not_rise_and_a_plain_network_agrees(pen,
 
 
 @pytest.mark.parametrize("kind", [Norm(), Transfer(rank=2)])
-def test_memorised_labels_do_not_make_it_confident(pen, kind):  # noqa: F811
+def test_memorised_labels_do_not_make_it_confident(pen, kind):
     model, x, y = pen
     noisy = (x + 0.6 * torch.randn_like(x)).clamp(0, 1)
     result = acclimate.adapt(model, (noisy[:260], few(y[:260], 60)), kind=kind, steps=60)
@@ -268,7 +267,7 @@ def test_format_4_keeps_its_temperature():
     torch.testing.assert_close(model.predict(images, "soft"), model.net.eval()(images).div(2.5).softmax(1))
 
 
-def test_no_fold_trains_on_the_images_that_score_it(pen, monkeypatch):  # noqa: F811
+def test_no_fold_trains_on_the_images_that_score_it(pen, monkeypatch):
     model, x, y = pen
     taught, tune = [], tuning.tune
 
@@ -286,7 +285,7 @@ def test_no_fold_trains_on_the_images_that_score_it(pen, monkeypatch):  # noqa: 
         assert 0.4 < labelled.float().mean() < 0.7
 
 
-def test_a_pretrained_network_first_learns_the_labels_alone(pen, monkeypatch):  # noqa: F811
+def test_a_pretrained_network_first_learns_the_labels_alone(pen, monkeypatch):
     monkeypatch.setattr(Adaptable, "pretrained", True)
     model, x, y = pen
     runs, fit = [], Search.fit
@@ -303,7 +302,7 @@ def test_a_pretrained_network_first_learns_the_labels_alone(pen, monkeypatch):  
     assert score(model, hazy(x[150:]), y[150:]) > 0.85
 
 
-def test_a_heads_weights_have_their_own_learning_rate(pen):  # noqa: F811
+def test_a_heads_weights_have_their_own_learning_rate(pen):
     """Adam's first step is its learning rate."""
     model, x, y = pen
     settings = {"steps": 1, "schedule": "constant", "adapter_rate": 0.1, "factor_rate": 0.001}
@@ -314,7 +313,7 @@ def test_a_heads_weights_have_their_own_learning_rate(pen):  # noqa: F811
     assert moved[f"{model.backbone.head}.bias"] == pytest.approx(0.1, rel=0.01)
 
 
-def test_tuning_is_dropped_where_cross_validation_objects(pen):  # noqa: F811
+def test_tuning_is_dropped_where_cross_validation_objects(pen):
     model, x, y = pen
     result = acclimate.adapt(model, (hazy(x[:150]), y[:150]), steps=8, adapter_rate=30.0)
     assert "tuning" not in result.chosen
@@ -322,7 +321,7 @@ def test_tuning_is_dropped_where_cross_validation_objects(pen):  # noqa: F811
 
 
 @pytest.mark.parametrize("count", [5, 199, 200])
-def test_any_number_of_labels_takes_one_path(pen, count):  # noqa: F811
+def test_any_number_of_labels_takes_one_path(pen, count):
     model, x, y = pen
     result = acclimate.adapt(model, (hazy(x[:200]), few(y[:200], count)), steps=12)
     assert (result.method, result.cross_validated, result.evidence.labels) == ("auto", True, count)
@@ -330,11 +329,11 @@ def test_any_number_of_labels_takes_one_path(pen, count):  # noqa: F811
     assert result.verdict == "helped" or count == 5
 
 
-def test_when_nothing_changes_the_next_commands_run_and_the_report_shows_the_class(cli, pen, tmp_path):  # noqa: F811
+def test_when_nothing_changes_the_next_commands_run_and_the_report_shows_the_class(cli, pen, tmp_path):
     model, x, y = pen
     model.save("base")
     np.savez("my site.npz", images=0.8 * x[y == 4] + 0.05)
-    line = "adapt base --net test_label_free:ten_outputs --effort quick --limit 60 --out a --report a.html"
+    line = "adapt base --net helpers.digits:ten_outputs --effort quick --limit 60 --out a --report a.html"
     *_, heading, label, adapt = cli(line, "my site.npz").out.splitlines()
     assert heading == "To adapt with a few labels:"
     assert "Same-class images" in (tmp_path / "a.html").read_text(encoding="utf-8")

@@ -36,7 +36,7 @@ def test_sound_data_has_no_problem_and_every_reading_has_an_origin(model, digits
     assert (result.images, result.labelled) == (200, 200)
     assert result.metrics["accuracy"] == acclimate.evaluate(model, digits).accuracy
     assert {"task", "classes", "input size", "normalisation"} <= {reading.name for reading in result.readings}
-    assert {reading.origin for reading in result.readings} <= {"given", "declared", "proven"}
+    assert {reading.origin for reading in result.readings} <= {"given", "declared", "proven", "default"}
 
 
 COMMANDS = {

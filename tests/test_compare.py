@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import PRINTED
-from test_tasks import CASES, hazy, trained
+from helpers.digits import CASES, hazy, trained
 
 import acclimate
 from acclimate import InputError

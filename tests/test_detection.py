@@ -9,10 +9,10 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from detection_helpers import CLASSES, Threshold, decode, own_detector, save_coco, save_photos, scenes, with_gain
+from helpers.detection import CLASSES, Threshold, decode, own_detector, save_coco, save_photos, scenes, with_gain
+from helpers.server import png, tensor
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
-from test_server import png, serve, tensor  # noqa: F401
 
 import acclimate
 from acclimate import Data, InputError
@@ -90,7 +90,7 @@ def test_labels_without_a_class_do_not_train_it_away(monkeypatch):
     green, result = adapted()
     assert green == 12
     assert any("under half as many 'green'" in warning for warning in result.warnings)
-    monkeypatch.setattr(acclimate.Detection, "lost_classes", lambda *_: [])
+    monkeypatch.setattr("acclimate.tasks.detection.parts.BoxLabelFree.lost_classes", lambda *_: [])
     assert adapted()[0] == 0
 
 
@@ -266,7 +266,7 @@ def test_mixed_domains_equal_separate_calls():
     assert np.array_equal(acclimate.predict(model, images, ["blind", "source"]).boxes[0]["labels"], [1])
 
 
-def test_the_server_and_drift_take_photos_of_any_size(trained, serve):  # noqa: F811
+def test_the_server_and_drift_take_photos_of_any_size(trained, serve):
     images, targets = scenes(1, 32, 64)
     served = serve(own_detector())
     answer = served.ask("/predict", png(images[0].permute(1, 2, 0).numpy()))[1]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from detection_helpers import own_detector, save_coco, save_photos, scenes
+from helpers.detection import own_detector, save_coco, save_photos, scenes
 from PIL import Image
 
 import acclimate
@@ -21,7 +21,7 @@ def read(data, classes=None, split="test"):
     lister = acclimate.Detection().annotations.list_data
     images = load_images(data, Preprocessing(size=32), classes, labelled=None, usual_split=split, lister=lister)
     found = {}
-    for item, batch in zip(images.items, images.wholes(1), strict=True):
+    for item, batch in zip(images.items, images.full_images(1), strict=True):
         height, width = batch.images.shape[2:]
         scale = torch.tensor([width, height] * 2)
         rows = batch.labels[0]

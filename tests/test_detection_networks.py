@@ -6,7 +6,7 @@ import pytest
 import torch
 import torchvision.models.detection as tv
 import transformers
-from detection_helpers import scenes
+from helpers.detection import scenes
 from PIL import Image
 from sklearn.datasets import load_sample_image
 from torch import nn

@@ -199,8 +199,8 @@ def test_a_large_set_takes_few_bytes_an_image():
     memory = Memory.of(loaded(model, images[:4000]), True)
     assert len(memory.model_dump_json()) < 4000 * 3.2
     found = memory.recognise(loaded(model, images[3970:]))
-    assert (found.learnt.tolist(), found.telltale.any()) == ([True] * 30 + [False] * 100, False)
-    assert memory.recognise(loaded(model, as_jpeg(images[:300]))).telltale.any()
+    assert (found.learnt.tolist(), found.reveals_others.any()) == ([True] * 30 + [False] * 100, False)
+    assert memory.recognise(loaded(model, as_jpeg(images[:300]))).reveals_others.any()
 
 
 @pytest.mark.parametrize(("count", "sampled"), [(5, False), (24, True)])
@@ -208,7 +208,7 @@ def test_the_digests_of_older_adapters_are_honoured(count, sampled):
     images = loaded(shifted(), site(0, 0, 40))
     old = {"labelled": " ".join(f"{digest:08x}" for digest in digests(images[:count]))}
     found = recognise(memories_in(old), images)
-    assert (found.learnt.sum(), found.telltale.any()) == (count, sampled)
+    assert (found.learnt.sum(), found.reveals_others.any()) == (count, sampled)
 
 
 def test_a_pooled_gain_holds_at_every_look():

@@ -3,9 +3,9 @@
 import pytest
 import torch
 from helpers import PRINTED, small_model, toy_data
+from helpers.digits import hazy, pen_model
+from helpers.segmentation import by_colour, dusk, scenes
 from pretend_gpu import pretending
-from test_label_free import _pen, hazy
-from test_segmentation import by_colour, dusk, scenes
 
 import acclimate
 from acclimate import Data, Transfer
@@ -57,7 +57,7 @@ def test_from_adapting_to_shipping(gpu, digits, handwriting, lives_there, tmp_pa
 def test_without_labels_and_with_a_few(gpu, monkeypatch):
     with monkeypatch.context() as on_the_cpu:
         on_the_cpu.setattr("acclimate.engine.runtime._device", lambda name: torch.device("cpu"))
-        trained, x, y = _pen()
+        trained, x, y = pen_model()
     model = trained.bare()
     acclimate.profile(model, (x[:200], y[:200]))
     site = hazy(x[200:360])

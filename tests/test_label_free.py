@@ -1,6 +1,5 @@
 """auto, the source's profile, the verdict and infer."""
 
-import functools
 import math
 from pathlib import Path
 
@@ -8,14 +7,14 @@ import numpy as np
 import pytest
 import torch
 from helpers import identical, small_net, state, toy_data
-from sklearn.datasets import load_digits
-from test_tasks import hazy, plain_net
+from helpers.digits import hazy, score, ten_outputs
 from torch import nn
 
 import acclimate
 from acclimate import Adaptable, Data, InputError, Norm
 from acclimate.backbones.outputs import Outputs
 from acclimate.engine.inputs import load_inputs
+from acclimate.engine.rebasing import rebased
 from acclimate.engine.runtime import Runtime
 from acclimate.evaluation.intervals import paired_mean
 from acclimate.evaluation.observation import Observation
@@ -23,7 +22,7 @@ from acclimate.evaluation.verdict import separation, verdict_of
 from acclimate.methods.auto.neighbours import nearest, propagate, relabel
 from acclimate.methods.infer import convex_weights
 from acclimate.objectives.shot import cluster
-from acclimate.shift.alignment import Expected, align, with_own_statistics
+from acclimate.shift.alignment import Expected, align
 from acclimate.summaries.profile import LayerProfile, Profile
 from acclimate.tasks import Classification
 
@@ -98,32 +97,9 @@ def test_alignment_by_hand(adapter):
         assert [moved.adapter.tensors()[f"0.running_{name}"][0] for name in ("mean", "var")] == pytest.approx(
             [10, 16], abs=0.01
         )
-        model.add("rewritten", with_own_statistics(model, moved.adapter, site, runtime))
+        model.add("rewritten", rebased(model, moved.adapter, site, runtime, 0))
         assert model["rewritten"][0].running_mean.tolist() == [14, 14]
         torch.testing.assert_close(model["rewritten"](2 * source + 8), moved.outputs.logits)
-
-
-@functools.cache
-def _pen():
-    digits, order = load_digits(), torch.randperm(1797, generator=torch.Generator().manual_seed(0))
-    x, y = torch.tensor(digits.images[:, None] / 16).float()[order], torch.tensor(digits.target)[order]
-    torch.manual_seed(0)
-    model = acclimate.train(
-        (x[:800], y[:800]), Adaptable(plain_net(10), example=x), steps=200, backbone_rate=1e-2, precision="fp32"
-    )
-    return model, x[800:], y[800:]
-
-
-@pytest.fixture
-def pen(monkeypatch):
-    """A plain network with its profile, and real handwriting that it has not seen."""
-    monkeypatch.setattr("acclimate.engine.runtime._native_bf16", lambda device: False)
-    model, x, y = _pen()
-    return model.on(model.device), x, y
-
-
-def score(model, x, y, domain="target"):
-    return acclimate.evaluate(model, (x, y), domain).accuracy
 
 
 @pytest.mark.parametrize("profiled", [True, False])
@@ -170,7 +146,7 @@ def test_a_profile_travels_in_the_header_and_leaves_the_fingerprint(cli, pen):
     bare.save_adapter("old", "old")
     np.savez("source.npz", images=x)
     np.savez("site.npz", images=x[y < 2])
-    net = "--net test_label_free:ten_outputs"
+    net = "--net helpers.digits:ten_outputs"
     assert cli(f"profile base source.npz --out new --json {net}").json["groups"] == 10
     assert acclimate.inspect("new")["digest"] == acclimate.inspect("base")["digest"]
     assert "tensors" not in acclimate.inspect("new")["profile"]
@@ -184,10 +160,6 @@ def test_a_profile_travels_in_the_header_and_leaves_the_fingerprint(cli, pen):
     )
     with pytest.raises(InputError, match="profile is damaged"):
         Profile.restored(stored.model_copy(update={"tensors": stored.tensors[8:]}))
-
-
-def ten_outputs():
-    return plain_net(10)
 
 
 def test_a_profile_stays_small_with_a_thousand_classes():
@@ -254,7 +226,7 @@ def test_auto_trains_where_that_pays_and_shows_why(cli, pen):
     model.classes = ("<b>0</b>", *model.classes[1:])
     model.save("base.safetensors")
     np.savez("pen.npz", images=site)
-    line = "adapt base.safetensors pen.npz --net test_label_free:ten_outputs --out pen.safetensors --report pen.html"
+    line = "adapt base.safetensors pen.npz --net helpers.digits:ten_outputs --out pen.safetensors --report pen.html"
     result = cli(f"{line} --json").json
     assert (result["method"], "consistency" in result["chosen"]) == ("auto", True)
     model.load_adapter("pen.safetensors")

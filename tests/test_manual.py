@@ -16,8 +16,8 @@ import safetensors.torch
 import torch
 import typer
 import yaml
-from detection_helpers import save_coco, save_photos, scenes
 from helpers import FIXTURES, small_model, small_net, toy_data, write_images
+from helpers.detection import save_coco, save_photos, scenes
 from PIL import Image
 from sklearn.datasets import load_digits
 

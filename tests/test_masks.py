@@ -48,7 +48,7 @@ def load(data, classes=NAMES, remembered=None, labelled=True, **options):
 
 
 def masks_of(images):
-    return np.stack([batch.labels[0].numpy() for batch in images.wholes(1)])
+    return np.stack([batch.labels[0].numpy() for batch in images.full_images(1)])
 
 
 def read(*arguments, **options):

@@ -17,8 +17,8 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from helpers import small_model, small_net, write_images
+from helpers.files import read
 from PIL import Image
-from test_user_files import read
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 import acclimate

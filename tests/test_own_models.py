@@ -8,22 +8,13 @@ import pytest
 import safetensors.torch
 import torch
 from helpers import identical, small_net, state, toy_data, write_images
+from helpers.networks import pretrained
 
 import acclimate
 from acclimate import Adaptable, Data, InputError
 from acclimate.data.preprocessing import Preprocessing, conform
 
 OFFICE = ("back_pack", "bike", "mug")
-
-
-def pretrained(name, **options):
-    pytest.importorskip("timm" if name.startswith("timm") else "transformers")
-    try:
-        return acclimate.load(name, **options)
-    except InputError as error:
-        if "Cannot get" not in str(error):
-            raise
-        pytest.skip(f"{name} cannot be downloaded here")
 
 
 @pytest.fixture

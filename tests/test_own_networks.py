@@ -234,7 +234,7 @@ def test_preprocessing_that_cannot_be_repeated_is_refused():
 
 
 def test_a_hub_model_gives_its_publishers_logits_from_files_and_arrays(tmp_path):
-    from test_own_models import pretrained
+    from helpers.networks import pretrained
 
     timm, model = pytest.importorskip("timm"), pretrained("hf:timm/resnet18.a1_in1k")
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model.net))

@@ -67,6 +67,11 @@ def test_each_way_of_asking_is_noticed(code):
     assert list(questions(code))
 
 
+def test_no_test_imports_another():
+    tests = Path(__file__).parent.rglob("*.py")
+    assert [path.name for path in tests if re.search(r"^\s*(from|import) test_", path.read_text("utf-8"), re.M)] == []
+
+
 def test_no_modules_import_each_other():
     """Not even for their types."""
     graph = grimp.build_graph("acclimate", cache_dir=None)

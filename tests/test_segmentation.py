@@ -6,6 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from helpers.segmentation import CLASSES, by_colour, dusk, scenes
 from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -18,28 +19,7 @@ from acclimate.tasks import task_for, warps
 from acclimate.tasks.segmentation import tiling
 
 TASK = task_for("segmentation")
-CLASSES = ["red", "green", "blue"]
 COLOURS = np.array([(200, 10, 10), (10, 200, 10), (10, 10, 200)], np.uint8)
-
-
-def scenes(count=24, size=(24, 32), seed=0, classes=3):
-    """Blocks of three colours, with grain."""
-    generator = torch.Generator().manual_seed(seed)
-    blocks = torch.randint(classes, (count, 1, 3, 4), generator=generator).float()
-    masks = nn.functional.interpolate(blocks, size)[:, 0].long()
-    images = 0.25 + 0.4 * nn.functional.one_hot(masks, 3).permute(0, 3, 1, 2)
-    return (255 * (images + 0.2 * torch.rand(images.shape, generator=generator))).byte(), masks
-
-
-def dusk(images):
-    return (images * torch.tensor([0.25, 0.3, 0.6]).view(3, 1, 1)).byte()
-
-
-def by_colour(outputs=3, **options):
-    """Answers each pixel with its brightest channel."""
-    net = nn.Sequential(nn.BatchNorm2d(3), nn.Conv2d(3, outputs, 1, bias=False))
-    net[1].weight.data = 20 * (torch.eye(3) if outputs == 3 else torch.tensor([[-1.0, 1, 0]])).view(outputs, 3, 1, 1)
-    return Adaptable(net, example=torch.zeros(1, 3, 24, 32), task="segmentation", **options)
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +61,7 @@ def test_metrics_and_loss_by_hand():
 
 def test_a_warp_moves_the_mask_with_its_image():
     images, masks = scenes(16, (48, 64))
-    warped, moved = TASK.warped(warps.photos, images / 255, masks)
+    warped, moved = TASK.annotations.warped(warps.photos, images / 255, masks)
     assert (moved != masks).float().mean() > 0.2
     assert (warped.argmax(1) == moved).float().mean() > 0.95
     assert set(moved.unique().tolist()) <= {0, 1, 2, 255}

@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 from helpers import small_net, toy_data
-from test_model import FAMILIES
+from helpers.networks import FAMILIES
 
 import acclimate
 from acclimate import Adaptable, Data, InputError, Preprocessing

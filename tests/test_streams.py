@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 from helpers import identical, state
-from test_objectives import branch, losses
-from test_tasks import hazy, trained
+from helpers.digits import hazy, trained
+from helpers.objectives import branch, losses
 from torch import nn
 
 import acclimate

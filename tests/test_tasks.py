@@ -1,7 +1,6 @@
 """Binary, multi-label, regression and the user's own task, from their equations to the command line."""
 
 import csv
-import functools
 import math
 from pathlib import Path
 
@@ -9,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 from helpers import small_net, write_images
+from helpers.digits import CASES, hazy, plain_net, trained
 from PIL import Image
-from sklearn.datasets import load_digits
 from torch import nn
 
 import acclimate
@@ -21,58 +20,11 @@ from acclimate.tasks import Inputs, task_for
 NAN = math.nan
 
 
-class Hinge(acclimate.Task):
-    """Labels of −1 and 1."""
-
-    def loss(self, outputs, labels):
-        return (1 - outputs[:, 0] * labels).relu().mean()
-
-    def predict(self, outputs):
-        return outputs.sign()
-
-    def metrics(self, predictions, labels):
-        return {"hits": (predictions[:, 0] == labels).float().mean()}
-
-
 # A task, its labels from the digit, its number of outputs, and its leading metric.
-CASES = {
-    "binary": ("binary", lambda y: (y > 4).long(), 1, "accuracy"),
-    "multi-label": (
-        "multi-label",
-        lambda y: torch.stack([y > 4, y % 2 == 1, y % 3 == 0], 1),
-        3,
-        "mean_average_precision",
-    ),
-    "regression": ("regression", lambda y: y - 4.5, 1, "mae"),
-    "own": (Hinge(), lambda y: 2 * (y > 4) - 1, 1, "hits"),
-}
-
-
-def plain_net(outputs=1):
-    def block(inputs, outputs):
-        return [nn.Conv2d(inputs, outputs, 3, padding=1, padding_mode="replicate"), nn.BatchNorm2d(outputs), nn.ReLU()]
-
-    return nn.Sequential(*block(1, 8), *block(8, 16), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(256, outputs))
 
 
 def three_outputs():
     return plain_net(3)
-
-
-@functools.cache
-def trained(case):
-    """A model, real handwriting that it has not seen, and the labels."""
-    task, label, outputs, _ = CASES[case]
-    digits, order = load_digits(), torch.randperm(1797, generator=torch.Generator().manual_seed(0))
-    x, y = torch.tensor(digits.images[:, None] / 16).float()[order], label(torch.tensor(digits.target)[order])
-    torch.manual_seed(0)
-    untrained = Adaptable(plain_net(outputs), example=x, task=task)
-    model = acclimate.train((x[:900], y[:900]), untrained, steps=300, backbone_rate=1e-2, precision="fp32")
-    return model, x[900:], y[900:]
-
-
-def hazy(images):
-    return 0.25 * images + 0.6
 
 
 @pytest.mark.parametrize("labelled", [True, False])
@@ -200,10 +152,10 @@ def test_the_command_line_remembers_the_task(cli, case):
     Path("list.csv").write_text(
         "".join(f"{row}.png,{','.join(map('{:g}'.format, v))}\n" for row, v in enumerate(cells))
     )
-    own = "--net test_tasks:three_outputs" if case == "multi-label" else "--net test_tasks:plain_net"
+    own = "--net test_tasks:three_outputs" if case == "multi-label" else "--net helpers.digits:plain_net"
     if case == "own":
-        assert "--task test_tasks:Hinge" in cli(f"eval base site {own}", code=2).err
-        own += " --task test_tasks:Hinge"
+        assert "--task helpers.digits:Hinge" in cli(f"eval base site {own}", code=2).err
+        own += " --task helpers.digits:Hinge"
     metric = CASES[case][-1]
 
     assert (

@@ -3,15 +3,12 @@
 import copy
 from pathlib import Path
 
-import detection_helpers
 import numpy as np
 import pytest
-import test_segmentation
 import torch
-from helpers import write_images
-from test_label_free import pen, score  # noqa: F401
-from test_own_models import pretrained
-from test_tasks import hazy
+from helpers import detection, segmentation, write_images
+from helpers.digits import hazy, score
+from helpers.networks import pretrained
 from torch import nn
 
 import acclimate
@@ -45,7 +42,7 @@ def uneven(images):
     return contrast * images + (1 - contrast) * torch.rand(len(images), 1, 1, 1)
 
 
-def test_a_teacher_of_the_same_task_is_matched_by_name_and_beats_auto(pen):  # noqa: F811
+def test_a_teacher_of_the_same_task_is_matched_by_name_and_beats_auto(pen):
     model, x, y = pen
     model.classes = tuple(WORDS)
     model.know("classes", WORDS, "given", "the test")
@@ -62,7 +59,7 @@ def test_a_teacher_of_the_same_task_is_matched_by_name_and_beats_auto(pen):  # n
     assert compared.verdict == "helped"
 
 
-def test_it_sees_each_original_once_at_its_own_size(pen):  # noqa: F811
+def test_it_sees_each_original_once_at_its_own_size(pen):
     model, x, _ = pen
     net = robust(model, x).net
     teacher = Adaptable(nn.Sequential(net[0], nn.AvgPool2d(2), net[1]), example=torch.zeros(1, 1, 16, 16))
@@ -78,7 +75,7 @@ def test_it_sees_each_original_once_at_its_own_size(pen):  # noqa: F811
 @pytest.mark.parametrize(
     ("given", "objection"), [("nothing", trials.BY_CHANCE), ("source", trials.ON_SOURCE), ("labels", trials.ON_LABELS)]
 )
-def test_a_teacher_with_the_wrong_classes_is_passed_over(pen, given, objection):  # noqa: F811
+def test_a_teacher_with_the_wrong_classes_is_passed_over(pen, given, objection):
     model, x, y = pen
     teacher = robust(model, x, [*range(1, 10), 0])
     labels = y[:200].where(torch.arange(200) < (12 if given == "labels" else 0), -1)
@@ -89,7 +86,7 @@ def test_a_teacher_with_the_wrong_classes_is_passed_over(pen, given, objection):
     assert score(model, hazy(x), y) > 0.85
 
 
-def test_a_feature_extractor_gets_its_classes_from_the_source(pen):  # noqa: F811
+def test_a_feature_extractor_gets_its_classes_from_the_source(pen):
     model, x, y = pen
     teacher = robust(model, x, order=[0, 1])
     site = uneven(x[:400])
@@ -99,14 +96,14 @@ def test_a_feature_extractor_gets_its_classes_from_the_source(pen):  # noqa: F81
     assert score(model, site, y[:400]) > score(model, site, y[:400], "source") + 0.3
 
 
-def test_features_that_say_nothing_are_passed_over(pen):  # noqa: F811
+def test_features_that_say_nothing_are_passed_over(pen):
     model, x, _ = pen
     corner = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(1, 3), nn.Linear(3, 2))
     result = acclimate.adapt(model, hazy(x[:200]), teacher=Adaptable(corner, example=x), effort="quick")
     assert result.teacher.objection == trials.POOR_FEATURES
 
 
-def test_with_labels_the_teacher_votes_and_the_labels_measure(pen):  # noqa: F811
+def test_with_labels_the_teacher_votes_and_the_labels_measure(pen):
     model, x, y = pen
     site = uneven(x)
     data = site[:300], y[:300].where(torch.arange(300) < 20, -1)
@@ -132,7 +129,7 @@ def test_patches_leave_out_the_class_and_register_tokens():
 
 
 class Positive(nn.Module):
-    """Turns a negative of `test_segmentation.scenes` back."""
+    """Turns a negative of `segmentation.scenes` back."""
 
     def forward(self, images):
         return torch.where(images.mean((1, 2, 3), keepdim=True) > 0.5, 1 - images, images)
@@ -141,26 +138,26 @@ class Positive(nn.Module):
 @pytest.mark.parametrize("labels", [0, 4])
 @pytest.mark.parametrize("kind", ["segmenter", "features"])
 def test_a_segmenter_learns_negatives_from_a_teacher(kind, labels):
-    model = test_segmentation.by_colour(classes=test_segmentation.CLASSES)
-    images, masks = test_segmentation.scenes(16)
+    model = segmentation.by_colour(classes=segmentation.CLASSES)
+    images, masks = segmentation.scenes(16)
     if kind == "segmenter":
-        net = nn.Sequential(Positive(), test_segmentation.by_colour().net)
-        teacher = Adaptable(net, example=images[:1], classes=test_segmentation.CLASSES, task="segmentation")
+        net = nn.Sequential(Positive(), segmentation.by_colour().net)
+        teacher = Adaptable(net, example=images[:1], classes=segmentation.CLASSES, task="segmentation")
     else:
         net = nn.Sequential(Positive(), nn.BatchNorm2d(3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2))
         teacher = Adaptable(net, preprocessing=Preprocessing(size=(12, 16)))
     data = 255 - images, masks.index_fill(0, torch.arange(labels, len(masks)), 255)
-    source = test_segmentation.scenes(16, seed=1)
+    source = segmentation.scenes(16, seed=1)
     result = acclimate.adapt(model, data, teacher=teacher, source=source, steps=40, precision="fp32")
     assert result.teacher.objection is None
     assert acclimate.evaluate(model, (255 - images, masks), "target").metrics["mean_iou"] > 0.9
 
 
 def test_a_detector_learns_a_teachers_boxes():
-    images, targets = detection_helpers.scenes(24)
+    images, targets = detection.scenes(24)
     images[:, 1] //= 2
-    model = detection_helpers.own_detector()
-    teacher = detection_helpers.own_detector(size=64)
+    model = detection.own_detector()
+    teacher = detection.own_detector(size=64)
     teacher.net.norm.weight.data[1] = 2
     result = acclimate.adapt(model, images, teacher=teacher, steps=30, statistics="stored")
     assert result.chosen.endswith("the teacher's labels")
@@ -170,9 +167,9 @@ def test_a_detector_learns_a_teachers_boxes():
 
 def test_a_teacher_that_fails_only_at_the_site_is_passed_over():
     """It is the base itself, and finds nothing in the dark."""
-    images, targets = detection_helpers.scenes(24)
-    model, teacher = (detection_helpers.own_detector() for _ in range(2))
-    result = acclimate.adapt(model, images // 2, teacher=teacher, source=detection_helpers.scenes(24, seed=1), steps=30)
+    images, targets = detection.scenes(24)
+    model, teacher = (detection.own_detector() for _ in range(2))
+    result = acclimate.adapt(model, images // 2, teacher=teacher, source=detection.scenes(24, seed=1), steps=30)
     assert result.teacher.objection == trials.LOSES_ANSWERS
     assert acclimate.evaluate(model, (images // 2, targets), "target").metrics["map_50"] > 0.9
 
@@ -190,11 +187,11 @@ def test_a_regressor_learns_a_teachers_values():
         acclimate.adapt(model, x, "quick", teacher=teacher, effort="quick")
 
 
-def test_what_cannot_teach_is_refused(pen):  # noqa: F811
+def test_what_cannot_teach_is_refused(pen):
     model, x, _ = pen
-    detector = detection_helpers.own_detector()
+    detector = detection.own_detector()
     with pytest.raises(InputError, match="does not give 'red', 'green'"):
-        acclimate.adapt(detector, detection_helpers.scenes(8)[0], teacher=model)
+        acclimate.adapt(detector, detection.scenes(8)[0], teacher=model)
     with pytest.raises(InputError, match="Only auto"):
         acclimate.adapt(model, x, teacher=model, method="adabn")
     with pytest.raises(InputError, match="prompt goes with"):
@@ -202,17 +199,21 @@ def test_what_cannot_teach_is_refused(pen):  # noqa: F811
     assert model.domains == ("source",)
 
 
-def test_on_the_command_line_a_clip_takes_the_models_names_and_the_prompt(cli, pen, tmp_path):  # noqa: F811
-    from test_transformers import publish_towers
+def test_on_the_command_line_a_clip_takes_the_models_names_and_the_prompt(cli, pen, tmp_path):
+    from helpers.hub import publish_towers
 
     clip = publish_towers(tmp_path / "clip", "CLIP")
     model, x, _ = pen
     np.savez("site.npz", images=hazy(x[:40]))
-    line = "adapt base site.npz --net test_label_free:ten_outputs --effort quick --out a --report a.html --teacher"
+    line = "adapt base site.npz --net helpers.digits:ten_outputs --effort quick --out a --report a.html --teacher"
     model.save("base")
     assert "needs class names in words" in cli(line, clip, code=2).err
+    Path("words.txt").write_text("\n".join(WORDS))
+    assert "was passed over" in cli(line, clip, "--classes", "words.txt", "--prompt", "the digit {}").out
+    assert model.load_adapter("a") == "a"
     model.classes = tuple(WORDS)
     model.save("base")
+    assert "names its classes already" in cli(line, clip, "--classes", "words.txt", code=2).err
     assert "has no {}" in cli(line, clip, "--prompt", "a digit", code=2).err
     assert "was passed over" in cli(line, clip, "--prompt", "the digit {}").out
     assert "was passed over" in Path("a.html").read_text(encoding="utf-8")
@@ -229,7 +230,7 @@ def test_siglips_own_weights_know_sketches_by_their_names(real_data):
     assert answers == names
 
 
-def test_sites_are_made_again_for_another_teacher(pen, tmp_path):  # noqa: F811
+def test_sites_are_made_again_for_another_teacher(pen, tmp_path):
     model, x, _ = pen
     write_images(tmp_path / "sites/a", [f"{number}.png" for number in range(12)])
     teachers = [robust(model, x), robust(model, x), robust(model, x, order=[0, 1])]

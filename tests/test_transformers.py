@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import toy_data
+from helpers.hub import IMAGES, TINY, lively, publish, publish_towers, transformers
 from PIL import Image
 from safetensors.torch import save_file
 from torch import nn
@@ -19,24 +20,8 @@ from acclimate import Adaptable, InputError
 from acclimate.adapters import Norm
 
 timm = pytest.importorskip("timm")
-transformers = pytest.importorskip("transformers")
 
-TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
-IMAGES = {"image_size": 16, "patch_size": 4}
 TIMM = {"img_size": 16, "patch_size": 4, "embed_dim": 16, "depth": 1, "num_heads": 2}
-
-
-def lively(net):
-    """Fresh weights are so small that positions and tokens would hardly matter."""
-    for parameter in net.parameters():
-        parameter.data.add_(0.3 * torch.randn_like(parameter))
-    return net.eval()
-
-
-def publish(folder, net):
-    lively(net).save_pretrained(folder)
-    transformers.ViTImageProcessor(size={"height": 16, "width": 16}, image_mean=0, image_std=1).save_pretrained(folder)
-    return f"hf:{folder}"
 
 
 def publish_timm(folder, monkeypatch, architecture, classes):
@@ -106,17 +91,6 @@ def test_a_hugging_face_transformer_takes_any_size(tmp_path, family):
 
 
 NAMES = ["cat", "hot_dog", "a very small bird"]
-
-
-def publish_towers(folder, family):
-    letters = "abcdefghijklmnopqrstuvwxyz"
-    words = ["<|startoftext|>", "<|endoftext|>", *letters, *(f"{letter}</w>" for letter in letters)]
-    tokenizer = transformers.CLIPTokenizer(vocab={word: row for row, word in enumerate(words)}, merges=[])
-    tokenizer.save_pretrained(folder)
-    text = {**TINY, "vocab_size": len(words), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
-    sizes = {"projection_dim": 8} if family == "CLIP" else {}
-    config = getattr(transformers, f"{family}Config")(text_config=text, vision_config=TINY | IMAGES, **sizes)
-    return publish(folder, getattr(transformers, f"{family}Model")(config))
 
 
 @pytest.fixture(scope="module")

@@ -14,21 +14,15 @@ import numpy as np
 import pytest
 import torch
 from helpers import FIXTURES, write_images
+from helpers.files import read
 from hypothesis import given
 from hypothesis import strategies as st
 
 import acclimate
-from acclimate import Data, InputError, Preprocessing
-from acclimate.data.loading import load_images
+from acclimate import InputError
 from acclimate.datasets import downloads
 
-DIGITS = tuple("0123456789")
 NAMES = ["a 1.png", "sub/B.JPG", "007.png"]
-
-
-def read(source, classes=DIGITS, size=4, **options):
-    data = Data(source, **options)
-    return load_images(data, Preprocessing(size=size, channels=1), classes, labelled=None, usual_split="test")
 
 
 @pytest.mark.parametrize(

@@ -19,11 +19,11 @@ from acclimate.evaluation.adaptation import Adaptation
 from acclimate.evaluation.details import details_of
 from acclimate.evaluation.misreadings import stop_if_misread, try_labels
 from acclimate.methods import METHODS, method_named
-from acclimate.methods.concluding import Conclusion, conclude
 from acclimate.methods.folds import MIN_FOR_FOLDS
 from acclimate.methods.site import Effort, Mix, Site
-from acclimate.methods.starting import PASSED_OVER, warmed
+from acclimate.methods.summary import Conclusion, conclude
 from acclimate.methods.teacher.opening import open_teacher, teacher_for
+from acclimate.methods.warm_start import PASSED_OVER, warmed
 from acclimate.model import Adaptable, Domain
 from acclimate.model.saving import read_adapter
 from acclimate.support import SOURCE, parallel
@@ -58,16 +58,30 @@ def adapt(
     replace: bool = False,
     **settings: Any,
 ) -> Adaptation:
-    """Add the domain `name` to `model` and fit its adapter to `data`. A failed run changes nothing.
+    """Add a domain to the model, and fit its adapter to a site's images. A failed run changes nothing.
 
-    The default method is "auto", with any number of labels. `mix="source"` tells it that the site has all of the
-    source's classes, in roughly similar shares. `source` is data of the model's own domain.
-    `teacher` is a stronger network that labels the images for auto, and `prompt` its text if it is a CLIP or SigLIP.
-    Unless `backbone` is "frozen", the shared weights train too, in place: see `fit`. `bank` names the
-    domains that "infer" mixes, by default all. `report` is an HTML file to write. With the `effort` "quick", auto
-    takes no gradient steps. `start` is an adapter's file or a domain's name, of this base or of an earlier one with
-    the same layers: the run goes on from it if that is ahead, and the new adapter has its kind. With `replace`,
-    a domain of this name gives way to the new one once the run has succeeded.
+    Args:
+        data: The site's images, with any number of labels.
+        name: The new domain's name.
+        method: The default, "auto", makes a few candidates and chooses among them.
+        unlabelled: Whether to ignore the labels that `data` has.
+        kind: "norm", another kind's name, or an adapter with its options.
+        source: Images of the model's own domain.
+        backbone: Unless it is "frozen", the shared weights train too, in place. See `fit`.
+        bank: The domains that the method "infer" mixes. The default is all of them.
+        report: An HTML file to write.
+        checkpoint: A file from which an interrupted run continues.
+        monitor: A function of the step, whose numbers join the history.
+        effort: With "quick", auto takes no gradient steps.
+        mix: "source" says that the site has all of the source's classes, in roughly similar shares.
+        teacher: A stronger network that labels the images for auto.
+        prompt: The teacher's text, if it is a CLIP or SigLIP.
+        start: An earlier adapter's file or domain, from which the run continues if that adapter is ahead.
+        replace: Whether a successful run replaces a domain of the same name.
+        **settings: Training settings, such as `steps` and `seed`.
+
+    Example:
+        >>> acclimate.adapt(model, "photos/field", "field", mix="source")
     """
     began = time.perf_counter()
     given = Settings.parse(settings, "Settings")
@@ -163,7 +177,7 @@ def _method_and_images(
     too_few = len(known) < MIN_FOR_FOLDS and len(images) - len(known) < MIN_UNLABELLED
     if labels == "required" or (method is None and len(known) and (too_few or backbone != "frozen")):
         return method or "supervised", known
-    if len(known) < MIN_FOR_FOLDS and len(images.covering(MIN_UNLABELLED)) < MIN_UNLABELLED:
+    if len(known) < MIN_FOR_FOLDS and len(images.take_windows(MIN_UNLABELLED)) < MIN_UNLABELLED:
         raise InputError(f"{images.name} has {len(images)} images; {method or 'auto'} needs at least {MIN_UNLABELLED}.")
     return method or "auto", images if len(known) else images.without_labels()
 

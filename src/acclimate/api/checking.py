@@ -30,9 +30,14 @@ def check(
     device: str = "auto",
     precision: Precision = "auto",
 ) -> Check:
-    """List each reading of the model and of `data` with its origin, and test the whole chain for misreadings.
+    """List how the model and the data are read, and test the whole chain for misreadings.
 
-    `report` is an HTML file to write, which shows some images as the network sees them, with their labels.
+    Args:
+        data: Some images, with or without labels.
+        report: An HTML file to write, which shows images as the network sees them, with their labels.
+
+    Example:
+        >>> acclimate.check(model, "photos/lab").problems
     """
     runtime = Runtime.choose(device, precision)
     if report is not None:

@@ -1,9 +1,9 @@
 """`compare`: the base and its adapters side by side, on labels."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,13 +14,13 @@ from acclimate.engine.inference import side_by_side
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision
-from acclimate.evaluation import asking, floors
+from acclimate.evaluation import disputes, floors
 from acclimate.evaluation.comparison import Compared, Comparison
-from acclimate.evaluation.details import galleries, identity_of, telling_cases
+from acclimate.evaluation.details import galleries, identity_of, informative_cases
 from acclimate.evaluation.gain import LOW_ALPHA, Gain, Trial, measure_gain
 from acclimate.evaluation.intervals import ALPHA
 from acclimate.evaluation.misreadings import stop_if_mispaired, stop_if_misread
-from acclimate.evaluation.sampling import draw_digest, order_seed, sample_of, telling
+from acclimate.evaluation.sampling import Sample, draw_digest, informative, order_seed, sample_of
 from acclimate.evaluation.scores import Scores, confused_classes, per_class
 from acclimate.evaluation.truth import HOW_TO_CONFIRM, echoes, provenance
 from acclimate.evaluation.units import Order, units_of
@@ -38,6 +38,31 @@ from acclimate.tasks import scores
 NEARLY_ALL = 0.9  # of the labels, from which whole groups are scored
 
 
+@dataclass(frozen=True)
+class Scored:
+    """The base's and the adapters' results at a site, and what is known about its labels."""
+
+    images: Images
+    sample: Sample
+    units: np.ndarray  # each image's scene or group
+    stats: dict[str, Stats]  # by domain, of the labelled images
+    bounds: dict[str, torch.Tensor]  # by adapter: the most that each image's error can have changed
+    answered: dict[str, np.ndarray]  # by adapter: each image's gain, if the labels are answers about disputed boxes
+    predicted: np.ndarray  # which labels are acclimate's own predictions
+
+    @property
+    def known(self) -> np.ndarray:
+        return self.images.known.numpy()
+
+
+class Selection(NamedTuple):
+    """How the user says that images were chosen and grouped, and the seed of `label`'s order."""
+
+    random: bool
+    group: str | None
+    seed: int
+
+
 def compare(
     model: Adaptable,
     data: Any,
@@ -52,21 +77,52 @@ def compare(
     device: str = "auto",
     precision: Precision = "auto",
 ) -> Comparison:
-    """Measure what each of the `domains`, by default all added ones, gains over the source at the site of `data`.
+    """Measure what adapters gain over the base at a site, with intervals, and recommend one or none.
 
-    Only the images that `label` chose need labels. With `random`, you vouch that yours are a random sample instead.
-    `minimum` has floors for metrics, and `max_class_loss` is the most that any class may lose. `group` is a regular
-    expression that finds a patient, video or camera in each image's name. `report` is an HTML file to write.
+    Args:
+        data: The site's images. Only those that `label` chose need labels.
+        domains: The adapters to compare with the base. The default is all of them.
+        minimum: Floors for metrics, such as `{"accuracy": 0.9}`.
+        max_class_loss: The most that any class may lose, as a share.
+        group: A regular expression that finds a patient, video or camera in each image's name.
+        random: Whether you vouch that the labelled images are a random sample of the site.
+        report: An HTML file to write.
+
+    Example:
+        >>> acclimate.compare(model, acclimate.Data("photos/field", labels="labels.csv")).recommendation
     """
     runtime = Runtime.choose(device, precision)
     names = model.adapted(domains)
-    task = model.task
     if not names:
         raise InputError("There is nothing to compare the base with. Give an adapter.")
-    floors.check_floors(task, minimum or {}, max_class_loss)
+    floors.check_floors(model.task, minimum or {}, max_class_loss)
     model.check_base(names)
     if report is not None:
         check_writable(report)
+
+    scored = _scored(model, names, data, Selection(random, group, seed), runtime)
+    drawn_with = scored.sample.seed if scored.sample.kind == "disagreements" else order_seed(model, names, seed)
+    # The best of several is recommended. So the chances that their intervals lie too high must add up to α at most.
+    alpha = ALPHA * min(1, 1 / (LOW_ALPHA * len(names)))
+    shown = confused_classes(model.task, list(scored.stats.values())) if scored.known.any() else []
+    trials = {}
+    adapters = []
+    for name in names:
+        trials[name], left_out, excluded = _trial(model, name, scored, Selection(random, group, drawn_with))
+        gain = _gain(model, name, trials[name], alpha)
+        found = _findings(model, scored.images, trials[name], shown, minimum or {}, max_class_loss)
+        found |= {"left_out": left_out, "warnings": _warnings(model, name, scored, gain, excluded)}
+        adapters.append(Compared(**asdict(gain), **found, domain=name, digest=model.digest(name)[:12]))
+
+    result = _comparison(model, scored, trials, adapters, shown, random)
+    if report is not None:
+        _write_report(report, model, scored.images, result, trials, runtime, seed)
+    return result
+
+
+def _scored(model: Adaptable, names: Sequence[str], data: Any, selection: Selection, runtime: Runtime) -> Scored:
+    """Run the base and the adapters, and refuse labels that cannot judge them."""
+    random, group, seed = selection
     sheet = _sheet_of_answers(model, data)
     images = load_inputs(model, data, labelled=False if sheet else None, seed=seed, split="test")
     images = replace(images, label_file=sheet or images.label_file)
@@ -83,77 +139,88 @@ def compare(
         stats, bounds = side_by_side(model, names, images, runtime, seed)
     known = images.known.numpy()
     if not known.any() and not sheet and any(bound.any() for bound in bounds.values()):
-        raise InputError(f"{images.name} has no labels. {task.gain_scale.remedy}")
+        raise InputError(f"{images.name} has no labels. {model.task.gain_scale.remedy}")
     if known.all() or random:  # otherwise the labels may be of the base's mistakes only
         stop_if_mispaired(model, images, stats[SOURCE])
     predicted, confirmed = provenance(images)
-    if known.any() and any(echoes(task, side) for side in stats.values()):
+    if known.any() and any(echoes(model.task, side) for side in stats.values()):
         predicted |= known & ~confirmed
-    truthful = known & ~predicted
+    return Scored(images, sample, units, stats, bounds, answered, predicted)
 
-    # The best of several is recommended. So the chances that their intervals lie too high must add up to α at most.
-    alpha = ALPHA * min(1, 1 / (LOW_ALPHA * len(names)))
-    shown = confused_classes(task, list(stats.values())) if known.any() else []
-    trials = {}
-    adapters = []
-    for name in names:
-        learnt, telltale = recognise(memories_in(model.domain(name).training), images)
-        changes = bounds[name].double().numpy()
-        judged = np.isfinite(answered[name]) & (changes > 0) if sheet else known
-        left_out = np.isin(units, units[learnt])
-        if (telltale & judged).any():
-            left_out |= judged
-        trusted = judged & ~predicted & ~left_out
-        needed = telling(task, changes) & ~left_out
-        whole = group is not None and (random or (trusted & needed).sum() >= NEARLY_ALL * needed.sum())
-        drawn_with = sample.seed if sample.kind == "disagreements" else order_seed(model, names, seed)
-        order = Order.of(images.items, units, ~left_out & (known | (not random)), drawn_with, whole)
-        trials[name] = trial = Trial(
-            task, stats[SOURCE], stats[name], known, trusted, changes, order, answered.get(name)
-        )
-        gain = measure_gain(trial, alpha)
-        if gain.verdict == "no-change" and formats.fingerprint(model.fold(name)) == formats.fingerprint(model.net):
-            gain = replace(gain, interval=(0.0, 0.0))  # it is the base, on any image
-        drawn_for_it = draw_digest(model, name, images.items) in sample.adapters
-        warnings = _warnings(gain, int((left_out & judged).sum()), int(predicted.sum()), sample.kind, drawn_for_it)
-        if warnings and gain.verdict == "unsure":
-            warnings[-1] += f" {task.gain_scale.remedy}"
-        # Answers about disputes say nothing of any metric.
-        found = _findings(model, images, replace(trial, trusted=trusted & known), shown, minimum or {}, max_class_loss)
-        digest = model.digest(name)[:12]
-        adapters.append(
-            Compared(
-                **asdict(gain), **found, domain=name, digest=digest, left_out=int(left_out.sum()), warnings=warnings
-            )
-        )
 
-    base = select(stats[SOURCE], torch.from_numpy(np.flatnonzero(truthful[known])))
-    chosen = sample.kind == "random" and not random and any(adapter.stray for adapter in adapters)
-    result = Comparison(
+def _trial(model: Adaptable, name: str, scored: Scored, selection: Selection) -> tuple[Trial, int, int]:
+    """Return one adapter's trial, how many images its training rules out, and how many of those are labelled."""
+    random, group, seed = selection
+    known = scored.known
+    learnt, reveals_others = recognise(memories_in(model.domain(name).training), scored.images)
+    changes = scored.bounds[name].double().numpy()
+    answered = scored.answered.get(name)
+    judged = known if answered is None else np.isfinite(answered) & (changes > 0)
+    left_out = np.isin(scored.units, scored.units[learnt])
+    if (reveals_others & judged).any():
+        left_out |= judged
+    trusted = judged & ~scored.predicted & ~left_out
+    needed = informative(model.task, changes) & ~left_out
+    whole = group is not None and (random or (trusted & needed).sum() >= NEARLY_ALL * needed.sum())
+    order = Order.of(scored.images.items, scored.units, ~left_out & (known | (not random)), seed, whole)
+    trial = Trial(model.task, scored.stats[SOURCE], scored.stats[name], known, trusted, changes, order, answered)
+    return trial, int(left_out.sum()), int((left_out & judged).sum())
+
+
+def _gain(model: Adaptable, name: str, trial: Trial, alpha: float) -> Gain:
+    gain = measure_gain(trial, alpha)
+    if gain.verdict == "no-change" and formats.fingerprint(model.fold(name)) == formats.fingerprint(model.net):
+        return replace(gain, interval=(0.0, 0.0))  # it is the base, on any image
+    return gain
+
+
+def _comparison(
+    model: Adaptable,
+    scored: Scored,
+    trials: Mapping[str, Trial],
+    adapters: list[Compared],
+    shown: list[int],
+    random: bool,
+) -> Comparison:
+    task = model.task
+    truthful = scored.known & ~scored.predicted
+    labelled = np.any([trial.trusted for trial in trials.values()], 0) if scored.answered else truthful
+    base = select(scored.stats[SOURCE], torch.from_numpy(np.flatnonzero(truthful[scored.known])))
+    chosen = scored.sample.kind == "random" and not random and any(adapter.stray for adapter in adapters)
+    return Comparison(
         task=task.name,
-        images=len(images),
-        units=int(units.max()) + 1,
-        labelled=int(np.any([trial.trusted for trial in trials.values()], 0).sum() if sheet else truthful.sum()),
-        sample="chosen" if chosen else sample.kind,
+        images=len(scored.images),
+        units=int(scored.units.max()) + 1,
+        labelled=int(labelled.sum()),
+        sample="chosen" if chosen else scored.sample.kind,
         classes=[model.classes[position] for position in shown],
         base=Scores.of(task, base, shown) if truthful.any() else None,
         adapters=adapters,
         recommendation=words.recommend(adapters, task.gain_scale.unit, task.gain_scale.labels),
-        identity=identity_of(model, images),
+        identity=identity_of(model, scored.images),
         unit=task.gain_scale.unit,
         pooled=task.gain_scale.pooled,
     )
-    if report is not None:
-        from acclimate.reports.pages import write_comparison
 
-        best = words.leading(adapters)
-        trial = trials[best.domain]
-        cases = {}
-        if best.scores:
-            positions = trial.order.images[trial.trusted[trial.order.images]]
-            cases = telling_cases(task, *trial.stats(positions), torch.from_numpy(positions))
-        write_comparison(report, result, galleries(model, best.domain, images, cases, runtime, seed))
-    return result
+
+def _write_report(
+    path: PathLike,
+    model: Adaptable,
+    images: Images,
+    result: Comparison,
+    trials: Mapping[str, Trial],
+    runtime: Runtime,
+    seed: int,
+) -> None:
+    from acclimate.reports.pages import write_comparison
+
+    best = words.leading(result.adapters)
+    trial = trials[best.domain]
+    cases = {}
+    if best.scores:
+        positions = trial.order.images[trial.trusted[trial.order.images]]
+        cases = informative_cases(model.task, *trial.stats(positions), torch.from_numpy(positions))
+    write_comparison(path, result, galleries(model, best.domain, images, cases, runtime, seed))
 
 
 def _sheet_of_answers(model: Adaptable, data: Any) -> Path | None:
@@ -167,19 +234,20 @@ def _answered(
 ) -> tuple[dict[str, np.ndarray], dict[str, torch.Tensor]]:
     """For each domain, each image's gain and its bound."""
     answers = {row.item: row.label for row in read_answers(sheet, Spelling.yes_or_no()) if row.item}
-    asked = asking.questions_for(model, names, images, runtime, seed)
-    gains = {name: asking.answered_gains(asked[name], images.items, answers, str(sheet)) for name in names}
-    return gains, {name: torch.from_numpy(asking.counts_of(asked[name])) for name in names}
+    asked = disputes.questions_for(model, names, images, runtime, seed)
+    gains = {name: disputes.answered_gains(asked[name], images.items, answers, str(sheet)) for name in names}
+    return gains, {name: torch.from_numpy(disputes.counts_of(asked[name])) for name in names}
 
 
-def _warnings(gain: Gain, learnt: int, predicted: int, kind: str, drawn_for_it: bool) -> list[str]:
+def _warnings(model: Adaptable, name: str, scored: Scored, gain: Gain, learnt: int) -> list[str]:
+    kind = scored.sample.kind
     warnings = []
     if learnt:
         warnings.append(
             f"Left out {learnt:,} labelled images: the adapter was trained on these labels, or on images that cannot "
             "be told from them."
         )
-    if predicted:
+    if predicted := int(scored.predicted.sum()):
         warnings.append(f"{predicted:,} labels are acclimate's own predictions, and do not count. {HOW_TO_CONFIRM}")
     if gain.stray + gain.skipped > max(2, gain.labelled / 4) and gain.stray + gain.labelled:
         cause = "Label from the top of the sheet, in its own order, and give `label` and `compare` the same --group."
@@ -187,12 +255,14 @@ def _warnings(gain: Gain, learnt: int, predicted: int, kind: str, drawn_for_it: 
             cause = "If you drew these images at random yourself, say so with --random."
         elif kind == "varied":
             cause = "These were chosen to train on."
-        elif not drawn_for_it:
+        elif draw_digest(model, name, scored.images.items) not in scored.sample.adapters:
             cause = "These were drawn for other adapters or images."
         count = gain.stray + gain.labelled
         warnings.append(
             f"The {count:,} labels leave gaps in the random order, and each gap counts against any claim. {cause}"
         )
+    if warnings and gain.verdict == "unsure":
+        warnings[-1] += f" {model.task.gain_scale.remedy}"
     return warnings
 
 
@@ -206,6 +276,7 @@ def _findings(
 ) -> dict[str, Any]:
     """The fields of `Compared` that look beyond the gain."""
     task = model.task
+    trial = replace(trial, trusted=trial.trusted & images.known.numpy())  # answers about disputes give no metric
     labels = images.labels.numpy() if images.labelled().by_class else None
     found = [floors.metric_floor(trial, name, value) for name, value in minimum.items()]
     if max_class_loss is not None:

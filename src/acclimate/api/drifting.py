@@ -44,9 +44,14 @@ def drift(
     device: str = "auto",
     precision: Precision = "auto",
 ) -> Drift:
-    """Compare up to 1,000 new images with those that `domain` was fitted on. No label is read.
+    """Test whether new images still look like those that a domain was fitted on.
 
-    By default that is the one added domain, the source if there is none, and the nearest if there are several.
+    Args:
+        data: The new images. Up to 1,000 are used, and no label is read.
+        domain: The default is the one added domain, the source if there is none, and the nearest if there are several.
+
+    Example:
+        >>> acclimate.drift(model, "photos/today", "field")
     """
     runtime = Runtime.choose(device, precision)
     if not model.has_traits:
@@ -58,7 +63,9 @@ def drift(
         raise InputError(
             f"Nothing is known of the images of '{domain}', so there is nothing to compare with. {remedy}."
         )
-    images = load_inputs(model, data, labelled=False, seed=seed, split="test").shuffled("drift", seed).covering(MOST)
+    images = (
+        load_inputs(model, data, labelled=False, seed=seed, split="test").shuffled("drift", seed).take_windows(MOST)
+    )
     if len(images) < LEAST_IMAGES:
         raise InputError(f"{images.name} has {len(images)} images; drift needs at least {LEAST_IMAGES}.")
 

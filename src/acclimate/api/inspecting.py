@@ -19,7 +19,14 @@ Angles = dict[str, list[list[float | None]]]
 
 
 def inspect(path: PathLike) -> dict[str, Any]:
-    """A saved file's header, with its `format`, `version`, `bytes` and number of stored `parameters`."""
+    """Read a saved file's header, with its `format`, `version`, `bytes` and number of stored `parameters`.
+
+    Args:
+        path: A model's or an adapter's file.
+
+    Example:
+        >>> acclimate.inspect("site.safetensors")["parameters"]
+    """
     header, tensors = formats.read_any(path)
     bulky: dict[str, Any] = {"history": True, "profile": {"tensors"}, "appearance": {"values", "content"}}
     bulky["training"] = {"memory": {"__all__": {"sketches", "digests"}}}
@@ -34,11 +41,17 @@ def inspect(path: PathLike) -> dict[str, Any]:
 
 
 def angles(*paths: PathLike) -> Angles:
-    """Angles in degrees between saved `norm` adapters of one model (Schneider et al. 2018, Eq. 2).
+    """Measure the angles in degrees between saved `norm` adapters of one model (Schneider et al. 2018, Eq. 2).
 
-    Returns a matrix, in the order of `paths`, for "mean", "variance", "scale", "offset" and the "whole"
-    adapter. The model's own file may be among them, and stands for the source. Parts that the adapters lack are
-    left out, and the angle to a vector of zeros is None.
+    Args:
+        *paths: The adapters' files. The model's own file may be among them, and stands for the source.
+
+    Returns:
+        A matrix for each of "mean", "variance", "scale", "offset" and "whole" that the adapters have. The angle to a
+        vector of zeros is None.
+
+    Example:
+        >>> acclimate.angles("day.safetensors", "night.safetensors")["scale"]
     """
     files = [formats.read_any(path) for path in paths]
     adapters = [tensors for header, tensors in files if isinstance(header, formats.AdapterHeader)]

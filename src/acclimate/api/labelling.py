@@ -15,7 +15,7 @@ from acclimate.data.text import write_table
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision
-from acclimate.evaluation import asking
+from acclimate.evaluation import disputes
 from acclimate.evaluation.sampling import Draw, draw
 from acclimate.model import Adaptable
 from acclimate.reports.labelling.page import MAX_PICTURE_BYTES, Picture, write_labelling_page
@@ -24,7 +24,7 @@ from acclimate.reports.labelling.spelling import Spelling
 from acclimate.support import progress
 from acclimate.support.errors import InputError
 from acclimate.support.files import PathLike, check_writable
-from acclimate.tasks.asking import Question
+from acclimate.tasks.questions import Question
 
 MAX_COUNT = 2000
 ARCHIVE = ".zip"
@@ -43,17 +43,26 @@ def label(
     device: str = "auto",
     precision: Precision = "auto",
 ) -> dict[str, Any]:
-    """Write up to `count` images to label, as a .csv to fill in or an .html page to click through.
+    """Choose the images that are worth labelling, and write a sheet or a page for them.
 
-    They are a random sample of the images on which any of the `domains`, by default all added ones, disagrees with
-    the source. Without domains they are a varied set to train on. With a higher count and the same seed, a sample
-    starts with the same images. `labels` is a sheet that was saved earlier, all of whose answers are taken over.
-    `group` is a pattern that finds a patient, video or camera in each name, as for `compare`.
-    Where a label cannot be typed, as a mask cannot, the .csv only lists the images. For a detector, a .zip holds
-    them as CVAT and Label Studio import them, and the page asks only about the boxes that are in dispute.
+    They are a random sample of the images on which an adapter disagrees with the base. Without adapters, they are a
+    varied set to train on.
 
-    Returns the "file", the kind of "sample", whether labels are "typed" into the file, and the numbers of images
-    "chosen", of those that are "answered" already, of "disagreements" and of all "images".
+    Args:
+        data: The site's images.
+        out: A .csv to fill in, or an .html page. For masks, the .csv only lists the images. For boxes, a .zip holds the
+            images for CVAT or Label Studio, and the page asks about disputed boxes.
+        domains: The default is all added domains.
+        count: The most images to choose. With the same seed, a higher count starts with the same images.
+        labels: An earlier sheet, whose answers are taken over.
+        group: A regular expression that finds a patient, video or camera in each image's name.
+
+    Returns:
+        The "file", the kind of "sample", whether labels are "typed" into the file, and the numbers of images that are
+        "chosen", "answered" already, "disagreements" and in all ("images").
+
+    Example:
+        >>> acclimate.label(model, "photos/field", "label.html", count=40)
     """
     out = check_writable(out)
     runtime = Runtime.choose(device, precision)
@@ -66,8 +75,8 @@ def label(
         spelling = Spelling.of(model.task.codec, model.classes, model.readings)
     answers = read_answers(Path(labels), spelling) if spelling and labels is not None else []
     images = load_inputs(model, data, labelled=False, seed=seed, split="test")
-    asked = asking.questions_for(model, names, images, runtime, seed) if asks else {}
-    bounds = {name: asking.counts_of(own) for name, own in asked.items()}
+    asked = disputes.questions_for(model, names, images, runtime, seed) if asks else {}
+    bounds = {name: disputes.counts_of(own) for name, own in asked.items()}
     drawn = draw(model, names, images, count, runtime, seed, group, bounds or None)
 
     answered = 0
@@ -131,7 +140,7 @@ def _write_questions(
     out: Path,
     images: Images,
     drawn: Draw,
-    asked: Mapping[str, asking.Asked],
+    asked: Mapping[str, disputes.Asked],
     answers: list[Row],
     earlier: PathLike | None,
 ) -> tuple[Draw, int]:
@@ -140,7 +149,7 @@ def _write_questions(
     each: list[dict[str, Question]] = []
     total = 0
     for item in drawn.images.items:
-        questions = {asking.row_name(item, one): one for own in asked.values() for one in own[positions[item]]}
+        questions = {disputes.row_name(item, one): one for own in asked.values() for one in own[positions[item]]}
         if each and total + len(questions) > MAX_COUNT:
             break
         each.append(questions)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from acclimate.backbones.outputs import check_outputs
-from acclimate.engine.inference import infer_mixed, measure, predictor, wholes
+from acclimate.engine.inference import full_images, infer_mixed, measure, predictor
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision, Statistics
@@ -55,7 +55,16 @@ def evaluate(
     device: str = "auto",
     precision: Precision = "auto",
 ) -> Evaluation:
-    """Score a domain on labelled data. `statistics="batch"` normalises each shuffled batch by its own."""
+    """Score one domain on labelled images.
+
+    Args:
+        data: The images with their labels.
+        domain: The adapter's name, or "source" for the base.
+        statistics: "batch" normalises each shuffled batch by its own statistics.
+
+    Example:
+        >>> acclimate.evaluate(model, "photos/field-test", "field").metrics
+    """
     if statistics not in ("stored", "batch"):
         raise InputError(f"Unknown statistics '{statistics}'. Use stored or batch.")
     model.check_base([domain])
@@ -96,7 +105,16 @@ def predict(
     device: str = "auto",
     precision: Precision = "auto",
 ) -> Predictions:
-    """Predict for a whole data set, with one domain, one an image, or "auto". `Adaptable.predict` serves batches."""
+    """Predict for a whole data set. For a batch in memory, use `Adaptable.predict`.
+
+    Args:
+        data: The images.
+        domain: One domain's name, a name for each image, or "auto" to route each image.
+        online: A method that adapts to the images as they stream by.
+
+    Example:
+        >>> acclimate.predict(model, "photos/field", "field").save("answers.csv")
+    """
     runtime = Runtime.choose(device, precision)
     named = [domain] if isinstance(domain, str) else domain
     single = isinstance(domain, str) and domain != AUTO
@@ -116,7 +134,7 @@ def predict(
         return one_domain(batch) if one_domain else infer_mixed(model, names, batch, runtime)
 
     predictions = model.task.predictions_type(images.items)
-    with wholes("Predicting", images, batch_size, runtime.device, seed) as batches:
+    with full_images("Predicting", images, batch_size, runtime.device, seed) as batches:
         for batch, _, _ in batches:
             done = len(predictions.labels)
             names = model.names_for(batch, domain if isinstance(domain, str) else domain[done : done + len(batch)])

@@ -47,11 +47,18 @@ class Record(BaseModel):
 
 
 def adapt_sites(model: Adaptable, sites: PathLike | Data, out: PathLike, **options: Any) -> list[Row]:
-    """Adapt to each folder in `sites`, and save SITE.safetensors and one table, verdicts.csv, in the folder `out`.
+    """Adapt to each of many sites, and save their adapters. The model stays as it is.
 
-    `options` are `adapt`'s. `start` may be a folder of earlier adapters, `out` too, and `report` a folder for the
-    pages. A site is "kept" if its adapter was made from the same files, model and options, and has "failed" if it
-    cannot be adapted. Several processes share the sites out. `model` stays as it is. Returns the table's rows.
+    A site is "kept" if its adapter was made from the same files, model and options, and has "failed" if it cannot be
+    adapted. Several processes share the sites.
+
+    Args:
+        sites: A folder with a subfolder for each site.
+        out: The folder for each SITE.safetensors, and for the table verdicts.csv, whose rows are returned.
+        **options: Those of `adapt`. `start` may be a folder of earlier adapters, and `report` a folder for the pages.
+
+    Example:
+        >>> rows = acclimate.adapt_sites(model, "sites", "adapters")
     """
     data = sites if isinstance(sites, Data) else Data(sites)
     out = Path(out)

@@ -11,7 +11,7 @@ from torch import nn
 from acclimate.api import profiling
 from acclimate.api.scoring import evaluate
 from acclimate.api.untrained import DEFAULT_NET, heads_of, untrained
-from acclimate.backbones.choosing import undecided
+from acclimate.backbones.output_choice import undecided
 from acclimate.data.images import Images
 from acclimate.engine.inference import all_outputs
 from acclimate.engine.inputs import load_inputs, load_under, signature_of
@@ -60,13 +60,22 @@ def train(
     size: Size | None = None,
     **settings: Any,
 ) -> Adaptable:
-    """Train a new model on labelled data.
+    """Train a new model on labelled images.
 
-    `net` is a net's name, trained from scratch with the data's classes, or a model or its name, of which a copy is
-    fine-tuned. `head_only` trains just the last linear layer. A hub's network gets a new head for the data's
-    classes, as does any model with `head_only` if it lacks some of them. `targets` maps domain names to labelled
-    data: their adapters are trained in the same run, without any effect on the shared weights. `task`,
-    `inputs` and `size` go with a net's name, and are as for `load`.
+    A hub's network gets a new head for the data's classes, as does any model with `head_only` if it lacks some of them.
+    `task`, `inputs` and `size` go with a network's name, and are as for `load`.
+
+    Args:
+        data: The source's images with their labels.
+        net: A built-in network's name, to train from scratch. Or a model or its name, of which a copy is fine-tuned.
+        targets: Labelled data by domain name. Those adapters train in the same run, without changing the shared
+            weights.
+        head_only: Whether to train only the last linear layer.
+        checkpoint: A file from which an interrupted run continues.
+        **settings: Training settings, such as `steps` and `seed`.
+
+    Example:
+        >>> model = acclimate.train("photos/lab", "timm:resnet18.a1_in1k", head_only=True)
     """
     given = Settings.parse(settings, "Settings")
     if isinstance(net, str) and names_model(net):

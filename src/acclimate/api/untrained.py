@@ -179,9 +179,9 @@ def untrained(
     check_range(model, images)
     model.know("classes", list(model.classes), "declared", "the training data")
     if inputs is None:
-        model.know("inputs", kind, "declared", f"the size of {net}")
+        model.know("inputs", kind, "default", f"the size of {net}")
     if not task_given:
-        model.know("task", task.name, "declared", net)
+        model.know("task", task.name, "declared" if task_of_net(net) else "default", net)
     if size is not None:
         model.know("input size", list(wanted.size), "given", "--size")
     return model, images

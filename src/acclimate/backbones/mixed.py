@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from acclimate.backbones.backbone import Backbone
-from acclimate.backbones.gathering import BatchNorms, Gathering, Heads, Norms, Tensors
+from acclimate.backbones.domain_layers import BatchNorms, Gathering, Heads, Norms, Tensors
 from acclimate.backbones.layers import AFFINE, has_statistics, key, norm_layers, own_tensors
 from acclimate.backbones.views import make_view
 

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from acclimate.backbones.backbone import Backbone, Tap
-from acclimate.backbones.choosing import USUAL_NAMES, Lineage, Saved, Wanted, candidates, given_key, undecided
-from acclimate.backbones.endings import activation_of
+from acclimate.backbones.final_activation import activation_of
 from acclimate.backbones.layers import WEIGHTED, norm_layers
+from acclimate.backbones.output_choice import USUAL_NAMES, Lineage, Saved, Wanted, candidates, given_key, undecided
 from acclimate.backbones.outputs import Key, as_rows, tensors_in
 from acclimate.backbones.parts import Parts
 from acclimate.backbones.views import make_view

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from acclimate.data import wordnet
 from acclimate.data.labels import distinct, whole_number
-from acclimate.data.text import SEPARATORS, Row, read_text, rows_of, unescaped
+from acclimate.data.text import SEPARATORS, Row, read_text, rows_of, tables_in, unescaped
 from acclimate.support.errors import InputError, brief, listing
 
 HEADINGS = {
@@ -153,8 +153,7 @@ def _named(lines: Sequence[str]) -> list[Entry]:
 
 def _with_header(lines: list[str], path: Path) -> ClassTable | None:
     """A table with a known heading for its names, in any place among others."""
-    for separator in f"{SEPARATORS} ":
-        rows = [row for row in rows_of("\n".join(lines), separator, path) if any(row[1])]
+    for separator, rows in tables_in("\n".join(lines), path, f"{SEPARATORS} "):
         for place, (_, header) in enumerate(rows):
             columns = _columns(header)
             body = [row for row in rows[place + 1 :] if row[1] != header]
@@ -169,8 +168,7 @@ def _with_header(lines: list[str], path: Path) -> ClassTable | None:
 
 def _without_header(lines: list[str], path: Path) -> ClassTable | None:
     """A table that shows itself by a column of numbers. Names may hold commas."""
-    for separator in SEPARATORS:
-        rows = rows_of("\n".join(lines), separator, path)
+    for _, rows in tables_in("\n".join(lines), path):
         fits = [sum(map(bool, cells)) > 1 and any(map(_is_number, cells)) for _, cells in rows]
         if len(rows) > 1 and fits[-1] and all(fits[fits.index(True) :]) and not all(map(_is_number, rows[-1][1])):
             body = rows[fits.index(True) :]

@@ -1,5 +1,6 @@
 """A decoded data set, ready to be cut into batches."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -36,7 +37,7 @@ def stacked(images: list[Tensor]) -> Tensor:
 
 @dataclass(frozen=True)
 class Images:
-    windowed: ClassVar[bool] = False  # whether `batches` show a part of each image, where `wholes` show all of it
+    windowed: ClassVar[bool] = False  # whether `batches` show a part of each image, where `full_images` show all of it
 
     name: str
     pixels: Tensor  # uint8 or float32; subsets share it
@@ -90,7 +91,7 @@ class Images:
     def shuffled(self, *seed: object) -> "Images":
         return self[self.permutation(*seed)]
 
-    def covering(self, count: int) -> "Images":
+    def take_windows(self, count: int) -> "Images":
         """The first `count`, to measure statistics on."""
         return self[:count]
 
@@ -141,7 +142,7 @@ class Images:
             yield joined[:count]
             waiting = [joined[count:]] if count < len(joined) else []
 
-    def wholes(self, size: int, device: torch.device = CPU, seed: int = 0) -> Iterator[Batch]:
+    def full_images(self, size: int, device: torch.device = CPU, seed: int = 0) -> Iterator[Batch]:
         done = 0
         for images in self.batches(size, device, seed):
             part = self[done : done + len(images)]
@@ -156,3 +157,25 @@ class Images:
         # A generator of its own, since scoring must leave the global one to the user's other threads.
         generator = torch.Generator(device).manual_seed(derive("noise", seed, start)) if self.noise else None
         return self.take(slice(start, start + self._block_size), device, generator)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WholeImages(Images):
+    """Images of any sizes, which are read when they are needed. Training sees them through windows of one size."""
+
+    windowed = True
+    batch_pixels: ClassVar[int] = 2**20  # of the windows in one batch
+
+    window: tuple[int, int]
+
+    def batches(self, size: int, device: torch.device = CPU, seed: int = 0) -> Iterator[Tensor]:
+        return super().batches(min(size, self._block_size), device, seed)
+
+    def with_noise(self, image: Tensor, row: int, seed: int) -> Tensor:
+        if self.noise is None:
+            return image
+        return self.noise(to_unit(image), torch.Generator().manual_seed(derive("noise", seed, row)))
+
+    @property
+    def _block_size(self) -> int:
+        return max(2, min(64, self.batch_pixels // math.prod(self.window)))

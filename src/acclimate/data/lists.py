@@ -13,7 +13,7 @@ import numpy as np
 
 from acclimate.data.columns import LABEL_HEADINGS, NAME_HEADINGS, POSITION_HEADINGS, RANKS, folded
 from acclimate.data.labels import Cell, Means, Written, distinct, is_missing, whole_number
-from acclimate.data.raw import pass_over
+from acclimate.data.raw import skip_or_raise
 from acclimate.data.readers import binary
 from acclimate.data.readers.arrays import label_array, reading
 from acclimate.data.readers.decode import SUFFIXES
@@ -121,7 +121,7 @@ def read_list(path: Path, items: Sequence[str], skip_missing: bool) -> dict[int,
         if is_note and not LIKE_A_FILE.search(name):
             continue
         if not found:
-            pass_over(f"{where}: there is no image '{name}'", skip_missing, "Correct it")
+            skip_or_raise(f"{where}: there is no image '{name}'", skip_missing, "Correct it")
             continue
         if len(found) > 1:
             raise InputError(f"{where}: '{name}' could be {listing((items[i] for i in found), 3)}. Give its folder.")

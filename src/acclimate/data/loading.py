@@ -23,7 +23,7 @@ from acclimate.data.noise import Noise
 from acclimate.data.one_class import OneClass
 from acclimate.data.preprocessing import Preprocessing, conform
 from acclimate.data.ranges import scaled
-from acclimate.data.raw import Deep, Found, Raw, Unreadable, pass_over
+from acclimate.data.raw import Deep, Found, Raw, Unreadable, skip_or_raise
 from acclimate.data.readers.arrays import rows_of
 from acclimate.data.readers.memory import read_object
 from acclimate.support import progress
@@ -158,7 +158,7 @@ def list_images(data: Data, request: Request, codec: Codec = ONE_CLASS) -> Listi
         if raw.version is not None:
             images = replace(images, reread=partial(_reread, raw, rows))
         for problem in unreadable.values():
-            pass_over(problem, data.skip_unreadable)
+            skip_or_raise(problem, data.skip_unreadable)
         return images[~torch.isin(images.rows, torch.tensor(list(unreadable)))] if unreadable else images
 
     remedy = "Put the images in a folder for each class, or give --labels FILE."
@@ -242,15 +242,15 @@ def _cells(data: Data, found: Found | None, raw: Raw) -> tuple[list[Cell], Path 
 
 def _listed(path: Path, raw: Raw, skip: bool) -> list[Cell]:
     """A list may also name a whole video or stack. That labels those of its images which have no row of their own."""
-    wholes = {}
+    full_images = {}
     for row, file in enumerate(raw.files if path.suffix.lower() != ".npy" else ()):
         whole, _, last = raw.items[row].rpartition("/")
         if last != file.name:
-            wholes[row] = whole
-    names = list(dict.fromkeys(wholes.values()))
+            full_images[row] = whole
+    names = list(dict.fromkeys(full_images.values()))
     cells = labels_from(path, [*raw.items, *names], skip)
     of_whole = dict(zip(names, cells[len(raw.items) :], strict=True))
-    for row, whole in wholes.items():
+    for row, whole in full_images.items():
         if cells[row] is None:
             cells[row] = of_whole[whole]
     return cells[: len(raw.items)]
@@ -267,7 +267,7 @@ def _decode(
                 count = 1 if isinstance(batch, Unreadable) else len(batch)
                 if isinstance(batch, Unreadable):
                     if not skip:
-                        pass_over(batch, skip)
+                        skip_or_raise(batch, skip)
                     yield batch
                 else:
                     check_finite(batch, name, items[done : done + count])

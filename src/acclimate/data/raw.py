@@ -68,7 +68,7 @@ class Raw:
         return image
 
 
-def pass_over(problem: str, skip: bool, remedy: str = "Repair or remove it") -> None:
+def skip_or_raise(problem: str, skip: bool, remedy: str = "Repair or remove it") -> None:
     """Name something that cannot be read: as a note if it may be skipped, and otherwise as an error."""
     if not skip:
         raise InputError(f"{problem}. {remedy}, or add --skip-unreadable.")

@@ -3,7 +3,8 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
 from pathlib import Path
 
 from acclimate.support import progress
@@ -18,6 +19,7 @@ FORMULA = r"'*(?:\s*[=+@-]|[\t\r])"
 SAMPLE = 20_000  # characters from which the separator is judged
 
 Row = tuple[int, list[str]]  # a line number, and cells
+Record = list[tuple[str, str]]  # each cell after its heading, which is in lower case, and empty beyond the header
 
 
 def read_text(path: Path, quiet: bool = False) -> str:
@@ -61,6 +63,34 @@ def rows_of(text: str, separator: str, path: Path) -> list[Row]:
     except csv.Error as error:
         raise InputError(f"Cannot read {path}, line {line}: {brief(error)}. Is a quote left open?") from error
     return rows
+
+
+def tables_in(text: str, path: Path, separators: str = SEPARATORS) -> Iterator[tuple[str, list[Row]]]:
+    """Yield each separator with the rows that it gives, without the empty ones."""
+    for separator in separators:
+        try:
+            rows = rows_of(text, separator, path)
+        except InputError:  # under another separator, a quote may never close
+            continue
+        yield separator, [row for row in rows if any(row[1])]
+
+
+def records_in(text: str, path: Path, headings: set[str]) -> list[Record] | None:
+    """Return the rows below a header that has these headings, or None if no separator gives such a header.
+
+    Tables may have been joined, so each row belongs to the nearest header above it.
+    """
+    for _, rows in tables_in(text, path):
+        header: list[str] = []
+        records = []
+        for _, cells in rows:
+            if headings <= set(folded := [cell.casefold() for cell in cells]):
+                header = [heading or "unnamed" for heading in folded]
+            elif header:
+                records.append(list(zip_longest(header, cells, fillvalue="")))
+        if header:
+            return records
+    return None
 
 
 def write_table(path: PathLike, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

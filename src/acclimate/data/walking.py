@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from acclimate.data.raw import pass_over
+from acclimate.data.raw import skip_or_raise
 from acclimate.data.readers.decode import SUFFIXES
 from acclimate.data.readers.dicom import is_dicom
 from acclimate.support.errors import InputError
@@ -34,7 +34,7 @@ def _walk(roots: list[Path], skip: bool) -> Iterator[Path]:
         try:
             entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
         except OSError as error:
-            pass_over(f"Cannot read the folder {folder}: {error.strerror}", skip)
+            skip_or_raise(f"Cannot read the folder {folder}: {error.strerror}", skip)
             continue
         for entry in entries:
             path = Path(entry.path)
@@ -42,7 +42,7 @@ def _walk(roots: list[Path], skip: bool) -> Iterator[Path]:
                 continue
             if entry.is_symlink() and not os.path.exists(path):  # noqa: PTH110 (it never raises)
                 if not path.suffix[1:].isalpha() or path.suffix.lower() in SUFFIXES:
-                    pass_over(f"{path} is a link to {path.readlink()}, which cannot be reached", skip)
+                    skip_or_raise(f"{path} is a link to {path.readlink()}, which cannot be reached", skip)
             elif not entry.is_dir():
                 yield path
             else:

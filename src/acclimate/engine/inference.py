@@ -58,11 +58,11 @@ def _infer(task: Task, net: Net, names: Sequence[str], images: Tensor) -> Rows:
 
 
 @contextmanager
-def wholes(title: str, images: Images, size: int, device: torch.device, seed: int) -> Iterator[Iterator[Batch]]:
+def full_images(title: str, images: Images, size: int, device: torch.device, seed: int) -> Iterator[Iterator[Batch]]:
     """Batches of whole images, under a progress bar."""
 
     def batches() -> Iterator[Batch]:
-        for batch in images.wholes(size, device, seed):
+        for batch in images.full_images(size, device, seed):
             yield batch
             advance(len(batch.images))
 
@@ -89,7 +89,7 @@ def measure(
 ) -> Stats:
     """The task's stats of labelled images."""
     predict = predictor(model, domain, runtime, own_statistics)
-    with wholes(f"Scoring {domain}", images, batch_size, runtime.device, seed) as batches:
+    with full_images(f"Scoring {domain}", images, batch_size, runtime.device, seed) as batches:
         return join((stats_of(model.task, predict(batch.images), batch) for batch in batches), len(images))
 
 
@@ -102,7 +102,7 @@ def side_by_side(
     predictors = {name: predictor(model, name, runtime) for name in (SOURCE, *names)}
     stats = {name: Joined(int(images.known.sum())) for name in predictors}
     bounds = Joined(len(images))
-    with wholes("Comparing", images, BATCH_SIZE, runtime.device, seed) as batches:
+    with full_images("Comparing", images, BATCH_SIZE, runtime.device, seed) as batches:
         for batch in batches:
             results = {name: predict(batch.images) for name, predict in predictors.items()}
             bounds.add({name: task.scoring.largest_change(results[SOURCE], results[name]) for name in names})

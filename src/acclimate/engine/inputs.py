@@ -89,5 +89,5 @@ def signature_of(model: Adaptable, images: Images) -> Signature | None:
     """What the images look like, for routing. Inputs that are not images have none."""
     if not model.has_traits or len(images) < 2:
         return None
-    batches = images.shuffled("signature").covering(signature.SAMPLE).batches(32)
+    batches = images.shuffled("signature").take_windows(signature.SAMPLE).batches(32)
     return Signature.of(torch.cat([traits(batch) for batch in batches]))

@@ -41,15 +41,21 @@ def fit(
     monitor: Monitor | None = None,
     **settings: Any,
 ) -> History:
-    """Minimise the sum of `objectives`, drawing one batch a step from each domain in `data`.
+    """Minimise the sum of some objectives, and return the mean losses of every ten steps.
 
-    The adapters of those domains always train. The shared weights stay as they are (`backbone="frozen"`),
-    train on source data alone ("source": Eq. 1 of Schneider et al. 2018, where nothing about the targets can
-    affect them), or train on every loss ("joint"). A run that fails leaves the model as it was.
+    A run that fails leaves the model as it was.
 
-    With `checkpoint`, the run is saved there about twice a minute, continues from that file if it exists, and
-    removes it at the end. Returns the mean losses of every ten steps, each with its "step" and with whatever
-    `monitor` returns for that step.
+    Args:
+        data: Images by domain. Each step draws a batch from every domain, and those domains' adapters train.
+        objectives: The losses to add up.
+        backbone: Whether the shared weights are "frozen", train on the "source" alone (Eq. 1 of Schneider et al. 2018),
+            or train on every loss ("joint").
+        checkpoint: A file to save to about twice a minute, and to continue from. It is removed at the end.
+        monitor: A function of the step, whose numbers are returned with the losses.
+        **settings: Training settings, such as `steps` and `seed`.
+
+    Example:
+        >>> acclimate.fit(model, {"field": images}, [acclimate.objectives.Entropy("field")], steps=100)
     """
     chosen = Settings.parse(settings, "Settings")
     runtime = Runtime.choose(chosen.device, chosen.precision)
@@ -80,7 +86,7 @@ def fit(
             # first, since targets may share some of its statistics.
             for domain in sorted(data, key=lambda domain: domain != SOURCE):
                 if domain != SOURCE or backbone != "frozen":
-                    sample = images[domain].shuffled(chosen.seed).covering(chosen.calibration)
+                    sample = images[domain].shuffled(chosen.seed).take_windows(chosen.calibration)
                     calibrate(model, domain, sample, runtime, chosen.batch_size, prior=chosen.prior, frozen_too=False)
         parallel.follow_leader(step.state_dict().values())
         if not all(tensor.isfinite().all() for tensor in step.state_dict().values()):

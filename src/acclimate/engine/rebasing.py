@@ -1,11 +1,9 @@
-"""Giving an adapter the source's true statistics without changing what it computes.
+"""Giving an adapter the statistics of some images without changing what it computes.
 
-A pretrained network's stored statistics are those of other, augmented images, so replacing them does harm even
-without a shift. With the source's own mean m and variance s in place of μ and v, these keep the layer's function:
+Training on batch statistics, or estimating new ones, then moves a layer only by as much as the batches differ from
+those images. With the images' mean m and variance s in place of the stored μ and v, these keep the layer's function:
 
     γ ← γ·√(s + ε) / √(v + ε)        β ← β + γ·(m − μ) / √(v + ε)
-
-New statistics then move a layer only by as much as the new images differ from the source's.
 """
 
 import torch
@@ -16,12 +14,20 @@ from acclimate.backbones.moments import Recorder, measurable_layers
 from acclimate.data.images import Images
 from acclimate.engine.inference import summarise
 from acclimate.engine.runtime import Network, Runtime
+from acclimate.engine.statistics import trainable
 from acclimate.model import Adaptable, Domain
 from acclimate.support import parallel
 
 
+def owns_batch_norms(model: Adaptable, adapter: Adapter) -> bool:
+    """Whether the adapter has batch norms' statistics, and the scales and offsets of all those layers."""
+    own = adapter.tensors()
+    paths = [path for path, layer in model.net.named_modules() if trainable(layer) and key(path, "running_mean") in own]
+    return bool(paths) and all(key(path, name) in own for path in paths for name in AFFINE)
+
+
 @torch.no_grad()
-def rebased(model: Adaptable, adapter: Adapter, source: Images, runtime: Runtime, seed: int) -> Adapter:
+def rebased(model: Adaptable, adapter: Adapter, images: Images, runtime: Runtime, seed: int) -> Adapter:
     """A copy. Layers of which the adapter lacks the scales or the statistics stay as they are."""
     adapter = model.built(adapter)
     own = adapter.tensors()
@@ -31,7 +37,7 @@ def rebased(model: Adaptable, adapter: Adapter, source: Images, runtime: Runtime
         return adapter
     view = Domain(adapter).view(model.net)
     recorders = {path: Recorder(view, path, model.backbone) for path in paths}
-    summarise("Statistics of the source", Network(view, model, runtime), source, runtime.device, seed)
+    summarise("Measuring", Network(view, model, runtime), images, runtime.device, seed)
     for path, recorder in recorders.items():
         if (moments := recorder.moments) is None:
             continue

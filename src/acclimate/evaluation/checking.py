@@ -31,7 +31,7 @@ def drawn(model: Adaptable, images: Images | None, runtime: Runtime, seed: int) 
     images = images[images.known.argsort(descending=True, stable=True)[: 2 * task.defaults.drawn]]
     predict = predictor(model, SOURCE, runtime)
     drawings = []
-    for batch in images.wholes(BATCH_SIZE, seed=seed):
+    for batch in images.full_images(BATCH_SIZE, seed=seed):
         for image, label, known, result in zip(*batch, predict(batch.images), strict=True):
             drawings.append(task.display.draw(image, {"Answer": result}, label if known else None, model.classes))
     return Galleries({"Some": list(zip(images.items, drawings, strict=True))})

@@ -54,7 +54,7 @@ def details_of(
     classes: PerClass = {}
     if before.stats and after.stats:
         classes = per_class(task, before.stats, after.stats, images.labelled())
-        cases = telling_cases(task, before.stats, after.stats, images.known.nonzero()[:, 0])
+        cases = informative_cases(task, before.stats, after.stats, images.known.nonzero()[:, 0])
     else:
         images = images.without_labels()
         changes = 1 - task.agreement(before.predictions, after.predictions)
@@ -81,7 +81,7 @@ def identity_of(model: Adaptable, images: Images) -> dict[str, str]:
     }
 
 
-def telling_cases(task: Task, before: Stats, after: Stats, positions: Tensor) -> dict[str, list[int]]:
+def informative_cases(task: Task, before: Stats, after: Stats, positions: Tensor) -> dict[str, list[int]]:
     """Of labelled images in a random order: the first, the adapter's worst, and those that it broke and fixed most."""
     most = task.defaults.drawn
     errors = task.scoring.errors_in(after)
@@ -112,7 +112,7 @@ def galleries(
     wanted = {position for positions in chosen.values() for position in positions}
     predictors = [predictor(model, name, runtime) for name in (SOURCE, domain)]
     # In their own order, which gives each the noise that it was scored with.
-    batches = images.wholes(BATCH_SIZE, runtime.device, seed)
+    batches = images.full_images(BATCH_SIZE, runtime.device, seed)
     one_by_one = islice((entry for batch in batches for entry in zip(*batch, strict=True)), max(wanted, default=-1) + 1)
     drawings = {}
     for position, (image, label, has_label) in enumerate(one_by_one):

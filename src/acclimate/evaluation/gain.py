@@ -26,7 +26,7 @@ from acclimate.evaluation.intervals import (
     t_sequence,
     with_gaps,
 )
-from acclimate.evaluation.sampling import telling
+from acclimate.evaluation.sampling import informative
 from acclimate.evaluation.units import Order, run_length
 from acclimate.support.rows import Stats, count_of, select
 from acclimate.tasks import Task
@@ -99,7 +99,7 @@ class Trial:
 def measure_gain(trial: Trial, alpha: float = ALPHA, most_labels: int = MOST_LABELS) -> Gain:
     """`most_labels` limits the search for the number that would settle an open case."""
     order = trial.order
-    open_images = telling(trial.task, trial.bounds)
+    open_images = informative(trial.task, trial.bounds)
     differs = order.means(open_images) > 0
     labelled = order.all(trial.trusted | ~open_images)[differs]
     run = run_length(labelled)

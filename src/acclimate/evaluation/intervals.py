@@ -97,9 +97,12 @@ def spread(statistic: Callable[[np.ndarray], Any], places: np.ndarray) -> np.nda
     """
     units = np.unique(places, return_inverse=True)[1]
     count = int(units.max()) + 1
-    groups = min(count, MOST_LEFT_OUT)
-    left_out = np.array([statistic(units % groups != number) for number in range(groups)])
-    return np.sqrt((groups - 1) * left_out.var(0) * count)
+    return np.sqrt(count * _jackknife_variance(statistic, units, min(count, MOST_LEFT_OUT)))
+
+
+def _jackknife_variance(statistic: Callable[[np.ndarray], Any], units: np.ndarray, groups: int) -> np.ndarray:
+    """The units are dealt into that many `groups`, and each group is left out in turn."""
+    return (groups - 1) * np.var([statistic(units % groups != number) for number in range(groups)], axis=0)
 
 
 def with_gaps(value: float, deviation: float, count: int, gaps: int, worst: float, alpha: float) -> float:
@@ -125,10 +128,8 @@ def jackknife(statistic: Callable[[Tensor], float], count: int, limits: Interval
         return limits
     rows = torch.randperm(count, generator=torch.Generator().manual_seed(0))[:MOST_ROWS]
     groups = min(len(rows), MOST_GROUPS)
-    group = torch.arange(len(rows)) % groups
-    left_out = np.array([statistic(rows[group != number]) for number in range(groups)])
     whole = statistic(torch.arange(count))
-    variance = (groups - 1) * left_out.var() * len(rows) / count
+    variance = _jackknife_variance(lambda kept: statistic(rows[kept]), np.arange(len(rows)), groups) * len(rows) / count
     if not math.isfinite(whole + variance):
         return limits
     margin = float(t.ppf(1 - ALPHA / 2, groups - 1)) * math.sqrt(variance)

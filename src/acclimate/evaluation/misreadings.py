@@ -82,7 +82,7 @@ def try_labels(model: Adaptable, images: Images, runtime: Runtime, seed: int) ->
 def misread_inputs(model: Adaptable, images: Images, runtime: Runtime) -> str | None:
     """Whether another reading fits what is known of the source, where this one does not."""
     wanted = model.preprocessing
-    if wanted is None or len(images.covering(LEAST_IMAGES)) < LEAST_IMAGES:
+    if wanted is None or len(images.take_windows(LEAST_IMAGES)) < LEAST_IMAGES:
         return None
     model = model.on(runtime.device)
     batch = to_unit(_sample(model, images).stored(slice(None))).to(runtime.device)
@@ -177,7 +177,7 @@ def rereadings(images: Tensor, wanted: Preprocessing) -> Iterator[Rereading]:
 
 def _sample(model: Adaptable, images: Images) -> Images:
     fitting = max(LEAST_IMAGES, SAMPLE_VALUES // images.stored(slice(1)).numel())
-    return images.shuffled("misreadings").covering(min(fitting, model.budget.images(*SAMPLE)))
+    return images.shuffled("misreadings").take_windows(min(fitting, model.budget.images(*SAMPLE)))
 
 
 def _beyond_example(model: Adaptable, images: Images, batch: Tensor) -> str | None:

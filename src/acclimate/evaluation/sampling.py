@@ -82,7 +82,7 @@ def draw(
     wanted = np.zeros(len(images), bool)
     for name in names:
         learnt = recognise(memories_in(model.domain(name).training), images).learnt
-        wanted |= telling(model.task, np.asarray(bounds[name])) & ~np.isin(units, units[learnt])
+        wanted |= informative(model.task, np.asarray(bounds[name])) & ~np.isin(units, units[learnt])
     seed = order_seed(model, names, seed)
     everything = np.ones(len(images), bool)
     order = Order.of(images.items, units, everything, seed).images
@@ -101,7 +101,7 @@ def _to_train_on(model: Adaptable, images: Images, count: int, runtime: Runtime,
     return varied(seen.features, count, seed, model.task.label_free.counts(seen.logits))
 
 
-def telling(task: Task, bounds: np.ndarray) -> np.ndarray:
+def informative(task: Task, bounds: np.ndarray) -> np.ndarray:
     """Where a label can move the gain. In a pooled metric, that is also where the two sides agree."""
     return np.ones(len(bounds), bool) if task.gain_scale.pooled else bounds > 0
 

@@ -5,7 +5,7 @@ import numpy as np
 from acclimate.data.images import Images
 from acclimate.data.lists import Finder
 from acclimate.data.readers.binary import IDX
-from acclimate.data.text import read_text, rows_of, separator_of
+from acclimate.data.text import read_text, records_in
 from acclimate.support.rows import Stats
 from acclimate.tasks import Task
 
@@ -37,17 +37,9 @@ def provenance(images: Images) -> tuple[np.ndarray, np.ndarray]:
     if images.label_file is None or not any(word in text.casefold() for word in (*MARKS, CONFIRMED)):
         return predicted & images.known.numpy(), confirmed
     find = Finder(items)
-    header: list[str] = []
-    for _, cells in rows_of(text, separator_of(text), images.label_file):
-        folded = [cell.casefold() for cell in cells]
-        if {"item", "label"} <= set(folded):
-            header = folded
-            continue
-        row = dict(zip(header, folded, strict=False))
-        if not row.get("item"):
-            continue
-        found = find(cells[header.index("item")])
-        if row.get(CONFIRMED, "") not in NO:
+    for row in map(dict, records_in(text, images.label_file, {"item", "label"}) or ()):
+        found = find(row["item"]) if row["item"] else []
+        if row.get(CONFIRMED, "").casefold() not in NO:
             confirmed[found] = True
         elif row.keys() >= MARKS and row["domain"]:
             predicted[found] = True

@@ -34,7 +34,7 @@ def _relative(site: Site) -> Fitted:
     if stored is None:
         raise InputError(NO_PROFILE)
     profile = Profile.restored(stored)
-    sample = site.images.shuffled(site.given.seed).covering(site.model.budget.images(*SAMPLE))
+    sample = site.images.shuffled(site.given.seed).take_windows(site.model.budget.images(*SAMPLE))
     layers = owned_layers(site.model, site.name)
     moved = align(site.model, site.adapter, sample, under_mix(profile, profile.shares), layers, site.runtime).adapter
     return site.fit(moved, [], {**site.settings, "steps": 0, "calibration": 0})

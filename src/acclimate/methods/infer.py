@@ -10,6 +10,9 @@ from acclimate.backbones.layers import all_tensors
 from acclimate.engine.inputs import signature_of
 from acclimate.methods.base import SAME_CLASSES, Method, Recipe
 from acclimate.methods.site import Fitted, Site
+from acclimate.summaries.gaussian import (
+    shortest_mix,
+)
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
 
@@ -18,12 +21,8 @@ STATISTICS = Recipe(lambda site: [], steps=0, settings={"prior": 16})
 
 def convex_weights(points: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """w ≥ 0 with Σw = 1 that minimises ‖Σ w_i·points_i − wanted‖. Among equals, it prefers near points."""
-    from scipy.optimize import nnls
-
     offsets = (points - wanted).T
-    nearness = np.diag(0.1 * np.linalg.norm(offsets, axis=0))
-    system = np.vstack([offsets, nearness, np.ones(len(points))])  # the last row asks for a sum of 1
-    weights, _ = nnls(system, np.append(np.zeros(len(system) - 1), 1.0))
+    weights = shortest_mix(np.vstack([offsets, np.diag(0.1 * np.linalg.norm(offsets, axis=0))]))
     return weights / weights.sum()
 
 

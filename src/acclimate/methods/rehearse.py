@@ -41,7 +41,7 @@ RESIZE = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Filming(Noise):
+class CameraTransform(Noise):
     """Stands where an `Images` has its noise, so that every kind of images can be seen through a camera."""
 
     camera: Camera
@@ -59,7 +59,7 @@ class Filming(Noise):
 @dataclass(frozen=True)
 class Simulation:
     source: Images  # as the site's camera would show them
-    filming: Filming
+    camera_transform: CameraTransform
     lessons: Images  # the plain source, drawn under the mix of classes to train on
     rehearsal: Rehearsal
 
@@ -77,8 +77,8 @@ def simulate(site: Site) -> Simulation:
     zoom = estimate_zoom(source, site.images, seed) if site.model.inputs.kind == "photos" else 1.0
     # A label such as a count does not survive a crop.
     fit = fit_camera(source, site.images, seed, zoom, may_zoom=site.model.task.defaults.augment or source.by_class)
-    filming = Filming("camera", 0.0, camera=fit.camera, zoom=fit.enlargement)
-    filmed = replace(source, noise=replace(filming, earlier=source.noise))
+    camera_transform = CameraTransform("camera", 0.0, camera=fit.camera, zoom=fit.enlargement)
+    filmed = replace(source, noise=replace(camera_transform, earlier=source.noise))
     if fit.enlargement != 1 and not source.by_class:
         filmed = filmed.without_labels()  # they would lie where things were before
 
@@ -88,7 +88,10 @@ def simulate(site: Site) -> Simulation:
     sides = {"Source": lessons, "Simulated": replace(lessons, noise=filmed.noise), "Site": site.images}
     shown = {name: next(images.shuffled("shown", seed)[:SHOWN].batches(SHOWN, CPU)) for name, images in sides.items()}
     return Simulation(
-        filmed, filming, lessons, Rehearsal(words, in_a_sentence(words), fit.before, explained, fit.zoom, shown)
+        filmed,
+        camera_transform,
+        lessons,
+        Rehearsal(words, in_a_sentence(words), fit.before, explained, fit.zoom, shown),
     )
 
 
@@ -98,7 +101,7 @@ def train_on(site: Site, simulation: Simulation) -> Fitted:
     settings = _length(site) | dict(site.settings)
     seed = site.given.seed
     count = settings.get("calibration", model.budget.images(*STATISTICS))
-    clean = source.shuffled("statistics", seed).covering(count)
+    clean = source.shuffled("statistics", seed).take_windows(count)
     filmed = replace(clean, noise=simulation.source.noise)
     estimates = bool(count) and site.given.statistics == "batch"
 
@@ -114,7 +117,7 @@ def train_on(site: Site, simulation: Simulation) -> Fitted:
         estimate(frozen_too=True)  # now, as training will leave those layers' statistics alone
 
     def film(images: Tensor) -> Tensor:
-        return simulation.filming(model.inputs.perturb(images) if model.task.defaults.augment else images)
+        return simulation.camera_transform(model.inputs.perturb(images) if model.task.defaults.augment else images)
 
     start = model.adapter(site.name)
     objectives = [Supervised(site.name, augment=film)] if [*start.parameters()] else []

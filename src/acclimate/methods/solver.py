@@ -51,6 +51,6 @@ def _has_foreign_statistics(site: Site) -> bool:
     stored = as_stored(site.model.net)
     if not stored or site.source is None:
         return False
-    sample = site.source.shuffled("statistics").covering(MEASURED)
+    sample = site.source.shuffled("statistics").take_windows(MEASURED)
     measured = align(site.model, site.unchanged(), sample, stored, (), site.runtime)
     return mean_shift(measured.moments, stored) > FOREIGN

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from acclimate.adapters import Adapter, Norm, temperature
-from acclimate.backbones.choosing import Saved
 from acclimate.backbones.layers import all_tensors, digest
 from acclimate.backbones.mixed import Mixed
+from acclimate.backbones.output_choice import Saved
 from acclimate.backbones.outputs import Key, check_outputs
 from acclimate.backbones.parts import Parts
 from acclimate.backbones.views import copied

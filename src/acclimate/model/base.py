@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from acclimate.adapters import Adapter
 from acclimate.backbones import hubs, zero_shot
-from acclimate.backbones.choosing import Saved, Wanted, undecided
 from acclimate.backbones.detectors.yolo import unwrapped
 from acclimate.backbones.layers import all_tensors
+from acclimate.backbones.output_choice import Saved, Wanted, undecided
 from acclimate.backbones.outputs import Key
 from acclimate.backbones.parts import Parts
 from acclimate.backbones.transforms import UnrepeatableError
@@ -95,14 +95,15 @@ class Base:
                 remedy = "Say which, with --task or task=."
                 raise ambiguous("A network that ends in several sigmoids", "multi-label", "classification", remedy)
             self.classes = self.task.class_names(classes, backbone.width)
-            usual = "the default for this many outputs" if task is None else "the network's class"
-            _given_or_usual("task", name_of(self.task), given_task, usual)
+            _given_or_default("task", name_of(self.task), given_task, "the number of outputs")
+            if task is not None and given_task is None:
+                settle("task", name_of(self.task), "declared", "the network's class")
             settle("number of outputs", backbone.width, "proven", "running the network")
             if classes is not None:  # without this reading, "0", "1" and so on only number the outputs
                 settle("classes", list(self.classes), "given", "--classes")
             elif backbone.detector and backbone.detector.classes:
                 self.classes = tuple(settle("classes", list(backbone.detector.classes), "declared", "the network"))
-            _given_or_usual("inputs", self.inputs.kind, inputs, "the default for this input size")
+            _given_or_default("inputs", self.inputs.kind, inputs, "the input size")
         self.readings: Mapping[str, Reading] = found  # replaced whole, as snapshots share it
 
     @property
@@ -236,8 +237,8 @@ def described(preprocessing: Preprocessing) -> dict[str, Any]:
     return values | {"input size": fields["size"], "channels": fields["channels"]}
 
 
-def _given_or_usual(name: str, value: Any, given: object, default: str) -> None:
+def _given_or_default(name: str, value: Any, given: object, basis: str) -> None:
     if given is None:
-        settle(name, value, "declared", default)
+        settle(name, value, "default", basis)
     else:
         settle(name, value, "given", f"--{name}")

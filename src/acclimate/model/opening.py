@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from acclimate.backbones import builtin, hubs
-from acclimate.backbones.choosing import Saved
 from acclimate.backbones.detectors.yolo import unwrapped
+from acclimate.backbones.output_choice import Saved
 from acclimate.backbones.outputs import Key
 from acclimate.backbones.parts import stated
 from acclimate.backbones.positions import fit_positions
@@ -22,6 +22,7 @@ from acclimate.backbones.weights import load_weights, own_copy, read_weights, re
 from acclimate.backbones.zero_shot import PROMPT, Prompts
 from acclimate.data.images import CPU
 from acclimate.data.labels import numerals
+from acclimate.data.matching import CLASS_ORDER
 from acclimate.data.preprocessing import Preprocessing
 from acclimate.model import formats, preparing
 from acclimate.model.adaptable import Adaptable
@@ -88,15 +89,23 @@ def load(
     prompt: str | None = None,
     threshold: float | None = None,
 ) -> Adaptable:
-    """Open a saved model, or a net by name, such as "timm:resnet18.a1_in1k" or "package.module:factory".
+    """Open a saved model, or a network by name.
 
-    A file made from your own module needs `net`: a fresh module, or its factory's name. A named net takes your own
-    `weights`, with `weights_key` if they hold several copies, and your `classes`. The fields that you set in
-    `preprocessing` lie over those that come with it. `size` changes the input size, and nothing else. `task`,
-    `inputs`, `features` and `output` are as for `Adaptable`, and replace what a file remembers.
+    `task`, `inputs`, `features` and `output` are as for `Adaptable`, and replace what a file remembers.
 
-    A CLIP or SigLIP gets its head from the names of `classes`, each in place of the {} in `prompt`. A detector's
-    `threshold` is the score from which a box counts as found.
+    Args:
+        path: A model's file, or a name such as "timm:resnet18.a1_in1k" or "package.module:factory".
+        net: For a file that was made from your own module: a fresh module, or its factory's name.
+        weights: Your own checkpoint for a named network.
+        weights_key: Which copy of the weights to take, if the checkpoint holds several.
+        classes: The names of the outputs. A CLIP or SigLIP gets its head from them.
+        preprocessing: The fields that you set replace those that come with the network.
+        size: Another input size.
+        prompt: For a CLIP or SigLIP, a text with {} in place of the class name.
+        threshold: For a detector, the score from which a box counts as found.
+
+    Example:
+        >>> model = acclimate.load("timm:resnet50", weights="last.pth", classes=["cat", "dog"])
     """
     fields = preprocessing.model_dump(exclude_unset=True) if preprocessing else None
     given = Given(weights, weights_key, classes, fields, size, task, inputs, features, output, prompt, threshold)
@@ -126,8 +135,8 @@ def _opened(
             "from as MODEL, such as timm:resnet18 or module:factory, and add --weights with its checkpoint."
         )
     if Path(name).is_file() or not (_is_code(name) or (given.weights and builtin.is_named(name))):
-        if given.weights or given.classes or given.preprocessing:
-            raise InputError(f"Weights, classes and preprocessing go with a net's name, and {name} is not one.")
+        if given.weights or given.preprocessing:
+            raise InputError(f"Weights and preprocessing go with a net's name, and {name} is not one.")
         return _read(name, net, given)
     if net is not None:
         raise InputError(f"{name} is a net already. A second one goes with a model's file only.")
@@ -157,7 +166,7 @@ def _published(name: str, given: Given) -> Adaptable:
             declared = builtin.input_of(name)
             origin = Origin(name)
         if "inputs" not in meaning and "size" in declared:
-            meaning["inputs"] = settle("inputs", usual_inputs(declared["size"]), "declared", f"the size of {name}")
+            meaning["inputs"] = settle("inputs", usual_inputs(declared["size"]), "default", f"the size of {name}")
         _take_weights_and_size(module, given, renamed=origin.config is not None)
         preprocessing = preparing.laid_over(declared, given.fields, module, name)
     if origin.generic and (width := task.wrapping.fixed_width()) and (origin.headless or len(known) not in (1, 2)):
@@ -190,7 +199,7 @@ def _fetched(name: str, given: Given, task: Task) -> tuple[hubs.Described, bool]
     if task.codec.form == "one" and len(given.classes) < 2:
         raise InputError(f"{name} chooses among the classes that it is given, so it needs at least two.")
     if given.prompt is None:
-        template = settle("prompt", PROMPT, "declared", "the default")
+        template = settle("prompt", PROMPT, "default")
     else:
         template = settle("prompt", given.prompt, "given", "--prompt")
     return hubs.fetch_zero_shot(name, Prompts(given.classes, template, task.codec.form == "many")), False
@@ -342,6 +351,10 @@ def _read(path: str, net: nn.Module | str | None, given: Given) -> Adaptable:
     header, tensors = formats.read(path, formats.ModelHeader)
     net = unwrapped(net)
     readings = {reading.name: reading for reading in header.readings}
+    if given.classes is not None:
+        header = header.model_copy(update={"classes": _named(header.classes, given.classes, path)})
+        readings["classes"] = Reading(name="classes", value=list(header.classes), origin="given", basis="--classes")
+        readings.pop(CLASS_ORDER, None)
     meaning = given.meaning
     saved: dict[str, Any] = {"task": header.task, "inputs": header.inputs, "features": header.features}
     if "output" in readings:
@@ -406,6 +419,15 @@ def _read(path: str, net: nn.Module | str | None, given: Given) -> Adaptable:
     source = Domain(None, header.training, header.signature)
     model.put(SOURCE, replace(source, profile=header.profile, appearance=header.appearance) if same else source)
     return model
+
+
+def _named(saved: Sequence[str], names: Sequence[str], path: str) -> tuple[str, ...]:
+    """Names for a saved model's outputs, which only have numbers."""
+    if tuple(saved) != numerals(len(saved)):
+        raise InputError(f"{path} names its classes already: {listing(saved, 3)}. Leave out --classes.")
+    if len(names) != len(saved):
+        raise InputError(f"{path} has {len(saved)} classes, and --classes names {len(names)}.")
+    return tuple(names)
 
 
 def _rebuilt(header: formats.ModelHeader, path: str) -> nn.Module:

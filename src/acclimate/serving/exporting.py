@@ -99,11 +99,20 @@ class ServedMixed(nn.Module):
 
 
 def export(model: Adaptable, path: PathLike, domains: Sequence[str] | str | None = None) -> dict[str, Any]:
-    """Write the `domains`, by default all added ones, as .onnx, .safetensors or .pt2, and check the file.
+    """Write a file that runs without acclimate, and check it against the model.
 
-    One domain is folded into a plain network. Several need .onnx and norm adapters: the graph then also
-    takes `domain`, where 0 is the source. Returns the "file", its "domains" by index, "bytes", and the largest
-    "difference" of a logit between the file and the model.
+    One domain is folded into a plain network. Several need .onnx and norm adapters, and the graph then also takes
+    `domain`, where 0 is the source.
+
+    Args:
+        path: An .onnx, .safetensors or .pt2 file.
+        domains: The default is all added domains.
+
+    Returns:
+        The "file", its "domains" by index, its "bytes", and the largest "difference" of a logit from the model's.
+
+    Example:
+        >>> acclimate.export(model, "field.onnx", "field")
     """
     path, suffix = check_writable(path), Path(path).suffix.lower()
     names = [domains] if isinstance(domains, str) else list(model.domains[1:] if domains is None else domains)

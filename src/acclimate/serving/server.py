@@ -32,11 +32,18 @@ def serve(
     precision: Precision = "auto",
     on_ready: Callable[[dict[str, Any]], None] | None = None,
 ) -> None:
-    """Answer over HTTP until Ctrl-C or SIGTERM, after which the requests in flight get 15 seconds to finish.
+    """Serve the model's domains over HTTP until Ctrl-C or SIGTERM. Open requests then get 15 seconds to finish.
 
-    The model's own domains are served, and each NAME.safetensors in the folder `adapters` for as long as it lies there.
-    An address other than loopback needs a `token`, or `no_token` to waive it. `queue` is the most requests at a time.
-    `on_ready` gets the "url" and the "domains" once the port is open; a `port` of 0 takes a free one.
+    Args:
+        adapters: A folder. Each NAME.safetensors in it is served for as long as it lies there.
+        port: 0 takes a free port.
+        token: The bearer token that requests need. An address other than loopback requires one.
+        no_token: Whether to waive that requirement.
+        queue: The most requests at a time.
+        on_ready: Gets the "url" and the "domains" once the port is open.
+
+    Example:
+        >>> acclimate.serve(model, "adapters", port=8000)
     """
     uvicorn, *_ = (require(name, "serve") for name in ("uvicorn", "httptools", "starlette", "prometheus_client"))
     from acclimate.serving.connections import KEEP_ALIVE_SECONDS, Connection

@@ -23,7 +23,6 @@ from acclimate.backbones.outputs import Outputs, check_outputs
 from acclimate.data.images import Images
 from acclimate.engine.inference import summarise
 from acclimate.engine.runtime import Network, Runtime
-from acclimate.engine.statistics import trainable
 from acclimate.model import Adaptable, Domain
 from acclimate.summaries.profile import Profile
 from acclimate.support import parallel
@@ -121,32 +120,6 @@ def align(
         return partial(_move, layer, before, reference[path], key(path, "running_mean") in own)
 
     return _run(model, start, images, runtime, move)
-
-
-@torch.no_grad()
-def with_own_statistics(model: Adaptable, start: Adapter, images: Images, runtime: Runtime) -> Adapter | None:
-    """The same function as `start`, written with the images' statistics, so that it can train on those of batches.
-
-    None unless the adapter owns all four tensors of each of its batch norms.
-    """
-    owned = start.tensors()
-    paths = [
-        path for path, layer in model.net.named_modules() if trainable(layer) and key(path, "running_mean") in owned
-    ]
-    if not paths or not all(key(path, name) in owned for path in paths for name in AFFINE):
-        return None
-    adapter, _, moments = _run(model, start, images, runtime, lambda *_: None)
-    own = adapter.tensors()
-    for path in filter(moments.__contains__, paths):
-        weight, bias, mean, variance = (own[key(path, name)] for name in (*AFFINE, *STATISTICS))
-        new_mean, new_variance = moments[path].pooled()
-        eps = getattr(model.net.get_submodule(path), "eps", EPSILON)
-        scale = weight * (variance + eps).rsqrt()
-        bias.add_(scale * (new_mean - mean))
-        weight.copy_(scale * (new_variance + eps).sqrt())
-        mean.copy_(new_mean)
-        variance.copy_(new_variance)
-    return adapter
 
 
 @torch.no_grad()

@@ -8,13 +8,17 @@ import math
 from dataclasses import dataclass, replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.data.images import CPU, Images
 from acclimate.shift.camera import Camera, positions
 from acclimate.shift.camera_scale import zoomed
 from acclimate.shift.camera_traits import camera_traits
+from acclimate.summaries.gaussian import (
+    group_means,
+    rank_in_group,
+    shortest_mix,
+)
 from acclimate.support import parallel, progress
 from acclimate.support.seeds import seeded
 
@@ -47,8 +51,8 @@ class Patches:
         few = sample.by_class and len(sample.labels.unique()) <= min(MOST_CLASSES, len(sample) // CLASS_PATCHES)
         counts = sample.labels.unique(return_counts=True)[1] if few else torch.ones(1)
         if few:  # a rare class is measured as well as a common one
-            sample = sample[_turns(sample.labels).argsort(stable=True)]
-        sample = sample.covering(least)
+            sample = sample[rank_in_group(sample.labels).argsort(stable=True)]
+        sample = sample.take_windows(least)
         groups = sample.labels.unique(return_inverse=True)[1] if few else torch.zeros(len(sample), dtype=torch.long)
         cuts = []
         for batch in sample.batches(16, CPU, seed):
@@ -91,7 +95,7 @@ class Target:
         self._site = site
         self._groups = groups
         self._usual = patches.shares
-        centres = _centres(source, groups)
+        centres = group_means(source, groups)
         within = (_covariance(source - centres[groups]) + _covariance(site)) / 2
         within += torch.diag(RIDGE * within.diagonal() + LEAST_SPREAD**2)
         self._by_mix = _whitening(within)
@@ -99,16 +103,13 @@ class Target:
 
     def mix(self, source: Tensor) -> Tensor:
         """The shares π that minimise ‖Σ π_k m_k − the site's mean‖² + λ‖π − the source's‖², kept away from zero."""
-        from scipy.optimize import nnls
-
         count = len(self._usual)
-        offsets = ((_centres(source, self._groups) - self._site.mean(0)) @ self._by_mix).T
-        heavy = 100 * max(1.0, float(offsets.abs().max()))  # the last row asks for shares that sum to 1
+        offsets = ((group_means(source, self._groups) - self._site.mean(0)) @ self._by_mix).T
+        from_usual = torch.eye(count) - self._usual[:, None]  # times π, this is π − the source's
 
         def solve(pull: float) -> Tensor:
-            rows = torch.cat([offsets, math.sqrt(pull) * torch.eye(count), torch.full((1, count), heavy)])
-            wanted = torch.cat([torch.zeros(len(offsets)), math.sqrt(pull) * self._usual, torch.tensor([heavy])])
-            return torch.from_numpy(nnls(rows.double().numpy(), wanted.double().numpy())[0]).float()
+            columns = torch.cat([offsets, math.sqrt(pull) * from_usual])
+            return torch.from_numpy(shortest_mix(columns.double().numpy())).float()
 
         # What no mix explains is a fault of the camera, and makes the mix as much less certain.
         shares = solve(PULL + float((offsets @ solve(PULL)).square().sum()))
@@ -231,17 +232,6 @@ def _cut(image: Tensor) -> Tensor:
         side = min(PATCH, image.shape[axis])
         image = image.narrow(axis, int(torch.randint(image.shape[axis] - side + 1, ())), side)
     return image.clone()
-
-
-def _turns(labels: Tensor) -> Tensor:
-    """For each image, how many of its class come before it."""
-    members = F.one_hot(labels.unique(return_inverse=True)[1])
-    return (members.cumsum(0) * members).sum(1)
-
-
-def _centres(traits: Tensor, groups: Tensor) -> Tensor:
-    members = F.one_hot(groups).float()
-    return (members / members.sum(0)).T @ traits
 
 
 def _covariance(rows: Tensor) -> Tensor:

@@ -30,13 +30,13 @@ def estimate_zoom(source: Images, site: Images, seed: int) -> float:
     side, site_side = (min(images.stored(slice(1)).shape[2:]) for images in (source, site))
     if min(side, site_side) < LEAST_SIDE:
         return 1.0
-    sample = source.shuffled("zoom", seed).covering(SAMPLE)
+    sample = source.shuffled("zoom", seed).take_windows(SAMPLE)
     ours = _spectra(sample, seed)
     groups = [ours]
     if sample.by_class and len(sample.labels.unique()) <= MOST_CLASSES:
         groups = [ours[sample.labels == label] for label in sample.labels.unique()]
     classes = np.stack([group.mean(0) for group in groups])
-    theirs = _spectra(site.shuffled("zoom", seed).covering(SAMPLE), seed).mean(0).numpy()
+    theirs = _spectra(site.shuffled("zoom", seed).take_windows(SAMPLE), seed).mean(0).numpy()
     rings = np.arange(classes.shape[1])
     theirs = np.interp(rings * site_side / side, np.arange(len(theirs)), theirs)  # the same frequencies in pixels
 

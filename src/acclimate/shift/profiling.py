@@ -9,6 +9,10 @@ from acclimate.data.images import Images
 from acclimate.engine.inference import all_outputs, summarise
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.model import Adaptable
+from acclimate.summaries.gaussian import (
+    rank_in_group,
+    within_covariance,
+)
 from acclimate.summaries.profile import LayerProfile, Profile
 from acclimate.support import SOURCE, parallel
 
@@ -34,7 +38,7 @@ def _by_image(model: Adaptable, images: Images, runtime: Runtime, seed: int) -> 
     stratified = few_classes and images.by_class
     sample = images.shuffled("profile", seed)
     if stratified:
-        sample = sample[_turns(sample.labels).argsort(stable=True)]  # so that a rare class is measured well too
+        sample = sample[rank_in_group(sample.labels).argsort(stable=True)]  # so that a rare class is measured well too
     sample = sample[: model.budget.images(*MOST)]
 
     view = model.view(SOURCE)
@@ -63,7 +67,7 @@ def _by_image(model: Adaptable, images: Images, runtime: Runtime, seed: int) -> 
 
 def _by_position(model: Adaptable, images: Images, runtime: Runtime, seed: int) -> Profile:
     """A first pass gives a class to the positions that no label does, and a second measures each class."""
-    sample = images.shuffled("profile", seed).covering(MOST_WINDOWS)
+    sample = images.shuffled("profile", seed).take_windows(MOST_WINDOWS)
     seen = all_outputs(model, SOURCE, sample, runtime, seed)
     decisions = model.task.label_free.decisions(seen)
     assert decisions is not None
@@ -82,7 +86,7 @@ def _by_position(model: Adaptable, images: Images, runtime: Runtime, seed: int) 
         if (moments := recorder.moments) is not None and len(moments.means) == len(sample)
     }
     spread_out = groups.flatten()[::7]
-    some = _turns(spread_out) < POINTS
+    some = rank_in_group(spread_out) < POINTS
     averaging = _averaging(spread_out[some], len(present))
     space = _feature_space(decisions.features[::7][some], spread_out[some], averaging)
     shares = positions / positions.sum()
@@ -102,12 +106,6 @@ def _feature_space(features: Tensor, groups: Tensor, averaging: Tensor) -> tuple
     return centre, projection, averaging @ (features - centre) @ projection
 
 
-def _turns(labels: Tensor) -> Tensor:
-    """For each image, how many of its class come before it."""
-    order = labels.argsort(stable=True)
-    return (torch.arange(len(labels)) - torch.searchsorted(labels[order], labels[order]))[order.argsort()]
-
-
 def _clusters(features: Tensor, count: int) -> Tensor:
     from sklearn.cluster import KMeans
 
@@ -120,8 +118,6 @@ def _whitening(centred: Tensor, groups: Tensor, averaging: Tensor) -> Tensor:
     """D×d: onto the main axes, scaled so that the covariance within a group is the identity."""
     centred = centred.double()
     axes = torch.linalg.svd(centred, full_matrices=False)[2][: max(16, len(averaging) + SPARE_AXES)].T
-    points = centred @ axes
-    residuals = points - (averaging.double() @ points)[groups]
-    covariance = residuals.T @ residuals / max(1, len(points) - len(averaging))
+    covariance = within_covariance(centred @ axes, groups)
     covariance += (0.02 * covariance.diagonal().mean() + 1e-12) * torch.eye(len(covariance))  # some axes may be dead
     return (axes @ torch.linalg.inv(torch.linalg.cholesky(covariance)).T).float()

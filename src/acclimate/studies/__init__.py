@@ -37,10 +37,21 @@ def study(
     precision: Precision = "auto",
     cells: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Run the cells that `out` does not hold yet, for `seeds` seeds from `seed` on, then write its report.
+    """Run the cells of a study that its folder does not hold yet, then write its report.
 
-    `cells` are names or patterns, such as "gaussian from low/*", and keep the run to the cells that match.
-    Returns the paths of the "report" and "results", the number of "records", and the "claims" with verdicts.
+    Args:
+        name: "digits", "noise", "unsupervised" or "transfer".
+        out: The study's folder.
+        profile: The study's size: "quick", "cpu" or "paper".
+        seeds: The number of seeds, counted from `seed`.
+        config: A TOML file with your own domains, network or settings.
+        cells: Names or patterns, such as "gaussian from low/*", of the only cells to run.
+
+    Returns:
+        The paths of the "report" and the "results", the number of "records", and the "claims" with their verdicts.
+
+    Example:
+        >>> acclimate.study("digits", "runs/digits", profile="quick")
     """
     if name == label_free.NAME:
         return label_free.report_stored(Path(out))

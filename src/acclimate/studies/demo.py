@@ -27,7 +27,15 @@ RIGHT, WRONG = "#1a7f37", "#cf222e"
 
 
 def run_demo(out: PathLike = "acclimate-demo", *, steps: int = 600, seed: int = 0, **settings: Any) -> dict[str, Any]:
-    """Train on rendered digits for `steps`, adapt to handwriting and to noise, and save it all in `out`."""
+    """Train on rendered digits, then adapt to handwriting and to noise.
+
+    Args:
+        out: The folder for the model, the adapters and a picture.
+        steps: The length of the training.
+
+    Example:
+        >>> acclimate.run_demo("demo")["domains"]
+    """
     out = Path(out)
     picture = check_writable(out / "demo.png")
     run: dict[str, Any] = {name: settings[name] for name in ("device", "precision") if name in settings} | {

@@ -1,6 +1,5 @@
 """What a domain's images look like, class by class, in a few kilobytes: enough to tell when new ones differ."""
 
-import base64
 import math
 from typing import Self
 
@@ -10,8 +9,9 @@ from pydantic import PositiveInt, model_validator
 from torch import Tensor
 
 from acclimate.summaries.content import Content
+from acclimate.summaries.gaussian import from_base64, group_means, shortest_mix, to_base64, whitened, within_covariance
 from acclimate.summaries.signature import Signature
-from acclimate.summaries.traits import FLOOR, TRAITS, TRIANGLE, packed_factor, unpacked_factor, whitened
+from acclimate.summaries.traits import FLOOR, TRAITS, TRIANGLE, packed_factor, unpacked_factor
 from acclimate.support.schema import Schema
 
 MAX_GROUPS, GROUP_IMAGES = 32, 4
@@ -42,11 +42,8 @@ class Appearance(Schema):
         commonest = counts.argsort(descending=True, stable=True)[: MAX_GROUPS - 1]
         own = torch.isin(predicted, present[commonest][counts[commonest] >= GROUP_IMAGES])
         classes, groups, counts = predicted.where(own, REST).unique(return_inverse=True, return_counts=True)
-        means = traits.new_zeros(len(classes), TRAITS).index_add_(0, groups, traits) / counts[:, None]
-        residuals = traits - means[groups]
-        covariance = residuals.T @ residuals / max(1, len(traits) - len(classes))
-        factor = packed_factor(covariance, len(traits), least_ridge=0.05)
-        return cls._packed(classes.tolist(), counts.tolist(), means, factor)
+        factor = packed_factor(within_covariance(traits, groups), len(traits), least_ridge=0.05)
+        return cls._packed(classes.tolist(), counts.tolist(), group_means(traits, groups), factor)
 
     def with_content(self, sketches: Tensor, predicted: Tensor, layer: str | None) -> "Appearance":
         """Of the images that it was made from."""
@@ -63,12 +60,9 @@ class Appearance(Schema):
         It is min over π of ‖L⁻¹(Σ π_k m_k − mean)‖, less what sampling on both sides explains. No prediction for the
         new images enters it, so a network that a shift has broken cannot hide that shift.
         """
-        from scipy.optimize import nnls
-
         means, triangle = self._numbers.split([TRAITS * len(self.classes), len(TRIANGLE[0])])
         offsets = whitened(means.view(-1, TRAITS) - traits.mean(0), unpacked_factor(triangle)).numpy()
-        heavy = 100 * max(1.0, float(np.abs(offsets).max()))  # the last row asks for shares that sum to 1
-        shares, _ = nnls(np.vstack([offsets, np.full(len(self.classes), heavy)]), np.append(np.zeros(TRAITS), heavy))
+        shares = shortest_mix(offsets)
         noise = TRAITS * (1 / len(traits) + float(shares**2 @ (1 / np.array(self.counts))))
         return math.sqrt(max(0.0, float(np.square(offsets @ shares).sum()) - noise))
 
@@ -105,9 +99,9 @@ class Appearance(Schema):
 
     @classmethod
     def _packed(cls, classes: list[int], counts: list[int], means: Tensor, factor: Tensor) -> "Appearance":
-        numbers = torch.cat([means.flatten(), factor]).clamp(-6e4, 6e4).numpy().astype("<f2")
-        return cls(classes=tuple(classes), counts=tuple(counts), values=base64.b64encode(numbers.tobytes()).decode())
+        numbers = torch.cat([means.flatten(), factor]).clamp(-6e4, 6e4)
+        return cls(classes=tuple(classes), counts=tuple(counts), values=to_base64(numbers, "<f2"))
 
     @property
     def _numbers(self) -> Tensor:
-        return torch.from_numpy(np.frombuffer(base64.b64decode(self.values), "<f2").astype(np.float64))
+        return from_base64(self.values, "<f2")

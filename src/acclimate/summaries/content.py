@@ -1,18 +1,15 @@
 """What a domain's images look like to its network, class by class, in about two kilobytes."""
 
-import base64
-import hashlib
 import math
 from functools import cache
 from typing import Self
 
-import numpy as np
 import torch
 from pydantic import model_validator
 from torch import Tensor
 
 from acclimate.backbones.outputs import pooled
-from acclimate.summaries.traits import whitened
+from acclimate.summaries.gaussian import from_base64, group_means, random_signs, to_base64, whitened, within_covariance
 from acclimate.support.schema import Schema
 
 AXES = 32
@@ -32,9 +29,7 @@ def sketch(features: Tensor) -> Tensor:
 @cache
 @torch.inference_mode(False)
 def _directions(width: int) -> Tensor:
-    """From a hash, since stored sketches must outlive any library's random generator."""
-    bits = np.unpackbits(np.frombuffer(hashlib.shake_128(b"content").digest(width * AXES // 8), np.uint8))
-    return torch.from_numpy(2.0 * bits - 1).float().view(width, AXES) / math.sqrt(width)
+    return random_signs(b"content", width, AXES) / math.sqrt(width)
 
 
 class Content(Schema):
@@ -47,7 +42,10 @@ class Content(Schema):
 
     @model_validator(mode="after")
     def _sizes(self) -> Self:
-        units, means, factor = self._arrays()
+        try:
+            units, means, factor = self._arrays()
+        except RuntimeError as error:
+            raise ValueError("the content has the wrong size") from error
         if not (units.isfinite().all() and means.isfinite().all() and units[1].all() and factor.diagonal().all()):
             raise ValueError("the content is damaged")
         return self
@@ -55,10 +53,7 @@ class Content(Schema):
     @classmethod
     def of(cls, sketches: Tensor, groups: Tensor, layer: str | None) -> "Content":
         """`groups` count from 0, and none is empty."""
-        counts = groups.bincount()
-        means = sketches.new_zeros(len(counts), AXES).index_add_(0, groups, sketches) / counts[:, None]
-        residuals = sketches - means[groups]
-        covariance = residuals.T @ residuals / max(1, len(sketches) - len(counts))
+        covariance = within_covariance(sketches, groups)
         least = (ROUNDING**2 * sketches.square().mean()).clamp(min=1e-20)
         centre = sketches.mean(0)
         deviation = covariance.diagonal().maximum(least).sqrt()
@@ -67,9 +62,9 @@ class Content(Schema):
         correlation = (covariance / deviation.outer(deviation)).fill_diagonal_(1 + ridge)
         return cls(
             layer=layer,
-            units=_text(torch.stack([centre, deviation]), "<f4"),
-            means=_text((means - centre) / deviation, "<f2"),
-            factor=_text((LEVELS * torch.linalg.cholesky(correlation)[TRIANGLE]).round(), "i1"),
+            units=to_base64(torch.stack([centre, deviation]), "<f4"),
+            means=to_base64((group_means(sketches, groups) - centre) / deviation, "<f2"),
+            factor=to_base64((LEVELS * torch.linalg.cholesky(correlation)[TRIANGLE]).round(), "i1"),
         )
 
     @property
@@ -104,16 +99,6 @@ class Content(Schema):
         return whitened((sketches - centre) / deviation - means[groups], factor).T
 
     def _arrays(self) -> tuple[Tensor, Tensor, Tensor]:
-        factor = np.zeros((AXES, AXES))
-        factor[np.tril_indices(AXES)] = _array(self.factor, "i1") / LEVELS
-        units = _array(self.units, "<f4").reshape(2, AXES)
-        means = _array(self.means, "<f2").reshape(-1, AXES)
-        return torch.from_numpy(units), torch.from_numpy(means), torch.from_numpy(factor)
-
-
-def _text(values: Tensor, dtype: str) -> str:
-    return base64.b64encode(values.numpy().astype(dtype).tobytes()).decode()
-
-
-def _array(text: str, dtype: str) -> np.ndarray:
-    return np.frombuffer(base64.b64decode(text), dtype).astype(np.float64)
+        factor = torch.zeros(AXES, AXES, dtype=torch.float64)
+        factor[TRIANGLE] = from_base64(self.factor, "i1") / LEVELS
+        return from_base64(self.units, "<f4").view(2, AXES), from_base64(self.means, "<f2").view(-1, AXES), factor

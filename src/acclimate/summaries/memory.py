@@ -15,6 +15,11 @@ from torch import Tensor
 
 from acclimate.data.images import Images
 from acclimate.data.preprocessing import to_unit
+from acclimate.summaries.gaussian import (
+    from_base64,
+    random_signs,
+    to_base64,
+)
 from acclimate.support.errors import InputError
 from acclimate.support.schema import Schema
 
@@ -60,10 +65,7 @@ def sketches(images: Images) -> Tensor:
     """
     grey = thumbnails(images).mean(1).flatten(1)
     patterns = F.normalize(grey - grey.mean(1, keepdim=True), eps=1e-3)
-    # From a hash, since stored sketches must outlive any library's random generator.
-    bits = np.unpackbits(np.frombuffer(hashlib.shake_128(b"sketch").digest(SKETCH_BYTES * SIDE**2 // 8), np.uint8))
-    directions = torch.from_numpy(2.0 * bits - 1).float().view(SIDE**2, SKETCH_BYTES)
-    return (LEVELS * patterns @ directions).round().clamp(-127, 127)
+    return (LEVELS * patterns @ random_signs(b"sketch", SIDE**2, SKETCH_BYTES)).round().clamp(-127, 127)
 
 
 def _distances(first: Tensor, second: Tensor) -> Tensor:
@@ -74,7 +76,7 @@ class Recognised(NamedTuple):
     """For each of some images."""
 
     learnt: np.ndarray  # whether its label shaped the adapter
-    telltale: np.ndarray  # whether it shows that others did too, which cannot be told from the rest
+    reveals_others: np.ndarray  # whether it shows that others did too, which cannot be told from the rest
 
 
 class Memory(Schema):
@@ -96,7 +98,7 @@ class Memory(Schema):
             found = sketches(images if count <= MOST_SKETCHED else images.shuffled("memory")[:SAMPLED])
             # A fixed camera's images may differ by less than saving them changes them.
             if count == 1 or _distances(found, found).quantile(0.75) > 5 * SAME:
-                sketched = base64.b64encode(found.to(torch.int8).numpy().tobytes()).decode()
+                sketched = to_base64(found, "i1")
         if sketched and count <= MOST_SKETCHED:
             return cls(images=count, sketches=sketched)
         bits = min(DIGEST_BITS, max(count, MOST_SKETCHED).bit_length() + SPARE_BITS)
@@ -114,7 +116,7 @@ class Memory(Schema):
     def recognise(self, images: Images) -> Recognised:
         sure = likely = np.zeros(len(images), bool)
         if self.sketches and images.original(0).ndim == 3:
-            known = torch.tensor(np.frombuffer(base64.b64decode(self.sketches), np.int8)).float().view(-1, SKETCH_BYTES)
+            known = from_base64(self.sketches, "i1").float().view(-1, SKETCH_BYTES)
             sure, likely = _copies(known, sketches(images))
         if not self.digests:
             return Recognised(likely, np.zeros_like(likely))
@@ -186,12 +188,12 @@ def remembering(training: Mapping[str, Any], memories: Iterable[Memory]) -> dict
 
 def recognise(memories: Iterable[Memory], images: Images) -> Recognised:
     learnt = np.zeros(len(images), bool)
-    telltale = np.zeros(len(images), bool)
+    reveals_others = np.zeros(len(images), bool)
     for memory in memories:
         try:
             found = memory.recognise(images)
         except (ValueError, RuntimeError, zlib.error) as error:
             raise InputError("The adapter's memory of its labels is damaged. Copy its file again.") from error
         learnt |= found.learnt
-        telltale |= found.telltale
-    return Recognised(learnt, telltale)
+        reveals_others |= found.reveals_others
+    return Recognised(learnt, reveals_others)

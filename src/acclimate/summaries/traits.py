@@ -58,8 +58,3 @@ def packed_factor(covariance: Tensor, images: int, least_ridge: float = 0.0) -> 
 
 def unpacked_factor(triangle: Tensor) -> Tensor:
     return triangle.new_zeros(TRAITS, TRAITS).index_put_(TRIANGLE, triangle)
-
-
-def whitened(offsets: Tensor, factor: Tensor) -> Tensor:
-    """L⁻¹x for each row x of `offsets`, as columns: in deviations, along independent axes."""
-    return torch.linalg.solve_triangular(factor, offsets.T, upper=False)

@@ -17,8 +17,14 @@ STALE_SECONDS = 3600  # since a partial file last grew
 
 
 def cache(clear: bool = False) -> dict[str, Any]:
-    """The cache's "folder", its "limit" and "bytes", and those of its "parts". `clear` empties it, but for files that
-    are being written, and "freed" has the bytes that went."""
+    """Report on the cache: its "folder", "limit" and "bytes", the bytes of its "parts", and those "freed".
+
+    Args:
+        clear: Whether to empty it first. Files that are being written stay.
+
+    Example:
+        >>> acclimate.cache(clear=True)["freed"]
+    """
     before, allowed = _bytes(cache_folder()), limit()
     if clear:
         for part in PARTS:

@@ -12,8 +12,8 @@ from acclimate.support.errors import InputError
 from acclimate.support.schema import Schema
 
 T = TypeVar("T")
-# By the user; by a file, a config or a format's own rules; by a check that leaves one answer.
-Origin = Literal["given", "declared", "proven"]
+# By the user; by a file, a config or a format's own rules; by a check that leaves one answer; by nobody.
+Origin = Literal["given", "declared", "proven", "default"]
 
 
 class AmbiguityError(InputError):

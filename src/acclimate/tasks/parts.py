@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from acclimate.backbones.backbone import Backbone
-from acclimate.backbones.choosing import Wanted
+from acclimate.backbones.output_choice import Wanted
 from acclimate.backbones.outputs import Outputs, pooled
 from acclimate.backbones.parts import Parts
 from acclimate.backbones.probing import probe
@@ -17,7 +17,7 @@ from acclimate.data.preprocessing import Preprocessing, conform
 from acclimate.support.errors import InputError
 from acclimate.support.rows import Rows, Stats
 from acclimate.tasks.answers import Answer
-from acclimate.tasks.asking import Labelling
+from acclimate.tasks.questions import Labelling
 from acclimate.tasks.records import Decisions, Drawing, Tensors
 
 if TYPE_CHECKING:

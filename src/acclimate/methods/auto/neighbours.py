@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.data.images import Images
-from acclimate.engine.inference import wholes
+from acclimate.engine.inference import full_images
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.model import Adaptable
 from acclimate.support import parallel
@@ -72,5 +72,5 @@ def _describe(model: Adaptable, domain: str, images: Images, layer: str, runtime
     view = model.view(domain)
     view.get_submodule(layer).register_forward_hook(keep)
     network = Network(view, model, runtime)
-    with wholes("Finding neighbours", images, 64, runtime.device, 0) as batches:
+    with full_images("Finding neighbours", images, 64, runtime.device, 0) as batches:
         return collect((describe(batch.images) for batch in batches), len(images))

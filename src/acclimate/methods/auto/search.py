@@ -17,6 +17,7 @@ from acclimate.backbones.outputs import Outputs
 from acclimate.data.images import Images
 from acclimate.engine.checks import unreachable_layers
 from acclimate.engine.inference import all_outputs, measure
+from acclimate.engine.rebasing import owns_batch_norms, rebased
 from acclimate.engine.runtime import Network
 from acclimate.engine.settings import Statistics
 from acclimate.evaluation.observation import Observation
@@ -24,7 +25,7 @@ from acclimate.methods.auto.candidate import Candidate, Step
 from acclimate.methods.site import Fitted, Site
 from acclimate.model import Domain
 from acclimate.objectives import Objective
-from acclimate.shift.alignment import Reference, align, as_stored, mean_shift, under_mix, with_own_statistics
+from acclimate.shift.alignment import Reference, align, as_stored, mean_shift, under_mix
 from acclimate.shift.profiling import measure_profile
 from acclimate.summaries.profile import Profile
 from acclimate.support import SOURCE, parallel
@@ -49,7 +50,7 @@ class Search:
         self.images = shuffled[(~shuffled.known).long().argsort(stable=True)]
         usual = SAMPLE if site.teacher is None else TAUGHT
         size = self.model.budget.images(*(WINDOWS if self.images.windowed else usual))
-        self.sample = self.images.covering(size)
+        self.sample = self.images.take_windows(size)
         self.labelled = self.images[:size].labelled()
         self.profile = _profile(site)
         self._monitor = site.monitor
@@ -132,10 +133,9 @@ class Search:
 
     def for_training(self, adapter: Adapter, statistics: Statistics) -> tuple[Adapter, Statistics]:
         """The same function as `adapter`, rewritten for batch statistics if those are wanted and possible."""
-        if self.site.settings.get("statistics", statistics) == "stored":
+        if self.site.settings.get("statistics", statistics) == "stored" or not owns_batch_norms(self.model, adapter):
             return adapter, "stored"
-        rewritten = with_own_statistics(self.model, adapter, self.sample.covering(REWRITING), self.site.runtime)
-        return (adapter, "stored") if rewritten is None else (rewritten, "batch")
+        return rebased(self.model, adapter, self.sample.take_windows(REWRITING), self.site.runtime, seed=0), "batch"
 
     def checkpoint(self) -> Path | None:
         """Each run has its own."""

@@ -27,9 +27,9 @@ def open_teacher(net: PathLike | Adaptable, student: Adaptable, prompt: str | No
     if isinstance(net, str) and form in ("one", "many") and hubs.reads_text(net):
         if are_numbers(student.classes):
             raise InputError(
-                f"{net} needs class names in words, and the model's are {listing(student.classes, 3)}. Give the "
-                "network's name as MODEL with --weights and --classes FILE, or in Python classes=[...]. Or else use a "
-                "feature extractor as the teacher, such as hf:facebook/dinov2-small."
+                f"{net} needs class names in words, and the model's are {listing(student.classes, 3)}. Name them "
+                "with --classes FILE, or in Python with load(path, classes=[...]). Or else use a feature extractor as "
+                "the teacher, such as hf:facebook/dinov2-small."
             )
         return load(net, classes=student.classes, prompt=prompt, task=student.task if form == "many" else None)
     if prompt is not None:

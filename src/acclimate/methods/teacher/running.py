@@ -13,7 +13,7 @@ from acclimate.backbones.layers import norm_layers
 from acclimate.backbones.outputs import Outputs, check_outputs
 from acclimate.data.images import Images
 from acclimate.data.preprocessing import conform, to_unit
-from acclimate.engine.inference import predictor, wholes
+from acclimate.engine.inference import full_images, predictor
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.methods.teacher.cache import Answer, Compute, cached
 from acclimate.model import Adaptable, formats
@@ -95,7 +95,7 @@ class Teacher:
         return (own["patches"].float() for own in self._answers("patches", images, compute))
 
     def _answers(self, kind: str, images: Images, compute: Compute) -> Iterator[Answer]:
-        with wholes(f"Asking {self.name}", images, BATCH, torch.device("cpu"), self.seed) as batches:
+        with full_images(f"Asking {self.name}", images, BATCH, torch.device("cpu"), self.seed) as batches:
             yield from cached(f"{self._digest}-{kind}", (batch.images for batch in batches), torch.no_grad()(compute))
 
     @cached_property

@@ -3,11 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass, fields, replace
 from datetime import datetime
-from itertools import zip_longest
 from pathlib import Path
-from typing import NamedTuple
 
-from acclimate.data.text import SEPARATORS, read_text, rows_of, unescaped, write_table
+from acclimate.data.text import read_text, records_in, unescaped, write_table
 from acclimate.reports.labelling.spelling import Spelling
 from acclimate.support import progress
 from acclimate.support.errors import InputError, listing
@@ -43,42 +41,22 @@ def check_unfilled(path: Path) -> None:
     """Labels are somebody's work, and running the command again must not wipe them."""
     if not path.is_file() or not path.stat().st_size:
         return
-    table = _table(path, {"item", "sample"})
+    records = records_in(read_text(path, quiet=True), path, {"item", "sample"})
     ours = ("item", "sample", "digest")
-    if table is None or any(cell and name not in ours for row in table.rows for name, cell in row):
+    if records is None or any(cell and name not in ours for row in records for name, cell in row):
         raise InputError(f"{path} already holds labels or other data. Write to another file.")
-
-
-class Table(NamedTuple):
-    header: list[str]  # in lower case
-    rows: list[list[tuple[str, str]]]  # each cell with its heading, which is empty if it has none
-
-
-def _table(path: Path, headings: set[str]) -> Table | None:
-    """The separator is the one under which a line has these headings."""
-    text = read_text(path, quiet=True)
-    for separator in SEPARATORS:
-        try:
-            lines = [cells for _, cells in rows_of(text, separator, path)]
-        except InputError:  # under another separator, a quote may never close
-            continue
-        folded = [[cell.casefold() for cell in line] for line in lines]
-        if header := next((line for line in folded if headings <= set(line)), None):
-            below = [lines[number] for number in range(folded.index(header), len(lines)) if folded[number] != header]
-            return Table(header, [list(zip_longest(header, line, fillvalue="")) for line in below])
-    return None
 
 
 def read_answers(path: Path, spelling: Spelling) -> list[Row]:
     """The rows of a sheet that have a label."""
-    table = _table(path, {"item", "label"})
-    if table is None:
+    records = records_in(read_text(path, quiet=True), path, {"item", "label"})
+    if records is None:
         raise InputError(f"{path} is not a sheet from `label`: it needs the columns 'item' and 'label'.")
-    if "confidence" in table.header:
+    if any("confidence" in dict(row) for row in records):
         raise InputError(f"{path} holds a model's predictions. Go on from answers that a person gave.")
-    if stray := next((cell for row in table.rows for _, cell in row[len(table.header) :] if cell), None):
+    if stray := next((cell for row in records for name, cell in row if cell and not name), None):
         raise InputError(f"{path}: '{stray}' has no heading. If it is a part of a label, put that in quotes.")
-    rows = [Row(**{name: cell for name, cell in row if name in COLUMNS}) for row in table.rows]
+    rows = [Row(**{name: cell for name, cell in row if name in COLUMNS}) for row in records]
     rows = [replace(row, item=unescaped(row.item)) for row in rows if row.item or row.digest]
     labels = spelling.respell([row.label for row in rows], str(path))
     return [replace(row, label=label, sample="") for row, label in zip(rows, labels, strict=True) if label]

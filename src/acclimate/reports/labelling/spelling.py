@@ -12,7 +12,7 @@ from acclimate.data.labels import Codec, Remembered, numerals
 from acclimate.data.lists import typed
 from acclimate.data.one_class import OneClass
 from acclimate.data.text import as_text
-from acclimate.evaluation.asking import ANSWERS
+from acclimate.evaluation.disputes import ANSWERS
 from acclimate.support.errors import InputError
 from acclimate.tasks.codecs import NONE
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from acclimate.data.finding import find
 from acclimate.data.lists import Finder
-from acclimate.data.raw import Found, pass_over
+from acclimate.data.raw import Found, skip_or_raise
 from acclimate.data.text import read_text
 from acclimate.data.walking import JUNK, find_images
 from acclimate.support.errors import InputError, listing
@@ -128,7 +128,7 @@ def _near(path: Path, names: Iterable[str], skip: bool) -> list[Path]:
                 f"{path}: '{name}' could be {listing((files[row] for row in rows), 3)}. Name their folder."
             )
         if not rows:
-            pass_over(f"{path}: there is no photo '{name}' under {root}", skip, "Name the folder of the photos")
+            skip_or_raise(f"{path}: there is no photo '{name}' under {root}", skip, "Name the folder of the photos")
         photos += [files[row] for row in rows]
     return photos
 

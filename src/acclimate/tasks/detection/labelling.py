@@ -15,13 +15,13 @@ from torch import Tensor
 from acclimate.backbones.detectors.boxes import CLASS, CORNERS, iou
 from acclimate.data.images import Images
 from acclimate.support.files import atomic
-from acclimate.tasks.asking import Labelling, Question
 from acclimate.tasks.detection import drawing
 from acclimate.tasks.detection.labels import turn_in
 from acclimate.tasks.detection.matching import paired, unpaired
 from acclimate.tasks.detection.photos import Photos
 from acclimate.tasks.detection.writing import BACKGROUNDS, coco_text, image_entry
 from acclimate.tasks.palette import colour_of
+from acclimate.tasks.questions import Labelling, Question
 
 NAME = re.compile(r"((?:-?\d+\.\d+ ){4})(.*)", re.DOTALL)
 UNCHANGED = 0.9  # the IoU from which a box is the one that was asked about, although another device has computed it

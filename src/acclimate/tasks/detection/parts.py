@@ -12,19 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from acclimate.backbones.backbone import Backbone
-from acclimate.backbones.choosing import Wanted
 from acclimate.backbones.detectors import family_of
 from acclimate.backbones.detectors.boxes import CLASS, CORNERS, OBJECT, SCORE, Boxes, scale_of, with_corners
 from acclimate.backbones.detectors.family import Family
 from acclimate.backbones.detectors.own import Own
 from acclimate.backbones.detectors.probing import probe_detector
+from acclimate.backbones.output_choice import Wanted
 from acclimate.backbones.parts import Parts
 from acclimate.data.preprocessing import Preprocessing, at_own_size
 from acclimate.support.errors import InputError
 from acclimate.support.readings import settle
 from acclimate.support.rows import Stats
 from acclimate.tasks import warps
-from acclimate.tasks.asking import Labelling
 from acclimate.tasks.detection import matching, precision
 from acclimate.tasks.detection.framing import Framing, mirrored, moved
 from acclimate.tasks.detection.writing import BoxAnswer
@@ -41,6 +40,7 @@ from acclimate.tasks.parts import (
     Setup,
     Wrapping,
 )
+from acclimate.tasks.questions import Labelling
 from acclimate.tasks.records import Drawing, Tensors
 
 if TYPE_CHECKING:

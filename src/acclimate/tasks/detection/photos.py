@@ -10,10 +10,8 @@ import torch
 from torch import Tensor
 
 from acclimate.backbones.detectors.boxes import filled
-from acclimate.data.images import CPU, Batch, Images, stacked
-from acclimate.data.preprocessing import to_unit
+from acclimate.data.images import CPU, Batch, Images, WholeImages, stacked
 from acclimate.data.store import ArrayFile
-from acclimate.support.seeds import derive
 from acclimate.tasks.detection.framing import Framing, Size
 
 BATCH_PIXELS = 2**20  # of the network's inputs
@@ -48,10 +46,10 @@ class Cuts:
 
 
 @dataclass(frozen=True)
-class Photos(Images):
+class Photos(WholeImages):
     """No pixels are held. `labels` are the boxes in each photo's window, and NaN for a photo without labels."""
 
-    windowed = True
+    batch_pixels = 2 * BATCH_PIXELS
 
     _: KW_ONLY
     read: Read
@@ -59,11 +57,11 @@ class Photos(Images):
     boxes: Sequence[Tensor | None]  # of each whole photo, by row
     files: Sequence[Path]  # by row, unless they came from memory
 
-    def wholes(self, size: int, device: torch.device = CPU, seed: int = 0) -> Iterator[Batch]:
+    def full_images(self, size: int, device: torch.device = CPU, seed: int = 0) -> Iterator[Batch]:
         """Neighbours of one size share a batch, so that none is padded to another's."""
         entries = zip(self.rows.tolist(), self.known.tolist(), self._each(seed), strict=True)
         for shape, alike in itertools.groupby(entries, lambda entry: entry[2].shape):
-            most = max(1, min(size, BATCH_PIXELS // math.prod(self.cuts.window), HELD_PIXELS // math.prod(shape[1:])))
+            most = max(1, min(size, BATCH_PIXELS // math.prod(self.window), HELD_PIXELS // math.prod(shape[1:])))
             while batch := list(itertools.islice(alike, most)):
                 rows, known, photos = zip(*batch, strict=True)
                 labels = [self.boxes[row] if has else None for row, has in zip(rows, known, strict=True)]
@@ -80,9 +78,7 @@ class Photos(Images):
         rows = self.rows.tolist()
         runs = [rows] if rows == sorted(set(rows)) else [[row] for row in rows]
         for row, photo in zip(rows, itertools.chain.from_iterable(map(self.read, runs)), strict=True):
-            if self.noise:
-                photo = self.noise(to_unit(photo), torch.Generator().manual_seed(derive("noise", seed, row)))
-            yield photo
+            yield self.with_noise(photo, row, seed)
 
     def stored(self, which: Tensor | slice) -> Tensor:
         return self.cuts(self.rows[which].tolist())
@@ -93,10 +89,3 @@ class Photos(Images):
     def with_pixels(self, pixels: Tensor) -> Images:
         """Those are windows, each of which then stands for a whole photo."""
         return Images(**{field.name: getattr(self, field.name) for field in fields(Images)}).with_pixels(pixels)
-
-    def batches(self, size: int, device: torch.device = CPU, seed: int = 0) -> Iterator[Tensor]:
-        return super().batches(min(size, self._block_size), device, seed)
-
-    @property
-    def _block_size(self) -> int:
-        return max(2, min(64, 2 * BATCH_PIXELS // math.prod(self.cuts.window)))

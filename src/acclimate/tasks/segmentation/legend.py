@@ -7,7 +7,7 @@ import numpy as np
 
 from acclimate.support.errors import InputError, listing
 from acclimate.tasks.segmentation.reading import OWN_COLOURS
-from acclimate.tasks.segmentation.values import COLOUR, RINGING, STRAYS, Stored, View, counted, rings, spelt, unpacked
+from acclimate.tasks.segmentation.values import COLOUR, RINGING, STRAYS, Stored, View, as_text, counted, rings, unpacked
 from acclimate.tasks.segmentation.windows import VOID
 
 JPEG_STRAYS = 0.2  # it blends the pixels along every edge
@@ -50,7 +50,7 @@ class Legend:
         channels = unpacked(np.array(known))
         gaps = np.abs(channels[:, None] - channels).max(-1)
         if len(close := np.argwhere((gaps > 0) & (gaps < RINGING))):
-            first, second = (spelt(known[position]) for position in close[0])
+            first, second = (as_text(known[position]) for position in close[0])
             raise InputError(
                 f"The mask {name} is compressed as JPEG does it, which cannot keep {first} and {second} apart. "
                 "Save the masks as PNG from their originals."
@@ -83,5 +83,5 @@ class Legend:
             kind = "colours" if commonest[0] >= COLOUR else "values"
             raise InputError(
                 f"The mask {mask.name} has unknown {kind} in {share:.1%} of its pixels, and the limit is {limit:.0%}: "
-                f"{listing(map(spelt, commonest), 4)}. Was it resized smoothly? If not, name them in --mask-values."
+                f"{listing(map(as_text, commonest), 4)}. Was it resized smoothly? If not, name them in --mask-values."
             )

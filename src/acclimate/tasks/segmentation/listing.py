@@ -9,21 +9,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from acclimate.data.batches import as_array, check_finite
+from acclimate.data.batches import as_array
 from acclimate.data.class_tables import ClassTable
 from acclimate.data.finding import find
 from acclimate.data.images import Images
 from acclimate.data.loading import Data, Listing, Request, read_files
-from acclimate.data.raw import Unreadable, pass_over, row_numbers
+from acclimate.data.originals import Originals
 from acclimate.data.store import ArrayFile
-from acclimate.data.wholes import read_wholes, wholes_in_memory
-from acclimate.support import progress
 from acclimate.support.errors import InputError
 from acclimate.tasks.segmentation import pairing, reading
-from acclimate.tasks.segmentation.deciding import Claim, Question
 from acclimate.tasks.segmentation.legend import Legend
+from acclimate.tasks.segmentation.meanings import Claim, Question
 from acclimate.tasks.segmentation.naming import parse_values, tables_near
-from acclimate.tasks.segmentation.values import Stored, Survey
+from acclimate.tasks.segmentation.values import MaskStats, Stored
 from acclimate.tasks.segmentation.windows import GRID, VOID, Masked, Windows, on_grid
 
 KEPT = 6  # decoded images, so that training on a handful of large ones does not decode each at every step
@@ -32,47 +30,50 @@ KEPT = 6  # decoded images, so that training on a handful of large ones does not
 class Pairs(NamedTuple):
     """Where the images and masks of one DATA argument come from, by row."""
 
-    items: Sequence[str]
-    image: Callable[[int], Tensor | Unreadable]
+    originals: Originals
     has_mask: Sequence[bool]
     mask: Callable[[int, tuple[int, int]], Stored]  # given its image's size
     folder: Path | None = None  # of the masks
 
 
-class Said(NamedTuple):
+class MaskOptions(NamedTuple):
     """What the user says that the values of the masks mean."""
 
     values: dict[int, str | None] | None = None
     table: ClassTable | None = None
 
     @classmethod
-    def about(cls, data: Data) -> "Said":
+    def about(cls, data: Data) -> "MaskOptions":
         values = None if data.mask_values is None else parse_values(data.mask_values)
         return cls(values, ClassTable.read(Path(data.labels)) if data.labels else None)
 
 
 def list_pairs(data: Data, request: Request, window: tuple[int, int]) -> Listing:
-    said = Said.about(data) if request.reads_labels else Said()
-    pairs = _from_files(data, request) if data.in_files else _from_memory(data, request, said)
+    options = MaskOptions.about(data) if request.reads_labels else MaskOptions()
+    pairs = _from_files(data, request) if data.in_files else _from_memory(data, request, options)
     no_masks = f"{data.name} has no masks. Put a folder masks beside its folder images, or give --masks DIR or GLOB."
     known = torch.tensor(pairs.has_mask, dtype=torch.bool)
-    return Listing(known, partial(_windows, pairs, said, data, request, window), no_masks)
+    return Listing(known, partial(_windows, pairs, options, data, request, window), no_masks)
 
 
-def _windows(pairs: Pairs, said: Said, data: Data, request: Request, window: tuple[int, int], chosen: Tensor) -> Images:
+def _windows(
+    pairs: Pairs, options: MaskOptions, data: Data, request: Request, window: tuple[int, int], chosen: Tensor
+) -> Images:
     """The window shrinks to the usual image, if that is smaller."""
-    sizes, survey = _survey(pairs, chosen.tolist(), data.name, data.skip_unreadable)
+    sizes = pairs.originals.sizes(chosen.tolist(), data)
+    stats = MaskStats()
+    for row in filter(pairs.has_mask.__getitem__, sizes):
+        stats.add(pairs.mask(row, sizes[row]))
     legend = Legend(tuple(request.classes or ()), {})
-    if survey.masks:
-        nearby = tables_near(pairs.folder) if pairs.folder and said == Said() else []
-        legend = Question(data.name, survey, request.classes, request.remembered).decide(*said, nearby)
+    if stats.masks:
+        nearby = tables_near(pairs.folder) if pairs.folder and options == MaskOptions() else []
+        legend = Question(data.name, stats, request.classes, request.remembered).decide(*options, nearby)
     rows = list(sizes)
 
     @lru_cache(KEPT if len(rows) <= KEPT else 0)
     def read(position: int, with_mask: bool) -> Masked:
         row = rows[position]
-        if isinstance(image := pairs.image(row), Unreadable):
-            raise InputError(f"{image}. It has changed since the run began.")
+        image = next(pairs.originals.images([row]))
         return Masked(image, torch.from_numpy(legend.read(pairs.mask(row, sizes[row]))) if with_mask else None)
 
     sides = torch.tensor(list(sizes.values()))
@@ -82,7 +83,7 @@ def _windows(pairs: Pairs, said: Said, data: Data, request: Request, window: tup
         name=data.name,
         pixels=torch.empty(0),
         rows=torch.arange(len(rows)),
-        names=[pairs.items[row] for row in rows],
+        names=[pairs.originals.items[row] for row in rows],
         labels=torch.full((len(rows), GRID, GRID), VOID, dtype=torch.uint8),
         classes=legend.classes,
         blank=VOID,
@@ -92,7 +93,7 @@ def _windows(pairs: Pairs, said: Said, data: Data, request: Request, window: tup
         window=(high, wide),
         shrink=shrink,
     )
-    if not survey.masks:
+    if not stats.masks:
         return windows.without_labels()
     predicted = set()
     all_void = True
@@ -103,34 +104,13 @@ def _windows(pairs: Pairs, said: Said, data: Data, request: Request, window: tup
         windows.labels[position] = on_grid(windows.cut_mask(mask, windows.corner(sizes[row], position)))
         all_void = all_void and bool((mask == VOID).all())
         if stored.predicted:
-            predicted.add(pairs.items[row])
+            predicted.add(pairs.originals.items[row])
     if all_void:
         raise InputError(f"{data.name}: every pixel of its masks is void.")
     return replace(windows, predicted=frozenset(predicted))
 
 
-def _survey(pairs: Pairs, rows: list[int], name: str, skip: bool) -> tuple[dict[int, tuple[int, int]], Survey]:
-    """The size of each readable image, and the values of their masks."""
-    sizes: dict[int, tuple[int, int]] = {}
-    survey = Survey()
-    with progress.bar("Reading images", len(rows)) as advance:
-        for row in rows:
-            if isinstance(image := pairs.image(row), Unreadable):
-                pass_over(image, skip)
-                continue
-            check_finite(image[None], name, [pairs.items[row]])
-            sizes[row] = image.shape[1], image.shape[2]
-            if pairs.has_mask[row]:
-                survey.add(pairs.mask(row, sizes[row]))
-            advance()
-    if not sizes:
-        raise InputError(f"{name} holds no readable images.")
-    return sizes, survey
-
-
 def _from_files(data: Data, request: Request) -> Pairs:
-    wanted = request.wanted
-    assert wanted is not None
     found = find(data.name, data.skip_unreadable)
     if not found.images:
         raise InputError(f"Segmentation reads image files, and {data.source} has none. From Python, arrays work too.")
@@ -141,31 +121,27 @@ def _from_files(data: Data, request: Request) -> Pairs:
     items = pairing.Files(photos.root, [photos.root / item for item in raw.items])
     paths = pairing.paired(items, pairing.Files(masks.root, list(pages)), data.skip_unreadable)
 
-    def image(row: int) -> Tensor | Unreadable:
-        return next(read_wholes(raw, [row], wanted))
-
     def mask(row: int, size: tuple[int, int]) -> Stored:
         file, page = pages[paths[row] or Path()]
         return reading.check_size(reading.read_mask(file, page, raw.files[row]), size)
 
-    return Pairs(raw.items, image, [path is not None for path in paths], mask, masks.root)
+    return Pairs(Originals.of_files(raw, request), [path is not None for path in paths], mask, masks.root)
 
 
-def _from_memory(data: Data, request: Request, said: Said) -> Pairs:
+def _from_memory(data: Data, request: Request, options: MaskOptions) -> Pairs:
     """A mask that is void throughout stands for an image without one."""
-    images = ArrayFile()
     given = ArrayFile()
     has_mask: list[bool] = []
     remembered = Claim.remembered(request.remembered)
-    names = said.values or (remembered.names if remembered else {})
+    names = options.values or (remembered.names if remembered else {})
     void = -1 if names.get(VOID) else VOID
-    for image, mask in wholes_in_memory(data, request, "masks"):
-        images.add(image.numpy())
-        values = as_array(mask if mask is not None and request.reads_labels else [])
+
+    def take(mask: object) -> None:
+        values = as_array([] if mask is None else mask)
         given.add(values)
         has_mask.append(bool(values.size and ((values >= 0) & (values != void)).any()))
 
     def read(row: int, size: tuple[int, int]) -> Stored:
         return reading.check_size(reading.from_array(given[row], size, f"of image {row}"), size)
 
-    return Pairs(row_numbers(len(has_mask)), lambda row: torch.from_numpy(images[row]), has_mask, read)
+    return Pairs(Originals.from_memory(data, request, "masks", take), has_mask, read)

@@ -11,7 +11,7 @@ from acclimate.data.class_tables import ClassTable, Colour, colour_in
 from acclimate.data.readers.decode import SUFFIXES
 from acclimate.data.text import read_text
 from acclimate.support.errors import InputError
-from acclimate.tasks.segmentation.values import packed, spelt
+from acclimate.tasks.segmentation.values import as_text, packed
 
 FLAG = "--mask-values"
 STEMS = (
@@ -81,5 +81,5 @@ def _distinct(entries: Iterable[tuple[int, str]], where: object) -> Names:
     names: Names = {}
     for value, name in entries:
         if names.setdefault(value, name) != name:
-            raise InputError(f"{where}: {spelt(value)} stands for both '{names[value]}' and '{name}'.")
+            raise InputError(f"{where}: {as_text(value)} stands for both '{names[value]}' and '{name}'.")
     return names

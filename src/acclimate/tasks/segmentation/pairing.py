@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from acclimate.data.masks import FOLDERS, TOKEN, WORDS, masks_among
-from acclimate.data.raw import pass_over
+from acclimate.data.raw import skip_or_raise
 from acclimate.data.walking import Files, mask_files
 from acclimate.support import progress
 from acclimate.support.errors import InputError, listing
@@ -81,7 +81,7 @@ def paired(photos: Files, masks: Files, skip: bool) -> list[Path | None]:
     bare = [photo.relative_to(photos.root) for photo, mask in zip(photos.files, found, strict=True) if mask is None]
     if bare and (strays := [file for file in masks.files if file not in owners]):
         problem = f"{strays[0]} matches no image, while {listing(bare, 3)} lack a mask"
-        pass_over(problem, skip, "Give each mask its image's stem")
+        skip_or_raise(problem, skip, "Give each mask its image's stem")
     if bare and owners:
         progress.note(f"Note: {len(bare):,} of {len(found):,} images have no mask: {listing(bare, 5)}.")
     return found

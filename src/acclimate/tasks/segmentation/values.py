@@ -34,7 +34,7 @@ def unpacked(values: np.ndarray) -> np.ndarray:
     return np.where(values < COLOUR, values, (values >> np.array([16, 8, 0], np.int32)) & 255)
 
 
-def spelt(value: int) -> str:
+def as_text(value: int) -> str:
     """As `--mask-values` takes it."""
     return str(value) if value < COLOUR else f"#{value - COLOUR:06x}"
 
@@ -88,7 +88,7 @@ def rings(values: np.ndarray) -> bool:
     return min(int(dark.sum()), int(light.sum())) >= 3
 
 
-class Tally(NamedTuple):
+class MaskHistogram(NamedTuple):
     """One mask's values, sorted by what they prove."""
 
     main: list[int]  # fill a patch, or more pixels than strays may
@@ -96,7 +96,7 @@ class Tally(NamedTuple):
     blurred: list[int]  # in place of both for a JPEG: those of its flat patches
 
     @classmethod
-    def of(cls, plane: Plane, lossy: bool) -> "Tally":
+    def of(cls, plane: Plane, lossy: bool) -> "MaskHistogram":
         stored, counts = counted(plane.stored)
         values = plane.values(stored)
         if lossy or rings(values):
@@ -112,25 +112,25 @@ class Tally(NamedTuple):
 
 
 @dataclass
-class Census:
-    """The tallies of a data set in one view. A value goes with the first mask that has it."""
+class DatasetHistogram:
+    """The histograms of a data set's masks in one view. A value goes with the first mask that has it."""
 
     main: dict[int, str] = field(default_factory=dict)
     minor: dict[int, int] = field(default_factory=dict)  # with its most pixels in one mask
     blurred: dict[int, str] = field(default_factory=dict)
 
-    def add(self, tally: Tally, name: str) -> None:
-        for value in tally.main:
+    def add(self, mask: MaskHistogram, name: str) -> None:
+        for value in mask.main:
             self.main.setdefault(value, name)
-        for value in tally.blurred:
+        for value in mask.blurred:
             self.blurred.setdefault(value, name)
-        for value, pixels in tally.minor.items():
+        for value, pixels in mask.minor.items():
             if value < COLOUR or len(self.minor) < MOST_MINOR:
                 self.minor[value] = max(pixels, self.minor.get(value, 0))
 
-    def without(self, values: set[int]) -> "Census":
+    def without(self, values: set[int]) -> "DatasetHistogram":
         """Also without negative values, which are void in every reading."""
-        return Census(
+        return DatasetHistogram(
             {value: name for value, name in self.main.items() if value >= 0 and value not in values},
             {value: count for value, count in self.minor.items() if value >= 0 and value not in values},
             self.blurred,
@@ -153,10 +153,12 @@ class Census:
 
 
 @dataclass
-class Survey:
+class MaskStats:
     """What the masks of a data set hold, in each view. Its size does not grow with their number."""
 
-    censuses: dict[View, Census] = field(default_factory=lambda: {view: Census() for view in VIEWS})
+    histograms: dict[View, DatasetHistogram] = field(
+        default_factory=lambda: {view: DatasetHistogram() for view in VIEWS}
+    )
     masks: int = 0
     lossy: str | None = None  # the first such mask
     shows: dict[int, int] = field(default_factory=dict)  # by each index that palettes use
@@ -168,19 +170,19 @@ class Survey:
 
     def add(self, mask: Stored) -> None:
         self.masks += 1
-        tallies = dict.fromkeys(VIEWS, Tally.of(mask.plane("shown"), mask.lossy))
+        by_view = dict.fromkeys(VIEWS, MaskHistogram.of(mask.plane("shown"), mask.lossy))
         if mask.lossy:
             self.lossy = self.lossy or mask.name
         if mask.own_palette:
-            self.own.update(tallies["shown"].main, tallies["shown"].minor)
+            self.own.update(by_view["shown"].main, by_view["shown"].minor)
         elif mask.palette is not None:
-            tallies["index"] = Tally.of(mask.plane("index"), mask.lossy)
-            self._add_palette(mask.palette, tallies["index"].main, mask.name)
+            by_view["index"] = MaskHistogram.of(mask.plane("index"), mask.lossy)
+            self._add_palette(mask.palette, by_view["index"].main, mask.name)
         if mask.alpha is not None:
-            tallies["alpha"] = Tally.of(mask.plane("alpha"), mask.lossy)
+            by_view["alpha"] = MaskHistogram.of(mask.plane("alpha"), mask.lossy)
             self._add_alpha(mask.values, mask.alpha)
-        for view, tally in tallies.items():
-            self.censuses[view].add(tally, mask.name)
+        for view, histogram in by_view.items():
+            self.histograms[view].add(histogram, mask.name)
 
     def _add_palette(self, palette: np.ndarray, used: list[int], name: str) -> None:
         if len(self.palette_values) < MOST_MINOR:
@@ -204,7 +206,7 @@ class Survey:
     def views(self, classes: int | None, by_colour: bool = False, given: bool = False) -> list[View]:
         """Those in which the files may hold their values, the plainest first."""
         if self.transparent and len(self.paints) < 2:
-            return ["alpha", "shown"] if len(self.censuses["shown"].main) > 1 and self.paints else ["alpha"]
+            return ["alpha", "shown"] if len(self.histograms["shown"].main) > 1 and self.paints else ["alpha"]
         if not self.shows or by_colour or (self.renumbered and not given):
             return ["shown"]
         greys = [value for _, value in sorted(self.shows.items())]

@@ -9,14 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acclimate.data.images import CPU, Batch, Images, stacked
+from acclimate.data.images import CPU, Batch, Images, WholeImages, stacked
 from acclimate.data.preprocessing import Preprocessing, conform, to_unit
 from acclimate.data.store import ArrayFile
 from acclimate.support.seeds import derive
 
 VOID = 255
 GRID = 32  # points a side, at which a window's outputs and labels are kept for summaries and judges
-BATCH_PIXELS = 2**20
 
 
 class Masked(NamedTuple):
@@ -31,19 +30,16 @@ def on_grid(maps: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Windows(Images):
+class Windows(WholeImages):
     """No pixels are held: `read` fetches an image and its mask. `labels` has each mask's window `on_grid`.
 
     A row beyond the number of `names` is a further window of the image that the remainder gives.
     """
 
-    windowed = True
-
     _: KW_ONLY
     read: Callable[[int, bool], Masked]  # by row; with the mask if asked
     sizes: Tensor  # a height and a width for each of `names`
     masked: Tensor  # whether each has a mask
-    window: tuple[int, int]
     shrink: Preprocessing | None = None  # if a window is the whole image, resized
 
     @property
@@ -54,13 +50,11 @@ class Windows(Images):
     def known(self) -> Tensor:
         return self.masked[self.rows % len(self.names)] & (self.labels.ndim > 1)
 
-    def wholes(self, size: int, device: torch.device = CPU, seed: int = 0) -> Iterator[Batch]:
+    def full_images(self, size: int, device: torch.device = CPU, seed: int = 0) -> Iterator[Batch]:
         """One image at a time, at its own size. It stays on the CPU, as only a tile of it may fit the device."""
         for row, known in zip(self.rows.tolist(), self.known.tolist(), strict=True):
             image, mask = self.read(row % len(self.names), known)
-            if self.noise:
-                image = self.noise(to_unit(image), torch.Generator().manual_seed(derive("noise", seed, row)))
-            yield Batch(image[None], [mask], torch.tensor([known]))
+            yield Batch(self.with_noise(image, row, seed)[None], [mask], torch.tensor([known]))
 
     def relabelled(self, labels: Iterable[Tensor]) -> Images:
         """A mask of another size is stretched over its image. The masks are kept in a temporary file."""
@@ -79,7 +73,7 @@ class Windows(Images):
         grids = [on_grid(self.cut_mask(mask_of(row), self.corner(self.sizes[row].tolist(), row))) for row in places]
         return replace(self, read=read, masked=torch.ones_like(self.masked), labels=torch.stack(grids), blank=VOID)
 
-    def covering(self, count: int) -> Images:
+    def take_windows(self, count: int) -> Images:
         """A large image gives several windows, if there are too few images."""
         windows = 1 if self.shrink else round(float(self.sizes.prod(1).float().median()) / math.prod(self.window))
         rows = torch.cat([self.rows + len(self.names) * turn for turn in range(max(1, min(windows, count)))][:count])
@@ -99,9 +93,6 @@ class Windows(Images):
         void = torch.full(self.window, VOID, dtype=torch.uint8)
         masks = torch.stack([void if cut.mask is None else cut.mask for cut in cuts]).to(device).long()
         return self.noise(images) if self.noise else images, masks
-
-    def batches(self, size: int, device: torch.device = CPU, seed: int = 0) -> Iterator[Tensor]:
-        return super().batches(min(size, self._block_size), device, seed)
 
     def cut(self, pair: Masked, row: int | None) -> Masked:
         """That row's own window, or a random one."""
@@ -143,7 +134,3 @@ class Windows(Images):
                 positions = torch.arange(side) % (2 * length)
                 image = image.index_select(axis, positions.minimum(2 * length - 1 - positions))
         return image
-
-    @property
-    def _block_size(self) -> int:
-        return max(2, min(64, BATCH_PIXELS // math.prod(self.window)))

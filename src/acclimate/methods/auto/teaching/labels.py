@@ -77,7 +77,7 @@ class LabelTeaching:
             return None
         features, labels = [], []
         for images in labelled or [self._images[:PROBED].relabelled(self._own_masks())]:
-            masks = (mask for batch in images[:PROBED].wholes(1) for mask in batch.labels)
+            masks = (mask for batch in images[:PROBED].full_images(1) for mask in batch.labels)
             for patches, mask in zip(self._teacher.patches(images[:PROBED]), masks, strict=True):
                 features.append(patches.flatten(1).T)
                 labels.append(F.interpolate(mask[None, None], patches.shape[1:], mode="nearest-exact").flatten())
@@ -89,11 +89,11 @@ class LabelTeaching:
         site = self._search.site
         site.model.put(site.name, Domain(self.leader.adapter))
         predict = predictor(site.model, site.name, site.runtime)
-        results = itertools.chain.from_iterable(predict(batch.images) for batch in self._images[:PROBED].wholes(1))
+        results = itertools.chain.from_iterable(predict(batch.images) for batch in self._images[:PROBED].full_images(1))
         return map(site.model.task.annotations.pseudo_label, results)
 
     def _stats(self, taught: Images, truth: Images) -> Stats:
-        pairs = zip(taught.wholes(1), truth.wholes(1), strict=True)
+        pairs = zip(taught.full_images(1), truth.full_images(1), strict=True)
         return join(
             (self._search.model.task.scoring.stats(ours.labels, true.labels) for ours, true in pairs), len(truth)
         )

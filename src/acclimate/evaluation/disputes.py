@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from acclimate.data.images import Images
-from acclimate.engine.inference import BATCH_SIZE, predictor, wholes
+from acclimate.engine.inference import BATCH_SIZE, full_images, predictor
 from acclimate.engine.runtime import Runtime
 from acclimate.model import Adaptable
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
-from acclimate.tasks.asking import Question
+from acclimate.tasks.questions import Question
 
 ANSWERS = ("yes", "no")
 ROW = re.compile(r"(.*?) @ (-?\d.*)", re.DOTALL)
@@ -33,7 +33,7 @@ def questions_for(
     model = model.on(runtime.device)
     predictors = {name: predictor(model, name, runtime) for name in (SOURCE, *names)}
     asked: dict[str, Asked] = {name: [] for name in names}
-    with wholes("Comparing", images, BATCH_SIZE, runtime.device, seed) as batches:
+    with full_images("Comparing", images, BATCH_SIZE, runtime.device, seed) as batches:
         for batch in batches:
             before = predictors[SOURCE](batch.images)
             for name in names:

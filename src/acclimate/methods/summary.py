@@ -108,5 +108,5 @@ def _appearance(site: Site, fitted: Fitted, domain: Domain, after: Observation) 
         return appearance_of(site.model, *fitted.sampled)
     if len(site.checked) >= min(DESCRIBED, len(site.images)) and not fitted.cross_validated:
         return appearance_of(site.model, site.checked, after.outputs)
-    sample = site.images.shuffled("appearance").covering(DESCRIBED).without_labels()
+    sample = site.images.shuffled("appearance").take_windows(DESCRIBED).without_labels()
     return appearance_of(site.model, sample, site.observe(domain, sample).outputs)

@@ -1,27 +1,85 @@
 """Images at their own sizes, for tasks whose labels say where things are."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from acclimate.data.batches import WHERE, as_array, as_inputs
+from acclimate.data.batches import WHERE, as_array, as_inputs, check_finite
 from acclimate.data.loading import Data, Request
 from acclimate.data.preprocessing import Preprocessing, at_own_size
 from acclimate.data.ranges import scaled
-from acclimate.data.raw import Raw, Unreadable, row_numbers
+from acclimate.data.raw import Raw, Unreadable, row_numbers, skip_or_raise
 from acclimate.data.readers.arrays import rows_of
 from acclimate.data.readers.decode import REDUCED_PIXELS, from_pil, open_image
 from acclimate.data.readers.memory import samples_of
+from acclimate.data.store import ArrayFile
+from acclimate.support import progress
 from acclimate.support.errors import InputError
 
+Size = tuple[int, int]  # a height and a width
 
-def read_wholes(raw: Raw, rows: Sequence[int], wanted: Preprocessing) -> Iterator[Tensor | Unreadable]:
+
+class Originals(NamedTuple):
+    """Where the whole images of one DATA argument come from."""
+
+    items: Sequence[str]
+    read: Callable[[Sequence[int]], Iterator[Tensor | Unreadable]]  # C×H×W for each of some ascending rows
+    files: Sequence[Path] = ()
+
+    @classmethod
+    def of_files(cls, raw: Raw, request: Request) -> "Originals":
+        assert request.wanted is not None
+        return cls(raw.items, partial(_read, raw, wanted=request.wanted), raw.files)
+
+    @classmethod
+    def from_memory(cls, data: Data, request: Request, noun: str, take_label: Callable[[Any], None]) -> "Originals":
+        """Keep the images in a temporary file, and pass each one's label, or None, to `take_label`.
+
+        `noun` is what the task calls its labels.
+        """
+        images = ArrayFile()
+        count = 0
+        for image, label in _in_range(data, request, noun):
+            pixels = from_pil(image) if isinstance(image, Image.Image) else as_array(image)[None]
+            whole = as_inputs(pixels, request.wanted, at_own_size)
+            check_finite(whole, data.name, [count])
+            images.add(whole[0].contiguous().numpy())
+            take_label(label if request.reads_labels else None)
+            count += 1
+        return cls(row_numbers(count), lambda rows: (torch.from_numpy(images[row]) for row in rows))
+
+    def sizes(self, rows: Sequence[int], data: Data) -> dict[int, Size]:
+        """Decode these rows, so that no run fails halfway, and return the size of each readable image."""
+        sizes = {}
+        with progress.bar("Reading images", len(rows)) as advance:
+            for row, image in zip(rows, self.read(rows), strict=True):
+                if isinstance(image, Unreadable):
+                    skip_or_raise(image, data.skip_unreadable)
+                else:
+                    check_finite(image[None], data.name, [self.items[row]])
+                    sizes[row] = image.shape[1], image.shape[2]
+                advance()
+        if not sizes:
+            raise InputError(f"{data.name} holds no readable images.")
+        return sizes
+
+    def images(self, rows: Sequence[int]) -> Iterator[Tensor]:
+        for image in self.read(rows):
+            if isinstance(image, Unreadable):
+                skip_or_raise(image, skip=False)
+            else:
+                yield image
+
+
+def _read(raw: Raw, rows: Sequence[int], wanted: Preprocessing) -> Iterator[Tensor | Unreadable]:
     """C×H×W for each of the ascending rows. One that decoding would shrink is refused, as its labels would not fit."""
     for row, pixels in zip(rows, raw.read(np.array(rows, np.int64)), strict=True):
         if isinstance(pixels, Tensor) and math.prod(pixels.shape[2:]) > REDUCED_PIXELS // 4:
@@ -30,13 +88,6 @@ def read_wholes(raw: Raw, rows: Sequence[int], wanted: Preprocessing) -> Iterato
                     pixels = Unreadable(f"{raw.files[row]} is over this task's limit of {REDUCED_PIXELS:,} pixels")
         assert isinstance(pixels, Tensor | Unreadable)
         yield pixels if isinstance(pixels, Unreadable) else at_own_size(pixels, wanted)[0]
-
-
-def wholes_in_memory(data: Data, request: Request, noun: str) -> Iterator[tuple[Tensor, Any]]:
-    """Each image as C×H×W, with its label as it was given. `noun` is what the task calls its labels."""
-    for image, label in _in_range(data, request, noun):
-        pixels = from_pil(image) if isinstance(image, Image.Image) else as_array(image)[None]
-        yield as_inputs(pixels, request.wanted, at_own_size)[0], label
 
 
 def _in_range(data: Data, request: Request, noun: str) -> Iterator[tuple[Any, Any]]:

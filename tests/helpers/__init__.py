@@ -1,3 +1,5 @@
+"""What tests share. No test imports another."""
+
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +9,7 @@ from torch import nn
 
 from acclimate import Adaptable
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 # Reads printed digits fairly well: `train(printed, "digit-8", steps=400)`.
 PRINTED = FIXTURES / "printed.safetensors"
 

@@ -15,7 +15,7 @@ from acclimate.support.readings import Origin, Reading, ambiguous, settle
 from acclimate.tasks.segmentation.legend import UNKNOWN, Legend, nearest
 from acclimate.tasks.segmentation.naming import FLAG, Names, names_by_colour, names_by_number, parse_value
 from acclimate.tasks.segmentation.reading import OWN_COLOURS
-from acclimate.tasks.segmentation.values import COLOUR, RINGING, Census, Survey, View, spelt, unpacked
+from acclimate.tasks.segmentation.values import COLOUR, RINGING, DatasetHistogram, MaskStats, View, as_text, unpacked
 from acclimate.tasks.segmentation.windows import VOID
 
 NAME = "mask values"
@@ -56,12 +56,12 @@ class Question:
     """What the masks of the data set `where` mean, to a model with these `classes` or to a new one."""
 
     where: str
-    survey: Survey
+    stats: MaskStats
     classes: Sequence[str] | None
     readings: Mapping[str, Reading]  # the model's
 
     def decide(self, given: Names | None, table: ClassTable | None, nearby: Sequence[ClassTable]) -> Legend:
-        if not self._census("shown").found and self.classes is not None:
+        if not self._histogram("shown").found and self.classes is not None:
             settle("predicted masks", "the model's classes", "declared", "their palette")
             return Legend(tuple(self.classes), {})
         if given is not None:
@@ -71,23 +71,23 @@ class Question:
         else:
             fit = self._unasked(nearby)
         legend = self._legend(fit)
-        if self.survey.lossy:
-            legend.check_survives_jpeg(self.survey.lossy)
-        if strays := sorted(self._census(fit.view).minor.keys() - legend.meanings.keys()):
-            progress.note(f"Note: a few stray pixels in the masks count as void: {listing(map(spelt, strays), 4)}.")
-        value = {spelt(value): name for value, name in _names_in(legend).items()}
+        if self.stats.lossy:
+            legend.check_survives_jpeg(self.stats.lossy)
+        if strays := sorted(self._histogram(fit.view).minor.keys() - legend.meanings.keys()):
+            progress.note(f"Note: a few stray pixels in the masks count as void: {listing(map(as_text, strays), 4)}.")
+        value = {as_text(value): name for value, name in _names_in(legend).items()}
         settle(NAME, value, fit.claim.origin, fit.claim.basis)
         return legend
 
-    def _census(self, view: View) -> Census:
-        own = self.survey.own if self.classes is None else OWN_COLOURS[: len(self.classes)]
-        return self.survey.censuses[view].without(set(own))
+    def _histogram(self, view: View) -> DatasetHistogram:
+        own = self.stats.own if self.classes is None else OWN_COLOURS[: len(self.classes)]
+        return self.stats.histograms[view].without(set(own))
 
     def _views(self, claim: Claim | None = None) -> list[View]:
         count = len(self.classes) if self.classes else None
         if claim is None:
-            return self.survey.views(count)
-        return self.survey.views(count, claim.by_colour or max(claim.names) >= COLOUR, claim.basis == FLAG)
+            return self.stats.views(count)
+        return self.stats.views(count, claim.by_colour or max(claim.names) >= COLOUR, claim.basis == FLAG)
 
     @property
     def _reduces(self) -> bool:
@@ -97,7 +97,7 @@ class Question:
             return False
         if (remembered := Claim.remembered(self.readings)) and remembered.names.get(0):
             return False  # it has been trained on other masks since
-        return self.classes is not None or 0 not in self._census(self._views()[0]).found
+        return self.classes is not None or 0 not in self._histogram(self._views()[0]).found
 
     def _claims_of(self, table: ClassTable, origin: Origin) -> list[Claim]:
         starts_at_one = self._reduces and not _is_void(table.entries[0].name)
@@ -113,18 +113,18 @@ class Question:
         fits = []
         for claim in claims:
             for view in self._views(claim):
-                census = self._census(view)
-                completed = _completed(claim, census)
-                if not _unknown(completed.names, census):
-                    fits.append(Fit(completed, view, census.found <= completed.names.keys()))
+                histogram = self._histogram(view)
+                completed = _completed(claim, histogram)
+                if not _unknown(completed.names, histogram):
+                    fits.append(Fit(completed, view, histogram.found <= completed.names.keys()))
         return max(fits, key=lambda fit: fit.exact, default=None)
 
     def _required(self, claims: Sequence[Claim]) -> Fit:
         if fit := self._fit(claims):
             return fit
-        in_colour = max(self._census(self._views()[0]).found, default=0) >= COLOUR
-        claim = claims[0] if in_colour or self.survey.renumbered else claims[-1]
-        raise self._misfit(claim, self._census(self._views(claim)[0]))
+        in_colour = max(self._histogram(self._views()[0]).found, default=0) >= COLOUR
+        claim = claims[0] if in_colour or self.stats.renumbered else claims[-1]
+        raise self._misfit(claim, self._histogram(self._views(claim)[0]))
 
     def _unasked(self, nearby: Sequence[ClassTable]) -> Fit:
         remembered = Claim.remembered(self.readings)
@@ -173,7 +173,7 @@ class Question:
         remedy = f"Give --labels {table.path} if it is right, or else {FLAG}."
         listed = set(legend.meanings.values()) - {VOID}
         if self.classes is None:
-            found = self._census(fit.view).found
+            found = self._histogram(fit.view).found
             shown = {legend.meanings.get(value) for value in found} & listed
             if found and 2 * len(shown) < len(listed):
                 first = f"the {len(listed)} in {table.path}"
@@ -183,52 +183,52 @@ class Question:
 
     def _check_agree(self, first: Fit, second: Fit) -> None:
         one, other = (_names_in(self._legend(fit)) for fit in (first, second))
-        shared = self._census(first.view).found & one.keys() & other.keys()
+        shared = self._histogram(first.view).found & one.keys() & other.keys()
         if any(one[value] != other[value] for value in shared):
             raise ambiguous(self._what, str(first.claim), str(second.claim), f"Say which with {FLAG}.")
 
     def _proven(self, remembered: Claim | None) -> Fit:
         errors = []
         for view in self._views():
-            census = self._census(view)
+            histogram = self._histogram(view)
             try:
-                claim = _completed(self._proof(census, view), census)
-                if _unknown(claim.names, census):
-                    raise self._misfit(claim, census)
+                claim = _completed(self._proof(histogram, view), histogram)
+                if _unknown(claim.names, histogram):
+                    raise self._misfit(claim, histogram)
             except InputError as error:
                 errors.append(error)
                 continue
-            fit = Fit(claim, view, census.found <= claim.names.keys())
+            fit = Fit(claim, view, histogram.found <= claim.names.keys())
             if remembered and self.classes is not None:
                 self._check_agree(fit, Fit(remembered, view, exact=False))
             return fit
         raise errors[0]
 
-    def _proof(self, census: Census, view: View) -> Claim:
+    def _proof(self, histogram: DatasetHistogram, view: View) -> Claim:
         first = int(self._reduces)
-        classes = self.classes or numerals(self._count(census, view, first))
+        classes = self.classes or numerals(self._count(histogram, view, first))
         names: Names = dict(enumerate(classes, first))
         if first:
             return Claim(names | {0: None, VOID: None}, "declared", "do_reduce_labels")
         if view == "index":
             return Claim(names, "declared", "the indices of their palette")
-        return Claim(names, "proven", "they are black and white" if census.white else "they are class indices")
+        return Claim(names, "proven", "they are black and white" if histogram.white else "they are class indices")
 
-    def _count(self, census: Census, view: View, first: int) -> int:
+    def _count(self, histogram: DatasetHistogram, view: View, first: int) -> int:
         """The classes of a new model, from masks that are plainly indices."""
-        if census.white or census.blurred or max(census.main, default=0) >= COLOUR:
+        if histogram.white or histogram.blurred or max(histogram.main, default=0) >= COLOUR:
             return 2
-        indices = census.main.keys() - {VOID}
-        rare = {value for value in census.minor if value < min(VOID, 2 * max(indices, default=0) + 2)}
-        indices |= {value for value in rare if value < 2 or census.minor[value] >= RARE_CLASS}
+        indices = histogram.main.keys() - {VOID}
+        rare = {value for value in histogram.minor if value < min(VOID, 2 * max(indices, default=0) + 2)}
+        indices |= {value for value in rare if value < 2 or histogram.minor[value] >= RARE_CLASS}
         count = max(indices, default=0) + 1
         if doubtful := [value for value in rare if value >= count]:
             what = f"The value {min(doubtful)}, of a few pixels in the masks of {self.where},"
             raise ambiguous(what, "a class", "stray", f"Name the classes with {FLAG}.")
         indices |= rare
-        declared = view == "index" and self.survey.coloured_palette
+        declared = view == "index" and self.stats.coloured_palette
         if indices and not declared and (first not in indices or 2 * len(indices) < count):
-            values = sorted({*indices, *census.main})
+            values = sorted({*indices, *histogram.main})
             raise ambiguous(
                 f"The values {listing(values, 6)} in the masks of {self.where}",
                 f"{len(values)} classes",
@@ -239,28 +239,28 @@ class Question:
 
     @property
     def _predicted_classes(self) -> int:
-        return max((index + 1 for index, colour in enumerate(OWN_COLOURS) if colour in self.survey.own), default=0)
+        return max((index + 1 for index, colour in enumerate(OWN_COLOURS) if colour in self.stats.own), default=0)
 
     @property
     def _what(self) -> str:
         return f"The values in the masks of {self.where}"
 
-    def _misfit(self, claim: Claim, census: Census) -> InputError:
+    def _misfit(self, claim: Claim, histogram: DatasetHistogram) -> InputError:
         """Names the first mask that the claim does not account for, and what else its values could mean."""
-        unknown = _unknown(_completed(claim, census).names, census)
+        unknown = _unknown(_completed(claim, histogram).names, histogram)
         value = unknown[0]
-        mask = census.main.get(value) or census.blurred.get(value)
+        mask = histogram.main.get(value) or histogram.blurred.get(value)
         holder = f"The mask {mask}" if mask else f"A mask of {self.where}"
-        if value in census.blurred and not census.white:
+        if value in histogram.blurred and not histogram.white:
             return InputError(
-                f"{holder} has been through JPEG, and has patches of {spelt(value)}. If the masks' values lie far "
+                f"{holder} has been through JPEG, and has patches of {as_text(value)}. If the masks' values lie far "
                 f"apart, name them all with {FLAG}. JPEG cannot keep indices apart: save their originals as PNG."
             )
         if value >= COLOUR:
             return self._unknown_colour(holder, value, claim)
         names = [name for name in claim.names.values() if name is not None]
-        values = sorted({*census.main, *unknown})
-        if census.white and claim.basis != FLAG and len(names) > 1:
+        values = sorted({*histogram.main, *unknown})
+        if histogram.white and claim.basis != FLAG and len(names) > 1:
             first = f"a class, as in 0={names[0]},{value}={names[-1]}"
             return ambiguous(f"{holder} is black and white, and {value}", first, "void", f"Say which with {FLAG}.")
         problem = f"{holder} has the unknown value {value}, beside {claim}."
@@ -279,12 +279,12 @@ class Question:
         colour = ",".join(map(str, unpacked(np.array(value)).tolist()))
         if claim.by_colour or max(claim.names) >= COLOUR:
             return InputError(
-                f"{holder} has the colour {colour} ({spelt(value)}), which is not in {claim.basis}. "
+                f"{holder} has the colour {colour} ({as_text(value)}), which is not in {claim.basis}. "
                 "Add it, as void if it is no class."
             )
-        remedy = f"Give --labels FILE with rows of name,R,G,B, or {FLAG} {spelt(value)}=NAME,..."
-        if self.survey.renumbered:
-            what = f"The palette of {self.survey.renumbered} differs from the others, so a class"
+        remedy = f"Give --labels FILE with rows of name,R,G,B, or {FLAG} {as_text(value)}=NAME,..."
+        if self.stats.renumbered:
+            what = f"The palette of {self.stats.renumbered} differs from the others, so a class"
             return ambiguous(what, "an index", "a colour", remedy)
         return InputError(f"{holder} has colours, such as {colour}, and there is no table of them. {remedy}")
 
@@ -308,15 +308,15 @@ def _is_background(name: str | None) -> bool:
     return str(name).casefold().strip("_") in ("background", "bg")
 
 
-def _completed(claim: Claim, census: Census) -> Claim:
+def _completed(claim: Claim, histogram: DatasetHistogram) -> Claim:
     """With what goes without saying beside class indices: 255 is void, or the second of two in black and white."""
     names = {value: name for value, name in claim.names.items() if value >= 0}
-    white = census.white
+    white = histogram.white
     if claim.by_colour or (white or VOID) in names or max(names, default=0) > len(names):
         return claim
     if white is None:
-        return replace(claim, names=claim.names | {VOID: None}) if VOID in census.found else claim
-    rare_indices = census.minor.keys() - {0, white}
+        return replace(claim, names=claim.names | {VOID: None}) if VOID in histogram.found else claim
+    rare_indices = histogram.minor.keys() - {0, white}
     if claim.basis == FLAG or (rare_indices and rare_indices <= names.keys()):
         return claim
     if list(names) == [0] and not _is_background(names[0]):
@@ -326,15 +326,15 @@ def _completed(claim: Claim, census: Census) -> Claim:
     return claim
 
 
-def _unknown(names: Names, census: Census) -> list[int]:
+def _unknown(names: Names, histogram: DatasetHistogram) -> list[int]:
     """The values that are too many to be strays, and that `names` lacks."""
-    needed = list(census.main)
-    if census.white in census.minor:
-        needed.append(census.white)
-    if 0 not in census.found and len(names) in census.minor:
+    needed = list(histogram.main)
+    if histogram.white in histogram.minor:
+        needed.append(histogram.white)
+    if 0 not in histogram.found and len(names) in histogram.minor:
         needed.append(len(names))  # as when classes are counted from 1, and the last is rare
     unknown = [value for value in needed if value not in names]
-    if blurred := list(census.blurred):
+    if blurred := list(histogram.blurred):
         found = nearest(np.array(blurred), list(names), RINGING).tolist()
         unknown += [value for value, position in zip(blurred, found, strict=True) if position == UNKNOWN]
     return list(dict.fromkeys(unknown))
@@ -362,5 +362,5 @@ def _names_in(legend: Legend) -> Names:
 
 
 def _as_flag(names: Names) -> str:
-    entries = [f"{spelt(value)}={name or 'void'}" for value, name in names.items()]
+    entries = [f"{as_text(value)}={name or 'void'}" for value, name in names.items()]
     return ",".join(entries if len(entries) <= 5 else [*entries[:3], "...", entries[-1]])
