@@ -90,11 +90,12 @@ def test_each_habit_predicts_as_the_network_does_and_learns(habit):
     torch.testing.assert_close(model.predict(given), net.head(net.body(X)).softmax(1))
     torch.testing.assert_close(model.predict(given[:1]), model.predict(given)[:1])
     assert model.backbone.head == "head"
-    acclimate.adapt(model, (given, Y), steps=20, statistics="stored")
-    assert torch.equal(given, X)
-    before, after = (F.nll_loss(model.predict(X, name).log(), Y) for name in model.domains)
+    for method in ("supervised", "auto"):
+        acclimate.adapt(model, (given, Y), f"by {method}", method=method, steps=20, statistics="stored")
+        assert torch.equal(given, X)
+        assert not torch.equal(model.fold(f"by {method}").body[1].weight, net.body[1].weight)
+    before, after = (F.nll_loss(model.predict(X, name).log(), Y) for name in ("source", "by supervised"))
     assert after < before
-    assert not torch.equal(model.fold("target").body[1].weight, net.body[1].weight)
 
 
 @pytest.mark.parametrize(
