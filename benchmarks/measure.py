@@ -20,40 +20,47 @@ from acclimate.support.files import write_text
 
 ROOT = Path(__file__).resolve().parents[1]
 RECORDS = ROOT / "docs" / "records"
-SCRIPTS = ("drift", "gate", "infer", "main_job", "mnist", "photos")
-SCRIPTS += ("misreadings", "rehearse", "soak")
-SCRIPTS += ("race", "routing", "segmentation", "serve", "speed", "start", "startup", "streams", "tasks", "transfer")
-COMMANDS = {name: f"python benchmarks/{name}.py" for name in SCRIPTS} | {
-    "detection": "python benchmarks/detection.py cells few gate",
-    "detection-detr": "python benchmarks/detection.py speed detr",
-    "drift-cameras": "python benchmarks/drift.py cameras",
+SCRIPTS = {
+    "methods": ("infer", "mnist", "rehearse", "streams"),
+    "papers": ("gaps", "planted", "transfer"),
+    "serving": ("drift", "routing", "serve", "soak", "start"),
+    "shipping": ("gate", "misreadings"),
+    "speed": ("main_job", "photos", "race", "startup"),
+    "tasks": ("segmentation",),
+}
+COMMANDS = {name: f"python -m benchmarks.{folder}.{name}" for folder, names in SCRIPTS.items() for name in names} | {
+    "speed": "python -m benchmarks.speed.step",
+    "tasks": "python -m benchmarks.tasks.others",
+    "detection": "python -m benchmarks.tasks.detection cells few gate",
+    "detection-detr": "python -m benchmarks.tasks.detection speed detr",
+    "drift-cameras": "python -m benchmarks.serving.drift cameras",
     "league": "python benchmarks/league reported",
+    "teachers": "python benchmarks/league/teachers.py",
     "league-teachers": "python benchmarks/league reported --teachers",
-    "gaps": "python benchmarks/gaps.py",
-    "office_transfer": "python benchmarks/office_transfer.py frozen",
-    "office_transfer-joint": "python benchmarks/office_transfer.py joint",
-    "planted": "python benchmarks/planted.py",
-    "transfer-svhnet": "python benchmarks/transfer.py svhnet docs/ranks.png",
-    "match": "python benchmarks/rehearse.py match",
-    "speed-gpu": "python benchmarks/speed.py",
-    "segmentation-memory": "python benchmarks/segmentation.py memory",
+    "office_transfer": "python -m benchmarks.papers.office_transfer frozen",
+    "office_transfer-joint": "python -m benchmarks.papers.office_transfer joint",
+    "transfer-svhnet": "python -m benchmarks.papers.transfer svhnet docs/ranks.png",
+    "match": "python -m benchmarks.methods.rehearse match",
+    "speed-gpu": "python -m benchmarks.speed.step",
+    "segmentation-memory": "python -m benchmarks.tasks.segmentation memory",
     "study-digits": "acclimate study digits",
     "study-noise": "acclimate study noise",
     "study-unsupervised": "acclimate study unsupervised --seeds 3",
     "solvers": 'acclimate study unsupervised --cells "svhn to mnist/*" --cells "rendered to noisy rendered/*"',
-    "solvers-noisy": "acclimate study unsupervised --config benchmarks/noisy.toml",
-    "solvers-longer": "acclimate study unsupervised --config benchmarks/associative.toml",
+    "solvers-noisy": "acclimate study unsupervised --config benchmarks/papers/noisy.toml",
+    "solvers-longer": "acclimate study unsupervised --config benchmarks/papers/associative.toml",
     "study-transfer": "acclimate study transfer --seeds 3",
-    "study-sizes": "acclimate study transfer --config benchmarks/sizes.toml",
-    "paper-digits": "acclimate study digits --profile paper --config benchmarks/matrix.toml",
-    "wide": "acclimate study noise --config benchmarks/long.toml",
-    "wide-low": 'acclimate study noise --config benchmarks/wide.toml --cells "*low/*:0.001/*:0.3*"'
+    "study-sizes": "acclimate study transfer --config benchmarks/papers/sizes.toml",
+    "paper-digits": "acclimate study digits --profile paper --config benchmarks/papers/matrix.toml",
+    "wide": "acclimate study noise --config benchmarks/papers/long.toml",
+    "wide-low": 'acclimate study noise --config benchmarks/papers/wide.toml --cells "*low/*:0.001/*:0.3*"'
     ' --cells "*low/*:0.3*/*:0.3*"',
-    "wide-high": 'acclimate study noise --config benchmarks/wide.toml --cells "*high/*:0.3*/*:0.3*"',
-    "longer": 'acclimate study noise --config benchmarks/longer.toml --cells "*high/*:0.3*/*:0.3*"',
+    "wide-high": 'acclimate study noise --config benchmarks/papers/wide.toml --cells "*high/*:0.3*/*:0.3*"',
+    "longer": 'acclimate study noise --config benchmarks/papers/longer.toml --cells "*high/*:0.3*/*:0.3*"',
 }
 # Each run's picture in the docs, and where the run leaves it.
 PICTURES = {
+    "teachers": ("teacher.png", "docs/teacher.png"),
     "transfer-svhnet": ("ranks.png", "docs/ranks.png"),
     "study-digits": ("transfer-matrix.png", "runs/study/figures/transfer-matrix.png"),
     "study-noise": ("noise.png", "runs/study/figures/low-to-high.png"),

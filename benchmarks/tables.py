@@ -16,6 +16,7 @@ import re
 from functools import cache
 from itertools import groupby
 
+from formatting import markdown
 from measure import RECORDS, ROOT
 
 from acclimate.studies import STUDIES
@@ -23,11 +24,6 @@ from acclimate.studies.records import Manifest, Record
 from acclimate.support.files import write_text
 
 BLOCK = re.compile(r"(<!-- table: ([\w-]+)(?:, (.+?))? -->\n).*?(<!-- end -->)", re.DOTALL)
-
-
-def markdown(headings, rows):
-    lines = [f"| {' | '.join(cells)} |" for cells in (headings, *rows)]
-    return [lines[0], "|---" * len(headings) + "|", *lines[1:]]
 
 
 def report_of(head, rows):

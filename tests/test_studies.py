@@ -302,8 +302,8 @@ def test_a_built_in_net_is_told_its_batch_size_but_the_manifest_is_not(own, monk
 
 
 def test_the_benchmarks_halves_share_no_image(real_data, monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
-    from small import sites
+    monkeypatch.syspath_prepend(Path(__file__).parents[1])
+    from benchmarks.small import sites
 
     parts = [sites.part("usps", half, role)[0] for half in sites.HALVES for role in ("source", "site")]
     assert len({image.numpy().tobytes() for part in parts for image in part}) == sum(map(len, parts)) == 7291

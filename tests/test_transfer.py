@@ -93,8 +93,8 @@ def test_diagonalising_keeps_the_residual_and_shows_its_rank(activation):
 
 @pytest.mark.parametrize(("layer", "rank"), [(2, 2), (3, 4)])
 def test_a_planted_change_is_found_with_its_rank(monkeypatch, layer, rank):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
-    ranks, error = importlib.import_module("planted").recover(layer, rank, steps=200)
+    monkeypatch.syspath_prepend(Path(__file__).parents[1])
+    ranks, error = importlib.import_module("benchmarks.papers.planted").recover(layer, rank, steps=200)
     assert ranks == [[rank, rank] if number == layer else [0, 0] for number in (1, 2, 3, 4)]
     assert error < 0.05
 

@@ -15,8 +15,8 @@ from acclimate.data.preprocessing import Preprocessing, normalise
 from acclimate.model import Adaptable
 from acclimate.support.files import cache_folder
 from acclimate.support.seeds import seeded
-from small import streets
-from small.sites import PHOTO_SIDE, SMALL_SIDE, classes_of, source_images
+from benchmarks.small import streets
+from benchmarks.small.sites import PHOTO_SIDE, SMALL_SIDE, classes_of, source_images
 
 SMALL = ("plain", "shallow", "group", "residual", "layer")
 SEGMENTER = "segmenter"

@@ -15,7 +15,7 @@ from acclimate.data.loading import Data, load_images
 from acclimate.data.preprocessing import Preprocessing, conform
 from acclimate.support.errors import InputError
 from acclimate.support.seeds import derive
-from small import streets
+from benchmarks.small import streets
 
 HALVES = ("tune", "report")
 MIXES = ("even", "skewed", "missing")

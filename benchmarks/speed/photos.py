@@ -1,6 +1,6 @@
 """Time and memory on 5,000 and 50,000 photos. Needs Linux, and 10 GB of disk for the decoded cache.
 
-    python benchmarks/photos.py [FOLDER_OF_CLASS_FOLDERS [NET]]
+    python -m benchmarks.speed.photos [FOLDER_OF_CLASS_FOLDERS [NET]]
 
 The photos, by default Office-31's, are linked over and over to make up the numbers. Each size trains a head, which
 reads, decodes and runs every photo once.

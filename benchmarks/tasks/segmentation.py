@@ -1,6 +1,6 @@
 """CamVid from day to dusk. Needs Linux, timm and $ACCLIMATE_DATA.
 
-    python benchmarks/segmentation.py [NET]... | memory
+    python -m benchmarks.tasks.segmentation [NET]... | memory
 
 Prints the tables in docs/results.md. Adapters are fitted on dusk/train and scored on dusk/test.
 """
@@ -15,11 +15,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from main_job import run
 from PIL import Image
 
 import acclimate
 from acclimate import cli
+from benchmarks.speed.main_job import run
 
 ROOT = Path(os.environ["ACCLIMATE_DATA"], "camvid").resolve()
 NETS, SEEDS, MASKS, VOID = ("unet", "timm:mobilenetv3_small_100.lamb_in1k"), range(3), 5, 255

@@ -1,6 +1,6 @@
 """Residual transfer against shared weights, from SVHN to MNIST without its labels. Needs $ACCLIMATE_DATA.
 
-    python benchmarks/transfer.py [lenet|svhnet] [PICTURE]
+    python -m benchmarks.papers.transfer [lenet|svhnet] [PICTURE]
 
 Prints the tables in docs/papers.md, and draws the last run's ranks. Each seed trains its own base. `svhnet` is cut
 short to fit a CPU; `acclimate study transfer` runs it at length.
@@ -13,11 +13,11 @@ import tempfile
 from collections import defaultdict
 
 from matplotlib.figure import Figure
-from tables import markdown
 
 import acclimate
 from acclimate import Transfer, cli
 from acclimate.studies.transfer import TRAINING
+from benchmarks.formatting import markdown
 
 TRANSFER = {"kind": Transfer(affine=False)}
 FAST, SLOW = {"objective_rate": 3e-3}, {"objective_rate": 1e-4}

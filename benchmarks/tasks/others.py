@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from small.networks import untrained
 
 import acclimate
 from acclimate.data.loading import load_images
+from benchmarks.small.networks import untrained
 
 WHITE = 2
 

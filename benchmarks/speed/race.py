@@ -10,15 +10,15 @@ import time
 from functools import partial
 
 import numpy as np
-import peers
 import torch
-from speed import BATCH, OURS, Reached, contenders, measure
 
 import acclimate
 from acclimate.data.stream import Stream
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.objectives import Supervised
+from benchmarks.speed import peers
+from benchmarks.speed.step import BATCH, OURS, Reached, contenders, measure
 
 GOAL, MOST_STEPS = 0.97, 500
 SEEDS = 5  # near GOAL, rounding alone can move the first crossing by 40 steps

@@ -1,6 +1,6 @@
 """How many planted misreadings stop a run, and how many real shifts do. Needs $ACCLIMATE_DATA and the extra `study`.
 
-    python benchmarks/misreadings.py [report|tune]
+    python -m benchmarks.shipping.misreadings [report|tune]
 
 The networks and sites are those of small/. The thresholds were set on the tuning half's sites. The small
 networks take most of an hour to train, so both halves share the tuning half's.
@@ -10,13 +10,13 @@ import sys
 from collections import defaultdict
 
 import torch
-from small import sites
-from small.networks import network
 
 import acclimate
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.evaluation.misreadings import stop_if_mispaired, stop_if_misread
+from benchmarks.small import sites
+from benchmarks.small.networks import network
 
 IMAGES = 256
 MEAN, STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)

@@ -1,14 +1,14 @@
 """The online methods on one stream of changing corruptions. Needs $ACCLIMATE_DATA and the extra `study`.
 
-Prints the table in docs/results.md. A plain MNIST network from small/ meets 1,200 images of each
+Prints the table in docs/results.md. A plain MNIST network from benchmarks.small/ meets 1,200 images of each
 corruption in turn, then clean ones, and is never told of a change.
 """
 
 import torch
-from small import sites
-from small.networks import network
 
 import acclimate
+from benchmarks.small import sites
+from benchmarks.small.networks import network
 
 CORRUPTIONS = (*sites.SMALL_CORRUPTIONS["report"], "")
 

@@ -1,6 +1,6 @@
 """Detectors at other laboratories and in fog. Needs Linux, the extras hf and study, and $ACCLIMATE_DATA.
 
-    python benchmarks/detection.py [cells | few | gate | speed | detr | picture]... [--seeds N]
+    python -m benchmarks.tasks.detection [cells | few | gate | speed | detr | picture]... [--seeds N]
 
 Prints the tables in docs/results-detection.md. Trained detectors and finished runs are kept in acclimate's cache, so a
 stopped run continues. Those of `auto` are made again whenever the code of the methods or the tasks has changed.
@@ -379,7 +379,7 @@ def picture():
         pixels = own.task.display.draw(shown[0], {caption: found}, None, own.classes).pictures[caption]
         sheet.paste(Image.fromarray(pixels.permute(1, 2, 0).numpy()), (328 * column, 0))
         ImageDraw.Draw(sheet).text((328 * column, 326), caption, "black", font_size=17)
-    sheet.save(Path(__file__).parents[1] / "docs" / "detection.jpg", quality=80)
+    sheet.save(Path(__file__).parents[2] / "docs" / "detection.jpg", quality=80)
 
 
 if __name__ == "__main__":

@@ -10,11 +10,11 @@ from itertools import groupby
 from typing import get_args
 
 import torch
-from small import sites
-from small.networks import SMALL, network
 
 import acclimate
 from acclimate.api.drifting import Cause
+from benchmarks.small import sites
+from benchmarks.small.networks import SMALL, network
 
 IMAGES, DRAWS, COSTLY = 200, 5, 0.05
 

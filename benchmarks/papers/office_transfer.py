@@ -1,6 +1,6 @@
 """The photo setting of Rozantsev et al. (2018): Office-31, amazon to webcam. Needs timm and $ACCLIMATE_DATA.
 
-    python benchmarks/office_transfer.py frozen|joint [SIZE]
+    python -m benchmarks.papers.office_transfer frozen|joint [SIZE]
 
 Prints a table in docs/papers.md. The base is a head on a ResNet-18 at 64 pixels. Webcam has no split, so it is
 adapted to and scored on all its images.

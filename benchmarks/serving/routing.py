@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 from sklearn.covariance import LedoitWolf
-from small.networks import network
 
 import acclimate
 from acclimate.backbones.layers import norm_layers
@@ -17,6 +16,7 @@ from acclimate.data.preprocessing import normalise
 from acclimate.engine.inputs import load_inputs
 from acclimate.summaries.signature import Signature, route
 from acclimate.summaries.traits import traits
+from benchmarks.small.networks import network
 
 ROOT, IMAGES = Path(os.environ["ACCLIMATE_DATA"]), 480
 FLEETS = {

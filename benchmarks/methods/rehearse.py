@@ -1,7 +1,7 @@
 """`rehearse` and `match` beside plain baselines. Needs $ACCLIMATE_DATA.
 
-    python benchmarks/rehearse.py                          rehearsal
-    python benchmarks/rehearse.py match [CORRUPTION]...    matching, which downloads a transformer
+    python -m benchmarks.methods.rehearse                          rehearsal
+    python -m benchmarks.methods.rehearse match [CORRUPTION]...    matching, which downloads a transformer
 
 Prints the tables in docs/results-auto.md. Both methods were tuned on other images, and on other corruptions.
 """
@@ -13,13 +13,13 @@ import sys
 import time
 
 import torch
-from small import networks, sites
 
 import acclimate
 from acclimate import Data
 from acclimate.data.loading import load_images
 from acclimate.data.preprocessing import Preprocessing, conform
 from acclimate.methods import match
+from benchmarks.small import networks, sites
 
 NORMS = {"plain": "batch", "group": "group"}
 UNMODELLED = ("jpeg_compression:5", "pixelate:5", "elastic_transform:1", "frost:2")

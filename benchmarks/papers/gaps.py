@@ -1,6 +1,6 @@
 """Where our figures for SVHN to MNIST differ from the papers': one change at a time. Needs $ACCLIMATE_DATA.
 
-    python benchmarks/gaps.py [PROCESSES]
+    python -m benchmarks.papers.gaps [PROCESSES]
 
 It needs a GPU. Each of three seeds trains its own bases. No test image is read: the runs are scored on 5,000 images
 that are set aside from MNIST's training split.
@@ -14,8 +14,6 @@ import tempfile
 from functools import partial
 from typing import NamedTuple
 
-from tables import markdown
-
 import acclimate
 from acclimate import Transfer, cli
 from acclimate.engine.inputs import load_inputs
@@ -24,6 +22,7 @@ from acclimate.methods.adversarial import adversarial
 from acclimate.objectives import Rman
 from acclimate.studies import transfer
 from acclimate.studies.workspace import BATCH_SIZE
+from benchmarks.formatting import markdown
 
 SEEDS = range(3)
 SCORED = 5000

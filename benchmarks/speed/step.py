@@ -1,6 +1,6 @@
 """Images a second and peak memory, as ratios within one run. Needs Linux.
 
-    python benchmarks/speed.py [NET[@BATCH]]... [transfer] [serving]
+    python -m benchmarks.speed.step [NET[@BATCH]]... [transfer] [serving]
 
 Prints the tables in docs/speed.md. peers.py says how to install the peers. On a CPU, each case has a process of its
 own. On a GPU, the memory is the card's.
@@ -16,7 +16,6 @@ import sys
 import time
 from functools import partial
 
-import peers
 import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
@@ -27,6 +26,7 @@ from acclimate.backbones import builtin, hubs
 from acclimate.engine import winograd
 from acclimate.engine.runtime import Runtime
 from acclimate.objectives import Dann, Objective, Rman, Supervised
+from benchmarks.speed import peers
 
 GPU = torch.cuda.is_available()
 NETS = ("digit-32", "digit", "torchvision:resnet18")

@@ -8,10 +8,10 @@ import tempfile
 import time
 
 import numpy as np
-from small import networks, sites
 
 import acclimate
 from acclimate import Data, cli
+from benchmarks.small import networks, sites
 
 SEEDS, SITE = range(3), Data("usps:train", limit=600)
 
