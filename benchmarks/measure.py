@@ -15,6 +15,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from formatting import tables_in
+
 from acclimate.engine.runtime import Runtime
 from acclimate.support.files import write_text
 
@@ -22,11 +24,10 @@ ROOT = Path(__file__).resolve().parents[1]
 RECORDS = ROOT / "docs" / "records"
 SCRIPTS = {
     "methods": ("infer", "mnist", "rehearse", "streams"),
-    "papers": ("gaps", "planted", "transfer"),
+    "papers": ("planted", "transfer"),
     "serving": ("drift", "routing", "serve", "soak", "start"),
     "shipping": ("gate", "misreadings"),
     "speed": ("main_job", "photos", "race", "startup"),
-    "tasks": ("segmentation",),
 }
 COMMANDS = {name: f"python -m benchmarks.{folder}.{name}" for folder, names in SCRIPTS.items() for name in names} | {
     "speed": "python -m benchmarks.speed.step",
@@ -41,8 +42,7 @@ COMMANDS = {name: f"python -m benchmarks.{folder}.{name}" for folder, names in S
     "office_transfer-joint": "python -m benchmarks.papers.office_transfer joint",
     "transfer-svhnet": "python -m benchmarks.papers.transfer svhnet docs/ranks.png",
     "match": "python -m benchmarks.methods.rehearse match",
-    "speed-gpu": "python -m benchmarks.speed.step",
-    "segmentation-memory": "python -m benchmarks.tasks.segmentation memory",
+    "segmentation-memory": "python -m benchmarks.tasks.segmentation",
     "study-digits": "acclimate study digits",
     "study-noise": "acclimate study noise",
     "study-unsupervised": "acclimate study unsupervised --seeds 3",
@@ -51,8 +51,6 @@ COMMANDS = {name: f"python -m benchmarks.{folder}.{name}" for folder, names in S
     "solvers-longer": "acclimate study unsupervised --config benchmarks/papers/associative.toml",
     "study-transfer": "acclimate study transfer --seeds 3",
     "study-sizes": "acclimate study transfer --config benchmarks/papers/sizes.toml",
-    "paper-digits": "acclimate study digits --profile paper --config benchmarks/papers/matrix.toml",
-    "wide": "acclimate study noise --config benchmarks/papers/long.toml",
     "wide-low": 'acclimate study noise --config benchmarks/papers/wide.toml --cells "*low/*:0.001/*:0.3*"'
     ' --cells "*low/*:0.3*/*:0.3*"',
     "wide-high": 'acclimate study noise --config benchmarks/papers/wide.toml --cells "*high/*:0.3*/*:0.3*"',
@@ -89,7 +87,7 @@ def measure(name, *flags):
         text=True,
     )
     head = {"command": command, "commit": commit, "machine": Runtime.choose().describe()}
-    rows = output.splitlines()
+    rows = list(tables_in(output.splitlines()))
     if study:
         lines = [line for file in sorted(folder.glob("runs/study/*.jsonl")) for line in file.read_text().splitlines()]
         rows = [{key: value for key, value in json.loads(line).items() if key not in BULKY} for line in lines]

@@ -14,7 +14,6 @@ are those of its own report, and "Claim" is the table of its claims.
 import json
 import re
 from functools import cache
-from itertools import groupby
 
 from formatting import markdown
 from measure import RECORDS, ROOT
@@ -38,7 +37,7 @@ def tables_of(name):
     """The record's head, and each table as a title and lines."""
     head, *rows = map(json.loads, (RECORDS / f"{name}.jsonl").read_text("utf-8").splitlines())
     if "study" not in head:
-        return head, [("", list(lines)) for table, lines in groupby(rows, lambda line: line.startswith("|")) if table]
+        return head, [("", markdown(**table)) for table in rows]
     report = report_of(head, rows)
     tables = [(part.title, markdown(t.headings, t.rows)) for part in report.sections for t in part.tables]
     return head, [*tables, ("", markdown(["Claim", "Verdict", "Evidence"], report.claims))]

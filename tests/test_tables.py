@@ -28,7 +28,7 @@ def test_a_table_is_chosen_by_its_words_and_says_where_it_is_from(tables, monkey
     head, study = {"command": "run", "commit": "abc", "machine": "a CPU"}, FIXTURES / "v1" / "study"
     cells = [json.loads(line) for line in (study / "results.jsonl").read_text().splitlines()]
     records = {
-        "script": [head, "A note", "| A |", "|---|", "| 1 |", "", "| B |", "|---|", "| 2 |"],
+        "script": [head, {"headings": ["A"], "rows": [["1"]]}, {"headings": ["B"], "rows": [["2"]]}],
         "study": [head | {"study": json.loads((study / "study.json").read_text())}, *cells],
     }
     for name, rows in records.items():
@@ -42,6 +42,15 @@ def test_a_table_is_chosen_by_its_words_and_says_where_it_is_from(tables, monkey
     assert f"| {100 * cells[0]['accuracy']:.1f} |" in "".join(filled("study, Trained on"))
     with pytest.raises(LookupError, match="no table with 'C'"):
         filled("script, C")
+
+
+def test_a_printed_table_is_recorded_as_numbers(tables):
+    formatting = importlib.import_module("formatting")
+    printed = ["| Net | Gain | Of |", "|---|---|---|", "| ResNet-18 | +2.5 ± 0.90 | `conv1` 1,090 {x} |"]
+    (table,) = formatting.tables_in(["A note", *printed])
+    name, gain, other = table["rows"][0]
+    assert (name, gain["values"], other["values"]) == ("ResNet-18", [2.5, 0.9], [1090])
+    assert formatting.markdown(**table) == printed
 
 
 def test_the_papers_summary_quotes_only_recorded_figures(tables):
