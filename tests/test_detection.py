@@ -38,7 +38,7 @@ def test_errors_and_average_precision_by_hand():
     stats = task.scoring.stats(found[None], labels[None])
     assert task.scoring.errors_in(stats).tolist() == [2]
     assert task.scoring.score(stats) == pytest.approx(dict.fromkeys(("map_50", "map"), (51 + 50 * 2 / 3) / 101))
-    assert task.wrapping.with_threshold(0.3).errors(found[None], labels[None]).tolist() == [1]
+    assert task.wrapping.with_threshold(0.3, {}).errors(found[None], labels[None]).tolist() == [1]
     assert math.isnan(task.scoring.score(task.scoring.stats(found[None], torch.zeros(1, 1, 6)))["map"])
 
 
@@ -249,8 +249,9 @@ def test_your_own_detector_is_letterboxed_saved_and_opened(tmp_path):
     images, targets = scenes(2, 20, 32)
     for found, target in zip(model.predict(images), targets, strict=True):
         torch.testing.assert_close(found["boxes"], target["boxes"])
-    model.set_threshold(0.85)
     model.save(tmp_path / "own.safetensors")
+    strict = acclimate.load(tmp_path / "own.safetensors", Threshold(), task=acclimate.Detection(decode), threshold=0.85)
+    strict.save(tmp_path / "own.safetensors")
     again = acclimate.load(tmp_path / "own.safetensors", Threshold(), task=acclimate.Detection(decode))
     assert again.classes == CLASSES
     assert acclimate.predict(again, images).labels == ["red", "red"]

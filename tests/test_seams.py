@@ -22,9 +22,16 @@ SOURCE = Path(acclimate.__file__).parent
 # Methods say what they need, and only these two hold that against what a task offers.
 MATCHMAKERS = {"methods/base.py", "methods/online.py"}
 
+# These would do as a stand-in for the task, so each is read only where the fact itself matters.
+FACTS = {
+    "detector": ("backbones/",),
+    "windowed": ("api/scoring.py", "evaluation/details.py", "evaluation/observation.py", "shift/profiling.py"),
+    "maps": ("backbones/", "api/training.py", "methods/teacher/opening.py", "shift/profiling.py"),
+}
 
-def questions(code):
-    """The places that ask which task this is: by its name, its class, a flag, or what it offers."""
+
+def questions(code, file=""):
+    """The places that ask which task this is: by its name, its class, a flag, what it offers, or a stand-in."""
     classes = {task.__name__ for task in TASKS.values()}
     for node in ast.walk(ast.parse(code)):
         text = ast.unparse(node) if isinstance(node, ast.Compare | ast.Call | ast.Attribute) else ""
@@ -34,7 +41,8 @@ def questions(code):
         by_class = isinstance(node, ast.Name | ast.alias) and ast.unparse(node) in classes
         by_package = isinstance(node, ast.ImportFrom) and ".tasks.segmentation" in (node.module or "")
         by_flag = isinstance(node, ast.Attribute) and re.search(r"task\.(\w+)$", text) and node.attr in flags()
-        if by_name or by_class or by_package or by_flag:
+        by_fact = isinstance(node, ast.Attribute) and not file.startswith(FACTS.get(node.attr, ""))
+        if by_name or by_class or by_package or by_flag or by_fact:
             yield ast.unparse(node)
 
 
@@ -48,7 +56,7 @@ def test_nothing_outside_tasks_asks_which_task_it_has():
     for path in SOURCE.rglob("*.py"):
         name = path.relative_to(SOURCE).as_posix()
         if not name.startswith("tasks/"):
-            found = list(questions(path.read_text("utf-8")))
+            found = list(questions(path.read_text("utf-8"), name))
             asked[name] = [text for text in found if not (name in MATCHMAKERS and text.endswith(".offers"))]
     assert {name: found for name, found in asked.items() if found} == {}
 
@@ -59,6 +67,8 @@ def test_nothing_outside_tasks_asks_which_task_it_has():
         'model.task.name == "segmentation"',
         'r["task"] in ("regression", "custom")',
         "isinstance(task, Binary)",
+        "model.backbone.detector is None",
+        "images.windowed",
         '"classes" in model.task.offers',
         "from acclimate.tasks.segmentation.windows import VOID",
     ],

@@ -44,8 +44,7 @@ def uneven(images):
 
 def test_a_teacher_of_the_same_task_is_matched_by_name_and_beats_auto(pen):
     model, x, y = pen
-    model.classes = tuple(WORDS)
-    model.know("classes", WORDS, "given", "the test")
+    model.name_classes(WORDS, "the test")
     teacher = robust(model, x, range(9, -1, -1), [word.upper() for word in reversed(WORDS)])
     site = uneven(x)
     acclimate.adapt(model, site[:400], "alone", steps=60)

@@ -24,7 +24,8 @@ from acclimate.evaluation.misreadings import stop_if_misread
 from acclimate.methods.defaults import GENTLE_RATE, hold_out, length_for
 from acclimate.model import Adaptable
 from acclimate.model.budget import LONG
-from acclimate.model.opening import Size, load, names_model, with_output
+from acclimate.model.description import Size
+from acclimate.model.opening import load, names_model, with_output
 from acclimate.objectives import Supervised
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
@@ -108,8 +109,7 @@ def train(
                 _fit_head(model, domains[SOURCE], HEAD_ONLY | run)
             for name in targets or {}:
                 model.add(name)
-            memorises = model.pretrained or model.backbone.detector  # the plain images, or where their objects lie
-            augment = model.inputs.perturb if memorises else None
+            augment = model.inputs.perturb if model.pretrained or model.task.defaults.augment_source else None
             objectives = [Supervised(SOURCE, smoothing=SMOOTHING, augment=augment)]
             objectives += [Supervised(name) for name in targets or {}]
             settings = _recipe(net, model, images) | (JOINT if targets else {}) | settings
@@ -129,9 +129,7 @@ def _answering(net: Adaptable, images: Images) -> Adaptable:
     key = next((key for key, width in net.backbone.rivals.items() if width == len(images.classes)), None)
     if key is None:
         raise undecided(net.backbone.rivals)
-    net = with_output(net, key)
-    net.know("output", key, "proven", "the only one as wide as the training data's classes")
-    return net
+    return with_output(net, key, "the only one as wide as the training data's classes")
 
 
 def _recipe(net: str | Adaptable, model: Adaptable, images: Images) -> dict[str, Any]:

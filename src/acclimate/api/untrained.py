@@ -8,6 +8,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from acclimate.backbones import builtin
+from acclimate.backbones.parts import stated
 from acclimate.backbones.weights import replace_head
 from acclimate.data.images import CPU, Images
 from acclimate.data.labels import UnknownClassError, lookalikes, numerals
@@ -24,10 +26,13 @@ from acclimate.engine.inference import all_outputs
 from acclimate.engine.inputs import check_range, load_inputs, load_under
 from acclimate.engine.runtime import Runtime
 from acclimate.model import Adaptable
-from acclimate.model.opening import Size, create, preprocessing_of, task_named, usual_inputs
+from acclimate.model.base import described
+from acclimate.model.description import Description, Origin, Size
+from acclimate.model.factories import task_named
+from acclimate.model.opening import preprocessing_of, usual_inputs
 from acclimate.support import SOURCE, progress
 from acclimate.support.errors import InputError, listing
-from acclimate.support.readings import Reading, ambiguous
+from acclimate.support.readings import Reading, ambiguous, readings_of
 from acclimate.support.seeds import seeded
 from acclimate.tasks import Task, task_for, task_of_net
 from acclimate.tasks.records import Defaults
@@ -35,6 +40,7 @@ from acclimate.tasks.records import Defaults
 DEFAULT_NET = Defaults.net
 ASKED = 256, 8  # images that show the order of a network's outputs: at least, and for each class
 SIGMAS = 3
+TRAINING_DATA = "the training data"
 
 
 def heads_of(model: Adaptable) -> tuple[str, ...]:
@@ -72,9 +78,8 @@ def _for_classes(original: Adaptable, data: Any, seed: int, new_classes: bool) -
         for path in heads_of(model):
             replace_head(model.net, path, count)
         model.backbone = replace(model.backbone, width=count)
-        model.know("number of outputs", count, "declared", "the training data")
-    model.classes = images.classes
-    model.know("classes", list(images.classes), "declared", "the training data")
+        model.readings = {**model.readings, **readings_of({"number of outputs": count}, "declared", TRAINING_DATA)}
+    model.name_classes(images.classes, TRAINING_DATA)
     model.origin = replace(model.origin, generic=False, headless=False)
     return model, images
 
@@ -104,7 +109,7 @@ def _under_own_classes(model: Adaptable, data: Any, images: Images, seed: int) -
 def _with_names_of(model: Adaptable, images: Images) -> tuple[Adaptable, Images]:
     """Outputs without names take those that the training data has for them."""
     model.classes = remembered_order(len(model.classes), images.readings) or model.classes
-    order = Reading(name=CLASS_ORDER, value=list(model.classes), origin="declared", basis="the training data")
+    order = Reading(name=CLASS_ORDER, value=list(model.classes), origin="declared", basis=TRAINING_DATA)
     return model, replace(images, classes=model.classes, readings={**images.readings, CLASS_ORDER: order})
 
 
@@ -174,14 +179,18 @@ def untrained(
     wanted = wanted.model_copy(update={"size": tuple(images.stored(slice(1)).shape[2:])})  # a window may have shrunk
     _check_lookalikes(images.classes)
     kind = inputs or usual_inputs(wanted.size if size is None else preprocessing_of(net).size)
-    with seeded(CPU, "weights", seed):
-        model = create(net, images.classes, task, wanted, inputs=kind)
-    check_range(model, images)
-    model.know("classes", list(model.classes), "declared", "the training data")
+
+    readings = readings_of(described(wanted), "declared", net)
+    readings |= readings_of({"classes": list(images.classes)}, "declared", TRAINING_DATA)
     if inputs is None:
-        model.know("inputs", kind, "default", f"the size of {net}")
+        readings |= readings_of({"inputs": kind}, "default", f"the size of {net}")
     if not task_given:
-        model.know("task", task.name, "declared" if task_of_net(net) else "default", net)
+        readings |= readings_of({"task": task.name}, "declared" if task_of_net(net) else "default", net)
     if size is not None:
-        model.know("input size", list(wanted.size), "given", "--size")
+        readings |= readings_of({"input size": list(wanted.size)}, "given", "--size")
+    with seeded(CPU, "weights", seed):
+        module = builtin.build(net, task.wrapping.outputs_for(images.classes))
+    description = Description(Origin(net), readings, stated(module))
+    model = Adaptable(module, preprocessing=wanted, task=task, inputs=kind, _description=description)
+    check_range(model, images)
     return model, images

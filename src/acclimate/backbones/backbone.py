@@ -40,6 +40,11 @@ class Backbone:
     rivals: Mapping[Key, int] = field(default_factory=dict)  # the widths of outputs, while several may be the answer
     detector: Family | None = None  # if the answer is boxes, which only its family can decode
 
+    @property
+    def differentiable(self) -> bool:
+        """Whether the answer has gradients, which decoded boxes lack."""
+        return self.detector is None
+
     def keep_digits(self, view: nn.Module) -> nn.Module:
         """Let the heads of a private view run in float32 under autocast. Near 2,000, bf16 has steps of 8."""
         for head in map(view.get_submodule, self.heads):

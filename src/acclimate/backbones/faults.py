@@ -18,6 +18,8 @@ from acclimate.support.errors import listing
 @torch.no_grad()
 def fault_of(net: nn.Module, backbone: Backbone, shape: tuple[int, ...], device: torch.device) -> str | None:
     """Why the network cannot take an adapter, and the remedy; None if it can."""
+    if backbone.detector and backbone.detector.vouched:
+        return None
     layers = dict(norm_layers(net))
     own = {
         key(path, name): tensor.detach().clone()

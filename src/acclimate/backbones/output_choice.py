@@ -19,8 +19,12 @@ class Saved(NamedTuple):
     """What a model's file says. Its profile was measured through that very output and head."""
 
     heads: tuple[str, ...] = ()
-    old: bool = False  # formats 1 and 2 name neither, and have rules in their place
-    classes: Sequence[str] = ()
+    version: int = 0  # of its format; 0 without a file
+
+    @property
+    def old(self) -> bool:
+        """Formats 1 and 2 name neither the output nor the head, and have rules in their place."""
+        return self.version in (1, 2)
 
 
 class Wanted(NamedTuple):

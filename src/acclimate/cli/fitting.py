@@ -223,7 +223,7 @@ def _next_commands(result: "Adaptation", model: "Adaptable", arguments: list[str
     elif model.task.codec.form:
         sheet, answers = "labels.csv", ["--labels", "labels.csv"]
     else:
-        sheet, answers = "to-label.csv", ["--masks", "masks"] if model.backbone.maps else ["--labels", "labels.csv"]
+        sheet, answers = "to-label.csv", list(model.task.annotations.example)
     if measures:
         arguments = [*arguments, "--adapter", str(out)]
         commands = [["label", *arguments, "--out", sheet], ["compare", *arguments, *answers]]

@@ -95,7 +95,8 @@ class Network:
         """A network that states no input size takes that of the first image of `like`."""
         from acclimate.data.class_tables import read_classes
         from acclimate.data.loading import first_shape
-        from acclimate.model.opening import Given, open_model
+        from acclimate.model.description import Given
+        from acclimate.model.opening import open_model
         from acclimate.support.schema import read_toml
 
         said = Given(

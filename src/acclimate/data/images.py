@@ -18,6 +18,7 @@ from acclimate.support.rows import Rows
 from acclimate.support.seeds import derive
 
 CPU = torch.device("cpu")
+ORIGINALS = 256  # in one batch
 NOISE_BLOCK = 64
 
 
@@ -37,6 +38,7 @@ def stacked(images: list[Tensor]) -> Tensor:
 
 @dataclass(frozen=True)
 class Images:
+    range_sample: ClassVar[int] = 64  # images that show the range of the pixels
     windowed: ClassVar[bool] = False  # whether `batches` show a part of each image, where `full_images` show all of it
 
     name: str
@@ -108,9 +110,13 @@ class Images:
         photo = self.reread(int(self.rows[position])) if self.reread else None
         return self.original(position) if photo is None else photo
 
-    def sample(self) -> Tensor:
-        """The pixels of at most 64 images, evenly spaced: enough to know a data set that may be huge."""
-        return self.stored(slice(None, None, 1 + len(self) // 64))
+    def originals(self) -> Iterator[Tensor]:
+        """Every whole image without noise, in batches."""
+        return (self.stored(slice(start, start + ORIGINALS)) for start in range(0, len(self), ORIGINALS))
+
+    def sample(self, most: int = 64) -> Tensor:
+        """The pixels of evenly spaced images: enough to know a data set that may be huge."""
+        return self.stored(slice(None, None, 1 + len(self) // most))
 
     def with_pixels(self, pixels: Tensor) -> "Images":
         """The same names and labels for other inputs, such as the images' features."""
@@ -163,6 +169,7 @@ class Images:
 class WholeImages(Images):
     """Images of any sizes, which are read when they are needed. Training sees them through windows of one size."""
 
+    range_sample = 4  # each is decoded again
     windowed = True
     batch_pixels: ClassVar[int] = 2**20  # of the windows in one batch
 
@@ -170,6 +177,9 @@ class WholeImages(Images):
 
     def batches(self, size: int, device: torch.device = CPU, seed: int = 0) -> Iterator[Tensor]:
         return super().batches(min(size, self._block_size), device, seed)
+
+    def originals(self) -> Iterator[Tensor]:
+        return (self.original(position)[None] for position in range(len(self)))
 
     def with_noise(self, image: Tensor, row: int, seed: int) -> Tensor:
         if self.noise is None:

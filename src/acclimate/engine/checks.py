@@ -12,8 +12,6 @@ from acclimate.support.errors import InputError
 
 def check_adaptable(model: Adaptable) -> None:
     """Not done on wrapping, so that a saved model with such a network still opens and predicts."""
-    if model.backbone.detector and model.backbone.detector.vouched:
-        return
     if fault := fault_of(model.net, model.backbone, model.inputs.shape, model.device):
         raise InputError(fault)
 
@@ -26,7 +24,7 @@ def unreachable_layers(model: Adaptable, adapter: Adapter) -> list[str]:
     trial = model.built(adapter)
     scales = set(trial.scales_and_offsets())
     parameters = {name: t for name, t in trial.tensors().items() if t.requires_grad and t in scales}
-    if not parameters or model.backbone.detector:  # decoded boxes have no gradients
+    if not parameters or not model.backbone.differentiable:
         return []
     view, inputs = Domain(trial).view(model.net), trial_inputs(model.inputs.shape, model.device, 2)
     missed, through_input = without_gradients(lambda batch: model.backbone.answer(view(batch)), parameters, inputs)

@@ -138,8 +138,8 @@ def all_outputs(
 
 
 @torch.no_grad()
-def all_features(model: Adaptable, domain: str, images: Images, runtime: Runtime, seed: int) -> Tensor:
-    """N×D. The outputs are not kept, since with many classes they are far larger."""
+def features_and_counts(model: Adaptable, domain: str, images: Images, runtime: Runtime, seed: int) -> list[Tensor]:
+    """N×D features, and N×K objects if the task counts any. The outputs are not kept, since they may be far larger."""
     model = model.on(runtime.device)
     network = Network(model.view(domain), model, runtime)
 
@@ -147,8 +147,9 @@ def all_features(model: Adaptable, domain: str, images: Images, runtime: Runtime
         for batch in images.batches(BATCH_SIZE, runtime.device, seed):
             seen = network.summary(batch)
             check_outputs(seen.logits, [domain])
-            yield [pooled(seen.features)]
+            counts = model.task.label_free.counts(seen.logits)
+            yield [pooled(seen.features), *([] if counts is None else [counts])]
             advance(len(batch))
 
     with progress.bar(f"Running {domain}", len(images)) as advance:
-        return collect(features(), len(images))[0]
+        return collect(features(), len(images))

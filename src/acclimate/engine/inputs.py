@@ -19,15 +19,13 @@ from acclimate.summaries.traits import traits
 from acclimate.support.errors import InputError
 from acclimate.tasks.classification import OR_REGRESSION
 
-WINDOWS_CHECKED = 4  # each is decoded again
-
 
 def load_inputs(model: Adaptable, data: Any, *, labelled: bool | None, seed: int, split: str = "train") -> Images:
     model.check_trained()
     try:
         images = load_under(model, data, model.classes, labelled=labelled, seed=seed, split=split)
     except UnknownClassError as error:
-        if model.backbone.width == 1 and model.readings["task"].origin != "given" and not model.backbone.maps:
+        if model.backbone.width == 1 and model.readings["task"].origin == "default":
             error.args = (f"{error} {OR_REGRESSION}",)
         raise
     if model.preprocessing is None:
@@ -64,17 +62,14 @@ def load_under(
 
 def check_range(model: Adaptable, images: Images) -> None:
     if model.preprocessing is not None:
-        model.check_range(_sample(images), images.name)
-
-
-def _sample(images: Images) -> torch.Tensor:
-    return images.stored(slice(None, None, 1 + len(images) // WINDOWS_CHECKED)) if images.windowed else images.sample()
+        model.check_range(images.sample(images.range_sample), images.name)
 
 
 def stamp_of(model: Adaptable, images: Images) -> Stamp:
     """Images that the user's own loader has normalised may later meet a model that does so itself."""
     wanted = model.preprocessing
-    normalised = wanted is not None and not wanted.normalises and beyond_unit_range(to_unit(_sample(images)))
+    unchanged = wanted is not None and not wanted.normalises
+    normalised = unchanged and beyond_unit_range(to_unit(images.sample(images.range_sample)))
     return Stamp.of(model.net, Meaning.of(model.classes, None if normalised else wanted))
 
 

@@ -66,16 +66,22 @@ class Observation:
         return 1 - float(self.task.agreement(self.predictions, other.predictions).mean())
 
 
+def scored(
+    model: Adaptable, domain: str, outputs: Outputs, images: Images, labelled: Images, runtime: Runtime, seed: int
+) -> Observation:
+    """From the `outputs` of the `images`. Those of windows cannot be scored, so `labelled` images then run whole."""
+    if not images.windowed:
+        return Observation.of(model.task, outputs, images)
+    return Observation(model.task, outputs, measure(model, domain, labelled, runtime, seed) if len(labelled) else None)
+
+
 @torch.no_grad()
 def observe(model: Adaptable, domain: str, images: Images, runtime: Runtime, seed: int, warp: bool) -> Observation:
     """With `warp`, every domain sees the same warped copies."""
     model = model.on(runtime.device)
     outputs = all_outputs(model, domain, images, runtime, seed, batch_size=32)
     parallel.follow_leader(outputs)  # all processes must reach one verdict
-    if images.windowed and images.known.any():
-        seen = Observation(model.task, outputs, measure(model, domain, images.labelled(), runtime, seed))
-    else:
-        seen = Observation.of(model.task, outputs, images)
+    seen = scored(model, domain, outputs, images, images.labelled(), runtime, seed)
     if not warp:
         return seen
     network = Network(model.view(domain), model, runtime)

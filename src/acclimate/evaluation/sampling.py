@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.data.images import Images
-from acclimate.engine.inference import all_features, all_outputs, side_by_side
+from acclimate.engine.inference import features_and_counts, side_by_side
 from acclimate.engine.runtime import Runtime
 from acclimate.evaluation.truth import label_text
 from acclimate.evaluation.units import Order, units_of
@@ -95,10 +95,8 @@ def draw(
 
 
 def _to_train_on(model: Adaptable, images: Images, count: int, runtime: Runtime, seed: int) -> Tensor:
-    if model.backbone.detector is None:
-        return varied(all_features(model, SOURCE, images, runtime, seed), count, seed)
-    seen = all_outputs(model, SOURCE, images, runtime, seed)
-    return varied(seen.features, count, seed, model.task.label_free.counts(seen.logits))
+    features, *counts = features_and_counts(model, SOURCE, images, runtime, seed)
+    return varied(features, count, seed, *counts)
 
 
 def informative(task: Task, bounds: np.ndarray) -> np.ndarray:

@@ -15,15 +15,14 @@ from torch import Tensor, nn
 from acclimate.adapters import Adapter, Norm, temperature
 from acclimate.backbones.layers import all_tensors, digest
 from acclimate.backbones.mixed import Mixed
-from acclimate.backbones.output_choice import Saved
 from acclimate.backbones.outputs import Key, check_outputs
-from acclimate.backbones.parts import Parts
 from acclimate.backbones.views import copied
 from acclimate.data.batches import as_array
 from acclimate.data.preprocessing import Preprocessing, normalise, to_unit
 from acclimate.model import saving
 from acclimate.model.base import Base
 from acclimate.model.caches import Views
+from acclimate.model.description import Description
 from acclimate.model.domain import Domain
 from acclimate.summaries.signature import route
 from acclimate.support import SOURCE
@@ -61,12 +60,10 @@ class Adaptable(Base):
         inputs: str | None = None,
         features: str | None = None,
         output: Key = None,
-        _parts: Parts | None = None,
-        _saved: Saved | None = None,
+        _description: Description | None = None,
     ) -> None:
-        super().__init__(
-            net, example, classes, preprocessing, task, inputs, features, output, _parts, _saved or Saved()
-        )
+        description = _description or Description()
+        super().__init__(net, example, classes, preprocessing, task, inputs, features, output, description)
         # Replaced whole and never edited, so a shallow copy of the model is a snapshot of its domains.
         self._domains: Mapping[str, Domain] = {SOURCE: Domain()}
         self._views = Views()
@@ -100,7 +97,7 @@ class Adaptable(Base):
         A detector gives a dictionary for each image, and also takes a list of images of any sizes.
         """
         now = copy.copy(self)
-        if isinstance(images, list | tuple) and self.backbone.detector:
+        if self.task.inference.one_by_one(images):
             each = [domain] * len(images) if isinstance(domain, str) else domain
             if len(each) != len(images):
                 raise InputError(f"Got {len(each)} domain names for {len(images)} images.")

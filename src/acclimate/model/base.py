@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,17 +15,16 @@ from acclimate.backbones.detectors.yolo import unwrapped
 from acclimate.backbones.layers import all_tensors
 from acclimate.backbones.output_choice import Saved, Wanted, undecided
 from acclimate.backbones.outputs import Key
-from acclimate.backbones.parts import Parts
 from acclimate.backbones.transforms import UnrepeatableError
 from acclimate.backbones.views import check_viewable, copied, make_view
 from acclimate.data.batches import as_inputs, check_finite, check_range
 from acclimate.data.preprocessing import Preprocessing, to_unit
 from acclimate.model.budget import COSTLY, Budget
+from acclimate.model.description import Description
 from acclimate.model.stamp import Meaning
 from acclimate.summaries.traits import MIN_SIDE
-from acclimate.support import readings
 from acclimate.support.errors import InputError
-from acclimate.support.readings import Reading, ambiguous, recording, settle
+from acclimate.support.readings import Reading, ambiguous, readings_of, recording, settle
 from acclimate.tasks import Inputs, Task, name_of, task_for, task_of_module
 
 REMEMBERED = ("range", "mask values", "class order")  # of the readings of its own data
@@ -40,17 +38,6 @@ DUMMY = "dummy example"  # the reading that says whether the example gave the sh
 MIN_PRETRAINED = 200_000  # weights; a smaller network is trained anew in minutes
 
 
-@dataclass(frozen=True)
-class Origin:
-    """Where the network's code comes from, so that a saved model can be built again."""
-
-    net: str | None = None  # a built-in or hub name
-    config: dict[str, Any] | None = None  # what rebuilds a network from a repository
-    factory: str | None = None
-    generic: bool = False  # whether the head is a hub's, and says nothing about the user's classes
-    headless: bool = False  # whether that head has never been trained
-
-
 class Base:
     def __init__(
         self,
@@ -62,21 +49,22 @@ class Base:
         inputs: str | None,
         features: str | None,
         output: Key,
-        parts: Parts | None,
-        saved: Saved,
+        description: Description,
     ) -> None:
         net = unwrapped(net)
         check_viewable(net)
         given_task = task
         task = task_of_module(net, task)
         # Adam's steps vanish in half precision, and autocast leaves doubles alone, so these run as a float32 copy.
-        self.dtypes: Mapping[str, torch.dtype] = {}  # of the tensors of such a network as it was given
+        self.dtypes = description.dtypes  # of the tensors of such a network as it was given
         if any(p.is_floating_point() and p.dtype != torch.float32 for p in net.parameters()):
             self.dtypes = {name: tensor.dtype for name, tensor in all_tensors(net).items()}
             with torch.inference_mode(False):
                 net = copied(net).float()
         self.net = net
-        self.origin = Origin()
+        self.origin = description.origin
+        known = dict(description.readings)
+        named = known.pop("classes", None)
 
         def suits(width: int, maps: bool) -> bool:
             return task_for(task, width).wrapping.suits(width, maps, classes)
@@ -87,11 +75,12 @@ class Base:
             example = example.to(self.device)
             self.inputs = Inputs.of(tuple(example.shape[1:]), inputs)
             any_size = bool(preprocessing and preprocessing.keep_aspect)
-            wanted = Wanted(output, suits, saved, saved.classes if classes is None else classes, any_size)
-            backbone = task_for(task).wrapping.probe(net, example, features, parts, wanted)
-            setup = task_for(task, backbone.width).wrapping.attach(make_view(net, {}), example, backbone, preprocessing)
+            wanted = Wanted(output, suits, description.saved, classes or (named.value if named else ()), any_size)
+            backbone = task_for(task).wrapping.probe(net, example, features, description.parts, wanted)
+            chosen = task_for(task, backbone.width).wrapping.with_threshold(description.threshold, known)
+            setup = chosen.wrapping.attach(make_view(net, {}), example, backbone, preprocessing)
             self.task, self.backbone, self.preprocessing = setup
-            if task is None and backbone.activation == "sigmoid" and backbone.width > 1 and not saved.old:
+            if task is None and backbone.activation == "sigmoid" and backbone.width > 1 and not description.saved.old:
                 remedy = "Say which, with --task or task=."
                 raise ambiguous("A network that ends in several sigmoids", "multi-label", "classification", remedy)
             self.classes = self.task.class_names(classes, backbone.width)
@@ -101,10 +90,18 @@ class Base:
             settle("number of outputs", backbone.width, "proven", "running the network")
             if classes is not None:  # without this reading, "0", "1" and so on only number the outputs
                 settle("classes", list(self.classes), "given", "--classes")
-            elif backbone.detector and backbone.detector.classes:
-                self.classes = tuple(settle("classes", list(backbone.detector.classes), "declared", "the network"))
+            elif named and self._fit(named.value, description.saved):
+                self.classes = self.task.class_names(named.value, backbone.width)
+                settle("classes", list(self.classes), named.origin, named.basis)
+            elif own := self.task.wrapping.declared_classes():
+                self.classes = tuple(settle("classes", list(own), "declared", "the network"))
             _given_or_default("inputs", self.inputs.kind, inputs, "the input size")
-        self.readings: Mapping[str, Reading] = found  # replaced whole, as snapshots share it
+        kept = {name: old for name, old in known.items() if name not in found or found[name].value == old.value}
+        self.readings: Mapping[str, Reading] = found | kept  # replaced whole, as snapshots share it
+
+    def _fit(self, names: Sequence[str], saved: Saved) -> bool:
+        """Whether there is a name for each class. A file may also name only the one output of a binary network."""
+        return len(names) == len(self.classes) or (saved.version > 0 and len(names) == self.backbone.width == 1)
 
     @property
     def device(self) -> torch.device:
@@ -145,15 +142,12 @@ class Base:
         for found in (readings[name] for name in REMEMBERED if name in readings):
             # A model is passed on, and must not name the user's folders or images.
             basis = found.basis if found.origin == "given" and found.basis.startswith("--") else "the model's own data"
-            self.know(found.name, found.value, found.origin, basis)
+            self.readings = {**self.readings, **readings_of({found.name: found.value}, found.origin, basis)}
 
-    def know(self, name: str, value: Any, origin: readings.Origin, basis: str) -> None:
-        """Settle a reading of the network after it was wrapped."""
-        self.readings = {**self.readings, name: Reading(name=name, value=value, origin=origin, basis=basis)}
-
-    def set_threshold(self, threshold: float) -> None:
-        self.task = self.task.wrapping.with_threshold(threshold)
-        self.know("threshold", threshold, "given", "--threshold")
+    def name_classes(self, names: Sequence[str], basis: str) -> None:
+        """Training gives a copy of a model the classes of its data."""
+        self.classes = tuple(names)
+        self.readings = {**self.readings, **readings_of({"classes": list(names)}, "declared", basis)}
 
     def as_given(self, net: nn.Module) -> nn.Module:
         """Cast a copy of the network back to the precision that it was given in."""

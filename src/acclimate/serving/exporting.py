@@ -140,7 +140,7 @@ def export(model: Adaptable, path: PathLike, domains: Sequence[str] | str | None
     try:
         difference = _write(model, served, names, path, free)
     except InputError as error:
-        if free == [0] or model.backbone.detector or suffix == ".safetensors":
+        if free == [0] or not model.task.export.graph().may_fix_size or suffix == ".safetensors":
             raise
         difference = _write(model, served, names, path, [0])
         size = "×".join(map(str, model.inputs.shape[1:]))
@@ -151,8 +151,7 @@ def export(model: Adaptable, path: PathLike, domains: Sequence[str] | str | None
 def _free_axes(model: Adaptable) -> list[int]:
     """Those of `image` that may have any length. A task that runs on whole images leaves their sides free."""
     sides = model.task.export.tensors(model.inputs.shape, model.classes).input_shape
-    detector = model.backbone.detector
-    batch = [0] if detector is None or detector.batches else []
+    batch = [0] if model.task.export.graph().batches else []
     return batch + [axis for axis, side in enumerate(sides, 1) if side < 0]
 
 
@@ -274,10 +273,9 @@ def _onnx(
 
 
 def _onnx_program(model: Adaptable, served: nn.Module, inputs: dict[str, Tensor], free: list[int]) -> Any:
-    """torchvision's detectors branch on the number of their boxes, and are written for the older tracer."""
-    detector = model.backbone.detector
-    names: dict[str, Any] = {"input_names": list(inputs), "output_names": ["boxes" if detector else "logits"]}
-    if detector is None or not detector.needs_tracing:
+    graph = model.task.export.graph()
+    names: dict[str, Any] = {"input_names": list(inputs), "output_names": [graph.output]}
+    if not graph.needs_tracing:
         return torch.onnx.export(_traced(served, inputs, free), **names)
     file: Any = io.BytesIO()
     axes = {"image": {axis: AXES[axis] for axis in free}}

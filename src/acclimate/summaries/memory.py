@@ -40,16 +40,11 @@ SPARE_BITS = 10  # of a digest, beyond those that number the images. One other i
 DIGEST_BITS = 32
 MOST_IN_BUDGET = 64  # digests, for which a budget's header has room
 NOTABLE = 0.2  # share of copies
-BATCH = 256
 
 
 def thumbnails(images: Images) -> Tensor:
     """N×C×SIDE×SIDE of the whole images, without noise."""
-    if images.windowed:
-        batches = (images.original(position)[None] for position in range(len(images)))
-    else:
-        batches = (images.stored(slice(start, start + BATCH)) for start in range(0, len(images), BATCH))
-    return torch.cat([F.adaptive_avg_pool2d(to_unit(batch.cpu()), SIDE) for batch in batches])
+    return torch.cat([F.adaptive_avg_pool2d(to_unit(batch.cpu()), SIDE) for batch in images.originals()])
 
 
 def digests(images: Images) -> np.ndarray:

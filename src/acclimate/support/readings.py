@@ -3,7 +3,7 @@
 Code that settles such a question calls `settle`, or `ambiguous` where two answers remain.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Literal, TypeVar
@@ -36,6 +36,11 @@ def settle(name: str, value: T, origin: Origin, basis: str = "") -> T:
     if (readings := _recording.get()) is not None:
         readings[name] = Reading(name=name, value=value, origin=origin, basis=basis)
     return value
+
+
+def readings_of(values: Mapping[str, Any], origin: Origin, basis: str) -> Readings:
+    """Return a reading for each of the values by name, without recording them."""
+    return {name: Reading(name=name, value=value, origin=origin, basis=basis) for name, value in values.items()}
 
 
 def ambiguous(what: str, first: str, second: str, remedy: str) -> AmbiguityError:

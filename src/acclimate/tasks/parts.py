@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +15,11 @@ from acclimate.backbones.parts import Parts
 from acclimate.backbones.probing import probe
 from acclimate.data.preprocessing import Preprocessing, conform
 from acclimate.support.errors import InputError
+from acclimate.support.readings import Reading
 from acclimate.support.rows import Rows, Stats
 from acclimate.tasks.answers import Answer
 from acclimate.tasks.questions import Labelling
-from acclimate.tasks.records import Decisions, Drawing, Tensors
+from acclimate.tasks.records import Decisions, Drawing, Graph, Tensors
 
 if TYPE_CHECKING:
     from acclimate.data.loading import Data, Listing, Request
@@ -64,8 +65,15 @@ class Wrapping(Part):
     ) -> Backbone:
         return probe(net, example, features, parts, wanted)
 
-    def with_threshold(self, threshold: float) -> Any:
-        raise InputError(f"A threshold goes with a detector, and the model's task is '{self.task.name}'.")
+    def with_threshold(self, given: float | None, earlier: Mapping[str, Reading]) -> Any:
+        """Return the task with the `given` threshold, or else its own, or else one that was given `earlier`."""
+        if given is not None:
+            raise InputError(f"A threshold goes with a detector, and the model's task is '{self.task.name}'.")
+        return self.task
+
+    def declared_classes(self) -> Sequence[str]:
+        """The class names that the attached network itself holds."""
+        return ()
 
     def attach(self, net: nn.Module, example: Tensor, backbone: Backbone, preprocessing: Preprocessing | None) -> Setup:
         """Refuse a network that does not suit. The user's own loss gets the outputs as the network gives them."""
@@ -100,6 +108,10 @@ class Inference(Part):
     def conform(self, images: Tensor, wanted: Preprocessing, crop: bool) -> Tensor:
         """Whole images as `infer` takes them."""
         return conform(images, wanted, crop)
+
+    def one_by_one(self, images: object) -> bool:
+        """Whether a user's batch must pass an image at a time."""
+        return False
 
     def window(self, images: Tensor) -> Tensor:
         """What training would see of conformed images."""
@@ -236,9 +248,14 @@ class Export(Part):
     def tensors(self, input_shape: tuple[int, ...], classes: Sequence[str]) -> Tensors:
         return Tensors(input_shape, "predictions", "FP32", (len(classes),))
 
+    def graph(self) -> Graph:
+        return Graph()
+
 
 class Annotations(Part):
     """Where labels come from: files, a teacher or a person. Also how they follow a warp of their image."""
+
+    example: ClassVar[tuple[str, str]] = "--labels", "labels.csv"  # how a command is given them
 
     def list_data(self, data: "Data", request: "Request") -> "Listing":
         from acclimate.data.loading import list_images  # predicting on tensors needs no image library

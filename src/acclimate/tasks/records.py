@@ -59,6 +59,11 @@ class Defaults:
     from_scratch: Mapping[str, Any] = field(default_factory=dict)  # settings, where layers are new
     few_labels: Mapping[str, Any] = field(default_factory=dict)  # settings of auto's tuning
     augment: bool = False  # whether `supervised` warps its images
+    augment_source: bool = False  # whether `train` does so for a small network too
+    # For `auto`: its images, and those with warped copies, each for a cheap and for a costly network.
+    sample: tuple[int, int] | None = None
+    warped: tuple[int, int] | None = None
+    doubt_teacher: bool = False  # whether a taught candidate must be as steady as the others
     at_once: int | None = None  # the most whole images in a pass
     drawn: int = 14  # images in a gallery
 
@@ -107,3 +112,12 @@ class Tensors(NamedTuple):
     output: str
     datatype: str
     output_shape: tuple[int, ...]
+
+
+class Graph(NamedTuple):
+    """What an exported graph is like."""
+
+    output: str = "logits"
+    batches: bool = True  # whether it takes several images at once
+    needs_tracing: bool = False  # whether the network branches on its values, which only the older tracer takes
+    may_fix_size: bool = True  # whether it is still of use if it takes images of one size only

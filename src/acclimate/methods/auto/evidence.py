@@ -120,8 +120,8 @@ def collapses(search: Search, candidate: Candidate) -> bool:
 
 
 def falls_behind(search: Search, taught: Candidate, best: Candidate) -> bool:
-    """For masks and boxes, since a teacher that does well on the source may fail at the site as the base does."""
-    if not search.sample.windowed:
+    """A teacher that does well on the source may fail at the site as the base does."""
+    if not search.model.task.defaults.doubt_teacher:
         return False
     new, old = score(search, taught), score(search, best)
     if new is None or old is None:

@@ -31,7 +31,8 @@ class Head(NamedTuple):
 def head_of(search: Search, candidate: Candidate) -> Head | None:
     """The head that the candidate answers with, if that is one linear layer which reads the features."""
     backbone = search.model.backbone
-    if not backbone.head or backbone.heads != (backbone.head,) or backbone.feature_layer or search.sample.windowed:
+    logits, features = candidate.seen.outputs
+    if not backbone.head or backbone.heads != (backbone.head,) or backbone.feature_layer or logits.ndim != 2:
         return None
     layer = search.model.net.get_submodule(backbone.head)
     if not isinstance(layer, nn.Linear) or "weight" not in dict(layer.named_parameters()):
@@ -41,7 +42,6 @@ def head_of(search: Search, candidate: Candidate) -> Head | None:
     tensors = (own.get(key(backbone.head, name), tensor) for name, tensor in zip(Head._fields, shared, strict=True))
     head = Head(*(tensor.detach().float().cpu() for tensor in tensors))
     head = Head(*(tensor / float(temperatures(own).get(backbone.head, 1.0)) for tensor in head))
-    logits, features = candidate.seen.outputs
     if head.weight.shape != (logits.shape[1], features.shape[1]):
         return None
     # Anything between the head and the answer, such as a learnt scale, would make a refitted head wrong.

@@ -16,11 +16,11 @@ from acclimate.backbones.moments import Moments
 from acclimate.backbones.outputs import Outputs
 from acclimate.data.images import Images
 from acclimate.engine.checks import unreachable_layers
-from acclimate.engine.inference import all_outputs, measure
+from acclimate.engine.inference import all_outputs
 from acclimate.engine.rebasing import owns_batch_norms, rebased
 from acclimate.engine.runtime import Network
 from acclimate.engine.settings import Statistics
-from acclimate.evaluation.observation import Observation
+from acclimate.evaluation.observation import Observation, scored
 from acclimate.methods.auto.candidate import Candidate, Step
 from acclimate.methods.site import Fitted, Site
 from acclimate.model import Domain
@@ -32,9 +32,9 @@ from acclimate.support import SOURCE, parallel
 from acclimate.support.seeds import seeded
 
 # Each pair is a number of images, for a cheap and for a costly network.
-SAMPLE, WINDOWS = (1024, 512), (512, 192)
+SAMPLE = 1024, 512
 TAUGHT = 2048, 2048  # the sample with a teacher, whose pass costs more than all others
-WARPED, WARPED_WINDOWS = (256, 128), (256, 24)
+WARPED = 256, 128
 WARPED_WITH_LABELS = 16  # for the summary alone
 RESERVED, REWRITING = 48, 128
 SHIFTED = 0.08  # deviations: above what an unshifted site reaches, and below any shift that costs much
@@ -49,7 +49,7 @@ class Search:
         shuffled = site.images.shuffled(site.given.seed)
         self.images = shuffled[(~shuffled.known).long().argsort(stable=True)]
         usual = SAMPLE if site.teacher is None else TAUGHT
-        size = self.model.budget.images(*(WINDOWS if self.images.windowed else usual))
+        size = self.model.budget.images(*(self.model.task.defaults.sample or usual))
         self.sample = self.images.take_windows(size)
         self.labelled = self.images[:size].labelled()
         self.profile = _profile(site)
@@ -172,9 +172,7 @@ class Search:
         site = self.site
         task = self.model.task
         self.model.put(site.name, Domain(adapter))
-        seen = Observation.of(task, outputs, self.sample.without_labels() if self.sample.windowed else self.sample)
-        if self.sample.windowed and len(self.labelled):
-            seen = replace(seen, stats=measure(self.model, site.name, self.labelled, site.runtime, site.given.seed))
+        seen = scored(self.model, site.name, outputs, self.sample, self.labelled, site.runtime, site.given.seed)
 
         network = Network(self.model.view(site.name), self.model, site.runtime)
         warped: list[Tensor] = []
@@ -193,8 +191,8 @@ class Search:
         return Candidate(step, parent, adapter, seen, warped[-1].cpu(), self._late_shift(moments, seen))
 
     def _warped_count(self) -> int:
-        if self.sample.windowed:
-            return self.model.budget.images(*WARPED_WINDOWS)
+        if warped := self.model.task.defaults.warped:
+            return self.model.budget.images(*warped)
         if len(self.labelled) >= WARPED_WITH_LABELS:
             return WARPED_WITH_LABELS
         count = self.model.budget.images(*WARPED)

@@ -21,7 +21,7 @@ from acclimate.backbones.output_choice import Wanted
 from acclimate.backbones.parts import Parts
 from acclimate.data.preprocessing import Preprocessing, at_own_size
 from acclimate.support.errors import InputError
-from acclimate.support.readings import settle
+from acclimate.support.readings import Reading, settle
 from acclimate.support.rows import Stats
 from acclimate.tasks import warps
 from acclimate.tasks.detection import matching, precision
@@ -41,7 +41,7 @@ from acclimate.tasks.parts import (
     Wrapping,
 )
 from acclimate.tasks.questions import Labelling
-from acclimate.tasks.records import Drawing, Tensors
+from acclimate.tasks.records import Drawing, Graph, Tensors
 
 if TYPE_CHECKING:
     from acclimate.data.loading import Data, Listing, Request
@@ -102,15 +102,24 @@ class BoxWrapping(Wrapping):
             settle("threshold", self.task.given_threshold, "given", "--threshold")
         return Setup(attached, backbone, preprocessing)
 
-    def with_threshold(self, threshold: float) -> Any:
+    def with_threshold(self, given: float | None, earlier: Mapping[str, Reading]) -> Any:
         changed = copy.copy(self.task)
-        changed.given_threshold = checked_threshold(threshold)
+        if given is not None:
+            changed.given_threshold = checked_threshold(given)
+        elif changed.given_threshold is None and (kept := earlier.get("threshold")) and kept.origin == "given":
+            changed.given_threshold = checked_threshold(kept.value)
         return changed
+
+    def declared_classes(self) -> Sequence[str]:
+        return self.task.framing.family.classes
 
 
 class BoxInference(Inference):
     def conform(self, images: Tensor, wanted: Preprocessing, crop: bool) -> Tensor:
         return at_own_size(images, wanted)
+
+    def one_by_one(self, images: object) -> bool:
+        return isinstance(images, list | tuple)  # of any sizes
 
     def window(self, images: Tensor) -> Tensor:
         return self.task.framing.resized(images)
@@ -241,6 +250,10 @@ class BoxExport(Export):
 
     def tensors(self, input_shape: tuple[int, ...], classes: Sequence[str]) -> Tensors:
         return Tensors((input_shape[0], -1, -1), "boxes", "FP32", (-1, 6))
+
+    def graph(self) -> Graph:
+        family = self.task.framing.family
+        return Graph("boxes", family.batches, family.needs_tracing, may_fix_size=False)
 
 
 class BoxAnnotations(Annotations):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -16,13 +16,8 @@ from acclimate.tasks.detection import matching, parts
 from acclimate.tasks.detection.framing import Framing
 from acclimate.tasks.detection.parts import BATCH, Found
 from acclimate.tasks.detection.writing import BACKGROUNDS, BoxPredictions
-from acclimate.tasks.parts import (
-    named,
-)
+from acclimate.tasks.parts import named
 from acclimate.tasks.records import Defaults, GainScale, Length, Metric, Need
-
-if TYPE_CHECKING:
-    pass
 
 BACKGROUND = "__background__"
 
@@ -59,6 +54,10 @@ class Detection(Task):
         from_scratch={"steps": 1500, "batch_size": BATCH, "calibration": 512, "weight_decay": 0.05},
         few_labels={"steps": 60, "batch_size": BATCH, "rate_share": 0.3, "statistics": "stored"},
         augment=True,
+        augment_source=True,  # or it memorises where the objects lie
+        sample=(512, 192),
+        warped=(256, 24),
+        doubt_teacher=True,
         at_once=8,
         drawn=3,
     )

@@ -178,6 +178,8 @@ class MaskExport(Export):
 
 
 class MaskAnnotations(Annotations):
+    example = "--masks", "masks"
+
     def list_data(self, data: "Data", request: "Request") -> "Listing":
         from acclimate.tasks.segmentation.listing import list_pairs
 

@@ -1,7 +1,7 @@
 """One class a pixel."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,9 +16,6 @@ from acclimate.tasks.segmentation import overlap, parts
 from acclimate.tasks.segmentation.tiling import Canvas
 from acclimate.tasks.segmentation.windows import VOID
 from acclimate.tasks.segmentation.writing import MaskPredictions
-
-if TYPE_CHECKING:
-    pass
 
 
 class Masks(Codec):
@@ -52,6 +49,9 @@ class Segmentation(Task):
         from_scratch={"steps": 600, "calibration": 512},
         few_labels={"steps": 100, "batch_size": 8, "rate_share": 1.0, "statistics": "batch"},
         augment=True,
+        sample=(512, 192),
+        warped=(256, 24),
+        doubt_teacher=True,
         at_once=1,
         drawn=3,
     )
