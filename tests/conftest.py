@@ -141,7 +141,7 @@ def cli(monkeypatch, capsys, tmp_path):
         with pytest.raises(SystemExit) as stop:
             main()
         out, err = capsys.readouterr()
-        assert (stop.value.code or 0) == code, err
+        assert (stop.value.code or 0) == code, out + err
         return SimpleNamespace(out=out, err=err, json=json.loads(out) if "--json" in line and not code else None)
 
     return run

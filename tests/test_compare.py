@@ -111,7 +111,8 @@ def test_a_fully_labelled_set_with_several_adapters(cli, site):
         assert (adapter["verdict"], adapter["gain"]) == (verdict, pytest.approx(alone["accuracy"] - base["accuracy"]))
         assert {name: row["after"] for name, row in adapter["per_class"].items()} == alone["per_class"]
         assert np.trace(adapter["scores"]["confusion"]) == round(alone["accuracy"] * len(site))
-    cli("compare base all.npz --adapter good --adapter bad --require no-harm", code=3)
+    cli("compare base all.npz --adapter good --adapter bad --require helped")  # the gate is about the recommended one
+    cli("compare base all.npz --adapter bad --require no-harm", code=3)
     cli("compare base all.npz --adapter bad --require no-harm --margin 1")
     assert "Use compare" in cli("eval base all.npz --adapter good --adapter bad", code=2).err
 
@@ -126,8 +127,8 @@ def test_an_open_case_says_how_many_labels_would_settle_it(cli, site):
 
 
 def test_labels_that_trained_an_adapter_cannot_pass_it(cli, site):
-    assert cli("label base site.npz --count 30 --out train.csv --json").json["sample"] == "varied"
-    fill_in("train.csv", site)
+    rows = "".join(f"{item},{site[item]},varied seed 0\n" for item in range(30))  # as the last release drew them
+    Path("train.csv").write_text(f"item,label,sample\n{rows}")
     assert "cross-validated" in cli("adapt base site.npz --labels train.csv --steps 5 --out few --report few.html").out
     assert (
         "trained on these labels"
@@ -148,8 +149,9 @@ def test_every_task_is_compared(case, tmp_path):
     acclimate.adapt(model, hazy(x[:400]), "haze", method="adabn")
     result = acclimate.compare(model, (hazy(x[400:]), y[400:]), report=tmp_path / "page.html")
     assert [adapter.verdict for adapter in result.adapters] == ["no-change", "helped"]
-    assert result.meets("no-harm")
-    assert not result.meets("helped")
+    assert (result.recommended, result.meets("helped")) == ("haze", True)
+    same = acclimate.compare(model, (hazy(x[400:]), y[400:]), "same")
+    assert (same.meets("no-harm"), same.meets("helped")) == (True, False)
     if case == "regression":
         assert result.adapters[1].gain == pytest.approx(
             result.base.metrics["mae"] - result.adapters[1].scores.metrics["mae"], rel=1e-4

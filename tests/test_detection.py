@@ -18,9 +18,12 @@ import acclimate
 from acclimate import Data, InputError
 from acclimate.backbones.detectors import centernet
 from acclimate.backbones.detectors.boxes import iou
+from acclimate.evaluation.gain import Trial, measure_gain
 from acclimate.evaluation.sampling import varied
+from acclimate.evaluation.units import Order
 from acclimate.methods.auto.evidence import steady_boxes
 from acclimate.tasks import warps
+from acclimate.tasks.detection.parts import Found
 
 
 def boxes(*rows):
@@ -203,13 +206,11 @@ def test_the_page_asks_about_disputed_boxes_only(dark_site, tmp_path):
     result = acclimate.label(model, photos, tmp_path / "page.html", "right", count=25)
     job = json.loads(re.search(r"const job = (.*);", (tmp_path / "page.html").read_text())[1])
     assert (result["chosen"], result["disagreements"], len(job["images"])) == (25, 40, 25)
-    assert {image["question"] for image in job["images"]} == {
-        "Does the yellow box fit one 'green' that no white box has already?"
-    }
+    assert {image["thing"] for image in job["images"]} == {"green"}
 
     def answered(answer):
         with (tmp_path / "answers.csv").open("w", newline="") as file:
-            rows = [(image["item"], answer, job["sample"]) for image in job["images"]]
+            rows = [(image["item"], answer, image["sample"]) for image in job["images"]]
             csv.writer(file).writerows([("item", "label", "sample"), *rows])
         return Data(photos, labels=tmp_path / "answers.csv")
 
@@ -223,6 +224,52 @@ def test_the_page_asks_about_disputed_boxes_only(dark_site, tmp_path):
     assert (more["chosen"], more["answered"]) == (30, 25)
     with pytest.raises(InputError, match="only `compare` reads them"):
         acclimate.evaluate(model, answered("yes"))
+
+
+def test_one_crowded_photo_does_not_block_a_good_adapter():
+    def lowest(crowded_gain):
+        gains = np.append(np.ones(99), crowded_gain)
+        everything = np.arange(100)
+        order = Order(everything, everything)
+        trial = Trial(acclimate.Detection(), {}, {}, everything < 0, everything >= 0, abs(gains), order, gains)
+        return measure_gain(trial).interval[0]
+
+    assert lowest(49) > 0.5
+    assert lowest(-49) < 0 < lowest(-9)
+
+
+def test_the_pages_answers_count_for_each_class(tmp_path):
+    """The adapter clears a false red box from each photo, and loses the green square of every third."""
+    images, _ = scenes(90)
+    images[:, 0] = torch.where(images[:, 0] > 200, 150, images[:, 0])
+    images[::3, 1] //= 2
+    model, photos = with_gain(own_detector(), "site", [0.7, 0.1]), save_photos(tmp_path / "site", images)
+    acclimate.label(model, photos, tmp_path / "page.html", count=90)
+    job = json.loads(re.search(r"const job = (.*);", (tmp_path / "page.html").read_text())[1])
+    rows = [(row["item"], "yes" if row["thing"] == "green" else "no", row["sample"]) for row in job["images"]]
+    with (tmp_path / "answers.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("item", "label", "sample"), *rows[1:]])
+    result = acclimate.compare(model, Data(photos, labels=tmp_path / "answers.csv"), require="helped")
+    assert (result.best.verdict, result.met, result.best.falls[0].of_class) == ("helped", False, "green")
+    assert "fewer errors per photo" in result.recommendation
+
+
+def test_boxes_that_moved_are_asked_about():
+    labelling = own_detector().task.annotations.labelling
+    tight, near, loose = (torch.tensor([[0.1, 0.1, right, 0.5, 0.9, 0]]) for right in (0.5, 0.55, 0.7))
+    assert labelling.disputes(tight, near, CLASSES).questions == []
+    assert [question.side for question in labelling.disputes(tight, loose, CLASSES).questions] == [-1, 1]
+
+
+def test_predicted_boxes_are_known_wherever_they_are_copied(dark_site, tmp_path):
+    model, photos, _, _ = dark_site
+    acclimate.predict(model, photos, "right").save(tmp_path / "found")
+    for file in (tmp_path / "found").iterdir():
+        (photos / file.name).write_bytes(file.read_bytes().replace(b"\n", b"\r\n"))
+    assert acclimate.compare(model, photos, "right").labelled == 0
+    boxes = torch.tensor([[0.1013, 0.2, 0.5, 0.6, 0.9, 0]])
+    echoed = model.task.scoring.stats([Found(boxes, (32, 32))] * 2, [boxes, boxes + 0.001])
+    assert model.task.scoring.echoes(echoed).tolist() == [True, False]
 
 
 def test_an_archive_goes_to_a_labelling_tool_and_back(dark_site, tmp_path):

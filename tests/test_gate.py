@@ -17,11 +17,13 @@ import acclimate
 from acclimate import Adaptable, Data, InputError
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
+from acclimate.evaluation.baseline import Baseline
 from acclimate.evaluation.gain import Trial, measure_gain
 from acclimate.evaluation.intervals import EFFECT_PRECISION, share_sequence, t_sequence
-from acclimate.evaluation.sampling import draw
-from acclimate.evaluation.units import Order, run_length, units_of
-from acclimate.summaries.memory import Memory, digests, memories_in, recognise
+from acclimate.evaluation.sampling import draw_to_compare
+from acclimate.evaluation.units import Order, clusters_of, run_length
+from acclimate.summaries.gaussian import to_base64
+from acclimate.summaries.memory import Memory, digests, memories_in, recognise, sketches
 from acclimate.tasks.segmentation.task import Segmentation
 
 CLASSES = ["Pneumothorax_with_mediastinal_shift", "no finding of any clinical relevance"]
@@ -60,9 +62,13 @@ def saved(path, header, rows):
     return path
 
 
+def draw(model, images, count):
+    return draw_to_compare(Baseline(model), model, ["site"], loaded(model, images), count, Runtime.choose(), 0)
+
+
 def on_sheet(model, images, labels, path, pick, **options):
     """Compares on the true labels of the positions that `pick` takes from the draw."""
-    chosen, sample, _ = draw(model, ["site"], loaded(model, images), 100, Runtime.choose(), 0)
+    chosen, [sample, *_], _ = draw(model, images, 100)
     rows = [(item, CLASSES[labels[item]], sample) for item in pick(list(map(int, chosen.items)))]
     return acclimate.compare(model, Data(images, labels=saved(path, ["item", "label", "sample"], rows)), **options)
 
@@ -117,16 +123,39 @@ def test_the_share_of_disagreements_is_uncertain():
         result.meets("Helped")
 
 
-def test_frames_of_a_scene_count_once():
+def test_frames_of_a_scene_are_no_independent_evidence():
     images, labels = site(3, 0, 2)
     frames = (images.repeat(30, 1, 1, 1) + 0.01 * torch.randn(150, 1, 8, 8)).clamp(0, 1)
     result = acclimate.compare(shifted(), (frames, labels.repeat(30)))
-    assert (result.units, result.adapters[0].fixed, result.meets("helped")) == (5, 3, False)
+    assert (result.units, result.adapters[0].fixed, result.meets("helped")) == (5, 90, False)
+    assert "--group '.+'" in result.adapters[0].warnings[0]
+
+
+def fixed_camera(count, first_pixel):
+    """Near-identical images, but for the pixel that the network reads."""
+    view = torch.rand(1, 1, 8, 8, generator=torch.Generator().manual_seed(1)).round()
+    frames = (view + 0.002 * torch.randn(count, 1, 8, 8)).clamp(0, 1)
+    frames[:, 0, 0, 0] = first_pixel
+    return frames
+
+
+@pytest.mark.parametrize(("truth", "verdict", "gain"), [(0, "hurt", -0.72), (1, "helped", 0.88)])
+def test_a_scene_weighs_as_many_images_as_it_has(truth, verdict, gain):
+    images, labels = site(40, 0, 60)
+    data = torch.cat([images, fixed_camera(400, 0.4)]), torch.cat([labels, torch.full((400,), truth)])
+    result = acclimate.compare(shifted(), Data(data, check=False))
+    assert (result.units, result.best.verdict, result.best.gain) == (101, verdict, pytest.approx(gain))
+
+
+def test_separate_parts_under_a_fixed_camera_each_count():
+    labels = torch.arange(100) % 2
+    result = acclimate.compare(shifted(), (fixed_camera(100, 0.28 + 0.04 * labels), labels))
+    assert (result.units, result.best.gain, result.meets("helped")) == (100, pytest.approx(0.5), True)
 
 
 def test_scenes_are_found_among_many_images():
     images = torch.rand(2200, 1, 8, 8)
-    units = units_of(loaded(shifted(), torch.cat([images, images[:100]])), None, True)
+    units = clusters_of(loaded(shifted(), torch.cat([images, images[:100]])), True)
     assert (len(set(units)), units[:100].tolist()) == (2200, units[2200:].tolist())
 
 
@@ -189,9 +218,21 @@ def test_labels_are_remembered_however_an_adapter_is_made(tmp_path):
     result = acclimate.compare(model, (as_jpeg(images), labels))
     assert [adapter.left_out for adapter in result.adapters] == [20, 30, 30]
     assert result.adapters[0].scores.images == 160
-    chosen = draw(model, ["site"], loaded(model, images), 100, Runtime.choose(), 0).images
+    chosen = draw(model, images, 100).images
     assert sorted(map(int, chosen.items)) == list(range(20, 80))
     assert acclimate.inspect(tmp_path / "old")["training"]["memory"] == [{"images": 10}] * 2
+
+
+def test_a_file_holds_no_sketch_of_an_image_even_if_it_was_read_with_them(tmp_path):
+    model, (images, labels) = shifted(), site(60, 20)
+    old = (40 * torch.nn.functional.normalize(sketches(loaded(model, images[:20]))) * 4).round()
+    model.update("site", training={"memory": [{"images": 20, "sketches": to_base64(old, "i1")}]})
+    model.save_adapter("site", tmp_path / "cleared")
+    model.load_adapter(tmp_path / "cleared")
+    [memory] = model.domain("cleared").training["memory"]
+    assert set(memory) == {"images", "looks"}
+    assert len(memory["looks"]) < 20 * 8  # characters of base64, so under 48 bits an image
+    assert [adapter.left_out for adapter in acclimate.compare(model, (images, labels)).adapters] == [20, 20]
 
 
 def test_a_large_set_takes_few_bytes_an_image():
@@ -231,7 +272,7 @@ def test_a_pooled_gain_holds_at_every_look():
 def test_a_segmenter_is_compared_on_the_masks_that_were_drawn():
     model, images = shifted("segmentation"), torch.rand(40, 1, 8, 8)
     truth = (images[:, 0] > 0.32).long()
-    drawn = list(map(int, draw(model, ["site"], loaded(model, images), 40, Runtime.choose(), 0).images.items))
+    drawn = list(map(int, draw(model, images, 40).images.items))
 
     def compared(positions, **options):
         masks = torch.full_like(truth, 255).index_copy_(0, torch.tensor(positions), truth[positions])
@@ -242,11 +283,30 @@ def test_a_segmenter_is_compared_on_the_masks_that_were_drawn():
     assert not compared(drawn[-12:]).meets("helped")
 
 
-def test_floors_and_a_fallen_class(tmp_path):
-    model, data = shifted(), site(120, 30, 300)  # 93.3 % right; the first class falls from 100 to 83.3
-    result = acclimate.compare(model, data)
-    assert result.meets("helped")
-    assert f"'{CLASSES[0]}' clearly got worse, from 100.0 % to 83.3 %" in result.recommendation
+def rare_class_lost():
+    """The adapter fixes 120 images of the second class, and gives it to all 30 of the first too."""
+    images, labels = site(120, 30, 300)
+    kept = (labels == 1) | (torch.arange(450) < 150)
+    return images[kept], labels[kept]
+
+
+def test_a_class_that_clearly_fell_shuts_the_gate(tmp_path):
+    model, data = shifted(), rare_class_lost()
+    for result in (acclimate.compare(model, data), on_sheet(model, *data, tmp_path / "sheet.csv", list)):
+        assert (result.best.verdict, result.meets("helped"), result.meets("no-harm")) == ("helped", False, False)
+        assert result.recommendation.startswith("Do not ship")
+    assert "%" not in result.recommendation.partition("worse")[2]  # the disagreements' scores are not the site's
+    [fall] = acclimate.compare(model, data).best.falls
+    assert (fall.of_class, fall.before, fall.after) == (CLASSES[0], pytest.approx(2 * 30 / (150 + 30)), 0)
+    assert acclimate.compare(model, data, require="helped", accept_loss=[CLASSES[0]]).met
+    with pytest.raises(InputError, match="a class or a metric"):
+        acclimate.compare(model, data, accept_loss=["pneumonia"])
+
+
+def test_floors(tmp_path):
+    model, data = shifted(), site(120, 30, 300)  # 93.3 % right. The first class's recall falls, and its F1 rises.
+    assert acclimate.compare(model, data).meets("helped")
+    assert on_sheet(model, *data, tmp_path / "sheet.csv", list).meets("helped")
     for floors, met in [
         ({"minimum": {"accuracy": 0.85, "balanced_accuracy": 0.8}, "max_class_loss": 0.35}, True),
         ({"minimum": {"accuracy": 0.93}}, False),
@@ -255,10 +315,30 @@ def test_floors_and_a_fallen_class(tmp_path):
         result = acclimate.compare(model, data, **floors)
         assert result.meets("helped") == result.meets(None) == result.recommendation.startswith("Ship") == met
     result = on_sheet(model, *data, tmp_path / "sheet.csv", list, minimum={"accuracy": 0.5})
-    assert "random sample of all images" in result.recommendation
+    assert "could not be measured" in result.recommendation
     for wrong in ({"acuracy": 0.9}, {"accuracy": 90}):
         with pytest.raises(InputError, match="uracy"):
             acclimate.compare(model, data, minimum=wrong)
+
+
+def test_a_loss_over_the_batch_is_refused():
+    class Recall(acclimate.Task):
+        def loss(self, outputs, labels):
+            return 1 - (outputs.softmax(1)[:, 1] * labels).sum() / labels.sum().clamp(min=1)
+
+        def metrics(self, predictions, labels):
+            return {"missed": self.loss(predictions, labels)}
+
+    model = shifted()
+    own = Adaptable(model.net, example=torch.rand(2, 1, 8, 8), task=Recall())
+    own.add("site")
+    with pytest.raises(InputError, match="no sum or mean over images"):
+        acclimate.compare(own, site(60, 20))
+
+
+def test_a_stray_pixel_of_an_absent_class_is_no_gain():
+    before, after = ({"confusions": [Counter(pixels)]} for pixels in ({(0, 0): 99, (0, 2): 1}, {(0, 0): 99, (0, 1): 1}))
+    assert [Segmentation().scoring.pooled_score(side) for side in (before, after)] == [0.99, 0.99]
 
 
 def test_the_recommendation_says_how_far_the_site_is_behind():
@@ -282,7 +362,7 @@ def test_the_report_fits_a_phone(tmp_path):
     playwright = pytest.importorskip("playwright.sync_api")
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("Chromium is not on the PATH")
-    acclimate.compare(shifted(), site(120, 30), report=tmp_path / "page.html")
+    acclimate.compare(shifted(), rare_class_lost(), report=tmp_path / "page.html")
     with playwright.sync_playwright() as driver:
         page = driver.chromium.launch(executable_path=chromium).new_page(viewport={"width": 360, "height": 640})
         page.goto((tmp_path / "page.html").as_uri())

@@ -4,12 +4,14 @@ import csv
 import io
 import random
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from helpers import small_model, write_images
+from helpers.detection import own_detector, save_photos, scenes, with_gain
 from PIL import Image
 from torch import nn
 
@@ -84,7 +86,8 @@ def test_going_on_keeps_every_answer_also_outside_the_draw():
     rows = rows_in("new.csv")
     assert answers_in("new.csv") == answers_in("old.csv")
     assert read_back(model, "new.csv") == read_back(model, "old.csv")
-    assert [bool(row["sample"]) for row in rows] == [True] * 4 + [False] * (len(rows) - 4)
+    assert [row["sample"].split()[0] for row in rows[:4]] == ["train", "measure", "measure", "train"]
+    assert all(row["sample"] for row in rows[4:])  # an answer stays in its part
     assert result["answered"] == sum(bool(row["label"]) for row in rows[:4])
     with pytest.raises(InputError, match="already holds labels"):
         acclimate.label(model, "site", "new.csv", labels="old.csv")
@@ -131,6 +134,23 @@ def test_what_is_not_an_answer_for_these_images_is_refused():
         with pytest.raises(InputError, match=cause):
             acclimate.label(model, data, "new.csv", labels=sheet)
     assert not Path("new.csv").exists()
+
+
+@pytest.mark.parametrize("typed", [True, False])
+def test_every_command_checks_a_sheets_digests(typed, capsys):
+    model = model_of(PETS)
+    add_photos(" padded")
+    filled(model)
+    if typed:
+        acclimate.label(model, "site", "blank.csv")
+        write_rows("old.csv", [row | {"label": "cat"} for row in rows_in("blank.csv")])
+    add_photos(*"abcdef", " padded", folder="other")
+    with pytest.raises(InputError, match="other photos with the same names"):
+        acclimate.evaluate(model, Data("other", labels="old.csv"))
+    add_photos("a")
+    Path("site/b.png").unlink()
+    assert set(read_back(model, "old.csv")) == {f"{stem}.png" for stem in (*"cdef", " padded")}
+    assert "have changed since: a.png" in capsys.readouterr().err
 
 
 def test_the_gate_takes_a_sheet_that_went_on_as_one_sample(cli, model, handwriting):
@@ -328,6 +348,52 @@ def test_the_later_of_a_sheet_and_the_browser_stands(browser):
     assert browser.save() == ["bird", "dog", "", "dog", "", ""]
 
 
+def test_an_answer_that_was_taken_back_stays_away(browser):
+    model = model_of(PETS)
+    browser.make(model)
+    browser.press(*"111")
+    browser.save("old.csv")
+    browser.make(model, labels="old.csv")
+    browser.click("#recent button")
+    browser.press("2", Keys.LEFT, "3")
+    browser.click("#recent button")
+    browser.click("#clear")
+    browser.driver.refresh()
+    assert browser.save() == ["cat", "cat", "", "", "", ""]
+    rows = rows_in("labels.csv")
+    rows[0]["label"] = ""
+    write_rows("emptied.csv", rows)
+    browser.make(model, labels="emptied.csv")
+    assert browser.save() == ["", "cat", "", "", "", ""]
+    browser.click("#review")
+    browser.click("#afresh")
+    browser.driver.switch_to.alert.accept()
+    browser.wait(lambda: browser.text("#count") == "0 of 6 labelled")
+
+
+def test_another_model_with_the_same_outputs_gets_no_answers(browser):
+    browser.make(model_of(["0"], "regression"))
+    browser.press("12", Keys.ENTER)
+    browser.make(model_of(["0"], "regression"))
+    assert browser.text("#count") == "0 of 6 labelled"
+
+
+def test_a_detectors_page_goes_photo_by_photo(browser):
+    images, _ = scenes(12, seed=random.Random(str(Path.cwd())).randrange(10**6))
+    model = with_gain(own_detector(), "site", [2, 2])
+    browser.make(model, data=save_photos(Path("photos"), images // 2), count=2)
+    assert browser.text("#place") == "Photo 1 of 2"
+    assert browser.wait(lambda: browser.find("#close-up").get_property("naturalWidth"))
+    boxes = len(browser.text("#boxes").split())
+    assert browser.text("#question") == f"Box 1 of {boxes}: does the yellow box mark one 'red'?"
+    browser.press("y" * boxes)
+    assert (browser.text("#message"), browser.text("#place")) == ("Photo 1 is done.", "Photo 2 of 2")
+    browser.press("n")
+    assert browser.save()[: boxes + 1] == ["yes"] * boxes + ["no"]
+    adapter = acclimate.compare(model, Data("photos", labels="labels.csv")).best
+    assert (adapter.labelled, adapter.fixed, adapter.broken) == (2, 1, 1)
+
+
 @pytest.mark.parametrize("by", ["page", "command"])
 def test_a_new_page_goes_on_from_a_sheet_of_the_last_release(browser, by):
     model = model_of(PETS)
@@ -356,7 +422,10 @@ def test_numerals_are_typed_as_they_read_and_a_double_click_counts_once(browser)
     browser.make(model_of([str(number) for number in range(11)]))
     browser.press("7", "10", "1", Keys.ENTER)
     browser.actions().double_click(browser.find("#choices button")).perform()
-    assert browser.save() == ["7", "10", "1", "0", "", ""]
+    assert "too soon" in browser.text("#message")
+    time.sleep(0.3)
+    browser.click("#choices button")
+    assert browser.save() == ["7", "10", "1", "0", "0", ""]
 
 
 def test_enter_on_a_button_does_what_the_button_says(browser):
@@ -366,6 +435,9 @@ def test_enter_on_a_button_does_what_the_button_says(browser):
     browser.find("#undo").send_keys(Keys.ENTER)
     browser.find("#skip").send_keys(Keys.ENTER)
     browser.press("2", Keys.ENTER, Keys.ENTER)
+    assert "too soon" in browser.text("#message")
+    time.sleep(0.7)
+    browser.press(Keys.ENTER)
     assert browser.save() == ["cat;bird", "", "dog", "none", "", ""]
 
 

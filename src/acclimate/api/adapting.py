@@ -3,20 +3,26 @@
 import contextlib
 import copy
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, get_args
 
 import torch
 
 from acclimate.adapters import Adapter, make_adapter
+from acclimate.api.measuring import Measuring
 from acclimate.data.images import Images
+from acclimate.data.loading import Data
 from acclimate.engine.checks import check_adaptable
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.loop import Monitor, rolled_back_on_failure
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import BackboneMode, Settings
 from acclimate.evaluation.adaptation import Adaptation
+from acclimate.evaluation.baseline import Against
+from acclimate.evaluation.comparison import Gate, Requirement
 from acclimate.evaluation.details import details_of
+from acclimate.evaluation.measurements import Selection
 from acclimate.evaluation.misreadings import stop_if_misread, try_labels
 from acclimate.methods import METHODS, method_named
 from acclimate.methods.folds import MIN_FOR_FOLDS
@@ -56,9 +62,20 @@ def adapt(
     prompt: str | None = None,
     start: PathLike | None = None,
     replace: bool = False,
+    require: Requirement | None = None,
+    margin: float = 0.0,
+    minimum: Mapping[str, float] | None = None,
+    max_class_loss: float | None = None,
+    accept_loss: Sequence[str] = (),
+    against: Against = None,
+    group: str | None = None,
+    random: bool = False,
     **settings: Any,
 ) -> Adaptation:
     """Add a domain to the model, and fit its adapter to a site's images. A failed run changes nothing.
+
+    Labels that `label` drew for measuring never reach the adapter. The run ends with `compare` on them, for which
+    `require`, `margin`, `minimum`, `max_class_loss`, `accept_loss`, `against`, `group` and `random` are.
 
     Args:
         data: The site's images, with any number of labels.
@@ -100,7 +117,11 @@ def adapt(
         method = "infer"
     elif method is None and (effort == "quick" or teacher is not None):
         method = "auto"
-    method, images = _method_and_images(model, data, method, unlabelled, backbone, given.seed)
+    gate = Gate(require, margin, minimum or {}, max_class_loss, accept_loss)
+    images, measuring = _split(model, data, method, unlabelled, gate, against, Selection(random, group, given.seed))
+    if measuring and backbone != "frozen":
+        raise InputError("A backbone that trains leaves no base to measure against. Use `compare --against` later.")
+    method, images = _method_for(images, method, backbone)
     _check(model, method, source is not None, backbone, bool(bank))
     if effort == "quick" and method not in ("auto", "adabn", "infer"):
         raise InputError(f"{method} takes gradient steps, which --effort quick rules out. Use auto.")
@@ -110,6 +131,8 @@ def adapt(
         raise InputError("A prompt goes with a CLIP or SigLIP as the teacher.")
     stop_if_misread(model, images, runtime)
     try_labels(model, images, runtime, given.seed)
+    if measuring:
+        measuring.check(model, runtime)
     chosen = METHODS[method]
     taught_by = None
     if teacher is not None:
@@ -148,8 +171,14 @@ def adapt(
         domain, result = conclusion.domain, conclusion.result
         if old is not None and site.start is None:
             result.warnings.append(PASSED_OVER)
+        write: Callable[[PathLike], None] = partial(_write_report, site, conclusion)
+        if measuring:
+            domain, result, write = measuring.finish(snapshot, name, result, runtime)
         if report is not None and parallel.rank() == 0:
-            result.warnings.extend(_write_report(report, site, conclusion))
+            try:
+                write(report)
+            except Exception as error:  # the adapter took far longer to make, and is not given up for a page
+                result.warnings.append(f"The report was not written, but the adapter is kept. {error}")
         assert domain.adapter is not None
         domain.adapter.to(model.device)
         model.put(name, domain, new=not replace)
@@ -164,15 +193,39 @@ def adapter_for(kind: str, options: Mapping[str, Any], method: str | None, backb
     return make_adapter(kind, {"affine": not published, **options})
 
 
-def _method_and_images(
-    model: Adaptable, data: Any, method: str | None, unlabelled: bool, backbone: str, seed: int
-) -> tuple[str, Images]:
-    """The default is auto, unless the backbone trains or there are too few images to choose among candidates."""
+def _split(
+    model: Adaptable,
+    data: Any,
+    method: str | None,
+    unlabelled: bool,
+    gate: Gate,
+    against: Against,
+    selection: Selection,
+) -> tuple[Images, Measuring | None]:
+    """Return the images to train on, and the measurement that is to follow if some labels are kept for one."""
     labels = method_named(method or "auto").labels
+    needed = gate.decides or against is not None
     if unlabelled and labels == "required":
         raise InputError(f"The method '{method}' needs labels, so it cannot run unlabelled.")
-    reading = {"required": True, "optional": False if unlabelled else None, "never": False}
-    images = load_inputs(model, data, labelled=reading[labels], seed=seed)
+    if unlabelled and needed:
+        raise InputError("--require, --min and --against need labels to measure with. Leave out --unlabelled.")
+    gate.check(model)
+    load = partial(load_inputs, model, data, seed=selection.seed)
+    has_list = isinstance(data, Data) and data.labels is not None
+    if unlabelled or (labels == "never" and not needed and not has_list):
+        return load(labelled=False), None
+    if labels == "required" and not needed and not (images := load(labelled=True)).measuring:
+        return images, None
+    measuring = Measuring.of(model, data, load(labelled=None), gate, against, selection, needed)
+    images = measuring.training
+    return images.without_labels() if labels == "never" else images, measuring if measuring.has_labels else None
+
+
+def _method_for(images: Images, method: str | None, backbone: str) -> tuple[str, Images]:
+    """The default is auto, unless the backbone trains or there are too few images to choose among candidates."""
+    labels = method_named(method or "auto").labels
+    if labels == "required" and not images.known.any():
+        raise InputError(f"The method '{method}' needs labels, and {images.name} has none to train on.")
     known = images.labelled()
     too_few = len(known) < MIN_FOR_FOLDS and len(images) - len(known) < MIN_UNLABELLED
     if labels == "required" or (method is None and len(known) and (too_few or backbone != "frozen")):
@@ -236,14 +289,9 @@ def _showing(monitor: Monitor, model: Adaptable, snapshot: Adaptable, name: str)
     return watch
 
 
-def _write_report(path: PathLike, site: Site, conclusion: Conclusion) -> list[str]:
-    """Returns a warning if it fails. The adapter took far longer to make, and is not given up for a page."""
+def _write_report(site: Site, conclusion: Conclusion, path: PathLike) -> None:
     from acclimate.reports.pages import write_adaptation
 
     _, result, checked, before, after = conclusion
-    try:
-        details = details_of(site.model, site.name, checked, before, after, site.runtime, site.given.seed)
-        write_adaptation(path, result, details)
-    except Exception as error:
-        return [f"The report was not written, but the adapter is kept. {error}"]
-    return []
+    details = details_of(site.model, site.name, checked, before, after, site.runtime, site.given.seed)
+    write_adaptation(path, result, details)

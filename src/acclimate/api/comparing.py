@@ -1,66 +1,41 @@
 """`compare`: the base and its adapters side by side, on labels."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
-from acclimate.data.images import Images
 from acclimate.data.loading import Data
-from acclimate.engine.inference import side_by_side
+from acclimate.data.sheets import HOW_TO_CONFIRM, sample_in
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision
-from acclimate.evaluation import disputes, floors
-from acclimate.evaluation.comparison import Compared, Comparison
+from acclimate.evaluation import floors
+from acclimate.evaluation.adaptation import Adaptation
+from acclimate.evaluation.baseline import Against, Baseline
+from acclimate.evaluation.comparison import Compared, Comparison, Gate, Requirement, leading
 from acclimate.evaluation.details import galleries, identity_of, informative_cases
+from acclimate.evaluation.falls import clear_falls
 from acclimate.evaluation.gain import LOW_ALPHA, Gain, Trial, measure_gain
 from acclimate.evaluation.intervals import ALPHA
-from acclimate.evaluation.misreadings import stop_if_mispaired, stop_if_misread
-from acclimate.evaluation.sampling import Sample, draw_digest, informative, order_seed, sample_of
+from acclimate.evaluation.measurements import Judged, Measurements, Selection
+from acclimate.evaluation.misreadings import stop_if_misread
+from acclimate.evaluation.sampling import RESERVED, draw_digest
 from acclimate.evaluation.scores import Scores, confused_classes, per_class
-from acclimate.evaluation.truth import HOW_TO_CONFIRM, echoes, provenance
-from acclimate.evaluation.units import Order, units_of
+from acclimate.evaluation.tries import alpha_of_try, number_of_try
+from acclimate.evaluation.units import Order
 from acclimate.model import Adaptable, formats
-from acclimate.reports import words
+from acclimate.reports import advice
 from acclimate.reports.labelling.sheet import read_answers
 from acclimate.reports.labelling.spelling import Spelling
-from acclimate.summaries.memory import memories_in, recognise
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
 from acclimate.support.files import PathLike, check_writable
-from acclimate.support.rows import Stats, select
+from acclimate.support.rows import select
 from acclimate.tasks import scores
-
-NEARLY_ALL = 0.9  # of the labels, from which whole groups are scored
-
-
-@dataclass(frozen=True)
-class Scored:
-    """The base's and the adapters' results at a site, and what is known about its labels."""
-
-    images: Images
-    sample: Sample
-    units: np.ndarray  # each image's scene or group
-    stats: dict[str, Stats]  # by domain, of the labelled images
-    bounds: dict[str, torch.Tensor]  # by adapter: the most that each image's error can have changed
-    answered: dict[str, np.ndarray]  # by adapter: each image's gain, if the labels are answers about disputed boxes
-    predicted: np.ndarray  # which labels are acclimate's own predictions
-
-    @property
-    def known(self) -> np.ndarray:
-        return self.images.known.numpy()
-
-
-class Selection(NamedTuple):
-    """How the user says that images were chosen and grouped, and the seed of `label`'s order."""
-
-    random: bool
-    group: str | None
-    seed: int
 
 
 def compare(
@@ -68,8 +43,12 @@ def compare(
     data: Any,
     domains: Sequence[str] | str | None = None,
     *,
+    require: Requirement | None = None,
+    margin: float = 0.0,
     minimum: Mapping[str, float] | None = None,
     max_class_loss: float | None = None,
+    accept_loss: Sequence[str] = (),
+    against: Against = None,
     group: str | None = None,
     random: bool = False,
     report: PathLike | None = None,
@@ -82,9 +61,13 @@ def compare(
     Args:
         data: The site's images. Only those that `label` chose need labels.
         domains: The adapters to compare with the base. The default is all of them.
+        require: "helped" or "no-harm". The result's `met` says whether that and the floors are shown.
+        margin: The loss that "no-harm" allows, where 0.01 is one point.
         minimum: Floors for metrics, such as `{"accuracy": 0.9}`.
         max_class_loss: The most that any class may lose, as a share.
-        group: A regular expression that finds a patient, video or camera in each image's name.
+        accept_loss: Classes or metrics that may clearly fall without shutting the gate.
+        against: What to measure the gain over, in place of the base: a domain, an adapter's file, or another model.
+        group: A regular expression that finds a patient or camera in each image's name. Each group then counts once.
         random: Whether you vouch that the labelled images are a random sample of the site.
         report: An HTML file to write.
 
@@ -92,135 +75,86 @@ def compare(
         >>> acclimate.compare(model, acclimate.Data("photos/field", labels="labels.csv")).recommendation
     """
     runtime = Runtime.choose(device, precision)
-    names = model.adapted(domains)
+    names = [name for name in model.adapted(domains) if name != against]
     if not names:
         raise InputError("There is nothing to compare the base with. Give an adapter.")
-    floors.check_floors(model.task, minimum or {}, max_class_loss)
+    gate = Gate(require, margin, minimum or {}, max_class_loss, accept_loss)
+    gate.check(model)
     model.check_base(names)
     if report is not None:
         check_writable(report)
 
-    scored = _scored(model, names, data, Selection(random, group, seed), runtime)
-    drawn_with = scored.sample.seed if scored.sample.kind == "disagreements" else order_seed(model, names, seed)
-    # The best of several is recommended. So the chances that their intervals lie too high must add up to α at most.
-    alpha = ALPHA * min(1, 1 / (LOW_ALPHA * len(names)))
-    shown = confused_classes(model.task, list(scored.stats.values())) if scored.known.any() else []
-    trials = {}
-    adapters = []
-    for name in names:
-        trials[name], left_out, excluded = _trial(model, name, scored, Selection(random, group, drawn_with))
-        gain = _gain(model, name, trials[name], alpha)
-        found = _findings(model, scored.images, trials[name], shown, minimum or {}, max_class_loss)
-        found |= {"left_out": left_out, "warnings": _warnings(model, name, scored, gain, excluded)}
-        adapters.append(Compared(**asdict(gain), **found, domain=name, digest=model.digest(name)[:12]))
-
-    result = _comparison(model, scored, trials, adapters, shown, random)
+    baseline = Baseline.of(model, against, data, seed)
+    sheet = _sheet_of_answers(model, data)
+    images = load_inputs(model, data, labelled=False if sheet else None, seed=seed, split="test")
+    answers = None if sheet is None else read_answers(sheet, Spelling.yes_or_no())
+    if answers is not None:
+        images = replace(images, label_file=sheet, drawn=sample_in(answers))
+    stop_if_misread(model, images, runtime)
+    if random and images.drawn.kind != "random":
+        raise InputError("`label` chose these images, and `compare` knows how. Leave out --random.")
+    measured = Measurements.of(model, names, baseline, images, answers, Selection(random, group, seed), runtime)
+    result, trial = judge(measured, names, gate)
     if report is not None:
-        _write_report(report, model, scored.images, result, trials, runtime, seed)
+        write_report(report, measured, result, trial, runtime, seed)
     return result
 
 
-def _scored(model: Adaptable, names: Sequence[str], data: Any, selection: Selection, runtime: Runtime) -> Scored:
-    """Run the base and the adapters, and refuse labels that cannot judge them."""
-    random, group, seed = selection
-    sheet = _sheet_of_answers(model, data)
-    images = load_inputs(model, data, labelled=False if sheet else None, seed=seed, split="test")
-    images = replace(images, label_file=sheet or images.label_file)
-    stop_if_misread(model, images, runtime)
-    sample = sample_of(images)
-    if random and sample.kind != "random":
-        raise InputError("`label` chose these images, so they are no random sample of all. Leave out --random.")
-    units = units_of(images, group, model.preprocessing is not None)
-    answered: dict[str, np.ndarray] = {}
-    if sheet:
-        stats: dict[str, Stats] = {name: {} for name in (SOURCE, *names)}
-        answered, bounds = _answered(model, names, images, sheet, runtime, seed)
-    else:
-        stats, bounds = side_by_side(model, names, images, runtime, seed)
+def judge(measured: Measurements, names: Sequence[str], gate: Gate) -> tuple[Comparison, Trial]:
+    """Return the comparison, and the trial of the adapter that it recommends."""
+    model, images, task = measured.model, measured.images, measured.model.task
     known = images.known.numpy()
-    if not known.any() and not sheet and any(bound.any() for bound in bounds.values()):
-        raise InputError(f"{images.name} has no labels. {model.task.gain_scale.remedy}")
-    if known.all() or random:  # otherwise the labels may be of the base's mistakes only
-        stop_if_mispaired(model, images, stats[SOURCE])
-    predicted, confirmed = provenance(images)
-    if known.any() and any(echoes(model.task, side) for side in stats.values()):
-        predicted |= known & ~confirmed
-    return Scored(images, sample, units, stats, bounds, answered, predicted)
+    shown = confused_classes(task, list(measured.results.stats.values())) if known.any() else []
+    judged = {name: measured.judged(name) for name in names}
+    adapters = [_compared(measured, name, judged[name], gate, shown, len(names)) for name in names]
+    best = leading(adapters, gate, task.gain_scale.unit)
 
-
-def _trial(model: Adaptable, name: str, scored: Scored, selection: Selection) -> tuple[Trial, int, int]:
-    """Return one adapter's trial, how many images its training rules out, and how many of those are labelled."""
-    random, group, seed = selection
-    known = scored.known
-    learnt, reveals_others = recognise(memories_in(model.domain(name).training), scored.images)
-    changes = scored.bounds[name].double().numpy()
-    answered = scored.answered.get(name)
-    judged = known if answered is None else np.isfinite(answered) & (changes > 0)
-    left_out = np.isin(scored.units, scored.units[learnt])
-    if (reveals_others & judged).any():
-        left_out |= judged
-    trusted = judged & ~scored.predicted & ~left_out
-    needed = informative(model.task, changes) & ~left_out
-    whole = group is not None and (random or (trusted & needed).sum() >= NEARLY_ALL * needed.sum())
-    order = Order.of(scored.images.items, scored.units, ~left_out & (known | (not random)), seed, whole)
-    trial = Trial(model.task, scored.stats[SOURCE], scored.stats[name], known, trusted, changes, order, answered)
-    return trial, int(left_out.sum()), int((left_out & judged).sum())
-
-
-def _gain(model: Adaptable, name: str, trial: Trial, alpha: float) -> Gain:
-    gain = measure_gain(trial, alpha)
-    if gain.verdict == "no-change" and formats.fingerprint(model.fold(name)) == formats.fingerprint(model.net):
-        return replace(gain, interval=(0.0, 0.0))  # it is the base, on any image
-    return gain
-
-
-def _comparison(
-    model: Adaptable,
-    scored: Scored,
-    trials: Mapping[str, Trial],
-    adapters: list[Compared],
-    shown: list[int],
-    random: bool,
-) -> Comparison:
-    task = model.task
-    truthful = scored.known & ~scored.predicted
-    labelled = np.any([trial.trusted for trial in trials.values()], 0) if scored.answered else truthful
-    base = select(scored.stats[SOURCE], torch.from_numpy(np.flatnonzero(truthful[scored.known])))
-    chosen = scored.sample.kind == "random" and not random and any(adapter.stray for adapter in adapters)
-    return Comparison(
+    truthful = known & ~measured.predicted & measured.for_measuring
+    labelled = np.any([own.trial.trusted for own in judged.values()], 0) if measured.answered else truthful
+    base = select(measured.results.stats[SOURCE], torch.from_numpy(np.flatnonzero(truthful[known])))
+    sample = "random" if images.drawn.kind == "two-part" else images.drawn.kind
+    if sample == "random" and not measured.selection.random and any(adapter.stray for adapter in adapters):
+        sample = "chosen"
+    result = Comparison(
         task=task.name,
-        images=len(scored.images),
-        units=int(scored.units.max()) + 1,
+        images=len(images),
+        units=int(measured.clusters.max()) + 1,
         labelled=int(labelled.sum()),
-        sample="chosen" if chosen else scored.sample.kind,
+        sample=sample,
         classes=[model.classes[position] for position in shown],
+        against=measured.baseline.name,
         base=Scores.of(task, base, shown) if truthful.any() else None,
         adapters=adapters,
-        recommendation=words.recommend(adapters, task.gain_scale.unit, task.gain_scale.labels),
-        identity=identity_of(model, scored.images),
+        identity=identity_of(model, images),
         unit=task.gain_scale.unit,
         pooled=task.gain_scale.pooled,
+        require=gate.require,
+        margin=gate.margin,
+        recommended=best.domain,
+        met=best.passes(gate.require, gate.margin, task.gain_scale.unit) if gate.decides else None,
     )
+    return replace(result, recommendation=advice.recommend(result, task.gain_scale.labels)), judged[best.domain].trial
 
 
-def _write_report(
+def write_report(
     path: PathLike,
-    model: Adaptable,
-    images: Images,
+    measured: Measurements,
     result: Comparison,
-    trials: Mapping[str, Trial],
+    trial: Trial,
     runtime: Runtime,
     seed: int,
+    made: Adaptation | None = None,
 ) -> None:
+    """With `made`, the page also shows how the adapter was chosen."""
     from acclimate.reports.pages import write_comparison
 
-    best = words.leading(result.adapters)
-    trial = trials[best.domain]
+    model = measured.model
     cases = {}
-    if best.scores:
+    if result.best.scores:
         positions = trial.order.images[trial.trusted[trial.order.images]]
         cases = informative_cases(model.task, *trial.stats(positions), torch.from_numpy(positions))
-    write_comparison(path, result, galleries(model, best.domain, images, cases, runtime, seed))
+    pictures = galleries(measured.baseline, model, result.recommended, measured.images, cases, runtime, seed)
+    write_comparison(path, result, pictures, made)
 
 
 def _sheet_of_answers(model: Adaptable, data: Any) -> Path | None:
@@ -229,74 +163,103 @@ def _sheet_of_answers(model: Adaptable, data: Any) -> Path | None:
     return Path(labels) if labels and Path(labels).suffix.lower() in (".csv", ".tsv") else None
 
 
-def _answered(
-    model: Adaptable, names: Sequence[str], images: Images, sheet: Path, runtime: Runtime, seed: int
-) -> tuple[dict[str, np.ndarray], dict[str, torch.Tensor]]:
-    """For each domain, each image's gain and its bound."""
-    answers = {row.item: row.label for row in read_answers(sheet, Spelling.yes_or_no()) if row.item}
-    asked = disputes.questions_for(model, names, images, runtime, seed)
-    gains = {name: disputes.answered_gains(asked[name], images.items, answers, str(sheet)) for name in names}
-    return gains, {name: torch.from_numpy(disputes.counts_of(asked[name])) for name in names}
+def _compared(measured: Measurements, name: str, judged: Judged, gate: Gate, shown: list[int], rivals: int) -> Compared:
+    model, trial = measured.model, judged.trial
+    number = _number_of_try(measured, name)
+    # The best of several is recommended. So the chances that their intervals lie too high must add up to α at most.
+    gain = measure_gain(trial, alpha_of_try(number) if number else ALPHA * min(1, 1 / (LOW_ALPHA * rivals)))
+    if gain.verdict == "no-change" and _is_the_baseline(measured, name):
+        gain = replace(gain, interval=(0.0, 0.0))
+    falls = [replace(fall, accepted=gate.accepts(fall)) for fall in clear_falls(trial, judged.claims, model.classes)]
+    warnings = _warnings(measured, name, judged, gain)
+    if number > 1:
+        warnings.append(
+            f"This is adapter number {number} to be measured on these labels. The best of many looks better than it "
+            "is, so its interval is wider."
+        )
+    return Compared(
+        **asdict(gain),
+        **_scores(measured, trial, gate, shown),
+        domain=name,
+        digest=model.digest(name)[:12],
+        left_out=int(judged.left_out.sum()),
+        falls=falls,
+        warnings=warnings,
+    )
 
 
-def _warnings(model: Adaptable, name: str, scored: Scored, gain: Gain, learnt: int) -> list[str]:
-    kind = scored.sample.kind
+def _is_the_baseline(measured: Measurements, name: str) -> bool:
+    """Whether the two are one network, and so agree on any image."""
+    other = measured.baseline
+    return formats.fingerprint(measured.model.fold(name)) == formats.fingerprint(other.model.fold(other.domain))
+
+
+def _number_of_try(measured: Measurements, name: str) -> int:
+    """Return the adapter's number among those that met this measuring part, or 0 if the labels have no such part."""
+    images = measured.images
+    if not images.measuring and RESERVED not in measured.model.domain(name).training:
+        return 0
+    top = Order.of(images.items, measured.units, measured.for_measuring, measured.selection.seed).images
+    return number_of_try(images[torch.from_numpy(top)], measured.model.digest(name))
+
+
+def _warnings(measured: Measurements, name: str, judged: Judged, gain: Gain) -> list[str]:
+    model, images = measured.model, measured.images
     warnings = []
-    if learnt:
+    learnt = int((judged.left_out & images.known.numpy() & measured.for_measuring).sum())
+    if learnt and not (gain.labelled and RESERVED in model.domain(name).training):
         warnings.append(
             f"Left out {learnt:,} labelled images: the adapter was trained on these labels, or on images that cannot "
             "be told from them."
         )
-    if predicted := int(scored.predicted.sum()):
+    if predicted := int(measured.predicted.sum()):
         warnings.append(f"{predicted:,} labels are acclimate's own predictions, and do not count. {HOW_TO_CONFIRM}")
     if gain.stray + gain.skipped > max(2, gain.labelled / 4) and gain.stray + gain.labelled:
         cause = "Label from the top of the sheet, in its own order, and give `label` and `compare` the same --group."
-        if kind == "random":
+        if images.drawn.kind == "random":
             cause = "If you drew these images at random yourself, say so with --random."
-        elif kind == "varied":
+        elif images.drawn.kind == "varied":
             cause = "These were chosen to train on."
-        elif draw_digest(model, name, scored.images.items) not in scored.sample.adapters:
+        elif images.drawn.adapters and draw_digest(model, name, images.items) not in images.drawn.adapters:
             cause = "These were drawn for other adapters or images."
-        count = gain.stray + gain.labelled
         warnings.append(
-            f"The {count:,} labels leave gaps in the random order, and each gap counts against any claim. {cause}"
+            f"The {gain.stray + gain.labelled:,} labels leave gaps in the random order. Images without a label count "
+            f"as worst cases, which widens the interval. {cause}"
         )
     if warnings and gain.verdict == "unsure":
         warnings[-1] += f" {model.task.gain_scale.remedy}"
+    trial = judged.trial
+    if gain.verdict == "unsure" and trial.by_cluster and len(trial.by_cluster[0].order) < 0.8 * len(trial.order):
+        warnings.append(
+            f"The images come from only {len(trial.by_cluster[0].order):,} videos or scenes that did not train the "
+            "adapter, which widens the interval. If each image shows a separate item, say so with --group '.+'."
+        )
+    if measured.answered:
+        warnings.append("The answers cover only disputed boxes from the threshold up, so mAP was not measured.")
     return warnings
 
 
-def _findings(
-    model: Adaptable,
-    images: Images,
-    trial: Trial,
-    shown: list[int],
-    minimum: Mapping[str, float],
-    max_class_loss: float | None,
-) -> dict[str, Any]:
-    """The fields of `Compared` that look beyond the gain."""
-    task = model.task
+def _scores(measured: Measurements, trial: Trial, gate: Gate, shown: list[int]) -> dict[str, Any]:
+    """Return the fields of `Compared` that need whole labels."""
+    model, images, task = measured.model, measured.images, measured.model.task
     trial = replace(trial, trusted=trial.trusted & images.known.numpy())  # answers about disputes give no metric
-    labels = images.labels.numpy() if images.labelled().by_class else None
-    found = [floors.metric_floor(trial, name, value) for name, value in minimum.items()]
-    if max_class_loss is not None:
-        found += floors.class_floors(trial, labels, model.classes, max_class_loss)
+    found = floors.floors_of(trial, images, gate.minimum, gate.max_class_loss)
     if not trial.trusted.any():
-        return {"base": None, "scores": None, "per_class": {}, "floors": found, "concerns": []}
-    before, after = trial.stats(np.flatnonzero(trial.trusted))
-    table = per_class(task, before, after, images[torch.from_numpy(trial.trusted)])
-    leading = next(iter(scores(task, after)))
-    fallen = [model.classes[position] for position in floors.fallen_classes(trial, labels)]
-    at_site = floors.site_stats(trial)
-    concerns = words.falls(leading, {name: table[name] for name in fallen}, at_site is not None)
-    if at_site is not None:
-        at_source = model.domain(SOURCE).training.get("held_out", {}).get("metrics", {}).get(leading)
-        by_class = {model.classes[position]: value for position, value in task.scoring.per_class(at_site).items()}
-        concerns += words.shortfalls(leading, scores(task, at_site)[leading], at_source, by_class)
+        return {"base": None, "scores": None, "at_site": False, "per_class": {}, "floors": found, "concerns": []}
+    stats = trial.stats(np.flatnonzero(trial.trusted))
+    before, after = (Scores.of(task, side, shown) for side in stats)
+    concerns = []
+    if at_site := floors.site_stats(trial):
+        name, value = next(iter(scores(task, at_site).items()))
+        at_source = model.domain(SOURCE).training.get("held_out", {}).get("metrics", {}).get(name)
+        by_class = {model.classes[position]: own for position, own in task.scoring.per_class(at_site).items()}
+        enough = trial.trusted.sum() >= advice.LABELS_A_CLASS * len(by_class) or not images.labelled().by_class
+        concerns = advice.shortfalls(name, value, at_source, by_class if enough else {})
     return {
-        "base": Scores.of(task, before, shown),
-        "scores": Scores.of(task, after, shown),
-        "per_class": table,
+        "base": before,
+        "scores": after,
+        "at_site": at_site is not None,
+        "per_class": per_class(task, *stats, images[torch.from_numpy(trial.trusted)]),
         "floors": found,
         "concerns": concerns,
     }

@@ -29,7 +29,7 @@ def inspect(path: PathLike) -> dict[str, Any]:
     """
     header, tensors = formats.read_any(path)
     bulky: dict[str, Any] = {"history": True, "profile": {"tensors"}, "appearance": {"values", "content"}}
-    bulky["training"] = {"memory": {"__all__": {"sketches", "digests"}}}
+    bulky["training"] = {"memory": {"__all__": {"sketches", "looks", "digests", "bits"}}}
     return {
         "file": str(path),
         "format": header.FORMAT,

@@ -1,30 +1,30 @@
 """`label`: choose the images that are worth labelling."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from acclimate.data.images import Images
 from acclimate.data.lists import Finder
+from acclimate.data.sheets import MEASURE, Row, digest_of, sample_in
 from acclimate.data.text import write_table
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision
 from acclimate.evaluation import disputes
-from acclimate.evaluation.sampling import Draw, draw
-from acclimate.model import Adaptable
-from acclimate.reports.labelling.page import MAX_PICTURE_BYTES, Picture, write_labelling_page
-from acclimate.reports.labelling.sheet import Row, check_unfilled, read_answers, with_answers, write_sheet
+from acclimate.evaluation.baseline import Against, Baseline
+from acclimate.evaluation.sampling import Draw, draw_to_compare, draw_two_parts
+from acclimate.model import Adaptable, formats
+from acclimate.reports.labelling.page import MAX_PICTURE_BYTES, Page, Picture, write_labelling_page
+from acclimate.reports.labelling.sheet import check_unfilled, read_answers, with_answers, write_sheet
 from acclimate.reports.labelling.spelling import Spelling
 from acclimate.support import progress
 from acclimate.support.errors import InputError
 from acclimate.support.files import PathLike, check_writable
-from acclimate.tasks.questions import Question
+from acclimate.tasks.questions import Disputes, Question
 
 MAX_COUNT = 2000
 ARCHIVE = ".zip"
@@ -38,6 +38,8 @@ def label(
     *,
     count: int = 100,
     labels: PathLike | None = None,
+    against: Against = None,
+    random: bool = False,
     group: str | None = None,
     seed: int = 0,
     device: str = "auto",
@@ -45,8 +47,8 @@ def label(
 ) -> dict[str, Any]:
     """Choose the images that are worth labelling, and write a sheet or a page for them.
 
-    They are a random sample of the images on which an adapter disagrees with the base. Without adapters, they are a
-    varied set to train on.
+    Without adapters, a third of them are varied images for `adapt` to train on, and the rest are a random sample to
+    measure with. With adapters, they are a random sample of the images on which one disagrees with the base.
 
     Args:
         data: The site's images.
@@ -55,53 +57,63 @@ def label(
         domains: The default is all added domains.
         count: The most images to choose. With the same seed, a higher count starts with the same images.
         labels: An earlier sheet, whose answers are taken over.
-        group: A regular expression that finds a patient, video or camera in each image's name.
+        against: What the adapters will be compared with, as for `compare`.
+        random: Whether to draw among all images, as floors need, and not only among the disagreements.
+        group: A regular expression that finds a patient or camera in each image's name.
 
     Returns:
         The "file", the kind of "sample", whether labels are "typed" into the file, and the numbers of images that are
-        "chosen", "answered" already, "disagreements" and in all ("images").
+        "chosen", for "measuring", "answered" already, "disagreements" and in all ("images"). If there is nothing to
+        label, no file is written, and "file" is None.
 
     Example:
         >>> acclimate.label(model, "photos/field", "label.html", count=40)
     """
     out = check_writable(out)
     runtime = Runtime.choose(device, precision)
-    names = model.adapted(domains)
+    names = [name for name in model.adapted(domains) if name != against]
+    if not names and (random or against is not None):
+        raise InputError("--random and --against draw images for comparing an adapter. Give it as --adapter.")
     labelling = model.task.annotations.labelling
     asks = labelling is not None and bool(names) and _is_page(out)
     _check_request(model, out, count, labels, asks)
+    if asks and random:
+        raise InputError(f"The page asks about disputed boxes only. For --random, write a {ARCHIVE}.")
     spelling = Spelling.yes_or_no() if asks else None
     if model.task.codec.form:
         spelling = Spelling.of(model.task.codec, model.classes, model.readings)
     answers = read_answers(Path(labels), spelling) if spelling and labels is not None else []
-    images = load_inputs(model, data, labelled=False, seed=seed, split="test")
-    asked = disputes.questions_for(model, names, images, runtime, seed) if asks else {}
-    bounds = {name: disputes.counts_of(own) for name, own in asked.items()}
-    drawn = draw(model, names, images, count, runtime, seed, group, bounds or None)
+    images = load_inputs(model, data, labelled=False, seed=seed, split="test" if names else "train")
+    if measuring := [row for row in answers if row.part == MEASURE]:  # their order goes on
+        images = replace(images, drawn=sample_in(measuring))
+        seed = seed if names else images.drawn.seed
+
+    if names:
+        baseline = Baseline.of(model, against, data, seed)
+        found = disputes.disputes_for(baseline, model, names, images, runtime, seed) if asks else {}
+        bounds = {name: disputes.counts_of(own) for name, own in found.items()} or None
+        drawn = draw_to_compare(baseline, model, names, images, count, runtime, seed, group, bounds, random)
+    else:
+        drawn = draw_two_parts(model, images, count, runtime, seed, group)
 
     answered = 0
-    if asks:
-        drawn, answered = _write_questions(out, images, drawn, asked, answers, labels)
+    page = Page(out, formats.fingerprint(model.net), labels)
+    if not len(drawn.images):
+        pass
+    elif asks:
+        drawn, answered = _write_questions(page, images, drawn, found, answers)
     elif labelling is not None and out.suffix.lower() == ARCHIVE:
         labelling.write_archive(out, drawn.images, model.classes)
     elif spelling is None:
-        write_table(out, ["item", "sample"], ([item, str(drawn.sample)] for item in drawn.images.items))
+        write_table(out, ["item", "sample"], zip(drawn.images.items, map(str, drawn.samples), strict=True))
     else:
-        photos = _Photos(images)
-        pictures = photos.read(drawn.images, for_page=_is_page(out))
-        rows = [replace(photos.rows[item], sample=str(drawn.sample)) for item in drawn.images.items]
-        rows = with_answers(rows, answers, photos.identify, str(labels))
-        answered = sum(bool(row.label and row.sample) for row in rows)
-        if _is_page(out):
-            write_labelling_page(out, rows, pictures, spelling, labels)
-            _note_reduced(pictures)
-        else:
-            write_sheet(out, rows)
+        answered = _write_images(page, images, drawn, spelling, answers)
     return {
-        "file": str(out),
-        "sample": drawn.sample.kind,
+        "file": str(out) if len(drawn.images) else None,
+        "sample": "two-part" if not names else "random" if random else "disagreements",
         "typed": spelling is not None,
         "chosen": len(drawn.images),
+        "measuring": sum(sample.kind == MEASURE for sample in drawn.samples) if not names else len(drawn.images),
         "answered": answered,
         "disagreements": drawn.disagreements,
         "images": len(images),
@@ -136,47 +148,44 @@ def _check_request(model: Adaptable, out: Path, count: int, labels: PathLike | N
         check_unfilled(out)
 
 
-def _write_questions(
-    out: Path,
-    images: Images,
-    drawn: Draw,
-    asked: Mapping[str, disputes.Asked],
-    answers: list[Row],
-    earlier: PathLike | None,
-) -> tuple[Draw, int]:
-    """Returns the images whose questions fit on the page, and the number of those that have all their answers."""
-    positions = {item: position for position, item in enumerate(images.items)}
-    each: list[dict[str, Question]] = []
-    total = 0
-    for item in drawn.images.items:
-        questions = {disputes.row_name(item, one): one for own in asked.values() for one in own[positions[item]]}
-        if each and total + len(questions) > MAX_COUNT:
-            break
-        each.append(questions)
-        total += len(questions)
-    rows = {}
-    pictures = []
-    with progress.bar("Reading photos", len(each)) as advance:
-        for position, questions in enumerate(each):
-            photo = drawn.images.photo(position)
-            digest = _digest(photo)
-            for name, question in questions.items():
-                rows[name] = Row(name, sample=str(drawn.sample), digest=_digest(f"{digest} {question.name}"))
-                pictures.append(Picture.of(question.picture(photo), total)._replace(question=question.text))
-            advance()
-    filled = with_answers(list(rows.values()), answers, rows.get, str(earlier))
-    write_labelling_page(out, filled, pictures, Spelling.yes_or_no(), earlier)
-    done = {row.item for row in filled if row.label}
-    return drawn._replace(images=drawn.images[: len(each)]), sum(questions.keys() <= done for questions in each)
-
-
-def _digest(content: Tensor | str) -> str:
-    """Its letters keep a spreadsheet from taking it for a number."""
-    if isinstance(content, str):
-        data: Any = content.encode(errors="replace")
+def _write_images(page: Page, images: Images, drawn: Draw, spelling: Spelling, answers: list[Row]) -> int:
+    """Write a sheet or a page with a row for each image, and return how many have an answer already."""
+    photos = _Photos(images)
+    pictures = photos.read(drawn.images, for_page=_is_page(page.path))
+    pairs = zip(drawn.images.items, drawn.samples, strict=True)
+    rows = [replace(photos.rows[item], sample=str(sample)) for item, sample in pairs]
+    rows = with_answers(rows, answers, photos.identify, str(page.earlier))
+    if _is_page(page.path):
+        write_labelling_page(page, rows, pictures, spelling)
+        _note_reduced(pictures)
     else:
-        data = torch.atleast_1d(content.cpu()).movedim(0, -1).contiguous().flatten().view(torch.uint8).numpy().data
-    return f"px{hashlib.sha256(data).hexdigest()[:16]}"
+        write_sheet(page.path, rows)
+    return sum(bool(row.label) for row in rows[: len(drawn.images)])
+
+
+def _write_questions(
+    page: Page, images: Images, drawn: Draw, found: Mapping[str, list[Disputes]], answers: list[Row]
+) -> tuple[Draw, int]:
+    """Return the photos whose questions fit on the page, and the number of those that have all their answers."""
+    positions = {item: position for position, item in enumerate(images.items)}
+    each: list[list[Question]] = []
+    for item in drawn.images.items:
+        questions = {one.name: one for own in found.values() for one in own[positions[item]].questions}
+        if each and sum(map(len, each)) + len(questions) > MAX_COUNT:
+            break
+        each.append(sorted(questions.values()))
+    drawn = drawn._replace(images=drawn.images[: len(each)])
+    photos = _Photos(images)
+    pictures = photos.read(drawn.images, for_page=True)
+    asked = [
+        [disputes.row_for(item, photos.rows[item].digest, question) for question in questions]
+        for item, questions in zip(drawn.images.items, each, strict=True)
+    ]
+    rows = {row.item: replace(row, sample=str(drawn.samples[0])) for own in asked for row in own}
+    filled = with_answers(list(rows.values()), answers, rows.get, str(page.earlier))
+    write_labelling_page(page, filled, pictures, Spelling.yes_or_no(), each)
+    done = {row.item for row in filled if row.label}
+    return drawn, sum(all(row.item in done for row in own) for own in asked)
 
 
 class _Photos:
@@ -209,7 +218,7 @@ class _Photos:
 
     def _open(self, images: Images, position: int, item: str) -> Tensor:
         photo = images.photo(position).cpu()
-        self.rows[item] = Row(item, digest=_digest(photo))
+        self.rows[item] = Row(item, digest=digest_of(photo))
         return photo
 
 

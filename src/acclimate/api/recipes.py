@@ -38,6 +38,8 @@ def shared_digest(model: Adaptable, data: Data, options: Mapping[str, Any]) -> s
     if given["source"] is not None:
         source = load_inputs(model, given["source"], labelled=None, seed=settings.seed)
         given["source"] = [digests(source).tolist(), formats.digest({"labels": source.labels}), str(source.noise)]
+    if isinstance(given["against"], Adaptable):
+        given["against"] = digest_of_teacher(given["against"])
     if given["teacher"] is not None:
         given["teacher"] = digest_of_teacher(given["teacher"])
 
@@ -57,6 +59,10 @@ def folder_digest(folder: Path, skip_unreadable: bool) -> str:
     real = folder.resolve()
     files["../labels"] = real.with_name(f"{real.name}_labels.txt")
     return digest_of({name: _if_readable(path) for name, path in files.items()})
+
+
+def path_digest(path: Path) -> str | None:
+    return folder_digest(path, True) if path.is_dir() else file_digest(path)
 
 
 def file_digest(path: Path) -> str | None:

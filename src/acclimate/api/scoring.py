@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from acclimate.backbones.outputs import check_outputs
@@ -14,9 +13,7 @@ from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision, Statistics
 from acclimate.evaluation.misreadings import stop_if_mispaired, stop_if_misread, try_labels
 from acclimate.evaluation.pairing import mispairing
-from acclimate.evaluation.sampling import sample_of
 from acclimate.evaluation.scores import leading_interval
-from acclimate.evaluation.truth import provenance
 from acclimate.methods import online as streams
 from acclimate.model import AUTO, Adaptable
 from acclimate.support import SOURCE, progress
@@ -71,13 +68,13 @@ def evaluate(
     runtime = Runtime.choose(device, precision)
     images = load_inputs(model, data, labelled=True, seed=seed, split="test")
     stop_if_misread(model, images, runtime)
-    sample: str = sample_of(images).kind
-    predicted, _ = provenance(images)
+    sample = images.drawn.kind
+    predicted = images.among(images.predicted - images.confirmed)
     if predicted.all():
         sample = "predicted"
     elif predicted.any():
         sample = "confirmed"
-        images = images[torch.from_numpy(~predicted)]
+        images = images[~predicted]
     by_batch = statistics == "batch"
     if by_batch and (images.windowed or min(batch_size, len(images)) < 2):
         raise InputError("These images run one at a time, so there are no batch statistics. Adapt with adabn.")

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -13,7 +14,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from acclimate.api.adapting import adapt
-from acclimate.api.recipes import digest_of, file_digest, folder_digest, shared_digest
+from acclimate.api.recipes import digest_of, file_digest, folder_digest, path_digest, shared_digest
 from acclimate.data.loading import Data
 from acclimate.data.text import write_table
 from acclimate.data.walking import JUNK
@@ -25,7 +26,7 @@ from acclimate.support.errors import InputError, TrainingError, with_place
 from acclimate.support.files import PathLike, atomic, check_writable, discarding_last, write_text
 
 TABLE = "verdicts.csv"
-COLUMNS = ("site", "status", "verdict", "method", "images", "before", "after", "seconds", "note")
+COLUMNS = ("site", "status", "verdict", "method", "images", "before", "after", "seconds", "note", "met")
 RECORDS = ".sites"
 
 Row = dict[str, Any]
@@ -53,9 +54,10 @@ def adapt_sites(model: Adaptable, sites: PathLike | Data, out: PathLike, **optio
     adapted. Several processes share the sites.
 
     Args:
-        sites: A folder with a subfolder for each site.
+        sites: A folder with a subfolder for each site. As `Data`, its `labels` are a folder with each SITE.csv.
         out: The folder for each SITE.safetensors, and for the table verdicts.csv, whose rows are returned.
-        **options: Those of `adapt`. `start` may be a folder of earlier adapters, and `report` a folder for the pages.
+        **options: Those of `adapt`. `start` and `against` may be folders of earlier adapters, and `report` is a
+            folder for the pages.
 
     Example:
         >>> rows = acclimate.adapt_sites(model, "sites", "adapters")
@@ -65,9 +67,12 @@ def adapt_sites(model: Adaptable, sites: PathLike | Data, out: PathLike, **optio
     root = Path(data.source)
     if not root.is_dir():
         raise InputError(f"{root} is not a folder of site folders.")
-    if data.labels or data.masks or options.get("backbone", "frozen") != "frozen":
-        raise InputError("Sites share one frozen backbone, and each keeps its labels or masks in its own folder.")
-    outputs = [Path(path).resolve() for path in (out, options.get("report"), options.get("start")) if path]
+    if data.masks or options.get("backbone", "frozen") != "frozen":
+        raise InputError("Sites share one frozen backbone, and each keeps its masks in its own folder.")
+    if data.labels and not Path(data.labels).is_dir():
+        raise InputError("With --sites, --labels is a folder that holds a sheet for each site, named SITE.csv.")
+    others = out, data.labels, *(options.get(name) for name in ("report", "start", "against"))
+    outputs = [Path(path).resolve() for path in others if isinstance(path, str | os.PathLike)]
     folders = [path for path in sorted(root.iterdir()) if not path.name.startswith(JUNK) and not path.is_file()]
     if not (folders := [path for path in folders if path.resolve() not in outputs]):
         raise InputError(f"{root} holds no folders. Give each site its own.")
@@ -76,16 +81,18 @@ def adapt_sites(model: Adaptable, sites: PathLike | Data, out: PathLike, **optio
     check_writable(out / TABLE)
     if options.get("teacher") is not None:
         options["teacher"] = open_teacher(options["teacher"], model, options.pop("prompt", None))
-    shared = shared_digest(model, data, options)
+    shared = shared_digest(model, replace(data, labels=None), options)
 
     with _claimed(out):
         _check_one_base(model, out)
         for folder in parallel.share(folders):
             with parallel.alone():
-                _update(model, replace(data, source=folder), out, options, shared)
+                _update(
+                    model, replace(data, source=folder, labels=_labels_of(folder, data.labels)), out, options, shared
+                )
         rows = [_read(_record_of(out, folder)).last for folder in folders]
         if parallel.rank() == 0:
-            write_table(out / TABLE, COLUMNS, ([_cell(row[column]) for column in COLUMNS] for row in rows))
+            write_table(out / TABLE, COLUMNS, ([_cell(row.get(column)) for column in COLUMNS] for row in rows))
         parallel.wait()
     return rows
 
@@ -142,11 +149,13 @@ def _current_row(model: Adaptable, data: Data, file: Path, record: Record, optio
         record.made[present] = Made(recipe=None, row={})
     record.seconds = None
 
-    start = _start_for(file, options.get("start"))
+    start = _file_for(file, options.get("start"))
     goes_on = start is not None and start.resolve() == file.resolve()
     # Its own adapter changes with every run. Going on from it once is all that one command asks for.
     origin = "itself" if goes_on else start and file_digest(start)
-    recipe = digest_of([shared, folder_digest(data.source, data.skip_unreadable), origin])
+    against = _file_for(file, options.get("against"))
+    others = [path_digest(Path(path)) for path in (data.labels, against) if path]
+    recipe = digest_of([shared, folder_digest(data.source, data.skip_unreadable), origin, *others])
     made = record.made.get(present or "")
     if made and made.recipe == recipe:
         return made.row | {"status": "kept"}
@@ -159,6 +168,8 @@ def _current_row(model: Adaptable, data: Data, file: Path, record: Record, optio
     progress.note(f"Adapting to {name}.")
     work = _work_folder(file.parent / RECORDS / f"{name}.work", digest_of([recipe, present]))
     options = options | {"start": start if start and start.exists() else None}
+    if against:
+        options["against"] = against if against.exists() else None  # at a new site, the base is live
     if options.get("report"):
         options["report"] = Path(options["report"], f"{name}.html")
     own = model.on(model.device)
@@ -166,8 +177,13 @@ def _current_row(model: Adaptable, data: Data, file: Path, record: Record, optio
         result = adapt(own, data, name, checkpoint=work / "checkpoint", **options)
         own.save_adapter(name, work / "adapter")
         row = dict.fromkeys(COLUMNS) | {column: value for column, value in asdict(result).items() if column in COLUMNS}
-        before, after = (next(iter(side.metrics.values()), None) for side in (result.before, result.after))
-        row |= {"site": name, "status": "adapted", "before": before, "after": after, "note": " ".join(result.warnings)}
+        sides: tuple[Any, ...] = result.before, result.after
+        notes = result.warnings
+        if measured := result.comparison:
+            sides = measured.best.base, measured.best.scores
+            notes = [measured.recommendation, *measured.best.warnings, *notes]
+        before, after = (side and next(iter(side.metrics.values()), None) for side in sides)
+        row |= {"site": name, "status": "adapted", "before": before, "after": after, "note": " ".join(notes)}
         record.made = {present: made} if present and made else {}
         record.made[file_digest(work / "adapter") or ""] = Made(recipe=recipe, row=row)
         _write(_record_of(file.parent, data.source), record)
@@ -177,10 +193,17 @@ def _current_row(model: Adaptable, data: Data, file: Path, record: Record, optio
     return row
 
 
-def _start_for(file: Path, start: PathLike | None) -> Path | None:
-    if not start:
+def _file_for(file: Path, given: object) -> Path | None:
+    """Return the `given` file, or in a given folder the one with the site's name."""
+    if not isinstance(given, str | os.PathLike) or not Path(given).exists():
         return None
-    return Path(start, file.name) if Path(start).is_dir() else Path(start)
+    return Path(given, file.name) if Path(given).is_dir() else Path(given)
+
+
+def _labels_of(site: Path, folder: PathLike | None) -> Path | None:
+    """Return the site's sheet or export among the labels, or None if it has none."""
+    named = (path for path in sorted(Path(folder).iterdir()) if site.name in (path.name, path.stem)) if folder else ()
+    return next((path for path in named if path.suffix.lower() not in (".html", ".zip")), None)
 
 
 def _work_folder(parent: Path, run: str) -> Path:

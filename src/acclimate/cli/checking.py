@@ -10,7 +10,6 @@ from typer import Option
 import acclimate
 from acclimate.cli import display, outputs
 from acclimate.cli import options as o
-from acclimate.cli.scoring import NOT_SHOWN
 
 
 def check(
@@ -30,4 +29,4 @@ def check(
     readings = [found.model_dump() for found in result.readings]
     display.show(asdict(result) | {"readings": readings}, json, display.check)
     if result.problems:
-        raise typer.Exit(NOT_SHOWN)
+        raise typer.Exit(o.NOT_SHOWN)

@@ -10,7 +10,8 @@ from rich import box
 from rich.console import Console, JustifyMethod
 from rich.table import Table
 
-from acclimate.reports.words import change, figure, gain_in_words, metric, notes_on, plain, teacher_in_words, title
+from acclimate.reports.advice import notes_on
+from acclimate.reports.words import change, figure, gain_in_words, metric, plain, teacher_in_words, title
 from acclimate.support.errors import listing, printable
 
 Result = Mapping[str, Any]
@@ -67,13 +68,16 @@ def adapt(r: Result) -> Lines:
         yield teacher_in_words(r["teacher"])
     if r["weights"]:
         yield f"Mixed from: {listing(f'{name} {_percent(w, 0)}' for name, w in r['weights'].items())}."
-    for name, value in list(r["after"]["metrics"].items())[:1]:
+    for name, value in list(r["after"]["metrics"].items())[: 0 if r["comparison"] else 1]:
         scope = "held-out images" if r["held_out"] else "labelled images, cross-validated"
         old = figure(name, r["before"]["metrics"][name])
         yield f"{title(name)} on {r['checked']:,} {scope}: {old} before, {figure(name, value)} after."
-    if (evidence := r["evidence"]) and evidence["interval"]:
+    evidence = r["evidence"]
+    if r["comparison"]:
+        yield from _measured(r["comparison"])
+    elif evidence and evidence["interval"]:
         gain = gain_in_words(evidence["gain"], evidence["interval"], evidence["unit"])
-        yield f"Verdict: {r['verdict']}. The gain is {gain}."
+        yield f"Verdict: {r['verdict']}. The adapter {gain}."
     elif evidence:
         changed = f"The adapter changes {_percent(evidence['changed'])} of the predictions"
         unknown = ", and only labels can show whether for the better" if r["verdict"] == "unsure" else ""
@@ -89,9 +93,19 @@ def adapt(r: Result) -> Lines:
     yield f"Saved {r['adapter']} ({r['parameters']:,} values, {_size(r['bytes'])})."
     if r["model"]:
         yield f"Saved {r['model']}. The adapter belongs to this new model."
-    if r["next"]:
+    if r["comparison"]:
+        yield from _decision(r["comparison"] | {"next": r["next"]})
+    elif r["next"]:
         yield "To measure the gain:" if r["verdict"] == "unsure" else "To adapt with a few labels:"
         yield from (f"  {command}" for command in r["next"])
+
+
+def _measured(r: Result) -> Lines:
+    (adapter,) = r["adapters"]
+    for name, value in list(adapter["scores"]["metrics"].items())[:1] if adapter["at_site"] else ():
+        old, new = figure(name, adapter["base"]["metrics"][name]), figure(name, value)
+        yield f"{title(name)} on {adapter['scores']['images']:,} images kept for measuring: {old} before, {new} after."
+    yield f"Verdict: {adapter['verdict']}."
 
 
 def evaluate(r: Result) -> Lines:
@@ -118,18 +132,20 @@ def profile(r: Result) -> Lines:
 
 
 def label(r: Result) -> Lines:
-    varied = r["sample"] == "varied"
-    command = "adapt" if varied else "compare"
-    if varied:
-        yield f"Chose {r['chosen']:,} varied images of {r['images']:,}, to train on."
-    elif r["typed"]:
+    command = "adapt" if r["sample"] == "two-part" else "compare"
+    if not r["chosen"]:
+        yield f"The two give the same answers on all {r['images']:,} images that can measure, so no file was written."
+        yield "Keep what you have. To adapt with labels, run `label` without --adapter."
+        return
+    if r["sample"] == "two-part":
+        parts = f"{r['chosen'] - r['measuring']:,} varied ones to train on, and {r['measuring']:,} random ones"
+        yield f"Chose {r['chosen']:,} of {r['images']:,} images: {parts} to measure with."
+    elif r["typed"] and r["sample"] == "disagreements":
         yield f"They disagree on {r['disagreements']:,} of {r['images']:,} images; {r['chosen']:,} were drawn."
     else:
         yield f"Drew {r['chosen']:,} of {r['images']:,} images."
     if r["answered"]:
         yield f"{r['answered']:,} of them have an answer already."
-    if not r["chosen"]:
-        return
     if not r["typed"]:
         yield f"Label the images in {r['file']} in your tool, from the top, then give its export to {command}."
     elif r["file"].lower().endswith(".html"):
@@ -146,14 +162,18 @@ def compare(r: Result) -> Lines:
         if a["skipped"]:
             labelled += f", {a['skipped']:,} skipped"
         rows.append([a["domain"], change(a["gain"], r["unit"]), interval, labelled, a["verdict"]])
-    gain = "Gain" if r["unit"] == "points" else f"Gain {r['unit']}"
+    gain = "Gain" if r["unit"] == "points" else r["unit"].capitalize()
     yield _table([f"From {r['images']:,} images", gain, "95 % interval", "Labelled disagreements", "Verdict"], rows)
     if r["units"] < r["images"]:
-        yield f"The images form {r['units']:,} scenes or groups, and each of those counts once."
+        yield f"The images form {r['units']:,} videos, scenes or groups, and the interval allows for that."
     scored = [a for a in r["adapters"] if a["scores"]]
     # Adapters that learnt from some of the labels are scored on the rest, and so is the base beside them.
     for _, alike in groupby(scored, lambda a: a["base"]):
-        yield _scores(list(alike), r["sample"])
+        yield _scores(list(alike), r["sample"], r["against"])
+    yield from _decision(r)
+
+
+def _decision(r: Result) -> Lines:
     for a in r["adapters"]:
         said = r["recommendation"] if len(r["adapters"]) == 1 else ""
         yield from (f"Note on '{a['domain']}': {note}" for note in notes_on(a) if note not in said)
@@ -163,9 +183,12 @@ def compare(r: Result) -> Lines:
         if r["adapters"][0]["floors"]:
             required.append("floors")
         yield f"Required {' and '.join(required)}: {'shown' if r['met'] else 'not shown'}."
+    if r["next"]:
+        yield "To ask for the most useful further labels, and to measure again:"
+        yield from (f"  {command}" for command in r["next"])
 
 
-def _scores(adapters: list[Result], sample: str) -> Table:
+def _scores(adapters: list[Result], sample: str, against: str) -> Table:
     base = adapters[0]["base"]
     sides = [base, *(a["scores"] for a in adapters)]
     first = next(iter(base["metrics"]))
@@ -176,11 +199,12 @@ def _scores(adapters: list[Result], sample: str) -> Table:
     classes = [name for name in tables[0] if all(name in table for table in tables)]
     sign = -1 if metric(first).lower_is_better else 1
     classes.sort(key=lambda name: min(sign * (table[name]["after"] - table[name]["before"]) for table in tables))
-    for name in classes[:MOST_CLASSES]:
+    for name in classes[: MOST_CLASSES if adapters[0]["at_site"] else 0]:  # otherwise they would pass for the site's
         values = [tables[0][name]["before"], *(table[name]["after"] for table in tables)]
         rows.append([f"  {name}", *(figure(first, value) for value in values)])
     kind = {"random": "labelled images", "disagreements": "disagreements only"}.get(sample, "chosen images only")
-    return _table([f"On {base['images']:,} {kind}", "Base", *(a["domain"] for a in adapters)], rows)
+    names = ["Base" if against == "the base" else against, *(a["domain"] for a in adapters)]
+    return _table([f"On {base['images']:,} {kind}", *names], rows)
 
 
 def predict(r: Result) -> Lines:
@@ -211,12 +235,14 @@ def sites(r: Result) -> Lines:
     def score(value: float | None) -> str:
         return "" if value is None else f"{value:.3g}"
 
-    rows = [
-        [s["site"], s["status"], s["verdict"] or "", s["method"] or "", score(s["before"]), score(s["after"])]
-        for s in r["sites"]
-    ]
-    width = 6 if any(row[-1] for row in rows) else 4
-    yield _table(["Site", "Status", "Verdict", "Method", "Before", "After"][:width], [row[:width] for row in rows])
+    rows = []
+    for s in r["sites"]:
+        words = [s[name] or "" for name in ("site", "status", "verdict", "method")]
+        met = {True: "shown", False: "not shown", None: ""}[s.get("met")]
+        rows.append([*words, score(s["before"]), score(s["after"]), met])
+    width = 7 if any(row[6] for row in rows) else 6 if any(row[5] for row in rows) else 4
+    headings = ["Site", "Status", "Verdict", "Method", "Before", "After", "Required"]
+    yield _table(headings[:width], [row[:width] for row in rows])
     yield from (f"'{site['site']}' failed: {site['note']}" for site in r["sites"] if site["status"] == "failed")
     yield f"The adapters lie beside {r['table']}, which has each site's notes."
 

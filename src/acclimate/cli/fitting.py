@@ -1,10 +1,9 @@
 """The commands that make models and adapters."""
 
-import shlex
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -12,10 +11,8 @@ from typer import Option
 import acclimate
 from acclimate.cli import display, outputs, processes
 from acclimate.cli import options as o
+from acclimate.cli.next_commands import NextCommands
 from acclimate.support.errors import InputError
-
-if TYPE_CHECKING:
-    from acclimate import Adaptable, Adaptation
 
 
 def train(
@@ -115,6 +112,7 @@ def adapt(
     reading: o.LabelledReading,
     network: o.ModelNetwork,
     run: o.TrainingRun,
+    gate: o.Gate,
     unlabelled: Annotated[bool, Option("--unlabelled", "--unlabeled", help="Never read DATA's labels.")] = False,
     method: Annotated[
         str | None,
@@ -142,7 +140,7 @@ def adapt(
         Path | None, Option(metavar="ADAPTER", help="Go on from this one, which may be of an earlier base.")
     ] = None,
     sites: Annotated[
-        bool, Option("--sites", help="DATA holds a folder for each site. --out, --report and --start are folders too.")
+        bool, Option("--sites", help="DATA holds a folder for each site. Each other file is a folder too.")
     ] = False,
     kind: Annotated[str, Option(help="The kind of adapter: norm, transfer or residual.")] = "norm",
     budget: Annotated[
@@ -188,6 +186,7 @@ def adapt(
         **o.given(
             method=method, report=report, backbone=backbone, effort=effort, mix=mix, start=start, teacher=teacher
         ),
+        **gate.keywords(),
         **settings,
     }
     if sites:
@@ -196,6 +195,8 @@ def adapt(
             display.show({"table": str(out / "verdicts.csv"), "sites": rows}, json, display.sites)
             if any(row["status"] == "failed" for row in rows):
                 raise typer.Exit(1)
+            if any(row.get("met") is False for row in rows):
+                raise typer.Exit(o.NOT_SHOWN)
         return
     adaptation = acclimate.adapt(opened, images, out.stem, checkpoint=checkpoint, **options)
     if not processes.leads():
@@ -206,28 +207,8 @@ def adapt(
     result = {"adapter": str(out), "bytes": out.stat().st_size, **asdict(adaptation)}
     del result["history"]
     result["model"] = out_model and str(out_model)
-    arguments = [model, data, *o.flags(reading, o.Reading), *o.flags(network, o.ModelNetwork)]
-    result["next"] = _next_commands(adaptation, opened, arguments, out)
+    commands = NextCommands(opened, model, data, reading, network, gate, run.seed)
+    result["next"] = commands.after_adapting(adaptation, out)
     display.show(result, json, display.adapt)
-
-
-def _next_commands(result: "Adaptation", model: "Adaptable", arguments: list[str], out: Path) -> list[str]:
-    """After a run without labels: the two that measure a change, or else the two that adapt with a few labels."""
-    if result.before.metrics or result.verdict is None:
-        return []
-    measures = result.verdict == "unsure"
-    if model.task.annotations.labelling and not measures:
-        sheet, answers = "to-label.zip", ["--labels", "export"]
-    elif model.task.annotations.labelling or (model.task.codec.form and model.preprocessing):
-        sheet, answers = "label.html", ["--labels", "labels.csv"]
-    elif model.task.codec.form:
-        sheet, answers = "labels.csv", ["--labels", "labels.csv"]
-    else:
-        sheet, answers = "to-label.csv", list(model.task.annotations.example)
-    if measures:
-        arguments = [*arguments, "--adapter", str(out)]
-        commands = [["label", *arguments, "--out", sheet], ["compare", *arguments, *answers]]
-    else:
-        label = ["label", *arguments, "--count", "30", "--out", sheet]
-        commands = [label, ["adapt", *arguments, *answers, "--out", str(out)]]
-    return [shlex.join(["acclimate", *command]) for command in commands]
+    if adaptation.met is False:
+        raise typer.Exit(o.NOT_SHOWN)

@@ -13,7 +13,6 @@ from typer import Option
 import acclimate
 from acclimate.cli import display
 from acclimate.cli import options as o
-from acclimate.cli.scoring import NOT_SHOWN
 from acclimate.support.errors import InputError
 
 # The causes of drift under which each requirement still holds.
@@ -74,7 +73,7 @@ def drift(
     met = None if require is None else result.cause in ALLOWED_CAUSES[require]
     display.show({**asdict(result), "require": require, "met": met}, json, display.drift)
     if met is False:
-        raise typer.Exit(NOT_SHOWN)
+        raise typer.Exit(o.NOT_SHOWN)
 
 
 def cache(clear: Annotated[bool, Option("--clear", help="Empty it.")] = False, json: o.Json = False) -> None:

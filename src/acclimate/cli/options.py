@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import acclimate
+from acclimate.support.errors import InputError
 
 if TYPE_CHECKING:
     from acclimate import Adaptable, Data
@@ -17,6 +18,9 @@ DataOption = partial(Option, rich_help_panel="Data")
 NetworkOption = partial(Option, rich_help_panel="Your own network")
 RunOption = partial(Option, rich_help_panel="Run")
 
+GateOption = partial(Option, rich_help_panel="Gate")
+
+NOT_SHOWN = 3  # the exit status of a gate that stays shut
 TASKS = "classification, binary, multi-label, regression, segmentation, detection or module:Class"
 
 ModelFile = Annotated[str, Argument(metavar="MODEL", help="A file from train, or a NET that has weights.")]
@@ -27,6 +31,12 @@ Adapters = Annotated[list[Path] | None, Option(metavar="ADAPTER", help="Repeatab
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Steps = Annotated[int | None, RunOption(min=1, help="Training steps.")]
 Devices = Annotated[int, RunOption(min=1, max=64, help="Run this many processes.")]
+Group = Annotated[
+    str | None, GateOption(metavar="PATTERN", help="A regular expression for the patient or camera in each name.")
+]
+Against = Annotated[
+    Path | None, GateOption(metavar="FILE", help="Measure the gain over this adapter or model, and not over the base.")
+]
 
 
 @dataclass
@@ -134,6 +144,40 @@ class ModelNetwork(Network):
 
 
 @dataclass
+class Gate:
+    """What must be shown of an adapter. Each field is a keyword of `compare` and of `adapt`."""
+
+    require: Annotated[str | None, GateOption(metavar="helped|no-harm", help="Exit with 3 unless it is shown.")] = None
+    margin: Annotated[float | None, GateOption(min=0, help="The loss that no-harm allows; 0.01 is one point.")] = None
+    min: Annotated[
+        list[str] | None,
+        GateOption(metavar="METRIC=VALUE", help="Exit with 3 unless this is shown: mean_iou=0.7. Repeatable."),
+    ] = None
+    max_class_loss: Annotated[
+        float | None, GateOption(metavar="X", help="Exit with 3 unless each class is shown to lose at most this.")
+    ] = None
+    accept_loss: Annotated[
+        list[str] | None, GateOption(metavar="NAME", help="A class or metric that may clearly fall. Repeatable.")
+    ] = None
+    against: Against = None
+    group: Group = None
+    random: Annotated[bool, GateOption("--random", help="You drew the labelled images at random yourself.")] = False
+
+    def keywords(self) -> dict[str, Any]:
+        keywords = given(**asdict(self))
+        floors: dict[str, float] = {}
+        for pair in keywords.pop("min", ()):
+            name, _, value = (part.strip() for part in pair.partition("="))
+            if name in floors:
+                raise InputError(f"--min names {name} twice.")
+            try:
+                floors[name] = float(value)
+            except ValueError:
+                raise InputError(f"Cannot read --min {pair}. Write it such as accuracy=0.9.") from None
+        return keywords | given(minimum=floors or None)
+
+
+@dataclass
 class Hardware:
     device: Annotated[str | None, RunOption(help="auto (default), cpu, cuda, cuda:N or mps.")] = None
     precision: Annotated[str | None, RunOption(help="auto (default), fp32 or bf16.")] = None
@@ -181,9 +225,10 @@ def flags(values: object, group: type) -> list[str]:
     words = []
     for field in fields(group):
         value = getattr(values, field.name)
-        if value is not None and value is not False:
-            arguments = () if value is True else value if isinstance(value, tuple) else (value,)
-            words += [f"--{field.name.replace('_', '-')}", *map(str, arguments)]
+        for own in value if isinstance(value, list) else [value]:
+            if own is not None and own is not False:
+                arguments = () if own is True else own if isinstance(own, tuple) else (own,)
+                words += [f"--{field.name.replace('_', '-')}", *map(str, arguments)]
     return words
 
 

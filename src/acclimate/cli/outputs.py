@@ -15,7 +15,7 @@ from acclimate.support.files import PARTIAL_NAME, check_writable
 
 # The parameters, of any command, that name something to read.
 NETWORKS = ("model", "net", "teacher", "weights", "classes", "preprocessing", "task")
-FILES = (*NETWORKS, "config", "labels", "adapter", "bank", "start")
+FILES = (*NETWORKS, "config", "labels", "adapter", "bank", "start", "against")
 DATA = ("data", "source")
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -12,13 +12,8 @@ from typer.core import TyperCommand
 import acclimate
 from acclimate.cli import display, outputs
 from acclimate.cli import options as o
+from acclimate.cli.next_commands import NextCommands
 from acclimate.support.errors import InputError
-
-NOT_SHOWN = 3  # the exit status of a gate that stays shut
-Group = Annotated[
-    str | None,
-    Option(metavar="PATTERN", help="A regular expression for the patient, video or camera in each image's name."),
-]
 
 
 class NoFlagTwice(TyperCommand):
@@ -102,15 +97,18 @@ def label(
     adapter: Annotated[list[Path] | None, Option(metavar="ADAPTER", help="To be compared later. Repeatable.")] = None,
     count: Annotated[int, Option(min=1, help="The most images to choose.")] = 100,
     labels: Annotated[Path | None, Option(metavar="FILE", help="Go on from these answers, saved earlier.")] = None,
-    group: Group = None,
+    against: o.Against = None,
+    random: Annotated[bool, Option("--random", help="Draw among all images, as floors need.")] = False,
+    group: o.Group = None,
     json: o.Json = False,
 ) -> None:
-    """Choose images to label: where an adapter and the base disagree, or else a varied set to train on."""
+    """Choose images to label: some to train on and some to measure with, or where an adapter and the base disagree."""
     outputs.claim(context, [out])
     images = reading.data(data)
     opened = network.open(model, images)
     domains = o.load_adapters(opened, adapter)
-    result = acclimate.label(opened, images, out, domains, count=count, labels=labels, group=group, **run.keywords())
+    choice: dict[str, Any] = {"count": count, "labels": labels, "against": against, "random": random, "group": group}
+    result = acclimate.label(opened, images, out, domains, **choice, **run.keywords())
     display.show(result, json, display.label)
 
 
@@ -122,59 +120,20 @@ def compare(
     reading: o.LabelledReading,
     network: o.ModelNetwork,
     run: o.Run,
-    require: Annotated[
-        str | None, Option(metavar="helped|no-harm", help="Exit with 3 unless this is shown of every adapter.")
-    ] = None,
-    margin: Annotated[float, Option(min=0, help="The loss that no-harm allows; 0.01 is one point.")] = 0.0,
-    minimum: Annotated[
-        list[str] | None,
-        Option("--min", metavar="METRIC=VALUE", help="Exit with 3 unless this is shown: mean_iou=0.7. Repeatable."),
-    ] = None,
-    max_class_loss: Annotated[
-        float | None, Option(metavar="X", help="Exit with 3 unless each class is shown to lose at most this.")
-    ] = None,
-    group: Group = None,
-    random: Annotated[bool, Option("--random", help="You drew the labelled images at random yourself.")] = False,
+    gate: o.Gate,
     report: Annotated[Path | None, Option(metavar="FILE.html", help="Write a page for the approver.")] = None,
     json: o.Json = False,
 ) -> None:
     """Measure each adapter's gain over the base, with an interval, from a few labels."""
-    from acclimate.evaluation.comparison import Requirement, check_requirement
-
-    check_requirement(require, margin)
-    floors = _floors(minimum or [])
-    if margin and require != "no-harm":
-        raise InputError("--margin goes with --require no-harm.")
+    required = gate.keywords()
     outputs.claim(context, [report])
     images = reading.data(data)
     opened = network.open(model, images)
-    domains = o.load_adapters(opened, [*adapter, *map(Path, context.args)])
-    result = acclimate.compare(
-        opened,
-        images,
-        domains,
-        minimum=floors,
-        max_class_loss=max_class_loss,
-        group=group,
-        random=random,
-        report=report,
-        **run.keywords(),
-    )
-    gated = require is not None or floors or max_class_loss is not None
-    met = result.meets(cast(Requirement | None, require), margin) if gated else None
-    display.show({**asdict(result), "require": require, "met": met}, json, display.compare)
-    if met is False:
-        raise typer.Exit(NOT_SHOWN)
-
-
-def _floors(pairs: list[str]) -> dict[str, float]:
-    floors: dict[str, float] = {}
-    for pair in pairs:
-        name, _, value = (part.strip() for part in pair.partition("="))
-        if name in floors:
-            raise InputError(f"--min names {name} twice.")
-        try:
-            floors[name] = float(value)
-        except ValueError:
-            raise InputError(f"Cannot read --min {pair}. Give a metric and a number, such as accuracy=0.9.") from None
-    return floors
+    paths = [*adapter, *map(Path, context.args)]
+    domains = o.load_adapters(opened, paths)
+    result = acclimate.compare(opened, images, domains, report=report, **required, **run.keywords())
+    best = paths[domains.index(result.recommended)]
+    commands = NextCommands(opened, model, data, reading, network, gate, run.seed).to_settle(result, best)
+    display.show({**asdict(result), "next": commands}, json, display.compare)
+    if result.met is False:
+        raise typer.Exit(o.NOT_SHOWN)

@@ -30,6 +30,18 @@ class Batch(NamedTuple):
     known: Tensor  # which of them have a label
 
 
+class Sample(NamedTuple):
+    """How `label` drew the labelled images. Labels without such a record have the kind "random"."""
+
+    kind: str = "random"  # or "two-part", "disagreements" or "varied"
+    seed: int = 0  # of the random order
+    adapters: tuple[str, ...] = ()  # for disagreements, the `draw_digest` of each adapter
+
+    def __str__(self) -> str:
+        """Each row of a sheet repeats this in a cell, since a spreadsheet keeps nothing else."""
+        return " ".join([f"{self.kind} seed {self.seed}", *(f"of-{digest}" for digest in self.adapters)])
+
+
 def stacked(images: list[Tensor]) -> Tensor:
     """Bytes stay bytes, unless deeper images are among them."""
     alike = len({image.dtype for image in images}) == 1
@@ -52,6 +64,9 @@ class Images:
     label_file: Path | None = None  # the list that gave the labels
     checked: bool = True  # whether a clear misreading of them stops a run
     predicted: frozenset[str] = frozenset()  # the items whose label's own file says that acclimate predicted it
+    confirmed: frozenset[str] = frozenset()  # the items whose label a person has marked as checked
+    drawn: Sample = field(default_factory=Sample)
+    measuring: frozenset[str] = frozenset()  # the items whose label is kept for measuring, if any is
     readings: Mapping[str, Reading] = field(default_factory=dict)  # what was settled in reading them
     problems: tuple[str, ...] = ()  # with labels that had to be left out
     reread: Callable[[int], Tensor | None] | None = None  # a row of `pixels` from its file, unless that has gone
@@ -76,6 +91,10 @@ class Images:
     def by_class(self) -> bool:
         """Whether every image has one class for its label."""
         return self.blank == UNLABELLED and bool(self.known.all())
+
+    def among(self, items: frozenset[str]) -> Tensor:
+        """Which images are one of these items."""
+        return torch.tensor([item in items for item in self.items], dtype=torch.bool)
 
     def labelled(self) -> "Images":
         return self[self.known]

@@ -252,4 +252,4 @@ def _loose(name: str) -> str:
     name = unicodedata.normalize("NFKC", name)
     if (number := whole_number(name)) is not None:
         return str(number)
-    return re.sub(r"(?<=\S)[\s_-]+(?=\S)", " ", name.casefold().strip().strip("_"))
+    return re.sub(r"(?<=\S)[\s_-]+(?=\S)", " ", name.casefold().replace("\u2019", "'").strip().strip("_"))

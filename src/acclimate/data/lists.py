@@ -77,7 +77,7 @@ class Finder:
 
 def _parts(name: str) -> tuple[str, ...]:
     parts = unicodedata.normalize("NFC", name).casefold().replace("\\", "/").split("/")
-    return tuple(_bare(part) for part in parts if part not in ("", "."))
+    return tuple(_bare(part.strip()) for part in parts if part not in ("", "."))
 
 
 def _bare(part: str) -> str:

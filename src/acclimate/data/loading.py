@@ -26,6 +26,7 @@ from acclimate.data.ranges import scaled
 from acclimate.data.raw import Deep, Found, Raw, Unreadable, skip_or_raise
 from acclimate.data.readers.arrays import rows_of
 from acclimate.data.readers.memory import read_object
+from acclimate.data.sheets import read_sheet, under_sheet
 from acclimate.support import progress
 from acclimate.support.errors import InputError
 from acclimate.support.files import PathLike
@@ -137,8 +138,16 @@ def list_images(data: Data, request: Request, codec: Codec = ONE_CLASS) -> Listi
     listed = Images(
         data.name, torch.empty(0), torch.arange(count), raw.items, torch.full((count,), UNLABELLED), classes
     )
+    sheet = None
     if request.reads_labels:
-        cells, label_file = _cells(data, found, raw)
+        label_file = Path(data.labels) if data.labels else found.label_list if found else None
+        sheet = read_sheet(label_file)
+        if label_file is None or (found and found.listed is not None and not data.labels):
+            cells = raw.labels()  # a list that named the images has been read
+        else:
+            # A sheet keeps the answers for photos that have left the folder.
+            drawn = any(row.sample for row in sheet or ())
+            cells = _listed(label_file, raw, data.skip_unreadable or drawn)
         where = str(data.labels or data.name)
         if request.classes is None:
             classes = codec.classes_in(cells, where)
@@ -159,7 +168,9 @@ def list_images(data: Data, request: Request, codec: Codec = ONE_CLASS) -> Listi
             images = replace(images, reread=partial(_reread, raw, rows))
         for problem in unreadable.values():
             skip_or_raise(problem, data.skip_unreadable)
-        return images[~torch.isin(images.rows, torch.tensor(list(unreadable)))] if unreadable else images
+        if unreadable:
+            images = images[~torch.isin(images.rows, torch.tensor(list(unreadable)))]
+        return under_sheet(images, sheet) if sheet else images
 
     remedy = "Put the images in a folder for each class, or give --labels FILE."
     if data.labels:
@@ -201,6 +212,7 @@ def load_images(
     with recording() as readings:
         listed = lister(data, request)
         images = listed.decode(_chosen(listed, bool(labelled), data.limit, seed))
+    images = images.labelled() if labelled else images  # a photo may have changed since it was labelled
     if not len(images):
         raise InputError(f"{data.name} holds no readable images.")
     if data.range and "range" not in readings:
@@ -227,17 +239,6 @@ def first_shape(data: Data) -> tuple[int, int]:
             shape = batch.values.shape if isinstance(batch, Deep) else batch.shape
             return shape[2], shape[3]
     raise InputError(f"{data.source} holds no readable images.")
-
-
-def _cells(data: Data, found: Found | None, raw: Raw) -> tuple[list[Cell], Path | None]:
-    """Each image's label, and the list that gave them."""
-    if data.labels:
-        return _listed(Path(data.labels), raw, data.skip_unreadable), Path(data.labels)
-    if found is None or found.label_list is None:
-        return raw.labels(), None
-    if found.listed is not None:  # the list named the images, and has been read
-        return raw.labels(), found.label_list
-    return _listed(found.label_list, raw, data.skip_unreadable), found.label_list
 
 
 def _listed(path: Path, raw: Raw, skip: bool) -> list[Cell]:

@@ -14,9 +14,9 @@ from acclimate.data.images import Batch, Images
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.engine.statistics import Estimator, trainable
 from acclimate.model import Adaptable
-from acclimate.support import SOURCE, progress
+from acclimate.support import progress
 from acclimate.support.errors import InputError
-from acclimate.support.rows import Joined, Rows, Stats, collect, join, take
+from acclimate.support.rows import Rows, Stats, collect, join, take
 from acclimate.tasks import Task
 from acclimate.tasks.parts import Net
 
@@ -91,24 +91,6 @@ def measure(
     predict = predictor(model, domain, runtime, own_statistics)
     with full_images(f"Scoring {domain}", images, batch_size, runtime.device, seed) as batches:
         return join((stats_of(model.task, predict(batch.images), batch) for batch in batches), len(images))
-
-
-def side_by_side(
-    model: Adaptable, names: Sequence[str], images: Images, runtime: Runtime, seed: int
-) -> tuple[dict[str, Stats], dict[str, Tensor]]:
-    """Each domain's stats of the labelled images, the source's too, and its `largest_change` for every image."""
-    task = model.task
-    model = model.on(runtime.device)
-    predictors = {name: predictor(model, name, runtime) for name in (SOURCE, *names)}
-    stats = {name: Joined(int(images.known.sum())) for name in predictors}
-    bounds = Joined(len(images))
-    with full_images("Comparing", images, BATCH_SIZE, runtime.device, seed) as batches:
-        for batch in batches:
-            results = {name: predict(batch.images) for name, predict in predictors.items()}
-            bounds.add({name: task.scoring.largest_change(results[SOURCE], results[name]) for name in names})
-            for name in predictors if batch.known.any() else ():
-                stats[name].add(stats_of(task, results[name], batch))
-    return {name: joined.result() for name, joined in stats.items()}, bounds.result()
 
 
 @torch.no_grad()

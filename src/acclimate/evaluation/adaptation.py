@@ -5,6 +5,7 @@ from typing import Any
 
 from acclimate.backbones.outputs import Outputs
 from acclimate.engine.loop import History
+from acclimate.evaluation.comparison import Comparison
 from acclimate.evaluation.gain import Verdict
 from acclimate.evaluation.observation import Observation
 from acclimate.evaluation.rehearsal import Rehearsal
@@ -40,6 +41,9 @@ class Adaptation:
     If `held_out`, training never saw the sample. If `cross_validated`, each image was scored by a run that left it
     out. Otherwise `after` has no metrics. `expected_gain` is the 95 % interval of the gain that the labels
     show, where 0.01 is one point, and is None without labels.
+
+    If some labels were kept for measuring, `comparison` is what `compare` found on them, and the `verdict` and the
+    `expected_gain` are its own. `met` says whether the adapter passed the gate, and is None if nothing was required.
     """
 
     domain: str
@@ -66,3 +70,5 @@ class Adaptation:
     teacher: TeacherTrial | None = None
     # Of each candidate: the first metric if there are labels, and otherwise the score that ranks them.
     scores: dict[str, float | None] = field(default_factory=dict)
+    comparison: Comparison | None = None
+    met: bool | None = None

@@ -1,15 +1,46 @@
 """What `compare` returns, and the gate."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from acclimate.evaluation.floors import Floor
+from acclimate.evaluation.falls import Fall
+from acclimate.evaluation.floors import Floor, check_floors
 from acclimate.evaluation.gain import Gain
 from acclimate.evaluation.scores import PerClass, Scores
-from acclimate.support.errors import InputError
+from acclimate.model import Adaptable
+from acclimate.support.errors import InputError, listing
 
 Requirement = Literal["helped", "no-harm"]
+
+
+@dataclass(frozen=True)
+class Gate:
+    """What the user requires of an adapter. The fields are `compare`'s arguments."""
+
+    require: Requirement | None = None
+    margin: float = 0.0
+    minimum: Mapping[str, float] = field(default_factory=dict)
+    max_class_loss: float | None = None
+    accept_loss: Sequence[str] = ()
+
+    @property
+    def decides(self) -> bool:
+        return bool(self.require or self.minimum or self.max_class_loss is not None)
+
+    def check(self, model: Adaptable) -> None:
+        check_requirement(self.require, self.margin)
+        if self.margin and self.require != "no-harm":
+            raise InputError("--margin goes with --require no-harm.")
+        check_floors(model.task, self.minimum, self.max_class_loss)
+        if unknown := set(self.accept_loss) - {*model.classes, *model.task.units}:
+            known = listing([*model.task.units, *model.classes], 10)
+            raise InputError(f"--accept-loss takes a class or a metric, not '{min(unknown)}'. There are {known}.")
+
+    def accepts(self, fall: Fall) -> bool:
+        within_floor = fall.of_class is not None and fall.least <= (self.max_class_loss or 0)
+        return within_floor or (fall.of_class or fall.metric) in self.accept_loss
 
 
 @dataclass(frozen=True)
@@ -19,43 +50,74 @@ class Compared(Gain):
     left_out: int  # images, because their labels shaped the adapter
     base: Scores | None  # on the same labels as `scores`
     scores: Scores | None
+    at_site: bool  # whether those labels are a random sample of all images, so that the scores are the site's
     per_class: PerClass
     floors: list[Floor]
+    falls: list[Fall]  # the metric and the classes that clearly fell
     concerns: list[str]  # what an approver should know, even if the gate opens
-    warnings: list[str]  # about the labels
+    warnings: list[str]  # about the labels and the interval
+
+    def objections(self, excused: float = 0.0) -> list[Fall]:
+        """Return the falls that shut the gate: those that were not accepted, and are clearly above `excused`."""
+        return [fall for fall in self.falls if not fall.accepted and fall.least > excused]
+
+    def passes(self, requirement: Requirement | None, margin: float, unit: str) -> bool:
+        shown = {
+            "helped": self.verdict == "helped",
+            "no-harm": self.interval[0] >= -margin,
+            None: self.verdict != "hurt",
+        }[requirement]
+        return shown and all(floor.met for floor in self.floors) and not self.objections(margin * (unit == "points"))
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """What `compare` measured. Each of the `adapters` has its `gain` over the base, an `interval` and a `verdict`."""
+    """What `compare` measured. Each of the `adapters` has its `gain`, an `interval` and a `verdict`.
+
+    `met` says whether the `recommended` adapter passes the gate, and is None if nothing was required.
+    """
 
     task: str
     images: int
-    units: int  # scenes or groups among them, each of which counts once
+    units: int  # videos, scenes or groups among them
     labelled: int
     sample: str  # "random", "disagreements", "varied" or "chosen". Unless random, only the gains describe the site.
     classes: list[str]
-    base: Scores | None
+    against: str  # what the gains are over, as a sentence names it
+    base: Scores | None  # of that
     adapters: list[Compared]
-    recommendation: str
     identity: dict[str, str]
     unit: str  # of the gains; "points" are hundredths
     pooled: bool  # whether they are changes in the leading metric
+    require: Requirement | None
+    margin: float
+    recommended: str
+    met: bool | None
+    recommendation: str = ""
+
+    @property
+    def best(self) -> Compared:
+        return next(adapter for adapter in self.adapters if adapter.domain == self.recommended)
 
     def meets(self, requirement: Requirement | None, margin: float = 0.0) -> bool:
-        """Whether every adapter is shown to keep its floors and to gain, or for "no-harm" to lose at most `margin`.
+        """Whether the recommended adapter is shown to gain, or for "no-harm" to lose at most `margin`.
 
-        None asks for the floors alone.
+        It must also keep its floors, and neither its metric nor a class may clearly fall. None asks for that alone.
         """
         check_requirement(requirement, margin)
-        floors = [floor.met for adapter in self.adapters for floor in adapter.floors]
-        if requirement is None and not floors:
+        if requirement is None and not self.best.floors:
             raise InputError("There is nothing to meet. Require helped or no-harm, or give compare a floor.")
-        if requirement == "helped":
-            return all(floors) and all(adapter.verdict == "helped" for adapter in self.adapters)
-        if requirement == "no-harm":
-            return all(floors) and all(adapter.interval[0] >= -margin for adapter in self.adapters)
-        return all(floors)
+        return self.best.passes(requirement, margin * (requirement == "no-harm"), self.unit)
+
+
+def leading(adapters: Sequence[Compared], gate: Gate, unit: str) -> Compared:
+    """Return the adapter with the largest gain among those that pass, or failing that among the nearest to it."""
+
+    def merit(adapter: Compared) -> tuple[bool, bool, float]:
+        passes = adapter.passes(gate.require if gate.decides else "helped", gate.margin, unit)
+        return passes, adapter.verdict == "helped", adapter.gain
+
+    return max(adapters, key=merit)
 
 
 def check_requirement(requirement: str | None, margin: float) -> None:

@@ -13,10 +13,10 @@ from acclimate.backbones.outputs import Outputs
 from acclimate.data.images import Images
 from acclimate.engine.inference import BATCH_SIZE, predictor
 from acclimate.engine.runtime import Runtime
+from acclimate.evaluation.baseline import Baseline
 from acclimate.evaluation.observation import Observation
 from acclimate.evaluation.scores import PerClass, per_class
 from acclimate.model import Adaptable, formats
-from acclimate.support import SOURCE
 from acclimate.support.rows import Stats
 from acclimate.tasks import Task
 from acclimate.tasks.records import Drawing
@@ -65,7 +65,7 @@ def details_of(
                 cases = {"Same-class": same[: 2 * task.defaults.drawn].tolist(), **cases}
     # Cross-validated outputs are not the final adapter's, so they are shown as they are where they can be.
     known = None if images.windowed else (before.outputs, after.outputs)
-    pictures = galleries(model, domain, images, cases, runtime, seed, known)
+    pictures = galleries(Baseline(model), model, domain, images, cases, runtime, seed, known)
     return Details(identity, classes, _mix(model, before, after), _layer_changes(model, domain)[:LAYERS], pictures)
 
 
@@ -97,6 +97,7 @@ def informative_cases(task: Task, before: Stats, after: Stats, positions: Tensor
 
 
 def galleries(
+    baseline: Baseline,
     model: Adaptable,
     domain: str,
     images: Images,
@@ -110,16 +111,20 @@ def galleries(
     if model.preprocessing is None:
         return Galleries({})
     wanted = {position for positions in chosen.values() for position in positions}
-    predictors = [predictor(model, name, runtime) for name in (SOURCE, domain)]
+    old, new = predictor(baseline.model, baseline.domain, runtime), predictor(model, domain, runtime)
     # In their own order, which gives each the noise that it was scored with.
     batches = images.full_images(BATCH_SIZE, runtime.device, seed)
     one_by_one = islice((entry for batch in batches for entry in zip(*batch, strict=True)), max(wanted, default=-1) + 1)
     drawings = {}
     for position, (image, label, has_label) in enumerate(one_by_one):
         if position in wanted:
-            results = (
-                [side.logits[position] for side in known] if known else [run(image[None])[0] for run in predictors]
-            )
+            if known:
+                results = [side.logits[position] for side in known]
+            elif baseline.images is None:
+                results = [old(image[None])[0], new(image[None])[0]]
+            else:
+                own = next(baseline.images[position : position + 1].full_images(1, runtime.device, seed))
+                results = [old(own.images)[0], new(image[None])[0]]
             sides = dict(zip(("Before", "After"), results, strict=True))
             drawings[position] = task.display.draw(
                 image.cpu().clone(), sides, label if has_label else None, model.classes

@@ -1,68 +1,101 @@
-"""A gain from a person's answers about what two domains dispute, where whole labels would take too long."""
+"""A gain from a person's answers about the boxes that two detectors dispute, where drawing all would take too long."""
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from acclimate.data.images import Images
-from acclimate.engine.inference import BATCH_SIZE, full_images, predictor
+from acclimate.data.lists import Finder
+from acclimate.data.sheets import Row, digest_of, outdated
 from acclimate.engine.runtime import Runtime
+from acclimate.evaluation.baseline import Baseline, paired_results
+from acclimate.evaluation.falls import Claims
 from acclimate.model import Adaptable
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
-from acclimate.tasks.questions import Question
+from acclimate.tasks.questions import Disputes, Question
 
 ANSWERS = ("yes", "no")
 ROW = re.compile(r"(.*?) @ (-?\d.*)", re.DOTALL)
 
-Asked = list[list[Question]]  # for each image
+Given = dict[int, dict[str, bool]]  # the answers about each photo, by their questions' names
 
 
-def row_name(item: str, question: Question) -> str:
-    return f"{item} @ {question.name}"
+class Answered(NamedTuple):
+    """What the answers say about one adapter. Arrays have a value for each photo."""
+
+    gains: np.ndarray  # the fall in its errors
+    unanswered: np.ndarray  # its questions that have no answer
+    claims: Claims
 
 
-def questions_for(
-    model: Adaptable, names: Sequence[str], images: Images, runtime: Runtime, seed: int
-) -> dict[str, Asked]:
-    """About each domain against the source."""
+def row_for(item: str, photo_digest: str, question: Question) -> Row:
+    return Row(f"{item} @ {question.name}", digest=digest_of(f"{photo_digest} {question.name}"))
+
+
+def disputes_for(
+    baseline: Baseline, model: Adaptable, names: Sequence[str], images: Images, runtime: Runtime, seed: int
+) -> dict[str, list[Disputes]]:
+    """Return each domain's disputes with the baseline about each photo."""
     labelling = model.task.annotations.labelling
     assert labelling is not None
-    model = model.on(runtime.device)
-    predictors = {name: predictor(model, name, runtime) for name in (SOURCE, *names)}
-    asked: dict[str, Asked] = {name: [] for name in names}
-    with full_images("Comparing", images, BATCH_SIZE, runtime.device, seed) as batches:
-        for batch in batches:
-            before = predictors[SOURCE](batch.images)
-            for name in names:
-                pairs = zip(before, predictors[name](batch.images), strict=True)
-                asked[name] += [labelling.questions(old, new, model.classes) for old, new in pairs]
-    return asked
+    found: dict[str, list[Disputes]] = {name: [] for name in names}
+    for _, results in paired_results(baseline, model, names, images, runtime, seed):
+        for name in names:
+            pairs = zip(results[SOURCE], results[name], strict=True)
+            found[name] += [labelling.disputes(old, new, model.classes) for old, new in pairs]
+    return found
 
 
-def counts_of(asked: Asked) -> np.ndarray:
-    """The most that each image's errors can differ by."""
-    return np.array([len(questions) for questions in asked], float)
+def counts_of(disputes: Sequence[Disputes]) -> np.ndarray:
+    """Return the most that each photo's errors can differ by."""
+    return np.array([len(own.questions) for own in disputes], float)
 
 
-def answered_gains(asked: Asked, items: Sequence[str], answers: Mapping[str, str], where: str) -> np.ndarray:
-    """The fall in each image's errors, or NaN unless all of its questions have an answer under their `row_name`.
-
-    An answer is matched by what it is about. So it serves any adapter that raises the same question, and no other.
-    """
-    given: dict[str, dict[str, bool]] = defaultdict(dict)
-    for name, answer in answers.items():
-        if (parts := ROW.fullmatch(name)) is None:
-            raise InputError(f"{where}: '{name}' is no question from the page of `label`.")
-        given[parts[1]][parts[2]] = answer == ANSWERS[0]
-    gains = np.zeros(len(items))
-    for position, (item, questions) in enumerate(zip(items, asked, strict=True)):
-        for question in questions:
-            own = given.get(item, {})
-            asked_as = question.name if question.name in own else next(filter(question.is_named, own), None)
-            gains[position] += np.nan if asked_as is None else question.side * (1 if own[asked_as] else -1)
-    if answers and not (np.isfinite(gains) & (counts_of(asked) > 0)).any() and not given.keys() & set(items):
+def answers_about(images: Images, rows: Sequence[Row], where: Path) -> Given:
+    """Return a sheet's answers, without those about photos that have changed or gone."""
+    find = Finder(images.items)
+    about = {}
+    for row in (row for row in rows if row.item and row.label):
+        if (parts := ROW.fullmatch(row.item)) is None:
+            raise InputError(f"{where}: '{row.item}' is no question from the page of `label`.")
+        about[row] = find(parts[1]), parts[2]
+    present = {row: (found[0], question) for row, (found, question) in about.items() if len(found) == 1}
+    if about and not present:
         raise InputError(f"None of the answers in {where} is for one of these images. Is it of another site?")
-    return gains
+    photo_digest = lru_cache(None)(lambda position: digest_of(images.photo(position)))
+
+    def digest_now(row: Row) -> str:
+        position, question = present[row]
+        return digest_of(f"{photo_digest(position)} {question}")
+
+    changed = set(outdated(list(present), digest_now, where))
+    given: Given = defaultdict(dict)
+    for row, (position, question) in present.items():
+        if row not in changed:
+            given[position][question] = row.label == ANSWERS[0]
+    return given
+
+
+def answered(disputes: Sequence[Disputes], given: Given) -> Answered:
+    """An answer is matched by what it is about. So it serves any adapter that raises the same question."""
+    gains = np.zeros(len(disputes))
+    unanswered = counts_of(disputes)
+    rows = []
+    for position, own in given.items():
+        for question in disputes[position].questions:
+            name = question.name if question.name in own else next(filter(question.is_named, own), None)
+            if name is not None:
+                gains[position] += question.side * (1 if own[name] else -1)
+                unanswered[position] -= 1
+                rows.append((position, question.number, question.side < 0, question.side > 0, own[name]))
+    agreed = torch.cat([own.agreed for own in disputes]).numpy()
+    share = len(rows) / max(counts_of(disputes).sum(), 1)
+    photos, classes, before, after, true = np.array(rows, int).reshape(-1, 5).T
+    return Answered(gains, unanswered, Claims(photos, classes, before, after, true, share * np.bincount(agreed)))

@@ -4,11 +4,12 @@ A gate needs all of its floors to be shown, so each may take the whole α (Berge
 """
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from acclimate.data.images import Images
 from acclimate.evaluation.gain import Trial
 from acclimate.evaluation.intervals import ALPHA, LEAST_JACKKNIFED, lowest_mean, spread, with_gaps
 from acclimate.evaluation.units import Order
@@ -18,7 +19,6 @@ from acclimate.tasks import Task, scores
 from acclimate.tasks.records import Metric
 
 MOST_GAPS = 0.1  # share of a run, for its figures to be quoted as the site's
-NOTABLE = 0.02  # fall of a class, as a share of its figure
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Floor:
     value: float | None  # on the labels
     worst: float | None  # that they allow at 95 %; None if they allow anything
     met: bool
+    is_open: bool = True  # whether more labels could still show it, as the value on these keeps it
 
 
 def metric_of(task: Task, name: str) -> Metric:
@@ -38,34 +39,57 @@ def metric_of(task: Task, name: str) -> Metric:
 
 
 def check_floors(task: Task, minimum: Mapping[str, float], max_class_loss: float | None) -> None:
+    if task.units:  # the user's own task names its metrics only when it computes them
+        check_metric_names(minimum, task.units)
     for name, value in minimum.items():
-        if task.units:  # the user's own task names its metrics only when it computes them
-            _check_name(name, task.units)
         if not math.isfinite(value) or (metric_of(task, name).share and not 0 <= value <= 1):
             raise InputError(f"The floor for {name} is on the metric's own scale, such as 0.7 for 70 %, not {value:g}.")
     if max_class_loss is not None and not 0 <= max_class_loss <= (task.gain_scale.limit or math.inf):
         raise InputError(f"A class's loss is on its own scale, such as 0.05 for five points, not {max_class_loss:g}.")
 
 
-def _check_name(name: str, known: Mapping[str, object]) -> None:
-    if name not in known:
-        raise InputError(f"Unknown metric '{name}'. This task has {listing(known)}.")
+def check_metric_names(names: Iterable[str], known: Mapping[str, object]) -> None:
+    if unknown := set(names) - set(known):
+        raise InputError(f"Unknown metric '{min(unknown)}'. This task has {listing(known)}.")
 
 
 def site_stats(trial: Trial) -> Stats | None:
     """The adapter's, if the labels are a random sample of all images, and not only of the disagreements."""
     run, gaps = trial.run
     most = 2 * len(run) > trial.order.all(trial.trusted).sum()
-    if len(run) < LEAST_JACKKNIFED or gaps > MOST_GAPS * len(run) or not most:
+    only_disagreements = gaps and trial.bounds[run.images].all() and not trial.bounds[trial.order.images].all()
+    if len(run) < LEAST_JACKKNIFED or gaps > MOST_GAPS * len(run) or not most or only_disagreements:
         return None
     return trial.stats(run.images)[1]
+
+
+def floors_of(trial: Trial, images: Images, minimum: Mapping[str, float], max_class_loss: float | None) -> list[Floor]:
+    """Return every floor that was asked for. Where images form clusters, it must hold with their wider margin too."""
+    found = [metric_floor(trial, name, value) for name, value in minimum.items()]
+    if max_class_loss is not None:
+        labels = images.labels.numpy() if images.labelled().by_class else None
+        found += class_floors(trial, labels, images.classes, max_class_loss)
+    if not found or not trial.by_cluster:
+        return found
+    once_each = floors_of(trial.by_cluster[0], images, minimum, max_class_loss)
+    return [_widened(trial, floor, once) for floor, once in zip(found, once_each, strict=True)]
+
+
+def _widened(trial: Trial, floor: Floor, once: Floor) -> Floor:
+    if floor.worst is None or once.worst is None:
+        return replace(floor, worst=None, met=False)
+    sign = -1 if floor.of_class is not None or metric_of(trial.task, floor.metric).lower_is_better else 1
+    worst = min(sign * floor.worst, sign * once.worst)
+    if floor.value is not None and once.value is not None:
+        worst = trial.lowered(*(sign * value for value in (floor.value, floor.worst, once.value, once.worst)))
+    return replace(floor, worst=sign * worst, met=worst >= sign * floor.required)
 
 
 def metric_floor(trial: Trial, name: str, required: float) -> Floor:
     """For an error, such as the MAE, `required` is the most that it may be."""
     task = trial.task
     if trial.scored.any():
-        _check_name(name, scores(task, trial.after))
+        check_metric_names([name], scores(task, trial.after))
     metric = metric_of(task, name)
     sign = -1 if metric.lower_is_better else 1
     run, gaps = trial.run
@@ -90,7 +114,8 @@ def metric_floor(trial: Trial, name: str, required: float) -> Floor:
             deviation = max(deviation, 1 / math.sqrt(len(run)))  # a flawless sample may hide one miss
         worst = with_gaps(value, deviation, len(run), gaps, value - 3 * deviation, ALPHA)
     quoted = _finite(sign * value) if site_stats(trial) else None
-    return Floor(name, None, required, quoted, _finite(sign * worst), worst >= sign * required)
+    is_open = quoted is None or value > sign * required
+    return Floor(name, None, required, quoted, _finite(sign * worst), worst >= sign * required, is_open)
 
 
 def class_floors(trial: Trial, labels: np.ndarray | None, classes: tuple[str, ...], allowed: float) -> list[Floor]:
@@ -115,7 +140,8 @@ def class_floors(trial: Trial, labels: np.ndarray | None, classes: tuple[str, ..
         else:
             lowest = _lowest_recall_change(trial, trial.trusted & (labels == position))
         loss = _finite(-value) if site_stats(trial) else None
-        floors.append(Floor(name, classes[position], allowed, loss, _finite(-lowest), -lowest <= allowed))
+        is_open = loss is None or loss < allowed
+        floors.append(Floor(name, classes[position], allowed, loss, _finite(-lowest), -lowest <= allowed, is_open))
     return floors
 
 
@@ -142,29 +168,6 @@ def _class_changes(trial: Trial, units: Order, present: list[int]) -> Callable[[
         return np.array([sign * (new.get(position, 0.0) - old.get(position, 0.0)) for position in present])
 
     return change
-
-
-def fallen_classes(trial: Trial, labels: np.ndarray | None) -> list[int]:
-    """Those that the labels show to be worse, each at 95 % and at one look, worst first. No gate rests on this."""
-    from scipy.stats import binom, t
-
-    members = trial.trusted[trial.order.images]
-    units = Order(trial.order.images[members], trial.order.places[members])
-    count = len(np.unique(units.places))
-    if count < LEAST_JACKKNIFED:
-        return []
-    old = trial.task.scoring.per_class(trial.stats(units.images)[0])
-    present = sorted(old)
-    change = _class_changes(trial, units, present)
-    changes = change(np.ones(len(units.images), bool))
-    clear = changes < -NOTABLE * np.array([old[position] for position in present])
-    if labels is not None:
-        for row in np.flatnonzero(clear):
-            gains = trial.order.means(trial.gains * (labels == present[row]))
-            clear[row] = binom.cdf((gains > 0).sum(), (gains != 0).sum(), 0.5) < ALPHA / 2
-    elif clear.any():
-        clear &= changes + t.ppf(1 - ALPHA / 2, count - 1) * spread(change, units.places) / math.sqrt(count) < 0
-    return [present[row] for row in changes.argsort() if clear[row]]
 
 
 def _finite(value: float) -> float | None:

@@ -3,11 +3,12 @@
 The premise is that the data's units are independent draws from the site. `Order` shuffles them by their names, so they
 still are, whatever anybody then chooses to label. Each unit's gain is known if it has a label, and otherwise lies
 within the most that a label could make of it. The intervals need no more than that, so no way of labelling can
-mislead them: it can only waste labels.
+mislead them: it can only waste labels. Where units form clusters, an interval has at least the margins of one unit
+from each cluster.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -33,7 +34,8 @@ from acclimate.tasks import Task
 
 Verdict = Literal["helped", "no-change", "hurt", "unsure"]
 # The parts of α. Most goes to the lower end, on which every gate rests. The share cannot change the gain's sign.
-LOW_ALPHA, HIGH_ALPHA, SHARE_ALPHA = 0.7, 0.2, 0.1
+LOW_ALPHA, HIGH_ALPHA, SHARE_ALPHA = 0.8, 0.1, 0.1
+OUTLIER = 1.5  # times the change that nine units in ten stay below
 MOST_LABELS = 20_000  # that are ever suggested
 
 
@@ -65,6 +67,39 @@ class Trial:
     bounds: np.ndarray  # the task's `largest_change`
     order: Order
     answered: np.ndarray | None = None  # each image's gain, where a person's answers give it in place of labels
+    unanswered: np.ndarray | None = None  # and then the part of its bound that they leave open
+    clusters: np.ndarray | None = None  # its video or scene
+    familiar: np.ndarray | None = None  # whether a label from its cluster trained the adapter
+
+    @property
+    def unknown(self) -> np.ndarray:
+        """The most that each image's gain can differ from `gains` by."""
+        return np.where(self.trusted, 0.0 if self.unanswered is None else self.unanswered, self.bounds)
+
+    @cached_property
+    def by_cluster(self) -> "tuple[Trial, float] | None":
+        """The trial of the first image of each unfamiliar cluster, and how much uneven sizes widen its margins.
+
+        That factor is Kish's. A cluster of over half of the images is the site's usual view, and no accident of the
+        sample. None if all images are independent.
+        """
+        if self.clusters is None or self.familiar is None:
+            return None
+        fresh = self.order.images[~self.familiar[self.order.images]]
+        _, firsts, sizes = np.unique(self.clusters[fresh], return_index=True, return_counts=True)
+        if len(firsts) == len(self.order.images):
+            return None
+        shares = sizes / max(len(fresh), 1)
+        factor = math.sqrt(max(1.0, len(shares) * np.square(shares[shares <= 0.5]).sum()))
+        return replace(self, order=Order.one_by_one(fresh[np.sort(firsts)]), clusters=None), factor
+
+    def lowered(self, value: float, low: float, once: float, once_low: float) -> float:
+        """Return a lower end for `value` with at least the margin that `by_cluster` has below its own value."""
+        assert self.by_cluster is not None
+        assert self.familiar is not None
+        if self.familiar[self.order.images].any():  # those flatter the value
+            value = min(value, once)
+        return min(low, value - self.by_cluster[1] * max(0.0, once - once_low))
 
     @cached_property
     def gains(self) -> np.ndarray:
@@ -107,6 +142,19 @@ def measure_gain(trial: Trial, alpha: float = ALPHA, most_labels: int = MOST_LAB
     measure = _pooled_gain if trial.task.gain_scale.pooled else _mean_gain
     gain, (low, high), more = measure(trial, gains, alpha, min(most_labels, int((~labelled).sum())))
 
+    # Labels beyond the run count for the interval, and can move it off the estimate.
+    gain = min(max(gain, low), high) if low <= high else gain
+    low, high = sorted((low, high))
+    if trial.by_cluster:
+        once = measure_gain(trial.by_cluster[0], alpha, most_labels)
+        limit = trial.task.gain_scale.limit or math.inf
+        low = max(-limit, trial.lowered(gain, low, once.gain, once.interval[0]))
+        high = min(limit, max(high, gain + trial.by_cluster[1] * (once.interval[1] - once.gain)))
+        if once.more_labels is None or more is None:
+            more = None
+        else:  # some of the labels go to clusters that have one
+            more = min(max(more, 2 * once.more_labels), int((~labelled).sum())) or None
+
     verdict: Verdict = "unsure"
     if low > 0:
         verdict = "helped"
@@ -117,9 +165,8 @@ def measure_gain(trial: Trial, alpha: float = ALPHA, most_labels: int = MOST_LAB
     if verdict != "unsure":
         more = 0
     return Gain(
-        # Labels beyond the run count for the interval, and can move it off the estimate.
-        gain=min(max(gain, low), high) if low <= high else gain,
-        interval=(min(low, high), max(low, high)),
+        gain=gain,
+        interval=(low, high),
         verdict=verdict,
         disagreements=len(labelled),
         labelled=len(gains),
@@ -136,26 +183,37 @@ def _mean_gain(trial: Trial, gains: np.ndarray, alpha: float, left: int) -> tupl
 
     Each factor has an interval, and their errors add up to α. The largest change in the data bounds the draws of μ. For
     a class that is exact. Otherwise it leaves out the one future unit in N + 1 that changes by more.
+
+    An outlier, such as a crowded photo, would make that bound useless. So draws are clipped, and the part that is cut
+    off counts only against a claim: as its total in the data, plus a standard error.
     """
     order = trial.order
-    bounds = trial.bounds
-    if not np.isfinite(bounds).all():  # the user's own loss has no known bound
-        bounds = np.where(bounds > 0, 2 * np.abs(trial.gains).max() or 1.0, 0.0)
-    largest = order.means(bounds)
+    if not np.isfinite(trial.bounds).all():  # the user's own loss has no known bound
+        trial = replace(trial, bounds=np.where(trial.bounds > 0, 2 * np.abs(trial.gains).max() or 1.0, 0.0))
+    largest = order.means(trial.bounds)
     differs = largest > 0
-    bound = float(largest.max(initial=0)) or trial.task.gain_scale.limit or float(bounds.max())
-    known = order.means(trial.gains)[differs]
-    unknown = order.means(bounds * ~trial.trusted)[differs]
-    lows, highs = (((known + sign * unknown) / (bound or 1)).clip(-1, 1) for sign in (-1, 1))
-    low, high = _mean_interval(lows, highs, alpha)
+    bound = trial.task.gain_scale.limit or float(trial.bounds.max()) or 1.0
+    if differs.any():
+        bound = float(min(largest.max(), OUTLIER * np.quantile(largest[differs], 0.9)))
+    known, unknown = (order.means(values)[differs] / bound for values in (trial.gains, trial.unknown))
+    lows, highs = known - unknown, known + unknown
+    low, high = _mean_interval(lows.clip(-1, 1), highs.clip(-1, 1), alpha)
+    low -= _excess(-lows)
+    high += _excess(highs)
     mean = float(gains.mean()) / bound if len(gains) else 0.0
     if len(gains) == len(lows) > 0:  # with every label, the data's own gain is reported, and must lie within
         low = min(low, mean)
         high = max(high, mean)
     shares = share_sequence(int(differs.sum()), len(differs), SHARE_ALPHA * alpha)
     interval = bound * min(low * share for share in shares), bound * max(high * share for share in shares)
-    more = _more_labels(gains / (bound or 1), left, alpha) if low <= 0 <= high else 0
+    more = _more_labels(gains / bound, left, alpha) if low <= 0 <= high else 0
     return bound * mean * int(differs.sum()) / max(len(differs), 1), interval, more
+
+
+def _excess(values: np.ndarray) -> float:
+    """Return the mean of the parts above 1, plus its standard error."""
+    parts = (values - 1).clip(min=0)
+    return float(parts.sum() + np.linalg.norm(parts)) / max(len(values), 1)
 
 
 def _mean_interval(lows: np.ndarray, highs: np.ndarray, alpha: float) -> Interval:
@@ -187,7 +245,7 @@ def _pooled_gain(trial: Trial, gains: np.ndarray, alpha: float, left: int) -> tu
 
     def gain_of(rows: np.ndarray) -> float:
         before, after = trial.stats(run.images[rows])
-        return task.scoring.leading_metric(after) - task.scoring.leading_metric(before)
+        return task.scoring.pooled_score(after) - task.scoring.pooled_score(before)
 
     gain = gain_of(np.ones(len(run.images), bool)) if len(run) else 0.0
     if len(run) < LEAST_JACKKNIFED or not math.isfinite(gain):
@@ -212,7 +270,7 @@ def gain_at_one_look(task: Task, before: Stats, after: Stats) -> tuple[float, In
         return paired_mean(task.scoring.errors_in(before), task.scoring.errors_in(after))
 
     def gain(rows: torch.Tensor) -> float:
-        return task.scoring.leading_metric(select(after, rows)) - task.scoring.leading_metric(select(before, rows))
+        return task.scoring.pooled_score(select(after, rows)) - task.scoring.pooled_score(select(before, rows))
 
     count = count_of(before)
     return gain(torch.arange(count)), jackknife(gain, count, (-1.0, 1.0))

@@ -12,7 +12,7 @@ ALPHA = 0.05
 Z = 1.96
 # Shares of the largest stake that cannot bankrupt. Small ones pay after thousands of labels, large ones after ten.
 STAKES = np.array([0.02, 0.05, 0.1, 0.17, 0.27, 0.4, 0.6, 0.8, 0.95])
-STAKE_WEIGHTS = np.array([1, 1, 2, 3, 4, 4, 3, 2, 1]) / 21
+STAKE_WEIGHTS = np.array([1, 1, 1, 2, 2, 3, 5, 6, 3]) / 24  # most adapters worth shipping fix far more than they break
 LEAST_JACKKNIFED = 4
 MOST_GROUPS, MOST_ROWS = 100, 2000  # of a jackknife
 MOST_LEFT_OUT = 30  # groups, for a `spread`

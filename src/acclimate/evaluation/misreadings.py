@@ -16,7 +16,6 @@ from acclimate.engine.inference import measure
 from acclimate.engine.runtime import Runtime
 from acclimate.evaluation.intervals import paired_mean
 from acclimate.evaluation.pairing import mispairing
-from acclimate.evaluation.sampling import sample_of
 from acclimate.model import Adaptable
 from acclimate.model.base import DUMMY
 from acclimate.shift.drift import DISTANCE
@@ -60,7 +59,7 @@ def stop_if_misread(model: Adaptable, images: Images, runtime: Runtime) -> None:
 
 def can_show_misreading(labelled: Images) -> bool:
     """Not labels from a sheet of disagreements. Where two models disagree, one may well be always wrong."""
-    return sample_of(labelled).kind != "disagreements"
+    return labelled.drawn.kind != "disagreements"
 
 
 def stop_if_mispaired(model: Adaptable, images: Images, stats: Stats | None) -> None:

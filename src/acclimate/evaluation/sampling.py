@@ -1,65 +1,71 @@
-"""Which images are worth labelling, and the record of how they were drawn."""
+"""Which images are worth labelling, and which labels are kept for measuring."""
 
 import hashlib
-import re
-from collections import Counter
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from dataclasses import replace
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acclimate.data.images import Images
-from acclimate.engine.inference import features_and_counts, side_by_side
+from acclimate.data.images import Images, Sample
+from acclimate.data.sheets import DISAGREEMENTS, MEASURE, TRAIN
+from acclimate.engine.inference import features_and_counts
 from acclimate.engine.runtime import Runtime
-from acclimate.evaluation.truth import label_text
-from acclimate.evaluation.units import Order, units_of
+from acclimate.evaluation.baseline import Baseline, side_by_side
+from acclimate.evaluation.intervals import LEAST_JACKKNIFED
+from acclimate.evaluation.units import Order, clusters_of, run_length, units_of
 from acclimate.model import Adaptable
 from acclimate.summaries.memory import memories_in, recognise
 from acclimate.support import SOURCE
 from acclimate.support.seeds import derive
 from acclimate.tasks import Task
 
-RECORD = re.compile(r"\b(disagreements|varied) seed (\d+)((?: of-[0-9a-f]{8})*)", re.IGNORECASE)
 ENOUGH_OBJECTS = 10  # of a class
-
-
-@dataclass(frozen=True)
-class Sample:
-    """Each row of a label file repeats this in a cell, since a spreadsheet keeps nothing else."""
-
-    kind: Literal["random", "disagreements", "varied"] = "random"
-    seed: int = 0
-    adapters: tuple[str, ...] = ()  # the `draw_digest` of each
-
-    def __str__(self) -> str:
-        return " ".join([f"{self.kind} seed {self.seed}", *(f"of-{digest}" for digest in self.adapters)])
-
-    @classmethod
-    def recorded_in(cls, text: str) -> "Sample":
-        """Of several draws in one file, the longest of disagreements."""
-        records = Counter((kind.lower(), int(seed), digests.lower()) for kind, seed, digests in RECORD.findall(text))
-        if not records:
-            return cls()
-        kind, seed, digests = max(records, key=lambda record: (record[0] != "varied", records[record]))
-        return cls("varied" if kind == "varied" else "disagreements", seed, tuple(digests.replace("of-", "").split()))
-
-
-def sample_of(images: Images) -> Sample:
-    """How `label` drew the labelled images. Labels without a record have the kind "random"."""
-    return Sample.recorded_in(label_text(images))
+MANY_CLUSTERS = 10  # from which every second one is kept out of training
+MOST_MEASURED = 1000  # images, of a set that is labelled throughout
+RESERVED = "measuring seed"  # in a domain's `training`: that of the order whose top never trained it
 
 
 class Draw(NamedTuple):
     images: Images  # in the order in which to label them
-    sample: Sample
-    disagreements: int | None
+    samples: list[Sample]  # how each was drawn
+    disagreements: int | None = None
 
 
-def draw(
+def draw_two_parts(
+    model: Adaptable, images: Images, count: int, runtime: Runtime, seed: int, group: str | None
+) -> Draw:
+    """Return a varied image to train on and then two random ones to measure with, in turn.
+
+    The random ones are the top of `compare`'s order, and the varied ones come from its second half. So the two parts
+    can be told apart even where masks or boxes come back without the sheet.
+    """
+    units = units_of(images, group)
+    order = Order.of(images.items, units, np.ones(len(images), bool), seed).images
+    measured = order[: min(2 * count // 3, 2 * len(order) // 3)]
+    free = np.isin(units, units[order[max(len(measured), len(order) // 2) :]])
+    if group is None:
+        # A video or a scene that has trained the adapter says little about new ones.
+        clusters = clusters_of(images, model.preprocessing is not None)
+        several = np.flatnonzero(np.bincount(clusters) > 1)
+        unseen = np.isin(clusters, several[::2] if len(several) >= MANY_CLUSTERS else [])
+        free &= ~unseen if (free & ~unseen).sum() >= count - len(measured) else free
+    candidates = np.flatnonzero(free)
+    features, *counts = features_and_counts(model, SOURCE, images[torch.from_numpy(candidates)], runtime, seed)
+    trained = candidates[varied(features, count - len(measured), seed, *counts).numpy()]
+    turns = zip_longest(trained, measured[::2], measured[1::2])
+    parts = (TRAIN, MEASURE, MEASURE)
+    drawn = {int(row): part for turn in turns for row, part in zip(turn, parts, strict=True) if row is not None}
+    return Draw(images[torch.tensor(list(drawn))], [Sample(part, seed) for part in drawn.values()])
+
+
+def draw_to_compare(
+    baseline: Baseline,
     model: Adaptable,
     names: Sequence[str],
     images: Images,
@@ -68,35 +74,51 @@ def draw(
     seed: int,
     group: str | None = None,
     bounds: Mapping[str, Any] | None = None,
+    random: bool = False,
 ) -> Draw:
-    """The images whose labels `compare` needs for these domains, in its order. Without domains, a varied set.
+    """Return the images whose labels `compare` needs for these domains, in its order.
 
-    One image stands for each scene or `group`. The groups' other images come after all of those. `bounds` stand in
-    for the task's `largest_change`, where something less than a label will be asked for.
+    One image stands for each `group`, and the groups' other images come after all of those. `bounds` stand in for the
+    task's `largest_change`, where less than a label will be asked for. With `random`, agreeing images are drawn too.
     """
-    if not names:
-        return Draw(images[_to_train_on(model, images, count, runtime, seed)], Sample("varied", seed), None)
-    units = units_of(images, group, model.preprocessing is not None)
-    if bounds is None:
-        _, bounds = side_by_side(model, names, images, runtime, seed)
+    units = units_of(images, group)
+    if bounds is None and not random:
+        bounds = side_by_side(baseline, model, names, images, runtime, seed).bounds
     wanted = np.zeros(len(images), bool)
     for name in names:
-        learnt = recognise(memories_in(model.domain(name).training), images).learnt
-        wanted |= informative(model.task, np.asarray(bounds[name])) & ~np.isin(units, units[learnt])
-    seed = order_seed(model, names, seed)
+        learnt = recognise([*memories_in(model.domain(name).training), *baseline.memories], images).learnt
+        useful = True if random or bounds is None else informative(model.task, np.asarray(bounds[name]))
+        wanted |= useful & ~np.isin(units, units[learnt])
+    seed = order_seed(baseline, model, names, images.drawn, seed)
     everything = np.ones(len(images), bool)
     order = Order.of(images.items, units, everything, seed).images
     if group is not None:
         rest = Order.of(images.items, units, everything, seed, whole=True).images
         order = np.append(order, rest[~np.isin(rest, order)])
     order = order[wanted[order]]
-    sample = Sample("disagreements", seed, tuple(draw_digest(model, name, images.items) for name in names))
-    return Draw(images[torch.from_numpy(order[:count])], sample, len(order))
+    chosen = images[torch.from_numpy(order[:count])]
+    if random:
+        return Draw(chosen, [Sample(MEASURE, seed)] * len(chosen))
+    sample = Sample(DISAGREEMENTS, seed, tuple(draw_digest(model, name, images.items) for name in names))
+    return Draw(chosen, [sample] * len(chosen), len(order))
 
 
-def _to_train_on(model: Adaptable, images: Images, count: int, runtime: Runtime, seed: int) -> Tensor:
-    features, *counts = features_and_counts(model, SOURCE, images, runtime, seed)
-    return varied(features, count, seed, *counts)
+def with_measuring_part(images: Images, seed: int, group: str | None, needed: bool, random: bool) -> Images:
+    """Return the images with their `measuring` part, where no sheet has named it.
+
+    It is the labelled run from the top of the order, as far as the first half. Unless one is `needed`, that run must
+    be too long for chance, and about the share of the labels that `label` draws for measuring.
+    """
+    known = images.known.numpy()
+    if images.drawn.kind != "random" or not known.any():
+        return images
+    order = Order.of(images.items, units_of(images, group), known | (not random), seed).images
+    top = order[: min(run_length(known[order]), math.ceil(len(order) / 2), MOST_MEASURED)]
+    top = top[known[top]]
+    drawn = known[order].mean() ** len(top) < 1e-3 and 1 / 3 <= len(top) / known.sum() <= 0.8
+    if len(top) < LEAST_JACKKNIFED or not (needed or drawn):
+        return images
+    return replace(images, measuring=frozenset(images[torch.from_numpy(top)].items))
 
 
 def informative(task: Task, bounds: np.ndarray) -> np.ndarray:
@@ -104,15 +126,21 @@ def informative(task: Task, bounds: np.ndarray) -> np.ndarray:
     return np.ones(len(bounds), bool) if task.gain_scale.pooled else bounds > 0
 
 
-def order_seed(model: Adaptable, names: Sequence[str], seed: int) -> int:
-    """An adapter that learnt from labels gets an order of its own.
+def order_seed(baseline: Baseline, model: Adaptable, names: Sequence[str], drawn: Sample, seed: int) -> int:
+    """Return the seed of the order: a sheet's own, or else one whose top has trained none of the adapters.
 
-    Those labels may be the top of an earlier draw, and what they left of that top is no random sample.
+    Training labels may be the top of an earlier draw, and what they left of that top is no random sample.
     """
-    memories = {memory for name in names for memory in memories_in(model.domain(name).training)}
+    if drawn.kind in (DISAGREEMENTS, "two-part"):
+        return drawn.seed
+    trainings = [model.domain(name).training for name in names]
+    reserved = {training[RESERVED] for training in trainings if RESERVED in training}
+    if len(reserved) == 1:
+        return int(reserved.pop())
+    memories = {memory for training in trainings for memory in memories_in(training)} | set(baseline.memories)
     if not memories:
         return seed
-    return derive("order", seed, sorted(memory.sketches + memory.digests for memory in memories)) % 10**6
+    return derive("order", seed, sorted(memory.looks + memory.digests for memory in memories)) % 10**6
 
 
 def draw_digest(model: Adaptable, domain: str, items: Sequence[str]) -> str:

@@ -1,18 +1,21 @@
-"""What counts as one observation, and the random order in which observations are drawn.
+"""The random order in which a site's images are labelled, and which of them depend on each other.
 
-A unit is a group that the user names, such as a patient, or else a scene: an image with all that are nearly the same.
+A unit is an image, or a group that the user names, such as a patient. Each unit has the same weight in a gain. A
+cluster is a video or a scene of near-identical images. Clusters leave the weights alone, and widen the interval.
 """
 
 import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from acclimate.data.images import Images
+from acclimate.data.readers.video import is_video
 from acclimate.summaries.memory import digests, thumbnails
 from acclimate.support.errors import InputError
 from acclimate.support.seeds import derive
@@ -23,19 +26,42 @@ ALIKE = 0.35  # images this near make a scene too, if a gap sets them apart
 GAP = 3.0  # how many times as far the next image lies
 CROWD = 5  # images, around which a narrower gap is no accident
 CROWD_GAP = 1.4
+VARIED = 0.2  # the deviation within scenes, as a share of the mean, that noise alone does not cause
 BLOCK = 2048  # images that are all compared with each other
 HASHES = 2.0**56  # that `derive` gives
 
 
-def units_of(images: Images, group: str | None, are_pictures: bool) -> np.ndarray:
-    """A number for each image, which those of one unit share."""
-    if group is not None:
-        keys = np.array(groups(images.items, group))
-    elif are_pictures:
-        keys = scenes(thumbnails(images).flatten(1))
-    else:
-        keys = digests(images)
-    return np.unique(keys, return_inverse=True)[1]
+def units_of(images: Images, group: str | None) -> np.ndarray:
+    """Return a number for each image, which those of one unit share."""
+    if group is None:
+        return np.arange(len(images))
+    return np.unique(groups(images.items, group), return_inverse=True)[1]
+
+
+def clusters_of(images: Images, are_pictures: bool, changes: np.ndarray | None = None) -> np.ndarray:
+    """Return a number for each image, which those of one video or scene share.
+
+    `changes` is how much two networks differ on each image. With it, a fixed camera's view is not taken for a scene.
+    """
+    files = np.array([item.rpartition("/")[0] for item in images.items])
+    filmed = np.array([is_video(Path(file)) for file in files], bool)
+    numbers = -1 - np.unique(files, return_inverse=True)[1]
+    if not filmed.all():
+        stills = images[torch.from_numpy(~filmed)]
+        found = scenes(thumbnails(stills).flatten(1)) if are_pictures else digests(stills)
+        separate = changes is not None and shows_separate_items(found, changes[~filmed])
+        numbers[~filmed] = np.arange(len(found)) if separate else found
+    return np.unique(numbers, return_inverse=True)[1]
+
+
+def shows_separate_items(scenes: np.ndarray, changes: np.ndarray) -> bool:
+    """Whether look-alikes get answers as different as unrelated images do, as parts under a fixed camera would."""
+    _, members, sizes = np.unique(scenes, return_inverse=True, return_counts=True)
+    shared = sizes[members] > 1
+    if not shared.any() or not np.isfinite(changes).all():
+        return False
+    within = (changes - (np.bincount(members, changes) / sizes)[members])[shared].var()
+    return bool(within > max(changes[shared].var() / 2, (VARIED * changes[shared].mean()) ** 2))
 
 
 def groups(items: Sequence[str], pattern: str) -> list[str]:
@@ -116,6 +142,10 @@ class Order:
         chosen = np.arange(len(positions)) if whole else firsts
         chosen = chosen[places[chosen].argsort(kind="stable")]
         return cls(positions[chosen], places[chosen])
+
+    @classmethod
+    def one_by_one(cls, positions: np.ndarray) -> "Order":
+        return cls(positions, np.arange(len(positions)))
 
     def __len__(self) -> int:
         return int(self.places.max(initial=-1)) + 1

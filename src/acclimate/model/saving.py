@@ -8,6 +8,7 @@ from acclimate.model import formats
 from acclimate.model.base import Base
 from acclimate.model.domain import Domain
 from acclimate.model.stamp import REMEDY, Stamp
+from acclimate.summaries.memory import memories_in, remembering
 from acclimate.support.errors import InputError
 from acclimate.support.files import PathLike
 from acclimate.tasks import name_of
@@ -40,7 +41,7 @@ def save_adapter(model: Base, domain: Domain, adapter: Adapter, path: PathLike) 
         options=adapter.options(),
         base=formats.fingerprint(model.net),
         net=model.origin.net,
-        training=dict(domain.training),
+        training=remembering(domain.training, memories_in(domain.training)),  # drops the sketches of format 3
         signature=domain.signature,
         meaning=domain.stamp.meaning if domain.stamp else model.meaning,
         appearance=domain.appearance,

@@ -15,24 +15,23 @@ from acclimate.data.preprocessing import displayable
 from acclimate.evaluation.adaptation import Adaptation
 from acclimate.evaluation.comparison import Comparison
 from acclimate.evaluation.details import Details, Galleries
-from acclimate.reports import words
+from acclimate.reports import advice, words
 from acclimate.support.files import PathLike, write_text
 
 JOINTS = re.compile(r"(?<=[_/;])|(?<=[a-z])(?=[A-Z])")  # between the words of a name
 
 
 def write_adaptation(path: PathLike, result: Adaptation, details: Details) -> None:
-    teacher = result.teacher and words.teacher_in_words(asdict(result.teacher))
-    write_page(path, "adaptation.html", r=result, recommendation=words.advise(result), teacher=teacher, **vars(details))
+    write_page(path, "adaptation.html", r=result, recommendation=advice.advise(result), **vars(details))
 
 
-def write_comparison(path: PathLike, result: Comparison, galleries: Galleries) -> None:
+def write_comparison(path: PathLike, result: Comparison, galleries: Galleries, made: Adaptation | None) -> None:
     """For whoever approves a release. The details are of the adapter that the recommendation names."""
-    best = words.leading(result.adapters)
-    notes = {adapter.domain: words.notes_on(asdict(adapter)) for adapter in result.adapters}
-    own = [note for note in notes.pop(best.domain) if note not in result.recommendation]
-    values = {"best": best, "tone": words.tone(best), "notes": own, "others": notes}
-    write_page(path, "comparison.html", r=result, galleries=galleries, **values)
+    notes = {adapter.domain: advice.notes_on(asdict(adapter)) for adapter in result.adapters}
+    own = [note for note in notes.pop(result.recommended) if note not in result.recommendation]
+    own += made.warnings if made else []
+    values = {"best": result.best, "tone": advice.tone(result), "notes": own, "others": notes}
+    write_page(path, "comparison.html", r=result, galleries=galleries, made=made, **values)
 
 
 def write_page(path: PathLike, template: str, **values: Any) -> None:
@@ -41,6 +40,8 @@ def write_page(path: PathLike, template: str, **values: Any) -> None:
     templates.filters["breakable"] = breakable
     templates.filters["words"] = lambda text: JOINTS.sub(" ", text).split()
     templates.filters["plain"] = words.plain
+    templates.filters["with_code"] = with_code
+    templates.filters["teacher"] = lambda trial: words.teacher_in_words(asdict(trial))
     templates.filters["url"] = as_url
     templates.globals |= {"title": words.title, "figure": words.figure, "change": words.change, "metric": words.metric}
     write_text(path, templates.get_template(template).render(**values))
@@ -49,6 +50,12 @@ def write_page(path: PathLike, template: str, **values: Any) -> None:
 def breakable(name: str) -> Markup:
     """A long name may wrap where its words join."""
     return Markup("<wbr>").join(JOINTS.split(name))
+
+
+def with_code(sentence: str) -> Markup:
+    """What stands between backticks is set as code."""
+    parts = re.split(r"`([^`]+)`", sentence)
+    return Markup().join(Markup("<code>%s</code>") % part if row % 2 else part for row, part in enumerate(parts))
 
 
 def as_url(image: Tensor, side: int) -> str:

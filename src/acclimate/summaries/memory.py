@@ -1,8 +1,12 @@
-"""Which images' labels shaped an adapter, in a form that is small enough for its file."""
+"""Hashes of the labelled images that shaped an adapter, so that the gate can leave them out.
+
+An image's exact hash finds its copies, and its perceptual hash finds it after it was saved again or resized. Either has
+fewer than 32 bits, and countless unlike images share it, so nothing of the image can be rebuilt from the file.
+"""
 
 import base64
 import hashlib
-import math
+import itertools
 import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
@@ -15,30 +19,25 @@ from torch import Tensor
 
 from acclimate.data.images import Images
 from acclimate.data.preprocessing import to_unit
-from acclimate.summaries.gaussian import (
-    from_base64,
-    random_signs,
-    to_base64,
-)
+from acclimate.summaries.gaussian import from_base64, random_signs
 from acclimate.support.errors import InputError
 from acclimate.support.schema import Schema
 
 KEY = "memory"  # in a domain's `training`
 SIDE = 8  # of a thumbnail
-SKETCH_BYTES = 16
-LEVELS = 127 / 3  # to a standard deviation of a sketch's values
-# Distances between sketches, as shares of the contrast.
-SAME = 0.03
-ALIKE = 0.35  # the most that saving an image again is taken to move it
-CLEARLY_NEAREST = 0.4  # of the distance to the next nearest image
-FAR_NEAREST = 0.2
-MOST_COPIES = 3  # of one image, that are told by the gap around them
-CHANCE = 0.01  # share of sketches that have a clearly nearest image by accident
-MOST_SKETCHED = 512
-SAMPLED = 128  # sketches of a larger set
+SKETCH = 16  # projections of a thumbnail
+SIGNS = 56  # of projections of a sketch, which are hashed
+PROBED, CLOSELY_PROBED = 11, 3  # of those signs: the least certain ones, which are tried both ways
+LOOK_BITS = 29  # of a perceptual hash
+MOST_LOOKS = 512  # images that all get a perceptual hash
+SAMPLED = 128  # perceptual hashes of a larger set
 SPARE_BITS = 10  # of a digest, beyond those that number the images. One other image in 2^this is taken for one of them.
 DIGEST_BITS = 32
 MOST_IN_BUDGET = 64  # digests, for which a budget's header has room
+ALIKE = 0.35  # the distance between sketches of unit length within which a match may be a look-alike
+MOST_COPIES = 3  # of one image
+MANY = 0.4  # share of the known images
+CHANCE = 0.01  # share of the known images that have a close match by accident
 NOTABLE = 0.2  # share of copies
 
 
@@ -48,56 +47,60 @@ def thumbnails(images: Images) -> Tensor:
 
 
 def digests(images: Images) -> np.ndarray:
-    """Of each image's exact values."""
-    pixels = (images.original(position).numpy(force=True).tobytes() for position in range(len(images)))
+    """Return a hash of each image's exact values."""
+    pixels = (image.numpy(force=True).tobytes() for batch in images.originals() for image in batch)
     return np.array([int.from_bytes(hashlib.sha256(image).digest()[: DIGEST_BITS // 8]) for image in pixels], np.int64)
 
 
 def sketches(images: Images) -> Tensor:
-    """N×SKETCH_BYTES projections of the grey thumbnails, each of unit length, on fixed directions of ±1.
-
-    They keep distances (Johnson and Lindenstrauss 1984), so an image that was saved again lies next to its original.
-    """
+    """Return N×SKETCH random projections of the grey thumbnails. They are never stored."""
     grey = thumbnails(images).mean(1).flatten(1)
-    patterns = F.normalize(grey - grey.mean(1, keepdim=True), eps=1e-3)
-    return (LEVELS * patterns @ random_signs(b"sketch", SIDE**2, SKETCH_BYTES)).round().clamp(-127, 127)
+    return (grey - grey.mean(1, keepdim=True)) @ random_signs(b"sketch", SIDE**2, SKETCH)
 
 
-def _distances(first: Tensor, second: Tensor) -> Tensor:
-    return torch.cdist(first, second) / (LEVELS * math.sqrt(SKETCH_BYTES))
+def perceptual_hashes(sketches: Tensor, probed: int = 0) -> np.ndarray:
+    """Return N×2^`probed` hashes: of each sketch's signs (Charikar 2002), with the least certain ones flipped.
+
+    Saving an image again flips only signs that lie near zero, so one of a copy's hashes is its original's first.
+    """
+    directions = random_signs(b"signs", SKETCH * 8, SIGNS).view(SKETCH, 8, SIGNS).sum(1)
+    projections = (sketches @ F.normalize(directions, dim=0)).numpy()
+    bits = np.uint64(1) << np.arange(SIGNS, dtype=np.uint64)
+    flips = np.array(list(itertools.product((0, 1), repeat=probed)), np.uint64).reshape(2**probed, probed)
+    codes = ((projections > 0) @ bits)[:, None] ^ (bits[np.abs(projections).argsort(1)[:, :probed]] @ flips.T)
+    for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):  # SplitMix64's mixing
+        codes = (codes ^ codes >> np.uint64(29)) * np.uint64(factor)
+    return (codes >> np.uint64(64 - LOOK_BITS)).astype(np.int64)
 
 
 class Recognised(NamedTuple):
-    """For each of some images."""
+    """Two flags for each of some images."""
 
     learnt: np.ndarray  # whether its label shaped the adapter
     reveals_others: np.ndarray  # whether it shows that others did too, which cannot be told from the rest
 
 
 class Memory(Schema):
-    """Of one set of labelled images. A small set has a sketch of each. A large one has a digest of each, in a tenth of
-    the space, and a sample of sketches, which notices that the set has been saved again.
-    """
+    """The hashes of one set of labelled images. Of a large set, only a sample has perceptual ones."""
 
     images: PositiveInt
-    sketches: str = ""  # base64 of int8
-    digests: str = ""  # base64 of the deflated gaps between their sorted first `bits`
+    looks: str = ""  # perceptual hashes, packed
+    digests: str = ""  # the first `bits` of exact hashes, packed
     bits: int = Field(default=DIGEST_BITS, ge=1, le=DIGEST_BITS)
     partial: bool = False  # whether the digests are of a sample only
 
     @classmethod
     def of(cls, images: Images, are_pictures: bool) -> Self:
         count = len(images)
-        sketched = ""
+        looks = ""
         if are_pictures:
-            found = sketches(images if count <= MOST_SKETCHED else images.shuffled("memory")[:SAMPLED])
+            found = sketches(images if count <= MOST_LOOKS else images.shuffled("memory")[:SAMPLED])
+            own = perceptual_hashes(found)[:, 0]
             # A fixed camera's images may differ by less than saving them changes them.
-            if count == 1 or _distances(found, found).quantile(0.75) > 5 * SAME:
-                sketched = to_base64(found, "i1")
-        if sketched and count <= MOST_SKETCHED:
-            return cls(images=count, sketches=sketched)
-        bits = min(DIGEST_BITS, max(count, MOST_SKETCHED).bit_length() + SPARE_BITS)
-        return cls(images=count, sketches=sketched, digests=_packed(digests(images) >> DIGEST_BITS - bits), bits=bits)
+            matches = [np.isin(own, probes).sum() for probes in perceptual_hashes(found, PROBED)]
+            looks = _packed(own) if np.median(matches) <= max(1, len(own) / 10) else ""
+        bits = min(DIGEST_BITS, max(count, MOST_LOOKS).bit_length() + SPARE_BITS)
+        return cls(images=count, looks=looks, digests=_packed(digests(images) >> DIGEST_BITS - bits), bits=bits)
 
     @classmethod
     def in_budget(cls, images: Images) -> Self:
@@ -109,52 +112,45 @@ class Memory(Schema):
         )
 
     def recognise(self, images: Images) -> Recognised:
-        sure = likely = np.zeros(len(images), bool)
-        if self.sketches and images.original(0).ndim == 3:
-            known = from_base64(self.sketches, "i1").float().view(-1, SKETCH_BYTES)
-            sure, likely = _copies(known, sketches(images))
-        if not self.digests:
-            return Recognised(likely, np.zeros_like(likely))
-        same = np.isin(digests(images) >> DIGEST_BITS - self.bits, _unpacked(self.digests))
+        alike = same = np.zeros(len(images), bool)
+        if self.digests:
+            same = np.isin(digests(images) >> DIGEST_BITS - self.bits, _unpacked(self.digests))
+        if self.looks and images.original(0).ndim == 3:
+            found = sketches(images)
+            alike = _copies(np.setdiff1d(_unpacked(self.looks), perceptual_hashes(found[same])), found)
         if self.partial:
             return Recognised(same, same)
-        saved_again = sure & ~same
+        saved_again = alike & ~same
         copies = (saved_again.sum() - 1) * self.images / SAMPLED  # one may be chance
-        return Recognised(same | sure, saved_again & (copies > NOTABLE * len(images)))
+        return Recognised(same | alike, saved_again & (self.images > MOST_LOOKS) & (copies > NOTABLE * len(images)))
 
 
-def _copies(known: Tensor, found: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """Which of the `found` sketches are surely copies of `known` ones, and which are likely to be.
+def _copies(known: np.ndarray, found: Tensor) -> np.ndarray:
+    """Return which of the `found` sketches are of copies of images with the `known` hashes.
 
-    Sure ones are the same, or are clearly the nearest few (Lowe 2004), and by far if chance could explain so few. Many
-    of them show how far saving moved these images, and the nearest within three times that are likely.
+    Distinct images can look alike too, as handwritten ones do. So unless many of the known images have a match, as
+    after a whole folder was saved again, a match must be very close, and have no look-alikes.
     """
-    sure = torch.zeros(len(found), dtype=torch.bool)
-    nearest = []
-    for part in known.split(32):
-        distances = _distances(part, found)
-        sure |= (distances < SAME).any(0)
-        nearest.append(F.pad(distances, (0, MOST_COPIES), value=math.inf).topk(MOST_COPIES + 1, largest=False))
-    ascending = torch.cat([rows.values for rows in nearest])
-    distances = ascending[:, :-1]
-    positions = torch.cat([rows.indices[:, :-1] for rows in nearest])
+    if not len(known):
+        return np.zeros(len(found), bool)
 
-    def before_gap(ratio: float) -> Tensor:
-        last = (distances < ALIKE) & (distances <= ratio * ascending[:, 1:])
-        return last.flip(1).cumsum(1).flip(1) > 0
+    def matches(probed: int) -> np.ndarray:
+        each = (perceptual_hashes(part, probed) for part in found.split(256))
+        return np.concatenate([np.where(np.isin(probes, known), probes, -1).max(1) for probes in each])
 
-    clear = before_gap(CLEARLY_NEAREST)
-    if clear[:, 0].sum() <= 2 + CHANCE * len(known):
-        clear = before_gap(FAR_NEAREST)
-    sure[positions[clear]] = True
-    likely = sure.clone()
-    if clear[:, 0].sum() > max(1, NOTABLE * min(len(known), len(found))):
-        near = distances < (3 * distances[clear].median()).clamp(max=ALIKE)
-        likely[positions[near]] = True
-    return sure.numpy(), likely.numpy()
+    hits = matches(PROBED)
+    if len(np.unique(hits[hits >= 0])) > MANY * min(len(known), len(found)):
+        return hits >= 0
+    close = matches(CLOSELY_PROBED) >= 0
+    directions = F.normalize(found)
+    for row in np.flatnonzero(close):
+        near = (directions - directions[row]).norm(dim=1).numpy() < ALIKE
+        close[row] = near.sum() <= MOST_COPIES and (hits[near] == hits[row]).all()
+    return close & (close.sum() > CHANCE * len(known))
 
 
 def _packed(numbers: np.ndarray) -> str:
+    """Return the base64 of the deflated gaps between the sorted numbers."""
     gaps = np.diff(np.unique(numbers), prepend=0).astype("<u4")
     by_significance = gaps.view(np.uint8).reshape(-1, 4).T  # the high bytes are mostly zero
     return base64.b64encode(zlib.compress(by_significance.tobytes(), 9)).decode()
@@ -166,8 +162,12 @@ def _unpacked(text: str) -> np.ndarray:
 
 
 def memories_in(training: Mapping[str, Any]) -> list[Memory]:
-    """Those of a domain. Earlier releases kept the digests of up to 24 images under "labelled"."""
-    memories = [Memory.parse(fields, "The adapter's memory of its labels") for fields in training.get(KEY, ())]
+    """Return a domain's memories. Format 2 kept up to 24 digests under "labelled", and format 3 whole sketches."""
+    memories = []
+    for fields in map(dict, training.get(KEY, ())):
+        if stored := fields.pop("sketches", ""):
+            fields["looks"] = _packed(perceptual_hashes(from_base64(stored, "i1").float().view(-1, SKETCH))[:, 0])
+        memories.append(Memory.parse(fields, "The adapter's record of its labels"))
     if old := training.get("labelled", "").split():
         numbers = np.array([int(digest, 16) for digest in old])
         memories.append(Memory(images=len(old), digests=_packed(numbers), partial=len(old) >= 24))
@@ -175,7 +175,7 @@ def memories_in(training: Mapping[str, Any]) -> list[Memory]:
 
 
 def remembering(training: Mapping[str, Any], memories: Iterable[Memory]) -> dict[str, Any]:
-    """`training` with these memories in place of its own."""
+    """Return `training` with these memories in place of its own."""
     rest = {key: value for key, value in training.items() if key not in (KEY, "labelled")}
     stored = [memory.model_dump(exclude_defaults=True) for memory in dict.fromkeys(memories)]
     return rest | {KEY: stored} if stored else rest
@@ -188,7 +188,7 @@ def recognise(memories: Iterable[Memory], images: Images) -> Recognised:
         try:
             found = memory.recognise(images)
         except (ValueError, RuntimeError, zlib.error) as error:
-            raise InputError("The adapter's memory of its labels is damaged. Copy its file again.") from error
+            raise InputError("The adapter's record of its labels is damaged. Copy its file again.") from error
         learnt |= found.learnt
         reveals_others |= found.reveals_others
     return Recognised(learnt, reveals_others)

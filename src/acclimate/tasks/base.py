@@ -1,5 +1,6 @@
 """`Task`: what a network's outputs mean. All else that differs between tasks is in the parts that a task names."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
@@ -10,6 +11,7 @@ from acclimate.backbones.backbone import Backbone
 from acclimate.data.labels import Codec, numerals
 from acclimate.data.preprocessing import Preprocessing
 from acclimate.support.errors import InputError, listing
+from acclimate.support.rows import Stats, count_of
 from acclimate.tasks.answers import Predictions
 from acclimate.tasks.codecs import AsGiven
 from acclimate.tasks.parts import (
@@ -44,7 +46,7 @@ class Task:
     name: ClassVar[str] = "custom"
     codec: ClassVar[Codec] = AsGiven()
     units: ClassVar[Mapping[str, Metric]] = {}
-    gain_scale: ClassVar[GainScale] = GainScale("in the mean loss")
+    gain_scale: ClassVar[GainScale] = GainScale("mean loss")
     defaults: Defaults = Defaults()
     loss_name: ClassVar[str] = "loss"
     unused_classes: ClassVar[tuple[str, ...]] = ()  # names of outputs that no label has
@@ -109,6 +111,19 @@ class Task:
     def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """For each image, what a gain is measured in: by default its loss."""
         return torch.tensor([float(self.loss(*pair)) for pair in zip(outputs.split(1), labels.split(1), strict=True)])
+
+    def check_errors(self, stats: Stats) -> None:
+        """Refuse a loss that is no sum over images, where each image's loss is to stand for its error."""
+        if type(self).errors is not Task.errors or count_of(stats) < 2:
+            return
+        each = self.errors(stats["outputs"], stats["labels"]).double()
+        whole = float(self.loss(stats["outputs"], stats["labels"]))
+        if not any(math.isclose(whole, float(own), rel_tol=1e-3, abs_tol=1e-6) for own in (each.mean(), each.sum())):
+            raise InputError(
+                f"The loss of {type(self).__name__} is no sum or mean over images: it is {whole:.4g} for all, and "
+                f"{float(each.mean()):.4g} for one on average. So it cannot measure a gain. Give the task a method "
+                "errors(outputs, labels), which returns each image's own error."
+            )
 
     def confidence(self, predictions: Tensor) -> Tensor | None:
         """For each image, the probability of its answer."""

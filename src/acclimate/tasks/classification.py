@@ -23,6 +23,8 @@ from acclimate.tasks.parts import (
 )
 from acclimate.tasks.records import Metric, Need, entropy
 
+CLOSE_CALL = 0.4  # between the two largest logits: odds of 60 to 40
+LUCKY = 10  # close calls in a row, which come out right by chance in under 1 % of cases
 OR_REGRESSION = "One output could be a binary logit, or a number: for that, give --task regression."
 
 
@@ -73,6 +75,14 @@ class ClassScoring(Scoring):
 
     def confidences_in(self, stats: Stats) -> Tensor:
         return stats["confidences"]
+
+    def answers(self, results: Tensor) -> Tensor:
+        return self.task.classes_of(results)
+
+    def echoes(self, stats: Stats) -> Tensor:
+        """All of them, if there is no error even among many close calls."""
+        flawless = not self.errors_in(stats).any() and int((stats["margins"] < CLOSE_CALL).sum()) >= LUCKY
+        return torch.full((len(stats["labels"]),), flawless)
 
     def per_class(self, stats: Stats) -> dict[int, float]:
         return recalls(stats["answers"], stats["labels"])

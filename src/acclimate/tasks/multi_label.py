@@ -16,7 +16,7 @@ from acclimate.tasks.parts import (
     Scoring,
     named,
 )
-from acclimate.tasks.records import Metric, entropy
+from acclimate.tasks.records import GainScale, Metric, entropy
 
 
 def average_precisions(predictions: Tensor, labels: Tensor) -> dict[int, float]:
@@ -65,6 +65,7 @@ class MultiLabel(OnLogits):
 
     name = "multi-label"
     codec = ClassSets()
+    gain_scale = GainScale("points", limit=1.0, of_metric=False)
     units: ClassVar = {
         "mean_average_precision": Metric("Mean average precision", share=True),
         "f1": Metric("F1", share=True),

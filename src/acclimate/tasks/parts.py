@@ -16,7 +16,7 @@ from acclimate.backbones.probing import probe
 from acclimate.data.preprocessing import Preprocessing, conform
 from acclimate.support.errors import InputError
 from acclimate.support.readings import Reading
-from acclimate.support.rows import Rows, Stats
+from acclimate.support.rows import Rows, Stats, count_of
 from acclimate.tasks.answers import Answer
 from acclimate.tasks.questions import Labelling
 from acclimate.tasks.records import Decisions, Drawing, Graph, Tensors
@@ -150,6 +150,18 @@ class Scoring(Part):
 
     def leading_metric(self, stats: Stats) -> float:
         return float(next(iter(self.score(stats).values())))
+
+    def pooled_score(self, stats: Stats) -> float:
+        """Return the score whose change is the gain, if the task's `gain_scale` is pooled."""
+        return self.leading_metric(stats)
+
+    def answers(self, results: Any) -> Tensor | None:
+        """Return each image's class, or None if the task does not give an image one class."""
+        return None
+
+    def echoes(self, stats: Stats) -> Tensor:
+        """Return which labels are these very results, to more digits than a person could match."""
+        return torch.zeros(count_of(stats), dtype=torch.bool)
 
     def per_class(self, stats: Stats) -> dict[int, float]:
         """The leading metric for each class or output that has one."""

@@ -1,38 +1,51 @@
 """For a task whose labels take long to draw: asking a person only what decides between two results."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from acclimate.backbones.detectors.boxes import iou
 from acclimate.data.images import Images
 
+NAME = re.compile(r"((?:-?\d+\.\d+ ){4})(.*)", re.DOTALL)
+UNCHANGED = 0.9  # the IoU from which a box is the one that was asked about, although another device has computed it
 
-class Question:
-    """Whether something is right that only one of two results holds. A yes is one error less for that side."""
 
+class Question(NamedTuple):
+    """Whether a box that only one of two results holds is right. A yes is one error less for that side."""
+
+    corners: list[float]  # as shares of the photo's sides
+    number: int  # of its class
+    label: str
     side: int  # −1 for the first result, and 1 for the second
+    settled: list[list[float]]  # the boxes of that class whose objects are taken already
 
     @property
     def name(self) -> str:
         """What a sheet calls it, after its image."""
-        raise NotImplementedError
-
-    @property
-    def text(self) -> str:
-        raise NotImplementedError
+        return f"{' '.join(f'{value:.5f}' for value in self.corners)} {self.label}"
 
     def is_named(self, name: str) -> bool:
-        raise NotImplementedError
+        parts = NAME.fullmatch(name)
+        if parts is None or parts[2] != self.label:
+            return False
+        corners = torch.tensor([float(value) for value in parts[1].split()])
+        return name == self.name or bool(iou(corners, torch.tensor(self.corners)) >= UNCHANGED)
 
-    def picture(self, photo: Tensor) -> Tensor:
-        raise NotImplementedError
+
+class Disputes(NamedTuple):
+    """Of two results of one image."""
+
+    questions: list[Question]
+    agreed: Tensor  # the class of each box that both hold
 
 
 class Labelling:
-    def questions(self, first: Any, second: Any, classes: Sequence[str]) -> list[Question]:
-        """About two results of one image."""
+    def disputes(self, first: Any, second: Any, classes: Sequence[str]) -> Disputes:
         raise NotImplementedError
 
     def write_archive(self, path: Path, images: Images, classes: Sequence[str]) -> None:

@@ -32,10 +32,11 @@ class Metric(NamedTuple):
 class GainScale(NamedTuple):
     """What an adapter's gain over the base is measured in."""
 
-    unit: str  # "points" are hundredths
+    unit: str  # "points", which are hundredths of a score, or else the error that falls
     limit: float = 0.0  # the most that it can be, if it is a share
     # Whether it is the change in the leading metric, which pools all images, and not the mean fall in their errors.
     pooled: bool = False
+    of_metric: bool = True  # whether it is the change in the leading metric at all
     labels: str = "labelled disagreements"  # what it takes more of
     remedy: str = "Draw new ones with `label` and this adapter, and give them as --labels."
 

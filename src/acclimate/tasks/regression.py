@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from acclimate.backbones.backbone import Backbone
@@ -30,6 +31,13 @@ class NumberScoring(Scoring):
     def largest_change(self, first: Tensor, second: Tensor) -> Tensor:
         return (first - second).abs().mean(1)  # by the triangle inequality
 
+    def echoes(self, stats: Stats) -> Tensor:
+        """`predict` writes six digits. A label with fewer than four may be right by chance."""
+        labels = stats["labels"]
+        same = (stats["outputs"] - labels).abs() <= 1e-5 * labels.abs()
+        long = torch.tensor([float(f"{value:.3g}") for value in labels.flatten().tolist()]).view_as(labels) != labels
+        return same.all(1) & long.any(1)
+
     def per_class(self, stats: Stats) -> dict[int, float]:
         errors = (stats["outputs"] - stats["labels"]).double().abs().nanmean(0)
         return {position: float(error) for position, error in enumerate(errors) if not error.isnan()}
@@ -51,7 +59,7 @@ class Regression(Task):
 
     name = "regression"
     codec = Numbers()
-    gain_scale = GainScale("in the mean absolute error")
+    gain_scale = GainScale("mean absolute error")
     units: ClassVar = {
         "mae": Metric("MAE", lower_is_better=True, each="Output"),
         "rmse": Metric("RMSE", lower_is_better=True, each="Output"),

@@ -48,8 +48,7 @@ function stateAt(position) {
 /** The new entry is later than the one that it replaces, even if the clock was set back. */
 function write(position, entry) {
   const before = entryAt(position);
-  const after = {...entry, time: Math.max(Date.now(), (before?.time ?? 0) + 1)};
-  if (!after.label) after.withdrawn = before?.label || before?.withdrawn;
+  const after = {...entry, saved: undefined, time: Math.max(Date.now(), (before?.time ?? 0) + 1)};
   stored.set(job.images[position].key, after);
   return after;
 }
@@ -81,16 +80,15 @@ function undoChange() {
  * there keeps the time of the answer, so then the sheet that was `saved` last decides.
  */
 function supersedes(answer, entry) {
-  if (!entry?.label) return answer.time > entry?.time || answer.label !== entry?.withdrawn;
-  if (answer.time !== entry.time) return answer.time > entry.time;
-  return answer.saved > (entry.saved ?? 0);
+  if (!entry || entry.skipped) return true;
+  if (answer.time === entry.time) return answer.saved > (entry.saved ?? 0);
+  return answer.time > entry.time || (!answer.time && !entry.label && answer.saved > entry.time);
 }
 
-/** Takes in a sheet's answer, and returns whether it now stands. */
+/** Takes in a sheet's answer, unless a later one stands. */
 function mergeAnswer(position, {label, time, saved}) {
   const answer = {label, time, saved};
   if (supersedes(answer, entryAt(position))) stored.set(job.images[position].key, answer);
-  return labelAt(position) === label;
 }
 
 /** The answers for images that are not on this page. They go into every sheet that it saves. */

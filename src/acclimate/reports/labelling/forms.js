@@ -3,6 +3,7 @@
 
 const MOST_KEYS = 12;
 const MOST_LISTED = 60;
+const TO_SEE_NOTHING = 700; // milliseconds
 const SPARE_LETTERS = "abcdefghijklmnopqrstuvwxyz";
 
 const get = id => document.getElementById(id);
@@ -52,7 +53,8 @@ class ClassForm {
   }
 
   confirm() {
-    if (this.many) this.record([...this.chosen]);
+    // A second Enter would say that the next image has no class, before anybody has seen it.
+    if (this.many && (this.chosen.size || hasBeenSeen(TO_SEE_NOTHING))) this.record([...this.chosen]);
   }
 }
 
@@ -238,6 +240,7 @@ class NumberForm {
 }
 
 function formFor(record) {
+  if (job.form === "boxes") return new BoxForm(record);
   if (job.form === "numbers") return new NumberForm(record);
   if (job.classes.length > MOST_KEYS) return new SearchForm(record, false);
   // With a key for each digit, typing 10 would label two images.

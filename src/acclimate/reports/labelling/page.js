@@ -2,18 +2,36 @@
 
 const MOST_RECENT = 14;
 const REPEATING = ["Tab", "ArrowUp", "ArrowDown", "PageUp", "PageDown"];
-const DOUBLE_TAP = 350; // milliseconds
+const DOUBLE_CLICK = 250; // milliseconds
+const NOUN = job.form === "boxes" ? "box" : "image";
 
 const zoom = new Zoom(get("stage"), get("photo"));
 const form = formFor(record);
 let current = null; // the position of the image in view, or null in the review
 let seen = null; // its entry, as it was shown
 let fromReview = false;
+let recordedAt = -Infinity; // when the last answer brought this image into view
 
-const photoAt = position => get(`photo-${position}`).textContent;
-const thumbnailAt = position => get(`thumbnail-${position}`).textContent || photoAt(position);
 const inState = state => positions.filter(position => stateAt(position) === state);
-const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : noun === "box" ? "es" : "s"}`;
+
+function pictureAt(position, small = false) {
+  const {photo, box} = job.images[position];
+  const url = (small && get(`thumbnail-${photo}`).textContent) || get(`photo-${photo}`).textContent;
+  return box ? withBoxes(position, url, small) : url;
+}
+
+function nameAt(position) {
+  const {photo, box} = job.images[position];
+  return box ? `box ${boxesOf(photo).indexOf(position) + 1} of photo ${photo + 1}` : `image ${position + 1}`;
+}
+
+/** Whether the image has been in view for so many milliseconds. If not, the page says that it took no answer. */
+function hasBeenSeen(least) {
+  const seen = performance.now() - recordedAt >= least;
+  if (!seen) say(`That came too soon after the last answer, so ${nameAt(current)} has none yet.`, true);
+  return seen;
+}
 
 function say(text, warning = false) {
   get("message").textContent = text;
@@ -35,8 +53,8 @@ function tile(position) {
   };
   return element(
     "button",
-    {className: `tile ${stateAt(position)}`, title: `Image ${position + 1}: ${caption}`, onclick},
-    element("img", {loading: "lazy", alt: `Image ${position + 1}`, src: thumbnailAt(position)}),
+    {className: `tile ${stateAt(position)}`, title: `${nameAt(position)}: ${caption}`, onclick},
+    element("img", {loading: "lazy", alt: nameAt(position), src: pictureAt(position, true)}),
     element("span", {}, caption),
   );
 }
@@ -44,7 +62,7 @@ function tile(position) {
 function drawProgress() {
   const labelled = inState("labelled").length;
   const skipped = inState("skipped").length;
-  get("count").textContent = `${labelled} of ${positions.length} labelled`;
+  get("count").textContent = `${labelled} of ${positions.length} ${NOUN === "box" ? "boxes answered" : "labelled"}`;
   get("skips").textContent = skipped ? `${skipped} skipped` : "";
   get("review").disabled = current === null;
   Object.assign(get("progress"), {max: positions.length || 1, value: labelled});
@@ -64,14 +82,12 @@ function show(position) {
   current = position;
   seen = entryAt(position);
   drawProgress();
-  zoom.show(photoAt(position));
+  zoom.show(pictureAt(position));
   get("place").textContent = `Image ${position + 1}`;
-  get("size").textContent = job.images[position].size;
-  get("question").textContent = job.images[position].question;
-  get("question").hidden = !job.images[position].question;
+  get("size").textContent = job.photos[job.images[position].photo].caption;
   get("recorded").hidden = !seen?.label;
   get("answer").textContent = `Recorded: ${captionAt(position)}`;
-  form.show(seen?.label ? valuesOf(seen.label) : []);
+  form.show(seen?.label ? valuesOf(seen.label) : [], position);
 }
 
 function drawGrid() {
@@ -92,8 +108,8 @@ function review() {
   drawGrid();
   const open = inState("open");
   const skipped = inState("skipped");
-  let advice = "Every image has a label. Click one to change it, then save the CSV and give it as --labels.";
-  if (open.length) advice = `${counted(open.length, "image")} to go. You can save now, and go on later.`;
+  let advice = `Every ${NOUN} has an answer. Click one to change it, then save the CSV and give it as --labels.`;
+  if (open.length) advice = `${counted(open.length, NOUN)} to go. You can save now, and go on later.`;
   if (skipped.length) advice = `${skipped.length} skipped. Each skip weakens the result, so look again.`;
   get("advice").textContent = advice;
   get("retry").hidden = !skipped.length;
@@ -121,13 +137,16 @@ function submit(entry) {
 
 function record(values) {
   if (!submit({label: cellOf(values)})) return;
-  say(`Recorded image ${current + 1}.`);
+  const {photo, box} = job.images[current];
+  const ended = box && boxesOf(photo).every(position => stateAt(position) !== "open");
+  say(ended ? `Photo ${photo + 1} is done.` : `Recorded ${nameAt(current)}.`);
+  recordedAt = performance.now();
   advance();
 }
 
 function skip() {
   if (stateAt(current) === "open") change(current, {label: "", skipped: true});
-  say(labelAt(current) ? "" : `Skipped image ${current + 1}.`);
+  say(labelAt(current) ? "" : `Skipped ${nameAt(current)}.`);
   advance();
 }
 
@@ -138,7 +157,7 @@ function clear() {
 function undo() {
   if (!undoable().length) return;
   const {position, undone} = undoChange();
-  say(undone ? `Undid image ${position + 1}.` : "This image was answered again elsewhere, and that stands.", !undone);
+  say(undone ? `Undid ${nameAt(position)}.` : "This image was answered again elsewhere, and that stands.", !undone);
   fromReview = false;
   show(position);
 }
@@ -148,6 +167,16 @@ function start() {
   fromReview = false;
   if (first === undefined) review();
   else show(first);
+}
+
+function startAfresh() {
+  const answered = positions.filter(position => stateAt(position) !== "open");
+  if (!confirm(`Clear ${counted(answered.length, "answer")} in this browser? A CSV that you saved is not changed.`)) return;
+  for (const position of answered) write(position, {label: ""});
+  stored.set(`carried/${job.page}`, []);
+  thisTab.set("changes", []);
+  say("");
+  start();
 }
 
 function save() {
@@ -195,14 +224,13 @@ document.onkeydown = event => {
   if ((event.repeat && !harmless) || press(event)) event.preventDefault();
 };
 
-// So would the second click of a double click. Not every touch screen counts its taps.
-let lastTap = {time: -Infinity};
+// So would the second click of a double click.
+let clickedAt = -Infinity;
 document.addEventListener("click", event => {
-  if (event.target.closest("#caption, input")) return;
-  const tap = {time: event.timeStamp, x: event.clientX, y: event.clientY};
-  const tappedAgain = tap.time - lastTap.time < DOUBLE_TAP && Math.hypot(tap.x - lastTap.x, tap.y - lastTap.y) < 20;
-  if (event.detail > 1 || tappedAgain) event.stopPropagation();
-  if (event.pointerType === "touch") lastTap = tap;
+  if (!event.detail || !event.target.closest("#choices button, #record")) return;
+  const clickedAgain = event.timeStamp - clickedAt < DOUBLE_CLICK;
+  if (clickedAgain && !hasBeenSeen(DOUBLE_CLICK)) event.stopPropagation();
+  else clickedAt = event.timeStamp;
 }, true);
 
 // A clicked button that kept the focus would take the next Enter.
@@ -220,6 +248,7 @@ get("undo-last").onclick = undo;
 get("review").onclick = review;
 get("retry").onclick = () => show(inState("skipped")[0]);
 get("resume").onclick = start;
+get("afresh").onclick = startAfresh;
 get("filter").onchange = drawGrid;
 get("zoom-in").onclick = () => zoom.by(2);
 get("zoom-out").onclick = () => zoom.by(0.5);
@@ -242,7 +271,8 @@ window.onbeforeunload = event => {
 };
 
 for (const [position, image] of job.images.entries()) {
-  if (image.label) mergeAnswer(position, {...image, label: cellOf(valuesOf(image.label)), saved: job.saved});
+  const label = image.label && cellOf(valuesOf(image.label));
+  if (label || image.time) mergeAnswer(position, {...image, label, saved: job.saved});
 }
 carry(job.carried.map(answer => ({...answer, saved: job.saved})));
 if (!inState("labelled").length) say("Skip as few as you can. To go on from earlier answers, open their CSV.");

@@ -15,9 +15,10 @@ from PIL import Image
 from torch import Tensor
 
 from acclimate.data.preprocessing import displayable
-from acclimate.reports.labelling.sheet import Row
+from acclimate.data.sheets import Row
 from acclimate.reports.labelling.spelling import Spelling
 from acclimate.support.files import PathLike, atomic
+from acclimate.tasks.questions import Question
 
 MAX_PICTURE_BYTES = 200 * 10**6  # in one page, as text
 LOWER_QUALITY = 65  # of JPEG, which costs less detail than fewer pixels do
@@ -29,12 +30,17 @@ TEMPLATES = Environment(
 )
 
 
+class Page(NamedTuple):
+    path: Path
+    model: str  # its fingerprint, as two models may name their outputs alike and mean different things
+    earlier: PathLike | None  # the sheet whose answers it takes over
+
+
 class Picture(NamedTuple):
     photo: str  # a data URL
     thumbnail: str  # empty if the photo is as small
     size: tuple[int, int]  # as shown
     own_size: tuple[int, int]
-    question: str = ""  # where the page asks something other than the image's class
 
     @classmethod
     def of(cls, pixels: Tensor, count: int) -> "Picture":
@@ -82,35 +88,42 @@ def _url(picture: Image.Image, kind: str, quality: int = 85) -> str:
 
 
 def write_labelling_page(
-    path: Path, rows: Sequence[Row], pictures: Sequence[Picture], spelling: Spelling, earlier: PathLike | None
+    page: Page,
+    rows: Sequence[Row],
+    pictures: Sequence[Picture],
+    spelling: Spelling,
+    questions: Sequence[Sequence[Question]] = (),
 ) -> None:
-    """The first rows are those of the `pictures`. The rest are answers from the `earlier` sheet, to be handed on."""
-    drawn, carried = rows[: len(pictures)], rows[len(pictures) :]
-    images = [
-        {**_answer(row), "key": key, "size": picture.caption, "question": picture.question}
-        for row, key, picture in zip(drawn, _keys(drawn), pictures, strict=True)
-    ]
-    question = (spelling.codec.form, list(spelling.classes), list(spelling.cells), spelling.flags)
+    """The first rows are those of the `pictures`, or of each one's `questions`. The rest are earlier answers."""
+    shown: list[dict[str, Any]] = [{"photo": number} for number in range(len(pictures))]
+    if questions:
+        shown = [
+            {"photo": number, "box": one.corners, "thing": one.label, "settled": one.settled}
+            for number, own in enumerate(questions)
+            for one in own
+        ]
+    drawn, carried = rows[: len(shown)], rows[len(shown) :]
+    question = (page.model, spelling.codec.form, list(spelling.classes), list(spelling.cells), spelling.flags)
     job = {
-        "form": spelling.codec.form,
+        "form": "boxes" if questions else spelling.codec.form,
         "classes": list(spelling.classes),
         "cells": list(spelling.cells),
         "flags": spelling.flags,
         "sized": spelling.codec.names_classes,
-        "sample": drawn[0].sample if drawn else "",
-        "images": images,
+        "photos": [{"size": picture.size, "caption": picture.caption} for picture in pictures],
+        "images": [_answer(row) | own | {"key": key} for row, own, key in zip(drawn, shown, _keys(drawn), strict=True)],
         "carried": [_answer(row) for row in carried],
-        "saved": 0 if earlier is None else Path(earlier).stat().st_mtime_ns // 10**6,
+        "saved": 0 if page.earlier is None else Path(page.earlier).stat().st_mtime_ns // 10**6,
         # The browser keeps answers under the question that they answer, and the rest under the page.
         "question": _digest(question),
         "page": _digest((question, [(row.item, row.digest) for row in drawn])),
     }
-    with atomic(path) as partial:
+    with atomic(page.path) as partial:
         TEMPLATES.get_template("page.html").stream(job=job, pictures=pictures).dump(str(partial), "utf-8")
 
 
 def _answer(row: Row) -> dict[str, Any]:
-    return {"item": row.item, "digest": row.digest, "label": row.label, "time": row.time}
+    return {"item": row.item, "digest": row.digest, "label": row.label, "time": row.time, "sample": row.sample}
 
 
 def _keys(rows: Sequence[Row]) -> list[str]:

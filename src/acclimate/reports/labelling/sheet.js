@@ -8,7 +8,7 @@ const LARGEST = 3.4e38; // of a float32
 /** A cell or a file that has no reading, or two. The message is for the user. */
 class Unreadable extends Error {}
 
-const fold = text => text.normalize("NFKC").toLowerCase().replace(/[\s_-]+/g, " ").trim();
+const fold = text => text.normalize("NFKC").toLowerCase().replace(/[‘’ʼ]/g, "'").replace(/[\s_-]+/g, " ").trim();
 const unguarded = cell => cell.replace(/^'(?='*\s*[=+@-])/, "");
 const guarded = cell => (/^'*\s*[=+@-]/.test(cell) && !DECIMAL.test(cell) ? `'${cell}` : cell);
 
@@ -43,7 +43,7 @@ function cellOf(values) {
 
 /** The reverse, also for a cell that somebody typed. Unless it is `ours`, zeros and ones may be names of classes. */
 function valuesOf(cell, ours = true) {
-  if (job.form === "one") return [classNamed(cell)];
+  if (job.form === "one" || job.form === "boxes") return [classNamed(cell)];
   const parts = cell.split(";").map(part => unguarded(part.trim()));
   if (job.form === "numbers") {
     if (job.sized && parts.length !== job.classes.length) {
@@ -67,14 +67,14 @@ function describe(cell) {
 }
 
 function sheetText() {
-  const row = ({item, digest}, entry, sample) => {
-    const answered = entry?.label && entry.time ? new Date(entry.time).toISOString() : "";
-    return [item, entry?.label ?? "", sample, digest, answered];
+  const row = ({item, digest, sample}, entry) => {
+    const answered = entry?.time && !entry.skipped ? new Date(entry.time).toISOString() : "";
+    return [item, entry?.label ?? "", sample ?? "", digest, answered];
   };
   const rows = [
     COLUMNS,
-    ...positions.map(position => row(job.images[position], entryAt(position), job.sample)),
-    ...carried().map(answer => row(answer, answer, "")),
+    ...positions.map(position => row(job.images[position], entryAt(position))),
+    ...carried().map(answer => row(answer, answer)),
   ];
   const quoted = cell => `"${guarded(cell).replaceAll('"', '""')}"`;
   return "\ufeff" + rows.map(cells => cells.map(quoted).join(",") + "\r\n").join("");
@@ -107,32 +107,35 @@ function recordsOf(text) {
   throw new Unreadable('It has no columns "item" and "label".');
 }
 
+/** A row with a time and no label is an answer that was taken back. A blank sheet has the digest after the draw. */
 function answersIn(text) {
   return recordsOf(text)
-    .filter(row => row.label && (row.item || row.digest))
+    .filter(row => (row.label || row.answered) && (row.item || row.digest))
     .map(row => ({
       item: row.item,
-      digest: row.digest ?? "",
-      label: cellOf(valuesOf(row.label, Boolean(row.answered))),
+      digest: row.digest || (row.sample?.match(/\bpx[0-9a-f]{16}\b/)?.[0] ?? ""),
+      sample: row.sample?.match(/^(train|measure) seed \d+/)?.[0] ?? "",
+      label: row.label && cellOf(valuesOf(row.label, Boolean(row.answered))),
       time: Date.parse(row.answered) || 0,
     }));
 }
 
 /** The image that an answer is for, or -1. A digest says which image it was, whatever its name is today. */
 function positionOf({item, digest}) {
-  const named = job.images.findIndex(image => image.item === item && (!digest || image.digest === digest));
+  const named = job.images.findIndex(image => image.item.trim() === item && (!digest || image.digest === digest));
   return named >= 0 ? named : job.images.findIndex(image => image.digest === digest);
 }
 
 /** Takes in all of a sheet's answers or none, and says what became of them. */
 function openSheet(text, saved) {
   const answers = answersIn(text).map(answer => ({answer: {...answer, saved}, position: positionOf(answer)}));
-  const here = answers.filter(({position}) => position >= 0);
-  if (!here.length) throw new Unreadable("It has no answer for any image on this page.");
-  const taken = here.filter(({answer, position}) => mergeAnswer(position, answer)).length;
+  const here = answers.filter(({answer, position}) => position >= 0 && answer.label);
+  if (!answers.some(({position}) => position >= 0)) throw new Unreadable("It has no answer for any image on this page.");
+  for (const {answer, position} of answers) if (position >= 0) mergeAnswer(position, answer);
+  const taken = here.filter(({answer, position}) => labelAt(position) === answer.label).length;
 
   const names = new Set(job.images.map(image => image.item));
-  const others = answers.filter(({position}) => position < 0).map(({answer}) => answer);
+  const others = answers.filter(({answer, position}) => position < 0 && answer.label).map(({answer}) => answer);
   // Under a name that another image now has, the answer would be read as that image's.
   carry(others.map(answer => (names.has(answer.item) ? {...answer, item: ""} : answer)));
   return {taken, outdated: here.length - taken, others: others.length};

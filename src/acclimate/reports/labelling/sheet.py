@@ -1,40 +1,22 @@
 """The sheet: a row for each image to label, and the answers that it takes over from an earlier one."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple, dataclass, fields, replace
-from datetime import datetime
+from dataclasses import astuple, replace
 from pathlib import Path
 
-from acclimate.data.text import read_text, records_in, unescaped, write_table
+from acclimate.data.sheets import COLUMNS, DISAGREEMENTS, MEASURE, TRAIN, Row, read_sheet
+from acclimate.data.text import read_text, records_in, write_table
 from acclimate.reports.labelling.spelling import Spelling
 from acclimate.support import progress
 from acclimate.support.errors import InputError, listing
 
 
-@dataclass(frozen=True)
-class Row:
-    item: str
-    label: str = ""
-    sample: str = ""  # empty for an answer that is kept although its image was not drawn
-    digest: str = ""  # of the photo, since a name can pass to another
-    answered: str = ""  # when, if it was on the page
-
-    @property
-    def time(self) -> int:
-        """Milliseconds since 1970, or 0 if unknown."""
-        try:
-            return round(1000 * datetime.fromisoformat(self.answered).timestamp())
-        except ValueError:
-            return 0
-
-
-COLUMNS = [column.name for column in fields(Row)]
-
-
 def write_sheet(path: Path, rows: Sequence[Row]) -> None:
-    """A sheet to fill in has the first three columns. The others say whose and how old an earlier answer is."""
-    width = len(COLUMNS) if any(row.label for row in rows) else 3
-    write_table(path, COLUMNS[:width], (astuple(row)[:width] for row in rows))
+    """A sheet to fill in has three columns. The others say whose and how old an earlier answer is."""
+    if any(row.label for row in rows):
+        write_table(path, COLUMNS, (astuple(row)[: len(COLUMNS)] for row in rows))
+    else:
+        write_table(path, COLUMNS[:3], ([row.item, "", f"{row.sample} {row.digest}"] for row in rows))
 
 
 def check_unfilled(path: Path) -> None:
@@ -48,18 +30,16 @@ def check_unfilled(path: Path) -> None:
 
 
 def read_answers(path: Path, spelling: Spelling) -> list[Row]:
-    """The rows of a sheet that have a label."""
-    records = records_in(read_text(path, quiet=True), path, {"item", "label"})
-    if records is None:
+    """Return the rows of a sheet, with each label in the sheet's own spelling."""
+    rows = read_sheet(path)
+    if rows is None:
         raise InputError(f"{path} is not a sheet from `label`: it needs the columns 'item' and 'label'.")
-    if any("confidence" in dict(row) for row in records):
+    if any(row.predicted for row in rows):
         raise InputError(f"{path} holds a model's predictions. Go on from answers that a person gave.")
-    if stray := next((cell for row in records for name, cell in row if cell and not name), None):
+    if stray := next((row.stray for row in rows if row.stray), None):
         raise InputError(f"{path}: '{stray}' has no heading. If it is a part of a label, put that in quotes.")
-    rows = [Row(**{name: cell for name, cell in row if name in COLUMNS}) for row in records]
-    rows = [replace(row, item=unescaped(row.item)) for row in rows if row.item or row.digest]
     labels = spelling.respell([row.label for row in rows], str(path))
-    return [replace(row, label=label, sample="") for row, label in zip(rows, labels, strict=True) if label]
+    return [replace(row, label=label) for row, label in zip(rows, labels, strict=True)]
 
 
 def with_answers(
@@ -70,6 +50,9 @@ def with_answers(
     `identify` gives the name and digest of the image that a name stands for today. An answer whose name now stands
     for another image is kept under its digest alone, where no reader takes it for a label.
     """
+    cleared = {row.digest: row.answered for row in answers if not row.label}  # so that the page forgets them too
+    two_parts = any(row.part == MEASURE for row in answers)
+    answers = [row for row in answers if row.label]
     named: dict[str, Row] = {}
     unnamed: dict[str, Row] = {}
     confirmed, absent, replaced = set(), [], []
@@ -89,11 +72,15 @@ def with_answers(
     rows = []
     for row in drawn:
         found = named.pop(row.item, None) or unnamed.pop(row.digest, None) or named.pop(moved.get(row.digest, ""), None)
-        rows.append(replace(row, label=found.label, answered=found.answered) if found else row)
+        if found and found.part == MEASURE and row.part == DISAGREEMENTS:
+            row = replace(row, sample=found.sample)
+        answered = found.answered if found else cleared.get(row.digest, "")
+        rows.append(replace(row, label=found.label if found else "", answered=answered))
     if answers and not confirmed and not any(row.label for row in rows):
         raise InputError(f"None of the answers in {where} is for one of these images. Is it of another site?")
     _note_strays(named, absent, [answer.item for answer in replaced if answer.item and answer.digest in unnamed], where)
-    return [*rows, *named.values(), *unnamed.values()]
+    others = [*named.values(), *unnamed.values()]
+    return rows + [row if two_parts and row.part in (TRAIN, MEASURE) else replace(row, sample="") for row in others]
 
 
 def _add(known: dict[str, Row], item: str, answer: Row, where: str) -> None:

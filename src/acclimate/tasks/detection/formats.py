@@ -2,6 +2,7 @@
 
 import json
 import math
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from acclimate.data.text import read_text
 from acclimate.support.errors import InputError, brief
 
 MAX_BYTES = 2**30  # COCO's own training set takes half of that
+CHECKSUM = 6  # digits
 MARK = "acclimate"  # the key in a COCO file's "info", under which acclimate says what it wrote
 
 
@@ -174,7 +176,8 @@ def read_yolo(path: Path, names: Names | None) -> Annotated:
     """A row is a class with a centre and a size, and perhaps a detector's score, or a class with a polygon."""
     boxes = []
     scored = False
-    for line, text in enumerate(read_text(path, quiet=True).splitlines() if path.stat().st_size else (), 1):
+    content = read_text(path, quiet=True) if path.stat().st_size else ""
+    for line, text in enumerate(content.splitlines(), 1):
         if not text.strip():
             continue
         with _reading(f"{path}, line {line}"):
@@ -189,7 +192,20 @@ def read_yolo(path: Path, names: Names | None) -> Annotated:
         x, y, width, height = values[:4]
         corners = _around(values) if len(values) > 5 else [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
         boxes.append(Box(corners, Named(names.by_number[int(number)] if names else None, int(number))))
-    return Annotated(path.name, boxes, fractions=True, upright=bool(names and names.from_yaml), predicted=scored)
+    upright = is_signed(content) or bool(names and names.from_yaml)
+    return Annotated(path.name, boxes, fractions=True, upright=upright, predicted=scored or is_signed(content))
+
+
+def signed(rows: str) -> str:
+    """Return YOLO's rows with a checksum as further decimals of the last number, since the format has no comments.
+
+    It marks a prediction wherever the file is copied, and any correction breaks it.
+    """
+    return rows and f"{rows.rstrip()}{zlib.crc32(' '.join(rows.split()).encode()) % 10**CHECKSUM:0{CHECKSUM}}\n"
+
+
+def is_signed(rows: str) -> bool:
+    return len(rows.strip()) > CHECKSUM and signed(rows.rstrip()[:-CHECKSUM]).split() == rows.split()
 
 
 def _around(points: list[float]) -> list[float]:

@@ -10,12 +10,12 @@ from acclimate.backbones.detectors.boxes import CLASS, IGNORED, SCORE, areas, io
 SAME = 0.5  # the least IoU, as in Pascal VOC and in mAP50
 
 
-def paired(first: Tensor, second: Tensor, by_class: bool = True) -> tuple[Tensor, Tensor]:
+def paired(first: Tensor, second: Tensor, by_class: bool = True, least: float = SAME) -> tuple[Tensor, Tensor]:
     """The rows on each side of the most pairs that can be made, each box in one at most."""
     from scipy.optimize import linear_sum_assignment
 
     overlaps = iou(first[:, None], second)
-    allowed = overlaps >= SAME
+    allowed = overlaps >= least
     if by_class:
         allowed &= first[:, None, CLASS] == second[:, CLASS]
     worth = allowed * (1 + overlaps / (1 + len(first)))  # the overlap only breaks ties
@@ -24,9 +24,9 @@ def paired(first: Tensor, second: Tensor, by_class: bool = True) -> tuple[Tensor
     return rows[made], columns[made]
 
 
-def unpaired(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+def unpaired(first: Tensor, second: Tensor, least: float = SAME) -> tuple[Tensor, Tensor]:
     """The boxes on each side that the other lacks."""
-    rows, columns = paired(first, second)
+    rows, columns = paired(first, second, least=least)
     return _without(first, rows), _without(second, columns)
 
 

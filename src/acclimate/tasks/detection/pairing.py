@@ -15,7 +15,7 @@ from acclimate.support.errors import InputError, listing
 from acclimate.support.readings import ambiguous, settle
 from acclimate.tasks.detection.finding import EXPORTS, SPLIT, YAML, PhotoFinder, files_in
 from acclimate.tasks.detection.formats import Annotated, Export, Names, read_export, read_names, read_voc, read_yolo
-from acclimate.tasks.detection.writing import predicted_files
+from acclimate.tasks.detection.writing import holds_predictions
 
 PHOTO_FOLDERS = ("images", "jpegimages")
 LABEL_FOLDERS = ("labels", "Labels", "Annotations", "annotations")
@@ -173,12 +173,9 @@ def _of_files(paths: dict[int, Path], config: Path | None) -> Source:
     if first.suffix.lower() == ".xml":
         return Source(where, KINDS[".xml"], {row: read_voc(path) for row, path in paths.items()}, [])
     names_for: Callable[[Path], Names | None] = cache(lambda folder: _names_near(folder, config))
-    predicted = cache(predicted_files)
-    photos = {}
-    for row, path in paths.items():
-        photos[row] = read_yolo(path, names_for(path.parent))
-        if predicted(path.parent).get(path.absolute()):
-            photos[row] = replace(photos[row], upright=True, predicted=True)
+    photos = {row: read_yolo(path, names_for(path.parent)) for row, path in paths.items()}
+    if any(photo.predicted for photo in photos.values()):  # an empty file has no room for the mark
+        photos = {row: photo if photo.boxes else replace(photo, predicted=True) for row, photo in photos.items()}
     names = names_for(first.parent)
     if names:
         settle("class names", list(names.by_number.values()), "declared", str(names.path))
@@ -192,7 +189,7 @@ def _names_near(folder: Path, config: Path | None) -> Names | None:
     listed = _first([home / name for home in homes for name in NAME_LISTS if (home / name).is_file()])
     declared = _first([config] if config else [file for home in homes for file in files_in(home, YAML)])
     if declared and listed and not config:
-        if len(listed.path.parts) > len(declared.path.parts) and predicted_files(listed.path.parent):
+        if len(listed.path.parts) > len(declared.path.parts) and holds_predictions(listed.path.parent):
             return listed
         shared = set(declared.by_number.values()) & set(listed.by_number.values())
         if any(name in shared and listed.by_number.get(number) != name for number, name in declared.by_number.items()):

@@ -147,7 +147,11 @@ class BoxScoring(Scoring):
             "errors": self.task.errors(results, labels),
             "matches": [precision.matches(boxes_in(result), own) for result, own in pairs],
             "confusions": [matching.confusion(self.task.shown(result), own) for result, own in pairs],
+            "echoes": torch.tensor([_echoes(result, own) for result, own in pairs], dtype=torch.bool),
         }
+
+    def echoes(self, stats: Stats) -> Tensor:
+        return stats["echoes"]
 
     def score(self, stats: Stats) -> dict[str, float]:
         precisions = list(precision.average_precisions(stats["matches"]).values())
@@ -293,6 +297,16 @@ def checked_threshold(threshold: float) -> float:
 def boxes_in(result: Found | Tensor) -> Tensor:
     """Of a whole photo, or of a window."""
     return result.boxes if isinstance(result, Found) else result.cpu()
+
+
+def _echoes(result: Found | Tensor, labels: Tensor) -> bool:
+    """Whether every label is one of the boxes to a hundredth of a pixel. Boxes on whole pixels may simply be right."""
+    objects = labels[labels[:, SCORE] > 0]
+    if not isinstance(result, Found) or not len(objects) or not len(result.boxes):
+        return False
+    drawn, found = (_in_pixels(boxes, result.size)[:, CORNERS] for boxes in (objects, result.boxes))
+    same = (drawn[:, None] - found).abs().amax(2).amin(1) < 0.01
+    return bool(same.all() and ((drawn - drawn.round()).abs() > 0.01).any())
 
 
 def _in_pixels(boxes: Tensor, size: Sequence[int]) -> Tensor:

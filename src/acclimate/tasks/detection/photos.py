@@ -86,6 +86,9 @@ class Photos(WholeImages):
     def original(self, position: int) -> Tensor:
         return next(self.read([int(self.rows[position])]))
 
+    def originals(self) -> Iterator[Tensor]:
+        return (photo[None] for photo in replace(self, noise=None)._each(0))
+
     def with_pixels(self, pixels: Tensor) -> Images:
         """Those are windows, each of which then stands for a whole photo."""
         return Images(**{field.name: getattr(self, field.name) for field in fields(Images)}).with_pixels(pixels)

@@ -41,7 +41,8 @@ class Detection(Task):
     unused_classes = BACKGROUNDS
     predictions_type = BoxPredictions
     gain_scale = GainScale(
-        "in false boxes and misses a photo",
+        "errors per photo",
+        of_metric=False,
         labels="labelled photos",
         remedy="Answer the page that `label` writes for this adapter, or draw boxes on its photos from the top.",
     )

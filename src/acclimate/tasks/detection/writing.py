@@ -1,6 +1,5 @@
 """Predicted boxes as COCO's JSON or as YOLO's text files. Neither ever replaces somebody's labels."""
 
-import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,9 +12,9 @@ from acclimate.backbones.detectors.boxes import CLASS, CORNERS, SCORE, scale_of,
 from acclimate.support.errors import InputError
 from acclimate.support.files import PathLike, atomic, check_writable, write_text
 from acclimate.tasks.answers import Answer, Predictions
-from acclimate.tasks.detection.formats import MARK, read_json
+from acclimate.tasks.detection.formats import MARK, is_signed, signed
 
-RECORD = "predicted.json"  # beside YOLO's files, with the digest of each
+CLASS_LIST = "classes.txt"
 BACKGROUNDS = ("__background__", "N/A")
 
 
@@ -78,7 +77,7 @@ class BoxPredictions(Predictions):
                 yield ids | {"bbox": box, "area": round(box[2] * box[3], 2), "iscrowd": 0, "score": round(score, 5)}
 
     def _save_yolo(self, folder: Path) -> None:
-        texts = {"classes.txt": "".join(f"{' '.join(name.split())}\n" for name in self._about["classes"])}
+        texts = {CLASS_LIST: "".join(f"{' '.join(name.split())}\n" for name in self._about["classes"])}
         for item, size, found in zip(self.items, self._sizes, self.boxes, strict=True):
             name = str(PurePosixPath(item).with_suffix(".txt"))
             if name in texts:
@@ -87,44 +86,35 @@ class BoxPredictions(Predictions):
             corners = torch.from_numpy(found["boxes"][shown])
             centres = to_centres((corners / scale_of(corners, *size)).clamp(0, 1)).tolist()
             rows = zip(found["labels"][shown].tolist(), centres, strict=True)
-            texts[name] = "".join(f"{label} {' '.join(f'{x:.6f}' for x in box)}\n" for label, box in rows)
-        # The record goes first and keeps the earlier digests, so that a run that is killed leaves no file unmarked.
-        digests = _recorded(folder)
-        for name, text in texts.items():
-            digests[name] = sorted({*digests.get(name, ()), _digest(text.encode(errors="backslashreplace"))})
-        write_text(folder / RECORD, json.dumps({MARK: digests}))
+            texts[name] = signed("".join(f"{label} {' '.join(f'{x:.6f}' for x in box)}\n" for label, box in rows))
         for name, text in texts.items():
             write_text(folder / name, text)
 
     @staticmethod
     def check_destination(path: Path) -> None:
         if path.suffix.lower() == ".json":
-            if path.is_file() and path.stat().st_size and not _holds_predictions(path):
+            if path.is_file() and path.stat().st_size and not _is_predicted_coco(path):
                 raise InputError(f"{path} holds something other than acclimate's predictions. Write to another file.")
             check_writable(path)
             return
         if path.suffix.lower() in (".csv", ".txt", ".xml") or (path.exists() and not path.is_dir()):
             raise InputError(f"A detector writes COCO to a .json file, or YOLO's text files to a folder, not {path}.")
-        ours = predicted_files(path)
         for file in path.rglob("*.txt"):
-            if not ours.get(file.absolute()):
+            ours = file.name == CLASS_LIST or not file.stat().st_size or _is_predicted(file)
+            if not ours:
                 raise InputError(
                     f"{path} holds {file.name}, which is no prediction, or has been corrected since. "
                     "Write to another folder."
                 )
-        check_writable(path / RECORD)
+        check_writable(path / CLASS_LIST)
 
 
-def predicted_files(folder: Path) -> dict[Path, bool]:
-    """The text files that `predict` wrote in or above the folder, and whether each is still as it was."""
-    folder = folder.absolute()
-    home = next((home for home in (folder, *folder.parents) if (home / RECORD).is_file()), folder)
-    files = {home / name: digests for name, digests in _recorded(home).items()}
-    return {
-        file: _digest(file.read_bytes()) in digests
-        for file, digests in files.items()
-        if file.is_relative_to(folder) and file.is_file()
-    }
+def holds_predictions(folder: Path) -> bool:
+    return any(map(_is_predicted, folder.rglob("*.txt")))
+
+
+def _is_predicted(file: Path) -> bool:
+    return is_signed(file.read_text("latin-1"))
 
 
 def image_entry(row: int, name: str, size: Sequence[int]) -> dict[str, Any]:
@@ -150,15 +140,6 @@ def _first_id(classes: Sequence[str]) -> int:
     return 0 if classes and classes[0].startswith(BACKGROUNDS) else 1
 
 
-def _holds_predictions(path: Path) -> bool:
+def _is_predicted_coco(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(64).startswith(f'{{"info": {{"{MARK}": {{"threshold"'.encode())
-
-
-def _recorded(folder: Path) -> dict[str, list[str]]:
-    content = read_json(folder / RECORD) if (folder / RECORD).is_file() else None
-    return content.get(MARK, {}) if isinstance(content, dict) else {}
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from statistics import fmean
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -126,6 +127,12 @@ class MaskScoring(Scoring):
     def score(self, stats: Stats) -> dict[str, float]:
         confusion = self.confusion(stats)
         return {"mean_iou": overlap.mean_iou(confusion), "pixel_accuracy": overlap.accuracy(confusion)}
+
+    def pooled_score(self, stats: Stats) -> float:
+        """The mean IoU of the classes that the masks hold. One stray pixel of another would move it by points."""
+        confusion = self.confusion(stats)
+        ious = overlap.ious(confusion)
+        return fmean(ious[true] for true in {true for true, _ in confusion}) if confusion else math.nan
 
     def per_class(self, stats: Stats) -> dict[int, float]:
         return overlap.ious(self.confusion(stats))

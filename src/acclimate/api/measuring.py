@@ -1,0 +1,93 @@
+"""The labels that `adapt` keeps out of training, and the comparison on them that ends its run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from acclimate.api.comparing import judge, write_report
+from acclimate.data.images import Images
+from acclimate.engine.inference import measure
+from acclimate.engine.runtime import Runtime
+from acclimate.evaluation.adaptation import Adaptation
+from acclimate.evaluation.baseline import Against, Baseline
+from acclimate.evaluation.comparison import Gate
+from acclimate.evaluation.floors import check_metric_names
+from acclimate.evaluation.measurements import Measurements, Selection
+from acclimate.evaluation.sampling import RESERVED, with_measuring_part
+from acclimate.evaluation.units import units_of
+from acclimate.model import Adaptable, Domain
+from acclimate.support import SOURCE
+from acclimate.support.errors import InputError
+from acclimate.support.files import PathLike
+from acclimate.tasks import scores
+
+CHECKED = 16  # labelled images, on which a task of the user's own is tried before training
+
+
+@dataclass(frozen=True)
+class Measuring:
+    images: Images  # the whole site
+    kept: torch.Tensor  # which of them have a label that is for measuring
+    baseline: Baseline
+    gate: Gate
+    selection: Selection
+
+    @classmethod
+    def of(
+        cls,
+        model: Adaptable,
+        data: Any,
+        images: Images,
+        gate: Gate,
+        against: Against,
+        selection: Selection,
+        needed: bool,
+    ) -> "Measuring":
+        images = with_measuring_part(images, selection.seed, selection.group, needed, selection.random)
+        kept = images.among(images.measuring) & images.known
+        if needed and not kept.any():
+            raise InputError(
+                f"None of the labels of {images.name} was drawn for measuring. Run `label` without an adapter, and "
+                "label from the top. If you drew the labelled images at random yourself, say so with --random."
+            )
+        return cls(images, kept, Baseline.of(model, against, data, selection.seed, "train"), gate, selection)
+
+    @property
+    def has_labels(self) -> bool:
+        return bool(self.kept.any())
+
+    @property
+    def training(self) -> Images:
+        """The images that may shape the adapter. Even without its label, a measuring image could be learnt by heart."""
+        units = units_of(self.images, self.selection.group)
+        return self.images[torch.from_numpy(~np.isin(units, units[self.kept.numpy()]))]
+
+    def check(self, model: Adaptable, runtime: Runtime) -> None:
+        """Refuse now what the comparison would refuse after the training."""
+        if not model.task.units:  # the user's own task names its metrics only when it computes them
+            stats = measure(model, SOURCE, self.images[self.kept][:CHECKED], runtime, self.selection.seed)
+            model.task.check_errors(stats)
+            check_metric_names(self.gate.minimum, scores(model.task, stats))
+
+    def finish(
+        self, model: Adaptable, name: str, result: Adaptation, runtime: Runtime
+    ) -> tuple[Domain, Adaptation, Callable[[PathLike], None]]:
+        """Return the domain and the result with the measured verdict, and a function that writes the report."""
+        drawn = self.images.drawn
+        seed = self.selection.seed if drawn.kind == "random" else drawn.seed
+        training = {**model.domain(name).training, RESERVED: seed}
+        model.update(name, training=training)
+        measured = Measurements.of(model, [name], self.baseline, self.images, None, self.selection, runtime)
+        comparison, trial = judge(measured, [name], self.gate)
+        best = comparison.best
+        result = replace(
+            result, comparison=comparison, met=comparison.met, verdict=best.verdict, expected_gain=best.interval
+        )
+
+        def write(path: PathLike) -> None:
+            write_report(path, measured, comparison, trial, runtime, self.selection.seed, result)
+
+        return replace(model.domain(name), training=training | {"verdict": best.verdict}), result, write

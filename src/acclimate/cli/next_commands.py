@@ -1,0 +1,84 @@
+"""The commands that a summary suggests, spelt out with the user's own arguments."""
+
+import shlex
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from acclimate.cli import options as o
+
+if TYPE_CHECKING:
+    from acclimate import Adaptable, Adaptation, Comparison
+
+FIRST_COUNT, MOST_COUNT = 60, 2000
+
+
+@dataclass
+class NextCommands:
+    opened: "Adaptable"
+    model: str
+    data: str
+    reading: o.LabelledReading
+    network: o.ModelNetwork
+    gate: o.Gate
+    seed: int | None
+
+    def after_adapting(self, result: "Adaptation", out: Path) -> list[str]:
+        """After a run without labels: the two that measure a change, or else the two that adapt with a few labels."""
+        if result.comparison:
+            return self.to_settle(result.comparison, out)
+        if result.before.metrics or result.verdict is None:
+            return []
+        measures = result.verdict == "unsure"
+        sheet, answers = self._files(asks=measures)
+        if measures:
+            adapter = "--adapter", out
+            return [self._line("label", *adapter, "--out", sheet), self._line("compare", *adapter, *answers)]
+        label = self._line("label", "--count", FIRST_COUNT, "--out", sheet)
+        return [label, self._line("adapt", *answers, "--require", "helped", "--out", out)]
+
+    def to_settle(self, result: "Comparison", adapter: Path) -> list[str]:
+        """If more labels could open the gate: the command that asks for them, and the one that measures again."""
+        best = result.best
+        short = [floor for floor in best.floors if not floor.met]
+        if result.met or best.verdict == "hurt" or best.objections() or not all(floor.is_open for floor in short):
+            return []
+        if short and result.labelled < result.images - best.left_out:
+            wanted = ["--random", "--count", min(MOST_COUNT, max(100, 3 * result.labelled))]
+        elif best.verdict == "unsure" and best.labelled < best.disagreements:
+            more = max(
+                20, 2 * (best.more_labels or best.labelled)
+            )  # stopping early is allowed, and a third round is dear
+            wanted = ["--count", min(MOST_COUNT, best.labelled + best.skipped + more)]
+        else:
+            return []
+        sheet, answers = self._files(asks=not short and not best.scores)
+        earlier = self.reading.labels
+        if earlier and earlier.suffix.lower() in (".csv", ".tsv") and answers[-1] == "labels.csv":
+            wanted += ["--labels", earlier]
+            sheet, answers = ("more.csv", ["--labels", "more.csv"]) if sheet == "labels.csv" else (sheet, answers)
+        elif sheet.endswith(".zip"):
+            sheet = "more-to-label.zip"
+        selection = o.flags(o.Gate(against=self.gate.against, group=self.gate.group), o.Gate)
+        required = o.flags(replace(self.gate, random=False), o.Gate)
+        return [
+            self._line("label", "--adapter", adapter, *wanted, *selection, "--out", sheet),
+            self._line("compare", "--adapter", adapter, *answers, *required),
+        ]
+
+    def _files(self, asks: bool) -> tuple[str, list[str]]:
+        """Return the file for `label` to write, and the flags that give its labels. `asks` allows a page on boxes."""
+        task = self.opened.task
+        if task.annotations.labelling and not asks:
+            return "to-label.zip", ["--labels", "export"]
+        if task.annotations.labelling or (task.codec.form and self.opened.preprocessing):
+            return "label.html", ["--labels", "labels.csv"]
+        if task.codec.form:
+            return "labels.csv", ["--labels", "labels.csv"]
+        return "to-label.csv", ["--masks", self.reading.masks] if self.reading.masks else list(task.annotations.example)
+
+    def _line(self, command: str, *words: object) -> str:
+        reading = replace(self.reading, masks=None) if "--masks" in words else self.reading
+        flags = [*o.flags(reading, o.Reading), *o.flags(self.network, o.ModelNetwork)]
+        seed = ["--seed", str(self.seed)] if self.seed else []
+        return shlex.join(["acclimate", command, self.model, self.data, *flags, *seed, *map(str, words)])

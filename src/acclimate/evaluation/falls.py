@@ -1,0 +1,123 @@
+"""Whether a class or the reported metric has clearly fallen, whatever the pooled count of errors says.
+
+A class is judged by a score that counts its false alarms too: F1, IoU or average precision. Recall alone would flatter
+a broken base, which is never wrong about the class that it gives to everything.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from acclimate.evaluation.gain import Trial
+from acclimate.evaluation.intervals import ALPHA, MOST_LEFT_OUT, spread
+from acclimate.tasks import scores
+
+F1 = "f1"
+NOTABLE = 0.02  # fall, as a share of the score before
+LEAST_WORSE = 5  # parts of the labels in which a score is worse, which chance gives once in 32 times
+
+Sides = Callable[[np.ndarray], np.ndarray]  # from images' positions, 2×S scores before and after; NaN where undefined
+
+
+@dataclass(frozen=True)
+class Fall:
+    """Of a `metric`, or with `of_class` of that class's score. The scores are those on the labels."""
+
+    metric: str
+    of_class: str | None
+    before: float
+    after: float
+    least: float  # loss that the labels allow
+    accepted: bool = False
+
+
+class Claims(NamedTuple):
+    """Who says that a class is in an image, with an entry for each such claim that the labels can judge."""
+
+    images: np.ndarray
+    classes: np.ndarray
+    before: np.ndarray  # whether the baseline makes it
+    after: np.ndarray
+    true: np.ndarray
+    agreed: np.ndarray  # by class: the claims of both that nobody was asked about, in proportion. They count as right.
+
+    @classmethod
+    def of_classes(cls, before: np.ndarray, after: np.ndarray, labels: np.ndarray, trusted: np.ndarray) -> "Claims":
+        """From every image's two answers, and the `trusted` labels."""
+        rows = np.flatnonzero(trusted)
+        named = np.stack([before[rows], after[rows], labels[rows]])
+        images, classes = np.unique(np.stack([np.tile(rows, 3), named.ravel()]), axis=1)
+        agree = before == after
+        missing = max(0.0, trusted[~agree].sum() / max((~agree).sum(), 1) * agree.sum() - trusted[agree].sum())
+        unasked = before[agree & ~trusted]
+        agreed = np.bincount(unasked) * missing / max(len(unasked), 1)
+        old, new, true = (side[images] == classes for side in (before, after, labels))
+        return cls(images, classes, old, new, true, agreed)
+
+    def f1(self, positions: np.ndarray, count: int) -> np.ndarray:
+        """Return 2×`count` values of F1 = 2·hits / (claims + truths), on these images."""
+        kept = np.isin(self.images, positions)
+        agreed = np.pad(self.agreed, (0, count - len(self.agreed))) * kept.sum() / max(len(kept), 1)
+
+        def total(flags: np.ndarray) -> np.ndarray:
+            return np.bincount(self.classes[kept], flags[kept], count) + agreed
+
+        truths = np.where(total(self.true) > 0, total(self.true), math.nan)
+        return np.stack([2 * total(side & self.true) / (total(side) + truths) for side in (self.before, self.after)])
+
+
+def clear_falls(trial: Trial, claims: Claims | None, classes: Sequence[str]) -> list[Fall]:
+    """Return the scores that the labels show to be worse, worst first. Without `claims`, the task scores each class."""
+    task = trial.task
+    positions = trial.order.images[trial.trusted[trial.order.images]]
+    if len(positions) < LEAST_WORSE:
+        return []
+    if trial.answered is None:
+        leading = next(iter(scores(task, trial.after)))
+        sign = -1 if leading in task.units and task.units[leading].lower_is_better else 1
+    else:
+        leading, sign = F1, 1
+
+    def by_class(rows: np.ndarray) -> np.ndarray:
+        if claims is not None:
+            return claims.f1(rows, len(classes))
+        sides = map(task.scoring.per_class, trial.stats(rows))
+        return np.array([[side.get(number, math.nan) for number in range(len(classes))] for side in sides])
+
+    def overall(rows: np.ndarray) -> np.ndarray:
+        return np.array([[task.scoring.leading_metric(side)] for side in trial.stats(rows)])
+
+    falls = []
+    if trial.answered is None and not task.gain_scale.of_metric:
+        falls += [Fall(leading, None, *values) for _, values in _fallen(overall, positions, sign)]
+    if len(classes) > 1 or not task.gain_scale.of_metric:  # otherwise the gain says the same
+        metric = leading if claims is None else F1
+        falls += [Fall(metric, classes[number], *values) for number, values in _fallen(by_class, positions, sign)]
+    return falls
+
+
+def _fallen(sides: Sides, positions: np.ndarray, sign: int) -> list[tuple[int, tuple[float, float, float]]]:
+    """Return the number, the two values and the least loss of each score that fell.
+
+    The test is Student's on the jackknife, one-sided, and α is shared among the scores that changed.
+    """
+    from scipy.stats import t
+
+    def loss(rows: np.ndarray) -> np.ndarray:
+        before, after = sides(rows)
+        return np.nan_to_num(sign * (before - after))
+
+    before, after = sides(positions)
+    losses = np.nan_to_num(sign * (before - after))
+    notable = losses > NOTABLE * np.abs(np.nan_to_num(before))
+    if not notable.any():
+        return []
+    parts = min(len(positions), MOST_LEFT_OUT)
+    worse = np.sum([loss(positions[part::parts]) > 0 for part in range(parts)], 0)
+    errors = spread(lambda kept: loss(positions[kept]), np.arange(len(positions))) / math.sqrt(len(positions))
+    least = losses - t.ppf(1 - ALPHA / np.count_nonzero(losses), parts - 1) * errors
+    clear = notable & (worse >= LEAST_WORSE) & (least > 0)
+    return [(int(k), (float(before[k]), float(after[k]), float(least[k]))) for k in np.argsort(-losses) if clear[k]]

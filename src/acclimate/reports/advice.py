@@ -1,0 +1,167 @@
+"""What to do with an adapter, in sentences."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from acclimate.reports.words import figure, gain_in_words, in_sentence, metric, title
+
+if TYPE_CHECKING:
+    from acclimate.evaluation.adaptation import Adaptation
+    from acclimate.evaluation.comparison import Comparison
+    from acclimate.evaluation.falls import Fall
+
+MOST_NAMED = 3  # classes, in a recommendation
+NOTABLE = 0.02  # of the source's figure, to fall short by
+WEAK = 0.5  # a class's figure
+LABELS_A_CLASS = 10  # from which a class's accuracy is worth quoting
+RECALIBRATED = 0.15  # the change in the gap between confidence and accuracy that is named
+WITHOUT_LABELS = {
+    "unsure": "Do not ship yet: without labels, there is no telling whether the adapter is better than the base.",
+    "hurt": "Do not ship: the run collapsed onto fewer classes.",
+    "no-change": "Keep the base: the adapter changes next to no answer. If the base is wrong here, label a few images.",
+}
+
+
+def advise(result: "Adaptation") -> str:
+    """What to do after an `adapt` that had no labels to measure with."""
+    if not result.after.metrics:
+        return WITHOUT_LABELS[result.verdict or "unsure"]
+    if (evidence := result.evidence) and evidence.gain is not None and evidence.interval:
+        advice = "Confirm with `compare` on new labels, then ship" if result.verdict == "helped" else "Do not ship yet"
+        return f"{advice}: in cross-validation it {gain_in_words(evidence.gain, evidence.interval, evidence.unit)}."
+    name = next(iter(result.after.metrics))
+    old, new = (figure(name, side.metrics[name]) for side in (result.before, result.after))
+    return f"Confirm with `compare` on new labels before shipping: {in_sentence(name)} went from {old} to {new}."
+
+
+def ships(result: "Comparison") -> bool:
+    """Whether the recommended adapter passes the user's gate, or without one the default gate."""
+    return result.meets("helped") if result.met is None else result.met
+
+
+def tone(result: "Comparison") -> str:
+    """The verdict whose colour a page takes. Green is for an adapter that helps and has nothing against it."""
+    best = result.best
+    if ships(result):
+        clean = best.verdict == "helped" and not best.concerns and not best.falls
+        return "helped" if clean else "no-change" if best.verdict == "no-change" else "unsure"
+    return "unsure" if best.verdict == "helped" else best.verdict
+
+
+def recommend(result: "Comparison", labels: str) -> str:
+    best = result.best
+    falls = [_fall_in_words(fall, best.at_site) for fall in best.falls[:MOST_NAMED]]
+    if len(best.falls) > MOST_NAMED:
+        falls.append(f"So did {len(best.falls) - MOST_NAMED:,} more.")
+    if best.verdict != "hurt" and not ships(result) and (objections := best.objections()):
+        names = (fall.of_class or fall.metric for fall in objections[:MOST_NAMED])
+        falls.append(f"To ship it despite that, add {' '.join(f'--accept-loss {name!r}' for name in names)}.")
+    return " ".join([_decision(result, labels), *falls, *best.concerns])
+
+
+def _decision(result: "Comparison", labels: str) -> str:
+    best = result.best
+    name = f"'{best.domain}'"
+    gain = f"against {result.against} it {gain_in_words(best.gain, best.interval, result.unit)}"
+    unmet = [asdict(floor) for floor in best.floors if not floor.met]
+    if best.verdict == "no-change" and not (unmet and result.met is False):
+        return f"Keep {result.against}: {name} gives the same answers on these images."
+    if ships(result) and best.verdict == "helped":
+        return f"Ship {name}{', if you accept what follows' if best.concerns or best.falls else ''}: {gain}."
+    if ships(result):
+        return f"{name} meets what you required, but is not shown to be better: {gain}."
+    if best.verdict == "hurt":
+        return f"Do not ship {name}: {gain}."
+    if best.objections():
+        return f"Do not ship {name}: {gain}, but a part of it is worse."
+    if unmet and (best.verdict == "helped" or result.require is None):
+        return f"Do not ship {name} yet: {gain}. {floors_in_words(unmet)[0]}"
+    if best.warnings and best.stray + best.skipped >= best.labelled:
+        return f"Do not ship {name} yet: these labels cannot show whether it helps."
+    if best.more_labels is None:
+        return f"Do not ship {name} yet: {gain}, and these images are likely too few to settle that."
+    return f"Do not ship {name} yet: {gain}, and about {best.more_labels:,} more {labels} would likely settle it."
+
+
+def _fall_in_words(fall: "Fall", at_site: bool) -> str:
+    """The scores are quoted only if they are the site's."""
+    score = in_sentence(fall.metric).removeprefix("mean ")
+    subject = title(fall.metric) if fall.of_class is None else f"The {score} of '{fall.of_class}'"
+    values = f", from {figure(fall.metric, fall.before)} to {figure(fall.metric, fall.after)}" if at_site else ""
+    return f"{subject} clearly got worse{values}."
+
+
+def shortfalls(name: str, value: float | None, at_source: float | None, classes: Mapping[str, float]) -> list[str]:
+    """How far the adapted site stays behind the source, and a class that lags far behind the others."""
+    if value is None:
+        return []
+    sentences = []
+    sign = -1 if metric(name).lower_is_better else 1
+    if at_source is not None and sign * (at_source - value) > NOTABLE * abs(at_source):
+        sentences.append(
+            f"{title(name)} at the site is {figure(name, value)}, against {figure(name, at_source)} at the source."
+        )
+    if classes and metric(name).share:
+        weakest = min(classes, key=classes.__getitem__)
+        if classes[weakest] < min(WEAK, value):
+            sentences.append(f"'{weakest}' reaches only {figure(name, classes[weakest])}.")
+    return sentences
+
+
+def calibration_in_words(adapter: Mapping[str, Any]) -> list[str]:
+    """Name a large change in calibration, from the fields of a `Compared`."""
+    if not adapter["scores"] or not adapter["scores"]["calibration"]:
+        return []
+    old, new = (_overconfidence(adapter[side]["calibration"]) for side in ("base", "scores"))
+    if abs(new - old) < RECALIBRATED:
+        return []
+    images = "labelled images" if adapter["at_site"] else "labelled images, which are no random sample"
+    before, after = (f"{100 * abs(gap):.0f} points {'above' if gap > 0 else 'below'}" for gap in (old, new))
+    return [
+        f"Calibration changed, so check any threshold on the confidence. On the {images}, the mean confidence lay "
+        f"{before} the accuracy, and now lies {after} it."
+    ]
+
+
+def _overconfidence(bins: Sequence[Mapping[str, float]]) -> float:
+    gaps = sum(row["images"] * (row["confidence"] - row["accuracy"]) for row in bins)
+    return gaps / sum(row["images"] for row in bins)
+
+
+def _floor_in_words(floor: Mapping[str, Any]) -> str:
+    """From the fields of a `Floor`."""
+    name = floor["metric"]
+    if floor["of_class"] is None:
+        side = "at most" if metric(name).lower_is_better else "at least"
+        wanted = f"{title(name)} of {side} {figure(name, floor['required'])}"
+    elif floor["of_class"]:
+        wanted = f"A loss of at most {figure(name, floor['required'])} for '{floor['of_class']}'"
+    else:
+        wanted = "A limit on each class's loss"
+    if floor["met"]:
+        return f"{wanted} is shown."
+    if floor["value"] is None:
+        return f"{wanted} could not be measured. It needs labels for a random sample of all images: `label --random`."
+    worst = "anything" if floor["worst"] is None else figure(name, floor["worst"])
+    return f"{wanted} is not shown: the labels give {figure(name, floor['value'])}, and allow {worst}."
+
+
+def floors_in_words(floors: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Each floor on a metric, and of the classes only the worst, as there may be a thousand."""
+    sentences = [_floor_in_words(floor) for floor in floors if floor["of_class"] is None]
+    classes = [floor for floor in floors if floor["of_class"] is not None]
+    missed = sorted((floor for floor in classes if not floor["met"]), key=lambda floor: -(floor["value"] or 0))
+    sentences += map(_floor_in_words, missed[:MOST_NAMED])
+    if len(missed) > MOST_NAMED:
+        sentences.append(f"Nor is it shown for {len(missed) - MOST_NAMED:,} more classes.")
+    if classes and not missed:
+        limit = figure(classes[0]["metric"], classes[0]["required"])
+        sentences.append(f"A loss of at most {limit} is shown for each labelled class.")
+    return sentences
+
+
+def notes_on(adapter: Mapping[str, Any]) -> list[str]:
+    """From the fields of a `Compared`."""
+    calibration = calibration_in_words(adapter)
+    return [*adapter["warnings"], *adapter["concerns"], *calibration, *floors_in_words(adapter["floors"])]
