@@ -341,3 +341,12 @@ def test_when_nothing_changes_the_next_commands_run_and_the_report_shows_the_cla
     head, *rows = (tmp_path / "labels.csv").read_text(encoding="utf-8").splitlines()
     (tmp_path / "labels.csv").write_text("\n".join([head, *(row.replace(",,", ",4,", 1) for row in rows)]))
     assert "on 30 labelled images, cross-validated" in cli("", *shlex.split(adapt)[1:], "--steps", "4").out
+
+
+def test_a_few_labels_do_not_spoil_the_head_of_a_small_network(model, handwriting):
+    x, y = handwriting.test
+    before = score(model, x, y, "source")
+    for seed in range(3):
+        few = np.where(np.random.default_rng(seed).permutation(len(y)) < 5, y, -1)
+        acclimate.adapt(model, (x, few), effort="quick", replace=True)
+        assert score(model, x, y) > before - 0.05

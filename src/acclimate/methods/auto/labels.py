@@ -16,7 +16,7 @@ from acclimate.data.images import Images
 from acclimate.evaluation.gain import gain_at_one_look
 from acclimate.evaluation.intervals import Z
 from acclimate.evaluation.observation import Observation
-from acclimate.methods.auto import tuning
+from acclimate.methods.auto import evidence, tuning
 from acclimate.methods.auto.candidate import Candidate, Step
 from acclimate.methods.auto.plan import Pick, Plan
 from acclimate.methods.auto.search import Search, agreed
@@ -27,6 +27,7 @@ from acclimate.support.rows import select
 HEAD_FOLDS, TUNING_FOLDS = 5, 2
 FOLD_SHARE = 0.25  # of the tuning steps
 SHORT_FOLDS = 0.1  # the share of the errors that they may leave and a full run would not
+CLASS_LABELS = 2
 START, WITH_HEAD = attrgetter("start"), attrgetter("with_head")
 
 
@@ -78,7 +79,7 @@ def learn(search: Search, teaching: Teaching | None) -> Learnt:
         estimates[kept(plan)] = folds.untuned(kept)
     untuned = Learnt(kept(plan), kept(plan), estimates, plan)
     if not tuning.is_worthwhile(plan):
-        return untuned
+        return _if_shown(search, untuned)
 
     parent = kept if tuning.is_cautious(search, plan.trusted) else START
     measured = folds.tuned(parent)
@@ -90,6 +91,17 @@ def learn(search: Search, teaching: Teaching | None) -> Learnt:
     search.candidates.append(tuned)
     estimates[tuned] = measured
     return untuned if search.lost_classes(tuned) else untuned._replace(chosen=tuned, plan=plan)
+
+
+def _if_shown(search: Search, learnt: Learnt) -> Learnt:
+    """In a small network's features, a head fitted to a label or two of each class is as often worse as better."""
+    if not search.classifies or search.model.pretrained or learnt.plan.is_taught:
+        return learnt
+    leader = evidence.leader(search)
+    enough = len(search.labelled) >= CLASS_LABELS * len(search.model.classes)
+    if enough or _is_worse(search, learnt.estimates[leader], learnt.estimates[learnt.chosen], errors=1):
+        return learnt
+    return learnt._replace(chosen=leader, untuned=leader)
 
 
 def _is_worse(search: Search, new: Observation, old: Observation, errors: float) -> bool:
