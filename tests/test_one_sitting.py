@@ -81,7 +81,8 @@ def test_the_measuring_part_never_shapes_the_adapter(cli, truth):
 
 def test_an_open_case_prints_the_commands_that_settle_it(cli, truth, monkeypatch):
     cli("label base site.npz --count 60 --out first.csv")
-    first = fill("first.csv", right(truth), most=12)
+    fill("first.csv", right(truth), most=12)
+    first = fill("first.csv", lambda row: right(truth)(row) if "train" in row["sample"] else "")
     result = cli(f"adapt base site.npz --labels first.csv {QUICK} --require helped --out site", code=3).out
     ask, measure = suggested(result)
     assert "Verdict: unsure" in result
@@ -89,7 +90,7 @@ def test_an_open_case_prints_the_commands_that_settle_it(cli, truth, monkeypatch
     cli(*ask[:-1], "labels.csv")
     asked = {row["item"] for row in rows_in("labels.csv") if not row["label"]}
     assert asked
-    assert not asked & {row["item"] for row in first[:12]}
+    assert not asked & {row["item"] for row in first if row["label"] != ""}
     fill("labels.csv", right(truth))
     assert "Required helped: shown" in cli(*measure).out
 

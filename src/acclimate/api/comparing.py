@@ -171,6 +171,7 @@ def _compared(measured: Measurements, name: str, judged: Judged, gate: Gate, sho
     if gain.verdict == "no-change" and _is_the_baseline(measured, name):
         gain = replace(gain, interval=(0.0, 0.0))
     falls = [replace(fall, accepted=gate.accepts(fall)) for fall in clear_falls(trial, judged.claims, model.classes)]
+    confidences = measured.results.confidences
     warnings = _warnings(measured, name, judged, gain)
     if number > 1:
         warnings.append(
@@ -183,6 +184,7 @@ def _compared(measured: Measurements, name: str, judged: Judged, gate: Gate, sho
         domain=name,
         digest=model.digest(name)[:12],
         left_out=int(judged.left_out.sum()),
+        confidence=tuple(float(confidences[side].mean()) for side in (SOURCE, name) if confidences),
         falls=falls,
         warnings=warnings,
     )

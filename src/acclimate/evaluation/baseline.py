@@ -98,6 +98,7 @@ class SideBySide(NamedTuple):
     stats: dict[str, Stats]  # of the labelled images
     bounds: dict[str, Tensor]  # of the adapters: the task's `largest_change` for every image
     answers: dict[str, Tensor]  # every image's class; empty unless the task gives it one
+    confidences: dict[str, Tensor]  # of those answers
 
 
 def side_by_side(
@@ -107,9 +108,13 @@ def side_by_side(
     stats = {name: Joined(int(images.known.sum())) for name in (SOURCE, *names)}
     bounds = Joined(len(images))
     answers = Joined(len(images))
+    confidences = Joined(len(images))
     for batch, results in paired_results(baseline, model, names, images, runtime, seed):
         bounds.add({name: scoring.largest_change(results[SOURCE], results[name]) for name in names})
-        answers.add({name: own for name in results if (own := scoring.answers(results[name])) is not None})
+        chosen = {name: own for name in results if (own := scoring.answers(results[name])) is not None}
+        answers.add({name: own.indices for name, own in chosen.items()})
+        confidences.add({name: own.values for name, own in chosen.items()})
         for name in results if batch.known.any() else ():
             stats[name].add(stats_of(model.task, results[name], batch))
-    return SideBySide({name: own.result() for name, own in stats.items()}, bounds.result(), answers.result())
+    joined = {name: own.result() for name, own in stats.items()}
+    return SideBySide(joined, bounds.result(), answers.result(), confidences.result())

@@ -51,6 +51,7 @@ class Compared(Gain):
     base: Scores | None  # on the same labels as `scores`
     scores: Scores | None
     at_site: bool  # whether those labels are a random sample of all images, so that the scores are the site's
+    confidence: tuple[float, ...]  # the mean over all images, before and after; empty unless each has one class
     per_class: PerClass
     floors: list[Floor]
     falls: list[Fall]  # the metric and the classes that clearly fell

@@ -79,7 +79,7 @@ class Measurements:
             found = disputes.disputes_for(baseline, model, names, images, runtime, seed)
             answered = {name: disputes.answered(found[name], given) for name in names}
             bounds = {name: torch.from_numpy(disputes.counts_of(found[name])) for name in names}
-            results = SideBySide({name: {} for name in (SOURCE, *names)}, bounds, {})
+            results = SideBySide({name: {} for name in (SOURCE, *names)}, bounds, {}, {})
         if known.all() or random:  # otherwise the labels may be of the base's mistakes only
             stop_if_mispaired(model, images, results.stats[SOURCE])
 

@@ -111,22 +111,15 @@ def shortfalls(name: str, value: float | None, at_source: float | None, classes:
 
 def calibration_in_words(adapter: Mapping[str, Any]) -> list[str]:
     """Name a large change in calibration, from the fields of a `Compared`."""
-    if not adapter["scores"] or not adapter["scores"]["calibration"]:
+    if not adapter["confidence"] or not adapter["labelled"]:
         return []
-    old, new = (_overconfidence(adapter[side]["calibration"]) for side in ("base", "scores"))
-    if abs(new - old) < RECALIBRATED:
+    old, new = adapter["confidence"]
+    if abs(new - old - adapter["gain"]) < RECALIBRATED:
         return []
-    images = "labelled images" if adapter["at_site"] else "labelled images, which are no random sample"
-    before, after = (f"{100 * abs(gap):.0f} points {'above' if gap > 0 else 'below'}" for gap in (old, new))
     return [
-        f"Calibration changed, so check any threshold on the confidence. On the {images}, the mean confidence lay "
-        f"{before} the accuracy, and now lies {after} it."
+        f"Calibration changed: the mean confidence went from {100 * old:.0f} % to {100 * new:.0f} %, while accuracy "
+        f"changed by {100 * adapter['gain']:+.0f} points. Check any threshold that you apply to the confidence."
     ]
-
-
-def _overconfidence(bins: Sequence[Mapping[str, float]]) -> float:
-    gaps = sum(row["images"] * (row["confidence"] - row["accuracy"]) for row in bins)
-    return gaps / sum(row["images"] for row in bins)
 
 
 def _floor_in_words(floor: Mapping[str, Any]) -> str:

@@ -76,8 +76,8 @@ class ClassScoring(Scoring):
     def confidences_in(self, stats: Stats) -> Tensor:
         return stats["confidences"]
 
-    def answers(self, results: Tensor) -> Tensor:
-        return self.task.classes_of(results)
+    def answers(self, results: Tensor) -> torch.return_types.max:
+        return self.task.predict(results).max(1)
 
     def echoes(self, stats: Stats) -> Tensor:
         """All of them, if there is no error even among many close calls."""

@@ -155,8 +155,8 @@ class Scoring(Part):
         """Return the score whose change is the gain, if the task's `gain_scale` is pooled."""
         return self.leading_metric(stats)
 
-    def answers(self, results: Any) -> Tensor | None:
-        """Return each image's class, or None if the task does not give an image one class."""
+    def answers(self, results: Any) -> torch.return_types.max | None:
+        """Return each image's confidence and class, or None if the task does not give an image one class."""
         return None
 
     def echoes(self, stats: Stats) -> Tensor:
