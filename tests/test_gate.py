@@ -153,6 +153,41 @@ def test_separate_parts_under_a_fixed_camera_each_count():
     assert (result.units, result.best.gain, result.meets("helped")) == (100, pytest.approx(0.5), True)
 
 
+def measuring(task):
+    """The base gives an image's first pixel, and "site" twice that."""
+    net = nn.Sequential(nn.BatchNorm2d(1, eps=1e-12), nn.Flatten(), nn.Linear(64, 1, bias=False))
+    net[2].weight.data.zero_()[0, 0] = 1
+    model = Adaptable(net.eval(), example=torch.rand(2, 1, 8, 8), task=task)
+    model.add("site")
+    model.adapter("site").tensors()["0.running_var"].fill_(0.25)
+    return model
+
+
+def test_parts_under_a_fixed_camera_each_count_for_a_loss_without_a_bound():
+    class Absolute(acclimate.Task):
+        def loss(self, outputs, labels):
+            return (outputs[:, 0] - labels).abs().mean()
+
+        def metrics(self, predictions, labels):
+            return {"error": self.loss(predictions, labels)}
+
+    sizes = torch.linspace(0.02, 0.06, 100)
+    result = acclimate.compare(measuring(Absolute()), Data((fixed_camera(100, sizes), 2.1 * sizes), check=False))
+    assert (result.units, result.best.verdict) == (100, "helped")
+
+
+def test_an_outlier_that_could_hide_the_gain_is_labelled_first(tmp_path):
+    model, images = measuring("regression"), torch.rand(100, 1, 8, 8, generator=torch.Generator().manual_seed(0))
+    images[:, 0, 0, 0] = torch.linspace(0.01, 0.012, 100)
+    images[57, 0, 0, 0] = 1
+    acclimate.label(model, Data(images, check=False), tmp_path / "sheet.csv", count=30)
+    _, *rows = csv.reader((tmp_path / "sheet.csv").read_text().splitlines())
+    filled = [(item, 2.1 * float(images[int(item), 0, 0, 0]), sample) for item, _, sample in rows]
+    saved(tmp_path / "sheet.csv", ["item", "label", "sample"], filled)
+    assert rows[0][0] == "57"
+    assert acclimate.compare(model, Data(images, labels=tmp_path / "sheet.csv", check=False)).meets("helped")
+
+
 def test_scenes_are_found_among_many_images():
     images = torch.rand(2200, 1, 8, 8)
     units = clusters_of(loaded(shifted(), torch.cat([images, images[:100]])), True)

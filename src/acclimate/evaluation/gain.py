@@ -27,7 +27,7 @@ from acclimate.evaluation.intervals import (
     t_sequence,
     with_gaps,
 )
-from acclimate.evaluation.sampling import informative
+from acclimate.evaluation.sampling import informative, usual_bound
 from acclimate.evaluation.units import Order, run_length
 from acclimate.support.rows import Stats, count_of, select
 from acclimate.tasks import Task
@@ -35,7 +35,6 @@ from acclimate.tasks import Task
 Verdict = Literal["helped", "no-change", "hurt", "unsure"]
 # The parts of α. Most goes to the lower end, on which every gate rests. The share cannot change the gain's sign.
 LOW_ALPHA, HIGH_ALPHA, SHARE_ALPHA = 0.8, 0.1, 0.1
-OUTLIER = 1.5  # times the change that nine units in ten stay below
 MOST_LABELS = 20_000  # that are ever suggested
 
 
@@ -194,7 +193,7 @@ def _mean_gain(trial: Trial, gains: np.ndarray, alpha: float, left: int) -> tupl
     differs = largest > 0
     bound = trial.task.gain_scale.limit or float(trial.bounds.max()) or 1.0
     if differs.any():
-        bound = float(min(largest.max(), OUTLIER * np.quantile(largest[differs], 0.9)))
+        bound = usual_bound(largest[differs])
     known, unknown = (order.means(values)[differs] / bound for values in (trial.gains, trial.unknown))
     lows, highs = known - unknown, known + unknown
     low, high = _mean_interval(lows.clip(-1, 1), highs.clip(-1, 1), alpha)

@@ -28,6 +28,8 @@ from acclimate.tasks import Task
 ENOUGH_OBJECTS = 10  # of a class
 MANY_CLUSTERS = 10  # from which every second one is kept out of training
 MOST_MEASURED = 1000  # images, of a set that is labelled throughout
+OUTLIER = 1.5  # times the change that nine units in ten stay below
+DECISIVE = 0.02  # of all images' bounds together
 RESERVED = "measuring seed"  # in a domain's `training`: that of the order whose top never trained it
 
 
@@ -85,10 +87,12 @@ def draw_to_compare(
     if bounds is None and not random:
         bounds = side_by_side(baseline, model, names, images, runtime, seed).bounds
     wanted = np.zeros(len(images), bool)
+    urgent = np.zeros(len(images), bool)
     for name in names:
         learnt = recognise([*memories_in(model.domain(name).training), *baseline.memories], images).learnt
         useful = True if random or bounds is None else informative(model.task, np.asarray(bounds[name]))
         wanted |= useful & ~np.isin(units, units[learnt])
+        urgent |= False if bounds is None else decisive(np.asarray(bounds[name]))
     seed = order_seed(baseline, model, names, images.drawn, seed)
     everything = np.ones(len(images), bool)
     order = Order.of(images.items, units, everything, seed).images
@@ -96,6 +100,7 @@ def draw_to_compare(
         rest = Order.of(images.items, units, everything, seed, whole=True).images
         order = np.append(order, rest[~np.isin(rest, order)])
     order = order[wanted[order]]
+    order = order[np.argsort(~urgent[order], kind="stable")]
     chosen = images[torch.from_numpy(order[:count])]
     if random:
         return Draw(chosen, [Sample(MEASURE, seed)] * len(chosen))
@@ -124,6 +129,18 @@ def with_measuring_part(images: Images, seed: int, group: str | None, needed: bo
 def informative(task: Task, bounds: np.ndarray) -> np.ndarray:
     """Where a label can move the gain. In a pooled metric, that is also where the two sides agree."""
     return np.ones(len(bounds), bool) if task.gain_scale.pooled else bounds > 0
+
+
+def usual_bound(bounds: np.ndarray) -> float:
+    """Return the largest of these positive bounds, short of outliers such as a crowded photo's."""
+    return float(min(bounds.max(), OUTLIER * np.quantile(bounds, 0.9)))
+
+
+def decisive(bounds: np.ndarray) -> np.ndarray:
+    """Which images are outliers that could hide the site's whole gain for as long as they have no label."""
+    if not bounds.any() or not np.isfinite(bounds).all():
+        return np.zeros(len(bounds), bool)
+    return bounds - usual_bound(bounds[bounds > 0]) > DECISIVE * bounds.sum()
 
 
 def order_seed(baseline: Baseline, model: Adaptable, names: Sequence[str], drawn: Sample, seed: int) -> int:

@@ -26,7 +26,7 @@ ALIKE = 0.35  # images this near make a scene too, if a gap sets them apart
 GAP = 3.0  # how many times as far the next image lies
 CROWD = 5  # images, around which a narrower gap is no accident
 CROWD_GAP = 1.4
-VARIED = 0.2  # the deviation within scenes, as a share of the mean, that noise alone does not cause
+VARIED = 0.1  # the deviation within scenes, as a share of the mean, that noise alone does not cause
 BLOCK = 2048  # images that are all compared with each other
 HASHES = 2.0**56  # that `derive` gives
 
@@ -56,9 +56,11 @@ def clusters_of(images: Images, are_pictures: bool, changes: np.ndarray | None =
 
 def shows_separate_items(scenes: np.ndarray, changes: np.ndarray) -> bool:
     """Whether look-alikes get answers as different as unrelated images do, as parts under a fixed camera would."""
-    _, members, sizes = np.unique(scenes, return_inverse=True, return_counts=True)
+    known = np.isfinite(changes)
+    changes = changes[known]
+    _, members, sizes = np.unique(scenes[known], return_inverse=True, return_counts=True)
     shared = sizes[members] > 1
-    if not shared.any() or not np.isfinite(changes).all():
+    if not shared.any():
         return False
     within = (changes - (np.bincount(members, changes) / sizes)[members])[shared].var()
     return bool(within > max(changes[shared].var() / 2, (VARIED * changes[shared].mean()) ** 2))
