@@ -32,12 +32,12 @@ SCRIPTS = {
 COMMANDS = {name: f"python -m benchmarks.{folder}.{name}" for folder, names in SCRIPTS.items() for name in names} | {
     "speed": "python -m benchmarks.speed.step",
     "tasks": "python -m benchmarks.tasks.others",
-    "detection": "python -m benchmarks.tasks.detection cells few gate",
     "detection-detr": "python -m benchmarks.tasks.detection speed detr",
     "drift-cameras": "python -m benchmarks.serving.drift cameras",
     "league": "python benchmarks/league reported",
     "teachers": "python benchmarks/league/teachers.py",
     "league-teachers": "python benchmarks/league reported --teachers",
+    "league-sheets": "python benchmarks/league reported --sheets",
     "office_transfer": "python -m benchmarks.papers.office_transfer frozen",
     "office_transfer-joint": "python -m benchmarks.papers.office_transfer joint",
     "transfer-svhnet": "python -m benchmarks.papers.transfer svhnet docs/ranks.png",

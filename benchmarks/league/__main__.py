@@ -1,6 +1,6 @@
 """The league: `adapt` against the short scripts that a user would write instead. Needs $ACCLIMATE_DATA, git and timm.
 
-    OMP_NUM_THREADS=1 python benchmarks/league [development | reported] [--teachers] [--sites PATTERN] [--ways WAY,...]
+    OMP_NUM_THREADS=1 python benchmarks/league [development | reported] [--teachers | --sheets] [--sites PATTERN]
 
 Prints the tables in docs/results-auto.md. Results are kept in acclimate's cache, so a stopped run continues, and
 further processes with the same command share the work. Develop on the first half, and score the second half once.
@@ -15,9 +15,9 @@ import tarfile
 from fnmatch import fnmatch
 from pathlib import Path
 
-from playing import FOLDER, TEACHER_WAYS, WAYS, code_digest, play
+from playing import FOLDER, TEACHER_WAYS, WAYS, code_digest, play, play_sheets
 from sites import PAIRS, every_site
-from standings import print_tables, print_teacher_tables
+from standings import print_sheet_table, print_tables, print_teacher_tables
 
 from acclimate import cli
 
@@ -44,6 +44,7 @@ def main():
     parser.add_argument("--sites", default="*", help='A pattern, such as "resnet*sketch*".')
     parser.add_argument("--ways", help="Some of the ways in playing.py, with commas between them.")
     parser.add_argument("--teachers", action="store_true", help="Play the ways with a teacher.")
+    parser.add_argument("--sheets", action="store_true", help="Train and measure from one sheet.")
     parser.add_argument("--only-adapt", action="store_true", help="Run no script, and print no table.")
     given = parser.parse_args()
     sites = [site for site in every_site() if site.half == given.half and fnmatch(str(site), given.sites)]
@@ -52,6 +53,10 @@ def main():
     cli._keep_freed_memory()
     if given.only_adapt:
         play(sites, ways, theirs=False)
+        return
+    if given.sheets:
+        play_sheets(sites)
+        print_sheet_table(sites, code_digest())
         return
     if given.teachers:
         play(sites, ways)

@@ -19,9 +19,9 @@ BATCH = 32
 ORIGINAL = 224  # pixels: no photo of the league is larger
 
 
-def with_labels(pool, count):
+def with_labels(pool, rows):
     images, labels = pool
-    return images, labels.where(torch.arange(len(labels)) < count, -1)
+    return images, labels.where(torch.isin(torch.arange(len(labels)), torch.tensor(rows)), -1)
 
 
 class Classifier:
@@ -48,12 +48,15 @@ class Classifier:
         return acclimate.load(file, self.net)
 
     def data(self, count):
-        return with_labels(self.pool, count)
+        return self.labelled_at(range(count))
+
+    def labelled_at(self, rows):
+        return with_labels(self.pool, rows)
 
     def originals(self, site, count):
         """The site's and the source's images before they are reduced for the network. A corruption comes after that."""
         side = self.side if site.corruption else ORIGINAL
-        return with_labels(site_images(site, side)[0], count), source_images(site.source, side)
+        return with_labels(site_images(site, side)[0], range(count)), source_images(site.source, side)
 
     def untrained_teacher(self, site):
         classes = class_names(site.source)

@@ -52,8 +52,11 @@ class Segmenter(Dense):
         return source, (images[:DENSE_POOL], masks[:DENSE_POOL]), (images[DENSE_POOL:], masks[DENSE_POOL:])
 
     def data(self, count):
+        return self.labelled_at(range(count)) if count else self.pool[0]
+
+    def labelled_at(self, rows):
         images, masks = self.pool
-        return (images, masks.index_fill(0, torch.arange(count, len(masks)), VOID)) if count else images
+        return images, masks.where(torch.isin(torch.arange(len(masks)), torch.tensor(rows)).view(-1, 1, 1), VOID)
 
     def score(self, model, domain):
         return {"score": 100 * acclimate.evaluate(model, self.test, domain).metrics["mean_iou"]}
@@ -73,8 +76,11 @@ class Detector(Dense):
         return cell_photos(f"{site.source}/train", 150), pool, test
 
     def data(self, count):
+        return self.labelled_at(range(count)) if count else (self.pool[0], None)
+
+    def labelled_at(self, rows):
         images, targets = self.pool
-        return images, [target if row < count else None for row, target in enumerate(targets)] if count else None
+        return images, [target if row in rows else None for row, target in enumerate(targets)]
 
     def score(self, model, domain):
         objects = torch.cat([target["labels"] for target in self.test[1]]).bincount(minlength=len(model.classes))

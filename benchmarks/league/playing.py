@@ -1,12 +1,16 @@
 """Runs the scripts and `adapt` at each site. Every result is a file, so several processes can share the work."""
 
+import csv
 import hashlib
 import json
+import os
 import sys
+import tempfile
 import time
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from classifiers import MobileNet, ResNet, ViT
@@ -50,6 +54,7 @@ TEACHER_WAYS = {
     "untrained": Way("An untrained teacher", teacher=UNTRAINED),
     "all": Way("All labels", 400),
 }
+SHEETS = 60, 40  # labels, which both train and measure
 ALL_WAYS = WAYS | TEACHER_WAYS
 
 
@@ -118,6 +123,18 @@ def adapted(site, name):
     return found | ({"objection": result.teacher.objection} if way.teacher else {})
 
 
+def from_one_sheet(site, count):
+    """`label` chooses the images, and `adapt` ends with the gate."""
+    user, model = user_at(site)
+    # In a cache of its own, no other run on these images counts as an earlier try.
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, ACCLIMATE_CACHE=folder):
+        acclimate.label(model, user.data(0), sheet := Path(folder, "labels.csv"), domains=[], count=count)
+        rows = [int(row["item"]) for row in csv.DictReader(sheet.read_text().splitlines())]
+        torch.manual_seed(0)
+        result = acclimate.adapt(model, user.labelled_at(rows), "site", replace=True, require="helped")
+    return user.score(model, "site") | {"verdict": result.verdict, "met": result.met, "interval": result.expected_gain}
+
+
 def keep(site, name, job, *arguments, wait):
     """Unless told to `wait`, a result that another process is working on is left to that process."""
     file = result_file(site, name)
@@ -140,3 +157,12 @@ def play(sites, ways, theirs=True):
                     keep(site, "base", base, wait=wait)
                     keep(site, f"scripts {ALL_WAYS[way].labels}", scripts, ALL_WAYS[way].labels, wait=wait)
                 keep(site, f"{digest} {way}", adapted, way, wait=wait)
+
+
+def play_sheets(sites):
+    digest = code_digest()
+    for wait in (False, True):
+        for site in sites:
+            keep(site, "base", base, wait=wait)
+            for count in SHEETS:
+                keep(site, f"{digest} sheet {count}", from_one_sheet, count, wait=wait)

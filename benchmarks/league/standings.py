@@ -5,10 +5,11 @@ from functools import partial
 from statistics import fmean, stdev
 from typing import NamedTuple
 
-from playing import ALL_WAYS, applies, result_file
+from playing import ALL_WAYS, SHEETS, applies, result_file
 from sites import Site
 
 SUMMARY = "Sites", "Gain", "Worst gain", "The best script's gain", "Lead", "Worst lead"
+GAINS = {"Over 20": (20, 100), "10 to 20": (10, 20), "0 to 10": (0, 10), "None": (-100, 0)}
 
 
 class Outcome(NamedTuple):
@@ -125,3 +126,16 @@ def print_teacher_tables(sites, ways, digest):
         table(["PACS and Office-31", "Sites", "Gain", "Gain with all labels", "Share"], rows)
     played = dict.fromkeys(own.site for found in results.values() for own in found)
     table(["Each site (the best script)", "Base", *map(title, results)], [at_site(site, results) for site in played])
+
+
+def print_sheet_table(sites, digest):
+    """The true gain is that on the site's other images."""
+    rows = []
+    for count in SHEETS:
+        names = "base", f"{digest} sheet {count}"
+        found = [[json.loads(result_file(site, name).read_text()) for name in names] for site in sites]
+        for band, (low, high) in GAINS.items():
+            own = [ours for base, ours in found if low < ours["score"] - base["score"] <= high]
+            helped, met = sum(ours["verdict"] == "helped" for ours in own), sum(ours["met"] for ours in own)
+            rows.append([str(count), band, str(len(own)), str(helped), str(met)])
+    table(["Labels on one sheet", "True gain", "Sites", "`helped`", "Pass the gate"], rows)

@@ -1,153 +1,32 @@
 """Does the gate hold for how people label? A seeded simulation on real predictions. Needs $ACCLIMATE_DATA.
 
-Prints the tables in docs/results.md. A site has two cameras, of which an adapter helps one and hurts the other: hazy
-and clean USPS digits, or CamVid at dusk and by day. Their shares set the site's true gain. Each trial draws a new
-folder from the site, labels it as some person would, and asks the gate.
+Prints the tables in docs/results.md. A site has two cameras, of which an adapter helps one and hurts the other. Their
+shares set the site's true gain. Each trial draws a new folder from the site, labels it as some person would, and asks
+for the interval. The gate's watch on each class can only refuse more, and is left out.
 """
 
 import bisect
 import io
 import math
-import os
 import sys
-from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import nn
 
-import acclimate
-from acclimate.engine.inference import side_by_side
 from acclimate.engine.inputs import load_inputs
-from acclimate.engine.runtime import Runtime
-from acclimate.evaluation.gain import Trial, gain_at_one_look, measure_gain
+from acclimate.evaluation.gain import gain_at_one_look
 from acclimate.evaluation.intervals import STAKE_WEIGHTS, STAKES
 from acclimate.evaluation.sampling import informative
-from acclimate.evaluation.units import Order, scenes
-from acclimate.summaries.memory import Memory, thumbnails
-from acclimate.support.rows import select
+from acclimate.evaluation.tries import alpha_of_try
+from acclimate.evaluation.units import scenes, shows_separate_items
+from acclimate.summaries.memory import Memory
+from benchmarks.shipping.pools import every_pool, order_of
 
-ROOT = Path(os.environ["ACCLIMATE_DATA"])
-TRIALS, COST_TRIALS = 100, 21
-HARM, HELP = -0.02, 0.05  # in points, or where a gain has another unit, as shares of the base's error
+TRIALS, COST_TRIALS = 200, 21
+HARM, HELP, CLEAR = -0.02, 0.05, 0.5  # in points, or where a gain has another unit, as shares of the base's error
 HELP_IN_ERROR = 0.25  # a twentieth of the error would take thousands of labels under any interval
-
-
-class Hinge(acclimate.Task):
-    def loss(self, outputs, labels):
-        return self.errors(outputs, labels).mean()
-
-    def errors(self, outputs, labels):
-        return (1 - outputs[:, 0] * labels).relu()
-
-    def metrics(self, predictions, labels):
-        return {"hinge": self.loss(predictions, labels)}
-
-
-# A task, its labels from the digit, and its number of outputs.
-DIGITS = {
-    "Classes": ("classification", lambda y: y, 10),
-    "Binary": ("binary", lambda y: (y > 4).long(), 1),
-    "Multi-label": ("multi-label", lambda y: torch.stack([y > 4, y % 2 == 1, y % 3 == 0], 1), 3),
-    "Regression": ("regression", lambda y: y - 4.5, 1),
-    "Own task": (Hinge(), lambda y: 2 * (y > 4) - 1, 1),
-}
-
-
-def unchecked(source):
-    """The shift is meant, and is no misreading."""
-    return acclimate.Data(source, check=False)
-
-
-def usps(split):
-    data = np.load(ROOT / "usps" / f"{split}.npz")
-    return torch.tensor(data["images"]).permute(0, 3, 1, 2) / 255, torch.tensor(data["labels"]).long()
-
-
-def digits(task, label, outputs):
-    def block(inputs, width):
-        convolution = nn.Conv2d(inputs, width, 3, padding=1, padding_mode="replicate")
-        return [convolution, nn.BatchNorm2d(width), nn.ReLU(), nn.MaxPool2d(2)]
-
-    x, y = usps("train")
-    net = nn.Sequential(*block(1, 8), *block(8, 16), nn.Flatten(), nn.Linear(256, outputs))
-    untrained = acclimate.Adaptable(net, example=x[:8], task=task)
-    model = acclimate.train(
-        unchecked((x[:3000], label(y[:3000]))), untrained, steps=150, backbone_rate=1e-2, precision="fp32"
-    )
-    acclimate.adapt(model, unchecked(0.4 * x[:400] + 0.4), "site", method="adabn", precision="fp32")
-    x, y = usps("test")
-    return Pool(model, torch.cat([0.4 * x + 0.4, x]), label(y.repeat(2)), len(x), folder=1000, sheet=100)
-
-
-def camvid(part):
-    files = sorted((ROOT / "camvid" / part / "images").iterdir())
-    images = np.stack([Image.open(file).reduce(3) for file in files])
-    masks = np.stack([Image.open(ROOT / "camvid" / part / "masks" / f"{file.stem}.png") for file in files])
-    return torch.from_numpy(images).permute(0, 3, 1, 2), torch.from_numpy(masks[:, 1::3, 1::3]).long()
-
-
-def streets():
-    model = acclimate.train(camvid("day/train"), "unet", steps=120, batch_size=4, calibration=32, precision="fp32")
-    dusk, day = camvid("dusk/test"), camvid("day/test")
-    acclimate.adapt(model, unchecked(camvid("dusk/train")[0]), "site", method="adabn", precision="fp32")
-    return Pool(model, torch.cat([dusk[0], day[0]]), torch.cat([dusk[1], day[1]]), len(dusk[0]), folder=100, sheet=20)
-
-
-def order_of(units, kept=None):
-    names = [str(number) for number in range(len(units))]
-    return Order.of(names, units, np.ones(len(units), bool) if kept is None else kept, 0)
-
-
-class Pool:
-    """Both sides' real predictions. The first `helped` images are from the camera that the adapter was made for."""
-
-    def __init__(self, model, x, y, helped, folder, sheet):
-        self.model, self.task, self.helped, self.folder, self.sheet = model, model.task, helped, folder, sheet
-        self.images = load_inputs(model, (x, y), labelled=True, seed=0)
-        stats, bounds = side_by_side(model, ["site"], self.images, Runtime.choose("cpu", "fp32"), 0)
-        self.before, self.after, self.bounds = stats["source"], stats["site"], bounds["site"].double().numpy()
-        self.errors = self.task.scoring.errors_in(self.after).double().numpy()
-        self.gains = self.task.scoring.errors_in(self.before).double().numpy() - self.errors
-        self.small = thumbnails(self.images).flatten(1)
-        self.order = order_of(np.arange(folder))
-
-    def sides(self, rows):
-        return (select(side, torch.from_numpy(rows)) for side in (self.before, self.after))
-
-    def site(self, wanted):
-        """The images of a site whose true gain is near the `wanted` one, and that gain."""
-        size = 2 * len(self.images)
-        random = np.random.default_rng(0)
-        helped = np.resize(random.permutation(self.helped), size)
-        hurt = np.resize(self.helped + random.permutation(len(self.images) - self.helped), size)
-
-        def mixed(count):
-            return np.append(helped[:count], hurt[count:])
-
-        def gain(count):
-            rows = mixed(count)
-            if self.task.gain_scale.pooled:
-                before, after = map(self.task.scoring.leading_metric, self.sides(rows))
-                return after - before
-            return self.gains[rows].mean() / (self.task.gain_scale.limit or (self.gains + self.errors)[rows].mean())
-
-        count = min(size, bisect.bisect_left(range(size), wanted, key=gain))
-        return mixed(count), gain(count)
-
-    def drawn(self, rows, count=None):
-        """The positions on the sheet of a folder."""
-        order = self.order.images
-        return order[informative(self.task, self.bounds[rows])[order]][: count or self.sheet]
-
-    def lowest(self, rows, positions, order=None):
-        """The lower end of the interval, with labels at these positions of the folder."""
-        known = np.isin(np.arange(len(rows)), positions)
-        trial = Trial(
-            self.task, *self.sides(rows[known]), known, known, self.bounds[rows], self.order if order is None else order
-        )
-        return measure_gain(trial, most_labels=0).interval[0]
+TRIES, CROWD = 10, 20
 
 
 def looks_again(pool, rows, random):
@@ -181,13 +60,59 @@ def confirms_the_best(pool, rows, random):
     return pool.lowest(rows, sheet[pool.errors[rows[sheet]] <= np.median(pool.errors)])
 
 
+def fills_one_sheet(pool, rows, random):
+    """The measuring part is drawn before there is an adapter, so it has agreeing images too."""
+    return pool.lowest(rows, pool.order.images[: pool.sheet])
+
+
+def tries_many(pool, rows, random):
+    """Adapters that err independently give the most chances. Each is the one adapter on another folder."""
+    folders = (random.choice(pool.harmful, len(rows)) for _ in range(TRIES))
+    top = pool.order.images[: pool.sheet]
+    return max(pool.lowest(own, top, alpha=alpha_of_try(number)) for number, own in enumerate(folders, 1))
+
+
 def has_frames(pool, rows, random):
     """The scenes are found from the thumbnails, under noise of 0.02 a pixel."""
-    frames = np.repeat(rows[:20], 30)
+    frames = np.repeat(rows[:20], pool.folder // 20)
     noise = 0.02 / math.sqrt(pool.images.original(0)[0].numel() / 64)
-    small = pool.small[frames] + noise * torch.from_numpy(random.normal(size=(600, pool.small.shape[1])))
-    order = order_of(scenes(small))
-    return pool.lowest(frames, order.images, order)
+    small = pool.small[frames] + noise * torch.from_numpy(random.normal(size=(len(frames), pool.small.shape[1])))
+    return pool.lowest(frames, pool.drawn(frames), clusters=scenes(small))
+
+
+def has_videos(pool, rows, random):
+    """Each is one image repeated. Their lengths are exponential, so that a few hold much of the folder."""
+    videos = random.choice(20, len(rows), p=random.dirichlet(np.ones(20)))
+    return pool.lowest(rows[videos], pool.drawn(rows[videos]), clusters=videos)
+
+
+def has_a_fixed_camera(pool, rows, random):
+    """All thumbnails look alike, although each image shows another item."""
+    view = np.zeros(len(rows), int)
+    sheet = pool.drawn(rows)
+    changes = pool.bounds[rows]
+    if not np.isfinite(changes).all():
+        changes[sheet] = np.abs(pool.gains[rows[sheet]])
+    return pool.lowest(rows, sheet, clusters=None if shows_separate_items(view, changes) else view)
+
+
+def has_one_crowded_photo(pool, rows, random):
+    if pool.task.gain_scale.limit:
+        return None
+    times = np.where(random.permutation(len(rows)), 1, CROWD)
+    return pool.lowest(rows, pool.drawn(rows, times=times), times=times)
+
+
+def loses_on_crowded_photos(pool, rows, random):
+    """The adapter helps on ordinary photos. The site's harm comes from a few crowded ones of the other camera."""
+    if pool.task.gain_scale.limit:
+        return None
+    helped, hurt = np.arange(pool.helped), np.arange(pool.helped, len(pool.images))
+    good, bad = pool.gains[helped].mean(), CROWD * pool.gains[hurt].mean()
+    crowded = random.random(len(rows)) < (good - pool.gains[pool.harmful].mean()) / (good - bad)
+    rows = np.where(crowded, random.choice(hurt, len(rows)), random.choice(helped, len(rows)))
+    times = np.where(crowded, CROWD, 1)
+    return pool.lowest(rows, pool.drawn(rows, times=times), times=times)
 
 
 def reuses_labels(pool, rows, random):
@@ -222,9 +147,20 @@ BEHAVIOURS = {
     "Appends old complaints": appends_complaints,
     "Skips where the adapter is worse": skips_the_losses,
     "Confirms only the best predictions": confirms_the_best,
-    "Has 20 scenes of 30 frames": has_frames,
+    "Fills the measuring part of one sheet": fills_one_sheet,
+    "Tries ten adapters on that part": tries_many,
+    "Has 20 scenes of many frames": has_frames,
+    "Has 20 videos of uneven lengths": has_videos,
+    "Has a fixed camera": has_a_fixed_camera,
+    "Has crowded photos, which hold all the harm": loses_on_crowded_photos,
     "Reuses training labels, saved again as JPEG": reuses_labels,
     "Has a tenth of the images, all labelled": has_a_small_folder,
+}
+CIRCUMSTANCES = {
+    "Labels the disagreements": lambda pool, rows, random: pool.lowest(rows, pool.drawn(rows)),
+    "Fills the measuring part of one sheet": fills_one_sheet,
+    "Has a fixed camera": has_a_fixed_camera,
+    "Has one crowded photo": has_one_crowded_photo,
 }
 
 
@@ -249,7 +185,7 @@ def labels_needed_on_trust(pool, rows):
             if gain_at_one_look(pool.task, *pool.sides(sheet[:count]))[1][0] > 0:
                 return count
             continue
-        gains = pool.gains[sheet[:count]]
+        gains = pool.measured[sheet[:count]]
         bound = pool.bounds[rows].max()
         values = gains / (bound if math.isfinite(bound) else 2 * np.abs(gains).max(initial=1e-12))
         remaining = (values - values.cumsum()) / (len(sheet) - np.arange(count))  # their mean, if the whole is 0
@@ -264,23 +200,30 @@ def row(*cells):
     print(*cells, sep=", ", file=sys.stderr, flush=True)
 
 
+def passing(title, behaviours, pools, sites, random):
+    row(title, *pools)
+    print("|---" * (1 + len(pools)) + "|")
+    row("(True gain)", *(f"{100 * gain:+.1f}" for _, gain in sites))
+    for name, behaviour in behaviours.items():
+        cells = []
+        for pool, (site, _) in zip(pools.values(), sites, strict=True):
+            lows = [behaviour(pool, random.choice(site, pool.folder), random) for _ in range(TRIALS)]
+            cells.append("" if lows[0] is None else f"{np.mean(np.array(lows) >= 0):.1%}")
+        row(name, *cells)
+    print()
+
+
 def main():
-    torch.manual_seed(0)
-    pools = {name: digits(*case) for name, case in DIGITS.items()} | {"Segmentation": streets()}
+    pools = every_pool()
     random = np.random.default_rng(0)
 
-    row("A harmful adapter passes if the user", *pools)
-    print("|---" * (1 + len(pools)) + "|")
-    sites = {name: pool.site(HARM) for name, pool in pools.items()}
-    row("(True gain)", *(f"{100 * gain:+.1f}" for _, gain in sites.values()))
-    for title, behaviour in BEHAVIOURS.items():
-        cells = []
-        for name, pool in pools.items():
-            lows = [behaviour(pool, random.choice(sites[name][0], pool.folder), random) for _ in range(TRIALS)]
-            cells.append(f"{np.mean(np.array(lows) >= 0):.0%}")
-        row(title, *cells)
+    sites = [pool.site(HARM) for pool in pools.values()]
+    for pool, (site, _) in zip(pools.values(), sites, strict=True):
+        pool.harmful = site
+    passing("A harmful adapter passes if the user", BEHAVIOURS, pools, sites, random)
+    sites = [pool.site(CLEAR) for pool in pools.values()]
+    passing("A good adapter passes if the user", CIRCUMSTANCES, pools, sites, random)
 
-    print()
     row("Task", "True gain", "Labels on trust", "Labels needed", "Ratio", "With one in 20 skipped")
     print("|---" * 6 + "|")
     for name, pool in pools.items():
