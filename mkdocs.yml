@@ -62,7 +62,6 @@ nav:
       - architecture.md
   - Results:
       - auto: results-auto.md
-      - Detection: results-detection.md
       - Serving: results-serving.md
       - Other jobs: results.md
       - Speed: speed.md

@@ -384,7 +384,7 @@ def test_the_recommendation_says_how_far_the_site_is_behind():
 
 def test_a_large_change_in_calibration_is_named(tmp_path):
     acclimate.compare(shifted(), site(80, 20), report=tmp_path / "page.html")
-    assert "confidence went from 100 % to 100 %, while accuracy changed by +30" in (tmp_path / "page.html").read_text()
+    assert "moved by +30 points, and the mean confidence by +0, to 100 %" in (tmp_path / "page.html").read_text()
 
 
 def test_a_floor_alone_is_a_gate(cli, model, handwriting):

@@ -117,8 +117,8 @@ def calibration_in_words(adapter: Mapping[str, Any]) -> list[str]:
     if abs(new - old - adapter["gain"]) < RECALIBRATED:
         return []
     return [
-        f"Calibration changed: the mean confidence went from {100 * old:.0f} % to {100 * new:.0f} %, while accuracy "
-        f"changed by {100 * adapter['gain']:+.0f} points. Check any threshold that you apply to the confidence."
+        f"Calibration changed: accuracy moved by {100 * adapter['gain']:+.0f} points, and the mean confidence by "
+        f"{round(100 * (new - old)):+}, to {100 * new:.0f} %. Check any threshold that you apply to the confidence."
     ]
 
 
