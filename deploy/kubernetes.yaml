@@ -1,10 +1,10 @@
-# Replicas of one server. They need the secret `acclimate` with a `token`, and the shared volume `fleet`.
+# Replicas of one server. Their number is left out, so that applying this again does not undo `kubectl scale`.
+# They need the secret `acclimate` with a `token`, and the shared volume `fleet`.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: acclimate
 spec:
-  replicas: 3
   selector:
     matchLabels: { app: acclimate }
   template:

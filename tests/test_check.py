@@ -1,5 +1,6 @@
 """`check`, and the tests for misreadings that the other commands share with it."""
 
+from argparse import Namespace
 from collections import Counter
 
 import numpy as np
@@ -153,3 +154,66 @@ def test_a_saved_model_does_not_name_the_files_that_settled_a_reading(model, tmp
     model.save(tmp_path / "model")
     assert b"ward-3" not in (tmp_path / "model").read_bytes()
     assert acclimate.load(tmp_path / "model").readings["range"].value == [0, 4095]
+
+
+def test_a_wrong_normalisation_is_named_first_with_the_values_to_use(digits):
+    images = torch.rand(32, 3, 8, 8) * torch.rand(32, 3, 1, 1)
+    net = nn.Sequential(nn.BatchNorm2d(3, momentum=None), nn.Flatten(), nn.Linear(192, 3))
+    net((images - 0.5) / 0.5)
+    (problem,) = acclimate.check(Adaptable(net.eval(), preprocessing=acclimate.Preprocessing(size=8)), images).problems
+    assert problem.startswith("The normalisation is wrong. Give mean = [0.5] and std = [0.5] in --preprocessing.")
+
+
+def test_a_test_that_cannot_run_is_named_and_the_page_is_not_green(model, digits, tmp_path):
+    plain = Adaptable(nn.Sequential(nn.Flatten(), nn.Linear(192, 3)), preprocessing=acclimate.Preprocessing(size=8))
+    result = acclimate.check(plain, torch.rand(16, 3, 8, 8), report=tmp_path / "page.html")
+    assert (result.problems, len(result.untested)) == ([], 1)
+    assert "Not every test could run" in (tmp_path / "page.html").read_text()
+    assert acclimate.check(model, digits).untested == []
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    """As timm's script saves it, with the class names that people add."""
+    net = pytest.importorskip("timm").create_model("test_resnet", num_classes=3)
+    args = Namespace(img_size=None, input_size=[3, 48, 40], mean=[0.4, 0.5, 0.6], std=[0.2] * 3, interpolation="")
+    torch.save({"state_dict": net.state_dict(), "args": args, "class_to_idx": {"b": 1, "c": 0, "a": 2}}, tmp_path / "w")
+    return tmp_path / "w"
+
+
+def test_what_a_checkpoint_records_is_used(checkpoint):
+    model = acclimate.load("timm:test_resnet", weights=checkpoint)
+    assert (model.classes, model.preprocessing.size) == (("c", "b", "a"), (48, 40))
+    assert model.preprocessing.mean == (0.4, 0.5, 0.6)
+    origins = [model.readings[name].origin for name in ("classes", "input size", "normalisation", "resizing")]
+    assert origins == ["declared", "declared", "declared", "default"]
+    with pytest.raises(InputError, match="was trained with the order c, b"):
+        acclimate.load("timm:test_resnet", weights=checkpoint, classes=["a", "b", "c"])
+
+
+def test_a_normalisation_that_contradicts_the_declared_one_is_a_problem(checkpoint):
+    other = acclimate.Preprocessing(size=32, mean=(0,), std=(1,))
+    model = acclimate.load("timm:test_resnet", weights=checkpoint, preprocessing=other)
+    (problem,) = acclimate.check(model, torch.rand(8, 3, 32, 32)).problems
+    assert "contradicts the checkpoint, which declares mean = [0.4, 0.5, 0.6]" in problem
+
+
+@pytest.mark.parametrize("hidden", [[], [nn.Linear(96, 96), nn.ReLU()]])
+def test_a_head_that_is_a_sequential_is_read_or_trained_anew(tmp_path, hidden):
+    net = pytest.importorskip("timm").create_model("test_resnet")
+    net.fc = nn.Sequential(nn.Dropout(), *hidden, nn.Linear(96, 2))
+    torch.save(net.state_dict(), tmp_path / "w")
+    model = acclimate.load("timm:test_resnet", weights=tmp_path / "w", size=32)
+    images = torch.rand(8, 3, 32, 32)
+    if hidden:
+        with pytest.raises(InputError, match="train --head-only"):
+            model.predict(images)
+        model = acclimate.train(Data((images, torch.arange(8) % 2), check=False), model, head_only=True, steps=1)
+    assert model.predict(images).shape == (8, 2)
+    assert torch.equal(model.net.fc.weight, net.fc[-1].weight) != bool(hidden)
+
+
+def test_bytes_do_not_go_unnormalised_into_a_network_whose_example_was_normalised(digits):
+    model = Adaptable(small_net(), example=(digits[0][:8] - 0.5) / 0.25)
+    with pytest.raises(InputError, match="example was normalised"):
+        acclimate.predict(model, (255 * digits[0]).byte())

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import FIXTURES, PRINTED, small_model, small_net, toy_data, write_images
+from helpers.detection import own_detector, save_photos, scenes
 from PIL import Image
 
 import acclimate
@@ -339,3 +340,15 @@ def test_the_cache_keeps_to_its_limit_and_can_be_cleared(cli, tmp_path, monkeypa
     assert cli("cache --json").json["parts"]["decoded"] == 2 * (1920 + notes) + 1
     assert "Freed 3.9 KiB" in cli("cache --clear").out
     assert {path for path in cache.rglob("*") if path.is_file()} == {growing, own}
+
+
+def test_a_site_is_adapted_again_when_a_class_table_above_it_changes(tmp_path):
+    site = save_photos(tmp_path / "sites" / "a", scenes(8)[0])
+    for photo in list(site.iterdir()):
+        photo.with_suffix(".txt").write_text("0 0.25 0.5 0.3 0.3")
+    statuses = []
+    for names in ("red\ngreen", "red\ngreen", "green\nred"):
+        (tmp_path / "classes.txt").write_text(names)
+        (row,) = acclimate.adapt_sites(own_detector(), site.parent, tmp_path / "out", method="supervised", steps=1)
+        statuses.append(row["status"])
+    assert statuses == ["adapted", "kept", "adapted"]

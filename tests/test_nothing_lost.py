@@ -213,3 +213,33 @@ def test_names_are_safe_on_any_terminal(cli, model):
     ).stdout
     assert rb"\u732b, \x1b[2J" in shown
     assert acclimate.load("base").classes[:2] == ("猫", "\x1b[2J")
+
+
+def test_an_output_replaces_only_its_own_kind(cli, model, handwriting):
+    np.savez("site.npz", images=handwriting.test[0][:16])
+    model.save("base")
+    model.save("other.safetensors")
+    lines = {
+        "site": "adapt base site.npz --method adabn --out",
+        "folded.safetensors": "export base --out",
+        "table.csv": "predict base site.npz --out",
+        "page.html": "check base site.npz --report",
+    }
+    for own, line in lines.items():
+        cli(line, own)
+        cli(line, own)
+        for other in {*lines, "other.safetensors"} - {own}:
+            before = Path(other).exists() and Path(other).read_bytes()
+            assert not before or "remove it first" in cli(line, other, code=2).err
+            assert not before or Path(other).read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "change", [lambda text: text.replace(",source,", ",source,1", 1), lambda text: f"confirmed,{text}"]
+)
+def test_corrected_predictions_are_kept(model, handwriting, tmp_path, change):
+    predictions = acclimate.predict(model, handwriting.test[0][:4])
+    predictions.save(path := tmp_path / "labels.csv")
+    path.write_text(change(path.read_text()))
+    with pytest.raises(InputError, match="somebody's work"):
+        predictions.save(path)

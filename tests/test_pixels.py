@@ -1,8 +1,12 @@
 """Depth and range, bands, pages and frames, and what the readers must know about arrays, tables and globs."""
 
+import contextlib
 import struct
 import sys
+import warnings
 import zlib
+from fractions import Fraction
+from pathlib import Path
 
 import av
 import h5py
@@ -440,3 +444,44 @@ def test_a_photo_is_read_again_at_its_own_size(tmp_path):
     assert torch.equal(images.photo(0), torch.full((3, 20, 30), 9, dtype=torch.uint8))
     (tmp_path / "b.png").unlink()
     assert images.photo(0).shape == (1, 8, 8)
+
+
+def test_sixteen_bits_of_dicom_are_shown_through_their_window_unless_a_range_is_known(tmp_path):
+    write_dicom(tmp_path / "a.dcm", TWELVE, bits=16, Modality="MR", WindowCenter=1000, WindowWidth=2000)
+    file = pydicom.dcmread(tmp_path / "a.dcm")
+    close(values(read(tmp_path)), pydicom.pixels.apply_voi_lut(file.pixel_array, file) / 65535)
+    close(values(read(tmp_path, remembered=(0, 65535, "declared"))), TWELVE / 65535)
+
+
+def test_every_file_that_pydicom_ships_and_decodes_is_read():
+    unread = []
+    for path in (Path(pydicom.__file__).parent / "data/test_files").glob("*.dcm"):
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            wanted = pydicom.pixels.pixel_array(pydicom.dcmread(path), index=0)
+            image = next(decode.stored(path, path.name, [0]))
+            shape = None if isinstance(image, str) else (image if torch.is_tensor(image) else image.values).shape[2:]
+            unread.append(None if shape == wanted.shape[:2] else path.name)
+    assert set(unread) == {None}
+
+
+@pytest.mark.parametrize("options", [{"axes": "TCYX"}, {"axes": "TYX", "truncate": True}])
+def test_a_stack_has_the_images_that_tifffile_finds(tmp_path, options):
+    stack = np.random.default_rng(0).integers(256, size=(2, 3, 8, 8)[-len(options["axes"]) :], dtype=np.uint8)
+    truncate = options.get("truncate", False)
+    tifffile.imwrite(tmp_path / "a.tif", stack, imagej=True, truncate=truncate, metadata={"axes": options["axes"]})
+    close(values(read(tmp_path, channels=1 if truncate else 3)), tifffile.imread(tmp_path / "a.tif") / 255)
+
+
+@pytest.mark.parametrize(("degrees", "mirrored"), [(0, True), (90, False), (90, True), (180, False), (-90, False)])
+def test_a_video_is_shown_as_its_display_matrix_and_its_pixels_say(tmp_path, degrees, mirrored):
+    frame = np.zeros((32, 32), np.uint8)
+    frame[:16, :16] = 255
+    with av.open(tmp_path / "a.mp4", "w") as file:
+        stream = file.add_stream("libx264", 10)
+        stream.width = stream.height = 32
+        stream.codec_context.sample_aspect_ratio = Fraction(2)
+        stream.set_display_rotation(degrees, hflip=mirrored)
+        file.mux([*stream.encode(av.VideoFrame.from_ndarray(frame, "gray")), *stream.encode()])
+    wanted = np.rot90(frame.repeat(2, 1), degrees // 90)[:, :: -1 if mirrored else 1]
+    found = next(decode.stored(tmp_path / "a.mp4", "a", [0]))[0, 0].numpy()
+    assert np.array_equal(found > 127, wanted > 127)

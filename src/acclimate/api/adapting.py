@@ -34,7 +34,8 @@ from acclimate.model import Adaptable, Domain
 from acclimate.model.saving import read_adapter
 from acclimate.support import SOURCE, parallel
 from acclimate.support.errors import InputError, listing
-from acclimate.support.files import PathLike, check_writable
+from acclimate.support.files import PathLike
+from acclimate.support.outputs import PAGE
 from acclimate.tasks.records import NEEDS
 
 MIN_UNLABELLED = 8
@@ -112,7 +113,7 @@ def adapt(
         raise InputError(f"Unknown mix '{mix}'. Use {listing(get_args(Mix))}.")
     check_adaptable(model)
     if report is not None:
-        check_writable(report)
+        PAGE.check(report)
     if method is None and bank:
         method = "infer"
     elif method is None and (effort == "quick" or teacher is not None):

@@ -10,11 +10,13 @@ from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision
 from acclimate.evaluation.checking import Check, drawn
 from acclimate.evaluation.details import identity_of
-from acclimate.evaluation.misreadings import better_by_labels, can_show_misreading, misread_inputs
+from acclimate.evaluation.misreadings import better_by_labels, can_show_misreading, misread_inputs, untested
 from acclimate.evaluation.pairing import mispairing
 from acclimate.model import Adaptable
+from acclimate.model.preparing import CONFLICT, conflict_in_words
 from acclimate.support import SOURCE
-from acclimate.support.files import PathLike, check_writable
+from acclimate.support.files import PathLike
+from acclimate.support.outputs import PAGE
 from acclimate.support.readings import AmbiguityError
 from acclimate.tasks import scores
 
@@ -41,9 +43,11 @@ def check(
     """
     runtime = Runtime.choose(device, precision)
     if report is not None:
-        check_writable(report)
+        PAGE.check(report)
     images, problems = _loaded(model, data, seed)
     readings = dict(model.readings)
+    if CONFLICT in readings and not model.domain(SOURCE).training:  # training has settled it
+        problems.append(conflict_in_words(readings[CONFLICT].value, readings[CONFLICT].basis))
     metrics = {}
     if images is not None:
         readings |= images.readings
@@ -60,6 +64,7 @@ def check(
     result = Check(
         readings=list(readings.values()),
         problems=problems,
+        untested=[] if images is None else untested(model, images),
         images=0 if images is None else len(images),
         labelled=0 if images is None else int(images.known.sum()),
         metrics=metrics,

@@ -33,7 +33,8 @@ from acclimate.reports.labelling.sheet import read_answers
 from acclimate.reports.labelling.spelling import Spelling
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
-from acclimate.support.files import PathLike, check_writable
+from acclimate.support.files import PathLike
+from acclimate.support.outputs import PAGE
 from acclimate.support.rows import select
 from acclimate.tasks import scores
 
@@ -82,7 +83,7 @@ def compare(
     gate.check(model)
     model.check_base(names)
     if report is not None:
-        check_writable(report)
+        PAGE.check(report)
 
     baseline = Baseline.of(model, against, data, seed)
     sheet = _sheet_of_answers(model, data)

@@ -19,15 +19,18 @@ from acclimate.evaluation.baseline import Against, Baseline
 from acclimate.evaluation.sampling import Draw, draw_to_compare, draw_two_parts
 from acclimate.model import Adaptable, formats
 from acclimate.reports.labelling.page import MAX_PICTURE_BYTES, Page, Picture, write_labelling_page
-from acclimate.reports.labelling.sheet import check_unfilled, read_answers, with_answers, write_sheet
+from acclimate.reports.labelling.sheet import BLANK_SHEET, read_answers, with_answers, write_sheet
 from acclimate.reports.labelling.spelling import Spelling
 from acclimate.support import progress
 from acclimate.support.errors import InputError
-from acclimate.support.files import PathLike, check_writable
+from acclimate.support.files import PathLike
+from acclimate.support.outputs import PAGE, Output
 from acclimate.tasks.questions import Disputes, Question
 
 MAX_COUNT = 2000
 ARCHIVE = ".zip"
+# A labelling tool's export of an archive is an archive too, and holds the labels.
+OUTPUTS = {".csv": BLANK_SHEET, ".html": PAGE, ARCHIVE: Output("an archive without labels", lambda path: False)}
 
 
 def label(
@@ -69,7 +72,7 @@ def label(
     Example:
         >>> acclimate.label(model, "photos/field", "label.html", count=40)
     """
-    out = check_writable(out)
+    out = Path(out)
     runtime = Runtime.choose(device, precision)
     names = [name for name in model.adapted(domains) if name != against]
     if not names and (random or against is not None):
@@ -142,10 +145,7 @@ def _check_request(model: Adaptable, out: Path, count: int, labels: PathLike | N
         )
     if _is_page(out) and model.preprocessing is None:
         raise InputError("This model's inputs are not images, so no page can show them. Write a .csv.")
-    if out.suffix.lower() == ARCHIVE and out.exists():
-        raise InputError(f"{out} exists, and may be an export with labels. Remove it, or write to another file.")
-    if out.suffix.lower() == ".csv":
-        check_unfilled(out)
+    OUTPUTS[out.suffix.lower()].check(out)
 
 
 def _write_images(page: Page, images: Images, drawn: Draw, spelling: Spelling, answers: list[Row]) -> int:

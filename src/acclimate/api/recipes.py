@@ -13,6 +13,7 @@ from acclimate.data.loading import Data
 from acclimate.data.walking import _walk
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.settings import Settings
+from acclimate.methods import METHODS
 from acclimate.methods.teacher.running import digest_of_teacher
 from acclimate.model import Adaptable, formats
 from acclimate.summaries.memory import digests
@@ -59,6 +60,14 @@ def folder_digest(folder: Path, skip_unreadable: bool) -> str:
     real = folder.resolve()
     files["../labels"] = real.with_name(f"{real.name}_labels.txt")
     return digest_of({name: _if_readable(path) for name, path in files.items()})
+
+
+def labels_digest(model: Adaptable, data: Data, options: Mapping[str, Any]) -> str | None:
+    """Of a site's labels as they are read, since files outside its folder, such as a class table, give them meaning."""
+    if options.get("unlabelled") or METHODS[options.get("method") or "auto"].labels == "never":
+        return None
+    labelled = load_inputs(model, data, labelled=None, seed=0).labelled()
+    return digest_of([labelled.items, formats.digest({"labels": labelled.labels})]) if len(labelled) else None
 
 
 def path_digest(path: Path) -> str | None:

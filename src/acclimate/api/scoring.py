@@ -130,7 +130,7 @@ def predict(
             return check_outputs(stream.outputs(batch).cpu(), names)
         return one_domain(batch) if one_domain else infer_mixed(model, names, batch, runtime)
 
-    predictions = model.task.predictions_type(images.items)
+    predictions = model.task.predictions_type.about(images)
     with full_images("Predicting", images, batch_size, runtime.device, seed) as batches:
         for batch, _, _ in batches:
             done = len(predictions.labels)

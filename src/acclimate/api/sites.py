@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from acclimate.api.adapting import adapt
-from acclimate.api.recipes import digest_of, file_digest, folder_digest, path_digest, shared_digest
+from acclimate.api.recipes import digest_of, file_digest, folder_digest, labels_digest, path_digest, shared_digest
 from acclimate.data.loading import Data
 from acclimate.data.text import write_table
 from acclimate.data.walking import JUNK
@@ -37,6 +37,7 @@ class Made(BaseModel):
 
     recipe: str | None  # None if an earlier release made it
     row: Row
+    labels: str | None = None  # their digest, if the site had any
 
 
 class Record(BaseModel):
@@ -157,7 +158,7 @@ def _current_row(model: Adaptable, data: Data, file: Path, record: Record, optio
     others = [path_digest(Path(path)) for path in (data.labels, against) if path]
     recipe = digest_of([shared, folder_digest(data.source, data.skip_unreadable), origin, *others])
     made = record.made.get(present or "")
-    if made and made.recipe == recipe:
+    if made and made.recipe == recipe and (made.labels is None or made.labels == labels_digest(model, data, options)):
         return made.row | {"status": "kept"}
     if present and not made and not goes_on:
         raise InputError(
@@ -166,7 +167,8 @@ def _current_row(model: Adaptable, data: Data, file: Path, record: Record, optio
         )
 
     progress.note(f"Adapting to {name}.")
-    work = _work_folder(file.parent / RECORDS / f"{name}.work", digest_of([recipe, present]))
+    labels = labels_digest(model, data, options)
+    work = _work_folder(file.parent / RECORDS / f"{name}.work", digest_of([recipe, present, labels]))
     options = options | {"start": start if start and start.exists() else None}
     if against:
         options["against"] = against if against.exists() else None  # at a new site, the base is live
@@ -185,7 +187,7 @@ def _current_row(model: Adaptable, data: Data, file: Path, record: Record, optio
         before, after = (side and next(iter(side.metrics.values()), None) for side in sides)
         row |= {"site": name, "status": "adapted", "before": before, "after": after, "note": " ".join(notes)}
         record.made = {present: made} if present and made else {}
-        record.made[file_digest(work / "adapter") or ""] = Made(recipe=recipe, row=row)
+        record.made[file_digest(work / "adapter") or ""] = Made(recipe=recipe, row=row, labels=labels)
         _write(_record_of(file.parent, data.source), record)
         with atomic(file) as partial:
             shutil.copyfile(work / "adapter", partial)

@@ -117,7 +117,8 @@ class Tap:
 
     def own_loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
         assert self._backbone.detector is not None
-        loss = self._backbone.detector.loss(self.view, inputs, labels)
+        detector = self._backbone.detector
+        loss = detector.loss(self.view, inputs, detector.completed(self.view, inputs, labels))
         self._seen.clear()
         return loss
 

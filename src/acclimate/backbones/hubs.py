@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
-from acclimate.backbones import zero_shot
+from acclimate.backbones import queries, zero_shot
 from acclimate.backbones.detectors import building
-from acclimate.backbones.detectors.hugging_face import HuggingFace
+from acclimate.backbones.detectors.hugging_face import HuggingFace, processor_of
 from acclimate.backbones.detectors.vision import Torchvision
 from acclimate.backbones.transforms import imitate
 from acclimate.backbones.unet import UNet
@@ -85,7 +85,9 @@ def declared_task(name: str) -> str | None:
         return "segmentation" if model in models.list_models(models.segmentation) else None
     if (config := _published_config(name)) is None:
         return None
-    if any(kind.endswith("ForSemanticSegmentation") for kind in config.architectures or ()):
+    if any(kind.endswith("ForSemanticSegmentation") for kind in config.architectures or ()) or queries.has_queries(
+        config
+    ):
         return "segmentation"
     if any(kind.endswith("ForObjectDetection") for kind in config.architectures or ()):
         return DETECTION
@@ -236,7 +238,8 @@ def _hugging_face(name: str, pretrained: bool, role: Role) -> Described:
     config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
     missing: list[str] = []
     if pretrained:
-        net, missing = _pretrained(_auto_class(role), name)
+        net, missing = _pretrained(_auto_class(role, config), name)
+        net = queries.as_segmenter(net)
         body = f"{net.base_model_prefix}."
         _refuse_missing(name, [key for key in missing if key.startswith(body) and "pooler" not in key])
     else:
@@ -274,7 +277,7 @@ def _refuse_missing(name: str, missing: Sequence[str]) -> None:
 
 
 def _processor_steps(name: str, config: Any, role: Role) -> dict[str, Any]:
-    processor = _transformers().AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    processor = processor_of(name)
     if role == SEGMENTER and getattr(processor, "do_reduce_labels", False):
         settle("reduce labels", True, "declared", "do_reduce_labels in the processor's config")
     mode = "L" if getattr(config, "num_channels", 3) == 1 else "RGB"
@@ -301,7 +304,7 @@ def from_config(config: Mapping[str, Any], classes: int | None = None, role: Rol
     if zero_shot.KEY in config:
         return zero_shot.ZeroShot(library.AutoModel.from_config(built, trust_remote_code=False).float(), classes or 2)
     built.num_labels = classes or built.num_labels
-    return _auto_class(role).from_config(built, trust_remote_code=False).float()
+    return queries.as_segmenter(_auto_class(role, built).from_config(built, trust_remote_code=False).float())
 
 
 def under_module_names(net: nn.Module, state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
@@ -317,8 +320,9 @@ def under_module_names(net: nn.Module, state: Mapping[str, Tensor]) -> Mapping[s
     return state if report["missing_keys"] or report["unexpected_keys"] else loaded.state_dict()
 
 
-def _auto_class(role: Role) -> Any:
-    return getattr(_transformers(), AUTO_CLASSES[role])
+def _auto_class(role: Role, config: Any) -> Any:
+    universal = role == SEGMENTER and queries.has_queries(config)
+    return getattr(_transformers(), "AutoModelForUniversalSegmentation" if universal else AUTO_CLASSES[role])
 
 
 def _transformers() -> Any:

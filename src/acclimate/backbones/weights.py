@@ -2,16 +2,18 @@
 
 import contextlib
 import pickle
+import re
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
+from acclimate.backbones.recorded import Recorded, recorded_in
 from acclimate.support.errors import InputError, brief, listing
 from acclimate.support.files import PathLike
 from acclimate.support.readings import ambiguous, settle
@@ -25,9 +27,12 @@ TRAINERS_OWN = ("criterion", "loss", "n_averaged")
 class Inert:
     """Stands in for each class and function that a checkpoint names, such as a trainer's arguments."""
 
+    state: object = None
+
     def __init__(self, *args: object) -> None: ...
 
-    def __setstate__(self, state: object) -> None: ...
+    def __setstate__(self, state: object) -> None:
+        self.state = state
 
 
 class InertDict:
@@ -35,13 +40,18 @@ class InertDict:
         return OrderedDict()  # the restricted loader fills nothing else with items
 
 
-def read_weights(path: PathLike) -> dict[str, State]:
-    """The state dicts in a safetensors file or a checkpoint, by their keys. Nothing in it is imported or run."""
+class Weights(NamedTuple):
+    states: dict[str, State]  # by their keys
+    recorded: Recorded = Recorded()
+
+
+def read_weights(path: PathLike) -> Weights:
+    """Read a safetensors file or a checkpoint. Nothing in it is imported or run."""
     if not Path(path).is_file():
         raise InputError(f"The weights {path} do not exist.")
     try:
         if Path(path).suffix.lower() == ".safetensors":
-            return {"": safetensors.torch.load_file(path)}
+            return Weights({"": safetensors.torch.load_file(path)})
         names = []
         with contextlib.suppress(ValueError):  # the format before 2020 cannot be listed
             names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
@@ -54,7 +64,7 @@ def read_weights(path: PathLike) -> dict[str, State]:
     states = dict(_state_dicts(state, "", MAX_DEPTH))
     if not states:
         raise InputError(f"{path} is not a plain state dict. Save net.state_dict().")
-    return states
+    return Weights(states, recorded_in(state))
 
 
 def _state_dicts(saved: Any, path: str, depth: int) -> Iterator[tuple[str, State]]:
@@ -109,6 +119,21 @@ def _under_prefixes(state: State, first: str) -> Iterator[tuple[str, State]]:
     prefixes = [name.removesuffix(first) for name in state if name == first or name.endswith(f".{first}")]
     for prefix in prefixes or [""]:
         yield prefix, {name.removeprefix(prefix): t for name, t in state.items() if name.startswith(prefix)}
+
+
+def with_plain_head(net: nn.Module, state: State) -> tuple[State, bool]:
+    """Return weights whose head was a `Sequential`, fitted to the network's one layer, and whether that head is lost.
+
+    One linear layer behind a dropout is the head itself. Several had activations that the file does not name.
+    """
+    path = next(reversed(_weighted_layers(net)), "")
+    inner = {name: t for name, t in state.items() if re.match(rf"{re.escape(path)}\.\d+\.", name)}
+    if not inner or f"{path}.weight" in state:
+        return state, False
+    rest = {name: tensor for name, tensor in state.items() if name not in inner}
+    if len({name.rpartition(".")[0] for name in inner}) == 1:
+        return rest | {f"{path}.{name.rpartition('.')[2]}": tensor for name, tensor in inner.items()}, False
+    return rest | net.get_submodule(path).state_dict(prefix=f"{path}."), True
 
 
 def load_weights(net: nn.Module, state: State, where: PathLike, any_ends: bool) -> None:

@@ -44,8 +44,9 @@ def check(r: Result) -> Lines:
     for name, value in list(r["metrics"].items())[:1]:
         yield f"{title(name)} on a sample of those: {figure(name, value)}"
     yield from (f"Problem: {problem}" for problem in r["problems"])
+    yield from r["untested"]
     if not r["problems"]:
-        yield "No problem was found."
+        yield "The other tests found no problem." if r["untested"] else "No problem was found."
 
 
 def train(r: Result) -> Lines:
@@ -216,7 +217,10 @@ def predict(r: Result) -> Lines:
 def export(r: Result) -> Lines:
     names = [f"{index} = {name}" if len(r["domains"]) > 1 else name for index, name in enumerate(r["domains"])]
     yield f"Saved {r['file']} ({_size(r['bytes'])}) for: {listing(names)}."
-    yield f"Checked: its logits are within {r['difference']:.1e} of the model's."
+    if r["difference"] is None:
+        yield "Not checked: the detector finds no box in the test images. Compare a few of your photos yourself."
+    else:
+        yield f"Checked: its logits are within {r['difference']:.1e} of the model's."
 
 
 def inspect(r: Result) -> Lines:

@@ -40,7 +40,9 @@ def train(
     start = time.perf_counter()
     targets = _targets(target or [])
     processes.launch(run.devices)
-    outputs.claim(context, [out, *targets], also_read=list(targets.values()))
+    outputs.claim(context, [out, *targets])
+    outputs.check_kind("model", out)
+    outputs.check_kind("adapter", *targets)
     checkpoint = context.with_resource(processes.training(out, run.resume))
     settings = run.settings()
     from acclimate.model.opening import names_model
@@ -97,6 +99,7 @@ def profile(
     """Let a model remember its own domain, from labelled or unlabelled images. Its adapters keep working."""
     # Adding to a model in place loses nothing of it.
     outputs.claim(context, [out], may_replace="model")
+    outputs.check_kind("model", out)
     images = reading.data(data)
     opened = network.open(model, images)
     result = acclimate.profile(opened, images, **run.keywords())
@@ -164,6 +167,8 @@ def adapt(
     checkpoint = None
     if not sites:
         outputs.claim(context, [out, out_model, report])
+        outputs.check_kind("adapter", out)
+        outputs.check_kind("model", out_model)
         checkpoint = context.with_resource(processes.training(out, run.resume))
     from acclimate.api.adapting import adapter_for
     from acclimate.backbones import hubs

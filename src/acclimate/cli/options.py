@@ -70,6 +70,9 @@ class LabelledReading(Reading):
     boxes: Annotated[
         str | None, DataOption(metavar="upright|stored", help="The photo that boxes were drawn on, if EXIF turns it.")
     ] = None
+    empty: Annotated[
+        str | None, DataOption(metavar="none|unlabelled", help="What a photo without boxes, or a blank cell, means.")
+    ] = None
 
 
 @dataclass

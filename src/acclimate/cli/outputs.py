@@ -14,52 +14,37 @@ from acclimate.support.errors import InputError
 from acclimate.support.files import PARTIAL_NAME, check_writable
 
 # The parameters, of any command, that name something to read.
-NETWORKS = ("model", "net", "teacher", "weights", "classes", "preprocessing", "task")
-FILES = (*NETWORKS, "config", "labels", "adapter", "bank", "start", "against")
-DATA = ("data", "source")
+FILES = ("model", "net", "teacher", "weights", "data", "source", "labels", "adapter", "bank", "start", "against")
 
 
-def claim(context: Context, paths: Sequence[Path | None], also_read: Sequence[str] = (), may_replace: str = "") -> None:
-    """For as long as the command runs. `also_read` is further DATA, and `may_replace` a parameter to leave out."""
+def claim(context: Context, paths: Sequence[Path | None], may_replace: str = "") -> None:
+    """For as long as the command runs. `may_replace` is a parameter whose file may also be an output.
+
+    Files that only DATA names are safe, since an output replaces nothing but its own kind.
+    """
     outputs = [check_writable(path) for path in paths if path is not None]
+    inputs = [*_values(context, [name for name in FILES if name != may_replace]), *context.args]
     for number, path in enumerate(outputs):
         if any(path.resolve() == other.resolve() for other in outputs[:number]):
             raise InputError(f"{path} is named for two outputs of this command; give each its own file.")
-    if existing := [path for path in outputs if path.is_file()]:
-        for read in _inputs(context, also_read, may_replace):
-            for path in existing:
-                if os.path.isfile(read) and path.samefile(read):  # noqa: PTH113 (it never raises)
-                    raise InputError(f"{path} is also an input of this command; write to another file.")
+        if path.is_file() and any(os.path.isfile(read) and path.samefile(read) for read in inputs):  # noqa: PTH113
+            raise InputError(f"{path} is also an input of this command; write to another file.")
     for path in outputs:
         lock(context, path)
+
+
+def check_kind(kind: str, *paths: Path | None) -> None:
+    """Refuse now what saving a model or an adapter would refuse after the run."""
+    from acclimate.model import formats
+
+    for path in filter(None, paths):
+        formats.output(kind).check(path)
 
 
 def lock(context: Context, path: Path) -> None:
     """Keep other runs from writing a file or a folder. A device or a pipe may have many writers."""
     if leads() and (path.is_file() or path.is_dir() or not path.exists()):
         context.with_resource(_locked(path))
-
-
-def _inputs(context: Context, also_read: Sequence[str], may_replace: str) -> Iterator[Path]:
-    from acclimate.data.finding import find
-    from acclimate.data.walking import mask_files
-
-    skip = bool(context.params.get("skip_unreadable"))
-    files = _values(context, [name for name in FILES if name != may_replace])
-    for file in [*files, *context.args]:
-        yield Path(file)
-        module = file.partition(":")[0]  # if it names a factory
-        yield Path(module.replace(".", "/") + ".py")
-    for spec in [*_values(context, DATA), *also_read]:
-        yield Path(spec)
-        try:
-            found = find(spec, skip_unreadable=skip)
-        except InputError:  # the command says so itself, unless its task reads such a file
-            continue
-        yield from (*found.images, *found.tables, *filter(None, [found.label_list]))
-        yield from (table.with_name(table.name.replace("images-idx3", "labels-idx1")) for table in found.tables)
-    for spec in _values(context, ["masks"]):
-        yield from mask_files(spec, skip).files
 
 
 def _values(context: Context, names: Sequence[str]) -> Iterator[str]:

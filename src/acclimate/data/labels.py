@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from types import MappingProxyType
 from typing import Any, Literal, Self
@@ -26,6 +26,9 @@ Label = str | int | None
 Remembered = Mapping[str, Reading] | None
 NOTHING: Mapping[str, Reading] = MappingProxyType({})
 Means = Literal["name", "position"] | None
+
+AS_IN_COCO = {"aeroplane": "airplane", "motorbike": "motorcycle", "sofa": "couch", "tvmonitor": "tv"}  # VOC's names
+EMPTY_REMEDY = "Say which: --empty none if there is nothing to find, or --empty unlabelled if nobody has looked."
 
 
 class Written(str):
@@ -57,6 +60,10 @@ class Codec:
     form: Literal["one", "many", "numbers"] | None = None  # how a person enters a label, if it can be typed
     holds_classes = False  # whether each value of a label is a class
     names_classes = True  # whether labels say which outputs a new head needs
+
+    def with_blanks(self, cells: Sequence[Cell], empty: str | None, where: str) -> Sequence[Cell]:
+        """Return the cells with their blanks read as `empty` says, where a blank could be a label."""
+        return cells
 
     def classes_in(self, cells: Sequence[Cell], where: str) -> tuple[str, ...]:
         """The classes, or names of outputs, for a new model."""
@@ -192,13 +199,14 @@ class NameFinder:
 
     def __init__(self, classes: Sequence[str]) -> None:
         self._exact = {_composed(name): position for position, name in enumerate(classes)}
-        self._loose = _by_spelling(classes)
+        self._loose = _by_spelling(classes, _loose)
+        self._joined = _by_spelling(classes, _joined)
 
     def __call__(self, label: object) -> int | None:
         text = _composed(str(label))
         if text in self._exact:
             return self._exact[text]
-        near = self._loose.get(_loose(text), [])
+        near = self._loose.get(_loose(text)) or self._joined.get(_joined(text), [])
         return near[0] if len(near) == 1 else None
 
 
@@ -223,7 +231,7 @@ def check_known(unknown: Collection[Label], classes: Sequence[str], where: str) 
     hint = ", or name your own net's outputs with --classes" if are_numbers(classes) else ""
     error = UnknownClassError(
         f"{where}: unknown class {listing(map(repr, names))}. The model's classes are {listing(classes)}. "
-        f"Rename or remove the others{hint}."
+        f"Rename or remove the others{hint}. To teach a classifier new classes, run `train --head-only`."
     )
     error.names = names
     raise error
@@ -231,14 +239,14 @@ def check_known(unknown: Collection[Label], classes: Sequence[str], where: str) 
 
 def lookalikes(classes: Sequence[str]) -> list[list[str]]:
     """Groups of names that may be one class, typed in several ways. Single letters, as "a" and "A", are not."""
-    groups = [[classes[position] for position in group] for group in _by_spelling(classes).values()]
+    groups = [[classes[position] for position in group] for group in _by_spelling(classes, _loose).values()]
     return [names for names in groups if len(names) > 1 and any(len(name) > 1 for name in names)]
 
 
-def _by_spelling(classes: Sequence[str]) -> dict[str, list[int]]:
+def _by_spelling(classes: Sequence[str], spelling: Callable[[str], str]) -> dict[str, list[int]]:
     groups: dict[str, list[int]] = {}
     for position, name in enumerate(classes):
-        groups.setdefault(_loose(name), []).append(position)
+        groups.setdefault(spelling(name), []).append(position)
     return groups
 
 
@@ -253,3 +261,9 @@ def _loose(name: str) -> str:
     if (number := whole_number(name)) is not None:
         return str(number)
     return re.sub(r"(?<=\S)[\s_-]+(?=\S)", " ", name.casefold().replace("\u2019", "'").strip().strip("_"))
+
+
+def _joined(name: str) -> str:
+    """Pascal VOC writes "pottedplant" for COCO's "potted plant". Numbers keep their gaps."""
+    letters = re.sub(r"(?<=[^\W\d]) (?=[^\W\d])", "", _loose(name))
+    return AS_IN_COCO.get(letters, letters)

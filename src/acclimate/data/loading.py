@@ -51,6 +51,7 @@ class Data:
     `mask_values` what each value of a mask means, and `every` the seconds between the frames of a video. Without
     `check`, a run goes on although the data looks misread. For detection, `labels` is an export's file, folder or glob,
     and `boxes` says whether they were drawn on the "upright" or the "stored" photo, where an EXIF tag turns it.
+    `empty` says what a photo without boxes or a blank cell among flags means: "none", or "unlabelled".
     """
 
     source: Any
@@ -65,6 +66,7 @@ class Data:
     every: float | None = None
     check: bool = True
     boxes: str | None = None
+    empty: str | None = None
 
     def __post_init__(self) -> None:
         if self.noise is not None:
@@ -75,6 +77,8 @@ class Data:
             raise InputError(f"The range must be two numbers, the lower first, not {self.range}.")
         if self.boxes not in (None, "upright", "stored"):
             raise InputError(f"Boxes are drawn on the photo as it is upright or stored, not '{self.boxes}'.")
+        if self.empty not in (None, "none", "unlabelled"):
+            raise InputError(f"An empty label means none or unlabelled, not '{self.empty}'.")
         if self.every is not None and not 0 < self.every < math.inf:
             raise InputError(f"The seconds between frames must be above 0, not {self.every}.")
 
@@ -149,6 +153,7 @@ def list_images(data: Data, request: Request, codec: Codec = ONE_CLASS) -> Listi
             drawn = any(row.sample for row in sheet or ())
             cells = _listed(label_file, raw, data.skip_unreadable or drawn)
         where = str(data.labels or data.name)
+        cells = list(codec.with_blanks(cells, data.empty, where))
         if request.classes is None:
             classes = codec.classes_in(cells, where)
         try:
@@ -212,6 +217,8 @@ def load_images(
     with recording() as readings:
         listed = lister(data, request)
         images = listed.decode(_chosen(listed, bool(labelled), data.limit, seed))
+    if labelled and (left := int((~listed.known).sum())):
+        progress.note(f"Note: {left:,} of {len(listed.known):,} images have no label, and are left out.")
     images = images.labelled() if labelled else images  # a photo may have changed since it was labelled
     if not len(images):
         raise InputError(f"{data.name} holds no readable images.")

@@ -84,6 +84,9 @@ def _label_column(columns: Columns, classes: Sequence[str], where: str) -> Seque
         return table.column(columns, heading, where)
     if len(headings) < 2 and not (named and len(classes) > 1):
         return table.column(columns, headings[0] if headings else next(iter(columns)), where)
+    naming = [heading for heading in headings if heading not in flags and _name_classes(columns[heading], classes)]
+    if len(naming) == 1:
+        return table.column(columns, naming[0], where)
     for heading in headings:
         stray = [cell for cell in columns[heading] if not table.are_flags([cell])] if heading not in flags else []
         # One slip must not hide a class's whole column.
@@ -95,6 +98,12 @@ def _label_column(columns: Columns, classes: Sequence[str], where: str) -> Seque
             "Head it 'label', or set the task."
         )
     return _one_hot(columns, named if len(named) > 1 and max(_counts(columns, flags)) > 1 else flags, where)
+
+
+def _name_classes(cells: Sequence[Cell], classes: Sequence[str]) -> bool:
+    """Not by numbers, which an age or a count could be too."""
+    given = {cell for cell in cells if not is_missing(cell)}
+    return not are_numbers(classes) and bool(given) and len(positions(given, classes, "", strict=False)) == len(given)
 
 
 def _set_flags(columns: Columns, headings: Sequence[str]) -> list[list[int]]:

@@ -69,6 +69,9 @@ class Scale:
         self._used: set[Range] = set()
 
     def __call__(self, deep: Deep) -> Tensor:
+        if deep.window and not self.given and not self.remembered:
+            settle("range", None, "declared", "each file's own window")
+            return to_fractions(replace(deep, values=deep.window(deep.values)), UNIT, clip=True)
         choice = self._choose(deep)
         self._used.add(choice.range)
         if len(self._used) == 1:

@@ -33,6 +33,7 @@ class Deep:
     inverted: bool = False  # whether the least value is white
     opacity: np.ndarray | None = None  # N×1×H×W from 0 to 1
     from_array: bool = False
+    window: Callable[[np.ndarray], np.ndarray] | None = None  # from the values to 0..1, as the file says to show them
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,8 @@ def read_sheet(path: Path | None) -> list[Row] | None:
         return None
     text = read_text(path, quiet=True)
     records = records_in(text, path, {"item", "label"}) if "item" in text.casefold() else None
+    if records is None and DRAW.search(text):
+        records = records_in(text, path, {"sample", "label"})
     if records is None:
         return None
     rows = []
@@ -81,7 +83,7 @@ def read_sheet(path: Path | None) -> list[Row] | None:
         # A blank sheet has no column for the digest, which then follows the draw.
         digest = DIGEST.search(f"{cells.get('digest', '')} {cells.get('sample', '')}".lower())
         row = Row(
-            item=unescaped(cells["item"]),
+            item=unescaped(cells.get("item", record[0][1])),  # its heading may have been renamed
             label=cells["label"],
             sample=draw[0].lower() if draw else "",
             digest=digest[0] if digest else "",

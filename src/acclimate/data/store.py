@@ -26,7 +26,7 @@ from acclimate.support.readings import Reading, recording, settle
 from acclimate.support.schema import Schema
 
 # Raise this whenever decoding or resizing gives other pixels, to retire older cache entries.
-DECODER = 3
+DECODER = 4
 Batches = Generator[Tensor | Unreadable, None, None]
 
 

@@ -24,6 +24,7 @@ from acclimate.summaries.traits import traits
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
 from acclimate.support.rows import Stats
+from acclimate.tasks.parts import Scoring
 
 SAMPLE = 64, 32  # images, for a cheap and for a costly network
 PAIRED = 400, 128  # and those whose labels are held against the answers
@@ -37,8 +38,10 @@ BETTER = 2.0  # times as near
 NEGATIVE = 0.05  # the share of values well below 0 that only normalising gives
 FAR_HIGHER = 0.03  # what another reading must surely gain, where only labels can tell
 USUAL = {"ImageNet's mean and std": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), "0.5 and 0.5": ((0.5,), (0.5,))}
-ONCE_LESS = "Give images from 0 to 1 that no loader has normalised, or say in --preprocessing what the network takes."
-OTHERWISE = "Give the mean and std that the network was trained with, in --preprocessing."
+ONCE_LESS = (
+    "The images are normalised already. Give images from 0 to 1 that no loader has normalised, or say in "
+    "--preprocessing what the network takes."
+)
 OVERRULE = "If the data is right as it is, add --no-check."
 
 
@@ -47,7 +50,7 @@ class Rereading(NamedTuple):
 
     images: Tensor
     how: str
-    remedy: str
+    cause: str  # with the remedy
     changes_sign: bool  # whether the network gets negative values under just one of the two readings
 
 
@@ -97,7 +100,7 @@ def misread_inputs(model: Adaptable, images: Images, runtime: Runtime) -> str | 
     if not reference and appearance is None:
         return _beyond_example(model, images, batch)
     if not reference:
-        return f"{images.name} looks like the model's own images only {others[0].how}. {others[0].remedy}"
+        return f"{others[0].cause} {images.name} looks like the model's own images only {others[0].how}."
 
     now = misfit(model, batch, reference, runtime)
     if now < NOTICED:
@@ -109,8 +112,8 @@ def misread_inputs(model: Adaptable, images: Images, runtime: Runtime) -> str | 
             bound = min(now / BETTER, NEAR if other.changes_sign else VERY_NEAR)
         if max(then, NOTICED) < bound:
             return (
-                f"{images.name} does not fit the network as it is read. Its first layer lies {now:.2f} deviations from "
-                f"what it expects, and only {then:.2f} {other.how}. {other.remedy}"
+                f"{other.cause} {images.name} does not fit the network as it is read: its first layer lies {now:.2f} "
+                f"deviations from what it expects, and only {then:.2f} {other.how}."
             )
     return None
 
@@ -129,7 +132,7 @@ def better_by_labels(model: Adaptable, images: Images, runtime: Runtime) -> str 
     for other in rereadings(as_read, model.preprocessing):
         gain, (low, _) = paired_mean(errors, errors_on(other.images))
         if low > FAR_HIGHER:
-            gains.append((gain, f"{images.name} scores {100 * gain:.0f} points higher {other.how}. {other.remedy}"))
+            gains.append((gain, f"{other.cause} {images.name} scores {100 * gain:.0f} points higher {other.how}."))
     return max(gains)[1] if gains else None
 
 
@@ -145,7 +148,7 @@ def rereadings(images: Tensor, wanted: Preprocessing) -> Iterator[Rereading]:
 
     if images.shape[1] == 3 and not torch.equal(images[:, 0], images[:, 2]):
         remedy = f"Give RGB images, or set bgr = {str(not wanted.bgr).lower()} in --preprocessing."
-        yield Rereading(images.flip(1), "with red and blue swapped", remedy, False)
+        yield Rereading(images.flip(1), "with red and blue swapped", f"The channel order is wrong. {remedy}", False)
     usual = {name: tuple(map(by_channel, constants)) for name, constants in USUAL.items()}
     own_mean, own_std = by_channel(wanted.mean), by_channel(wanted.std)
     normalises = (wanted.mean, wanted.std) != ((0.0,), (1.0,))
@@ -159,19 +162,42 @@ def rereadings(images: Tensor, wanted: Preprocessing) -> Iterator[Rereading]:
         yield Rereading((images - images.min()) / spread, "when not normalised, but from 0 to 1", ONCE_LESS, negative)
         return
 
-    inputs = {}
+    options: dict[str, tuple[Tensor, ...]] = {}
     if normalises:
-        inputs["when not normalised"] = images
+        options["when not normalised"] = by_channel((0.0,)), by_channel((1.0,))
     else:
         deviation, centre = torch.std_mean(images, (0, 2, 3), keepdim=True)
         usual["their own mean and std"] = centre, deviation.clamp(min=1e-6)
-    inputs |= {f"when normalised by {name}": (images - mean) / std for name, (mean, std) in usual.items()}
-    inputs["when scaled from 0 to 255"] = 255 * images
+    options |= {f"when normalised by {name}": constants for name, constants in usual.items()}
+    options["when scaled from 0 to 255"] = by_channel((0.0,)), by_channel((1 / 255,))
     as_read = (images - own_mean) / own_std
-    for how, values in inputs.items():
+    for how, (mean, std) in options.items():
+        values = (images - mean) / std
         if not torch.allclose(values, as_read, atol=0.05):
-            changes_sign = is_normalised(values) != is_normalised(as_read)
-            yield Rereading(values * own_std + own_mean, how, OTHERWISE, changes_sign)
+            centres, spreads = ([float(f"{value:.4g}") for value in own.flatten().tolist()] for own in (mean, std))
+            cause = f"The normalisation is wrong. Give mean = {centres} and std = {spreads} in --preprocessing."
+            yield Rereading(values * own_std + own_mean, how, cause, is_normalised(values) != is_normalised(as_read))
+
+
+def untested(model: Adaptable, images: Images) -> list[str]:
+    """Return a sentence for each test that these images should get, and cannot."""
+    labelled = images.labelled()
+    shows = len(labelled) >= LEAST_IMAGES and can_show_misreading(labelled)
+    known = model.has_traits and model.domain(SOURCE).appearance is not None
+    real_example = DUMMY in model.readings and not model.readings[DUMMY].value
+    gaps = []
+    if model.preprocessing is None:
+        gaps.append("The inputs were not tested, since they are no images.")
+    elif len(images.take_windows(LEAST_IMAGES)) < LEAST_IMAGES:
+        gaps.append(f"The inputs were not tested, which takes {LEAST_IMAGES} images.")
+    elif not (known or real_example or expectation(model) or (shows and labelled.by_class)):
+        gaps.append(
+            "The normalisation and the channel order were not tested, since the model has neither batch norm nor a "
+            "profile. Run `profile` once, or give labelled images."
+        )
+    if len(labelled) and not (shows and type(model.task.scoring).confusion is not Scoring.confusion):
+        gaps.append("The labels were not tested for swapped classes, as they are too few or of another kind.")
+    return gaps
 
 
 def _sample(model: Adaptable, images: Images) -> Images:

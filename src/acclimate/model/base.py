@@ -35,6 +35,7 @@ PREPROCESSING = {  # the fields that each reading covers
     "resizing": ("crop", "order", "interpolation", "tile", "keep_aspect", "longest"),
 }
 DUMMY = "dummy example"  # the reading that says whether the example gave the shape only, and not the range
+NORMALISED = -0.5  # which images from 0 to 1 never reach, even under noise
 MIN_PRETRAINED = 200_000  # weights; a smaller network is trained anew in minutes
 
 
@@ -158,6 +159,13 @@ class Base:
     def check_range(self, images: Tensor, name: str) -> None:
         example = self.readings.get("input range")
         check_range(images, self.preprocessing, example.value if example else None, name)
+        is_real = DUMMY in self.readings and not self.readings[DUMMY].value
+        unchanged = self.preprocessing is not None and not self.preprocessing.normalises
+        if example and is_real and unchanged and example.value[0] < NORMALISED and images.dtype == torch.uint8:
+            raise InputError(
+                f"{name} is read from 0 to 1, but the model's example was normalised, and reaches "
+                f"{example.value[0]:.2f}. Give that mean and std in a Preprocessing, in place of the example."
+            )
 
     def check_trained(self) -> None:
         if self.backbone.rivals:
@@ -166,7 +174,7 @@ class Base:
             remedy = "Give it one: train --head-only."
             if zero_shot.KEY in (self.origin.config or {}):
                 remedy += " Or name its classes with --classes or classes=, which needs no images."
-            raise InputError(f"{self.origin.net} has no trained head for this task. {remedy}")
+            raise InputError(f"{self.origin.net or self.origin.factory} has no trained head for this task. {remedy}")
 
     def batch(self, images: Tensor | np.ndarray) -> Tensor:
         """A user's batch as whole images from 0 to 1."""

@@ -21,6 +21,7 @@ from acclimate.summaries.profile import StoredProfile
 from acclimate.summaries.signature import Signature
 from acclimate.support.errors import InputError, brief
 from acclimate.support.files import PathLike, atomic
+from acclimate.support.outputs import Output
 from acclimate.support.readings import Reading
 from acclimate.support.schema import Schema
 
@@ -91,6 +92,23 @@ def fingerprint(net: nn.Module) -> str:
     return digest(net.state_dict())
 
 
+def _kind_in(path: Path) -> str | None:
+    try:
+        with safe_open(path, "pt") as file:
+            return _kind_of(json.loads((file.metadata() or {})[KEY]))
+    except (SafetensorError, KeyError, TypeError):
+        return None
+
+
+def _kind_of(fields: Mapping[str, Any]) -> str:
+    return "export" if "folded" in fields.get("training", ()) else fields["format"]
+
+
+def output(kind: str) -> Output:
+    """Of "model", "adapter", "checkpoint", or "export" for a model with an adapter folded into it."""
+    return Output(f"{'an' if kind[0] in 'ae' else 'a'} {kind}", lambda path: _kind_in(path) == kind)
+
+
 def write(path: PathLike, header: Header, tensors: Mapping[str, Tensor]) -> None:
     # Copies, because safetensors refuses tied and channels-last tensors.
     plain = {k: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for k, t in tensors.items()}
@@ -101,7 +119,7 @@ def write(path: PathLike, header: Header, tensors: Mapping[str, Tensor]) -> None
         "digest": digest(plain),
         "libraries": {name: version(name) for name in ("acclimate", "torch")},
     }
-    with atomic(path) as partial:
+    with atomic(output(_kind_of(fields)).check(path)) as partial:
         partial.write_bytes(safetensors.torch.save(plain, {KEY: json.dumps(fields, separators=(",", ":"))}))
 
 

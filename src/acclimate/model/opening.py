@@ -14,7 +14,7 @@ from acclimate.backbones.detectors.yolo import unwrapped
 from acclimate.backbones.outputs import Key
 from acclimate.backbones.parts import stated
 from acclimate.backbones.positions import fit_positions
-from acclimate.backbones.weights import load_weights, own_copy, read_weights, resize_heads
+from acclimate.backbones.weights import Weights, load_weights, own_copy, read_weights, resize_heads, with_plain_head
 from acclimate.backbones.zero_shot import PROMPT, Prompts
 from acclimate.data.images import CPU
 from acclimate.data.preprocessing import Preprocessing
@@ -23,9 +23,10 @@ from acclimate.model.adaptable import Adaptable
 from acclimate.model.description import Description, Given, Origin, Size
 from acclimate.model.factories import FACTORY, call_factory, task_named
 from acclimate.model.model_file import read_model
-from acclimate.support.errors import InputError
+from acclimate.model.preparing import Layer
+from acclimate.support.errors import InputError, listing
 from acclimate.support.files import PathLike
-from acclimate.support.readings import readings_of, recording, settle
+from acclimate.support.readings import Readings, readings_of, recording, settle
 from acclimate.support.seeds import seeded
 from acclimate.tasks import Inputs, Task, task_for, task_of_module, task_of_net
 
@@ -90,12 +91,16 @@ def open_model(
         return read_model(name, net, given)
     if net is not None:
         raise InputError(f"{name} is a net already. A second one goes with a model's file only.")
+    weights = Weights({})
+    if given.weights:
+        hubs.check_takes_weights(name)
+        weights = read_weights(given.weights)
     if hubs.is_named(name) or builtin.is_named(name):
-        return _published(name, given)
-    return _from_factory(name, given, first_shape)
+        return _published(name, given, weights)
+    return _from_factory(name, given, weights, first_shape)
 
 
-def _published(name: str, given: Given) -> Adaptable:
+def _published(name: str, given: Given, weights: Weights) -> Adaptable:
     """A hub's network, or a built-in one."""
     keywords = given.keywords
     known: Sequence[str] = ()
@@ -108,7 +113,7 @@ def _published(name: str, given: Given) -> Adaptable:
             if given.task is not None:
                 hubs.check_role(name, task.defaults.role)
             with seeded(CPU, "hub"):  # a new decoder or head is random, and must not differ between runs
-                (module, steps, known, config, headless), generic = _fetched(name, given, task)
+                (module, steps, known, config, headless), generic = _fetched(name, given, weights, task)
             declared = preparing.published(steps, given.preprocessing)
             origin = Origin(name, config, generic=generic, headless=headless and generic)
         else:
@@ -117,25 +122,43 @@ def _published(name: str, given: Given) -> Adaptable:
             origin = Origin(name)
         if "inputs" not in keywords and "size" in declared:
             keywords["inputs"] = settle("inputs", usual_inputs(declared["size"]), "default", f"the size of {name}")
-        _take_weights_and_size(module, given, renamed=origin.config is not None)
-        preprocessing = preparing.laid_over(declared, given.fields, module, name)
+        if not _take_weights_and_size(module, given, weights, renamed=origin.config is not None):
+            origin = replace(origin, generic=True, headless=True)
+        # The publisher's preprocessing is that of its own weights, and only the usual one for any others.
+        layers = [Layer(declared, "default" if given.weights else "declared", name), *_stated(given, weights)]
+        preprocessing = preparing.laid_over(layers, module, name)
     if origin.generic and (width := task.wrapping.fixed_width()) and (origin.headless or len(known) not in (1, 2)):
         resize_heads(module, width)
         known = ()
         origin = replace(origin, headless=True)
     if known and given.classes is None:
         readings |= readings_of({"classes": list(known)}, "declared", name)
+    readings |= _recorded_classes(given, weights)
     description = Description(origin, readings, stated(module), threshold=given.threshold)
     return Adaptable(module, classes=given.classes, preprocessing=preprocessing, _description=description, **keywords)
 
 
-def _fetched(name: str, given: Given, task: Task) -> tuple[hubs.Described, bool]:
+def _stated(given: Given, weights: Weights) -> list[Layer]:
+    """Return what the checkpoint says of the preprocessing, and over it what the user says."""
+    recorded = Layer(weights.recorded.fields, "declared", "the checkpoint")
+    return [recorded, Layer(given.fields, "given", "--size or --preprocessing")]
+
+
+def _recorded_classes(given: Given, weights: Weights) -> Readings:
+    names = list(weights.recorded.classes)
+    if given.classes is not None and sorted(given.classes) == sorted(names) and list(given.classes) != names:
+        raise InputError(
+            f"--classes gives the order {listing(given.classes)}, but {given.weights} was trained with the order "
+            f"{listing(names)}. Leave out --classes."
+        )
+    return readings_of({"classes": names}, "declared", "the checkpoint") if names and given.classes is None else {}
+
+
+def _fetched(name: str, given: Given, weights: Weights, task: Task) -> tuple[hubs.Described, bool]:
     """A hub's network, and whether its head is the hub's own and not the user's."""
-    if given.weights:
-        hubs.check_takes_weights(name)
     if task.defaults.role == hubs.DETECTOR:  # it keeps its head, and is matched to the data by its classes' names
         if given.weights and name.startswith("torchvision:"):
-            return hubs.fetch_detector_for(name, next(iter(read_weights(given.weights).values()))), False
+            return hubs.fetch_detector_for(name, next(iter(weights.states.values()))), False
         return hubs.fetch(name, not given.weights, hubs.DETECTOR), False
     if task.defaults.role != hubs.CLASSIFIER or not _is_zero_shot(name, given):
         return hubs.fetch(name, not given.weights, task.defaults.role), not given.weights
@@ -156,7 +179,7 @@ def _is_zero_shot(name: str, given: Given) -> bool:
     return not given.weights and hubs.reads_text(name)
 
 
-def _from_factory(name: str, given: Given, first_shape: preparing.FirstShape | None) -> Adaptable:
+def _from_factory(name: str, given: Given, weights: Weights, first_shape: preparing.FirstShape | None) -> Adaptable:
     made = call_factory(name)
     if isinstance(made, Adaptable) and given == Given():
         made.origin = Origin(factory=name)
@@ -165,21 +188,25 @@ def _from_factory(name: str, given: Given, first_shape: preparing.FirstShape | N
     keywords = given.keywords
     example = preprocessing = None
     with recording() as readings:
-        _take_weights_and_size(module, given)
+        headless = not _take_weights_and_size(module, given, weights)
+        layers = _stated(given, weights)
         if not isinstance(made, Adaptable):
             task = task_for(task_of_module(module, keywords.get("task")))
-            preprocessing = preparing.of_bare_module(
-                module, name, given.preprocessing, given.resized, first_shape, task
-            )
+            preprocessing = preparing.of_bare_module(module, name, given.preprocessing, layers, first_shape, task)
         elif made.preprocessing or given.fields:
             declared = made.preprocessing.model_dump() if made.preprocessing else {}
-            preprocessing = preparing.laid_over(declared, given.fields, module, name)
+            # The user's own code says how to prepare images, and a checkpoint's settings may not have been used.
+            preprocessing = preparing.laid_over([Layer(declared, "declared", name), layers[-1]], module, name)
         else:
             example = torch.zeros(1, *made.inputs.shape)
     if isinstance(made, Adaptable):
         keywords = _keywords(made) | keywords
         readings = {**made.readings, **readings}
-    description = Description(Origin(factory=name), readings, threshold=given.threshold)
+    if "classes" not in readings:
+        readings |= _recorded_classes(given, weights)
+    description = Description(
+        Origin(factory=name, generic=headless, headless=headless), readings, threshold=given.threshold
+    )
     keywords |= {"example": example, "classes": given.classes, "preprocessing": preprocessing}
     model = Adaptable(module, _description=description, **keywords)
     if isinstance(made, Adaptable) and given == Given(threshold=given.threshold):  # its profile and adapters still fit
@@ -188,13 +215,16 @@ def _from_factory(name: str, given: Given, first_shape: preparing.FirstShape | N
     return model
 
 
-def _take_weights_and_size(module: nn.Module, given: Given, renamed: bool = False) -> None:
-    size = Preprocessing.parse({"size": given.fields["size"]}, "The size").size if "size" in given.fields else ()
+def _take_weights_and_size(module: nn.Module, given: Given, weights: Weights, renamed: bool = False) -> bool:
+    """Return whether the network still has a trained head."""
+    headless = False
+    fields = {**weights.recorded.fields, **given.fields}
+    size = Preprocessing.parse({"size": fields["size"]}, "The size").size if "size" in fields else ()
     if given.weights:
-        states = read_weights(given.weights)
+        states = weights.states
         if renamed:
             states = {key: hubs.under_module_names(module, state) for key, state in states.items()}
-        state = own_copy(module, states, given.weights, given.weights_key)
+        state, headless = with_plain_head(module, own_copy(module, states, given.weights, given.weights_key))
         try:
             load_weights(module, state, given.weights, True)
         except InputError:
@@ -202,6 +232,7 @@ def _take_weights_and_size(module: nn.Module, given: Given, renamed: bool = Fals
                 raise
             load_weights(module, state, given.weights, True)
     fit_positions(module, size)
+    return not headless
 
 
 def resolve_net(name: str) -> str | Adaptable:

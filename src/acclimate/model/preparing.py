@@ -1,9 +1,11 @@
-"""A named net's preprocessing: the fields that the user gave, over those that come with the net."""
+"""A named net's preprocessing: the fields that the user gave, over those that come with the net and its weights."""
 
-from collections.abc import Callable, Mapping
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -13,12 +15,22 @@ from acclimate.backbones.views import make_view
 from acclimate.backbones.weights import input_channels
 from acclimate.data.preprocessing import Preprocessing
 from acclimate.model.base import PREPROCESSING, described
+from acclimate.support import progress
 from acclimate.support.errors import InputError, brief
-from acclimate.support.readings import ambiguous, settle
+from acclimate.support.readings import Origin, ambiguous, settle
 from acclimate.tasks import Task
 
 Fields = Mapping[str, Any]
 FirstShape = Callable[[], tuple[int, int]]
+CONFLICT = "declared normalisation"  # a reading that exists only where the user has given another
+
+
+class Layer(NamedTuple):
+    """Some fields of a preprocessing, and who says so."""
+
+    fields: Fields
+    origin: Origin
+    basis: str
 
 
 def published(steps: Callable[[], Fields], given: Fields | None) -> Fields:
@@ -35,7 +47,10 @@ def published(steps: Callable[[], Fields], given: Fields | None) -> Fields:
         return {}
 
 
-def laid_over(declared: Fields, given: Fields, net: nn.Module, name: str) -> Preprocessing:
+def laid_over(layers: Sequence[Layer], net: nn.Module, name: str) -> Preprocessing:
+    """Later layers replace the fields of earlier ones. The last is the user's."""
+    declared = dict(ChainMap(*(dict(layer.fields) for layer in reversed(layers[:-1]))))
+    given = layers[-1].fields
     fields = {**declared, **given}
     fewer_channels = "channels" not in given and fields.get("channels", 3) == 3 and _takes_grey_only(net, fields)
     if fewer_channels:
@@ -51,13 +66,30 @@ def laid_over(declared: Fields, given: Fields, net: nn.Module, name: str) -> Pre
         fields[field] = declared[field][:1]
     preprocessing = Preprocessing.parse(fields, f"The preprocessing of {name}")
     for reading, value in described(preprocessing).items():
-        if not declared or any(field in given for field in PREPROCESSING[reading]):
-            settle(reading, value, "given", "--size or --preprocessing")
-        else:
-            settle(reading, value, "declared", name)
+        sayers = [layer for layer in layers if layer.fields.keys() & PREPROCESSING[reading]]
+        _, origin, basis = sayers[-1] if sayers else layers[0] if layers[0].fields else layers[-1]
+        settle(reading, value, origin, basis)
+    _note_conflict(layers, preprocessing)
     if fewer_channels:
         settle("channels", 1, "proven", "the first layer")
     return preprocessing
+
+
+def _note_conflict(layers: Sequence[Layer], used: Preprocessing) -> None:
+    declared = [layer for layer in layers if layer.origin == "declared" and layer.fields.keys() >= {"mean", "std"}]
+    if not declared or used.channels != declared[-1].fields.get("channels", 3):
+        return
+    fields, _, basis = declared[-1]
+    values = {field: [round(value, 4) for value in fields[field]] for field in ("mean", "std")}
+    if not all(np.allclose(own, getattr(used, field), atol=0.02) for field, own in values.items()):
+        progress.note(f"Note: {conflict_in_words(settle(CONFLICT, values, 'declared', basis), basis)}")
+
+
+def conflict_in_words(declared: Fields, basis: str) -> str:
+    return (
+        f"The normalisation that you gave contradicts {basis}, which declares mean = {declared['mean']} and "
+        f"std = {declared['std']}. Leave mean and std out of --preprocessing to use those."
+    )
 
 
 def _takes_grey_only(net: nn.Module, fields: Fields) -> bool:
@@ -73,15 +105,16 @@ def _takes_grey_only(net: nn.Module, fields: Fields) -> bool:
 
 
 def of_bare_module(
-    net: nn.Module, name: str, given: Fields | None, size: Fields, first_shape: FirstShape | None, task: Task
+    net: nn.Module, name: str, given: Fields | None, layers: list[Layer], first_shape: FirstShape | None, task: Task
 ) -> Preprocessing:
     """A factory's module states nothing, unless it is a known detector. It gets the images as they are, if nothing else
     could be meant.
     """
-    fields = {**(given or {}), **size}
     if declared := published(partial(task.wrapping.published, net), given):
-        return laid_over(declared, fields, net, name)
-    from_data = "size" not in fields
+        return laid_over([Layer(declared, "declared", name), *layers], net, name)
+    recorded, own = layers
+    fields = dict(own.fields)
+    from_data = "size" not in {**recorded.fields, **fields}
     if from_data:
         if first_shape is None:
             raise InputError(f"{name} does not say what input it takes. Give its preprocessing.")
@@ -92,10 +125,10 @@ def of_bare_module(
             raise ambiguous(f"The input size of {name}", first, "a smaller one", "Give it, with --size N.")
     if given is None and input_channels(net) in (None, 1):
         fields["channels"] = 1
-    wanted = laid_over({}, fields, net, name)
+    wanted = laid_over([recorded, own._replace(fields=fields)], net, name)
     if from_data:
         settle("input size", list(wanted.size), "declared", "the data's first image")
-    if given is None:
+    if given is None and "mean" not in recorded.fields:
         shape = (wanted.channels, *wanted.size)
         try:
             proof = takes_unit_range(net, shape)

@@ -23,11 +23,13 @@ from acclimate.model.opening import load
 from acclimate.serving.moving import free_of_device
 from acclimate.support import SOURCE, progress
 from acclimate.support.errors import InputError, brief, require
-from acclimate.support.files import PathLike, atomic, check_writable
+from acclimate.support.files import PathLike, atomic
+from acclimate.support.outputs import Output, holding
 
 TOLERANCE = 1e-3  # of the largest logit
 ONNX_BYTES = 1_900_000_000  # a protocol buffer holds 2 GiB
 AXES = "NCHW"
+GRAPH = Output("an export", holding(b"domains", b"preprocessing"))  # the names of its metadata
 SUFFIXES = (".onnx", ".safetensors", ".pt2")
 
 
@@ -110,11 +112,13 @@ def export(model: Adaptable, path: PathLike, domains: Sequence[str] | str | None
 
     Returns:
         The "file", its "domains" by index, its "bytes", and the largest "difference" of a logit from the model's.
+        That is None for a detector that gave no box to compare.
 
     Example:
         >>> acclimate.export(model, "field.onnx", "field")
     """
-    path, suffix = check_writable(path), Path(path).suffix.lower()
+    suffix = Path(path).suffix.lower()
+    path = (formats.output("export") if suffix == ".safetensors" else GRAPH).check(path)
     names = [domains] if isinstance(domains, str) else list(model.domains[1:] if domains is None else domains)
     names = [SOURCE, *(name for name in names if name != SOURCE)] if len(names) > 1 else names or [SOURCE]
     if suffix not in SUFFIXES:
@@ -155,7 +159,7 @@ def _free_axes(model: Adaptable) -> list[int]:
     return batch + [axis for axis, side in enumerate(sides, 1) if side < 0]
 
 
-def _write(model: Adaptable, served: Any, names: list[str], path: Path, free: list[int]) -> float:
+def _write(model: Adaptable, served: Any, names: list[str], path: Path, free: list[int]) -> float | None:
     """The file is kept only if it is right at two batch sizes and two image sizes, of which none was traced."""
     generator = torch.Generator().manual_seed(0)
     count = max(3, len(names))
@@ -178,7 +182,7 @@ def _write(model: Adaptable, served: Any, names: list[str], path: Path, free: li
             run = _program(served, traced, free, about, partial)
         else:
             run = _onnx(model, served, traced, free, about, partial, path, files)
-        largest = 0.0
+        differences = []
         for rows, size in [(range(1), sides), *((rows, small) for rows in others)]:
             inputs = inputs_for(rows, size)
             each = zip(inputs["image"], rows, strict=True)
@@ -189,8 +193,8 @@ def _write(model: Adaptable, served: Any, names: list[str], path: Path, free: li
                 raise InputError(
                     f"The export's outputs differ from the model's by {difference:.2g}; {path} is not written."
                 )
-            largest = max(largest, difference)
-    return largest
+            differences += [difference] if wanted.any() else []  # a detector may find nothing in noise
+    return max(differences, default=None)
 
 
 Run = Callable[[dict[str, Tensor]], Tensor]
@@ -204,6 +208,7 @@ def _about(model: Adaptable, names: list[str]) -> dict[str, str]:
         "preprocessing": wanted,
         "task": model.task.name,
     }
+    about |= {"threshold": model.readings["threshold"].value} if "threshold" in model.readings else {}
     about |= {"base": formats.fingerprint(model.net), "meaning": model.meaning.model_dump()}
     about |= {"adapters": {name: model.digest(name) for name in names if name != SOURCE}}
     return {key: json.dumps(value) for key, value in about.items()}

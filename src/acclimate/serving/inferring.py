@@ -1,6 +1,7 @@
 """The two routes that run the network. A request is admitted by its bytes, then by its pixels, and is counted."""
 
 import asyncio
+import re
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -95,9 +96,11 @@ class Inference:
         return response, replies[0].deployed.tally if len(replies) == 1 else None
 
     async def _read_file(self, exchange: Exchange, body: bytes) -> Asked:
+        threshold = _threshold_in(exchange.request)
+
         def respond(replies: list[Reply]) -> Response:
             ((deployed, answer),) = replies
-            return JSONResponse(answer.fields() | {"domain": deployed.name, "adapter": deployed.digest})
+            return JSONResponse(answer.fields(threshold) | {"domain": deployed.name, "adapter": deployed.digest})
 
         return Asked([body], await self._lanes.small.aside(lambda: requests.sizes_of(self._model, [body])), respond)
 
@@ -105,7 +108,7 @@ class Inference:
         json_length = protocol.json_length(body, exchange.request.headers.get(protocol.JSON_LENGTH))
 
         def read() -> Asked:
-            asked, given = protocol.parse(body, json_length)
+            asked, given = protocol.parse(body, json_length, self._model.inputs.shape)
             respond = partial(protocol.respond, asked, exchange.request.path_params["name"], self._model)
             return Asked(given, requests.sizes_of(self._model, given), respond)
 
@@ -144,3 +147,10 @@ def refusal(request: Request, error: Exception) -> Response:
         return JSONResponse({"error": "The client has gone."}, GONE)
     log.error("A request to %s failed.", request.url.path, exc_info=error)
     return JSONResponse({"error": "The server failed; its log has the cause."}, 500)
+
+
+def _threshold_in(request: Request) -> float | None:
+    text = request.query_params.get("threshold")
+    if text is not None and not re.fullmatch(r"0?\.\d+|0|1(\.0*)?", text):
+        raise InputError("The threshold is a score from 0 to 1.")
+    return None if text is None else float(text)

@@ -16,6 +16,8 @@ from acclimate.serving.records import SECONDS, Tally
 
 BOUNDS = [*map(floatToGoString, SECONDS), "+Inf"]
 
+WATCHED = (200, 400, 500, 503)  # counted from 0, since `rate` misses the first request of a series that starts at 1
+
 
 class Metrics(Collector):
     """Each scrape is made from the domains that are served then, so those of the past leave nothing behind."""
@@ -50,7 +52,7 @@ class Metrics(Collector):
         tallies = {name: deployed.tally for name, deployed in self._fleet.now.deployed.items()}
         for name, tally in (tallies | {"": self.unnamed, AUTO: self.routed}).items():
             # Copies, as requests go on meanwhile.
-            for status, count in dict(tally.statuses).items():
+            for status, count in (dict.fromkeys(WATCHED if name in tallies else (), 0) | dict(tally.statuses)).items():
                 requests.add_metric([name, str(status)], count)
             for label, count in dict(tally.labels).items():
                 labels.add_metric([name, label], count)

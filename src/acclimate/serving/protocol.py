@@ -61,13 +61,16 @@ def json_length(body: bytes, header: str | None) -> int:
         return len(body)
     if not (header.isascii() and header.isdecimal() and len(header) < 12 and int(header) <= len(body)):
         raise InputError(f"{JSON_LENGTH} must be a number of bytes within the body.")
-    return int(header) or len(body)
+    return int(header)
 
 
-def parse(body: bytes, cut: int) -> tuple[Inference, Given]:
-    """The request without its data, and its tensor or its image files."""
+def parse(body: bytes, cut: int, shape: Sequence[int]) -> tuple[Inference, Given]:
+    """The request without its data, and its tensor or image files. Without JSON, it is one FP32 input of `shape`."""
     try:
-        request = Inference.model_validate_json(body[:cut])
+        raw = Input(shape=[1, *shape], datatype="FP32")
+        request = Inference(inputs=[raw], parameters={"binary_data_output": True})
+        if cut or not body:
+            request = Inference.model_validate_json(body[:cut])
         (given,) = request.inputs
         if given.datatype not in (*DTYPES, "BYTES"):
             raise ValueError(f"the datatype is one of {listing([*DTYPES, 'BYTES'])}")

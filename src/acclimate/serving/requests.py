@@ -47,7 +47,8 @@ def _stated_pixels(file: bytes) -> int:
             header = dicom.header_of(stream, "The body")
             return int(header.Rows * header.Columns)
         if file.startswith(tiff.SIGNATURES):
-            with tiff.pages_of(stream) as (page, *_):
+            with tiff.opened(stream) as opened:
+                page, *_ = tiff.pages_of(opened)
                 return int(page.imagewidth * page.imagelength * math.ceil(page.samplesperpixel / 4))
         with open_image(stream, where="The body") as image:
             return image.width * image.height

@@ -4,8 +4,9 @@ They cost no pass through the network, have one size for every network, and stay
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from acclimate.support.pooling import pooled
 
 TRAITS = 16
 MIN_SIDE = 4
@@ -43,7 +44,7 @@ def traits(images: Tensor) -> Tensor:
         level(grey.diff(1, 3)),
         level(curvature),
         level(curvature, 2),
-        level(F.adaptive_avg_pool2d(centred, MIN_SIDE)),
+        level(pooled(centred, MIN_SIDE)),
         level(ends.diff(1, 3)),
     ]
     return torch.stack(values, dim=1).cpu().double()

@@ -1,14 +1,46 @@
 """What users get for an image, and for a data set."""
 
+import contextlib
+import csv
+import hashlib
 import math
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 
+from acclimate.data.images import Images
 from acclimate.data.text import write_table
-from acclimate.support.files import PathLike, check_writable
+from acclimate.support.errors import InputError
+from acclimate.support.files import PathLike, cache_folder, write_text
+from acclimate.support.outputs import Output
+
+COLUMNS = ["item", "domain", "label", "confidence"]
+
+
+def with_ending(item: str, ending: str) -> str:
+    """Return the name of an image's own output. The last part of a DICOM UID is a number, and no ending."""
+    return re.sub(r"\.[^\W\d]\w*$", "", item) + ending
+
+
+def _is_uncorrected(path: Path) -> bool:
+    """A table has no room for a checksum, so that lies in the cache. Without it, only the columns can tell."""
+    with path.open(encoding="utf-8", newline="") as file:
+        header = [name for name in next(csv.reader(file)) if not name.startswith("output ")]
+    return header == COLUMNS and (not _receipt(path).exists() or _receipt(path).read_text() == _digest(path))
+
+
+def _receipt(path: Path) -> Path:
+    return cache_folder() / "predictions" / hashlib.sha256(bytes(path.resolve())).hexdigest()[:32]
+
+
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+TABLE = Output("a table of predictions", _is_uncorrected)
 
 
 @dataclass(frozen=True)
@@ -20,7 +52,7 @@ class Answer:
     is_class: bool = False  # whether the label is one of the classes
     group: int = 0  # of the images that drift compares it with
 
-    def fields(self) -> dict[str, Any]:
+    def fields(self, threshold: float | None = None) -> dict[str, Any]:
         """As JSON values."""
         values = {"values": self.values} if self.values else {}
         return {"label": self.label, "confidence": self.confidence, **values}
@@ -44,6 +76,11 @@ class Predictions:
     masks: list[bytes] = field(default_factory=list, repr=False)
     boxes: list[dict[str, Any]] = field(default_factory=list, repr=False)
 
+    @classmethod
+    def about(cls, images: Images) -> Self:
+        """Return one without answers yet."""
+        return cls(images.items)
+
     def append(self, domain: str, answer: Answer) -> None:
         self.domains.append(domain)
         self.labels.append(answer.label)
@@ -59,10 +96,14 @@ class Predictions:
         """
         confidences = ["" if math.isnan(value) else f"{value:.4f}" for value in self.confidences]
         values = [[f"{value:.6g}" for value in column] for column in self.values.values()]
-        header = ["item", "domain", "label", "confidence", *(f"output {name}" for name in self.values)]
+        header = [*COLUMNS, *(f"output {name}" for name in self.values)]
+        path = TABLE.check(path)
         write_table(path, header, zip(self.items, self.domains, self.labels, confidences, *values, strict=True))
+        if path.is_file():
+            with contextlib.suppress(InputError):  # the cache may be read-only
+                write_text(_receipt(path), _digest(path))
 
     @staticmethod
     def check_destination(path: Path) -> None:
         """Refuse a path that `save` could not write, before any time is spent."""
-        check_writable(path)
+        TABLE.check(path)

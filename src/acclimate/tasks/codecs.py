@@ -12,6 +12,7 @@ from torch import Tensor
 from acclimate.data import columns as table
 from acclimate.data.columns import Columns
 from acclimate.data.labels import (
+    EMPTY_REMEDY,
     NOTHING,
     UNLABELLED,
     Cell,
@@ -68,6 +69,22 @@ class ClassSets(Numbers):
     """K zeros and ones an image, given as `Numbers` are, or the names of its classes."""
 
     form = "many"
+
+    def with_blanks(self, cells: Sequence[Cell], empty: str | None, where: str) -> Sequence[Cell]:
+        def read(columns: Columns) -> Iterable[Cell]:
+            columns = dict(columns)
+            for heading, own in columns.items() if table.label_heading(columns, where) is None else ():
+                flags = {as_number(cell, where) if _is_value(cell) else math.inf for cell in set(own) - {None}}
+                if None not in own or not flags <= {0, 1, -1}:
+                    continue
+                if empty == "none":
+                    columns[heading] = ["0" if cell is None else cell for cell in own]
+                elif empty is None and 1 in flags and 0 not in flags:
+                    what = f"{where}: the column '{heading}' has ones and blanks. A blank"
+                    raise ambiguous(what, "a zero", "not labelled", EMPTY_REMEDY)
+            return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+
+        return table.from_columns(cells, read)
 
     def classes_in(self, cells: Sequence[Cell], where: str) -> tuple[str, ...]:
         given = [cell for cell in _chosen(cells, (), where) if not is_missing(cell)]

@@ -1,6 +1,8 @@
 """Any number of classes an image."""
 
+import math
 from collections.abc import Sequence
+from statistics import fmean
 from typing import ClassVar
 
 import torch
@@ -33,7 +35,12 @@ def average_precisions(predictions: Tensor, labels: Tensor) -> dict[int, float]:
 
 class SetScoring(Scoring):
     def per_class(self, stats: Stats) -> dict[int, float]:
-        return average_precisions(self.task.predict(stats["outputs"]), stats["labels"])
+        return average_precisions(stats["outputs"], stats["labels"])
+
+    def score(self, stats: Stats) -> dict[str, float]:
+        """Ranked by the logits, since the probabilities of large ones are all 1."""
+        precisions = list(self.per_class(stats).values())
+        return super().score(stats) | {"mean_average_precision": fmean(precisions) if precisions else math.nan}
 
     def leading_metric(self, stats: Stats) -> float:
         """For an interval, which asks a hundred times: all classes at once, and without regard to ties."""

@@ -1,7 +1,7 @@
 """An image's boxes as one tensor M×6: the corners x1, y1, x2, y2 as fractions of its sides, a score and a class.
 
 Predictions come best first. Rows of zeros fill a batch up to one length. Labels have the same form, with the score
-OBJECT or IGNORED.
+OBJECT, CROWD or DIFFICULT.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,9 @@ from torch import Tensor
 
 CORNERS, SCORE, CLASS = slice(0, 4), 4, 5
 OBJECT = 1.0
-IGNORED = -1.0  # a crowd, or an object marked as difficult: finding it is neither right nor wrong
+CROWD = -1.0  # a box of its class within it is neither right nor wrong
+DIFFICULT = -0.5  # the same, for a box that fits this one
+SAME = 0.5  # the least IoU, as in Pascal VOC and in mAP50
 
 Boxes = dict[str, Tensor]  # as torchvision has them: "boxes" in pixels, "labels", and for predictions "scores"
 
@@ -77,3 +79,11 @@ def iou(first: Tensor, second: Tensor) -> Tensor:
     """Intersection over union, of boxes whose shapes broadcast."""
     shared = shared_areas(first, second)
     return shared / (areas(first) + areas(second) - shared).clamp(min=1e-12)
+
+
+def excused(found: Tensor, labels: Tensor) -> Tensor:
+    """Which of an image's boxes the labels call neither right nor wrong."""
+    within = shared_areas(found[:, None], labels) >= SAME * areas(found)[:, None]
+    fits = iou(found[:, None], labels) >= SAME
+    covered = (within & (labels[:, SCORE] == CROWD)) | (fits & (labels[:, SCORE] == DIFFICULT))
+    return (covered & (found[:, None, CLASS] == labels[:, CLASS])).any(1)

@@ -5,6 +5,7 @@ Its functions freeze the batch norms, and for some weights set their ε to zero,
 
 from collections.abc import Mapping
 from typing import Any
+from unittest import mock
 
 from torch import Tensor, nn
 
@@ -14,6 +15,7 @@ from acclimate.support.errors import InputError, require
 
 KEY = "torchvision"  # of the config that a model's file keeps
 EPSILON = 1e-5
+FULL_TAIL = 960  # channels
 
 
 def is_detector(name: str) -> bool:
@@ -21,12 +23,18 @@ def is_detector(name: str) -> bool:
     return name in models.list_models(models.detection)
 
 
-def build(name: str, classes: int | None = None, frozen_eps: float | None = None) -> nn.Module:
-    """Untrained. With `frozen_eps`, the batch norms of its backbone are frozen."""
+def build(name: str, classes: int | None = None, frozen_eps: float | None = None, full_tail: bool = False) -> nn.Module:
+    """Untrained. With `frozen_eps`, the batch norms of its backbone are frozen. `full_tail` is for SSDLite."""
     if not is_detector(name):
         raise InputError(f"torchvision has no detector '{name}'.")
     models = require("torchvision.models", "torchvision")
-    net = models.get_model(name, weights=None, weights_backbone=None, num_classes=classes)
+
+    # SSDLite halves its backbone's last layers unless it downloads ImageNet's weights, and has no argument for that.
+    def backbone(**options: Any) -> nn.Module:
+        return models.mobilenet_v3_large(**options | {"reduced_tail": not full_tail})
+
+    with mock.patch.object(models.detection.ssdlite, "mobilenet_v3_large", backbone):
+        net = models.get_model(name, weights=None, weights_backbone=None, num_classes=classes)
     for path, layer in list(net.backbone.named_modules()) if frozen_eps is not None else ():
         if isinstance(layer, nn.BatchNorm2d):
             frozen = require("torchvision.ops", "torchvision").FrozenBatchNorm2d(layer.num_features, frozen_eps)
@@ -36,7 +44,8 @@ def build(name: str, classes: int | None = None, frozen_eps: float | None = None
 
 def build_for(name: str, state: Mapping[str, Tensor]) -> nn.Module:
     """With the classes that the user's weights have. Frozen batch norms count no batches."""
-    usual = build(name)
+    full_tail = _has_full_tail(state)
+    usual = build(name, full_tail=full_tail)
     classes = Torchvision(usual).width
     for key, tensor in usual.state_dict().items():
         if "cls_" in key or "classification_head" in key:
@@ -45,10 +54,15 @@ def build_for(name: str, state: Mapping[str, Tensor]) -> nn.Module:
                 classes = classes * len(theirs) // len(tensor)
                 break
     frozen = not any(key.endswith("num_batches_tracked") for key in state)
-    return build(name, classes, EPSILON if frozen else None)
+    return build(name, classes, EPSILON if frozen else None, full_tail)
 
 
 def config_of(name: str, net: nn.Module) -> dict[str, Any]:
     """The arguments of `build`."""
     frozen_eps = next((layer.eps for layer in net.modules() if is_frozen(layer)), None)
-    return {KEY: {"name": name, "classes": Torchvision(net).width, "frozen_eps": frozen_eps}}
+    tail = {"full_tail": True} if _has_full_tail(net.state_dict()) else {}
+    return {KEY: {"name": name, "classes": Torchvision(net).width, "frozen_eps": frozen_eps, **tail}}
+
+
+def _has_full_tail(state: Mapping[str, Tensor]) -> bool:
+    return any(key.endswith("backbone.extra.0.0.0.weight") and own.shape[1] == FULL_TAIL for key, own in state.items())

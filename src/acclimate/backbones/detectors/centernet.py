@@ -67,9 +67,12 @@ class CenterNetFamily(Family):
         order = rows[..., SCORE].topk(rows.shape[1]).indices
         return rows.gather(1, order[..., None].expand(-1, -1, 6))
 
+    def completed(self, view: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
+        return labels  # its loss leaves crowds out by itself
+
     def loss(self, view: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
         maps = view(inputs).float()
-        parts = [_losses(maps[row : row + 1], rows[rows[:, SCORE] > 0]) for row, rows in enumerate(labels)]
+        parts = [_losses(maps[row : row + 1], rows) for row, rows in enumerate(labels)]
         return torch.stack(parts).sum() / (labels[..., SCORE] > 0).sum().clamp(min=1)
 
 
@@ -98,15 +101,21 @@ def _losses(maps: Tensor, objects: Tensor) -> Tensor:
     centre = ((centre * cells).floor().minimum(cells - 1) + 0.5) / cells
     deviation = (SPREAD * sides).maximum(0.4 / cells)
     peaks = (-((_centres(maps) - centre[:, None]) / deviation[:, None]).square().sum(2) / 2).exp()  # M×P
+    is_object = objects[:, SCORE, None] > 0  # not an empty row or a crowd. Selecting rows would wait for the device.
+    peaks = peaks * is_object
     classes = objects[:, CLASS, None].long().expand_as(peaks)
+    within = ((_centres(maps) >= objects[:, None, :2]) & (_centres(maps) <= objects[:, None, 2:4])).all(2)
+    unknown = torch.zeros_like(logits).scatter_reduce(
+        0, classes, (within & (objects[:, SCORE, None] < 0)).float(), "amax"
+    )
     heat = torch.zeros_like(logits).scatter_reduce(0, classes, peaks, "amax")
     probabilities = logits.sigmoid()
     found = (1 - probabilities).square() * F.logsigmoid(logits)
     absent = (1 - heat) ** 4 * probabilities.square() * F.logsigmoid(-logits)
-    focal = -torch.where(heat > 0.9999, found, absent).sum()
+    focal = -torch.where(heat > 0.9999, found, absent * (1 - unknown)).sum()
     if not len(objects):
         return focal
     # Of two objects that are equally near, a position answers for the smaller.
-    owner = (peaks - 1e-3 * areas(objects[:, CORNERS])[:, None]).argmax(0)
-    weights = (peaks / peaks.sum(1, keepdim=True)).gather(0, owner[None])[0]
+    owner = torch.where(is_object, peaks - 1e-3 * areas(objects[:, CORNERS])[:, None], -1).argmax(0)
+    weights = (peaks / peaks.sum(1, keepdim=True).clamp(min=1e-12)).gather(0, owner[None])[0]
     return focal + BOX_WEIGHT * weights @ (1 - iou(_corners(maps)[0], objects[owner, CORNERS]))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from acclimate.backbones.detectors.boxes import OBJECT, SAME, SCORE, excused, filled, iou
 from acclimate.data.preprocessing import Preprocessing, conform, in_graph, to_unit
 
 MAX_ASPECT = 4.0  # of the network's input, where the publisher sets no limit
@@ -30,6 +31,7 @@ class Family:
     width = 0  # classes
     classes: Sequence[str] = ()  # if the network names them
     has_background = False  # whether class 0 may stand for no object
+    sigmoids = False  # whether class 0 can be an object although it usually stands for none
     clips = True  # whether its publisher cuts boxes to the photo
     threshold = 0.5  # the score from which its publisher shows a box
     batches = True  # whether a graph of it takes several photos at once. NMS goes photo by photo.
@@ -71,6 +73,19 @@ class Family:
     def loss(self, view: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
         """The publisher's own. Normalisation layers stay in the mode that they are in."""
         raise NotImplementedError
+
+    @torch.no_grad()
+    def completed(self, view: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
+        """Return the labels with the detector's own boxes where they are silent, which its loss would call false."""
+        if not (labels[..., SCORE] < 0).any():
+            return labels
+        each = []
+        for found, own in zip(self.detect(view, inputs).to(labels), labels, strict=True):
+            labelled = (iou(found[:, None], own[own[:, SCORE] > 0]) >= SAME).any(1)
+            found = found[(found[:, SCORE] >= self.threshold) & excused(found, own) & ~labelled]
+            found[:, SCORE] = OBJECT
+            each.append(torch.cat([own, found]))
+        return filled(each, max(map(len, each)))
 
 
 def is_traced() -> bool:

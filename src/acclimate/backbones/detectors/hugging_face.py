@@ -1,5 +1,6 @@
 """Hugging Face's DETR, RT-DETR, YOLOS and their kin, which answer with a class and a box for each of some queries."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,15 @@ from acclimate.support.errors import InputError, brief, require
 
 PATCH = 16  # YOLOS cuts each side down to whole patches
 FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
+
+
+def processor_of(repository: str) -> Any:
+    if Path(repository).is_dir() and not any(Path(repository).glob("*processor_config.json")):
+        raise InputError(
+            f"{repository} has no preprocessor_config.json. Save the image processor there too, or give its size, mean "
+            "and std with --preprocessing."
+        )
+    return require("transformers", "hf").AutoImageProcessor.from_pretrained(repository, trust_remote_code=False)
 
 
 class HuggingFace(Family):
@@ -41,9 +51,8 @@ class HuggingFace(Family):
         """Read from the repository's processor, and then held against what that does to photos of two shapes."""
         if not self._repository:
             return {}
-        library = require("transformers", "hf")
         try:
-            processor = library.AutoImageProcessor.from_pretrained(self._repository, trust_remote_code=False)
+            processor = processor_of(self._repository)
         except (OSError, ValueError) as error:
             remedy = "Give its size, mean and std with --preprocessing."
             raise InputError(f"{self._repository} has no image processor: {brief(error)} {remedy}") from error
@@ -54,6 +63,8 @@ class HuggingFace(Family):
         fields: dict[str, Any] = {"interpolation": FILTERS.get(int(processor.resample), "bilinear")}
         if "height" in size:
             fields["size"] = size["height"], size["width"]
+        elif "max_height" in size:
+            fields |= {"size": (size["max_height"], size["max_width"]), "keep_aspect": True, "order": "resize"}
         else:
             shorter = size.get("shortest_edge") or min(size.values())
             fields |= {"size": shorter, "keep_aspect": True, "longest": max(size.values()) / shorter}
@@ -77,11 +88,17 @@ class HuggingFace(Family):
         if not wanted.keep_aspect:
             return wanted.size
         steps = require("transformers.image_transforms", "hf")
-        high, wide = steps.get_size_with_aspect_ratio((height, width), *sides_of(wanted))
+        if wanted.order == "resize":  # it is fitted into the size, and rounded down
+            scale = min(wanted.size[0] / height, wanted.size[1] / width)
+            high, wide = int(height * scale), int(width * scale)
+        else:
+            high, wide = steps.get_size_with_aspect_ratio((height, width), *sides_of(wanted))
         patch = PATCH if self._in_patches else 1
         return max(patch, high - high % patch), max(patch, wide - wide % patch)
 
     def graph_size_for(self, height: Side, width: Side, wanted: Preprocessing) -> list[Side]:
+        if wanted.order == "resize":
+            return super().graph_size_for(height, width, wanted)
         shorter, longest = sides_of(wanted)
         short = least(height, width)
         sides = (

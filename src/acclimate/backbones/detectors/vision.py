@@ -28,6 +28,7 @@ class Torchvision(Family):
         self.multiple = transform.size_divisible
         self.most = getattr(net, "roi_heads", net).detections_per_img
         self.width = _classes_of(net)
+        self.sigmoids = not hasattr(net, "roi_heads") and hasattr(net.head.classification_head, "num_classes")
         self._fields: dict[str, Any] = {"channels": len(transform.image_mean)}
         if transform.fixed_size:
             self._fields["size"] = tuple(reversed(transform.fixed_size))

@@ -136,17 +136,21 @@ def _source(file: Path | BinaryIO, where: str, most: int | None, stack: ExitStac
     start = stream.read(dicom.PREAMBLE + 4)
     if dicom.has_signature(start) or (isinstance(file, Path) and file.suffix.lower() in dicom.SUFFIXES):
         header = dicom.header_of(stream, where)
-        return dicom.count_frames(header), partial(_dicom_frame, stream, header, most)
+        return dicom.count_frames(header), partial(_dicom_frame, header, cache(partial(dicom.dataset_of, stream)), most)
     if start.startswith(tiff.SIGNATURES):
-        pages = stack.enter_context(tiff.pages_of(stream))
+        opened = stack.enter_context(tiff.opened(stream))
+        if (frames := tiff.Stack.of(opened)) is not None:
+            _check_size(frames.width * (frames.count if most else 1), frames.height, most)
+            return frames.count, frames.values_of
+        pages = tiff.pages_of(opened)
         picture = cache(lambda: stack.enter_context(open_image(stream, most)))
         return len(pages), partial(_tiff_page, pages, picture, most)
     return 1, partial(_picture, stream, most)
 
 
-def _dicom_frame(stream: BinaryIO, header: Any, most: int | None, number: int, where: str) -> Deep:
+def _dicom_frame(header: Any, dataset: Callable[[], Any], most: int | None, number: int, where: str) -> Deep:
     _check_size(header.Columns, header.Rows, most)
-    return dicom.values_of(stream, header, number, where)
+    return dicom.values_of(dataset(), number, where)
 
 
 def _tiff_page(
@@ -240,9 +244,12 @@ def _is_heif(file: Path | BinaryIO) -> bool:
 
 
 def turn_of(image: Image.Image) -> Image.Transpose | None:
-    """What makes the image upright. Only this one tag is read, so a fault in another cannot spoil the image."""
-    if image.format == "TIFF":
-        return None  # Pillow turns these as it loads them
+    """What makes the image upright once it is loaded."""
+    return None if image.format == "TIFF" else tagged_turn(image)  # Pillow turns those as it loads them
+
+
+def tagged_turn(image: Image.Image) -> Image.Transpose | None:
+    """What the image's tag says. Only this one tag is read, so a fault in another cannot spoil the image."""
     with warnings.catch_warnings(action="ignore"), suppress(SyntaxError, TypeError, ValueError, struct.error):
         return TURNS.get(image.getexif().get(ExifTags.Base.Orientation))
     return None

@@ -1,5 +1,7 @@
 """DICOM through pydicom: values in the modality's own units, with the range that the header gives them."""
 
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -10,6 +12,7 @@ from acclimate.support.errors import InputError, require
 
 SUFFIXES = (".dcm", ".dicom", ".ima")
 PREAMBLE = 128
+HOUNSFIELD = (-1024, 3071)
 
 
 def has_signature(start: bytes) -> bool:
@@ -41,14 +44,22 @@ def count_frames(header: Any) -> int:
     return int(header.get("NumberOfFrames") or 1)
 
 
-def values_of(file: BinaryIO, header: Any, number: int, where: str) -> Deep:
-    """x = slope × stored + intercept. The range is that of the stored bits, rescaled in the same way."""
-    from pydicom import pixels
+def dataset_of(file: BinaryIO) -> Any:
+    from pydicom import dcmread
 
     file.seek(0)
-    syntax = header.file_meta.TransferSyntaxUID
+    return dcmread(file)
+
+
+def values_of(header: Any, number: int, where: str) -> Deep:
+    """x = slope × stored + intercept. The range is that of the stored bits, rescaled in the same way.
+
+    Sixteen stored bits are only the size of the container. The file's window then says what is black and white.
+    """
+    from pydicom import pixels
+
     try:
-        values = pixels.pixel_array(_source(file, syntax), index=number)
+        values = pixels.pixel_array(header, index=number)
     except RuntimeError as error:
         if "plugins are missing" not in str(error):
             raise
@@ -58,7 +69,8 @@ def values_of(file: BinaryIO, header: Any, number: int, where: str) -> Deep:
     bits = header.get("BitsStored", 0)
     if kind == "PALETTE COLOR":
         values = pixels.apply_color_lut(values, header)[..., :3]
-        bits = 8 * values.itemsize
+        bits = header.RedPaletteColorLookupTableDescriptor[2]
+        bits = 8 * values.itemsize if values.max() >= 2**bits else bits
     planes = np.atleast_3d(values).transpose(2, 0, 1)[None]
     inverted = kind == "MONOCHROME1"
     if values.dtype.kind == "f":
@@ -73,15 +85,24 @@ def values_of(file: BinaryIO, header: Any, number: int, where: str) -> Deep:
     elif physical:
         planes = planes.astype(np.float32) * slope + intercept
         ends = [end * slope + intercept for end in ends]
-    basis = "DICOM's bits stored and rescale"
-    return Deep(planes, where, declared=(min(ends), max(ends)), basis=basis, physical=physical, inverted=inverted)
+    deep = Deep(planes, where, (min(ends), max(ends)), "DICOM's bits stored and rescale", physical, inverted)
+    if bits < 16 or not kind.startswith("MONOCHROME") or header.get("ModalityLUTSequence"):
+        return deep
+    if header.get("Modality") == "CT":
+        deep = replace(deep, declared=HOUNSFIELD, basis="the usual range of CT")
+    else:
+        deep = replace(deep, declared=None)
+    has_window = header.get("VOILUTSequence") or header.get("WindowWidth")
+    return replace(deep, window=partial(_windowed, header)) if has_window else deep
 
 
-def _source(file: BinaryIO, syntax: Any) -> Any:
-    """pydicom reads one frame straight from a file, unless that is deflated as a whole."""
-    from pydicom import dcmread
+def _windowed(header: Any, values: np.ndarray) -> np.ndarray:
+    """From 0 to 1, under the file's first window or lookup table."""
+    from pydicom.pixels import apply_voi_lut
 
-    return dcmread(file) if syntax.is_deflated else file
+    black, white = apply_voi_lut(np.array([-(2**30), 2**30]), header).astype(float)
+    shown = apply_voi_lut(values.round().astype(np.int32) if header.get("VOILUTSequence") else values, header)
+    return (shown - min(black, white)) / abs(white - black)
 
 
 def _rescale(header: Any, number: int) -> tuple[float, float]:

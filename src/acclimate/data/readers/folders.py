@@ -15,6 +15,7 @@ from acclimate.support.errors import InputError, listing
 from acclimate.support.readings import ambiguous, settle
 
 NO_CLASS = {"unlabelled", "unlabeled"}
+WRAPPERS = {"images", "image", "imgs", "img", "jpegimages", "photos", "data"}  # as in amazon/images/CLASS
 SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
@@ -96,7 +97,7 @@ def _labels(relative: list[Path], root: Path, depth: int) -> list[Cell]:
     folders = _folders(relative, depth)
     found = sorted({folder for folder in folders if folder})
     splits = [folder for folder in found if folder.lower() in SPLITS]
-    if len(found) == len(splits) == 1 and all(folders) and not depth:
+    if len(found) == 1 and found[0].lower() in SPLITS | WRAPPERS and all(folders) and not depth:
         return _labels([path.relative_to(found[0]) for path in relative], root / found[0], 0)
     # A class may be called "train", but it would hardly stand beside one called "test".
     if len(splits) > 1 or (splits and splits == found):

@@ -1,7 +1,6 @@
 """TIFF: its pages are images, and a band is alpha only where the file says so."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -18,15 +17,51 @@ BUILT_IN = (1, 8, 32773, 32946)  # the compressions that tifffile undoes by itse
 FLOAT_PREDICTOR = 3
 
 
-@contextmanager
-def pages_of(file: BinaryIO) -> Iterator[list[Any]]:
-    """Without thumbnails, a pyramid's smaller levels and masks of transparency."""
+def opened(file: BinaryIO) -> Any:
     from tifffile import TiffFile
 
     file.seek(0)
-    with TiffFile(file, name="image.tif") as tiff:
-        pages = [page.aspage() for page in tiff.pages]
-        yield [page for page in pages if not (page.is_reduced or page.is_mask)] or pages[:1]
+    return TiffFile(file, name="image.tif")
+
+
+def pages_of(tiff: Any) -> list[Any]:
+    """Without thumbnails, a pyramid's smaller levels and masks of transparency."""
+    pages = [page.aspage() for page in tiff.pages]
+    return [page for page in pages if not (page.is_reduced or page.is_mask)] or pages[:1]
+
+
+class Stack:
+    """A series of ImageJ or OME-TIFF whose pages are not its images: they are channels, or only the first is listed."""
+
+    def __init__(self, series: Any) -> None:
+        self._series = series
+        sizes = dict(zip(series.axes, series.shape, strict=True))
+        self.height, self.width = sizes["Y"], sizes["X"]
+        self.bands = sizes.get("C", 1) * sizes.get("S", 1)
+        self.count = series.size // (self.height * self.width * self.bands)
+
+    @classmethod
+    def of(cls, tiff: Any) -> "Stack | None":
+        if not (tiff.is_imagej or tiff.is_ome or tiff.is_shaped) or len(tiff.series) != 1:
+            return None
+        series = tiff.series[0]
+        return cls(series) if "C" in series.axes or series.is_truncated else None
+
+    @cached_property
+    def _values(self) -> np.ndarray:
+        """…×C×H×W, mapped from a file."""
+        axes = self._series.axes
+        last = [axes.index(axis) for axis in "CSYX" if axis in axes]
+        return np.moveaxis(self._series.asarray(out="memmap"), last, range(-len(last), 0))
+
+    def values_of(self, number: int, where: str) -> Deep:
+        if self.bands not in (1, 3):
+            raise InputError(
+                f"{where} has {self.bands} channels. A model takes 1 or 3: save those that it was trained on."
+            )
+        outer = [side for axis, side in zip(self._series.axes, self._series.shape, strict=True) if axis not in "CSYX"]
+        planes = self._values[np.unravel_index(number, outer) if outer else ()]
+        return Deep(np.array(planes).reshape(1, self.bands, self.height, self.width), where)
 
 
 def values_of(page: Any, where: str) -> Deep | None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from acclimate.data.raw import Deep, file_version
+from acclimate.support import progress
 from acclimate.support.errors import require
 
 SUFFIXES = (
@@ -17,7 +18,8 @@ SUFFIXES = (
 )
 # By content FFmpeg would also open playlists, which name other files and addresses.
 CONTAINERS = "mov,avi,matroska,mpeg,mpegvideo,mpegts,asf,flv,ogg,mxf"
-INDEXED = ("mov", "matroska")  # their packets have the times of showing, and can be sought
+INDEXED = ("mov", "matroska")  # in which a frame can be sought by its time
+WIDEST = 4.0  # pixel, as a multiple of its height
 FAR = 250  # frames, beyond which seeking is quicker than decoding on
 
 
@@ -58,12 +60,14 @@ def frames_of(path: Path, check: Callable[[int, int], None]) -> Iterator[tuple[i
                 reached = reached + 1 if stamps is None else int(np.searchsorted(stamps, frame.pts))
             if reached != number:
                 raise ValueError("the frame is damaged or missing")
-            return _values(frame, where)
+            return _values(frame, float(stream.sample_aspect_ratio or 1), where)
 
         yield len(seconds), image
 
 
-def _values(frame: Any, where: str) -> Deep:
+def _values(frame: Any, pixel_width: float, where: str) -> Deep:
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    frame = frame.reformat(width=max(1, round(frame.width * min(pixel_width, WIDEST))))
     bits = frame.format.components[0].bits
     declared = None
     if bits <= 8:
@@ -74,8 +78,16 @@ def _values(frame: Any, where: str) -> Deep:
     else:
         values = frame.to_ndarray(format="rgb48le")
         declared = (0, 2**16 - 1)
-    upright = np.rot90(values, round(frame.rotation / 90))
+    upright = values if matrix is None else _displayed(values, np.frombuffer(matrix, np.int32))
     return Deep(upright.transpose(2, 0, 1)[None], where, declared=declared, basis="the video's bit depth")
+
+
+def _displayed(values: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """FFmpeg's display matrix takes (x, y) to (a·x + c·y, b·x + d·y)."""
+    a, b, _, c, d = matrix[:5].tolist()
+    if abs(b) > abs(a):
+        values, a, d = values.swapaxes(0, 1), c, b
+    return values[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
 
 
 @functools.lru_cache(16)
@@ -85,10 +97,20 @@ def _timeline(path: Path, version: object) -> Timeline:
         stamps = [packet.pts for packet in container.demux(stream) if packet.size and not packet.is_discard]
         if not stamps:
             raise ValueError("it has no frames")
-        if None in stamps or not container.format.name.startswith(INDEXED):
+        if None in stamps:
             return Timeline(np.arange(len(stamps)) / float(stream.guessed_rate), None)
-        ordered = np.unique(stamps)
-        return Timeline((ordered - ordered[0]) * float(stream.time_base), ordered)
+        indexed = container.format.name.startswith(INDEXED)
+        ordered = np.unique(stamps) if indexed else np.sort(stamps)
+        if not indexed and len(ordered) < stream.frames and container.size < _promised_bytes(path):
+            progress.note(f"Note: {path} is cut short, and holds {len(ordered):,} of its {stream.frames:,} frames.")
+        return Timeline((ordered - ordered[0]) * float(stream.time_base), ordered if indexed else None)
+
+
+def _promised_bytes(path: Path) -> int:
+    """An AVI counts its dropped frames too, so only its size can show that it is cut short."""
+    with path.open("rb") as file:
+        start = file.read(8)
+    return int.from_bytes(start[4:], "little") if start.startswith(b"RIFF") else 0
 
 
 @contextmanager

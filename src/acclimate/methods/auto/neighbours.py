@@ -15,6 +15,7 @@ from acclimate.engine.inference import full_images
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.model import Adaptable
 from acclimate.support import parallel
+from acclimate.support.pooling import pooled
 from acclimate.support.rows import collect
 
 MOST = 20_000  # images, as the search is quadratic
@@ -62,7 +63,7 @@ def _describe(model: Adaptable, domain: str, images: Images, layer: str, runtime
 
     def keep(_: object, __: object, output: Tensor) -> None:
         maps = output.relu()
-        latest[:] = [(F.adaptive_avg_pool2d(maps, GRID) if maps.ndim == 4 else maps).flatten(1)]
+        latest[:] = [(pooled(maps, GRID) if maps.ndim == 4 else maps).flatten(1)]
 
     def describe(batch: Tensor) -> tuple[Tensor, Tensor]:
         probabilities = model.task.predict(network.outputs(batch))

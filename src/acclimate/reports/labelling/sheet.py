@@ -9,6 +9,7 @@ from acclimate.data.text import read_text, records_in, write_table
 from acclimate.reports.labelling.spelling import Spelling
 from acclimate.support import progress
 from acclimate.support.errors import InputError, listing
+from acclimate.support.outputs import Output
 
 
 def write_sheet(path: Path, rows: Sequence[Row]) -> None:
@@ -19,14 +20,13 @@ def write_sheet(path: Path, rows: Sequence[Row]) -> None:
         write_table(path, COLUMNS[:3], ([row.item, "", f"{row.sample} {row.digest}"] for row in rows))
 
 
-def check_unfilled(path: Path) -> None:
-    """Labels are somebody's work, and running the command again must not wipe them."""
-    if not path.is_file() or not path.stat().st_size:
-        return
+def _is_blank(path: Path) -> bool:
     records = records_in(read_text(path, quiet=True), path, {"item", "sample"})
     ours = ("item", "sample", "digest")
-    if records is None or any(cell and name not in ours for row in records for name, cell in row):
-        raise InputError(f"{path} already holds labels or other data. Write to another file.")
+    return records is not None and not any(cell and name not in ours for row in records for name, cell in row)
+
+
+BLANK_SHEET = Output("a sheet without labels", _is_blank)
 
 
 def read_answers(path: Path, spelling: Spelling) -> list[Row]:

@@ -7,7 +7,7 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from acclimate.backbones.detectors.boxes import CLASS, CORNERS, scale_of
+from acclimate.backbones.detectors.boxes import CLASS, CORNERS, CROWD, SCORE, areas, scale_of
 from acclimate.data.preprocessing import displayable
 from acclimate.tasks.palette import colour_of
 
@@ -20,7 +20,7 @@ def overlays(image: Tensor, boxes: Mapping[str, Tensor]) -> dict[str, Tensor]:
     pictures = {"Image": _as_tensor(small)}
     for caption, own in boxes.items():
         canvas = small.copy()
-        for box in own:
+        for box in own[(own[:, SCORE] != CROWD) | (areas(own) < 1)]:
             _outline(canvas, box[CORNERS], colour_of(int(box[CLASS])))
         pictures[caption] = _as_tensor(canvas)
     return pictures

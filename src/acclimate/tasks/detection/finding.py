@@ -18,7 +18,7 @@ YAML = (".yaml", ".yml")
 EXPORTS = (".json", ".xml")
 SPLITS = {"train": ("train",), "test": ("test", "val")}  # a data.yaml's keys for each use, best first
 SPLIT = re.compile(r"(train|val|valid|test)(ing|ation)?\d*", re.IGNORECASE)
-UPLOADED = re.compile(r"[0-9a-f]{8}-(.+)")  # Label Studio puts this before each file's name
+UPLOADED = re.compile(r"[0-9a-f]{8}(?:-|__)(.+)")  # Label Studio puts this before each file's name
 
 
 def find_photos(text: str, split: str, skip: bool) -> tuple[Found, Path | None]:
@@ -61,13 +61,16 @@ class PhotoFinder:
 
     def __init__(self, items: Sequence[str]) -> None:
         self._find = Finder(items)
+        # An upload's spaces become underscores, and its punctuation is dropped.
+        self._find_uploaded = Finder([re.sub(r"[^-\w./]", "", item.replace(" ", "_")) for item in items])
 
     def __call__(self, name: str) -> list[int]:
         last = name.replace("\\", "/").rpartition("/")[2]
         uploaded = UPLOADED.fullmatch(last)
         names = [name, uploaded[1]] if uploaded else [name]
         names += [os.path.splitext(own)[0] for own in names]  # noqa: PTH122 (it may have Windows' separators)
-        return next(filter(None, map(self._find, names)), [])
+        finders = (self._find, self._find_uploaded) if uploaded else (self._find,)
+        return next(filter(None, (find(own) for find in finders for own in names)), [])
 
 
 def _of_yaml(path: Path, split: str, skip: bool) -> Found:
@@ -121,7 +124,11 @@ def _near(path: Path, names: Iterable[str], skip: bool) -> list[Path]:
     find_photo = PhotoFinder([file.relative_to(root).as_posix() for file in files])
     photos = []
     for name in names:
+        if Path(name).is_absolute() and os.path.isfile(name):  # noqa: PTH113 (it never raises)
+            photos.append(Path(name))
+            continue
         rows = find_photo(name)
+        rows = [row for row in rows if not files[row].parent.name.startswith("Segmentation")] or rows  # VOC's masks
         rows = [row for row in rows if files[row].parent.name in path.stem.split("_")] or rows
         if len(rows) > 1:
             raise InputError(

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
+from acclimate.backbones.detectors.boxes import CROWD, DIFFICULT, OBJECT
 from acclimate.data.class_tables import ClassTable
 from acclimate.data.text import read_text
 from acclimate.support.errors import InputError, brief
@@ -29,7 +30,7 @@ class Named(NamedTuple):
 class Box(NamedTuple):
     corners: Sequence[float]
     label: Named
-    ignored: bool = False
+    score: float = OBJECT
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,14 @@ class Annotated:
     fractions: bool = False  # whether the corners are shares of the sides, and not pixels
     upright: bool = False  # whether the format says that they follow the photo's EXIF tag already
     predicted: bool = False
+    classes: Sequence[str] = ()  # that were looked for, if the file lists them
+
+
+class Ids(NamedTuple):
+    """A COCO file's, by which pycocotools pairs predictions with it."""
+
+    photos: Mapping[str, Any]
+    classes: Mapping[str, Any]
 
 
 class Export(NamedTuple):
@@ -51,6 +60,8 @@ class Export(NamedTuple):
     photos: dict[str, Annotated]  # by the name that it has for each
     classes: list[str]
     mark: Mapping[str, Any]
+    finished: bool = False  # whether its tool leaves out the photos that nobody has looked at
+    ids: Ids | None = None
 
 
 def read_export(path: Path) -> Export | None:
@@ -72,7 +83,9 @@ def _coco(content: dict[str, Any], path: Path) -> Export:
     """Boxes that `predict` wrote count from its threshold up."""
     with _reading(path):
         info = content.get("info")
-        mark = info.get(MARK, {}) if isinstance(info, dict) else {}
+        info = info if isinstance(info, dict) else {}
+        mark = info.get(MARK, {})
+        label_studio = info.get("contributor") == "Label Studio"
         classes = {str(entry["id"]): Named(str(entry["name"]), int(entry["id"])) for entry in content["categories"]}
         boxes: dict[str, list[Box]] = {str(image["id"]): [] for image in content["images"]}
         if len(boxes) < len(content["images"]):
@@ -82,7 +95,9 @@ def _coco(content: dict[str, Any], path: Path) -> Export:
                 if str(entry[key]) not in known:
                     raise ValueError(f"an annotation has the {key} {entry[key]}, which the file does not list")
             if entry.get("score", 1) >= mark.get("threshold", 0):
-                box = Box(_coco_corners(entry), classes[str(entry["category_id"])], bool(int(entry.get("iscrowd", 0))))
+                # CVAT, whose entries have attributes, sets iscrowd to say that a mask is run-length coded.
+                crowd = int(entry.get("iscrowd", 0)) and "attributes" not in entry
+                box = Box(_coco_corners(entry), classes[str(entry["category_id"])], CROWD if crowd else OBJECT)
                 boxes[str(entry["image_id"])].append(box)
         photos = {}
         for image in content["images"]:
@@ -91,16 +106,34 @@ def _coco(content: dict[str, Any], path: Path) -> Export:
                 raise ValueError(f"it lists {name} twice")
             size = _size(image.get("height"), image.get("width"))
             own = boxes[str(image["id"])]
-            photos[name] = Annotated(path.name, own, size, upright=bool(mark), predicted="threshold" in mark)
+            photos[name] = Annotated(
+                path.name, own, size, upright=bool(mark) or label_studio, predicted="threshold" in mark
+            )
     names = [str(named.name) for named in sorted(classes.values(), key=lambda named: named.number or 0)]
-    return Export("COCO", photos, names, mark)
+    ids = Ids(
+        {str(image["file_name"]): image["id"] for image in content["images"]},
+        {str(entry["name"]): entry["id"] for entry in content["categories"]},
+    )
+    return Export("COCO", photos, names, mark, label_studio or "threshold" in mark, ids)
 
 
 def _coco_corners(entry: dict[str, Any]) -> list[float]:
     if not entry.get("bbox") and isinstance(entry.get("segmentation"), list):
         return _around(_numbers([value for polygon in entry["segmentation"] for value in polygon]))
     left, top, width, height = _numbers(entry["bbox"])
-    return [left, top, left + width, top + height]
+    return _turned([left, top, left + width, top + height], (entry.get("attributes") or {}).get("rotation", 0))
+
+
+def _turned(corners: list[float], degrees: Any) -> list[float]:
+    """Return the upright box around one that CVAT has turned about its centre."""
+    if not float(degrees):
+        return corners
+    left, top, right, bottom = corners
+    cos, sin = (abs(part(math.radians(float(degrees)))) for part in (math.cos, math.sin))
+    across = (cos * (right - left) + sin * (bottom - top)) / 2
+    down = (sin * (right - left) + cos * (bottom - top)) / 2
+    x, y = (left + right) / 2, (top + bottom) / 2
+    return [x - across, y - down, x + across, y + down]
 
 
 def _cvat(root: ElementTree.Element, path: Path) -> Export:
@@ -118,9 +151,9 @@ def _cvat(root: ElementTree.Element, path: Path) -> Export:
 def _cvat_corners(shape: ElementTree.Element) -> list[float]:
     if shape.tag == "polygon":
         return _around(_numbers(shape.attrib["points"].replace(";", ",").split(",")))
-    if shape.tag != "box" or float(shape.get("rotation", 0)) % 180:
-        raise ValueError(f"it holds a {shape.tag} that is no upright box or polygon. Export it as COCO")
-    return _numbers([shape.attrib[name] for name in ("xtl", "ytl", "xbr", "ybr")])
+    if shape.tag != "box":
+        raise ValueError(f"it holds a {shape.tag}, which is no box or polygon. Export it as COCO")
+    return _turned(_numbers([shape.attrib[name] for name in ("xtl", "ytl", "xbr", "ybr")]), shape.get("rotation", 0))
 
 
 def read_voc(path: Path) -> Annotated:
@@ -134,8 +167,10 @@ def read_voc(path: Path) -> Annotated:
         boxes = []
         for thing in root.findall("object"):
             corners = _numbers([thing.findtext(f"bndbox/{name}", "") for name in ("xmin", "ymin", "xmax", "ymax")])
+            if not any(value % 1 for value in corners):  # whole pixels count from 1, and both belong to the box
+                corners[:2] = (value - (value > 0) for value in corners[:2])
             difficult = thing.findtext("difficult", "").strip().lower() in ("1", "true")
-            boxes.append(Box(corners, Named(thing.findtext("name", "").strip()), difficult))
+            boxes.append(Box(corners, Named(thing.findtext("name", "").strip()), DIFFICULT if difficult else OBJECT))
         return Annotated(path.name, boxes, _size(root.findtext("size/height"), root.findtext("size/width")))
 
 
@@ -176,6 +211,7 @@ def read_yolo(path: Path, names: Names | None) -> Annotated:
     """A row is a class with a centre and a size, and perhaps a detector's score, or a class with a polygon."""
     boxes = []
     scored = False
+    seen = set()
     content = read_text(path, quiet=True) if path.stat().st_size else ""
     for line, text in enumerate(content.splitlines(), 1):
         if not text.strip():
@@ -188,6 +224,9 @@ def read_yolo(path: Path, names: Names | None) -> Annotated:
                 raise ValueError("a row must be a class's number, then x, y, width and height from 0 to 1")
             if names and number not in names.by_number:
                 raise ValueError(f"{names.path} has no class {number:.0f}")
+        if (number, *values) in seen:  # ultralytics drops a repeated row
+            continue
+        seen.add((number, *values))
         scored = scored or (len(values) == 5 and 0 < values[4] < 1)
         x, y, width, height = values[:4]
         corners = _around(values) if len(values) > 5 else [x - width / 2, y - height / 2, x + width / 2, y + height / 2]

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acclimate.backbones.detectors.boxes import CORNERS, areas, scale_of, with_corners
+from acclimate.backbones.detectors.boxes import CORNERS, CROWD, SCORE, areas, scale_of, with_corners
 from acclimate.backbones.detectors.family import Family, is_traced
 from acclimate.data.preprocessing import Preprocessing, to_unit
 from acclimate.support.seeds import derive
@@ -85,14 +85,14 @@ class Framing:
 def visible(labels: Tensor, corners: Tensor) -> Tensor:
     """The labels at their new `corners`, cut to the frame. The rows of those that have all but left it are emptied."""
     inside = corners.clamp(0, 1)
-    kept = areas(inside) > VISIBLE * areas(corners)
+    kept = areas(inside) > VISIBLE * areas(corners) * (labels[..., SCORE] != CROWD)
     return with_corners(labels * kept[..., None], inside)
 
 
 def moved(labels: Tensor, move: Tensor) -> Tensor:
     """The labels N×M×6 of images that were resampled under N×2×3 affine maps, from new to old positions in −1 to 1."""
     points = 2 * labels[..., [0, 1, 2, 1, 0, 3, 2, 3]].view(len(labels), -1, 2) - 1
-    points = (points - move[:, None, :, 2]) @ torch.linalg.inv(move[..., :2]).mT
+    points = (points - move[:, None, :, 2]) @ torch.linalg.inv_ex(move[..., :2]).inverse.mT
     points = (points.view(len(labels), -1, 4, 2) + 1) / 2
     return visible(labels, torch.cat([points.amin(2), points.amax(2)], dim=-1))
 

@@ -3,7 +3,7 @@
 import io
 import zipfile
 from collections.abc import Callable, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 from xml.sax.saxutils import quoteattr
 
@@ -13,11 +13,12 @@ from torch import Tensor
 from acclimate.backbones.detectors.boxes import CLASS, CORNERS, iou
 from acclimate.data.images import Images
 from acclimate.support.files import atomic
+from acclimate.tasks.answers import with_ending
 from acclimate.tasks.detection import drawing
 from acclimate.tasks.detection.labels import turn_in
 from acclimate.tasks.detection.matching import SAME, paired, unpaired
 from acclimate.tasks.detection.photos import Photos
-from acclimate.tasks.detection.writing import BACKGROUNDS, coco_text, image_entry
+from acclimate.tasks.detection.writing import BACKGROUNDS, categories_of, coco_text, image_entry
 from acclimate.tasks.palette import colour_of
 from acclimate.tasks.questions import Disputes, Labelling, Question
 
@@ -54,9 +55,10 @@ class BoxLabelling(Labelling):
                 photo = images.original(position)
                 name, content = _as_file(images, position, item, photo)
                 archive.writestr(f"images/default/{name}", content)
-                entries.append(image_entry(position, name, photo.shape[1:]))
+                entries.append(image_entry(position + 1, name, photo.shape[1:]))
             archive.writestr(
-                "annotations/instances_default.json", "".join(coco_text({"to label": True}, classes, entries, ()))
+                "annotations/instances_default.json",
+                "".join(coco_text({"to label": True}, categories_of(classes, {}), entries, ())),
             )
             archive.writestr("label-studio.xml", _label_studio_config(classes))
 
@@ -68,7 +70,7 @@ def _as_file(images: Images, position: int, item: str, photo: Tensor) -> tuple[s
         if file.suffix.lower() in AS_IT_IS and turn_in(file) is None:
             return item, file.read_bytes()
     drawing.as_picture(photo).save(buffer := io.BytesIO(), "png")
-    return str(PurePosixPath(item).with_suffix(".png")), buffer.getvalue()
+    return with_ending(item, ".png"), buffer.getvalue()
 
 
 def _label_studio_config(classes: Sequence[str]) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,14 +10,15 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from acclimate.backbones.detectors.boxes import IGNORED, OBJECT, rows_of, scale_of
+from acclimate.backbones.detectors.boxes import CROWD, OBJECT, rows_of, scale_of
 from acclimate.data.batches import WHERE, as_array
 from acclimate.data.labels import UNLABELLED, Remembered, UnknownClassError, check_known, classes_of, positions
 from acclimate.data.matching import NAME_THE_OUTPUTS, is_nameless
-from acclimate.data.readers.decode import open_image, turn_of
+from acclimate.data.readers.decode import open_image, tagged_turn
 from acclimate.support.errors import InputError, listing
 from acclimate.support.readings import ambiguous, settle
 from acclimate.tasks.detection.formats import Annotated, Box, Named
+from acclimate.tasks.detection.writing import BACKGROUNDS
 
 Size = tuple[int, int]
 Turn = Image.Transpose
@@ -44,7 +46,7 @@ class Photo(NamedTuple):
 
 def turn_in(path: Path) -> Turn | None:
     with suppress(OSError, ValueError), open_image(path) as image:  # only Pillow's formats turn
-        return turn_of(image)
+        return tagged_turn(image)
     return None
 
 
@@ -63,14 +65,15 @@ def from_memory(target: Any, row: int) -> Annotated | None:
         if layout != "XYXY" or (corners.size and corners.shape[1:] != (4,)) or not (abs(corners) < 1e9).all():
             raise ValueError(layout)
         named = [Named(label) if isinstance(label, str) else Named(None, int(label)) for label in labels]
-        return Annotated(WHERE, list(map(Box._make, zip(corners.tolist(), named, map(bool, crowds), strict=True))))
+        scores = [CROWD if crowd else OBJECT for crowd in crowds]
+        return Annotated(WHERE, list(map(Box._make, zip(corners.tolist(), named, scores, strict=True))))
     except (ValueError, TypeError) as error:
         raise InputError(f"{form}.") from error
 
 
 def own_classes(photos: Sequence[Photo], declared: Sequence[str], where: str) -> tuple[str, ...]:
     """For a new model: those that have an object, in the order that the files give them."""
-    used = {box.label for photo in photos for box in photo.labels.boxes if not box.ignored}
+    used = {box.label for photo in photos for box in photo.labels.boxes if box.score == OBJECT}
     if not used:
         raise InputError(f"{where} has no boxes to train on.")
     names = {label.name for label in used if label.name is not None}
@@ -121,7 +124,7 @@ def placed(photos: Sequence[Photo], table: Mapping[Named, int], frame: str | Non
         within = (inside[:, 2:] - inside[:, :2]).prod(1) >= INSIDE * sides.prod(1)
         for faults, wrong in ((flat, ~has_size), (outside, has_size & ~within)):
             faults += [_described(photo, boxes[row]) for row in wrong.nonzero()[:, 0].tolist()]
-        scores = torch.tensor([IGNORED if box.ignored else OBJECT for box in boxes])
+        scores = torch.tensor([box.score for box in boxes])
         rows = rows_of(inside, scores, torch.tensor([table[box.label] for box in boxes]))
         labels.append(rows[has_size & within])
     total = sum(len(photo.labels.boxes) for photo in photos)
@@ -135,6 +138,23 @@ def placed(photos: Sequence[Photo], table: Mapping[Named, int], frame: str | Non
     return labels, [f"Boxes {kind} are left out: {listing(boxes, 5)}." for kind, boxes in kinds.items() if boxes]
 
 
+def unlisted(photo: Photo, classes: Sequence[str]) -> list[int]:
+    """Return the model's classes that the photo's label file does not list, so that nobody has looked for them."""
+    return _unlisted(tuple(photo.labels.classes), tuple(classes))
+
+
+@lru_cache(maxsize=8)
+def _unlisted(listed: tuple[str, ...], classes: tuple[str, ...]) -> list[int]:
+    named = set(positions(listed, classes, "", strict=False).values()) - {UNLABELLED}
+    others = [number for number, name in enumerate(classes) if number not in named and not name.startswith(BACKGROUNDS)]
+    return others if named else []
+
+
+def with_unlisted(labels: Tensor, classes: Sequence[int]) -> Tensor:
+    """Each such class gets a crowd over the whole photo, within which its boxes are neither right nor wrong."""
+    return torch.cat([labels, torch.tensor([[0, 0, 1, 1, CROWD, number] for number in classes]).view(-1, 6)])
+
+
 def _described(photo: Photo, box: Box) -> str:
     name = box.label.number if box.label.name is None else box.label.name
     return f"'{name}' in {photo.item} at ({', '.join(f'{value:.4g}' for value in box.corners)})"
@@ -146,6 +166,8 @@ def _fractions(photo: Photo, turns: bool) -> Tensor:
     exchanged, *reversed_axes = TURNS[photo.turn] if turns and photo.turn is not None else (False, False, False)
     size = photo.size[::-1] if exchanged else photo.size
     stated = photo.labels.size or size
+    if photo.turn is not None and not turns and TURNS[photo.turn][0] and not _alike(stated, size):
+        stated = stated[::-1]  # Label Studio states the stored size, and has its boxes on the upright photo
     if len(corners) and not _alike(stated, size):
         raise InputError(
             f"{photo.labels.where} has boxes for a photo of {stated[1]}×{stated[0]}, and {photo.item} is "

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -14,13 +15,14 @@ from acclimate.data.images import Images
 from acclimate.data.loading import Data, Listing, Request, read_files
 from acclimate.data.originals import Originals
 from acclimate.support import progress
-from acclimate.support.errors import InputError
+from acclimate.support.errors import InputError, listing
 from acclimate.tasks.detection import labels
-from acclimate.tasks.detection.finding import check_one_split, find_photos
-from acclimate.tasks.detection.formats import Annotated
+from acclimate.tasks.detection.finding import PhotoFinder, check_one_split, find_photos
+from acclimate.tasks.detection.formats import Annotated, Ids, read_export
 from acclimate.tasks.detection.framing import Framing, Size
 from acclimate.tasks.detection.pairing import find_labels
 from acclimate.tasks.detection.photos import Cuts, Photos
+from acclimate.tasks.detection.writing import BACKGROUNDS
 
 SIZED = 8  # photos that give the window, where no label needs the size of each
 
@@ -29,6 +31,7 @@ class Listed(NamedTuple):
     originals: Originals
     labels: Mapping[int, Annotated]  # by row
     classes: Sequence[str] = ()  # that the label files declare
+    ids: Ids | None = None  # if the data is a COCO file
 
 
 def list_photos(data: Data, request: Request, framing: Framing) -> Listing:
@@ -46,12 +49,21 @@ def _from_files(data: Data, request: Request) -> Listed:
     found, named = find_photos(data.name, request.split, data.skip_unreadable)
     raw = read_files(found, data, request)
     given = None if data.labels is None else str(data.labels)
-    sources = find_labels(raw, found.root, given, named) if request.reads_labels else []
+    sources = find_labels(raw, found.root, given, named, data.empty) if request.reads_labels else []
     if sources and named is None and Path(data.name).is_dir():
         check_one_split(found)
-    annotated = {row: photo for source in sources for row, photo in source.photos.items()}
+    annotated = {row: replace(own, classes=source.classes) for source in sources for row, own in source.photos.items()}
     classes = [name for source in sources for name in source.classes]
-    return Listed(Originals.of_files(raw, request), annotated, classes)
+    return Listed(Originals.of_files(raw, request), annotated, classes, _ids(named, raw.items))
+
+
+def _ids(named: Path | None, items: Sequence[str]) -> Ids | None:
+    export = read_export(named) if named and named.suffix.lower() == ".json" else None
+    if export is None or export.ids is None:
+        return None
+    find = PhotoFinder(items)
+    photos = {items[row]: number for name, number in export.ids.photos.items() for row in find(name)}
+    return export.ids._replace(photos=photos)
 
 
 def _from_memory(data: Data, request: Request) -> Listed:
@@ -82,10 +94,16 @@ def _photos(listed: Listed, data: Data, request: Request, framing: Framing, chos
     photos = list(labelled.values())
     classes = tuple(request.classes or labels.own_classes(photos, listed.classes, data.name))
     remembered = None if request.classes is None else request.remembered
-    table = labels.match_classes(photos, classes, remembered, framing.family.has_background)
+    family = framing.family
+    skips_zero = family.has_background and (not family.sigmoids or classes[0].startswith(BACKGROUNDS))
+    table = labels.match_classes(photos, classes, remembered, skips_zero)
     placed, problems = labels.placed(photos, table, data.boxes)
     for problem in problems:
         progress.note(f"Note: {problem}")
+    unlisted = [labels.unlisted(photo, classes) if request.classes else [] for photo in photos]
+    if names := [classes[number] for number in sorted(set().union(*unlisted))]:
+        progress.note(f"Note: the labels do not list {listing(map(repr, names), 5)}, so those classes are not judged.")
+    placed = list(map(labels.with_unlisted, placed, unlisted))
     boxes = dict(zip(labelled, placed, strict=True))
     in_windows = torch.full((len(rows), max([1, *map(len, placed)]), 6), math.nan)
     for position, own in boxes.items():
@@ -107,6 +125,7 @@ def _photos(listed: Listed, data: Data, request: Request, framing: Framing, chos
         cuts=Cuts(read, framing, window),
         boxes=[boxes.get(position) for position in range(len(rows))],
         files=[listed.originals.files[row] for row in rows] if listed.originals.files else (),
+        ids=listed.ids,
     )
     return found if photos else found.without_labels()
 

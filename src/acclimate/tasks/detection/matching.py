@@ -5,9 +5,7 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from acclimate.backbones.detectors.boxes import CLASS, IGNORED, SCORE, areas, iou, shared_areas
-
-SAME = 0.5  # the least IoU, as in Pascal VOC and in mAP50
+from acclimate.backbones.detectors.boxes import CLASS, SAME, SCORE, excused, iou
 
 
 def paired(first: Tensor, second: Tensor, by_class: bool = True, least: float = SAME) -> tuple[Tensor, Tensor]:
@@ -31,12 +29,9 @@ def unpaired(first: Tensor, second: Tensor, least: float = SAME) -> tuple[Tensor
 
 
 def errors(found: Tensor, labels: Tensor) -> int:
-    """False boxes plus misses. As in COCO, a box that lies mostly within an ignored one of its class is not false."""
+    """False boxes plus misses."""
     false, missed = unpaired(found, labels[labels[:, SCORE] > 0])
-    ignored = labels[labels[:, SCORE] == IGNORED]
-    within = shared_areas(false[:, None], ignored) >= SAME * areas(false)[:, None]
-    excused = (within & (false[:, None, CLASS] == ignored[:, CLASS])).any(1)
-    return int((~excused).sum()) + len(missed)
+    return int((~excused(false, labels)).sum()) + len(missed)
 
 
 def confusion(found: Tensor, labels: Tensor) -> Counter[tuple[int, int]]:

@@ -1,4 +1,4 @@
-"""Finding each photo's labels. A photo that no file speaks of is not labelled, and one without boxes has no objects."""
+"""Finding each photo's labels. Which photos were looked at is for `coverage` to say."""
 
 import glob
 import os
@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 from acclimate.data.raw import Raw
 from acclimate.data.walking import JUNK
 from acclimate.support import progress
 from acclimate.support.errors import InputError, listing
 from acclimate.support.readings import ambiguous, settle
+from acclimate.tasks.detection.coverage import Source, covering
 from acclimate.tasks.detection.finding import EXPORTS, SPLIT, YAML, PhotoFinder, files_in
-from acclimate.tasks.detection.formats import Annotated, Export, Names, read_export, read_names, read_voc, read_yolo
+from acclimate.tasks.detection.formats import Export, Names, read_export, read_names, read_voc, read_yolo
 from acclimate.tasks.detection.writing import holds_predictions
 
 PHOTO_FOLDERS = ("images", "jpegimages")
@@ -24,15 +24,8 @@ LEVELS = 3  # of folders above a label file, in which its classes may be named
 KINDS = {".txt": "YOLO", ".xml": "Pascal VOC"}
 
 
-class Source(NamedTuple):
-    where: str
-    kind: str
-    photos: dict[int, Annotated]  # by row
-    classes: list[str]  # in their declared order, if there is one
-
-
-def find_labels(raw: Raw, root: Path, given: str | None, named: Path | None) -> list[Source]:
-    """`given` is --labels. `named` is the data.yaml or the export that DATA was."""
+def find_labels(raw: Raw, root: Path, given: str | None, named: Path | None, empty: str | None) -> list[Source]:
+    """`given` is --labels, and `empty` is --empty. `named` is the data.yaml or the export that DATA was."""
     config = named if named and named.suffix.lower() in YAML else None
     if given is not None and Path(given).suffix.lower() in YAML:
         config = Path(given)
@@ -52,7 +45,7 @@ def find_labels(raw: Raw, root: Path, given: str | None, named: Path | None) -> 
     if sources:
         basis = "--labels" if given else listing((source.where for source in sources), 3)
         settle("label format", listing({source.kind for source in sources}), "given" if given else "declared", basis)
-    return sources
+    return covering(sources, len(raw.items), empty, declared=config is not None)
 
 
 def _given(spec: str, raw: Raw, config: Path | None) -> list[Source]:
@@ -106,7 +99,8 @@ def _of_export(export: Export, path: Path, raw: Raw, find_photo: PhotoFinder, ho
             _claim(names, rows, name, raw)
     if names and (absent := [name for name in export.photos.keys() - set(names.values()) if export.photos[name].boxes]):
         progress.note(f"Note: {path.name} also has boxes for {listing(sorted(absent), 2)}, which the data lacks.")
-    return Source(str(path), export.kind, {row: export.photos[name] for row, name in names.items()}, export.classes)
+    photos = {row: export.photos[name] for row, name in names.items()}
+    return Source(str(path), export.kind, photos, export.classes, export.finished)
 
 
 def _exports_near(raw: Raw, root: Path) -> Iterator[Source]:
@@ -171,7 +165,7 @@ def _of_files(paths: dict[int, Path], config: Path | None) -> Source:
     first = next(iter(paths.values()))
     where = str(first.parent / f"*{first.suffix}")
     if first.suffix.lower() == ".xml":
-        return Source(where, KINDS[".xml"], {row: read_voc(path) for row, path in paths.items()}, [])
+        return Source(where, KINDS[".xml"], {row: read_voc(path) for row, path in paths.items()}, [], finished=True)
     names_for: Callable[[Path], Names | None] = cache(lambda folder: _names_near(folder, config))
     photos = {row: read_yolo(path, names_for(path.parent)) for row, path in paths.items()}
     if any(photo.predicted for photo in photos.values()):  # an empty file has no room for the mark
@@ -179,7 +173,8 @@ def _of_files(paths: dict[int, Path], config: Path | None) -> Source:
     names = names_for(first.parent)
     if names:
         settle("class names", list(names.by_number.values()), "declared", str(names.path))
-    return Source(where, KINDS[".txt"], photos, [] if names is None else list(names.by_number.values()))
+    from_cvat = names is not None and names.path.name == "obj.names"
+    return Source(where, KINDS[".txt"], photos, [] if names is None else list(names.by_number.values()), not from_cvat)
 
 
 def _names_near(folder: Path, config: Path | None) -> Names | None:

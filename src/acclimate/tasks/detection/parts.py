@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from acclimate.backbones.detectors.probing import probe_detector
 from acclimate.backbones.output_choice import Wanted
 from acclimate.backbones.parts import Parts
 from acclimate.data.preprocessing import Preprocessing, at_own_size
+from acclimate.support import progress
 from acclimate.support.errors import InputError
 from acclimate.support.readings import Reading, settle
 from acclimate.support.rows import Stats
@@ -129,7 +131,10 @@ class BoxInference(Inference):
         return _in_pixels(self._boxes(net, images), images.shape[2:])
 
     def infer(self, net: Net, images: Tensor) -> list[Found]:
-        return [Found(boxes, (images.shape[2], images.shape[3])) for boxes in self._boxes(net, images).cpu()]
+        each = self._boxes(net, images).cpu()
+        if each.shape[1] >= self.task.framing.family.most and (each[:, -1, SCORE] >= self.task.threshold).any():
+            _note_limit(each.shape[1])
+        return [Found(boxes, (images.shape[2], images.shape[3])) for boxes in each]
 
     def _boxes(self, net: Net, images: Tensor) -> Tensor:
         boxes = self.task.framing.detect(net, images)
@@ -138,6 +143,11 @@ class BoxInference(Inference):
     def returned(self, predictions: Tensor) -> list[Boxes]:
         each = (rows[rows[:, SCORE] > 0] for rows in predictions)
         return [{"boxes": rows[:, CORNERS], "labels": rows[:, CLASS].long(), "scores": rows[:, SCORE]} for rows in each]
+
+
+@cache
+def _note_limit(most: int) -> None:
+    progress.note(f"Note: the detector gives {most:,} boxes a photo at most, and some photos reach that limit.")
 
 
 class BoxScoring(Scoring):

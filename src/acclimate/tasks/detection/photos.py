@@ -12,6 +12,7 @@ from torch import Tensor
 from acclimate.backbones.detectors.boxes import filled
 from acclimate.data.images import CPU, Batch, Images, WholeImages, stacked
 from acclimate.data.store import ArrayFile
+from acclimate.tasks.detection.formats import Ids
 from acclimate.tasks.detection.framing import Framing, Size
 
 BATCH_PIXELS = 2**20  # of the network's inputs
@@ -56,6 +57,7 @@ class Photos(WholeImages):
     cuts: Cuts
     boxes: Sequence[Tensor | None]  # of each whole photo, by row
     files: Sequence[Path]  # by row, unless they came from memory
+    ids: Ids | None = None  # if a COCO file named them
 
     def full_images(self, size: int, device: torch.device = CPU, seed: int = 0) -> Iterator[Batch]:
         """Neighbours of one size share a batch, so that none is padded to another's."""

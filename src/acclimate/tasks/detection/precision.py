@@ -2,16 +2,18 @@
 
 import contextlib
 import io
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from acclimate.backbones.detectors.boxes import SCORE
+from acclimate.backbones.detectors.boxes import CLASS, CROWD, DIFFICULT, SCORE, areas
 
-MOST = 100  # boxes of a class in a photo, as COCO defines it
+MOST = 100  # boxes of a class in a photo, as COCO defines it. A photo with more objects gets two boxes for each.
 Matches = dict[int, dict[str, np.ndarray]]  # of one photo, by class
 _silent = threading.Lock()
 
@@ -20,11 +22,14 @@ def matches(found: Tensor, labels: Tensor) -> Matches:
     """Fractions serve as well as pixels, since stretching a photo changes no IoU."""
     from pycocotools.coco import COCO
 
-    sides = [_annotations(labels), _annotations(found)]
+    objects = labels[labels[:, SCORE] > 0]
+    unlabelled = labels[(labels[:, SCORE] == CROWD) & (areas(labels) >= 1), CLASS]
+    unlabelled = unlabelled[~torch.isin(unlabelled, objects[:, CLASS])]  # which would only cost time
+    sides = [_annotations(side[~torch.isin(side[:, CLASS], unlabelled)]) for side in (labels, found)]
     classes = sorted({entry["category_id"] for side in sides for entry in side})
     if not classes:
         return {}
-    with _evaluator(classes, 1) as evaluator:
+    with _evaluator(classes, 1, MOST if len(objects) <= MOST else 2 * len(objects)) as evaluator:
         evaluator.cocoGt, evaluator.cocoDt = COCO(), COCO()
         for index, annotations in zip((evaluator.cocoGt, evaluator.cocoDt), sides, strict=True):
             index.dataset = {"images": [{"id": 0}], "annotations": annotations}
@@ -51,7 +56,7 @@ def average_precisions(photos: Sequence[Matches], thresholds: int = 10) -> dict[
             for photo in photos
             if (own := photo.get(number))
         ]
-        with _evaluator([number], len(entries)) as evaluator:
+        with _evaluator([number], len(entries), sys.maxsize) as evaluator:
             evaluator.params.iouThrs = evaluator.params.iouThrs[:thresholds]
             evaluator.evalImgs = entries
             evaluator._paramsEval = evaluator.params
@@ -67,16 +72,16 @@ def _annotations(boxes: Tensor) -> list[dict[str, Any]]:
             "image_id": 0,
             "category_id": int(number),
             "bbox": [left, top, right - left, bottom - top],
-            "area": 1,
+            "area": -1 if score == DIFFICULT else 1,  # an object outside the range of sizes is ignored
             "score": score,
-            "iscrowd": int(score < 0),
+            "iscrowd": int(score == CROWD),
         }
         for row, (left, top, right, bottom, score, number) in enumerate(boxes[boxes[:, SCORE] != 0].tolist(), 1)
     ]
 
 
 @contextlib.contextmanager
-def _evaluator(classes: list[int], photos: int) -> Iterator[Any]:
+def _evaluator(classes: list[int], photos: int, most: int) -> Iterator[Any]:
     """For objects of all sizes. It prints as it goes."""
     from pycocotools.cocoeval import COCOeval
 
@@ -85,5 +90,5 @@ def _evaluator(classes: list[int], photos: int) -> Iterator[Any]:
         evaluator.params.catIds = classes
         evaluator.params.imgIds = list(range(photos))
         evaluator.params.areaRng = evaluator.params.areaRng[:1]
-        evaluator.params.maxDets = [MOST]
+        evaluator.params.maxDets = [most]
         yield evaluator

@@ -1,21 +1,26 @@
 """Predicted boxes as COCO's JSON or as YOLO's text files. Neither ever replaces somebody's labels."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import torch
 
 from acclimate.backbones.detectors.boxes import CLASS, CORNERS, SCORE, scale_of, to_centres
+from acclimate.data.images import Images
+from acclimate.data.labels import positions
 from acclimate.support.errors import InputError
-from acclimate.support.files import PathLike, atomic, check_writable, write_text
-from acclimate.tasks.answers import Answer, Predictions
-from acclimate.tasks.detection.formats import MARK, is_signed, signed
+from acclimate.support.files import PathLike, atomic, write_text
+from acclimate.support.outputs import Output
+from acclimate.tasks.answers import Answer, Predictions, with_ending
+from acclimate.tasks.detection.formats import MARK, Ids, is_signed, signed
 
 CLASS_LIST = "classes.txt"
 BACKGROUNDS = ("__background__", "N/A")
+
+Categories = dict[int, dict[str, Any]]  # the entry in a COCO file for each class of the model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,8 +31,9 @@ class BoxAnswer(Answer):
     classes: Sequence[str]
     threshold: float
 
-    def fields(self) -> dict[str, Any]:
-        shown = self.prediction[self.prediction[:, SCORE] >= max(self.threshold, 1e-12)].tolist()
+    def fields(self, threshold: float | None = None) -> dict[str, Any]:
+        threshold = self.threshold if threshold is None else threshold
+        shown = self.prediction[self.prediction[:, SCORE] >= max(threshold, 1e-12)].tolist()
         boxes = [
             {"label": self.classes[int(row[CLASS])], "score": row[SCORE], "box": [round(x, 2) for x in row[CORNERS]]}
             for row in shown
@@ -40,6 +46,13 @@ class BoxPredictions(Predictions):
         super().__init__(items)
         self._sizes: list[tuple[int, int]] = []
         self._about: dict[str, Any] = {"classes": (), "threshold": 0.0}
+        self._ids = Ids({}, {})
+
+    @classmethod
+    def about(cls, images: Images) -> Self:
+        predictions = cls(images.items)
+        predictions._ids = getattr(images, "ids", None) or predictions._ids
+        return predictions
 
     def append(self, domain: str, answer: Answer) -> None:
         """As plain numbers. Small tensors left between a network's large ones fragment the heap."""
@@ -57,29 +70,31 @@ class BoxPredictions(Predictions):
         if path.suffix.lower() != ".json":
             self._save_yolo(path)
             return
-        photos = zip(self.items, self._sizes, self.domains, strict=True)
-        images = (image_entry(row, item, size) | {"domain": domain} for row, (item, size, domain) in enumerate(photos))
+        ids = [self._ids.photos.get(item, row + 1) for row, item in enumerate(self.items)]
+        photos = zip(ids, self.items, self._sizes, self.domains, strict=True)
+        images = (image_entry(number, item, size) | {"domain": domain} for number, item, size, domain in photos)
         mark = {"threshold": self._about["threshold"]}
+        uses_zero = any((found["labels"] == 0).any() for found in self.boxes)
+        categories = categories_of(self._about["classes"], self._ids.classes, uses_zero)
         with atomic(path) as partial, partial.open("w", encoding="utf-8") as file:
-            file.writelines(coco_text(mark, self._about["classes"], images, self._annotations()))
+            file.writelines(coco_text(mark, categories, images, self._annotations(ids, categories)))
 
-    def _annotations(self) -> Iterator[dict[str, Any]]:
-        first = _first_id(self._about["classes"])
+    def _annotations(self, ids: Sequence[Any], categories: Categories) -> Iterator[dict[str, Any]]:
         count = 0
-        for row, found in enumerate(self.boxes):
+        for image_id, found in zip(ids, self.boxes, strict=True):
             for corners, label, score in zip(
                 *(found[key].tolist() for key in ("boxes", "labels", "scores")), strict=True
             ):
                 left, top, right, bottom = corners
                 box = [round(value, 4) for value in (left, top, right - left, bottom - top)]
                 count += 1
-                ids = {"id": count, "image_id": row + 1, "category_id": first + label}
-                yield ids | {"bbox": box, "area": round(box[2] * box[3], 2), "iscrowd": 0, "score": round(score, 5)}
+                entry = {"id": count, "image_id": image_id, "category_id": categories[label]["id"]}
+                yield entry | {"bbox": box, "area": round(box[2] * box[3], 2), "iscrowd": 0, "score": round(score, 5)}
 
     def _save_yolo(self, folder: Path) -> None:
         texts = {CLASS_LIST: "".join(f"{' '.join(name.split())}\n" for name in self._about["classes"])}
         for item, size, found in zip(self.items, self._sizes, self.boxes, strict=True):
-            name = str(PurePosixPath(item).with_suffix(".txt"))
+            name = with_ending(item, ".txt")
             if name in texts:
                 raise InputError(f"The boxes of {item} would go to {name}, which is taken. Rename it, or write .json.")
             shown = found["scores"] >= self._about["threshold"]
@@ -93,20 +108,14 @@ class BoxPredictions(Predictions):
     @staticmethod
     def check_destination(path: Path) -> None:
         if path.suffix.lower() == ".json":
-            if path.is_file() and path.stat().st_size and not _is_predicted_coco(path):
-                raise InputError(f"{path} holds something other than acclimate's predictions. Write to another file.")
-            check_writable(path)
+            Output("a COCO file of predictions", _is_predicted_coco).check(path)
             return
         if path.suffix.lower() in (".csv", ".txt", ".xml") or (path.exists() and not path.is_dir()):
             raise InputError(f"A detector writes COCO to a .json file, or YOLO's text files to a folder, not {path}.")
-        for file in path.rglob("*.txt"):
-            ours = file.name == CLASS_LIST or not file.stat().st_size or _is_predicted(file)
-            if not ours:
-                raise InputError(
-                    f"{path} holds {file.name}, which is no prediction, or has been corrected since. "
-                    "Write to another folder."
-                )
-        check_writable(path / CLASS_LIST)
+        files = [file for file in path.rglob("*.txt") if file.name != CLASS_LIST]
+        for file in files:
+            Output("a prediction", _is_predicted).check(file)
+        Output("the list of a folder of predictions", lambda _: bool(files)).check(path / CLASS_LIST)
 
 
 def holds_predictions(folder: Path) -> bool:
@@ -117,27 +126,29 @@ def _is_predicted(file: Path) -> bool:
     return is_signed(file.read_text("latin-1"))
 
 
-def image_entry(row: int, name: str, size: Sequence[int]) -> dict[str, Any]:
-    return {"id": row + 1, "file_name": name, "height": size[0], "width": size[1]}
+def image_entry(number: Any, name: str, size: Sequence[int]) -> dict[str, Any]:
+    return {"id": number, "file_name": name, "height": size[0], "width": size[1]}
+
+
+def categories_of(classes: Sequence[str], known: Mapping[str, Any], uses_zero: bool = False) -> Categories:
+    """The `known` ids of another file stay. COCO counts from 1, as a detector whose output 0 is no object does."""
+    skips_zero = bool(classes) and classes[0].startswith(BACKGROUNDS)
+    ids = {number: known[name] for name, number in positions(known, classes, "", strict=False).items()}
+    first = 1 + max(map(int, known.values()), default=-skips_zero)
+    numbers = range(skips_zero and not uses_zero, len(classes))
+    return {number: {"id": ids.get(number, first + number), "name": classes[number]} for number in numbers}
 
 
 def coco_text(
-    mark: dict[str, Any], classes: Sequence[str], images: Iterable[object], annotations: Iterable[object]
+    mark: dict[str, Any], categories: Categories, images: Iterable[object], annotations: Iterable[object]
 ) -> Iterator[str]:
     """In pieces, so that a long file is never held whole."""
-    named = enumerate(classes, _first_id(classes))
-    categories = [{"id": number, "name": name} for number, name in named if not name.startswith(BACKGROUNDS) or number]
-    yield json.dumps({"info": {MARK: mark}, "licenses": [], "categories": categories})[:-1]
+    yield json.dumps({"info": {MARK: mark}, "licenses": [], "categories": list(categories.values())})[:-1]
     for key, entries in (("images", images), ("annotations", annotations)):
         yield f', "{key}": ['
         yield from (f"{',' if row else ''}\n{json.dumps(entry)}" for row, entry in enumerate(entries))
         yield "]"
     yield "}\n"
-
-
-def _first_id(classes: Sequence[str]) -> int:
-    """COCO counts from 1. A detector whose output 0 is no object does so already."""
-    return 0 if classes and classes[0].startswith(BACKGROUNDS) else 1
 
 
 def _is_predicted_coco(path: Path) -> bool:

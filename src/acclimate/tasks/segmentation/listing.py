@@ -21,6 +21,7 @@ from acclimate.tasks.segmentation import pairing, reading
 from acclimate.tasks.segmentation.legend import Legend
 from acclimate.tasks.segmentation.meanings import Claim, Question
 from acclimate.tasks.segmentation.naming import parse_values, tables_near
+from acclimate.tasks.segmentation.tiling import MAX_ASPECT
 from acclimate.tasks.segmentation.values import MaskStats, Stored
 from acclimate.tasks.segmentation.windows import GRID, VOID, Masked, Windows, on_grid
 
@@ -79,6 +80,10 @@ def _windows(
     sides = torch.tensor(list(sizes.values()))
     shrink = request.wanted if request.wanted and not request.wanted.tile else None
     high, wide = window if shrink else sides.median(0).values.minimum(torch.tensor(window)).tolist()
+    if shrink and shrink.keep_aspect:  # the usual image then fills it
+        usual = sides.median(0).values
+        high, wide = (min(window) * usual // usual.min()).clamp(max=MAX_ASPECT * min(window)).tolist()
+        shrink = shrink.model_copy(update={"size": (high, wide)})
     windows = Windows(
         name=data.name,
         pixels=torch.empty(0),

@@ -88,7 +88,9 @@ class Segmentation(Task):
         """
         logits = self.maps(outputs)
         labels = labels.long()
-        pixels = labels.flatten().bincount(minlength=VOID + 1)[: logits.shape[1]].float()
+        pixels = logits.new_zeros(VOID + 1).index_add(0, labels.flatten(), logits.new_ones(labels.numel()))[
+            : logits.shape[1]
+        ]
         weights = pixels.clamp(min=1).rsqrt()
         total = F.cross_entropy(logits, labels, weights, ignore_index=VOID, reduction="sum")
         return total / (weights @ pixels).clamp(min=1e-12)

@@ -1,7 +1,7 @@
 """Running a network that answers for each pixel, on images of any size."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
@@ -78,12 +78,11 @@ class Canvas:
 
     def window(self, images: Tensor) -> Tensor:
         """What the network trains on, from the middle of images of any size."""
-        if self.whole:
-            return conform(images, self.whole)
-        high, wide = self.size
+        high, wide = shown_part(images.shape[2:], self.whole) if self.whole else self.size
         top = max(0, images.shape[2] - high) // 2
         left = max(0, images.shape[3] - wide) // 2
-        return images[:, :, top : top + high, left : left + wide]
+        middle = images[:, :, top : top + high, left : left + wide]
+        return conform(middle, self.whole) if self.whole else middle
 
     def pieces(self, run: Run, images: Tensor) -> Iterator[Piece]:
         """The outputs for whole images, a tile at a time."""
@@ -101,6 +100,13 @@ class Canvas:
             outputs = run(images[:, :, rows, columns])
             inner = _within(kept_rows, rows), _within(kept_columns, columns)
             yield Piece(kept_rows, kept_columns, outputs[:, :, inner[0], inner[1]])
+
+
+def shown_part(size: Sequence[int], wanted: Preprocessing) -> list[int]:
+    """Return how much of an image is resized to a window: all of it, or as much as keeps its proportions."""
+    if not wanted.keep_aspect:
+        return list(size)
+    return [min(side, round(own * min(size) / min(wanted.size))) for side, own in zip(size, wanted.size, strict=True)]
 
 
 def _resized_whole(images: Tensor, wanted: Preprocessing) -> Tensor:

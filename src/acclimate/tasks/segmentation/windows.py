@@ -13,6 +13,7 @@ from acclimate.data.images import CPU, Batch, Images, WholeImages, stacked
 from acclimate.data.preprocessing import Preprocessing, conform, to_unit
 from acclimate.data.store import ArrayFile
 from acclimate.support.seeds import derive
+from acclimate.tasks.segmentation.tiling import shown_part
 
 VOID = 255
 GRID = 32  # points a side, at which a window's outputs and labels are kept for summaries and judges
@@ -103,9 +104,9 @@ class Windows(WholeImages):
     def corner(self, size: Sequence[int], row: int | None) -> list[int]:
         """The top and the left of a window in an image of that size."""
         starts = []
-        for axis, length, side in zip((-2, -1), size, self.window, strict=True):
+        for axis, length, side in zip((-2, -1), size, self._region(size), strict=True):
             room = length - side + 1
-            if self.shrink or room < 1:
+            if room <= 1:
                 starts.append(0)
             elif row is None:
                 starts.append(int(torch.randint(room, ())))
@@ -115,17 +116,22 @@ class Windows(WholeImages):
 
     def cut_mask(self, mask: Tensor, corner: list[int]) -> Tensor:
         """Beyond its edges, it is void."""
-        if self.shrink:
-            return F.interpolate(mask[None, None], self.window, mode="nearest-exact")[0, 0]
         top, left = corner
-        high, wide = self.window
+        high, wide = self._region(mask.shape)
         inside = mask[top : top + high, left : left + wide]
+        if self.shrink:
+            return F.interpolate(inside[None, None], self.window, mode="nearest-exact")[0, 0]
         return F.pad(inside, (0, wide - inside.shape[1], 0, high - inside.shape[0]), value=VOID)
+
+    def _region(self, size: Sequence[int]) -> Sequence[int]:
+        """The size of the part of an image that becomes its window."""
+        return shown_part(size, self.shrink) if self.shrink else self.window
 
     def _cut_image(self, image: Tensor, corner: list[int]) -> Tensor:
         """Beyond its edges, it is mirrored."""
         if self.shrink:
-            return conform(image[None], self.shrink)[0]
+            (top, left), (high, wide) = corner, self._region(image.shape[1:])
+            return conform(image[None, :, top : top + high, left : left + wide], self.shrink)[0]
         for axis, start, side in zip((-2, -1), corner, self.window, strict=True):
             length = image.shape[axis]
             if length >= side:

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import io
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +11,8 @@ import numpy as np
 from acclimate.data.raw import MARK
 from acclimate.support.errors import InputError
 from acclimate.support.files import PathLike, atomic, check_writable
-from acclimate.tasks.answers import Answer, Predictions
+from acclimate.support.outputs import Output
+from acclimate.tasks.answers import Answer, Predictions, with_ending
 from acclimate.tasks.palette import rgb_of
 from acclimate.tasks.segmentation.windows import VOID
 
@@ -55,7 +56,7 @@ def _digest(picture: "Image.Image") -> str:
 class MaskAnswer(Answer):
     """Its prediction is H×W classes."""
 
-    def fields(self) -> dict[str, Any]:
+    def fields(self, threshold: float | None = None) -> dict[str, Any]:
         return super().fields() | {"mask": base64.b64encode(as_png(self.prediction.numpy())).decode()}
 
 
@@ -68,7 +69,7 @@ class MaskPredictions(Predictions):
         self.check_destination(Path(path))
         owners: dict[str, str] = {}
         for item in self.items:
-            if (other := owners.setdefault(str(PurePosixPath(item).with_suffix(".png")), item)) != item:
+            if (other := owners.setdefault(with_ending(item, ".png"), item)) != item:
                 raise InputError(f"{other} and {item} have one stem, so their masks would share a file. Rename one.")
         for name, mask in zip(owners, self.masks, strict=True):
             with atomic(Path(path, name)) as partial:
@@ -82,19 +83,12 @@ class MaskPredictions(Predictions):
         if path.suffix.lower() in (".csv", ".png") or (path.exists() and not path.is_dir()):
             raise InputError(f"A segmenter writes a PNG for each image, so {path} must be a folder.")
         for file in find_images([path], skip_unreadable=True) if path.is_dir() else ():
-            if not _holds_prediction(file):
-                raise InputError(
-                    f"{path} holds {file.name}, which is not a predicted mask, or has been corrected since. "
-                    "Write to another folder."
-                )
+            Output("a predicted mask", _holds_prediction).check(file)
         check_writable(path / "mask.png")
 
 
 def _holds_prediction(file: Path) -> bool:
     from acclimate.data.readers.decode import open_image
 
-    try:
-        with open_image(file) as image:
-            return is_predicted(image)
-    except (OSError, ValueError):
-        return False
+    with open_image(file) as image:
+        return is_predicted(image)

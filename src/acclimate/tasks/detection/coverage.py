@@ -1,0 +1,58 @@
+"""Which photos a person has looked at. A photo without boxes may show nothing, or may still await its labels."""
+
+import math
+from statistics import fmean
+from typing import NamedTuple
+
+from acclimate.data.labels import EMPTY_REMEDY
+from acclimate.support.readings import ambiguous, settle
+from acclimate.tasks.detection.formats import Annotated
+
+LEAST_EMPTY = 3
+USUAL_EMPTY = 0.2  # of the photos. Data sets add about a tenth on purpose.
+MANY_OBJECTS = 3  # a photo, among which an empty one is rarely chance
+CHANCE = 1e-3
+PER_PHOTO = ("YOLO", "Pascal VOC")
+
+
+class Source(NamedTuple):
+    where: str
+    kind: str
+    photos: dict[int, Annotated]  # by row, in the file's order
+    classes: list[str]  # in their declared order, if there is one
+    finished: bool  # whether it has only photos that were looked at. CVAT exports all of a task's.
+
+
+def covering(sources: list[Source], count: int, empty: str | None, declared: bool) -> list[Source]:
+    """Return the sources with the photos that they speak for, of `count`.
+
+    Under a `declared` data.yaml, a photo without a file is a background. Otherwise it is not labelled.
+    """
+    if empty == "unlabelled":
+        settle("photos without boxes", empty, "given", "--empty")
+        return [own._replace(photos={row: one for row, one in own.photos.items() if one.boxes}) for own in sources]
+    for source in sources:
+        counts = [len(photo.boxes) for photo in source.photos.values()]
+        if empty is None and not source.finished and _looks_unfinished(counts):
+            what = f"In {source.where}, {counts.count(0):,} of {len(counts):,} photos have no boxes. They"
+            raise ambiguous(what, "backgrounds", "not labelled yet", EMPTY_REMEDY)
+    absent = set(range(count)).difference(*(own.photos for own in sources))
+    if not sources or not absent or not (declared or (empty and sources[-1].kind in PER_PHOTO)):
+        return sources
+    settle(
+        "photos without a file", "backgrounds", "given" if empty else "declared", "--empty" if empty else "data.yaml"
+    )
+    *others, last = sources
+    return [*others, last._replace(photos=last.photos | dict.fromkeys(absent, Annotated(last.where)))]
+
+
+def _looks_unfinished(counts: list[int]) -> bool:
+    """Whether the empty photos are most of them, too many beside crowded ones, or all at the end."""
+    drawn = [count for count in counts if count]
+    empty = len(counts) - len(drawn)
+    if empty < LEAST_EMPTY:
+        return False
+    if empty > len(drawn) or (empty > USUAL_EMPTY * len(counts) and fmean(drawn) >= MANY_OBJECTS):
+        return True
+    last = next(place for place, count in enumerate(reversed(counts)) if count)
+    return math.prod((empty - place) / (len(counts) - place) for place in range(last)) < CHANCE
