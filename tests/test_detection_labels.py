@@ -40,6 +40,8 @@ def test_a_class_table_is_read_as_for_any_other_task(site, text):
 
 
 def voc(boxes, width=40, height=20):
+    """Its first pixel is 1, and the last one belongs to the box."""
+    boxes = [(name, (left + 1, top + 1, right, bottom)) for name, (left, top, right, bottom) in boxes]
     corners = "<xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax>"
     things = "".join(f"<object><name>{n}</name><bndbox>{corners.format(*box)}</bndbox></object>" for n, box in boxes)
     return f"<annotation><size><width>{width}</width><height>{height}</height></size>{things}</annotation>"
@@ -112,7 +114,7 @@ def test_faulty_boxes_are_named_and_wrong_units_refused(site):
         "Boxes of no size are left out: 'red' in images/000.png at (5, 5, 5, 9).",
         "Boxes outside their photo are left out: 'green' in images/000.png at (50, 0, 60, 9).",
     ]
-    (site / "labels/000.txt").write_text("0 10 10 5 5\n" * 3)
+    (site / "labels/000.txt").write_text("0 10 10 5 5\n0 11 10 5 5\n0 12 10 5 5")
     with pytest.raises(InputError, match=r"could be .*\*\.txt, or .*\*\.xml"):
         read(site)
     with pytest.raises(InputError, match="3 lie outside their photos"):
