@@ -91,16 +91,16 @@ def test_a_photo_may_hold_more_objects_than_coco_allows():
 
 def test_blanks_among_ones_are_asked_about(tmp_path):
     write_images(tmp_path, [f"{row}.png" for row in range(3)])
-    (tmp_path / "labels.csv").write_text("file,a,b\n0.png,1,\n1.png,,1\n2.png,,\n")
+    (table := tmp_path / "labels.csv").write_text("file,a,b\n0.png,1,\n1.png,,1\n2.png,,\n")
     model = Adaptable(small_net(2), example=torch.zeros(1, 3, 8, 8), classes=["a", "b"], task="multi-label")
     with pytest.raises(InputError, match="'a' has ones and blanks"):
-        acclimate.evaluate(model, tmp_path)
-    assert load_inputs(model, Data(tmp_path, empty="none"), labelled=True, seed=0).labels.tolist() == [
+        acclimate.evaluate(model, Data(tmp_path, labels=table))
+    assert load_inputs(model, Data(tmp_path, labels=table, empty="none"), labelled=True, seed=0).labels.tolist() == [
         [1, 0],
         [0, 1],
         [0, 0],
     ]
-    assert len(load_inputs(model, Data(tmp_path, empty="unlabelled"), labelled=True, seed=0)) == 2
+    assert len(load_inputs(model, Data(tmp_path, labels=table, empty="unlabelled"), labelled=True, seed=0)) == 2
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import stat
 import struct
 import subprocess
@@ -45,10 +46,12 @@ OWN = "helpers:small_net --weights w.pt --classes names.txt --preprocessing inpu
 def test_no_output_flag_overwrites_an_input(cli, tmp_path, line, victim):
     torch.save(small_net().state_dict(), "w.pt")
     write_images(tmp_path / "in", ["a/1.png"])
-    for name in ("names.txt", "input.toml", "run.toml", "list.csv", "data.h5"):
+    Path("names.txt").write_text("a\nb\nc")
+    Path("input.toml").write_text("size = 8")
+    for name in ("run.toml", "list.csv", "data.h5"):
         Path(name).write_text("precious")
     os.link("list.csv", "hard-link")
-    assert "is also an input" in cli(line, victim, code=2).err
+    assert re.search("is also an input|somebody's work", cli(line, victim, code=2).err)
 
 
 @posix

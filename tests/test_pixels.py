@@ -253,7 +253,10 @@ def test_a_scanner_that_declares_all_sixteen_bits(tmp_path):
     for stored, high in ((TWELVE, 4095), (16 * TWELVE, 65535)):
         write_dicom(tmp_path / "a.dcm", stored, bits=16)
         close(values(read(tmp_path, remembered=(0, 4095, "declared"))), stored / high)
-        close(values(read(tmp_path)), stored / 65535)
+    close(values(read(tmp_path)), stored / 65535)
+    write_dicom(tmp_path / "a.dcm", TWELVE, bits=16)
+    with pytest.raises(InputError, match="12 bits"):
+        read(tmp_path)
 
 
 def write_video(path, codec="libx264", kind="yuv420p", step=8):

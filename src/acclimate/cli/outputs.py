@@ -14,7 +14,8 @@ from acclimate.support.errors import InputError
 from acclimate.support.files import PARTIAL_NAME, check_writable
 
 # The parameters, of any command, that name something to read.
-FILES = ("model", "net", "teacher", "weights", "data", "source", "labels", "adapter", "bank", "start", "against")
+NETWORKS = ("model", "net", "teacher", "weights", "classes", "preprocessing")
+FILES = (*NETWORKS, "data", "source", "config", "labels", "adapter", "bank", "start", "against")
 
 
 def claim(context: Context, paths: Sequence[Path | None], may_replace: str = "") -> None:

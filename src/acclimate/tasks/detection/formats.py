@@ -166,8 +166,10 @@ def read_voc(path: Path) -> Annotated:
             raise ValueError("it is not Pascal VOC")
         boxes = []
         for thing in root.findall("object"):
-            corners = _numbers([thing.findtext(f"bndbox/{name}", "") for name in ("xmin", "ymin", "xmax", "ymax")])
-            if not any(value % 1 for value in corners):  # whole pixels count from 1, and both belong to the box
+            texts = [thing.findtext(f"bndbox/{name}", "").strip() for name in ("xmin", "ymin", "xmax", "ymax")]
+            corners = _numbers(texts)
+            # Pixels count from 1, but CVAT's decimals from 0. A single pixel is a stray click, and stays without size.
+            if all(map(str.isdecimal, texts)) and corners[:2] != corners[2:]:
                 corners[:2] = (value - (value > 0) for value in corners[:2])
             difficult = thing.findtext("difficult", "").strip().lower() in ("1", "true")
             boxes.append(Box(corners, Named(thing.findtext("name", "").strip()), DIFFICULT if difficult else OBJECT))
