@@ -103,6 +103,18 @@ def test_blanks_among_ones_are_asked_about(tmp_path):
     assert len(load_inputs(model, Data(tmp_path, labels=table, empty="unlabelled"), labelled=True, seed=0)) == 2
 
 
+def test_the_one_column_that_names_the_classes_is_read_even_under_a_folder_of_images(tmp_path):
+    write_images(tmp_path / "site", ["images/a/0.png", "images/b/1.png", "images/b/2.png"])
+    model = Adaptable(small_net(2), example=torch.zeros(1, 3, 8, 8), classes=["a", "b"])
+    assert load_inputs(model, tmp_path / "site", labelled=True, seed=0).labels.tolist() == [0, 1, 1]
+    (table := tmp_path / "list.csv").write_text("file,age,dx\n0.png,1,b\n1.png,0,a\n2.png,30,a\n")
+    data = Data(tmp_path / "site", labels=table)
+    assert load_inputs(model, data, labelled=True, seed=0).labels.tolist() == [1, 0, 0]
+    table.write_text(table.read_text().replace("30,a", "30,c"))
+    with pytest.raises(InputError, match=r"unknown class 'c'.*train --head-only"):
+        acclimate.evaluate(model, data)
+
+
 @pytest.fixture
 def archive(tmp_path):
     """The COCO file in `label`'s archive, for one photo of 40×20 that is stored on its side."""

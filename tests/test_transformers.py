@@ -294,3 +294,28 @@ def test_a_program_moves_to_another_device(tmp_path, make):
     x = torch.rand(2, 3, 8, 8)
     same(module(x), model.outputs(x, ["a", "a"]))
     assert module.to("meta")(x.to("meta")).is_meta
+
+
+def test_mask2former_gives_the_publishers_classes_and_takes_an_adapter(tmp_path):
+    stages = [f"stage{number}" for number in range(1, 5)]
+    swin = transformers.SwinConfig(embed_dim=8, depths=[1] * 4, num_heads=[1] * 4, window_size=2, out_features=stages)
+    widths = {"feature_size": 32, "mask_feature_size": 32, "hidden_dim": 32, "dim_feedforward": 16}
+    counts = {"encoder_layers": 1, "decoder_layers": 2, "num_attention_heads": 2, "num_queries": 5, "num_labels": 3}
+    config = transformers.Mask2FormerConfig(backbone_config=swin, encoder_feedforward_dim=16, **widths, **counts)
+    net = transformers.Mask2FormerForUniversalSegmentation(config).eval()
+    for layer in net.modules():  # so that the queries differ
+        if isinstance(layer, torch.nn.Embedding):
+            torch.nn.init.normal_(layer.weight)
+    net.save_pretrained(tmp_path)
+    with pytest.raises(acclimate.InputError, match="has no preprocessor_config"):
+        acclimate.load(f"hf:{tmp_path}")
+    processor = transformers.Mask2FormerImageProcessor(size={"height": 64, "width": 64})
+    processor.save_pretrained(tmp_path)
+    images = torch.nn.functional.interpolate(torch.randint(256, (4, 3, 4, 4), dtype=torch.uint8), 64)
+    outputs = net(processor(list(images), return_tensors="pt")["pixel_values"])
+    wanted = torch.stack(processor.post_process_semantic_segmentation(outputs, [(64, 64)] * 4))
+    acclimate.load(f"hf:{tmp_path}").save(tmp_path / "base")
+    model = acclimate.load(tmp_path / "base")
+    assert (model.predict(images).argmax(1) == wanted).float().mean() > 0.9
+    acclimate.adapt(model, acclimate.Data((images, wanted), check=False), method="supervised", steps=2, batch_size=2)
+    assert not torch.equal(model.predict(images, "target"), model.predict(images))

@@ -101,9 +101,10 @@ def _label_column(columns: Columns, classes: Sequence[str], where: str) -> Seque
 
 
 def _name_classes(cells: Sequence[Cell], classes: Sequence[str]) -> bool:
-    """Not by numbers, which an age or a count could be too."""
-    given = {cell for cell in cells if not is_missing(cell)}
-    return not are_numbers(classes) and bool(given) and len(positions(given, classes, "", strict=False)) == len(given)
+    """Whether most cells do, so that a slip is named as an unknown class. Numbers could be an age or a count too."""
+    given = [cell for cell in cells if not is_missing(cell)]
+    known = positions(set(given), classes, "", strict=False)
+    return not are_numbers(classes) and 2 * sum(cell in known for cell in given) > len(given)
 
 
 def _set_flags(columns: Columns, headings: Sequence[str]) -> list[list[int]]:

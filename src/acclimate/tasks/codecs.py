@@ -74,7 +74,8 @@ class ClassSets(Numbers):
         def read(columns: Columns) -> Iterable[Cell]:
             columns = dict(columns)
             for heading, own in columns.items() if table.label_heading(columns, where) is None else ():
-                flags = {as_number(cell, where) if _is_value(cell) else math.inf for cell in set(own) - {None}}
+                given = (cell for cell in set(own) if not is_missing(cell))
+                flags = {as_number(cell, where) if _is_value(cell) else math.inf for cell in given}
                 if None not in own or not flags <= {0, 1, -1}:
                     continue
                 if empty == "none":
