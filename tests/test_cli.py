@@ -111,7 +111,14 @@ def test_resume(cli, monkeypatch):
     ],
 )
 def test_bad_input_exits_with_2_and_damages_nothing(cli, line, message, tmp_path):
-    Path("keep").write_text("precious")
+    earlier = acclimate.load("base.safetensors")
+    earlier.add("site")
+    if line.startswith("adapt"):
+        earlier.save_adapter("site", "keep")
+    elif line.startswith("predict"):
+        Path("keep").write_text("item,domain,label,confidence")
+    else:
+        earlier.save("keep")
     Path("empty").mkdir()
     write_images(tmp_path, ["pets/cat/1.png"])
     np.savez("nan.npz", images=np.where(np.eye(8), np.nan, np.full((2, 8, 8), 0.5)), labels=[0, 1])

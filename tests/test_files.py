@@ -64,9 +64,10 @@ def test_a_failed_write_keeps_the_old_file(saved, monkeypatch):
         raise OSError(28, "No space left on device")
 
     before, model = saved.read_bytes(), small_model()
+    model.add("fog")
     monkeypatch.setattr(files.os, "fsync", full)
     with pytest.raises(InputError, match="No space left"):
-        model.save(saved)
+        model.save_adapter("fog", saved)
     assert saved.read_bytes() == before
     assert list(saved.parent.iterdir()) == [saved]
 

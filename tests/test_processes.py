@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import identical, write_images
+from helpers import FIXTURES, identical, write_images
 
 import acclimate
 
@@ -95,14 +96,14 @@ def test_stopped_killed_and_crowded_runs_end_bit_identical(cli):
 
 @pytest.mark.usefixtures("files")
 def test_a_full_disk_and_a_truncated_checkpoint_damage_nothing(cli):
-    Path("keep").write_text("precious")
+    shutil.copy(FIXTURES / "v1" / "adapter.safetensors", "keep")
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))"
     with start(ADAPT.replace("pen.npz", "pen.npz --limit 20") + " keep", limit) as child:
         assert child.stderr.read().startswith("Error: Cannot write")
     assert child.returncode == 2
     Path("keep.checkpoint").write_bytes(Path("base.safetensors").read_bytes()[:-9])
     assert "keep.checkpoint is damaged" in cli(ADAPT, "keep", "--resume", code=2).err
-    assert Path("keep").read_text() == "precious"
+    assert Path("keep").read_bytes() == (FIXTURES / "v1" / "adapter.safetensors").read_bytes()
 
 
 @pytest.mark.usefixtures("files")
