@@ -320,6 +320,9 @@ def test_the_server_and_drift_take_photos_of_any_size(trained, serve):
     answer = served.ask("/predict", png(images[0].permute(1, 2, 0).numpy()))[1]
     assert [box["label"] for box in answer["boxes"]] == ["red", "green"]
     assert iou(torch.tensor([box["box"] for box in answer["boxes"]]), targets[0]["boxes"]).min() > 0.8
+    photo = png(images[0].permute(1, 2, 0).numpy())
+    assert served.ask("/predict?threshold=1", photo)[1]["boxes"] == []
+    assert served.ask("/predict?threshold=high", photo)[0] == 400
     rows, label, _ = served.ask("/v2/models/source/infer", tensor(images, "UINT8"))[1]["outputs"]
     assert label["data"] == ["red"]
     assert (rows["name"], rows["data"][:4]) == ("boxes", pytest.approx(answer["boxes"][0]["box"], abs=0.01))

@@ -365,7 +365,7 @@ def test_two_kinds_of_masks_need_a_glob(tmp_path):
 def test_no_output_replaces_a_mask_of_a_glob(cli, tmp_path):
     site(tmp_path, TRUTH, mask="drawn/{}_mask.png")
     refusal = cli("train images --task segmentation --masks drawn/*_mask.png --out drawn/0_mask.png", code=2)
-    assert "also an input" in refusal.err
+    assert "remove it first" in refusal.err
 
 
 def test_the_pages_of_a_stack_are_paired(tmp_path):
@@ -420,5 +420,5 @@ def test_a_corrected_mask_is_truth_and_is_never_replaced(tmp_path, mode):
     images = load(tmp_path)
     assert (masks_of(images) == wanted).all()
     assert images.predicted == {"0.png", "2.png", "3.png"}
-    with pytest.raises(InputError, match=r"1\.png, which .* has been corrected"):
+    with pytest.raises(InputError, match=r"1\.png is not .* has been corrected"):
         acclimate.predict(segmenter(), tmp_path).save(tmp_path / "masks")

@@ -51,7 +51,7 @@ def test_no_output_flag_overwrites_an_input(cli, tmp_path, line, victim):
     for name in ("run.toml", "list.csv", "data.h5"):
         Path(name).write_text("precious")
     os.link("list.csv", "hard-link")
-    assert re.search("is also an input|somebody's work", cli(line, victim, code=2).err)
+    assert re.search("is also an input|remove it first", cli(line, victim, code=2).err)
 
 
 @posix
@@ -244,5 +244,5 @@ def test_corrected_predictions_are_kept(model, handwriting, tmp_path, change):
     predictions = acclimate.predict(model, handwriting.test[0][:4])
     predictions.save(path := tmp_path / "labels.csv")
     path.write_text(change(path.read_text()))
-    with pytest.raises(InputError, match="somebody's work"):
+    with pytest.raises(InputError, match="has been corrected"):
         predictions.save(path)

@@ -33,6 +33,7 @@ import acclimate
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.serving import connections, exchange, requests, server
 from acclimate.serving.capacity import Allowance
+from acclimate.serving.protocol import JSON_LENGTH
 from acclimate.shift.drift import Sample, departure
 from acclimate.summaries.signature import Signature
 from acclimate.summaries.traits import traits
@@ -195,6 +196,9 @@ def test_a_tensor_is_taken_as_it_is_declared_or_not_at_all(serve):
     noisy = grey + np.random.default_rng(0).normal(0, 0.3, grey.shape)
     for body in (tensor(noisy), tensor(2 * grey, "UINT8")):
         assert served.ask("/v2/models/source/infer", body)[0] == 200
+    raw = served.send("/v2/models/source/infer", grey.astype("<f4").tobytes(), TOKEN | {JSON_LENGTH: "0"})
+    with contextlib.closing(raw):
+        assert raw.getresponse().status == 200
 
 
 @pytest.mark.parametrize("kind", ["norm", "residual"])

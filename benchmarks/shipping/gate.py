@@ -89,11 +89,7 @@ def has_videos(pool, rows, random):
 def has_a_fixed_camera(pool, rows, random):
     """All thumbnails look alike, although each image shows another item."""
     view = np.zeros(len(rows), int)
-    sheet = pool.drawn(rows)
-    changes = pool.bounds[rows]
-    if not np.isfinite(changes).all():
-        changes[sheet] = np.abs(pool.gains[rows[sheet]])
-    return pool.lowest(rows, sheet, clusters=None if shows_separate_items(view, changes) else view)
+    return pool.lowest(rows, pool.drawn(rows), clusters=None if shows_separate_items(view, pool.bounds[rows]) else view)
 
 
 def has_one_crowded_photo(pool, rows, random):
@@ -187,7 +183,7 @@ def labels_needed_on_trust(pool, rows):
             continue
         gains = pool.measured[sheet[:count]]
         bound = pool.bounds[rows].max()
-        values = gains / (bound if math.isfinite(bound) else 2 * np.abs(gains).max(initial=1e-12))
+        values = gains / (bound if pool.task.scoring.is_bounded else 2 * np.abs(gains).max(initial=1e-12))
         remaining = (values - values.cumsum()) / (len(sheet) - np.arange(count))  # their mean, if the whole is 0
         odds = (1 + values) / np.maximum(1 + remaining, 1e-12)
         if STAKE_WEIGHTS @ np.exp(np.log1p(STAKES[:, None] * (odds - 1)).sum(1).clip(max=50)) >= 40:

@@ -134,7 +134,9 @@ class Pool:
         self.before, self.after, self.bounds = stats["source"], stats["site"], bounds["site"].double().numpy()
         self.errors = self.task.scoring.errors_in(self.after).double().numpy()
         self.gains = self.task.scoring.errors_in(self.before).double().numpy() - self.errors
-        self.measured = self.gains.clip(-self.bounds, self.bounds)  # what a label shows of that gain
+        self.measured = self.gains  # what a label shows of that gain
+        if self.task.scoring.is_bounded:
+            self.measured = self.gains.clip(-self.bounds, self.bounds)
         self.small = thumbnails(self.images).flatten(1)
         self.order = order_of(np.arange(folder))
 

@@ -29,8 +29,7 @@ from acclimate.tasks.questions import Disputes, Question
 
 MAX_COUNT = 2000
 ARCHIVE = ".zip"
-# A labelling tool's export of an archive is an archive too, and holds the labels.
-OUTPUTS = {".csv": BLANK_SHEET, ".html": PAGE, ARCHIVE: Output("an archive without labels", lambda path: False)}
+OUTPUTS = {".csv": BLANK_SHEET, ".html": PAGE, ARCHIVE: Output("may be an export with labels", lambda path: False)}
 
 
 def label(

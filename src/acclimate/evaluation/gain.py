@@ -110,7 +110,7 @@ class Trial:
             gains[self.scored] = (
                 (self.task.scoring.errors_in(self.before) - self.task.scoring.errors_in(self.after)).double().numpy()
             )
-        if not self.task.gain_scale.pooled:
+        if not self.task.gain_scale.pooled and self.task.scoring.is_bounded:
             gains = gains.clip(-self.bounds, self.bounds)  # only a detector's can lie beyond, by its boxes' drift
         return gains * self.trusted
 
@@ -187,8 +187,8 @@ def _mean_gain(trial: Trial, gains: np.ndarray, alpha: float, left: int) -> tupl
     off counts only against a claim: as its total in the data, plus a standard error.
     """
     order = trial.order
-    if not np.isfinite(trial.bounds).all():  # the user's own loss has no known bound
-        trial = replace(trial, bounds=np.where(trial.bounds > 0, 2 * np.abs(trial.gains).max() or 1.0, 0.0))
+    if not trial.task.scoring.is_bounded:
+        trial = replace(trial, bounds=_assumed_bounds(trial))
     largest = order.means(trial.bounds)
     differs = largest > 0
     bound = trial.task.gain_scale.limit or float(trial.bounds.max()) or 1.0
@@ -207,6 +207,19 @@ def _mean_gain(trial: Trial, gains: np.ndarray, alpha: float, left: int) -> tupl
     interval = bound * min(low * share for share in shares), bound * max(high * share for share in shares)
     more = _more_labels(gains / bound, left, alpha) if low <= 0 <= high else 0
     return bound * mean * int(differs.sum()) / max(len(differs), 1), interval, more
+
+
+def _assumed_bounds(trial: Trial) -> np.ndarray:
+    """Return how far each image's outputs move, times the steepest slope of the loss among the labels.
+
+    A loss with steps has no slope, so twice the largest change that was seen limits the bound of the usual image.
+    """
+    seen = trial.trusted & (trial.bounds > 0)
+    changes = np.abs(trial.gains[seen])
+    if not changes.any():
+        return trial.bounds
+    by_slope = (changes / trial.bounds[seen]).max() * trial.bounds
+    return np.minimum(by_slope, 2 * changes.max() * np.maximum(1, trial.bounds / np.quantile(trial.bounds[seen], 0.9)))
 
 
 def _excess(values: np.ndarray) -> float:

@@ -89,9 +89,6 @@ class Measurements:
             predicted[known] |= model.task.scoring.echoes(stats).numpy()
         predicted &= known & ~images.among(images.confirmed).numpy()
         changes = torch.stack(list(results.bounds.values())).double().sum(0).numpy()
-        if not np.isfinite(changes).all():  # the user's own loss has no known bound, so only labels show a change
-            errors = torch.stack([model.task.scoring.errors_in(stats) for stats in results.stats.values()])
-            changes[known] = (errors - errors[0]).abs().sum(0).numpy()
         clusters = units if group else clusters_of(images, model.preprocessing is not None, changes)
         selection = selection._replace(seed=order_seed(baseline, model, names, images.drawn, seed))
         return cls(model, baseline, images, selection, results, units, clusters, predicted, answered)

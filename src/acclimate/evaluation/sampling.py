@@ -138,7 +138,7 @@ def usual_bound(bounds: np.ndarray) -> float:
 
 def decisive(bounds: np.ndarray) -> np.ndarray:
     """Which images are outliers that could hide the site's whole gain for as long as they have no label."""
-    if not bounds.any() or not np.isfinite(bounds).all():
+    if not bounds.any():
         return np.zeros(len(bounds), bool)
     return bounds - usual_bound(bounds[bounds > 0]) > DECISIVE * bounds.sum()
 

@@ -56,9 +56,7 @@ def clusters_of(images: Images, are_pictures: bool, changes: np.ndarray | None =
 
 def shows_separate_items(scenes: np.ndarray, changes: np.ndarray) -> bool:
     """Whether look-alikes get answers as different as unrelated images do, as parts under a fixed camera would."""
-    known = np.isfinite(changes)
-    changes = changes[known]
-    _, members, sizes = np.unique(scenes[known], return_inverse=True, return_counts=True)
+    _, members, sizes = np.unique(scenes, return_inverse=True, return_counts=True)
     shared = sizes[members] > 1
     if not shared.any():
         return False

@@ -106,7 +106,7 @@ def _kind_of(fields: Mapping[str, Any]) -> str:
 
 def output(kind: str) -> Output:
     """Of "model", "adapter", "checkpoint", or "export" for a model with an adapter folded into it."""
-    return Output(f"{'an' if kind[0] in 'ae' else 'a'} {kind}", lambda path: _kind_in(path) == kind)
+    return Output(f"exists, and is not one of acclimate's {kind}s", lambda path: _kind_in(path) == kind)
 
 
 def write(path: PathLike, header: Header, tensors: Mapping[str, Tensor]) -> None:

@@ -29,7 +29,7 @@ from acclimate.support.outputs import Output, holding
 TOLERANCE = 1e-3  # of the largest logit
 ONNX_BYTES = 1_900_000_000  # a protocol buffer holds 2 GiB
 AXES = "NCHW"
-GRAPH = Output("an export", holding(b"domains", b"preprocessing"))  # the names of its metadata
+GRAPH = Output("exists, and is not one of acclimate's exports", holding(b"domains", b"preprocessing"))  # its metadata
 SUFFIXES = (".onnx", ".safetensors", ".pt2")
 
 

@@ -12,17 +12,14 @@ from acclimate.support.files import PathLike, check_writable
 class Output(NamedTuple):
     """A kind of file that a command writes."""
 
-    name: str
+    fault: str  # what to say of a file that is not its own
     is_own: Callable[[Path], bool]  # whether an existing file is of this kind, and holds nobody's work
 
     def check(self, path: PathLike) -> Path:
         """Refuse a path that cannot be written, or that holds something else. Call it before any time is spent."""
         path = check_writable(path)
         if path.is_file() and path.stat().st_size and not self._owns(path):
-            raise InputError(
-                f"{path} exists, and is not {self.name} as acclimate wrote it. It may hold somebody's work, so write "
-                "to another file, or remove it first."
-            )
+            raise InputError(f"{path} {self.fault}. Write to another file, or remove it first.")
         return path
 
     def _owns(self, path: Path) -> bool:
@@ -42,4 +39,6 @@ def holding(*marks: bytes) -> Callable[[Path], bool]:
     return holds
 
 
-PAGE = Output("a page", holding(b"<!doctype html>", b'<link rel="icon" href="data:,">'))
+PAGE = Output(
+    "exists, and is not one of acclimate's pages", holding(b"<!doctype html>", b'<link rel="icon" href="data:,">')
+)

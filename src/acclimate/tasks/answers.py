@@ -40,7 +40,7 @@ def _digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
-TABLE = Output("a table of predictions", _is_uncorrected)
+TABLE = Output("is not a table of predictions, or has been corrected since", _is_uncorrected)
 
 
 @dataclass(frozen=True)

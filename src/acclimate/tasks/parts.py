@@ -179,9 +179,16 @@ class Scoring(Part):
         return self.task.confidence(self.task.predict(stats["outputs"]))
 
     def largest_change(self, first: Any, second: Any) -> Tensor:
-        """For each image, the most that the errors of two results can differ by, whatever its label."""
-        differs = (first != second).reshape(len(first), -1).any(1)
-        return torch.where(differs, torch.inf, 0.0)
+        """For each image, the most that the errors of two results can differ by, whatever its label.
+
+        Nothing is known of the user's own loss, so this default gives only the distance between the results.
+        """
+        return (first.double() - second.double()).abs().reshape(len(first), -1).sum(1)
+
+    @property
+    def is_bounded(self) -> bool:
+        """Whether `largest_change` is a true bound."""
+        return type(self).largest_change is not Scoring.largest_change
 
 
 class LabelFree(Part):

@@ -26,7 +26,7 @@ def _is_blank(path: Path) -> bool:
     return records is not None and not any(cell and name not in ours for row in records for name, cell in row)
 
 
-BLANK_SHEET = Output("a sheet without labels", _is_blank)
+BLANK_SHEET = Output("already holds labels or other data", _is_blank)
 
 
 def read_answers(path: Path, spelling: Spelling) -> list[Row]:

@@ -108,14 +108,14 @@ class BoxPredictions(Predictions):
     @staticmethod
     def check_destination(path: Path) -> None:
         if path.suffix.lower() == ".json":
-            Output("a COCO file of predictions", _is_predicted_coco).check(path)
+            Output("holds something other than acclimate's predictions", _is_predicted_coco).check(path)
             return
         if path.suffix.lower() in (".csv", ".txt", ".xml") or (path.exists() and not path.is_dir()):
             raise InputError(f"A detector writes COCO to a .json file, or YOLO's text files to a folder, not {path}.")
         files = [file for file in path.rglob("*.txt") if file.name != CLASS_LIST]
         for file in files:
-            Output("a prediction", _is_predicted).check(file)
-        Output("the list of a folder of predictions", lambda _: bool(files)).check(path / CLASS_LIST)
+            Output("is no prediction, or has been corrected since", _is_predicted).check(file)
+        Output("exists, and no predictions lie beside it", lambda _: bool(files)).check(path / CLASS_LIST)
 
 
 def holds_predictions(folder: Path) -> bool:

@@ -83,7 +83,7 @@ class MaskPredictions(Predictions):
         if path.suffix.lower() in (".csv", ".png") or (path.exists() and not path.is_dir()):
             raise InputError(f"A segmenter writes a PNG for each image, so {path} must be a folder.")
         for file in find_images([path], skip_unreadable=True) if path.is_dir() else ():
-            Output("a predicted mask", _holds_prediction).check(file)
+            Output("is not a predicted mask, or has been corrected since", _holds_prediction).check(file)
         check_writable(path / "mask.png")
 
 
