@@ -14,8 +14,10 @@ from torch import nn
 
 import acclimate
 from acclimate import Adaptable, InputError, Norm, Transfer
+from acclimate.backbones.outputs import Outputs
+from acclimate.evaluation.observation import Observation
 from acclimate.methods.auto import evidence, pseudo_labels, tuning
-from acclimate.methods.auto.candidate import Step
+from acclimate.methods.auto.candidate import Candidate, Step
 from acclimate.methods.auto.confidence import temperature_for
 from acclimate.methods.auto.head import Head, refitted
 from acclimate.methods.auto.search import Search
@@ -64,6 +66,53 @@ def test_a_detectors_repair_needs_less_evidence_under_the_sources_mix(mix, step,
     base, repair = (SimpleNamespace(step=step, seen=SimpleNamespace(steadiness=own)) for own in (0.9, steadiness))
     search = SimpleNamespace(base=base, site=SimpleNamespace(mix=mix))
     assert evidence._has_steadier_boxes(search, repair, base, rise) == wins
+
+
+def answering(classes, features=None):
+    """A candidate that gives these classes. Its neighbours are by `features`, which by default say nothing."""
+    classes = torch.tensor(classes)
+    features = (
+        torch.randn(len(classes), 8, generator=torch.Generator().manual_seed(0)) if features is None else features
+    )
+    outputs = Outputs(5 * torch.eye(4)[classes], features)
+    return Candidate(Step.INFOMAX, None, None, Observation(Classification(), outputs))
+
+
+MOSTLY_ONE, RENAMED, CLEANER = [0] * 28 + [1, 2] * 6, [3] * 28 + [1, 2] * 6, [0] * 24 + [1, 2] * 8
+UNSTEADY, STEADY, SPLIT = (0.6, 0.7, 0.3, 0.4), (0.9, 0.9, 0.7, 0.8), (0.5, 0.7, 0.4, 0.6)
+
+
+@pytest.mark.parametrize(
+    ("classes", "before", "after", "distance", "repairs"),
+    [
+        (CLEANER, UNSTEADY, STEADY, None, True),
+        (CLEANER, UNSTEADY, STEADY, 0.9, True),
+        (CLEANER, UNSTEADY, STEADY, 1.1, False),  # it moves away from the source
+        (CLEANER, UNSTEADY, (0.9, 0.9, 0.31, 0.8), 0.9, False),  # only the warps speak for it
+        (RENAMED, UNSTEADY, STEADY, None, False),
+        (RENAMED, UNSTEADY, STEADY, 0.9, False),
+        (RENAMED, UNSTEADY, (0.95, 0.95, 0.9, 0.9), 1.1, True),  # its classes are very clear
+        (RENAMED, UNSTEADY, SPLIT, 0.5, True),  # the base had collapsed
+        (RENAMED, (0.85, 0.85, 0.3, 0.4), SPLIT, 0.5, False),  # the base may be right about one class
+    ],
+)
+def test_a_pretrained_networks_common_class_is_overturned_only_near_the_source(
+    monkeypatch, classes, before, after, distance, repairs
+):
+    base, challenger = answering(MOSTLY_ONE), answering(classes)
+    monkeypatch.setattr(evidence, "consistency", lambda _, own: evidence.Consistency(*before if own is base else after))
+    profile = SimpleNamespace(distance=lambda features: 1 if features is base.seen.outputs.features else distance)
+    search = SimpleNamespace(base=base, profile=distance and profile)
+    assert evidence._repairs_pretrained(search, challenger, base) == repairs
+
+
+def test_clear_clusters_of_the_base_may_be_renamed_but_not_cut():
+    classes = [0] * 20 + [1] * 20
+    features = torch.eye(4)[classes] + 0.01 * torch.randn(40, 4, generator=torch.Generator().manual_seed(0))
+    halved = answering([0, 2] * 10 + [1] * 20)
+    assert evidence._cuts_clusters(answering(classes, features), halved)
+    assert not evidence._cuts_clusters(answering(classes, features), answering([2] * 20 + [1] * 20))
+    assert not evidence._cuts_clusters(answering(classes), halved)
 
 
 def test_clarity_by_hand():

@@ -1,9 +1,10 @@
 """The league: `adapt` against the short scripts that a user would write instead. Needs $ACCLIMATE_DATA, git and timm.
 
-    OMP_NUM_THREADS=1 python benchmarks/league [development | reported] [--teachers | --sheets] [--sites PATTERN]
+    OMP_NUM_THREADS=1 python benchmarks/league [HALF] [--teachers | --sheets] [--ways WAY,...] [--sites PATTERN]
 
 Prints the tables in docs/results-auto.md. Results are kept in acclimate's cache, so a stopped run continues, and
-further processes with the same command share the work. Develop on the first half, and score the second half once.
+further processes with the same command share the work. Tune on `development`, and score `reported` and
+`unlabelled` once.
 """
 
 import argparse
@@ -22,7 +23,7 @@ from standings import print_sheet_table, print_tables, print_teacher_tables
 from acclimate import cli
 
 RELEASE = "b0ef5f6"
-RELEASE_WAYS = ("default", "source")
+RELEASE_WAYS = ("default", "bare", "source")
 
 
 def play_release(given, ways):

@@ -39,10 +39,13 @@ class Classifier:
             save_file({name: tensor.contiguous() for name, tensor in self.trained().state_dict().items()}, file)
         self.net.load_state_dict(load_file(file))
 
+    def wrapped(self, site):
+        return acclimate.Adaptable(self.net, classes=class_names(site.source), preprocessing=self.preprocessing)
+
     def model(self, folder, site):
         file = folder / f"{site.network}-{site.source}-model.safetensors"
         if not file.exists():
-            model = acclimate.Adaptable(self.net, classes=class_names(site.source), preprocessing=self.preprocessing)
+            model = self.wrapped(site)
             acclimate.profile(model, self.source)
             model.save(file)
         return acclimate.load(file, self.net)

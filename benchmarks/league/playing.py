@@ -36,10 +36,12 @@ class Way(NamedTuple):
     teacher: str | None = None
     effort: str = "full"
     mix: str = "unknown"
+    profile: bool = True
 
 
 WAYS = {
     "default": Way("No labels"),
+    "bare": Way("No labels or profile", profile=False),
     "source": Way("`--source`", source=True),
     "quick": Way("`--effort quick`", effort="quick"),
     "mix": Way("`--mix source`", mix="source"),
@@ -72,7 +74,9 @@ def applies(site, way):
     if way in TEACHER_WAYS:
         return site.network in ("resnet", "mobilenet") and (way != "all" or site.is_everyday)
     last = [other for other in every_site() if other[:5] == site[:5]][-1]
-    return {"mix": site.mix == "even", "source": site == last, "100": site.network in CLASSIFIERS}.get(way, True)
+    if way in ("bare", "100"):
+        return site.network in CLASSIFIERS
+    return {"mix": site.mix == "even", "source": site == last}.get(way, True)
 
 
 def result_file(site, name):
@@ -112,6 +116,7 @@ def scripts(site, count):
 def adapted(site, name):
     user, model = user_at(site)
     way = ALL_WAYS[name]
+    model = model if way.profile else user.wrapped(site)
     options = {"effort": way.effort} | ({"mix": way.mix} if way.mix == "source" else {})  # the release has no mix
     data, source = user.data(way.labels), user.source
     if way.teacher:

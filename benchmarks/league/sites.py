@@ -50,6 +50,14 @@ PAIRS = {
         ("photo", "photo", "gaussian_noise:3", "even"),
         ("art", "art", "fog:3", "even"),
     ],
+    # The rules without labels were also tuned on the reported half, so they are scored here.
+    "unlabelled": [
+        ("raabin", "bccd", "", "even missing dominant"),
+        ("bccd", "pbc", "", "even single dominant"),
+        ("dslr", "webcam", "", "even missing"),
+        ("art", "photo", "impulse_noise:2", "even single dominant"),
+        ("photo", "art", "jpeg_compression:4", "even missing"),
+    ],
 }
 DENSE = {
     "development": [
@@ -82,6 +90,7 @@ DENSE = {
         ("detector", "bccd", "raabin", "jpeg_compression:4"),
     ],
 }
+DENSE["unlabelled"] = DENSE["reported"]  # nothing was tuned on them
 
 
 class Site(NamedTuple):
@@ -132,6 +141,8 @@ def source_images(domain, side):
 
 def under_mix(files, names, mix):
     """`missing` keeps every third class, or two of three. `dominant` gives the second class four images in five."""
+    if mix == "single":
+        return [file for file in files if file.parent.name == names[-1]]
     if mix == "missing":
         kept = names[:: 3 if len(names) > 3 else 2]
         return [file for file in files if file.parent.name in kept]

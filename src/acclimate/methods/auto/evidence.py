@@ -1,6 +1,6 @@
 """Choosing without labels. Each candidate in turn replaces the leader, if evidence that needs no labels favours it.
 
-No score here estimates a gain. The margins were set on the league's development half.
+No score here estimates a gain. The margins were set on the league, apart from its `unlabelled` sites.
 """
 
 import math
@@ -19,9 +19,12 @@ MAY_SPLIT = {Step.EARLY_LAYERS, Step.ALL_LAYERS}
 ASSUME_SOURCE_MIX = {Step.ALL_LAYERS, Step.INFOMAX}
 SELF_TRAINING = {Step.CONSISTENCY, Step.NEIGHBOURS}
 
-KAPPA_MARGIN = 0.03
+KAPPA_MARGIN, NEIGHBOUR_MARGIN = 0.03, 0.02
 KAPPA_BONUS, BONUS = 0.05, 0.02  # for a candidate whose assumption about the mix the user has confirmed
+CLEAR_KAPPA = 0.8  # among neighbours, which the pieces of one real class do not reach
 ONE_CLASS = 0.8  # the least plain agreement of answers that may be right about a site of one class
+COMMON, KEPT = 1 / 3, 2 / 3  # a common class has that share of the base's answers, and keeps that much of its share
+CLUSTERED, CLUSTER_ALLOWANCE = 0.85, 0.05  # of the agreement between neighbours in the base's features
 OVERTURNED = 2 / 3  # of the answers
 WARP_ALLOWANCE = 0.25  # times the share of the answers that change
 MUCH_STEADIER = 0.08
@@ -45,6 +48,9 @@ class Consistency(NamedTuple):
     @property
     def kappa(self) -> float:
         return (self.neighbour_kappa + self.warp_kappa) / 2
+
+    def agrees_as_often_as(self, other: "Consistency") -> bool:
+        return self.neighbours >= other.neighbours and self.warps >= other.warps
 
 
 def leader(search: Search) -> Candidate:
@@ -158,7 +164,8 @@ def _is_more_consistent(search: Search, challenger: Candidate, best: Candidate, 
         return rise + KAPPA_BONUS * (challenger.step in ASSUME_SOURCE_MIX | SELF_TRAINING) > 0
     # Self-training is judged by its neighbours alone, in features that it has not shaped, which is harder.
     margin = KAPPA_MARGIN if best is search.base and challenger.step not in SELF_TRAINING else 0
-    return rise > margin and _is_no_split(search, challenger, best)
+    repairs = _repairs_pretrained if search.model.pretrained else _repairs_small
+    return rise > margin and repairs(search, challenger, best)
 
 
 def _has_steadier_boxes(search: Search, challenger: Candidate, best: Candidate, rise: float) -> bool:
@@ -170,28 +177,49 @@ def _has_steadier_boxes(search: Search, challenger: Candidate, best: Candidate, 
     return rise > 0 and max(rise, challenger.seen.steadiness - best.seen.steadiness) > STEADIER
 
 
-def _is_no_split(search: Search, challenger: Candidate, best: Candidate) -> bool:
-    """Kappa also rises where a candidate cuts a site's one real class into several, which lowers the plain agreement.
+def _repairs_pretrained(search: Search, challenger: Candidate, best: Candidate) -> bool:
+    """Kappa also rises where a candidate splits or renames a site's one real class, so it needs further evidence.
 
-    So does the repair of a collapsed network. A pretrained one shows it by features that come much nearer to the
-    source's, where the old answers agreed too seldom to be one real class. In a small one, most answers are overturned
-    and the new ones are nearly as steady; but new statistics in deep layers can do that to one class too.
+    Unless its classes are very clear, it must keep the plain agreement and the base's common class. The repair of a
+    collapsed network does neither. It passes instead by features that come much nearer to the source's, provided that
+    the base's answers agreed too seldom to be one real class.
+    """
+    new, old, base = (consistency(search, side) for side in (challenger, best, search.base))
+    if new.neighbour_kappa < old.neighbour_kappa + NEIGHBOUR_MARGIN or _cuts_clusters(search.base, challenger):
+        return False
+    if new.neighbour_kappa > CLEAR_KAPPA and new.agrees_as_often_as(base):
+        return True
+    if search.profile is not None:
+        after, before = (search.profile.distance(side.seen.outputs.features) for side in (challenger, search.base))
+        if after > before:
+            return False
+        if after < MUCH_NEARER * before and base.agreement < ONE_CLASS:
+            return True
+    return new.agrees_as_often_as(base) and _keeps_common_class(search.base, challenger)
+
+
+def _cuts_clusters(base: Candidate, challenger: Candidate) -> bool:
+    """Where the base's classes are clear clusters of its own features, they may well be the real classes."""
+    classes = (side.seen.decisions.classes for side in (challenger, base))
+    new, old = (float((own[:, None] == own[base.neighbours]).float().mean()) for own in classes)
+    return old > CLUSTERED and new < old - CLUSTER_ALLOWANCE
+
+
+def _keeps_common_class(base: Candidate, challenger: Candidate) -> bool:
+    share, commonest = base.seen.decisions.mix.max(0)
+    return bool(share <= COMMON or challenger.seen.decisions.mix[commonest] >= KEPT * share)
+
+
+def _repairs_small(search: Search, challenger: Candidate, best: Candidate) -> bool:
+    """A split of a site's one real class raises kappa, but lowers the plain agreement.
+
+    So does the repair of a collapsed network, which overturns most answers and leaves the new ones nearly as steady.
+    New statistics in deep layers can do that to one real class too.
     """
     new, old = consistency(search, challenger), consistency(search, best)
-    if search.model.pretrained:
-        return new.agreement >= old.agreement or (old.agreement < ONE_CLASS and _is_nearer(search, challenger, best))
-    if new.neighbours >= old.neighbours and new.warps >= old.warps:
-        return True
     changed = challenger.seen.changed_from(best.seen)
     steady = new.warps > old.warps - WARP_ALLOWANCE * changed
-    return changed > OVERTURNED and steady and challenger.step not in MAY_SPLIT
-
-
-def _is_nearer(search: Search, challenger: Candidate, best: Candidate) -> bool:
-    if search.profile is None:
-        return False
-    new, old = (search.profile.distance(side.seen.outputs.features) for side in (challenger, best))
-    return new < MUCH_NEARER * old
+    return new.agrees_as_often_as(old) or (changed > OVERTURNED and steady and challenger.step not in MAY_SPLIT)
 
 
 def _rehearsal_is_steadier(search: Search, rehearsal: Candidate, other: Candidate) -> bool:
