@@ -287,7 +287,7 @@ def test_an_archive_goes_to_a_labelling_tool_and_back(dark_site, tmp_path):
     save_coco(export, images[rows], [targets[row] for row in rows], names)
     (adapter,) = acclimate.compare(model, Data(photos, labels=tmp_path / "tool"), "right").adapters
     assert (adapter.verdict, adapter.labelled, adapter.stray, adapter.skipped) == ("helped", 30, 0, 0)
-    with pytest.raises(InputError, match="exists"):
+    with pytest.raises(InputError, match="may be an export with labels"):
         acclimate.label(model, photos, tmp_path / "photos.zip")
 
 
