@@ -73,9 +73,9 @@ def applies(site, way):
     """
     if way in TEACHER_WAYS:
         return site.network in ("resnet", "mobilenet") and (way != "all" or site.is_everyday)
-    last = [other for other in every_site() if other[:5] == site[:5]][-1]
     if way in ("bare", "100"):
         return site.network in CLASSIFIERS
+    last = [other for other in every_site() if other[:5] == site[:5]][-1]
     return {"mix": site.mix == "even", "source": site == last}.get(way, True)
 
 

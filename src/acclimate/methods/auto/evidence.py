@@ -11,6 +11,7 @@ from torch import Tensor
 
 from acclimate.evaluation.verdict import loses_classes, reliability, separation
 from acclimate.methods.auto.candidate import Candidate, Step
+from acclimate.methods.auto.neighbours import neighbour_agreement
 from acclimate.methods.auto.search import Search
 from acclimate.tasks.records import Decisions, entropy
 
@@ -95,16 +96,16 @@ def consistency(search: Search, candidate: Candidate) -> Consistency:
     """The neighbours are those in every repair's features, since training shapes a candidate's own to suit it."""
     classes = candidate.seen.decisions.classes
     judges = [other for other in search.candidates if other.step not in SELF_TRAINING]
-    theirs = classes[torch.cat([judge.neighbours for judge in judges], dim=1)]
-    ours = classes[:, None].expand_as(theirs)
+    near = torch.cat([judge.neighbours for judge in judges], dim=1)
 
     while candidate.step in SELF_TRAINING and candidate.parent is not None:
         candidate = candidate.parent  # it has trained on such warps, so only its parent's count
     assert candidate.warped is not None
     warped = search.model.task.predict(candidate.warped).argmax(1)
     plain = candidate.seen.decisions.classes[: len(warped)]
-    neighbours, warps = (float(same.float().mean()) for same in (ours == theirs, plain == warped))
-    return Consistency(neighbours, warps, kappa(ours, theirs), kappa(plain, warped))
+    neighbours = float(neighbour_agreement(classes, near))
+    warps = float((plain == warped).float().mean())
+    return Consistency(neighbours, warps, neighbour_kappa(classes, near), kappa(plain, warped))
 
 
 def clarity(decisions: Decisions) -> float:
@@ -200,8 +201,7 @@ def _repairs_pretrained(search: Search, challenger: Candidate, best: Candidate) 
 
 def _cuts_clusters(base: Candidate, challenger: Candidate) -> bool:
     """Where the base's classes are clear clusters of its own features, they may well be the real classes."""
-    classes = (side.seen.decisions.classes for side in (challenger, base))
-    new, old = (float((own[:, None] == own[base.neighbours]).float().mean()) for own in classes)
+    new, old = (float(neighbour_agreement(side.seen.decisions.classes, base.neighbours)) for side in (challenger, base))
     return old > CLUSTERED and new < old - CLUSTER_ALLOWANCE
 
 

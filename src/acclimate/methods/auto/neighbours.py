@@ -30,7 +30,7 @@ def relabel(model: Adaptable, domain: str, images: Images, layer: str, runtime: 
     looks, probabilities = _describe(model, domain, images, layer, runtime)
     near, predicted = nearest(looks, NEIGHBOURS), probabilities.argmax(1)
     labels = propagate(probabilities, near).argmax(1)
-    agreement = (predicted[near] == predicted[:, None]).float().mean()
+    agreement = neighbour_agreement(predicted, near)
     parallel.follow_leader([labels, agreement])
     return replace(images, labels=labels) if agreement >= AGREEMENT else None
 
@@ -43,6 +43,11 @@ def nearest(looks: Tensor, count: int) -> Tensor:
     for rows, found in zip(unit.split(BLOCK), near.split(BLOCK), strict=True):
         found.copy_(torch.mm(rows, unit.T, out=cosines[: len(rows)]).topk(count + 1).indices[:, 1:])
     return near
+
+
+def neighbour_agreement(classes: Tensor, near: Tensor) -> Tensor:
+    """The share of the N×k neighbours that have their image's class."""
+    return (classes[near] == classes[:, None]).float().mean()
 
 
 def propagate(probabilities: Tensor, near: Tensor, rounds: int = ROUNDS, sharing: float = SHARING) -> Tensor:
