@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import PRINTED, small_model, toy_data
+from helpers import PRINTED, detection, small_model, toy_data
 from helpers.digits import hazy, pen_model
 from helpers.segmentation import by_colour, dusk, scenes
 from pretend_gpu import pretending
@@ -94,3 +94,10 @@ def test_a_segmenter(gpu, tmp_path):
     before, after = (acclimate.evaluate(model, (dusk(images), masks), d).metrics["mean_iou"] for d in model.domains)
     assert after > before + 0.2
     assert len(acclimate.predict(model, dusk(images[:2]), "dusk").masks) == 2
+
+
+def test_a_detector_whose_decoding_ends_on_the_cpu(gpu):
+    model, (images, boxes) = detection.own_detector(), detection.scenes(32)
+    acclimate.adapt(model, (images // 3, boxes), "dim")
+    before, after = (acclimate.evaluate(model, (images // 3, boxes), d).metrics["map_50"] for d in model.domains)
+    assert after > before + 0.5

@@ -35,6 +35,8 @@ class Own(Family):
             found = self._decode(outputs)
             if not is_traced():
                 self._check(found, len(inputs))
+            # Much decoding code ends on the CPU, such as any that goes through NumPy.
+            found = [{key: own[key].to(inputs.device) for key in KEYS} for own in found]
             return packed(found, inputs, self.most).detach()
 
     def loss(self, view: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
