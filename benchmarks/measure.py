@@ -72,7 +72,16 @@ def checkout(name):
     folder = ROOT / "runs" / "published" / name
     if not folder.exists():
         subprocess.run(["git", "clone", "--quiet", ROOT, folder], check=True)
-    return folder, subprocess.check_output(["git", "rev-parse", "--short", "HEAD"], cwd=folder, text=True).strip()
+    return folder, commit_of(folder)
+
+
+def commit_of(folder):
+    return subprocess.check_output(["git", "rev-parse", "--short", "HEAD"], cwd=folder, text=True).strip()
+
+
+def write_record(name, command, commit, rows, **more):
+    head = {"command": command, "commit": commit, "machine": Runtime.choose().describe(), **more}
+    write_text(RECORDS / f"{name}.jsonl", "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in [head, *rows]))
 
 
 def measure(name, *flags):
@@ -87,7 +96,7 @@ def measure(name, *flags):
         env=os.environ | {"PYTHONPATH": str(folder / "src"), "ACCLIMATE_DATA": str(data)},
         text=True,
     )
-    head = {"command": command, "commit": commit, "machine": Runtime.choose().describe()}
+    head = {}
     rows = list(tables_in(output.splitlines()))
     if study:
         lines = [line for file in sorted(folder.glob("runs/study/*.jsonl")) for line in file.read_text().splitlines()]
@@ -95,7 +104,7 @@ def measure(name, *flags):
         head["study"] = json.loads((folder / "runs/study/study.json").read_text())
         for domain in head["study"].get("domains", {}).values():
             domain["samples"] = ""
-    write_text(RECORDS / f"{name}.jsonl", "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in [head, *rows]))
+    write_record(name, command, commit, rows, **head)
     if name in PICTURES:
         shutil.copy(folder / PICTURES[name][1], ROOT / "docs" / PICTURES[name][0])
 

@@ -55,7 +55,7 @@ def _on_the_cpu():
         yield
 
 
-@pytest.fixture(params=["pretend", "cuda"])
+@pytest.fixture(params=[pytest.param(device, marks=pytest.mark.gpu) for device in ("pretend", "cuda")])
 def gpu(request, monkeypatch):
     """A second device, which "auto" then means."""
     if request.param == "pretend":

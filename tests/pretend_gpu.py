@@ -47,6 +47,8 @@ class Rules(TorchFunctionMode):
             return self._attribute(function, args[0])
         if name in ("to", "cpu", "type_as"):
             return self._move(function, name, args, kwargs)
+        if name == "__deepcopy__":  # its other argument holds all that was copied so far
+            return placed(function(*args, **kwargs), on_gpu(args[0]))
         if name in MAY_MIX or name == "_parse_to":
             return function(*args, **kwargs)
         given = tensors_in(args, kwargs)
