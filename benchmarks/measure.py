@@ -41,15 +41,15 @@ COMMANDS = {name: f"python -m benchmarks.{folder}.{name}" for folder, names in S
     "league-sheets": "python benchmarks/league reported --sheets",
     "office_transfer": "python -m benchmarks.papers.office_transfer frozen",
     "office_transfer-joint": "python -m benchmarks.papers.office_transfer joint",
-    "transfer-svhnet": "python -m benchmarks.papers.transfer svhnet docs/ranks.png",
     "match": "python -m benchmarks.methods.rehearse match",
     "segmentation-memory": "python -m benchmarks.tasks.segmentation",
     "study-digits": "acclimate study digits",
+    "study-digits-paper": "acclimate study digits --profile paper",
     "study-noise": "acclimate study noise",
     "study-unsupervised": "acclimate study unsupervised --seeds 3",
     "solvers": 'acclimate study unsupervised --cells "svhn to mnist/*" --cells "rendered to noisy rendered/*"',
     "solvers-noisy": "acclimate study unsupervised --config benchmarks/papers/noisy.toml",
-    "solvers-longer": "acclimate study unsupervised --config benchmarks/papers/associative.toml",
+    "solvers-longer": "acclimate study unsupervised --config benchmarks/papers/solvers.toml --seeds 3",
     "study-transfer": "acclimate study transfer --seeds 3",
     "study-sizes": "acclimate study transfer --config benchmarks/papers/sizes.toml",
     "wide-low": 'acclimate study noise --config benchmarks/papers/wide.toml --cells "*low/*:0.001/*:0.3*"'
@@ -60,7 +60,7 @@ COMMANDS = {name: f"python -m benchmarks.{folder}.{name}" for folder, names in S
 # Each run's picture in the docs, and where the run leaves it.
 PICTURES = {
     "teachers": ("teacher.png", "docs/teacher.png"),
-    "transfer-svhnet": ("ranks.png", "docs/ranks.png"),
+    "study-transfer": ("ranks.png", "runs/study/figures/ranks.png"),
     "study-digits": ("transfer-matrix.png", "runs/study/figures/transfer-matrix.png"),
     "study-noise": ("noise.png", "runs/study/figures/low-to-high.png"),
 }

@@ -1,95 +1,88 @@
-"""Residual transfer against shared weights, from SVHN to MNIST without its labels. Needs $ACCLIMATE_DATA.
+"""The lead of residual transfer over shared weights, from SVHN to MNIST without its labels. Needs $ACCLIMATE_DATA.
 
-    python -m benchmarks.papers.transfer [lenet|svhnet] [PICTURE]
+    python -m benchmarks.papers.transfer [--steps N ...] [--seeds N] [--processes N]
 
-Prints the tables in docs/papers.md, and draws the last run's ranks. Each seed trains its own base. `svhnet` is cut
-short to fit a CPU; `acclimate study transfer` runs it at length.
+Prints a table in docs/papers.md. Both methods start from one source, and a seed gives them the same batches, so their
+difference is paired. Finished runs are kept in runs/transfer, and a stopped benchmark continues there.
 """
 
 import argparse
 import statistics
-import sys
-import tempfile
-from collections import defaultdict
+from functools import cache, partial
+from itertools import product
+from pathlib import Path
 
-from matplotlib.figure import Figure
+from joblib import Memory, Parallel, delayed
+from scipy import stats
 
 import acclimate
-from acclimate import Transfer, cli
-from acclimate.studies.transfer import TRAINING
+from acclimate import Norm, Transfer
+from acclimate.engine.inputs import load_inputs
+from acclimate.methods import METHODS
+from acclimate.methods.adversarial import adversarial
+from acclimate.objectives import Rman
+from acclimate.studies.transfer import PAIRS, TRAINING
 from benchmarks.formatting import markdown
 
-TRANSFER = {"kind": Transfer(affine=False)}
-FAST, SLOW = {"objective_rate": 3e-3}, {"objective_rate": 1e-4}
-LOGITS = {"method": "dann-logits"}
-LONG = LOGITS | {"steps": 3000}
-RMAN = {"method": "rman", "steps": 150}
-# Each case's options, and its seeds.
-LENET = {
-    "`dann`, discriminator at 0.003": ({"method": "dann"} | FAST, [0]),
-    "`dann`": ({"method": "dann"} | SLOW, [0, 7]),
-    "`rman`": ({"method": "rman"} | SLOW, [0, 7]),
-    "`dann-logits`, shared weights": (LOGITS, [0, 7]),
-    "`dann-logits`, transfer": (LOGITS | TRANSFER, [0, 7]),
-    "`dann-logits` for 3,000 steps, shared weights": (LONG, [7]),
-    "`dann-logits` for 3,000 steps, transfer": (LONG | TRANSFER, [7]),
+FOLDER = Path("runs/transfer")
+RAW_RMAN = adversarial(partial(Rman, raw=True, width=128), needs="classes")
+# For each net and form: the loss, and whether the shared weights are constants inside the transform.
+FORMS = {
+    ("svhnet", "ours"): ("rman", True),
+    ("svhnet", "published"): ("raw-rman", False),
+    ("lenet", "ours"): ("dann-logits", True),
+    ("lenet", "published"): ("dann-logits", False),
 }
-SVHNET = {
-    "`rman`, discriminator at 0.003, shared weights": (RMAN | FAST, [0]),
-    "`rman`, discriminator at 0.003, transfer": (RMAN | FAST | TRANSFER, [0]),
-}
-# How each net's base trains, and its cases.
-NETS = {"lenet": ({}, LENET), "svhnet": (TRAINING["svhnet"] | {"steps": 500}, SVHNET)}
 
 
-def runs(net, base):
-    """Each run's title, seed, accuracy and ranks."""
-    training, cases = NETS[net]
-    for seed in sorted({seed for _, seeds in cases.values() for seed in seeds}):
-        model = acclimate.train("svhn:train", net, seed=seed, **training)
-        model.save(base)
-        yield "Source only", seed, acclimate.evaluate(model, "mnist:test").accuracy, None
-        for title, (options, seeds) in cases.items():
-            if seed in seeds:
-                model = acclimate.load(base)
-                run = acclimate.adapt(model, "mnist:train", source="svhn:train", backbone="joint", seed=seed, **options)
-                yield title, seed, acclimate.evaluate(model, "mnist:test", "target").accuracy, run.ranks
+def train(net):
+    if not (FOLDER / net).exists():
+        acclimate.train("svhn:train", net, batch_size=64, **TRAINING[net]).save(FOLDER / net)
 
 
-def row(title, results):
-    seeds, scores, ranks = zip(*results, strict=True)
-    spread = f" ± {statistics.stdev(scores):.1f}" if len(scores) > 1 else ""
-    each = ", ".join(f"{seed}: {score:.1f}" for seed, score in zip(seeds, scores, strict=True))
-    left = [f"`{layer}` {'/'.join(str(min(run[layer])) for run in ranks)}" for layer in ranks[0] or ()]
-    return [title, f"{statistics.mean(scores):.1f}{spread}", each, ", ".join(left)]
+@cache
+def decoded(net, spec):
+    return load_inputs(acclimate.load(FOLDER / net), spec, labelled=True, seed=0)
 
 
-def draw(ranks, file):
-    figure = Figure(figsize=(5, 2.6), layout="constrained")
-    axis = figure.subplots()
-    axis.bar(list(ranks), TRANSFER["kind"].options()["rank"], color="#e4e4e4", label="before")
-    axis.bar_label(axis.bar(list(ranks), [min(pair) for pair in ranks.values()], label="after"))
-    axis.set_ylabel("rank")
-    axis.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=2, frameon=False)
-    figure.savefig(file, dpi=130)
+def accuracy(net, method, detach, steps, seed):
+    """With shared weights if `detach` is None. A run that diverges scores zero."""
+    METHODS["raw-rman"] = RAW_RMAN
+    model = acclimate.load(FOLDER / net)
+    kind = Norm(affine=False) if detach is None else Transfer(affine=False, detach=detach)
+    settings = PAIRS[net][1] | {"steps": steps, "seed": seed, "batch_size": 32}
+    target, source = decoded(net, "mnist:train"), decoded(net, "svhn:train")
+    try:
+        acclimate.adapt(model, target, method=method, kind=kind, source=source, backbone="joint", **settings)
+    except acclimate.TrainingError:
+        return 0.0
+    return 100 * acclimate.evaluate(model, decoded(net, "mnist:test"), "target").accuracy
 
 
-def main(net, picture):
-    results = defaultdict(list)
-    with tempfile.TemporaryDirectory() as folder:
-        for title, seed, accuracy, ranks in runs(net, f"{folder}/base"):
-            print(title, seed, accuracy, ranks, file=sys.stderr, flush=True)
-            results[title].append((seed, 100 * accuracy, ranks))
-    headings = [f"`{net}`", "Accuracy", "By seed", "Ranks left of 32, by seed"]
-    print(*markdown(headings, [row(*entry) for entry in results.items()]), sep="\n")
-    if picture:
-        draw(ranks, picture)
+def row(title, steps, shared, transfer):
+    lead = stats.ttest_rel(transfer, shared).confidence_interval()
+    means = [f"{statistics.mean(scores):.1f} ± {statistics.stdev(scores):.1f}" for scores in (shared, transfer)]
+    return [title, f"{steps:,}", *means, f"{statistics.mean(lead):+.1f} ({lead.low:+.1f} to {lead.high:+.1f})"]
+
+
+def main(lengths, seeds, processes):
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    pairs = {}
+    for ((net, form), (method, detach)), steps in product(FORMS.items(), lengths):
+        pair = [[(net, method, how, steps, seed) for seed in range(seeds)] for how in (None, detach)]
+        pairs[f"`{net}`, {form}", steps] = pair
+    runs = list(dict.fromkeys(run for pair in pairs.values() for side in pair for run in side))
+    remembered = Memory(FOLDER, verbose=0).cache(accuracy)
+    with Parallel(processes, backend="multiprocessing", batch_size=1) as pool:
+        pool(delayed(train)(net) for net in PAIRS)
+        scores = dict(zip(runs, pool(delayed(remembered)(*run) for run in runs), strict=True))
+    rows = [row(*key, *([scores[run] for run in side] for side in pair)) for key, pair in pairs.items()]
+    print(*markdown(["Net and form", "Steps", "Shared weights", "Transfer", "Lead (95 % interval)"], rows), sep="\n")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("net", choices=NETS, nargs="?", default="lenet")
-    parser.add_argument("picture", nargs="?")
-    cli._keep_freed_memory()
+    parser.add_argument("--steps", dest="lengths", type=int, nargs="+", default=[200, 600, 1800])
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--processes", type=int, default=1)
     main(**vars(parser.parse_args()))
