@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import small_net, toy_data
+from helpers import detection, segmentation, small_net, toy_data
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import acclimate
@@ -20,6 +21,7 @@ from acclimate.engine.step import Step
 from acclimate.methods import METHODS
 from acclimate.methods.base import Recipe
 from acclimate.methods.site import Site
+from acclimate.objectives import Supervised
 from acclimate.support.devices import sent
 
 META, aten = torch.device("meta"), torch.ops.aten
@@ -37,35 +39,65 @@ class NoWaiting(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("kind", ["norm", "residual", "transfer"])
-@pytest.mark.parametrize("method", [name for name, method in METHODS.items() if isinstance(method.run, Recipe)])
-def test_a_step_never_waits_for_the_device(method, kind, monkeypatch):
+class NoListsCopied(TorchFunctionMode):
+    """A tensor that is made on the device from a list is such a copy, and the dispatcher does not see it."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        assert function not in (torch.tensor, torch.Tensor.new_tensor) or not result.is_meta
+        return result
+
+
+def two_steps(model, images, objectives, backbone, settings, monkeypatch):
     """The step is built and started on the CPU, as real values decide its start, and then runs on the meta device."""
-    model, recipe = Adaptable(small_net(), preprocessing=Preprocessing(size=8, mean=(0.5,))), METHODS[method].run
-    model.add("a", make_adapter(kind, {}))
-    images = load_inputs(model, Data(toy_data(), noise="salt-pepper:0.1"), labelled=True, seed=0)
-    settings = Settings.parse({**recipe.settings, "steps": 100, "batch_size": 8}, "Settings")
-    objectives = recipe.objectives(Site(model, "a", model.adapter("a"), images, images, backbone="joint"))
-    model.adapter("a").start(model.net, joint=True)
+    model.adapter("a").start(model.net, joint=backbone == "joint")
     monkeypatch.setattr(type(model.adapter("a")), "start", lambda *_: None)
-    step = Step(model.to(META), {"source": images, "a": images}, objectives, "joint", settings, Runtime(META, False))
+    settings = Settings.parse({**settings, "steps": 100, "batch_size": 8}, "Settings")
+    step = Step(model.to(META), {"source": images, "a": images}, objectives, backbone, settings, Runtime(META, False))
     autocast = torch.autocast  # it knows no meta device
     monkeypatch.setattr(torch, "autocast", lambda _, *args, **options: autocast("cpu", *args, **options))
-    with NoWaiting():
+    with NoWaiting(), NoListsCopied():
         for number in range(2):
             losses = step(number)
             sum(losses.values()).backward()
             step.after_update(number)
     assert all(loss.is_meta for loss in losses.values())
-    assert ("a/stream" in losses) == (kind == "transfer")
     assert all(parameter.grad is not None for parameter in step.adapters.parameters())
+    return losses
+
+
+@pytest.mark.parametrize("kind", ["norm", "residual", "transfer"])
+@pytest.mark.parametrize("method", [name for name, method in METHODS.items() if isinstance(method.run, Recipe)])
+def test_a_step_never_waits_for_the_device(method, kind, monkeypatch):
+    model, recipe = Adaptable(small_net(), preprocessing=Preprocessing(size=8, mean=(0.5,))), METHODS[method].run
+    model.add("a", make_adapter(kind, {}))
+    images = load_inputs(model, Data(toy_data(), noise="salt-pepper:0.1"), labelled=True, seed=0)
+    objectives = recipe.objectives(Site(model, "a", model.adapter("a"), images, images, backbone="joint"))
+    losses = two_steps(model, images, objectives, "joint", recipe.settings, monkeypatch)
+    assert ("a/stream" in losses) == (kind == "transfer")
+
+
+@pytest.mark.parametrize(("net", "scenes"), [("unet", segmentation.scenes), ("centernet", detection.scenes)])
+def test_nor_does_the_step_of_a_segmenter_or_detector(net, scenes, monkeypatch):
+    model = acclimate.train(scenes(8), net, steps=1)
+    model.add("a")
+    images = load_inputs(model, scenes(8), labelled=True, seed=0)
+    objectives = [Supervised("a", augment=model.inputs.perturb)]
+    assert len(two_steps(model, images, objectives, "frozen", {}, monkeypatch)) == 1
 
 
 @pytest.mark.parametrize(
-    "waits", [lambda x: x.sum().item(), lambda x: x[torch.tensor([0])], lambda x: x + torch.ones(2).to(META)]
+    "waits",
+    [
+        lambda x: x.sum().item(),
+        lambda x: x[torch.tensor([0])],
+        lambda x: x + torch.ones(2).to(META),
+        lambda x: x + x.new_tensor([1, 2]),
+        lambda x: x + torch.tensor([1, 2], device=META),
+    ],
 )
 def test_each_way_of_waiting_is_noticed(waits):
-    with pytest.raises((AssertionError, RuntimeError)), NoWaiting():
+    with pytest.raises((AssertionError, RuntimeError)), NoWaiting(), NoListsCopied():
         waits(torch.ones(2, device=META))
 
 

@@ -79,7 +79,7 @@ def conform(images: Tensor, wanted: Preprocessing, crop: bool = True) -> Tensor:
             x = x.narrow(axis, (x.shape[axis] - length) // 2, length)
     x = _resized(x, wanted.size, wanted.interpolation)
     if x.shape[1] == 3 and wanted.channels == 1:
-        x = (x.float() * torch.tensor(LUMA, device=x.device).view(3, 1, 1)).sum(1, keepdim=True)
+        x = (x.float() * sent(torch.tensor(LUMA), x.device).view(3, 1, 1)).sum(1, keepdim=True)
     if x.dtype != images.dtype and images.dtype == torch.uint8:
         x = x.round().clamp(0, 255).to(torch.uint8)
     return x.expand(-1, wanted.channels, -1, -1)

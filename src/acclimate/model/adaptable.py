@@ -26,6 +26,7 @@ from acclimate.model.description import Description
 from acclimate.model.domain import Domain
 from acclimate.summaries.signature import route
 from acclimate.support import SOURCE
+from acclimate.support.devices import sent
 from acclimate.support.errors import InputError, listing
 from acclimate.support.files import PathLike
 from acclimate.tasks import Task
@@ -267,7 +268,7 @@ class Adaptable(Base):
         if len(present) == 1:
             return self.backbone.run(self._views.serving(self.net, self.backbone, present[names[0]]), inputs)
         positions = {name: position for position, name in enumerate(present)}
-        rows = torch.tensor([positions[name] for name in names], device=inputs.device)
+        rows = sent(torch.tensor([positions[name] for name in names]), inputs.device)
         if (mixed := self.mixed(list(present))) is not None:
             return mixed(inputs, rows, mixed.tables([domain.tensors() for domain in present.values()]))
         views = [self._views.serving(self.net, self.backbone, domain) for domain in present.values()]

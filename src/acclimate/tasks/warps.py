@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.data.batches import beyond_unit_range
+from acclimate.support.devices import sent
 
 IMAGE = (1, 2, 3)  # the axes of one image
 _moves: ContextVar[list[Tensor] | None] = ContextVar("moves", default=None)
@@ -51,7 +52,7 @@ def photos(images: Tensor) -> Tensor:
 def mirrored_and_shifted(images: Tensor) -> Tensor:
     """A mirror image, moved by up to an eighth of each side. No pixel changes its value."""
     count, device = len(images), images.device
-    mirror = torch.tensor([-1.0, 1.0], device=device).diag().expand(count, 2, 2)
+    mirror = sent(torch.tensor([-1.0, 1.0]), device).diag().expand(count, 2, 2)
     shift = (2 * torch.rand(count, 2, 1, device=device) - 1) / 4  # coordinates span 2
     return _resampled(images, mirror, shift, "nearest", "reflection")
 

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from acclimate.support.devices import sent
+
 CORNERS, SCORE, CLASS = slice(0, 4), 4, 5
 OBJECT = 1.0
 CROWD = -1.0  # a box of its class within it is neither right nor wrong
@@ -21,7 +23,7 @@ Boxes = dict[str, Tensor]  # as torchvision has them: "boxes" in pixels, "labels
 
 def scale_of(like: Tensor, height: int, width: int) -> Tensor:
     """From fractions to pixels."""
-    across = like.new_tensor([1, 0, 1, 0])
+    across = sent(torch.tensor([1, 0, 1, 0], dtype=like.dtype), like.device)
     return across * width + (1 - across) * height  # in a traced graph, the sides stay variable
 
 
@@ -49,7 +51,10 @@ def packed(found: Sequence[Boxes], inputs: Tensor, length: int) -> Tensor:
 
 def targets_of(labels: Tensor, height: int, width: int) -> list[Boxes]:
     """The objects of each image, in the pixels of that size."""
-    objects = [rows[rows[:, SCORE] > 0] for rows in labels]
+    is_object = labels[..., SCORE] > 0
+    ordered = labels.take_along_dim((~is_object).byte().argsort(dim=1, stable=True)[..., None], dim=1)
+    counts = is_object.sum(1).tolist()  # the only wait for the device, where a mask would wait once an image
+    objects = [rows[:count] for rows, count in zip(ordered, counts, strict=True)]
     scale = scale_of(labels, height, width)
     return [{"boxes": rows[:, CORNERS] * scale, "labels": rows[:, CLASS].long()} for rows in objects]
 

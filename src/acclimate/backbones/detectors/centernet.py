@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from acclimate.backbones.detectors.boxes import CLASS, CORNERS, SCORE, areas, iou, rows_of, to_centres
+from acclimate.backbones.detectors.boxes import CLASS, CORNERS, SCORE, areas, iou, rows_of, scale_of, to_centres
 from acclimate.backbones.detectors.family import Family
 
 PRIOR = 0.02  # of an object at a position, before training
@@ -96,7 +96,7 @@ def _losses(maps: Tensor, objects: Tensor) -> Tensor:
     −(1 − y)⁴ p² ln(1 − p) elsewhere. Each object also costs 1 − IoU, averaged over the positions under its Gaussian.
     """
     logits = maps[0, :-4].flatten(1)
-    cells = maps.new_tensor([maps.shape[3], maps.shape[2]])
+    cells = scale_of(maps, *maps.shape[2:])[:2]
     centre, sides = to_centres(objects[:, CORNERS]).split(2, dim=1)
     centre = ((centre * cells).floor().minimum(cells - 1) + 0.5) / cells
     deviation = (SPREAD * sides).maximum(0.4 / cells)

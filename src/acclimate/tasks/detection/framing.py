@@ -91,7 +91,8 @@ def visible(labels: Tensor, corners: Tensor) -> Tensor:
 
 def moved(labels: Tensor, move: Tensor) -> Tensor:
     """The labels N×M×6 of images that were resampled under N×2×3 affine maps, from new to old positions in −1 to 1."""
-    points = 2 * labels[..., [0, 1, 2, 1, 0, 3, 2, 3]].view(len(labels), -1, 2) - 1
+    left, top, right, bottom = labels[..., CORNERS].unbind(-1)
+    points = 2 * torch.stack([left, top, right, top, left, bottom, right, bottom], -1).view(len(labels), -1, 2) - 1
     points = (points - move[:, None, :, 2]) @ torch.linalg.inv_ex(move[..., :2]).inverse.mT
     points = (points.view(len(labels), -1, 4, 2) + 1) / 2
     return visible(labels, torch.cat([points.amin(2), points.amax(2)], dim=-1))

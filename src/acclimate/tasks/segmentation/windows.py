@@ -12,6 +12,7 @@ from torch import Tensor
 from acclimate.data.images import CPU, Batch, Images, WholeImages, stacked
 from acclimate.data.preprocessing import Preprocessing, conform, to_unit
 from acclimate.data.store import ArrayFile
+from acclimate.support.devices import sent
 from acclimate.support.seeds import derive
 from acclimate.tasks.segmentation.tiling import shown_part
 
@@ -90,9 +91,9 @@ class Windows(WholeImages):
     def examples(self, which: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
         chosen = zip(self.rows[which].tolist(), self.known[which].tolist(), strict=True)
         cuts = [self.cut(self.read(row % len(self.names), known), None) for row, known in chosen]
-        images = to_unit(stacked([cut.image for cut in cuts]).to(device))
+        images = to_unit(sent(stacked([cut.image for cut in cuts]), device))
         void = torch.full(self.window, VOID, dtype=torch.uint8)
-        masks = torch.stack([void if cut.mask is None else cut.mask for cut in cuts]).to(device).long()
+        masks = sent(torch.stack([void if cut.mask is None else cut.mask for cut in cuts]), device).long()
         return self.noise(images) if self.noise else images, masks
 
     def cut(self, pair: Masked, row: int | None) -> Masked:
