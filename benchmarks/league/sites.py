@@ -42,6 +42,11 @@ PAIRS = {
         ("raabin", "pbc", "", "even missing dominant"),
         ("photo", "photo", "pixelate:4", "even"),
         ("art", "art", "contrast:3", "even"),
+        ("raabin", "bccd", "", "even missing dominant"),
+        ("bccd", "pbc", "", "even single dominant"),
+        ("dslr", "webcam", "", "even missing"),
+        ("art", "photo", "impulse_noise:2", "even single dominant"),
+        ("photo", "art", "jpeg_compression:4", "even missing"),
     ],
     "reported": [
         ("sketch", "art", "", "even missing dominant"),
@@ -52,11 +57,11 @@ PAIRS = {
     ],
     # The rules without labels were also tuned on the reported half, so they are scored here.
     "unlabelled": [
-        ("raabin", "bccd", "", "even missing dominant"),
-        ("bccd", "pbc", "", "even single dominant"),
-        ("dslr", "webcam", "", "even missing"),
-        ("art", "photo", "impulse_noise:2", "even single dominant"),
-        ("photo", "art", "jpeg_compression:4", "even missing"),
+        ("webcam", "dslr", "", "even missing"),
+        ("raabin", "pbc", "saturate:3", "even single dominant"),
+        ("bccd", "raabin", "brightness:2", "even missing"),
+        ("art", "photo", "snow:2", "even single dominant"),
+        ("photo", "art", "speckle_noise:2", "even missing"),
     ],
 }
 DENSE = {
