@@ -68,18 +68,19 @@ def test_a_detectors_repair_needs_less_evidence_under_the_sources_mix(mix, step,
     assert evidence._has_steadier_boxes(search, repair, base, rise) == wins
 
 
-def answering(classes, features=None):
+def answering(classes, features=None, step=Step.MATCHING, late_shift=None):
     """A candidate that gives these classes. Its neighbours are by `features`, which by default say nothing."""
     classes = torch.tensor(classes)
     features = (
         torch.randn(len(classes), 8, generator=torch.Generator().manual_seed(0)) if features is None else features
     )
     outputs = Outputs(5 * torch.eye(4)[classes], features)
-    return Candidate(Step.INFOMAX, None, None, Observation(Classification(), outputs))
+    return Candidate(step, None, None, Observation(Classification(), outputs), late_shift=late_shift)
 
 
 MOSTLY_ONE, RENAMED, CLEANER = [0] * 28 + [1, 2] * 6, [3] * 28 + [1, 2] * 6, [0] * 24 + [1, 2] * 8
 UNSTEADY, STEADY, SPLIT = (0.6, 0.7, 0.3, 0.4), (0.9, 0.9, 0.7, 0.8), (0.5, 0.7, 0.4, 0.6)
+CLEAR = 0.95, 0.95, 0.9, 0.9
 
 
 @pytest.mark.parametrize(
@@ -91,7 +92,7 @@ UNSTEADY, STEADY, SPLIT = (0.6, 0.7, 0.3, 0.4), (0.9, 0.9, 0.7, 0.8), (0.5, 0.7,
         (CLEANER, UNSTEADY, (0.9, 0.9, 0.31, 0.8), 0.9, False),  # only the warps speak for it
         (RENAMED, UNSTEADY, STEADY, None, False),
         (RENAMED, UNSTEADY, STEADY, 0.9, False),
-        (RENAMED, UNSTEADY, (0.95, 0.95, 0.9, 0.9), 1.1, True),  # its classes are very clear
+        (RENAMED, UNSTEADY, CLEAR, 1.1, True),  # its classes are very clear
         (RENAMED, UNSTEADY, SPLIT, 0.5, True),  # the base had collapsed
         (RENAMED, (0.85, 0.85, 0.3, 0.4), SPLIT, 0.5, False),  # the base may be right about one class
     ],
@@ -99,11 +100,43 @@ UNSTEADY, STEADY, SPLIT = (0.6, 0.7, 0.3, 0.4), (0.9, 0.9, 0.7, 0.8), (0.5, 0.7,
 def test_a_pretrained_networks_common_class_is_overturned_only_near_the_source(
     monkeypatch, classes, before, after, distance, repairs
 ):
-    base, challenger = answering(MOSTLY_ONE), answering(classes)
+    assert is_repair(monkeypatch, answering(classes), before, after, distance) == repairs
+
+
+@pytest.mark.parametrize(
+    ("step", "classes", "after", "repairs"),
+    [
+        (Step.TENT, CLEANER, CLEAR, True),
+        (Step.TENT, [0] * 28 + [1] * 12, CLEAR, False),
+        (Step.INFOMAX, [0] * 28 + [1] * 11 + [2], CLEAR, False),
+        (Step.FIRST_LAYER, [0] * 28 + [1] * 12, CLEAR, True),  # no training has made its classes clear
+        (Step.FIRST_LAYER, [0] * 28 + [1] * 9 + [2] * 3, STEADY, False),
+    ],
+)
+def test_merging_a_smaller_class_into_another_is_no_repair(monkeypatch, step, classes, after, repairs):
+    assert is_repair(monkeypatch, answering(classes, step=step), UNSTEADY, after, None) == repairs
+
+
+@pytest.mark.parametrize(
+    ("step", "late_shift", "before", "repairs"),
+    [
+        (Step.EARLY_LAYERS, 0.3, UNSTEADY, True),
+        (Step.EARLY_LAYERS, 0.5, UNSTEADY, False),
+        (Step.ALL_LAYERS, 0.1, UNSTEADY, False),  # it has moved the late layers itself
+        (Step.EARLY_LAYERS, 0.3, (0.85, 0.85, 0.3, 0.4), False),  # the base may be right about one class
+        (Step.EARLY_LAYERS, 0.3, (0.6, 0.7, 0.37, 0.4), False),  # kappa hardly rises
+    ],
+)
+def test_without_a_profile_the_late_layers_show_a_repair(monkeypatch, step, late_shift, before, repairs):
+    assert is_repair(monkeypatch, answering(RENAMED, None, step, late_shift), before, SPLIT, None) == repairs
+
+
+def is_repair(monkeypatch, challenger, before, after, distance):
+    base = answering(MOSTLY_ONE, late_shift=1.0)
     monkeypatch.setattr(evidence, "consistency", lambda _, own: evidence.Consistency(*before if own is base else after))
     profile = SimpleNamespace(distance=lambda features: 1 if features is base.seen.outputs.features else distance)
     search = SimpleNamespace(base=base, profile=distance and profile)
-    assert evidence._repairs_pretrained(search, challenger, base) == repairs
+    return evidence._repairs_pretrained(search, challenger, base)
 
 
 def test_clear_clusters_of_the_base_may_be_renamed_but_not_cut():

@@ -18,13 +18,14 @@ from acclimate.tasks.records import Decisions, entropy
 ASSUME_LITTLE = {Step.FIRST_LAYER, Step.EARLY_LAYERS}
 MAY_SPLIT = {Step.EARLY_LAYERS, Step.ALL_LAYERS}
 ASSUME_SOURCE_MIX = {Step.ALL_LAYERS, Step.INFOMAX}
+MINIMISE_ENTROPY = {Step.TENT, Step.INFOMAX}
 SELF_TRAINING = {Step.CONSISTENCY, Step.NEIGHBOURS}
 
 KAPPA_MARGIN, NEIGHBOUR_MARGIN = 0.03, 0.02
 KAPPA_BONUS, BONUS = 0.05, 0.02  # for a candidate whose assumption about the mix the user has confirmed
 CLEAR_KAPPA = 0.8  # among neighbours, which the pieces of one real class do not reach
 ONE_CLASS = 0.8  # the least plain agreement of answers that may be right about a site of one class
-COMMON, KEPT = 1 / 3, 2 / 3  # a common class has that share of the base's answers, and keeps that much of its share
+COMMON, PRESENT = (0.15, 2 / 3), (0.05, 1 / 4)  # a share of the answers, and how much of it such a class must keep
 CLUSTERED, CLUSTER_ALLOWANCE = 0.85, 0.05  # of the agreement between neighbours in the base's features
 OVERTURNED = 2 / 3  # of the answers
 WARP_ALLOWANCE = 0.25  # times the share of the answers that change
@@ -32,6 +33,7 @@ MUCH_STEADIER = 0.08
 CLARITY_MARGIN, CLARITY_STAKE, VARIETY = 0.02, 0.35, 0.3
 STEADIER, USUAL_OBJECTS = 0.035, 5
 NEARER, MUCH_NEARER = 0.8, 0.7  # the most that a repair may leave of the distance to the source
+RESTORED = 0.4  # the same, of the late layers' shift
 
 
 class Consistency(NamedTuple):
@@ -181,22 +183,35 @@ def _has_steadier_boxes(search: Search, challenger: Candidate, best: Candidate, 
 def _repairs_pretrained(search: Search, challenger: Candidate, best: Candidate) -> bool:
     """Kappa also rises where a candidate splits or renames a site's one real class, so it needs further evidence.
 
-    Unless its classes are very clear, it must keep the plain agreement and the base's common class. The repair of a
-    collapsed network does neither. It passes instead by features that come much nearer to the source's, provided that
+    Unless its classes are very clear, it must keep the plain agreement and the base's common classes. The repair of
+    a collapsed network does neither. It passes instead by features that come much nearer to the source's, provided that
     the base's answers agreed too seldom to be one real class.
     """
     new, old, base = (consistency(search, side) for side in (challenger, best, search.base))
     if new.neighbour_kappa < old.neighbour_kappa + NEIGHBOUR_MARGIN or _cuts_clusters(search.base, challenger):
         return False
+    if challenger.step in MINIMISE_ENTROPY and not _keeps_classes(search.base, challenger, *PRESENT):
+        return False  # merging two real classes makes the answers both more confident and more consistent
     if new.neighbour_kappa > CLEAR_KAPPA and new.agrees_as_often_as(base):
         return True
-    if search.profile is not None:
+    if search.profile is None:
+        clearer = new.neighbour_kappa > base.neighbour_kappa + 2 * NEIGHBOUR_MARGIN
+        much_nearer = clearer and _restores_late_layers(search.base, challenger)
+    else:
         after, before = (search.profile.distance(side.seen.outputs.features) for side in (challenger, search.base))
         if after > before:
             return False
-        if after < MUCH_NEARER * before and base.agreement < ONE_CLASS:
-            return True
-    return new.agrees_as_often_as(base) and _keeps_common_class(search.base, challenger)
+        much_nearer = after < MUCH_NEARER * before
+    if much_nearer and base.agreement < ONE_CLASS:
+        return True
+    return new.agrees_as_often_as(base) and _keeps_classes(search.base, challenger, *COMMON)
+
+
+def _restores_late_layers(base: Candidate, challenger: Candidate) -> bool:
+    """Whether layers that it has not moved come much nearer to their stored statistics."""
+    if challenger.step not in ASSUME_LITTLE or challenger.late_shift is None or base.late_shift is None:
+        return False
+    return challenger.late_shift < RESTORED * base.late_shift
 
 
 def _cuts_clusters(base: Candidate, challenger: Candidate) -> bool:
@@ -205,9 +220,10 @@ def _cuts_clusters(base: Candidate, challenger: Candidate) -> bool:
     return old > CLUSTERED and new < old - CLUSTER_ALLOWANCE
 
 
-def _keeps_common_class(base: Candidate, challenger: Candidate) -> bool:
-    share, commonest = base.seen.decisions.mix.max(0)
-    return bool(share <= COMMON or challenger.seen.decisions.mix[commonest] >= KEPT * share)
+def _keeps_classes(base: Candidate, challenger: Candidate, least: float, kept: float) -> bool:
+    """Whether each class with at `least` that share of the base's answers has `kept` that much of its share."""
+    old, new = base.seen.decisions.mix, challenger.seen.decisions.mix
+    return bool(((old < least) | (new >= kept * old)).all())
 
 
 def _repairs_small(search: Search, challenger: Candidate, best: Candidate) -> bool:

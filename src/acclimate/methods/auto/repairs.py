@@ -33,9 +33,9 @@ def repairs(search: Search) -> Iterator[Candidate]:
     )
     # Where most images have labels, tuning on them does all that these would.
     if 2 * int(search.images.known.sum()) < len(search.images) and search.can_train():
-        yield from _rehearsal(search)
+        yield from (rehearsals := list(_rehearsal(search)))
         yield from _matching(search)
-        yield from _entropy(search)
+        yield from _entropy(search, has_labels=bool(rehearsals or len(search.labelled)))
     if Step.ALL_LAYERS in depths:
         yield search.aligned(Step.ALL_LAYERS, unchanged, depths[Step.ALL_LAYERS])
 
@@ -76,7 +76,7 @@ def _matching(search: Search) -> Iterator[Candidate]:
     yield search.evaluated(Step.MATCHING, search.base, match.match(site, search.profile))
 
 
-def _entropy(search: Search) -> Iterator[Candidate]:
+def _entropy(search: Search, has_labels: bool) -> Iterator[Candidate]:
     """TENT suits a network that is mostly right, under any mix. InfoMax also repairs one that has lost classes."""
     site = search.site
     if not search.classifies or search.has_batch_norm:
@@ -90,8 +90,8 @@ def _entropy(search: Search) -> Iterator[Candidate]:
         "statistics": "stored",
         **site.settings,
     }
-    # A few labels correct a network that is mostly right better than TENT does.
-    objectives: dict[Step, Objective] = {} if len(search.labelled) else {Step.TENT: Entropy(site.name)}
+    # Labels, the site's or a rehearsal's, correct a network that is mostly right better than TENT does.
+    objectives: dict[Step, Objective] = {} if has_labels else {Step.TENT: Entropy(site.name)}
     objectives[Step.INFOMAX] = InfoMax(site.name, mix=search.source_mix)
     for step, objective in objectives.items():
         fitted = search.fit(site.adapter, objective, settings, search.images.without_labels())

@@ -197,7 +197,7 @@ class Search:
             return WARPED_WITH_LABELS
         count = self.model.budget.images(*WARPED)
         # Two candidates then take under three passes.
-        return min(count, max(2, len(self.sample) // 3)) if self.site.effort == "quick" else count
+        return min(count, max(2, len(self.sample) // 4)) if self.site.effort == "quick" else count
 
     def _late_shift(self, moments: Mapping[str, Moments], seen: Observation) -> float | None:
         reference = self.reference(seen)
