@@ -48,7 +48,8 @@ def _private_cache(tmp_path_factory):
 def _on_the_cpu():
     """Most tests compare bit for bit, so a GPU is left to those that ask for the `gpu` fixture."""
     if torch.cuda.is_available():
-        torch.cuda.init()  # before it is hidden from child processes
+        torch.cuda.init()
+        torch.cuda.device_count()  # which PyTorch now remembers, before the devices are hidden from child processes
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         patch.setattr(runtime, "_device", lambda name: DEVICE("cpu" if name == "auto" else name))

@@ -101,3 +101,20 @@ def test_a_detector_whose_decoding_ends_on_the_cpu(gpu):
     acclimate.adapt(model, (images // 3, boxes), "dim")
     before, after = (acclimate.evaluate(model, (images // 3, boxes), d).metrics["map_50"] for d in model.domains)
     assert after > before + 0.5
+
+
+def test_predict_moves_bytes_and_leaves_a_batch_that_is_already_there(gpu):
+    model, images = small_model(), torch.randint(256, (4, 3, 8, 8), dtype=torch.uint8)
+    expected = model.predict(images)
+    model.to(gpu)
+    assert model.batch(images).dtype == torch.uint8
+    assert model.batch(images.to(gpu)).device == gpu
+    for batch in (images, images.to(gpu), images.to(gpu).permute(0, 2, 3, 1) / 255):
+        torch.testing.assert_close(model.predict(batch).cpu(), expected, atol=1e-3, rtol=0)
+    assert model.route(images.to(gpu)) == ["source"] * 4
+
+
+def test_training_a_head_leaves_pytorchs_tf32_on(gpu, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    acclimate.train(toy_data(), small_model(), head_only=True, steps=2)
+    assert torch.backends.cudnn.allow_tf32

@@ -168,7 +168,7 @@ def _fit_head(model: Adaptable, images: Images, settings: Mapping[str, Any]) -> 
     data = used.with_pixels(features)
     decay = PRETRAINED_HEAD_DECAY if model.pretrained and images.by_class else 0.0
     objectives = [Supervised(SOURCE, smoothing=0.0 if decay else SMOOTHING)]
-    settings = {"weight_decay": decay, **settings, "precision": "fp32"}
+    settings = {"weight_decay": decay, **settings}
     fit(alone, {SOURCE: data}, objectives, backbone="source", **settings)
     training = {**alone.domain(SOURCE).training, "method": "head only"}
     model.update(SOURCE, training=training, signature=signature_of(model, images))

@@ -119,7 +119,7 @@ def _sort_outputs(model: Adaptable, images: Images, seed: int) -> None:
         return
     count = len(images.classes)
     sample = images.shuffled(CLASS_ORDER, seed)[: max(ASKED[0], ASKED[1] * count)]
-    logits = all_outputs(model, SOURCE, sample, Runtime.choose(str(model.device), "fp32"), seed, 32).logits
+    logits = all_outputs(model, SOURCE, sample, Runtime(model.device, bf16=False), seed, 32).logits
     order = _clear_order(sample.labels, model.task.predict(logits).argmax(1), count)
     if order is None:
         return

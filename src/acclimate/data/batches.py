@@ -23,15 +23,16 @@ MOST_EXCESS = 0.38
 
 
 def as_inputs(batch: Tensor | np.ndarray, wanted: Preprocessing | None, conformed: Conform = conform) -> Tensor:
-    """As uint8 or float32, `conformed` if it holds images."""
-    array = as_array(batch)
-    if array.dtype.kind not in "buif":
-        raise InputError(f"{WHERE} must hold numbers, not {array.dtype}.")
-    if array.dtype != np.uint8:
-        array = array.astype(np.float32, copy=False)
+    """As uint8 or float32, `conformed` if it holds images. An array is copied, and a tensor stays where it is."""
+    if not isinstance(batch, Tensor) or batch.is_complex():
+        array = as_array(batch)
+        if array.dtype.kind not in "buif":
+            raise InputError(f"{WHERE} must hold numbers, not {array.dtype}.")
+        batch = torch.from_numpy(array.astype(np.uint8 if array.dtype == np.uint8 else np.float32, order="C"))
+    batch = batch.detach() if batch.dtype == torch.uint8 else batch.detach().float()
     if wanted is None:
-        return torch.from_numpy(array.copy())
-    images = torch.from_numpy(channels_first(array, WHERE).copy())
+        return batch
+    images = channels_first(batch, WHERE).contiguous()
     # A batch of the model's own size is the network's input as it stands, as it is for an exported graph.
     return conformed(images, wanted, images.shape[2:] != wanted.size)
 
@@ -71,20 +72,19 @@ def check_range(images: Tensor, wanted: Preprocessing | None, example: Sequence[
         )
 
 
-def channels_first(images: np.ndarray, where: str) -> np.ndarray:
+def channels_first(images: Tensor, where: str) -> Tensor:
     """N×C×H×W with one or three channels, from any usual layout. An alpha channel is dropped."""
+    what = f"{where}: an array of shape {tuple(images.shape)}"
     if images.ndim == 2 and (side := math.isqrt(images.shape[1])) ** 2 == images.shape[1]:
         images = images.reshape(len(images), side, side)
     elif images.ndim == 3 and images.shape[2] in (1, 3, 4) and images.shape[1] > 4:
-        raise InputError(f"{where}: an array of shape {images.shape} is one image. Make it a batch, as image[None].")
+        raise InputError(f"{what} is one image. Make it a batch, as image[None].")
     if images.ndim == 3:
         images = images[:, None]
     elif images.ndim == 4 and images.shape[1] not in (1, 3) and images.shape[3] in (1, 3, 4):
-        images = images.transpose(0, 3, 1, 2)
+        images = images.permute(0, 3, 1, 2)
     if images.ndim != 4 or images.shape[1] not in (1, 3, 4) or 0 in images.shape[1:]:
-        raise InputError(
-            f"{where}: an array of shape {images.shape} is not a set of images. Use N×H×W, N×H×W×C or N×C×H×W."
-        )
+        raise InputError(f"{what} is not a set of images. Use N×H×W, N×H×W×C or N×C×H×W.")
     return images[:, :3]
 
 

@@ -49,7 +49,7 @@ class Originals(NamedTuple):
         count = 0
         for image, label in _in_range(data, request, noun):
             pixels = from_pil(image) if isinstance(image, Image.Image) else as_array(image)[None]
-            whole = as_inputs(pixels, request.wanted, at_own_size)
+            whole = as_inputs(as_array(pixels), request.wanted, at_own_size)
             check_finite(whole, data.name, [count])
             images.add(whole[0].contiguous().numpy())
             take_label(label if request.reads_labels else None)

@@ -75,9 +75,11 @@ def fit(
     with runtime.holding(model), rolled_back_on_failure(nn.ModuleList(changing)):
         if objectives and chosen.steps and (targets := [domain for domain in data if domain != SOURCE]):
             _check_gradients(model, targets[0])
+        # Before the step draws an adapter's random start, which differs between devices.
+        starts = [formats.digest(model.domain(domain).tensors()) for domain in images] if checkpoint else []
         step = Step(model, images, objectives, backbone, chosen, runtime)
         if objectives and chosen.steps:
-            run = _identity(model, images, objectives, backbone) if checkpoint else {}
+            run = _identity(model, images, objectives, backbone) | {"starting adapters": starts} if checkpoint else {}
             history = _train(step, chosen, runtime, checkpoint, run, list(data), monitor)
             if chosen.statistics == "batch":
                 pool(step)
@@ -212,7 +214,6 @@ def _identity(
     return {
         "backbone": backbone,
         "model": formats.fingerprint(model.net),
-        "adapters": [formats.digest(model.domain(domain).tensors()) for domain in images],
         "adapter options": json.loads(json.dumps([model.adapter(d).options() for d in images if d != SOURCE])),
         "task": [model.task.name, model.inputs.kind, model.backbone.feature_layer],
         "data": [sample(data) for data in images.values()],

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from acclimate.adapters import Norm
 from acclimate.backbones.layers import STATISTICS
 from acclimate.backbones.moments import Recorder
+from acclimate.data.preprocessing import to_unit
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.engine.settings import Precision, Settings
 from acclimate.engine.statistics import owned_layers
@@ -95,7 +96,7 @@ class Online:
         return self._model.task.predict(self.outputs(images))
 
     def outputs(self, images: Tensor | np.ndarray) -> Tensor:
-        rest = self._model.batch(images).to(self._model.device)
+        rest = to_unit(self._model.batch(images).to(self._model.device, copy=True))
         results = []
         while len(rest):
             room = BLOCK - sum(len(part) for part, _ in self._waiting)

@@ -106,7 +106,8 @@ class Adaptable(Base):
         batch = self.batch(images)
         names = now.names_for(batch, domain)
         now.check_base(names)
-        return self.task.inference.returned(self.task.predict(check_outputs(now.outputs(batch, names), names)))
+        outputs = now.outputs(to_unit(batch.to(self.device)), names)
+        return self.task.inference.returned(self.task.predict(check_outputs(outputs, names)))
 
     def route(self, images: Tensor | np.ndarray) -> list[str]:
         """The domain that each image looks most like, or "source" if it looks like none."""
@@ -238,7 +239,7 @@ class Adaptable(Base):
             if unseen := [name for name in domains if name not in (SOURCE, *signatures)]:
                 raise InputError(f"Routing needs to know each domain's images, and {listing(unseen)} has seen none.")
             return (
-                route(to_unit(self.task.inference.window(batch)), signatures, SOURCE)
+                route(self.task.inference.window(to_unit(batch.cpu())), signatures, SOURCE)
                 if len(domains) > 1
                 else [SOURCE] * len(batch)
             )

@@ -177,12 +177,12 @@ class Base:
             raise InputError(f"{self.origin.net or self.origin.factory} has no trained head for this task. {remedy}")
 
     def batch(self, images: Tensor | np.ndarray) -> Tensor:
-        """A user's batch as whole images from 0 to 1."""
+        """A user's batch as whole images, on its own device. Bytes stay bytes, which cost a quarter as much to move."""
         self.check_trained()
         batch = as_inputs(images, self.preprocessing, self.task.inference.conform)
         check_finite(batch, "The batch", range(len(batch)))
         self.check_range(batch, "The batch")
-        return to_unit(batch)
+        return batch
 
 
 def _published(net: nn.Module, task: Task, given: Preprocessing | None) -> Preprocessing | None:

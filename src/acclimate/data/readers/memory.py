@@ -53,7 +53,7 @@ def read_object(source: Any, wanted: Preprocessing | None, classes: Sequence[str
             return _named(seen, source, own_rows, classes)
 
     def read(rows: np.ndarray) -> Iterator[Tensor]:
-        return (as_inputs(chunk, wanted) for chunk in chunks(array, rows))
+        return (as_inputs(as_array(chunk), wanted) for chunk in chunks(array, rows))
 
     return Raw(items, labels, read)
 
@@ -124,7 +124,7 @@ def _drain(source: Any, wanted: Preprocessing | None) -> tuple[np.ndarray, list[
             if isinstance(x, Image.Image):
                 x = from_pil(x) if wanted is None else conform(from_pil(x), wanted)
             else:
-                x = as_inputs(x if batched else as_array(x)[None], wanted)
+                x = as_inputs(as_array(x) if batched else as_array(x)[None], wanted)
             values = None if y is None else as_array(y).tolist()
             labels.extend(values if batched and values is not None else [values] * len(x))
             yield x
