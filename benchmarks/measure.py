@@ -24,7 +24,7 @@ ROOT = Path(__file__).resolve().parents[1]
 RECORDS = ROOT / "docs" / "records"
 SCRIPTS = {
     "methods": ("infer", "mnist", "rehearse", "streams"),
-    "papers": ("planted", "transfer"),
+    "papers": ("planted",),
     "serving": ("drift", "routing", "serve", "soak", "start"),
     "shipping": ("gate", "misreadings"),
     "speed": ("main_job", "photos", "race", "startup"),
@@ -41,6 +41,8 @@ COMMANDS = {name: f"python -m benchmarks.{folder}.{name}" for folder, names in S
     "league-sheets": "python benchmarks/league reported --sheets",
     "office_transfer": "python -m benchmarks.papers.office_transfer frozen",
     "office_transfer-joint": "python -m benchmarks.papers.office_transfer joint",
+    "transfer-lenet": "python -m benchmarks.papers.transfer lenet",
+    "transfer-svhnet": "python -m benchmarks.papers.transfer svhnet",
     "match": "python -m benchmarks.methods.rehearse match",
     "segmentation-memory": "python -m benchmarks.tasks.segmentation",
     "study-digits": "acclimate study digits",
@@ -49,8 +51,9 @@ COMMANDS = {name: f"python -m benchmarks.{folder}.{name}" for folder, names in S
     "study-unsupervised": "acclimate study unsupervised --seeds 3",
     "solvers": 'acclimate study unsupervised --cells "svhn to mnist/*" --cells "rendered to noisy rendered/*"',
     "solvers-noisy": "acclimate study unsupervised --config benchmarks/papers/noisy.toml",
-    "solvers-longer": "acclimate study unsupervised --config benchmarks/papers/solvers.toml --seeds 3",
-    "study-transfer": "acclimate study transfer --seeds 3",
+    "solvers-longer": "acclimate study unsupervised --config benchmarks/papers/solvers.toml"
+    ' --cells "*to mnist/associative/*" --cells "*to mnist/dirt-t/*" --cells "*noisy svhn/self-ensembling/*"',
+    "study-transfer": 'acclimate study transfer --seeds 3 --cells "svhnet/*" --cells "lenet/*"',
     "study-sizes": "acclimate study transfer --config benchmarks/papers/sizes.toml",
     "wide-low": 'acclimate study noise --config benchmarks/papers/wide.toml --cells "*low/*:0.001/*:0.3*"'
     ' --cells "*low/*:0.3*/*:0.3*"',
@@ -90,10 +93,11 @@ def measure(name, *flags):
     program, *words = shlex.split(command)
     study = program == "acclimate"
     data = Path(os.environ["ACCLIMATE_DATA"]).resolve()
+    path = os.pathsep.join(filter(None, [str(folder / "src"), os.environ.get("PYTHONPATH")]))
     output = subprocess.check_output(
         [sys.executable, *(["-m", program, *words, "--out", "runs/study"] if study else words)],
         cwd=folder,
-        env=os.environ | {"PYTHONPATH": str(folder / "src"), "ACCLIMATE_DATA": str(data)},
+        env=os.environ | {"PYTHONPATH": path, "ACCLIMATE_DATA": str(data)},
         text=True,
     )
     head = {}

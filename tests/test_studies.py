@@ -18,7 +18,7 @@ from helpers import FIXTURES
 import acclimate
 from acclimate.api.inspecting import angles_between
 from acclimate.studies import claims, digits, noise, transfer, unsupervised
-from acclimate.studies.analysis import ABOVE, BELOW, Results
+from acclimate.studies.analysis import ABOVE, BELOW, Results, paired_lead
 from acclimate.studies.config import Config, resolve
 from acclimate.studies.jobs import _wall_time
 from acclimate.studies.records import Grid, Manifest, Record
@@ -313,3 +313,9 @@ def test_the_benchmarks_halves_share_no_image(real_data, monkeypatch):
 @pytest.mark.parametrize(("processes", "seconds"), [(1, 20), (2, 11), (3, 9), (8, 9)])
 def test_the_estimate_gives_each_job_to_the_first_free_process(processes, seconds):
     assert _wall_time([9, 4, 4, 3], processes) == seconds
+
+
+def test_a_lead_is_paired_by_seed():
+    """The gaps are 1, 2 and 3, and t is 4.30 at two degrees of freedom: 2 ± 4.30 / √3."""
+    assert paired_lead([11, 52, 93], [10, 50, 90]) == "+2.0 (-0.5 to +4.5)"
+    assert (paired_lead([11], [10]), paired_lead([], [])) == ("+1.0", "–")

@@ -102,6 +102,15 @@ def mean_and_spread(records: Sequence[Record]) -> str:
     return f"{np.mean(values):.1f}{spread}" if values else "–"
 
 
+def paired_lead(first: Sequence[float], second: Sequence[float]) -> str:
+    """The mean difference between runs of the same seeds, with its 95 % t interval if there are several."""
+    if len(first) < 2:
+        return f"{first[0] - second[0]:+.1f}" if len(first) else "–"
+    gaps = np.subtract(first, second)
+    reach = stats.t.ppf(0.975, len(gaps) - 1) * stats.sem(gaps)
+    return f"{gaps.mean():+.1f} ({gaps.mean() - reach:+.1f} to {gaps.mean() + reach:+.1f})"
+
+
 def coefficient(value: float) -> str:
     return "–" if np.isnan(value) else f"{value:+.2f}"
 

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from acclimate.studies import claims
-from acclimate.studies.analysis import Runs
+from acclimate.studies.analysis import Runs, paired_lead
 from acclimate.studies.figures import COLOURS, panels
 from acclimate.studies.records import SOURCE_ONLY, Manifest, Record
 from acclimate.studies.report import Picture, Report, Section, Table, troubles
@@ -16,6 +16,7 @@ UNPRUNED = "unpruned"
 PAPER = "Rozantsev, Salzmann and Fua (2018), “Residual Parameter Transfer for Deep Domain Adaptation”"
 # Source only, shared weights, transfer. The second row is known to us only from a summary of the paper.
 PUBLISHED = {"svhnet": ("–", "81.0 ± 0.77", "84.6 ± 1.26"), "lenet": ("60.1", "80.7 ± 1.58", "84.7 ± 0.17")}
+LEAD = "Transfer's lead (95 % interval)"
 BETTER = "Transferring parameters beats sharing them."
 SMALLER = "The ranks shrink at little cost."
 
@@ -68,12 +69,19 @@ def _claims(tasks: Sequence[Runs]) -> list[claims.Claim]:
     ]
 
 
+def _lead(task: Runs) -> str:
+    shared, transfer = ({r.seed: 100 * r.accuracy for r in task.find(*key)} for key in _keys(task)[1:3])
+    seeds = shared.keys() & transfer.keys()
+    return paired_lead([transfer[seed] for seed in seeds], [shared[seed] for seed in seeds])
+
+
 def _pairs(tasks: Sequence[Runs]) -> Section:
     rows = []
     for task in tasks:
-        rows.append([f"{task.grid.name} with {task.methods[-1]}", *(task.text(*key) for key in _keys(task))])
-        rows.append(["published", *PUBLISHED[task.grid.name], "–"])
-    headings = ["Net and loss", "Source only", "Shared weights", "Transfer", "Transfer, unpruned"]
+        scores = [task.text(*key) for key in _keys(task)]
+        rows.append([f"{task.grid.name} with {task.methods[-1]}", *scores, _lead(task)])
+        rows.append(["published", *PUBLISHED[task.grid.name], "–", "–"])
+    headings = ["Net and loss", "Source only", "Shared weights", "Transfer", "Transfer, unpruned", LEAD]
     return Section(
         "SVHN to MNIST without target labels",
         "Both streams train together, and the target's weights are a function of the source's.",
