@@ -53,7 +53,8 @@ COMMANDS = {name: f"python -m benchmarks.{folder}.{name}" for folder, names in S
     "solvers-noisy": "acclimate study unsupervised --config benchmarks/papers/noisy.toml",
     "solvers-longer": "acclimate study unsupervised --config benchmarks/papers/solvers.toml"
     ' --cells "*to mnist/associative/*" --cells "*to mnist/dirt-t/*" --cells "*noisy svhn/self-ensembling/*"',
-    "study-transfer": 'acclimate study transfer --seeds 3 --cells "svhnet/*" --cells "lenet/*"',
+    "study-transfer": 'acclimate study transfer --seeds 3 --cells "svhnet/*"',
+    "study-lenet": 'acclimate study transfer --seeds 3 --cells "lenet/*"',
     "study-sizes": "acclimate study transfer --config benchmarks/papers/sizes.toml",
     "wide-low": 'acclimate study noise --config benchmarks/papers/wide.toml --cells "*low/*:0.001/*:0.3*"'
     ' --cells "*low/*:0.3*/*:0.3*"',
