@@ -14,6 +14,8 @@ from torch import nn
 import acclimate
 from acclimate import Adaptable, InputError, Preprocessing
 from acclimate.methods.auto.teaching import trials
+from acclimate.methods.auto.teaching.classes import support
+from acclimate.methods.auto.teaching.trials import is_above_chance
 from acclimate.methods.teacher.running import _as_maps
 from acclimate.tasks import task_for
 
@@ -238,3 +240,11 @@ def test_sites_are_made_again_for_another_teacher(pen, tmp_path):
         for teacher in teachers
     ]
     assert [row["status"] for row in rows] == ["adapted", "kept", "adapted"]
+
+
+def test_a_model_that_gives_every_image_one_class_can_still_support_a_teacher():
+    """Each class's log-probability takes two values equally often, so they stand at +1 and −1."""
+    logits, classes = torch.tensor([[5.0, 0], [3.0, 0]]).repeat(4, 1), torch.tensor([0, 1]).repeat(4)
+    assert support(logits, classes).tolist() == pytest.approx([1] * 8, abs=1e-4)
+    assert support(logits, 1 - classes).tolist() == pytest.approx([-1] * 8, abs=1e-4)
+    assert not is_above_chance(support(logits, torch.zeros(8).long()))

@@ -9,7 +9,7 @@ from torch import Tensor
 from acclimate.data.images import Images
 from acclimate.evaluation.teacher import TeacherTrial
 from acclimate.methods.auto import evidence
-from acclimate.methods.auto.candidate import NEIGHBOURS, Candidate
+from acclimate.methods.auto.candidate import NEIGHBOURS
 from acclimate.methods.auto.head import linear_probe
 from acclimate.methods.auto.neighbours import nearest, propagate
 from acclimate.methods.auto.pseudo_labels import SHARING, Ballot, Voter, most_confident
@@ -21,8 +21,18 @@ from acclimate.support.rows import select
 PROBED, PROBED_A_CLASS, TESTED = 800, 8, 100  # source images
 OWN_SHARING = 0.85  # for the model's own answers among the teacher's neighbours
 LEADER_SHARE = 0.3  # of the pseudo-labels, since it errs on other images than the teacher
-SURE, SUREST = 0.5, 0.3  # shares of each class's answers
+SUREST = 0.3  # the share of each class's answers
 KAPPA_SLACK = 0.1
+
+
+def support(logits: Tensor, classes: Tensor) -> Tensor:
+    """Each image's log-probability of its class, standardised over all images. By chance, the mean is zero.
+
+    The surest answers weigh most, and a model that gives most images one class still shows what it knows.
+    """
+    scores = logits.log_softmax(1)
+    standardised = (scores - scores.mean(0)) / scores.std(0, correction=0).clamp(min=1e-6)
+    return standardised.gather(1, classes[:, None])[:, 0]
 
 
 class ClassTeaching:
@@ -87,7 +97,8 @@ class ClassTeaching:
 
         A model that is wrong throughout still reaches a kappa of one half among those neighbours, so only more counts.
         """
-        if self._source is None and not any(self._agrees(own, classes) for own in evidence.eligible(self._search)):
+        answers = (candidate.seen.decisions.logits for candidate in evidence.eligible(self._search))
+        if self._source is None and not any(trials.is_above_chance(support(logits, classes)) for logits in answers):
             return trials.BY_CHANCE
         own = self.leader.seen.decisions
         surest = most_confident(own.probabilities, SUREST)
@@ -97,10 +108,6 @@ class ClassTeaching:
         neighbours = torch.cat([self.voter.neighbours, self.leader.neighbours], dim=1)
         ours, theirs = (evidence.neighbour_kappa(answers, neighbours) for answers in (own.classes, classes))
         return trials.INCONSISTENT if theirs < ours - KAPPA_SLACK else None
-
-    def _agrees(self, candidate: Candidate, classes: Tensor) -> bool:
-        sure = most_confident(candidate.seen.decisions.probabilities, SURE)
-        return trials.agrees_above_chance(candidate.seen, classes, sure.nonzero()[:, 0])
 
     def _has_useful_features(self) -> bool:
         """The model's answers are bound to agree best among its own neighbours, so half as much will do."""

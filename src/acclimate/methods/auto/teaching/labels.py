@@ -36,7 +36,7 @@ class LabelTeaching:
         view = self._teacher.at_site(self._images)
         if self._source is None:
             taught = self._taught(self._images, view, self._probe([]))
-            agrees = trials.agrees_above_chance(self.leader.seen, taught.labels, torch.arange(len(taught)))
+            agrees = trials.agrees_above_chance(self.leader.seen, taught.labels)
             return taught, TeacherTrial(self.name, None if agrees else trials.BY_CHANCE)
         tested = self._source[: min(TESTED, len(self._source) // 2)]
         probe = self._probe([self._source[len(tested) :]])

@@ -65,9 +65,13 @@ def disagreement(seen: Observation, labels: Tensor) -> Tensor:
     return seen.task.errors(seen.outputs.logits[: len(labels)], labels).float()
 
 
-def agrees_above_chance(seen: Observation, labels: Tensor, rows: Tensor) -> bool:
-    """A paired t-test at these `rows`, between each image's own pseudo-label and those of other images."""
-    outputs = seen.outputs.logits[rows]
-    own, *others = (seen.task.errors(outputs, labels[rows].roll(shift, 0)).float() for shift in range(9))
-    gaps = sum(others) / len(others) - own
-    return len(rows) > 1 and bool(gaps.mean() > ABOVE_CHANCE * gaps.std() / math.sqrt(len(rows)))
+def agrees_above_chance(seen: Observation, labels: Tensor) -> bool:
+    """A paired t-test between each image's own pseudo-label and those of other images."""
+    outputs = seen.outputs.logits[: len(labels)]
+    own, *others = (seen.task.errors(outputs, labels.roll(shift, 0)).float() for shift in range(9))
+    return is_above_chance(sum(others) / len(others) - own)
+
+
+def is_above_chance(gaps: Tensor) -> bool:
+    """A t-test of whether their mean is above zero."""
+    return len(gaps) > 1 and bool(gaps.mean() > ABOVE_CHANCE * gaps.std() / math.sqrt(len(gaps)))
