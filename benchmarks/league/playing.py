@@ -87,6 +87,10 @@ def result_file(site, name):
 def user_at(site):
     FOLDER.mkdir(parents=True, exist_ok=True)
     with FileLock(FOLDER / f"{site.network}-{site.source}.lock"):
+        if not (FOLDER / f"{site.network}-{site.source}.safetensors").exists():
+            # Training rounds differently on another processor, so these results would be of another network.
+            for stale in FOLDER.glob(f"{site.network} {site.source} to */*.json"):
+                stale.unlink()
         user = USERS[site.network](site, FOLDER)
         return user, user.model(FOLDER, site)
 

@@ -167,7 +167,8 @@ def corrupted(images, corruption):
 
     name, severity = corruption.split(":")
     np.random.seed(0)  # the package draws from NumPy's global generator
-    arrays = [corrupt(image.permute(1, 2, 0).numpy(), int(severity), name) for image in images]
+    own = {"seed": np.random.default_rng(0)} if name == "impulse_noise" else {}  # but for this one
+    arrays = [corrupt(image.permute(1, 2, 0).numpy(), int(severity), name, **own) for image in images]
     return [torch.from_numpy(array).permute(2, 0, 1) for array in arrays]
 
 
