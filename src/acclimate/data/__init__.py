@@ -1,1 +1,1 @@
-"""From whatever the user has to batches of images."""
+"""Finding, decoding, labelling and batching the user's images."""

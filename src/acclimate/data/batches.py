@@ -1,4 +1,4 @@
-"""A batch in memory, as the network takes it."""
+"""Converting an in-memory batch to the network's input format, and checking its values."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from acclimate.support.errors import InputError
 from acclimate.support.readings import ambiguous
 
 WHERE = "The data"
-# Times the example's largest value, or 1. Standardised images stay far below this, and those from 0 to 255 pass it.
+# Limit on values, as a multiple of max(1, the example's magnitude). Standardised images pass; 0 to 255 ones do not.
 MOST_RATIO = 32
 # Noise of deviation 0.5 leaves the means of such blocks within this margin of 0 to 1. Its root mean square beyond
 # that range is at most 0.5/√2, on a black image.
@@ -23,7 +23,7 @@ MOST_EXCESS = 0.38
 
 
 def as_inputs(batch: Tensor | np.ndarray, wanted: Preprocessing | None, conformed: Conform = conform) -> Tensor:
-    """As uint8 or float32, `conformed` if it holds images. An array is copied, and a tensor stays where it is."""
+    """Return the batch as uint8 or float32, with images `conformed`. Arrays are copied; tensors keep their device."""
     if not isinstance(batch, Tensor) or batch.is_complex():
         array = as_array(batch)
         if array.dtype.kind not in "buif":
@@ -33,19 +33,19 @@ def as_inputs(batch: Tensor | np.ndarray, wanted: Preprocessing | None, conforme
     if wanted is None:
         return batch
     images = channels_first(batch, WHERE).contiguous()
-    # A batch of the model's own size is the network's input as it stands, as it is for an exported graph.
+    # A batch that already has the model's input size is not cropped, just as in an exported graph.
     return conformed(images, wanted, images.shape[2:] != wanted.size)
 
 
 def beyond_unit_range(images: Tensor) -> Tensor:
-    """Whether N×C×H×W floats cannot be images from 0 to 1, even under noise. As a tensor, so that no GPU waits."""
+    """Return whether N×C×H×W floats are too far outside 0 to 1 for noise. It is a tensor, to avoid a GPU sync."""
     excess = (images - images.clamp(0, 1)).square().mean().sqrt()
     means = F.avg_pool2d(images, [min(BLOCK, side) for side in images.shape[2:]])
     return (excess > MOST_EXCESS) | (means.min() < -BLOCK_MARGIN) | (means.max() > 1 + BLOCK_MARGIN)
 
 
 def check_range(images: Tensor, wanted: Preprocessing | None, example: Sequence[float] | None, name: str) -> None:
-    """Refuse images on another scale than the model's. `example` is the range of the one that it was wrapped with."""
+    """Refuse images on another scale than the model's. `example` is the (min, max) of the model's example batch."""
     if wanted is None or not images.numel():
         return
     example = (0, 1) if example is None or wanted.normalises else example
@@ -73,7 +73,7 @@ def check_range(images: Tensor, wanted: Preprocessing | None, example: Sequence[
 
 
 def channels_first(images: Tensor, where: str) -> Tensor:
-    """N×C×H×W with one or three channels, from any usual layout. An alpha channel is dropped."""
+    """Return the images as N×C×H×W with one or three channels, from any usual layout. Alpha is dropped."""
     what = f"{where}: an array of shape {tuple(images.shape)}"
     if images.ndim == 2 and (side := math.isqrt(images.shape[1])) ** 2 == images.shape[1]:
         images = images.reshape(len(images), side, side)

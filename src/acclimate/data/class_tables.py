@@ -54,7 +54,7 @@ class Entry(NamedTuple):
 class ClassTable:
     path: Path
     entries: list[Entry]  # in the order of their numbers
-    unnumbered: Sequence[str] = ()  # the names, should the numbers be counts or parts of the names
+    unnumbered: Sequence[str] = ()  # fallback names, in case the numbers are counts or parts of the names
     rivals: Sequence[str] = ()  # the headings of columns that number the classes differently
 
     @classmethod
@@ -68,11 +68,11 @@ class ClassTable:
 
     @property
     def is_plain(self) -> bool:
-        """Whether only their order ties the names to numbers."""
+        """Whether the table is a plain list of names, without numbers or colours."""
         return self.entries[0].number is None and self.entries[0].colour is None
 
     def by_output(self) -> dict[int, str]:
-        """The names of a network's outputs, whose numbers count from 0 or 1 without a gap."""
+        """Return the class names by number. The numbers must count from 0 or 1 without a gap."""
         names = [entry.name for entry in self.entries]
         numbers = [entry.number for entry in self.entries if entry.number is not None]
         if not numbers:
@@ -100,7 +100,7 @@ def colour_in(text: str, where: str) -> Colour | None:
 
 
 def _from_json(text: str, path: Path) -> list[Entry]:
-    """A list of names, names by number, numbers by name, or a config with `id2label`."""
+    """Parse JSON that holds a list of names, names by number, numbers by name, or a config with `id2label`."""
     try:
         value: Any = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -136,7 +136,7 @@ def _from_text(text: str, path: Path) -> ClassTable:
     if table := _without_header(filled, path) or _numbered(filled, path):
         return table
     headings = [number for number, line in enumerate(lines) if _heading(_trimmed(line)) in HEADINGS["name"]]
-    # A class may be called "label", so a heading on its own stands first, or between an empty row and a name.
+    # A class may be called "label", so a lone heading counts only on line 1, or between an empty row and a name.
     for number in headings:
         if len(filled) > 1 and (number == 0 or (not _trimmed(lines[number - 1]) and all(lines[number : number + 2]))):
             return ClassTable(path, _named([line for line in lines[number:] if line != lines[number]]))
@@ -152,14 +152,14 @@ def _named(lines: Sequence[str]) -> list[Entry]:
 
 
 def _with_header(lines: list[str], path: Path) -> ClassTable | None:
-    """A table with a known heading for its names, in any place among others."""
+    """Parse a table whose header has a known heading for the class names, in any column. Otherwise return None."""
     for separator, rows in tables_in("\n".join(lines), path, f"{SEPARATORS} "):
         for place, (_, header) in enumerate(rows):
             columns = _columns(header)
             body = [row for row in rows[place + 1 :] if row[1] != header]
             if "name" not in columns or not any(header[1:]) or any(map(_is_number, header)) or not body:
                 continue
-            # Names hold spaces too.
+            # Names can contain spaces, so splitting on spaces needs equal row widths and a number or colour column.
             ragged = {len(cells) for _, cells in body} != {len(header)}
             if separator != " " or not (ragged or columns.keys().isdisjoint({"number", "colour", "red"})):
                 return _from_cells(header, body, path)
@@ -167,7 +167,7 @@ def _with_header(lines: list[str], path: Path) -> ClassTable | None:
 
 
 def _without_header(lines: list[str], path: Path) -> ClassTable | None:
-    """A table that shows itself by a column of numbers. Names may hold commas."""
+    """Parse a table without known headings, or return None. It needs a column of numbers, as names may hold commas."""
     for _, rows in tables_in("\n".join(lines), path):
         fits = [sum(map(bool, cells)) > 1 and any(map(_is_number, cells)) for _, cells in rows]
         if len(rows) > 1 and fits[-1] and all(fits[fits.index(True) :]) and not all(map(_is_number, rows[-1][1])):
@@ -215,7 +215,7 @@ def _from_row(row: Row, columns: dict[str, int], width: int, path: Path) -> Entr
 
 
 def _coloured(lines: list[str], path: Path) -> ClassTable | None:
-    """Lines of a name and a colour, and perhaps a number before both."""
+    """Parse lines of a name and a colour, optionally after a number. Return None if most lines are not such."""
 
     def entry(line: str) -> Entry | None:
         if not (match := COLOUR_TEXT.search(line)):
@@ -232,7 +232,7 @@ def _coloured(lines: list[str], path: Path) -> ClassTable | None:
 
 
 def _numbered(lines: list[str], path: Path) -> ClassTable | None:
-    """Lines of a number and a name. In "grade 1, grade 2" the number is part of the name."""
+    """Parse lines of a number and a name, or return None. In "grade 1, grade 2" the number is part of the name."""
     for form in (NUMBER_FIRST, NUMBER_LAST) if lines else ():
         matches = [form.fullmatch(line.strip(',;|" \t')) for line in lines]
         found = [match for match in matches if match]
@@ -251,7 +251,7 @@ def _entry(match: re.Match[str] | None, colour: Colour | None = None) -> Entry |
 
 
 def _below_title(lines: list[str], entries: list[Entry | None], path: Path, lack: str) -> list[Entry]:
-    """What stands above the first entry is a title or a header."""
+    """Return the entries, skipping a title or header above the first. Raise for any other line without an entry."""
     first = next(number for number, entry in enumerate(entries) if entry)
     for line, entry in zip(lines[first:], entries[first:], strict=True):
         if entry is None and line not in lines[:first]:
@@ -260,7 +260,7 @@ def _below_title(lines: list[str], entries: list[Entry | None], path: Path, lack
 
 
 def _columns(header: list[str]) -> dict[str, int]:
-    """For each role, the column that has the first of its headings."""
+    """Return the column index for each role (name, number, colour), preferring earlier entries of `HEADINGS`."""
     headings = list(map(_heading, header))
     found = {role: [headings.index(name) for name in names if name in headings] for role, names in HEADINGS.items()}
     return {role: columns[0] for role, columns in found.items() if columns}
@@ -281,7 +281,7 @@ def _is_number(cell: str) -> bool:
 
 
 def _count_up(numbers: Sequence[int | None]) -> bool:
-    """From 0 or from 1, in any order."""
+    """Return whether the numbers are consecutive from 0 or from 1, in any order."""
     return any(set(numbers) == set(range(first, first + len(numbers))) for first in (0, 1))
 
 

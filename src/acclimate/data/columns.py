@@ -1,4 +1,4 @@
-"""Which columns of a list hold the labels. Only the task can tell, so a list's rows reach it with all of them."""
+"""Choosing the label columns of a label list. The choice depends on the task, so rows keep all columns until then."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -10,7 +10,7 @@ READING = "label columns"
 
 NAME_HEADINGS = ("class name", "classname", "label name")
 POSITION_HEADINGS = ("class index", "class idx", "label index", "label idx")
-# The manual's own two come first, so that a user can settle the question with either.
+# Label headings by priority. The documented ones come first, so that a user can resolve an ambiguity with them.
 RANKS = (
     ("label", "labels"),
     ("class",),
@@ -39,7 +39,7 @@ def from_columns(cells: Sequence[Cell], choose: Callable[[Columns], Iterable[Cel
 
 
 def label_heading(columns: Columns, where: str) -> str | None:
-    """The column that is headed as the label. Beside an x, a y is a coordinate."""
+    """Return the heading that marks the label column, or None. "y" is taken for a coordinate if there is an "x"."""
     ignored = "y" if "x" in map(folded, columns) else None
     for rank in RANKS:
         headings = [heading for heading in columns if folded(heading) in rank and folded(heading) != ignored]
@@ -53,7 +53,7 @@ def label_heading(columns: Columns, where: str) -> str | None:
 
 
 def filled(columns: Columns) -> list[str]:
-    """The headings of the columns that hold something other than the rows' numbers."""
+    """Return the headings of the non-empty columns, without row-number columns unless there are no others."""
     headings = [heading for heading, cells in columns.items() if any(cell is not None for cell in cells)]
     content = [heading for heading in headings if folded(heading) not in ROW_NUMBERS or _only_flags(columns, heading)]
     return content or headings
@@ -75,10 +75,10 @@ def rows(columns: Columns, headings: Sequence[str], where: str) -> list[dict[str
 
 
 def _only_flags(columns: Columns, heading: str) -> bool:
-    """A class may be called "index"."""
+    """Return whether a named column holds only 0/1 flags, as it does for a class that is called "index"."""
     return bool(heading) and are_flags(columns[heading])
 
 
 def _say_the_same(first: Sequence[Cell], second: Sequence[Cell]) -> bool:
-    """As a class's name and its number do."""
+    """Return whether two columns map one-to-one, as class names and class indices do."""
     return len(set(zip(first, second, strict=True))) == len(set(first)) == len(set(second))

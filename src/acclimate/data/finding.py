@@ -25,7 +25,7 @@ WILDCARD = re.compile(r"[*?[]")
 
 
 def find(text: str, skip_unreadable: bool = False) -> Found:
-    """A file, a folder, a glob, FILE.h5:GROUP or NAME:SPLIT."""
+    """Resolve a DATA argument to its files. It is a file, a folder, a glob, FILE.h5:GROUP or NAME:SPLIT."""
     path = Path(text).expanduser()
     if text and os.path.exists(path):  # noqa: PTH110 (unlike Path.exists, it never raises)
         return _folder(path, skip_unreadable) if path.is_dir() else _among([path], path.parent, skip_unreadable)
@@ -40,7 +40,7 @@ def find(text: str, skip_unreadable: bool = False) -> Found:
 
 
 def _matching(pattern: Path, skip: bool) -> Found:
-    """Any folder with a wildcard may be the class. Under **, so may the one that holds the image."""
+    """Find a glob's files. Any wildcard folder may name the class, and with ** so may the image's parent folder."""
     matches = sorted(Path(match) for match in glob.glob(str(pattern), recursive=True))  # noqa: PTH207
     if not matches:
         raise InputError(f"No file matches '{pattern}'.")
@@ -74,7 +74,7 @@ def _named(name: str, split: str, skip: bool) -> Found:
 
 
 def _folder(folder: Path, skip: bool) -> Found:
-    """A flat folder X takes its labels from X_labels.txt beside it, as in MNIST-M."""
+    """Find a folder's images. A flat folder X takes its labels from X_labels.txt beside it, as in MNIST-M."""
     found = _among([folder], folder, skip)
     inner = {image.relative_to(folder).parts[0] for image in found.images}
     for images in [folder.resolve(), *(folder / name for name in inner if len(inner) == 1)]:
@@ -105,7 +105,7 @@ def _among(paths: list[Path], root: Path, skip: bool) -> Found:
 
 
 def _holds_images(path: Path) -> bool:
-    """Of its own: not labels, features, weights or the names of the files around it."""
+    """Return whether an array file holds images, and not labels, features, weights or the names of nearby files."""
     try:
         if path.suffix.lower() == ".npy":
             with reading(path):

@@ -31,26 +31,26 @@ class Batch(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """How `label` drew the labelled images. Labels without such a record have the kind "random"."""
+    """How `label` sampled the labelled images. Labels without such a record have the kind "random"."""
 
     kind: str = "random"  # or "two-part", "disagreements" or "varied"
     seed: int = 0  # of the random order
     adapters: tuple[str, ...] = ()  # for disagreements, the `draw_digest` of each adapter
 
     def __str__(self) -> str:
-        """Each row of a sheet repeats this in a cell, since a spreadsheet keeps nothing else."""
+        """Return the text for a sheet's "sample" column. Every row repeats it, as a spreadsheet keeps only cells."""
         return " ".join([f"{self.kind} seed {self.seed}", *(f"of-{digest}" for digest in self.adapters)])
 
 
 def stacked(images: list[Tensor]) -> Tensor:
-    """Bytes stay bytes, unless deeper images are among them."""
+    """Stack the images. They keep a shared dtype, and a mix of dtypes becomes float32 from 0 to 1."""
     alike = len({image.dtype for image in images}) == 1
     return torch.stack(images if alike else [to_unit(image) for image in images])
 
 
 @dataclass(frozen=True)
 class Images:
-    range_sample: ClassVar[int] = 64  # images that show the range of the pixels
+    range_sample: ClassVar[int] = 64  # number of images sampled to check the pixel range
     windowed: ClassVar[bool] = False  # whether `batches` show a part of each image, where `full_images` show all of it
 
     name: str
@@ -60,16 +60,16 @@ class Images:
     labels: Tensor  # one for each of `rows`: such as a position in `classes`, or a row of values
     classes: tuple[str, ...]
     noise: Noise | None = None
-    blank: float = UNLABELLED  # what stands in `labels` where there is none
+    blank: float = UNLABELLED  # the value in `labels` for a missing label
     label_file: Path | None = None  # the list that gave the labels
-    checked: bool = True  # whether a clear misreading of them stops a run
-    predicted: frozenset[str] = frozenset()  # the items whose label's own file says that acclimate predicted it
+    checked: bool = True  # whether a run stops if the data is clearly misread
+    predicted: frozenset[str] = frozenset()  # the items whose label file marks the label as a prediction
     confirmed: frozenset[str] = frozenset()  # the items whose label a person has marked as checked
     drawn: Sample = field(default_factory=Sample)
-    measuring: frozenset[str] = frozenset()  # the items whose label is kept for measuring, if any is
-    readings: Mapping[str, Reading] = field(default_factory=dict)  # what was settled in reading them
-    problems: tuple[str, ...] = ()  # with labels that had to be left out
-    reread: Callable[[int], Tensor | None] | None = None  # a row of `pixels` from its file, unless that has gone
+    measuring: frozenset[str] = frozenset()  # the items whose labels are held out for evaluation, if any
+    readings: Mapping[str, Reading] = field(default_factory=dict)  # how the data was interpreted while loading
+    problems: tuple[str, ...] = ()  # messages about labels that had to be left out
+    reread: Callable[[int], Tensor | None] | None = None  # decodes a row again from its file; gives None if that fails
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -89,11 +89,11 @@ class Images:
 
     @property
     def by_class(self) -> bool:
-        """Whether every image has one class for its label."""
+        """Whether every image is labelled with exactly one class."""
         return self.blank == UNLABELLED and bool(self.known.all())
 
     def among(self, items: frozenset[str]) -> Tensor:
-        """Which images are one of these items."""
+        """Return a boolean mask of the images whose names are in `items`."""
         return torch.tensor([item in items for item in self.items], dtype=torch.bool)
 
     def labelled(self) -> "Images":
@@ -103,7 +103,7 @@ class Images:
         return replace(self, labels=torch.full((len(self),), UNLABELLED), blank=UNLABELLED)
 
     def relabelled(self, labels: Iterable[Tensor]) -> "Images":
-        """With a new label for each whole image."""
+        """Return a copy with a new label for each whole image."""
         return replace(self, labels=torch.stack(list(labels)))
 
     def permutation(self, *seed: object) -> Tensor:
@@ -113,7 +113,7 @@ class Images:
         return self[self.permutation(*seed)]
 
     def take_windows(self, count: int) -> "Images":
-        """The first `count`, to measure statistics on."""
+        """Return the first `count` images, for estimating statistics."""
         return self[:count]
 
     def stored(self, which: Tensor | slice) -> Tensor:
@@ -134,11 +134,11 @@ class Images:
         return (self.stored(slice(start, start + ORIGINALS)) for start in range(0, len(self), ORIGINALS))
 
     def sample(self, most: int = 64) -> Tensor:
-        """The pixels of evenly spaced images: enough to know a data set that may be huge."""
+        """Return the pixels of at most `most` evenly spaced images, as a cheap sample of a large data set."""
         return self.stored(slice(None, None, 1 + len(self) // most))
 
     def with_pixels(self, pixels: Tensor) -> "Images":
-        """The same names and labels for other inputs, such as the images' features."""
+        """Return a copy with the same names and labels but other inputs, such as the images' features."""
         return replace(self, pixels=pixels, rows=torch.arange(len(self)), names=self.items, noise=None, reread=None)
 
     def examples(self, which: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -22,7 +22,7 @@ EXPONENT = re.compile(r"-?\d(?:\.\d+)?[eE]\+0?\d")  # as numpy.savetxt writes ev
 Cell = Any
 # A name, a number whose name the data set does not give, or nothing.
 Label = str | int | None
-# The model's readings. None where there is no model yet, and the classes are the data's own.
+# The readings saved with the model. None if there is no model yet, in which case the data defines the classes.
 Remembered = Mapping[str, Reading] | None
 NOTHING: Mapping[str, Reading] = MappingProxyType({})
 Means = Literal["name", "position"] | None
@@ -32,9 +32,9 @@ EMPTY_REMEDY = "Say which: --empty none if there is nothing to find, or --empty 
 
 
 class Written(str):
-    """A cell of a list. Unlike a folder's name, it may as well be a number, or stand for no label."""
+    """The text of a label list's cell. Unlike a folder name, it may also be a number or mark a missing label."""
 
-    means: Means  # if the list says so
+    means: Means  # whether it is a class name or a class index, if the list says
 
     def __new__(cls, text: str, means: Means = None) -> Self:
         cell = super().__new__(cls, text)
@@ -56,7 +56,7 @@ class UnknownClassError(InputError):
 class Codec:
     """How a task turns cells into a tensor with a row an image."""
 
-    blank: float = UNLABELLED  # what stands in that tensor where there is no label
+    blank: float = UNLABELLED  # the value in that tensor for a missing label
     form: Literal["one", "many", "numbers"] | None = None  # how a person enters a label, if it can be typed
     holds_classes = False  # whether each value of a label is a class
     names_classes = True  # whether labels say which outputs a new head needs
@@ -66,7 +66,7 @@ class Codec:
         return cells
 
     def classes_in(self, cells: Sequence[Cell], where: str) -> tuple[str, ...]:
-        """The classes, or names of outputs, for a new model."""
+        """Return the class names, or output names, that a new model gets from these cells."""
         raise NotImplementedError
 
     def encode(
@@ -75,12 +75,12 @@ class Codec:
         raise NotImplementedError
 
     def renumber(self, labels: Tensor, old: Sequence[str], new: Sequence[str], where: str) -> Tensor | None:
-        """Labels of the `old` classes as those of the `new`, or None if only reading them again can tell."""
+        """Map labels from the `old` classes to the `new`, or return None if they must be read again."""
         return None
 
 
 def as_label(value: object, where: str) -> Label:
-    """NaN and empty text mark an unlabelled image."""
+    """Convert a cell to a class name or number. NaN and empty text give None, which means unlabelled."""
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     if isinstance(value, list) and all(is_flag(part) for part in value):
@@ -108,7 +108,7 @@ def as_label(value: object, where: str) -> Label:
 
 
 def whole_number(label: object) -> int | None:
-    """However a spreadsheet or a script formats it."""
+    """Return the label as an integer, or None. Spreadsheet and script formats such as "3.0" and "3e+00" count."""
     return _whole_number(str(label))
 
 
@@ -121,7 +121,7 @@ def _whole_number(text: str) -> int | None:
 
 
 def bare_number(label: Label) -> int | None:
-    """The number that an array or a list gives. Other text is a name, even if it is all digits."""
+    """Return the integer in an array's or a label list's cell, or None. Other text is a name, even if all digits."""
     return whole_number(label) if isinstance(label, int | Written) else None
 
 
@@ -150,7 +150,7 @@ def numbered(names: Sequence[str]) -> list[Numbered]:
 
 
 def with_names(cells: list[Cell], names: Sequence[str], where: str) -> list[Cell]:
-    """Replace numbers by the names that the data set declares for them. A row of flags gives those that are set."""
+    """Replace class indices by the data set's class names. A multi-hot row becomes the names of its set flags."""
     labels = numbered(names)
 
     def named(cell: Cell) -> Cell:
@@ -169,7 +169,7 @@ def with_names(cells: list[Cell], names: Sequence[str], where: str) -> list[Cell
 
 
 def distinct(names: Sequence[str]) -> list[str]:
-    """A name that several classes share gets each one's number. ImageNet has two called crane."""
+    """Make names unique by appending the index to each duplicate. ImageNet has two classes called crane."""
     counts = Counter(names)
     return [name if counts[name] == 1 else f"{name} ({row})" for row, name in enumerate(names)]
 
@@ -195,7 +195,7 @@ def classes_of(labels: Iterable[Label]) -> tuple[str, ...]:
 
 
 class NameFinder:
-    """Finds the class that a label names: exactly, or else in the one spelling that differs only in form."""
+    """Finds a label's class index: by exact name, or else by a unique match that ignores case and spacing."""
 
     def __init__(self, classes: Sequence[str]) -> None:
         self._exact = {_composed(name): position for position, name in enumerate(classes)}
@@ -211,7 +211,7 @@ class NameFinder:
 
 
 def positions(labels: Collection[Any], classes: Sequence[str], where: str, strict: bool = True) -> dict[Any, int]:
-    """The position in `classes` of the class that each label names. `NA` and its like name none, unless one is so."""
+    """Map each label to its index in `classes`. `NA` and the like map to UNLABELLED, unless a class has that name."""
     find = NameFinder(classes)
     table = {}
     for label in labels:
@@ -251,12 +251,12 @@ def _by_spelling(classes: Sequence[str], spelling: Callable[[str], str]) -> dict
 
 
 def _composed(name: str) -> str:
-    """macOS stores an accent as a character of its own."""
+    """Return the name in Unicode NFC, since macOS stores an accent as a separate character."""
     return unicodedata.normalize("NFC", name)
 
 
 def _loose(name: str) -> str:
-    """A hyphen at either end stays, as the grades "A" and "A-" differ."""
+    """Normalise a name's case, separators and number format. End hyphens stay, as the grades "A" and "A-" differ."""
     name = unicodedata.normalize("NFKC", name)
     if (number := whole_number(name)) is not None:
         return str(number)
@@ -264,6 +264,6 @@ def _loose(name: str) -> str:
 
 
 def _joined(name: str) -> str:
-    """Pascal VOC writes "pottedplant" for COCO's "potted plant". Numbers keep their gaps."""
+    """Return `_loose(name)` without spaces between letters, so that VOC's "pottedplant" is COCO's "potted plant"."""
     letters = re.sub(r"(?<=[^\W\d]) (?=[^\W\d])", "", _loose(name))
     return AS_IN_COCO.get(letters, letters)

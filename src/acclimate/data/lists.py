@@ -22,7 +22,7 @@ from acclimate.support.errors import InputError, listing
 from acclimate.support.readings import ambiguous, settle
 
 SAMPLE = 200  # rows from which the separator and the column of files are judged
-# From the weakest, as an id may only number the rows.
+# Headings of the file column, from weakest to strongest evidence. An "id" may be only a row number.
 FILE_HEADINGS = (("id",), ("file", "filename", "file name", "filepath", "file path", "path", "image"), ("item",))
 ENDINGS = tuple(SUFFIXES)
 ANY_ENDING = "|".join(map(re.escape, SUFFIXES))
@@ -81,7 +81,7 @@ def _parts(name: str) -> tuple[str, ...]:
 
 
 def _bare(part: str) -> str:
-    """Spreadsheets drop leading zeros, and may add decimals."""
+    """Normalise a numeric path component, since spreadsheets drop leading zeros and may add decimals."""
     number = whole_number(part) if "," not in part else None
     return part if number is None else str(number)
 
@@ -133,17 +133,17 @@ def read_list(path: Path, items: Sequence[str], skip_missing: bool) -> dict[int,
 
 
 class Layout(NamedTuple):
-    """A way to cut a list into cells, with one column as the files."""
+    """One way to parse a label list: how to split it into cells, and which column holds the file names."""
 
     split: Callable[[str], list[Row]]
     files: int
     merit: tuple[int, int, int]  # images named with their suffix; the heading's rank; images named
-    images: dict[int, list[int]]  # that each line names
+    images: dict[int, list[int]]  # by line number, the images that the line names
     example: str
 
 
 def _layout(text: str, find: Finder, path: Path) -> Layout | None:
-    """The separator and the column under which the list names most images. Numbers can look like names too."""
+    """Return the separator and file column that match the most images, or None. Raise if two layouts tie."""
     lines = [line for line in text[: 2**22].splitlines() if line.strip(f"{SEPARATORS} ")]
     sample = "\n".join(lines[:SAMPLE])
     splits: list[Callable[[str], list[Row]]] = [partial(rows_of, separator=mark, path=path) for mark in SEPARATORS]
@@ -179,18 +179,18 @@ def _with_files_in(column: int, split: Callable[[str], list[Row]], rows: list[Ro
 
 
 def _rank_of(heading: str) -> int:
-    """How surely it heads the files."""
+    """Return how strongly a heading suggests the file column, from 0 (not at all) to 3."""
     return next((rank for rank, headings in enumerate(FILE_HEADINGS, 1) if folded(heading) in headings), 0)
 
 
 def _spaced_rows(text: str) -> list[Row]:
-    """A file, and the rest of the line as its label."""
+    """Split each line into a file name, which may contain spaces, and the rest of the line as its label."""
     matches = enumerate(map(SPACED.match, text.splitlines()), start=1)
     return [(line, [cell.strip() for cell in match.groups() if cell]) for line, match in matches if match]
 
 
 def _label_reader(header: list[str], entries: list[Row], files: int, path: Path) -> Callable[[list[str]], Cell]:
-    """Gives a row's cells by heading, for the task to choose from. Without a header, it gives a value or a list."""
+    """Return a function from a row to its label cells: a dict by heading, or without a header a value or a list."""
     used = {column for _, cells in entries for column, cell in enumerate(cells) if cell} - {files}
     headings = {column: unescaped(heading) for column, heading in enumerate(header) if heading and column != files}
     if not headings.keys() & used and not set(map(folded, headings.values())) & set(LABEL_HEADINGS):
@@ -216,13 +216,13 @@ def _label_reader(header: list[str], entries: list[Row], files: int, path: Path)
 
 
 def _records_draw(heading: str, column: int, entries: list[Row]) -> bool:
-    """A class may be called "sample" too."""
+    """Return whether this is the "sample" column that `label` writes, and not a class called "sample"."""
     cells = (cells[column] for _, cells in entries if column < len(cells))
     return folded(heading) == "sample" and any(map(DRAW.fullmatch, cells))
 
 
 def typed(cell: str) -> Written | None:
-    """A cell of a sheet's column `label`, as it is read."""
+    """Parse a cell of a sheet's `label` column. Return None if it is empty."""
     return _written(cell, by_acclimate=True)
 
 
@@ -236,7 +236,7 @@ def _written(text: str, heading: str = "", by_acclimate: bool = False) -> Writte
 
 
 def _difference(first: Cell, second: Cell) -> tuple[Cell, Cell] | None:
-    """Between two rows for one image. If a column is headed as the label, the others may differ."""
+    """Return the conflicting values of two rows for one image, or None. If there is a label column, only it counts."""
     if not isinstance(first, dict):
         return None if first == second else (first, second)
     headings = [heading for heading in first if folded(heading) in (*RANKS[0], *RANKS[1])] or list(first)
@@ -244,13 +244,13 @@ def _difference(first: Cell, second: Cell) -> tuple[Cell, Cell] | None:
 
 
 def _check_quotes(cells: list[str], files: int, where: str) -> None:
-    """Refuse a row that has swallowed others."""
+    """Refuse a row in which an unclosed quote runs on over the following rows."""
     if any("\n" in cell and (column == files or re.search(r"\n.*[,;\t|]", cell)) for column, cell in enumerate(cells)):
         raise InputError(f"{where}: a quote is opened and runs on over the next rows. Close or remove it.")
 
 
 def _check_width(headings: dict[int, str], entries: list[Row], files: int, path: Path) -> None:
-    """A label that holds the separator, and has no quotes, runs on into cells that have no heading."""
+    """Refuse cells beyond the last heading, which may be the rest of an unquoted label that holds the separator."""
     last = max(headings)
     if last < files or (len(headings) > 1 and folded(headings[last]) not in LABEL_HEADINGS):
         return
@@ -265,7 +265,7 @@ def _in_order(path: Path, count: int) -> list[Cell]:
     lines = [line.strip().rstrip(f"{SEPARATORS} ").strip('"').strip() for line in read_text(path).splitlines()]
     lines = [line for line in lines if line]
     headings = list(map(folded, lines[: max(1, len(lines) - count)]))
-    # With a label too few, the header must not pass for the first.
+    # If one label is missing, the header must not be taken for the first label.
     headed = len(lines) > count or (headings and headings[0] in RANKS[0] and lines.count(lines[0]) == 1)
     heading = headings[-1] if headed and headings[-1] in LABEL_HEADINGS else ""
     if heading:

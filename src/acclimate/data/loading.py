@@ -92,13 +92,13 @@ class Data:
 
 
 class Request(NamedTuple):
-    """What a run wants of its data."""
+    """What a run needs from its data: the preprocessing, classes, labels and split."""
 
     wanted: Preprocessing | None  # None for inputs that are not images
     classes: Sequence[str] | None  # None takes them from the data
     reads_labels: bool
     split: str  # to take from a file that holds several
-    remembered: Mapping[str, Reading]  # the model's, so that nobody is asked twice
+    remembered: Mapping[str, Reading]  # the readings saved with the model, so that the user is not asked again
 
 
 class Listing(NamedTuple):
@@ -106,7 +106,7 @@ class Listing(NamedTuple):
 
     known: Tensor  # whether each image has a label
     decode: Callable[[Tensor], Images]  # ascending rows
-    no_labels: str  # what to say if a run needs some, and there are none
+    no_labels: str  # the error message if a run needs labels and there are none
 
 
 def read_files(found: Found, data: Data, request: Request) -> Raw:
@@ -115,7 +115,7 @@ def read_files(found: Found, data: Data, request: Request) -> Raw:
 
 
 def _read_memory(data: Data, request: Request) -> Raw:
-    """An array of counts is read as a file's is. Other values in memory are taken as they are."""
+    """Read in-memory data. A uint16 array, or one with a given range, is scaled as files are; others are not."""
     raw = read_object(data.source, request.wanted, request.classes)
     array = data.source[0] if isinstance(data.source, tuple) else data.source
     if not isinstance(array, Tensor | np.ndarray) or request.wanted is None:
@@ -130,7 +130,7 @@ def _read_memory(data: Data, request: Request) -> Raw:
 
 
 def list_images(data: Data, request: Request, codec: Codec = ONE_CLASS) -> Listing:
-    """Images that are all brought to one size, with a label each."""
+    """List a data set whose images are all resized to one size, with one label for each image."""
     if data.masks or data.mask_values:
         raise InputError("Masks go with the task 'segmentation', and the model has another.")
     found = without_masks(find(data.name, data.skip_unreadable)) if data.in_files else None
@@ -202,9 +202,9 @@ def load_images(
     lister: Callable[[Data, Request], Listing] = list_images,
     remembered: Mapping[str, Reading] | None = None,
 ) -> Images:
-    """With `labelled`, keep only the images that have a label; with False, never read one; with None, keep all.
+    """Load a data set. `labelled` True keeps only labelled images, False reads no labels, and None keeps all.
 
-    `lister` is the task's, and by default reads one class an image.
+    `lister` comes from the task. The default reads one class for each image.
     """
     if isinstance(data, Images):
         if labelled is None:
@@ -249,7 +249,7 @@ def first_shape(data: Data) -> tuple[int, int]:
 
 
 def _listed(path: Path, raw: Raw, skip: bool) -> list[Cell]:
-    """A list may also name a whole video or stack. That labels those of its images which have no row of their own."""
+    """Read a label for each item. A row for a whole video or stack labels its frames that have no row of their own."""
     full_images = {}
     for row, file in enumerate(raw.files if path.suffix.lower() != ".npy" else ()):
         whole, _, last = raw.items[row].rpartition("/")

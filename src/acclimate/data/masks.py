@@ -1,4 +1,4 @@
-"""Masks that lie among the photos. A name raises the question, and the pixels of a few such files answer it."""
+"""Detecting mask files among the photos. File names give the candidates, and the pixels of a few confirm them."""
 
 import glob
 import re
@@ -28,7 +28,7 @@ SAMPLED_ROWS = 128
 
 @dataclass(frozen=True)
 class Look:
-    """What a file's pixels say about it."""
+    """Pixel statistics of a file that tell a mask from a photo."""
 
     few_values: bool
     flat: bool
@@ -62,7 +62,7 @@ class Look:
 
 
 def _pixels(image: Image.Image) -> np.ndarray:
-    """Some rows × W × C."""
+    """Return evenly spaced rows as H×W×C: the alpha channel if any pixel is transparent, and otherwise the colours."""
     pixels = np.atleast_3d(np.array(image))[:: 1 + image.height // SAMPLED_ROWS].astype(np.float64)
     if image.mode not in ("LA", "RGBA"):
         return pixels
@@ -80,13 +80,13 @@ def _word_in(name: str) -> str | None:
 
 
 def _without_word(stem: str, word: str) -> set[str]:
-    """What stands before and after the word, as x in x_mask_2 and in mask_x."""
+    """Return the parts of the stem before and after the word, such as x in x_mask_2 and in mask_x."""
     before, _, after = stem.casefold().rpartition(word)
     return {before.rstrip("_-. "), after.lstrip("_-. ")} - {""}
 
 
 def _cores(stem: str) -> Iterator[tuple[str, str]]:
-    """The stem, and what is left of it without a word at either end; each with the glob that it fills."""
+    """Yield the stem, and the stem without its last or first word, each with a glob for the part that was kept."""
     yield stem, "*"
     if match := re.fullmatch(r"(.+?)([\W_]+[^\W\d_]+\d?)", stem):
         yield match[1], f"*{match[2]}"
@@ -95,7 +95,7 @@ def _cores(stem: str) -> Iterator[tuple[str, str]]:
 
 
 def without_masks(found: Found) -> Found:
-    """For a task that has no use for masks: without files such as X_mask.png beside X.jpg."""
+    """Drop mask files, such as X_mask.png beside X.jpg, for a task that does not use masks."""
     if found.listed is not None or not any("mask" in file.name.lower() for file in found.images):
         return found
     photos = {(file.parent, file.stem.casefold()) for file in found.images}
@@ -111,7 +111,7 @@ def without_masks(found: Found) -> Found:
 
 
 def masks_among(files: Sequence[Path], root: Path, settled: bool) -> dict[Path, bool]:
-    """The files that are no photos, and whether each is named as a mask. Where that is in doubt, it refuses, unless
+    """Return the mask files, each with whether its name or folder marks it as a mask. In doubt it raises, unless
     the user has `settled` which files the masks are."""
     by_name: dict[tuple[str, str], list[Path]] = defaultdict(list)
     by_folder: dict[tuple[str, str], list[Path]] = defaultdict(list)
@@ -145,7 +145,7 @@ def _settle(count: int) -> None:
 
 
 def _are_masks(files: Sequence[Path], named_after_photos: bool, settled: bool) -> bool:
-    """Photos of people who wear masks have such names too."""
+    """Return whether sampled files look like masks. Names are not enough: photos of people in masks have them too."""
     looks = dict(_looks(files))
     masks = [file for file, look in looks.items() if look.like_a_mask or (named_after_photos and look.few_values)]
     others = [file for file in looks if file not in masks]
@@ -158,7 +158,7 @@ def _are_masks(files: Sequence[Path], named_after_photos: bool, settled: bool) -
 
 
 def _twins(by_core: dict[str, list[tuple[str, Path]]], root: Path) -> dict[str, tuple[list[Path], Path]]:
-    """By their glob, files that share a part of their name with another; and that other, for the first of them."""
+    """Group by glob the files that share part of their name with another. Each group has its first file's partner."""
     twins: dict[str, tuple[list[Path], Path]] = {}
     for sharing in filter(lambda sharing: len(sharing) > 1, by_core.values()):
         for number, (name, file) in enumerate(sharing):
@@ -169,7 +169,7 @@ def _twins(by_core: dict[str, list[tuple[str, Path]]], root: Path) -> dict[str, 
 
 
 def _predicted(files: list[Path], partner: Path, pattern: str, settled: bool) -> list[Path]:
-    """Of files whose names say nothing, only those from `predict` are surely masks."""
+    """Return the masks that `predict` wrote among files not named as masks. Raise if others may be masks too."""
     marked = []
     for file, look in _looks(files):
         # In a JPEG, a smooth photo looks as flat as a mask does.

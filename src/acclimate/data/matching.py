@@ -1,4 +1,4 @@
-"""Which of a model's outputs each label means."""
+"""Matching labels to a model's output indices."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -35,7 +35,7 @@ class UnknownOrderError(InputError):
 
 
 def match(labels: Sequence[Label], classes: Sequence[str], where: str, remembered: Remembered) -> dict[Label, int]:
-    """Each label's position among the outputs, or UNLABELLED. All numbers are names, or all are positions."""
+    """Map each label to an output index or UNLABELLED. Numeric labels are read all as names or all as indices."""
     found = set(labels)
     texts = {label for label in found if isinstance(label, str) and bare_number(label) is None}
     if texts and remembered is not None and is_nameless(classes, remembered):
@@ -62,7 +62,7 @@ def match(labels: Sequence[Label], classes: Sequence[str], where: str, remembere
 
 
 def is_nameless(classes: Sequence[str], remembered: Mapping[str, Reading]) -> bool:
-    """Whether the classes "0", "1" and so on only number the outputs."""
+    """Return whether the classes are only the default "0", "1" and so on, which nobody has given as names."""
     return "classes" not in remembered and tuple(classes) == numerals(len(classes))
 
 
@@ -79,7 +79,7 @@ def _tables(labels: Sequence[Label]) -> set[tuple[str, ...]]:
 def _output_names(
     texts: Collection[str], tables: set[tuple[str, ...]], count: int, where: str, remembered: Mapping[str, Reading]
 ) -> Sequence[str]:
-    """What the data calls the outputs of a network that has no names for them."""
+    """Return the data's class name for each output of a network whose outputs have no names."""
     if order := remembered_order(count, remembered):
         return settle(CLASS_ORDER, list(order), remembered[CLASS_ORDER].origin, remembered[CLASS_ORDER].basis)
     by_number = numerals(count)
@@ -127,7 +127,7 @@ def _are_positions(
     where: str,
     remembered: Mapping[str, Reading],
 ) -> bool:
-    """Whether the labels that are numbers count the outputs. `named` has the class of those that are also names."""
+    """Return whether numeric labels are output indices. `named` maps those that are also class names to the class."""
     if not all(0 <= number < len(classes) for number in numbers.values()):
         return False
     means = {label.means if isinstance(label, Written) else None for label in numbers}
@@ -159,7 +159,7 @@ def _are_positions(
 
 
 def _learnt_from_labels(classes: Sequence[str], remembered: Mapping[str, Reading]) -> bool:
-    """Whether the classes are what the model's own data called them. `train` sorts those that it finds."""
+    """Return whether the class names came from the model's own labels. `train` sorts the names that it finds."""
     if remembered_order(len(classes), remembered) == tuple(classes):
         return True
     by_user = "classes" in remembered and remembered["classes"].origin == "given"

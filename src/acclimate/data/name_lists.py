@@ -22,7 +22,7 @@ def listed(cell: Cell, where: str) -> list[Label]:
 
 
 def _piece(text: str, cell: str) -> str:
-    """A name without the quotes and brackets of a printed list. It is of the same kind as its cell."""
+    """Strip the quotes and brackets of a printed list from a name. The result keeps the cell's `means`."""
     name = unescaped(text.strip()).strip("[]'\" ")
     return Written(name, cell.means if isinstance(cell, Written) else None)
 
@@ -66,7 +66,7 @@ class Splitter:
         return start + 1, _piece(tokens[start], cell)
 
     def _words(self, name: str, cell: str) -> list[str]:
-        """Spaces may separate too."""
+        """Split an unknown name on spaces if every word is a class or a number, and otherwise keep it whole."""
         if self._knows(name):
             return [name]
         words = [_piece(word, cell) for word in name.split()]

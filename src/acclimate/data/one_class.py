@@ -32,7 +32,7 @@ NO_CLASS = ("unlabelled", "unlabeled")  # as Roboflow heads a column
 
 
 class OneClass(Codec):
-    """A class an image: its name, its number or a one-hot row."""
+    """Encodes one class for each image, given as a name, a number or a one-hot row."""
 
     form = "one"
     holds_classes = True
@@ -47,7 +47,7 @@ class OneClass(Codec):
         if gaps and len(classes) > 1:
             remedy = "Empty those cells. If it is a class, head its column 'class name', or rename it."
             raise ambiguous(f"{where}: '{min(map(str, gaps))}'", "a class", "an image without a label", remedy)
-        return classes_of(labels)  # with fewer, there would be nothing to tell apart
+        return classes_of(labels)  # with under two other classes, "NA" and the like count as a class
 
     def encode(
         self, cells: Sequence[Cell], classes: Sequence[str], where: str, remembered: Remembered = NOTHING
@@ -61,7 +61,7 @@ class OneClass(Codec):
 
 
 def _may_be_a_gap(label: Label) -> bool:
-    """An array of text holds NaN as "nan"."""
+    """Return whether a label may mark a missing value, such as NA in a list or "nan" in an array of text."""
     if isinstance(label, Written):
         return label.means != "name" and is_missing(label)
     return label == "nan"
@@ -73,7 +73,7 @@ def _labels(cells: Sequence[Cell], classes: Sequence[str], where: str) -> list[L
 
 
 def _label_column(columns: Columns, classes: Sequence[str], where: str) -> Sequence[Cell]:
-    """The column that is headed as the label, or the only one, or else a column for each class."""
+    """Return the labels from the column headed as the label, or the only column, or else from one-hot columns."""
     headings = table.filled(columns)
     flags = [heading for heading in headings if table.are_flags(columns[heading])]
     named = list(positions(flags, classes, where, strict=False))
@@ -89,7 +89,7 @@ def _label_column(columns: Columns, classes: Sequence[str], where: str) -> Seque
         return table.column(columns, naming[0], where)
     for heading in headings:
         stray = [cell for cell in columns[heading] if not table.are_flags([cell])] if heading not in flags else []
-        # One slip must not hide a class's whole column.
+        # Raise, or a single typo would silently drop a class's one-hot column.
         if flags and 0 < len(stray) <= sum(map(is_flag, columns[heading])) and 0 in _counts(columns, flags):
             raise InputError(f"{where}: the column '{heading}' has {stray[0]!r:.40} among its zeros and ones.")
     if len(flags) < 2:
@@ -101,7 +101,7 @@ def _label_column(columns: Columns, classes: Sequence[str], where: str) -> Seque
 
 
 def _name_classes(cells: Sequence[Cell], classes: Sequence[str]) -> bool:
-    """Whether most cells do, so that a slip is named as an unknown class. Numbers could be an age or a count too."""
+    """Return whether most cells are class names, which allows for typos. Numbers never count: they may be ages."""
     given = [cell for cell in cells if not is_missing(cell)]
     known = positions(set(given), classes, "", strict=False)
     return not are_numbers(classes) and 2 * sum(cell in known for cell in given) > len(given)
@@ -123,7 +123,7 @@ def _counts(columns: Columns, headings: Sequence[str]) -> set[int]:
 
 
 def _one_hot(columns: Columns, headings: Sequence[str], where: str) -> list[Label]:
-    """A row without a flag has no label."""
+    """Return each row's class from one-hot columns, or None for a row with no flag set."""
     headings = [heading for heading in headings if heading.casefold() not in NO_CLASS]
     settle(table.READING, list(headings), "proven", "a flag for each class")
     names = numbered(headings)

@@ -1,4 +1,4 @@
-"""Images at their own sizes, for tasks whose labels say where things are."""
+"""Images at their original sizes, for tasks with spatial labels such as masks and boxes."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -28,7 +28,7 @@ Size = tuple[int, int]  # a height and a width
 
 
 class Originals(NamedTuple):
-    """Where the whole images of one DATA argument come from."""
+    """The names of a DATA argument's images, and a function that reads them at full size."""
 
     items: Sequence[str]
     read: Callable[[Sequence[int]], Iterator[Tensor | Unreadable]]  # C×H×W for each of some ascending rows
@@ -80,7 +80,7 @@ class Originals(NamedTuple):
 
 
 def _read(raw: Raw, rows: Sequence[int], wanted: Preprocessing) -> Iterator[Tensor | Unreadable]:
-    """C×H×W for each of the ascending rows. One that decoding would shrink is refused, as its labels would not fit."""
+    """Yield C×H×W for each ascending row. An image that decoding would shrink is `Unreadable`: labels would not fit."""
     for row, pixels in zip(rows, raw.read(np.array(rows, np.int64)), strict=True):
         if isinstance(pixels, Tensor) and math.prod(pixels.shape[2:]) > REDUCED_PIXELS // 4:
             with suppress(Image.UnidentifiedImageError), open_image(raw.files[row]) as file:
@@ -91,7 +91,7 @@ def _read(raw: Raw, rows: Sequence[int], wanted: Preprocessing) -> Iterator[Tens
 
 
 def _in_range(data: Data, request: Request, noun: str) -> Iterator[tuple[Any, Any]]:
-    """An array of counts is read as a file's is. Other values in memory are taken as they are."""
+    """Yield in-memory (image, label) pairs. A uint16 array, or one with a given range, is scaled as files are."""
     array = data.source[0] if isinstance(data.source, tuple) else data.source
     in_one_array = isinstance(array, Tensor | np.ndarray)
     if data.range and not in_one_array:
@@ -105,7 +105,7 @@ def _in_range(data: Data, request: Request, noun: str) -> Iterator[tuple[Any, An
 
 
 def _pairs(source: Any, noun: str) -> Iterator[tuple[Any, Any]]:
-    """Two parallel arrays or lists, images alone, or whatever yields pairs."""
+    """Yield (image, label) from two parallel arrays or lists, from images alone, or from a source of pairs."""
     arrays = Tensor | np.ndarray
     if isinstance(source, tuple) and len(source) == 2 and isinstance(source[0], arrays | list):
         images, labels = source

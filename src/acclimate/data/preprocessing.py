@@ -86,7 +86,7 @@ def conform(images: Tensor, wanted: Preprocessing, crop: bool = True) -> Tensor:
 
 
 def at_own_size(images: Tensor, wanted: Preprocessing, crop: bool = False) -> Tensor:
-    """With the wanted channels, and nothing else changed."""
+    """Convert the images to the wanted number of channels, without resizing or cropping."""
     return conform(images, Preprocessing(size=(images.shape[2], images.shape[3]), channels=wanted.channels))
 
 
@@ -124,7 +124,7 @@ def _resized(x: Tensor, size: tuple[int, int], interpolation: str) -> Tensor:
 
 
 def in_graph(images: Tensor, size: Sequence[int], wanted: Preprocessing) -> Tensor:
-    """Floats resized by one operation, which an exported graph can apply to any size."""
+    """Resize float images in a single operation, so that an exported graph can take any input size."""
     if wanted.interpolation == "nearest":
         return F.interpolate(images, size, mode="nearest-exact")
     return F.interpolate(images, size, mode=wanted.interpolation, antialias=True)

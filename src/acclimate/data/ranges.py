@@ -1,4 +1,4 @@
-"""From stored values of more than 8 bits to 0..1, under one range for a whole data set."""
+"""Scaling pixel values of more than 8 bits to 0..1, with one range for a whole data set."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -19,8 +19,8 @@ TWELVE_BITS = (0, 4095)
 SIXTEEN_BITS = (0, 65535)
 SURVEYED = 256  # images, evenly spaced through the whole data set
 STRAY = 0.01  # hot pixels and markers make up less of an image than this
-OVERSHOOT = 0.25  # of their range, by which resampled or noisy floats may pass it
-FRACTIONS = 2  # values up to this are not counts
+OVERSHOOT = 0.25  # share of a range's upper end by which resampled or noisy floats may exceed the range
+FRACTIONS = 2  # values up to this are taken for fractions, not integer intensities
 REMEDY = "Give --range LOW HIGH, the stored values that stand for 0 and 1. train and profile save it in the model."
 
 
@@ -32,7 +32,7 @@ class Choice(NamedTuple):
 
 @dataclass
 class Survey:
-    """What the sampled images hold."""
+    """Statistics of the pixel values in the sampled images."""
 
     least: float = np.inf
     most: float = -np.inf
@@ -52,7 +52,7 @@ class Survey:
 
 
 class Scale:
-    """Maps one data set's deep images by (x − low) / (high − low). `sample` yields some of its images, if need be."""
+    """Scales a data set's high-bit-depth images by (x − low) / (high − low). `sample` yields images to find these."""
 
     def __init__(
         self,
@@ -83,7 +83,7 @@ class Scale:
             settle("range", None, "declared", "the files differ in depth, and each has its own")
         if choice is not self.given:
             _check(deep, choice)
-        # A proven range holds all values but for overshoot, which is signal too.
+        # A range inferred from the values is not clipped to, since any overshoot is signal too.
         return to_fractions(deep, choice.range, clip=choice.origin != "proven")
 
     def _choose(self, deep: Deep) -> Choice:
@@ -97,8 +97,8 @@ class Scale:
         return self._surveyed[kind]
 
     def _overruled(self, deep: Deep, declared: Range) -> bool:
-        """A file declares its own white. But a user's choice holds at every site, as do units such as CT's, and
-        "all 16 bits" is often only the size of the container."""
+        """Return whether the model's saved range is considered before the file's. It is if the user gave it, if the
+        units are physical (CT), or if the file declares all 16 bits, which is often only the container's size."""
         if self.remembered is None:
             return False
         return self.remembered.origin == "given" or deep.physical or declared[1] - declared[0] == SIXTEEN_BITS[1]
@@ -135,7 +135,7 @@ class Scale:
 
 
 def scaled(raw: Raw, given: Range | None, remembered: Mapping[str, Reading]) -> Raw:
-    """The same data set, whose `read` gives no `Deep`. The range is settled when the first is met."""
+    """Wrap `raw` so that `read` scales each `Deep` batch to a tensor. The range is chosen at the first such batch."""
 
     def sample() -> Iterable[object]:
         count = len(raw.items)
@@ -152,7 +152,7 @@ def scaled(raw: Raw, given: Range | None, remembered: Mapping[str, Reading]) -> 
 
 
 def to_fractions(deep: Deep, span: Range, clip: bool) -> Tensor:
-    """N×C×H×W float32. Whole numbers that are bytes stay bytes."""
+    """Scale `span` to 0..1 as N×C×H×W float32. Plain integers with the span 0 to 255 are returned as uint8."""
     low, high = span
     if span == BYTES and deep.values.dtype.kind in "ui" and not deep.inverted and deep.opacity is None:
         return torch.from_numpy(deep.values.clip(low, high).astype(np.uint8))
@@ -167,14 +167,15 @@ def to_fractions(deep: Deep, span: Range, clip: bool) -> Tensor:
 
 
 def _kind(deep: Deep) -> object:
-    """Images of one kind are surveyed together. An image file's floats are no measure for another's counts."""
+    """Return the key that groups images for a survey. Float image files are kept apart from integer ones."""
     return deep.declared, deep.values.dtype.kind == "f" and not deep.from_array
 
 
 def _proven(deep: Deep, survey: Survey) -> Range | None:
-    """A type of image file can prove only one range, so a darker site is refused and never stretched.
+    """Infer the range from the dtype and the sampled values, or return None if it is ambiguous.
 
-    An array's type says less, as bytes and centred values are saved in any. Bytes must reach half of their range.
+    An image file's dtype allows only one range, so a darker data set is refused and never stretched.
+    An array, unless uint16, may also hold 0 to 1, -1 to 1, or 0 to 255 if its values pass half of that range.
     """
     dtype = deep.values.dtype
     is_float = dtype.kind == "f"
@@ -195,7 +196,7 @@ def _proven(deep: Deep, survey: Survey) -> Range | None:
 
 
 def _rivals(survey: Survey) -> tuple[str, str]:
-    """Two readings of values that prove none."""
+    """Describe two plausible ranges, for the error message when none can be inferred."""
     if survey.least < 0 or not FRACTIONS <= survey.most <= SIXTEEN_BITS[1]:
         return _words((survey.least, survey.most)), "another, such as a window or that of the unstandardised images"
     if survey.most <= BYTES[1]:
@@ -206,7 +207,7 @@ def _rivals(survey: Survey) -> tuple[str, str]:
 
 
 def _holds(known: Choice, survey: Survey) -> bool:
-    """Whether the values suit a remembered range. A window, as on CT's units, is meant to cut most of them off."""
+    """Return whether the values fit the model's saved range. A window, as in CT, is meant to clip most of them."""
     if known.origin == "proven":
         return _within(known.range, survey.least, survey.most, True)
     low, high = known.range
@@ -215,7 +216,7 @@ def _holds(known: Choice, survey: Survey) -> bool:
 
 
 def _check(deep: Deep, choice: Choice) -> None:
-    """Refuse images that belie a range which others have settled."""
+    """Refuse images whose values contradict the range that was chosen from other images."""
     if deep.declared:
         return
     least = float(deep.values.min())
@@ -236,7 +237,7 @@ def _within(span: Range, least: float, most: float, overshoots: bool) -> bool:
 
 
 def _are_fractions(least: float, most: float) -> bool:
-    """Black alone suits any range."""
+    """Return whether the values are small enough to be fractions. All zeros do not count, as they fit any range."""
     return 0 < max(abs(least), abs(most)) <= FRACTIONS
 
 

@@ -23,7 +23,7 @@ Range = tuple[float, float]  # the stored values that stand for 0 and 1
 
 @dataclass(frozen=True)
 class Deep:
-    """Images as their file stores them. Which values are black and white is settled for the whole data set."""
+    """Unscaled images, usually of more than 8 bits. Their black and white levels are chosen for the whole data set."""
 
     values: np.ndarray  # N×C×H×W
     where: str
@@ -38,7 +38,7 @@ class Deep:
 
 @dataclass(frozen=True)
 class Found:
-    """Either `images`, a file each, or `tables`, which hold many, or the split of `rendered` digits."""
+    """The files of a DATA argument: `images` (one file each), `tables` (many images each), or a `rendered` split."""
 
     root: Path
     images: tuple[Path, ...] = ()
@@ -70,7 +70,7 @@ class Raw:
 
 
 def skip_or_raise(problem: str, skip: bool, remedy: str = "Repair or remove it") -> None:
-    """Name something that cannot be read: as a note if it may be skipped, and otherwise as an error."""
+    """Report an unreadable item: print a note if `skip`, and otherwise raise `InputError`."""
     if not skip:
         raise InputError(f"{problem}. {remedy}, or add --skip-unreadable.")
     progress.note(f"Skipped: {problem}.")
@@ -89,7 +89,7 @@ def row_numbers(count: int) -> list[str]:
 
 
 def concatenate(parts: dict[str, Raw]) -> Raw:
-    """Several files as one data set. Bare row numbers gain their file's name."""
+    """Join several files into one data set. Items that are bare row numbers get their file's name as a prefix."""
     if len(parts) == 1:
         return next(iter(parts.values()))
     starts = np.cumsum([0, *(len(part.items) for part in parts.values())])

@@ -35,8 +35,8 @@ class Row:
     item: str
     label: str = ""
     sample: str = ""  # how the image was drawn
-    digest: str = ""  # of the photo, since a name can pass to another
-    answered: str = ""  # when, if it was on the page
+    digest: str = ""  # of the photo, since a file name may be reused for another
+    answered: str = ""  # the time of the answer, if it was given on the labelling page
     predicted: bool = False  # whether `predict` wrote the row
     confirmed: bool = False
     stray: str = ""  # a cell that has no heading
@@ -97,7 +97,7 @@ def read_sheet(path: Path | None) -> list[Row] | None:
 
 
 def sample_in(rows: Sequence[Row]) -> Sample:
-    """Return how the rows were drawn. Of several draws, the longest of disagreements counts."""
+    """Return how the rows were sampled. Among draws, disagreements win, then "measure", then that with most rows."""
     draws = Counter(match.groups() for row in rows if (match := DRAW.match(row.sample)))
     if not draws:
         return Sample()

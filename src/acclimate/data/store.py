@@ -31,7 +31,7 @@ Batches = Generator[Tensor | Unreadable, None, None]
 
 
 class Notes(Schema):
-    """What lies beside an entry's pixels."""
+    """The JSON metadata that is saved beside a cache entry's pixels."""
 
     dtype: Literal["uint8", "float32"]
     unreadable: dict[int, str]  # by row
@@ -62,7 +62,7 @@ def cached(
 
 
 class _TooDeepError(Exception):
-    """A deep image has turned up in an entry of bytes."""
+    """A float image was decoded while a uint8 cache entry was being written."""
 
 
 def _write(
@@ -85,13 +85,13 @@ def _write(
                     raise _TooDeepError
         notes = Notes(dtype=dtype, unreadable=unreadable, readings=list(readings.values()))
         path.with_suffix(".json").unlink(missing_ok=True)
-    # After the pixels, so that a kill cannot leave black rows that no note names.
+    # Written after the pixels, so that a killed run cannot leave black rows that are not marked unreadable.
     write_text(path.with_suffix(".json"), json.dumps(notes.model_dump()))
     return notes
 
 
 def _notes_of(path: Path, shape: tuple[int, ...]) -> Notes | None:
-    """None unless the entry is whole."""
+    """Return a cache entry's metadata, or None if the entry is missing or incomplete."""
     try:
         notes = Notes(**json.loads(path.with_suffix(".json").read_bytes()))
         return notes if path.stat().st_size == math.prod(shape) * np.dtype(notes.dtype).itemsize else None
@@ -100,7 +100,7 @@ def _notes_of(path: Path, shape: tuple[int, ...]) -> Notes | None:
 
 
 def _mapped(file: Any, dtype: np.dtype) -> Tensor:
-    """Read-only, as the system refuses a writable map that is larger than memory. Batches are copies of it."""
+    """Memory-map a file read-only, as the system refuses a writable map larger than memory. Batches are copies."""
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         return torch.from_numpy(np.memmap(file, dtype, mode="r"))
 

@@ -30,7 +30,7 @@ def read_text(path: Path, quiet: bool = False) -> str:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_BYTES // 2**20} MiB for a label list.")
     content = path.read_bytes()
-    # Each cell once: the detector takes a few Japanese names, repeated on every row, for noise in another encoding.
+    # Deduplicate the cells: chardet takes a few Japanese names, repeated on every row, for another encoding.
     cells = b",".join(dict.fromkeys(re.split(rb"(?<=[^\0])[,;\t\r\n](?=[^\0])", content)))
     encoding = chardet.detect(cells, include_encodings=ENCODINGS, max_bytes=MAX_BYTES, compat_names=False)["encoding"]
     try:
@@ -45,7 +45,7 @@ def read_text(path: Path, quiet: bool = False) -> str:
 
 
 def separator_of(text: str) -> str:
-    """A comma, semicolon, tab, bar or space."""
+    """Detect the text's separator: a comma, semicolon, tab, bar or space."""
     import clevercsv
 
     sample = text if len(text) <= SAMPLE else text[:SAMPLE].rpartition("\n")[0] or text[:SAMPLE]
@@ -100,7 +100,7 @@ def write_table(path: PathLike, header: Sequence[str], rows: Iterable[Sequence[s
 
 
 def as_text(cell: str) -> str:
-    """A leading apostrophe stops a spreadsheet from running a file or class name as a formula."""
+    """Escape a cell with a leading apostrophe if a spreadsheet would run it as a formula."""
     is_number = re.fullmatch(r"[+-][\d.]+(e[+-]\d+)?", cell)
     return f"'{cell}" if re.match(FORMULA, cell) and not is_number else cell
 

@@ -1,4 +1,4 @@
-"""The image files under a folder. Whatever cannot be entered is named, since it may hold a whole class."""
+"""Finding the image files under a folder. An unreadable folder is reported, since it may hold a whole class."""
 
 import glob
 import os
@@ -22,7 +22,7 @@ def find_images(paths: list[Path], skip_unreadable: bool) -> list[Path]:
 
 
 def _walk(roots: list[Path], skip: bool) -> Iterator[Path]:
-    """Each folder is entered once. Links wait their turn, so a folder goes by its own name if it has one here."""
+    """Yield the files under `roots`, visiting each folder once. Symlinks come last, so real paths are preferred."""
     links, entered = deque(root for root in roots if root.is_symlink()), set[Path]()
     folders, given = [root for root in roots if not root.is_symlink()], set(roots)
     while folders or links:
@@ -55,7 +55,7 @@ class Files(NamedTuple):
 
 
 def mask_files(spec: str | os.PathLike[str], skip: bool) -> Files:
-    """`--masks`: a folder or a glob."""
+    """Return the image files that `--masks` names, as a folder or a glob, with their root folder."""
     path = Path(spec).expanduser()
     if os.path.isdir(path):  # noqa: PTH112 (it never raises)
         return Files(path, find_images([path], skip))

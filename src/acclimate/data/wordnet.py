@@ -16,7 +16,7 @@ def is_id(label: Label) -> bool:
 
 
 def positions_of(labels: Collection[Label], classes: Sequence[str], where: str) -> dict[Label, int]:
-    """The class of each label that is the id of one."""
+    """Map each label that is the WordNet id of one of `classes` to that class's index."""
     ids = [label for label in labels if is_id(label)]
     nameless = tuple(classes) == numerals(len(classes))
     if not ids or any(map(is_id, classes)) or (nameless and len(classes) != 1000):
@@ -41,7 +41,7 @@ def _first_word(name: str) -> str:
 
 
 def _by_words(ids: Sequence[Label], info: Any, classes: Sequence[str], where: str) -> dict[Label, int]:
-    """For a model with some of ImageNet's classes. Words that fit two ids, as "crane" does, settle neither."""
+    """Match ids to a subset of ImageNet's classes by name. A name with two ids, such as "crane", matches neither."""
     descriptions = info.label_descriptions(as_dict=True)
     words = {name: [description, description.partition(",")[0]] for name, description in descriptions.items()}
     named = positions({word for both in words.values() for word in both}, classes, where, strict=False)

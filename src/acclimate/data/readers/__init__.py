@@ -19,7 +19,7 @@ def holds_arrays(path: Path) -> bool:
 
 
 def read(found: Found, usual_split: str, every: float | None = None, classes: Sequence[str] | None = None) -> Raw:
-    """`usual_split` is taken from a file that holds several. A model's `classes` may show which folders are such."""
+    """Open the found files. `usual_split` picks among a file's splits; `classes` helps to find the class folders."""
     if found.rendered is not None:
         return rendered.read_split(found.rendered)
     if found.images:

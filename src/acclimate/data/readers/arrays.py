@@ -33,7 +33,7 @@ def pick(names: Iterable[str], wanted: Sequence[str]) -> str | None:
 
 
 def the_one(names: Iterable[str], wanted: Sequence[str], what: str, path: Path) -> str | None:
-    """The name among `names` that means `what`, "image" or "label". That word itself wins over its synonyms."""
+    """Return the key that holds `what` ("image" or "label"), or None. That word itself wins over its synonyms."""
     names = list(names)
     if pick(names, ["x"]) and pick(names, ("image", "images")):
         wanted = [name for name in wanted if name not in ("x", "y")]  # they are coordinates there
@@ -77,7 +77,7 @@ def read_npy(path: Path) -> Raw:
 
 
 def _check_several(array: np.ndarray, path: Path) -> None:
-    """Where no labels count the images, one image can have the shape of several."""
+    """Refuse an array that may be one image and not a batch, for when no labels give the number of images."""
     if array.dtype.kind not in "buif" or array.ndim not in (2, 3):
         return
     if array.ndim == 3:
@@ -97,7 +97,7 @@ def roughness(rows: np.ndarray, step: int) -> float:
 
 
 def read_mat(path: Path, ten_is_zero: bool) -> Raw:
-    """`X` is H×W×C×N. SVHN writes the digit 0 as 10."""
+    """Read a .mat file with images `X` (H×W×C×N) and labels `y`. `ten_is_zero` maps SVHN's label 10 to 0."""
     from scipy.io import loadmat, whosmat
     from scipy.io.matlab import MatReadError
 
@@ -129,7 +129,7 @@ def read_mat(path: Path, ten_is_zero: bool) -> Raw:
 
 
 def _is_hdf5(path: Path) -> bool:
-    """MATLAB puts a header of 512 bytes before the signature."""
+    """Return whether the file is HDF5, allowing for the 512-byte header that MATLAB puts before the signature."""
     with path.open("rb") as file:
         start = file.read(520)
     return HDF5_SIGNATURE in (start[:8], start[512:])
@@ -156,7 +156,7 @@ def from_array(array: np.ndarray, labels: Callable[[], list[Cell]], path: Path, 
 def rows_of(
     array: np.ndarray, where: str, channel_axis: int | None = None
 ) -> Callable[[np.ndarray], Iterator[Tensor | Deep]]:
-    """A `Raw`'s `read` for an array of stored values."""
+    """Return a `Raw.read` function over an array of unscaled images."""
     if array.dtype.kind not in "buif" or array.size == 0:
         raise InputError(f"{where} holds no images: its array is {array.dtype} of shape {array.shape}.")
     images = _without_alpha(_laid_out(array, where, channel_axis), where)
@@ -174,7 +174,7 @@ def rows_of(
 
 
 def _laid_out(array: np.ndarray, where: str, channel_axis: int | None) -> np.ndarray:
-    """As N×C×H×W. The channels lie on the only axis that is short enough."""
+    """Return the array as N×C×H×W. Unless given, the channel axis is the one of length 1, 3 or 4."""
     shape = array.shape
     if array.ndim == 2 and (side := math.isqrt(shape[1])) ** 2 == shape[1]:
         settle("array layout", f"N rows of {side}×{side}", "proven", f"the shape {shape}")
@@ -197,7 +197,7 @@ def _laid_out(array: np.ndarray, where: str, channel_axis: int | None) -> np.nda
 
 
 def _without_alpha(images: np.ndarray, where: str) -> np.ndarray:
-    """A fourth channel may go only if it holds nothing."""
+    """Drop a constant fourth channel. Raise if it varies, since it may be a band such as infrared."""
     if images.shape[1] == 4 and images[:, 3].min() != images[:, 3].max():
         what = f"{where}: the fourth channel"
         raise ambiguous(what, "alpha", "a band such as infrared", "Save the 1 or 3 channels that the model takes.")

@@ -38,7 +38,7 @@ def idx_array(path: Path) -> np.ndarray:
 
 
 def read_idx(path: Path) -> Raw:
-    """The labels are in the file of the same name with "labels-idx1" for "images-idx3"."""
+    """Read IDX images, with labels from the file whose name has "labels-idx1" in place of "images-idx3"."""
     images = idx_array(path)
     beside = path.with_name(re.sub(r"images(.)idx\d", r"labels\1idx1", path.name))
 
@@ -51,7 +51,7 @@ def read_idx(path: Path) -> Raw:
 
 
 def read_hdf5(path: Path, group: str | None, usual: str) -> Raw:
-    """Without a `group`, the arrays lie at the top, in the only group, or in the split named `usual`."""
+    """Read an HDF5 `group`. By default that is the top level, the only group, or the split named `usual`."""
     h5py = require("h5py", "hdf5", path)
     with reading(path, KeyError), h5py.File(path) as file:
         groups = [name for name in file if isinstance(file[name], h5py.Group)]

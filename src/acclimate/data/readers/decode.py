@@ -69,7 +69,7 @@ class Oversized(Unreadable):
 
 
 class NoRoom(Unreadable):
-    """The fault is the machine's, and may pass."""
+    """An image that could not be decoded for lack of memory. A later try may succeed."""
 
 
 # From the number of a page or frame, and its name for messages, to its pixels.
@@ -103,7 +103,7 @@ def part_numbers(path: Path, every: float | None) -> Sequence[int | None]:
 def stored(
     file: Path | BinaryIO, where: str, numbers: Sequence[int | None] = (None,), most: int | None = None
 ) -> Iterator[Tensor | Deep | Unreadable]:
-    """The images with these ascending numbers. Those of 8 bits are 1×3×H×W uint8."""
+    """Yield a file's pages or frames with these ascending numbers, unscaled. 8-bit images are 1×3×H×W uint8."""
     with ExitStack() as stack:
         opened = None
         for number in numbers:
@@ -127,7 +127,7 @@ def stored(
 
 
 def _source(file: Path | BinaryIO, where: str, most: int | None, stack: ExitStack) -> tuple[int, Source]:
-    """How many images a file has, and how to get them. Its content tells the format, as names often lie."""
+    """Return a file's number of images and a function that reads one. Formats go by content, as suffixes can lie."""
     check = partial(_check_size, most=most)
     if isinstance(file, Path) and video.is_video(file):
         return stack.enter_context(video.frames_of(file, check))
@@ -189,7 +189,7 @@ def _finished(image: Deep) -> Tensor | Deep:
 
 
 def _reduced(planes: np.ndarray, factor: int) -> np.ndarray:
-    """The means of square blocks, in the same type."""
+    """Downsample by averaging blocks of `factor`×`factor` pixels. Integers keep their dtype."""
     height, width = (max(1, side // factor) for side in planes.shape[2:])
     blocks = planes[..., : height * factor, : width * factor]
     blocks = blocks.reshape(*planes.shape[:2], height, blocks.shape[2] // height, width, -1)
@@ -213,7 +213,7 @@ def _check_size(width: int, height: int, most: int | None) -> None:
 
 @contextmanager
 def open_image(file: Path | BinaryIO, most: int | None = None, where: str = "") -> Iterator[Image.Image]:
-    """Under our limit in place of Pillow's lower one, which it checks on opening and on loading."""
+    """Open an image under our pixel limit. Pillow's lower one, checked on opening and loading, is off meanwhile."""
     with _limit_lock:
         _limits.append(Image.MAX_IMAGE_PIXELS)
         Image.MAX_IMAGE_PIXELS = None
@@ -237,19 +237,19 @@ def _identified(file: Path | BinaryIO, where: str) -> Image.Image:
 
 
 def _is_heif(file: Path | BinaryIO) -> bool:
-    """By content, since phones also save HEIC under the name of a JPEG."""
+    """Return whether the file's content is HEIF, since phones also save HEIC with a JPEG's suffix."""
     with file.open("rb") if isinstance(file, Path) else nullcontext(file) as stream:
         stream.seek(4)
         return stream.read(4) == b"ftyp" and stream.read(4) in HEIF_BRANDS
 
 
 def turn_of(image: Image.Image) -> Image.Transpose | None:
-    """What makes the image upright once it is loaded."""
+    """Return the transpose that makes the loaded image upright, or None."""
     return None if image.format == "TIFF" else tagged_turn(image)  # Pillow turns those as it loads them
 
 
 def tagged_turn(image: Image.Image) -> Image.Transpose | None:
-    """What the image's tag says. Only this one tag is read, so a fault in another cannot spoil the image."""
+    """Return the transpose for the EXIF orientation, or None. No other tag is read, so a broken one does no harm."""
     with warnings.catch_warnings(action="ignore"), suppress(SyntaxError, TypeError, ValueError, struct.error):
         return TURNS.get(image.getexif().get(ExifTags.Base.Orientation))
     return None
@@ -260,13 +260,13 @@ def turned(image: Image.Image, turn: Image.Transpose | None) -> Image.Image:
 
 
 def from_pil(image: Image.Image) -> Tensor:
-    """1×C×H×W of an image in memory. A deep one must prove its range by itself."""
+    """Convert a Pillow image to 1×C×H×W. Above 8 bits, the range is inferred from this image alone."""
     values = deep.from_memory(image, "A Pillow image")
     return _from_bytes(image) if values is None else Scale()(values)
 
 
 def _from_bytes(image: Image.Image, turn: Image.Transpose | None = None) -> Tensor:
-    """Strip by strip, since each step on a whole image would copy all of it."""
+    """Convert an 8-bit image to upright 1×3×H×W uint8. It works in strips, to avoid copies of the whole image."""
     image.load()  # a TIFF turns as it loads
     if (factor := _reduction(*image.size)) > 1:
         image = _on_white(turned(image, turn)).reduce(factor)

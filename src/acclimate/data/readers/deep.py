@@ -14,7 +14,7 @@ FULL = 2**16 - 1
 
 
 def of_planes(values: np.ndarray, where: str, **facts: Any) -> Deep:
-    """From H×W or H×W×C values. A second or fourth channel is alpha."""
+    """Build a `Deep` from H×W or H×W×C values. A second or fourth channel is alpha."""
     planes = np.atleast_3d(values).transpose(2, 0, 1)[None]
     if planes.shape[1] not in (2, 4):
         return Deep(planes, where, **facts)
@@ -23,14 +23,14 @@ def of_planes(values: np.ndarray, where: str, **facts: Any) -> Deep:
 
 
 def from_memory(image: Image.Image, where: str) -> Deep | None:
-    """None for an image of 8 bits, as in the rest of this file."""
+    """Return a Pillow image's raw values, or None if it has 8 bits, as every reader in this file does."""
     if image.mode != "F" and not image.mode.startswith("I"):
         return None
     return of_planes(np.array(image), where)
 
 
 def from_file(image: Image.Image, file: BinaryIO, where: str) -> Deep | None:
-    """`image` is `file`, opened and not yet loaded."""
+    """Return a file's raw values, or None if it has 8 bits. `image` is `file`, opened and not yet loaded."""
     reader = READERS.get(image.format or "")
     return reader(image, file, where) if reader else from_memory(image, where)
 
@@ -50,7 +50,7 @@ def _png(image: Image.Image, file: BinaryIO, where: str) -> Deep | None:
 
 
 def _scaled_up(values: np.ndarray, bits: int) -> bool:
-    """PNG asks that the significant bits be the high ones, but some writers leave them low.
+    """Return whether the values were scaled up to 16 bits. PNG requires that, but some writers do not do it.
 
     Scaled values pass 2^bits, or else their low bits follow from their high ones.
     """

@@ -20,7 +20,7 @@ def has_signature(start: bytes) -> bool:
 
 
 def is_dicom(path: Path) -> bool:
-    """Scanners name their files by a number or a UID, without a suffix."""
+    """Return whether a file is DICOM, by suffix or signature. Scanners often name files by a bare number or UID."""
     if path.suffix.lower() in SUFFIXES:
         return True
     if path.suffix[1:2].isalpha() or path.name.upper() == "DICOMDIR" or not path.is_file():
@@ -52,7 +52,7 @@ def dataset_of(file: BinaryIO) -> Any:
 
 
 def values_of(header: Any, number: int, where: str) -> Deep:
-    """x = slope × stored + intercept. The range is that of the stored bits, rescaled in the same way.
+    """Return a frame as slope × stored + intercept. Its range is that of the stored bits, rescaled in the same way.
 
     Sixteen stored bits are only the size of the container. The file's window then says what is black and white.
     """
@@ -97,7 +97,7 @@ def values_of(header: Any, number: int, where: str) -> Deep:
 
 
 def _windowed(header: Any, values: np.ndarray) -> np.ndarray:
-    """From 0 to 1, under the file's first window or lookup table."""
+    """Map the values to 0..1 with the file's first window or VOI lookup table."""
     from pydicom.pixels import apply_voi_lut
 
     black, white = apply_voi_lut(np.array([-(2**30), 2**30]), header).astype(float)
@@ -106,7 +106,7 @@ def _windowed(header: Any, values: np.ndarray) -> np.ndarray:
 
 
 def _rescale(header: Any, number: int) -> tuple[float, float]:
-    """Enhanced files keep it for each frame, or once for all."""
+    """Return a frame's rescale slope and intercept. Enhanced DICOM stores them per frame, or once for all frames."""
     own = header.get("PerFrameFunctionalGroupsSequence", [])[number : number + 1]
     groups = [*own, *header.get("SharedFunctionalGroupsSequence", [])]
     holder = next((item for group in groups for item in group.get("PixelValueTransformationSequence", [])), header)

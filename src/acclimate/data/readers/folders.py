@@ -20,7 +20,7 @@ SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
 def read_images(found: Found, every: float | None, classes: Sequence[str] | None) -> Raw:
-    """A page or frame is the item FILE/NUMBER, as if its file were a folder."""
+    """Read image files as a data set. A page or frame is the item FILE/NUMBER, as if its file were a folder."""
     files = found.images
     relative = [file.relative_to(found.root) for file in files]
     owners: list[int] = []  # each item's position in `files`
@@ -42,7 +42,7 @@ def read_images(found: Found, every: float | None, classes: Sequence[str] | None
         for position, own in itertools.groupby(rows.tolist(), owners.__getitem__):
             yield from stored(files[position], str(files[position]), [numbers[row] for row in own])
 
-    # The numbers too, since a file that could not be opened for a moment was listed as one image.
+    # The cache key includes the frame numbers, since a file that briefly failed to open is listed as one image.
     version = [file_version(file) for file in files], numbers
     return Raw(items, labels, read, version, [files[position] for position in owners])
 
@@ -63,7 +63,7 @@ def _settle_frames(found: Found, every: float | None) -> None:
 
 
 def _class_depth(found: Found, relative: list[Path], classes: Sequence[str] | None) -> int:
-    """Which of a glob's folders with a wildcard is the class."""
+    """Return the depth of the glob's wildcard folder that names the class."""
     last = found.class_depths[-1]
     if len(found.class_depths) == 1:
         return last
@@ -74,7 +74,7 @@ def _class_depth(found: Found, relative: list[Path], classes: Sequence[str] | No
     varying = [depth for depth in names if len({name.lower() for name in names[depth]} - SPLITS) > 1]
     *outer, inner = matching or varying or [last]
     outer = [depth for depth in outer if columns[depth] != columns[inner]]
-    # Classes come again at each site. A class's own subfolders, such as its patients, do not.
+    # Class folders repeat under each site's folder. A class's own subfolders, such as its patients, do not repeat.
     nested = outer and len(set(zip(columns[outer[-1]], columns[inner], strict=True))) == len(set(columns[inner]))
     if outer and (matching or nested):
         row = next(row for row, name in enumerate(columns[inner]) if name != columns[outer[-1]][row])

@@ -30,7 +30,7 @@ from acclimate.support.errors import InputError
 
 
 def read_object(source: Any, wanted: Preprocessing | None, classes: Sequence[str] | None) -> Raw:
-    """Floats are taken as they are. With `wanted` None the inputs are not images and keep their shape."""
+    """Read in-memory data without rescaling floats. With `wanted` None, inputs are not images and keep their shape."""
     if isinstance(source, Tensor | np.ndarray):
         source = (source, None)
     if isinstance(source, tuple) and len(source) == 2 and isinstance(source[0], Tensor | np.ndarray):
@@ -59,7 +59,7 @@ def read_object(source: Any, wanted: Preprocessing | None, classes: Sequence[str
 
 
 def in_row_order(source: Any) -> tuple[Any, list[int] | None]:
-    """A loader that gives each row of its data set once, in order, and those rows. Other sources stay as they are."""
+    """Return a copy of a DataLoader that yields each row once, in order, and those rows. Other sources pass as is."""
     if not isinstance(source, DataLoader):
         return source, None
     loader = copy.copy(source)  # a subclass may do more than load, so no plain DataLoader can stand in for it
@@ -82,7 +82,7 @@ def items_of(rows: Sequence[int] | None, count: int) -> list[str]:
 
 
 def _sampled_rows(loader: DataLoader) -> list[int] | None:
-    """All rows that its sampler can draw, or None if the data set has other keys."""
+    """Return all indices that the loader's sampler can draw, sorted, or None if its keys are not integers."""
     batches = loader.batch_sampler
     sampler = loader.sampler if batches is None else batches
     if type(batches) is BatchSampler:
@@ -144,7 +144,7 @@ def _unpack(sample: Any) -> tuple[Any, Any]:
 
 
 def _named(labels: list[Cell], source: Any, rows: list[int] | None, classes: Sequence[str] | None) -> list[Cell]:
-    """Use each Dataset's `classes`, so that a missing class folder cannot shift the later labels."""
+    """Convert label indices to names with each Dataset's `classes`, so that a missing class folder shifts no label."""
     tables = {id(part): _class_names(part) for part in _parts(source)}
     if len(set(tables.values())) == 1:
         return _with(labels, next(iter(tables.values())), classes)
@@ -162,7 +162,7 @@ def _named(labels: list[Cell], source: Any, rows: list[int] | None, classes: Seq
 
 
 def _with(labels: list[Cell], names: tuple[str, ...], classes: Sequence[str] | None) -> list[Cell]:
-    """Rows of values, and floats, follow the order of the outputs where those have no names to go by."""
+    """Replace indices by `names`. Vector and float labels stay in output order if the outputs have no names."""
     nameless = classes is not None and tuple(classes) == numerals(len(classes))
     are_values = any(isinstance(label, list | float) for label in labels)
     if not names or (nameless and are_values and not are_numbers(names)):
@@ -189,7 +189,7 @@ def _part_of(source: Any, row: int) -> Any:
 
 
 def _class_names(dataset: Any) -> tuple[str, ...]:
-    """By number. torchvision's digit sets call theirs such as "0 - zero"."""
+    """Return a Dataset's class names in index order. torchvision's digit names, such as "0 - zero", become "0"."""
     names = tuple(map(str, [] if getattr(dataset, "classes", None) is None else dataset.classes))
     numbers = getattr(dataset, "class_to_idx", None) or {}
     if sorted(numbers.values()) == list(range(len(names))) and names:

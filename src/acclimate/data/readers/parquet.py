@@ -84,7 +84,7 @@ def read_parquet(path: Path) -> Raw:
 
 
 def _read_pixels(file: pq.ParquetFile, names: list[str], path: Path) -> Raw:
-    """A column a pixel. The rows pass through a file, so the table may be larger than memory."""
+    """Read a table with one column for each pixel. Rows go through a temporary file, so it may exceed memory."""
 
     def rows() -> Iterator[np.ndarray]:
         for batch in file.iter_batches(max(1, CHUNK_VALUES // len(names)), columns=names):

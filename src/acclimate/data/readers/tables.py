@@ -31,7 +31,7 @@ from acclimate.support.errors import InputError
 from acclimate.support.readings import ambiguous, settle
 
 MIN_PIXELS = 16
-SAMPLE = 1024  # rows from which a layout is proven
+SAMPLE = 1024  # rows sampled to infer the layout
 MAX_LINE = 2**24
 NUMBER = r'"?[-+]?[\d.][\d.,e+-]*"?'
 NOT_PIXELS = {"", "id", "index", "unnamed: 0", "__index_level_0__"}
@@ -51,7 +51,7 @@ def holds_pixels(path: Path) -> bool:
 
 
 def read_pixels(path: Path, from_one: bool) -> Raw:
-    """With `from_one`, LIBSVM's labels are the digit + 1, as in USPS."""
+    """Read a text file with one image in each row. With `from_one`, LIBSVM's labels are the digit + 1, as in USPS."""
     layout = _layout(path)
     assert layout is not None
     with reading(path):
@@ -62,7 +62,7 @@ def read_pixels(path: Path, from_one: bool) -> Raw:
 
 
 def _layout(path: Path) -> Layout | None:
-    """None if the file does not start with rows of pixels."""
+    """Detect the file's separator and columns, or return None if it does not start with rows of pixels."""
     with reading(path):
         lines = list(itertools.islice(_lines(path), 20))
     # A few long lines show the separator, free of any title.
@@ -98,7 +98,7 @@ def from_columns(values: np.ndarray, names: Sequence[str], path: Path) -> Raw:
 
 
 def split_columns(values: np.ndarray, names: Sequence[str], path: Path) -> tuple[list[int], int | None]:
-    """A row is a square grey image, and perhaps its label. Returns the columns of each."""
+    """Return the pixel columns and the label column, if any. Each row must hold a square grey image."""
     pixels = [c for c in range(values.shape[1]) if not names or names[c].casefold() not in NOT_PIXELS]
     label = names.index(name) if (name := the_one(names, LABEL_KEYS, "label", path)) else None
     if label is None and len(pixels) > MIN_PIXELS and _square(len(pixels) - 1):
@@ -110,7 +110,7 @@ def split_columns(values: np.ndarray, names: Sequence[str], path: Path) -> tuple
 
 
 def _label_column(values: np.ndarray, names: Sequence[str], columns: list[int], path: Path) -> int:
-    """The one column too many for a square: headed unlike the others, or else an end that is unlike a pixel."""
+    """Return the label column: the only one with an odd heading, or else the first or last, if unlike a pixel."""
     stems = {column: re.sub(r"\d+", "", names[column]) for column in columns if names}
     counts = Counter(stems.values())
     odd = [column for column, stem in stems.items() if counts[stem] == 1]
@@ -126,9 +126,9 @@ def _label_column(values: np.ndarray, names: Sequence[str], columns: list[int], 
 
 
 def _unlike_a_pixel(rows: np.ndarray) -> int:
-    """How surely the first value of each row is no corner of its image.
+    """Score from 0 to 3 how unlike a corner pixel the first column is.
 
-    It is 3 if the column cannot be one, 2 if it holds what classes would, 1 if it only stands apart, and otherwise 0.
+    3 means that it cannot be a pixel, 2 that it looks like class indices, and 1 that it differs from its neighbour.
     """
     end, beside, further = rows[:, :3].T
     pixels = rows[:, 1:-1]
@@ -150,7 +150,7 @@ def _read_libsvm(path: Path, from_one: bool) -> Raw:
 
     with opened(path) as file:
         sparse, y = load_svmlight_file(file, dtype=np.float32, zero_based=False)
-    # Pixels of zero are left out, so whole last rows may be. The true side puts like pixels below each other.
+    # LIBSVM omits zeros, so an image's last rows may be missing. The true width makes vertical neighbours most alike.
     least = math.isqrt(sparse.shape[1] - 1) + 1
     check_size(path, 4 * len(y) * least**2)
     sample = sparse[: max(1, min(SAMPLE, CHUNK_VALUES // least**2))].toarray()
@@ -185,7 +185,7 @@ def _is_number(cell: str) -> bool:
 
 
 def _counts_up(numbers: list[str]) -> bool:
-    """As a header does whose columns pandas has numbered."""
+    """Return whether the cells are 0, 1, 2… or 1, 2, 3…, as in a header whose columns pandas has numbered."""
     return any(numbers == [str(first + n) for n in range(len(numbers))] for first in (0, 1))
 
 

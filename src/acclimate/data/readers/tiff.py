@@ -25,7 +25,7 @@ def opened(file: BinaryIO) -> Any:
 
 
 def pages_of(tiff: Any) -> list[Any]:
-    """Without thumbnails, a pyramid's smaller levels and masks of transparency."""
+    """Return the TIFF's pages, without thumbnails, smaller pyramid levels and transparency masks."""
     pages = [page.aspage() for page in tiff.pages]
     return [page for page in pages if not (page.is_reduced or page.is_mask)] or pages[:1]
 
@@ -65,7 +65,7 @@ class Stack:
 
 
 def values_of(page: Any, where: str) -> Deep | None:
-    """None for a page that is an ordinary picture, such as 8-bit RGB, CMYK or a palette."""
+    """Return a page's raw values, or None for an ordinary picture such as 8-bit RGB, CMYK or a palette."""
     if page.photometric not in (WHITE_IS_ZERO, BLACK_IS_ZERO, RGB):
         return None
     kinds = dict(enumerate(page.extrasamples, page.samplesperpixel - len(page.extrasamples)))
@@ -103,6 +103,6 @@ def values_of(page: Any, where: str) -> Deep | None:
 
 
 def _stated_maximum(page: Any) -> tuple[int, int] | None:
-    """Cameras put their white into MaxSampleValue. Other writers put the brightest pixel there, which is no depth."""
+    """Return (0, MaxSampleValue) if that is a 10, 12 or 14-bit white. Some writers store the brightest pixel there."""
     most = int(np.max(page.tags.valueof("MaxSampleValue", 0)))
     return (0, most) if most in (2**10 - 1, 2**12 - 1, 2**14 - 1) and page.dtype.kind == "u" else None

@@ -19,7 +19,7 @@ SUFFIXES = (
 # By content FFmpeg would also open playlists, which name other files and addresses.
 CONTAINERS = "mov,avi,matroska,mpeg,mpegvideo,mpegts,asf,flv,ogg,mxf"
 INDEXED = ("mov", "matroska")  # in which a frame can be sought by its time
-WIDEST = 4.0  # pixel, as a multiple of its height
+WIDEST = 4.0  # the largest pixel aspect ratio that is applied
 FAR = 250  # frames, beyond which seeking is quicker than decoding on
 
 
@@ -33,7 +33,7 @@ def is_video(path: Path) -> bool:
 
 
 def frame_numbers(path: Path, every: float | None) -> list[int]:
-    """All, or the first frame at or after each multiple of `every` seconds."""
+    """Return all frame numbers, or that of the first frame at or after each multiple of `every` seconds."""
     seconds = _timeline(path, file_version(path)).seconds
     if every is None:
         return list(range(len(seconds)))
@@ -43,7 +43,7 @@ def frame_numbers(path: Path, every: float | None) -> list[int]:
 
 @contextmanager
 def frames_of(path: Path, check: Callable[[int, int], None]) -> Iterator[tuple[int, Callable[[int, str], Deep]]]:
-    """Yields their count, and a function from ascending numbers to upright frames. `check` may refuse their size."""
+    """Yield the frame count and a function from ascending numbers to upright frames. `check` may refuse their size."""
     seconds, stamps = _timeline(path, file_version(path))
     with _opened(path) as (container, stream):
         check(stream.width, stream.height)
@@ -83,7 +83,7 @@ def _values(frame: Any, pixel_width: float, where: str) -> Deep:
 
 
 def _displayed(values: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    """FFmpeg's display matrix takes (x, y) to (a·x + c·y, b·x + d·y)."""
+    """Rotate and flip a frame by FFmpeg's display matrix, which takes (x, y) to (a·x + c·y, b·x + d·y)."""
     a, b, _, c, d = matrix[:5].tolist()
     if abs(b) > abs(a):
         values, a, d = values.swapaxes(0, 1), c, b
@@ -92,7 +92,7 @@ def _displayed(values: np.ndarray, matrix: np.ndarray) -> np.ndarray:
 
 @functools.lru_cache(16)
 def _timeline(path: Path, version: object) -> Timeline:
-    """From the packets, which need no decoding."""
+    """Return the frames' times, read from the packets without decoding."""
     with _opened(path) as (container, stream):
         stamps = [packet.pts for packet in container.demux(stream) if packet.size and not packet.is_discard]
         if not stamps:
@@ -107,7 +107,7 @@ def _timeline(path: Path, version: object) -> Timeline:
 
 
 def _promised_bytes(path: Path) -> int:
-    """An AVI counts its dropped frames too, so only its size can show that it is cut short."""
+    """Return the size in an AVI's header, or 0. Only that shows truncation, as its count includes dropped frames."""
     with path.open("rb") as file:
         start = file.read(8)
     return int.from_bytes(start[4:], "little") if start.startswith(b"RIFF") else 0
