@@ -66,7 +66,7 @@ def known_set(path: Path, named: str | None) -> str | None:
 
 
 def fetch(name: str, split: str) -> Path:
-    """The file or folder that holds the split."""
+    """Download a split unless it is cached, and return the file or folder that holds it."""
     address, splits = SETS[name]
     if split not in splits:
         raise InputError(f"{name}:{split} not found. The splits that can be downloaded are {listing(splits)}.")
@@ -130,7 +130,7 @@ def _unpacked(archive: Path) -> Path:
 
 
 def _extract_files(archive: Path, folder: Path) -> None:
-    """Plain files only, and only within `folder`. tarfile's own filter for this needs Python 3.11.4."""
+    """Extract regular files only, and only into `folder`. tarfile's own filter for this needs Python 3.11.4."""
     with tarfile.open(archive) as tar:
         for member in tar:
             target = (folder / member.name).resolve()
