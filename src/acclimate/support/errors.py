@@ -33,18 +33,18 @@ def listing(names: Iterable[object], most: int = 12) -> str:
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, since a file's name could otherwise drive the terminal."""
+    """Escape control characters, since a file's name could otherwise send commands to the terminal."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def one_line(text: str) -> str:
-    """`printable`, for a log: line breaks and bytes that are no text are spelt out too."""
+    """Return `printable(text)` for a log, with line breaks and undecodable bytes escaped too."""
     text = printable(text).encode(errors="backslashreplace").decode()
     return re.sub(r"[\n\u2028\u2029]", lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def lacks_memory(error: BaseException) -> bool:
-    """PyTorch has a type for this on CUDA only."""
+    """Return whether this is an out-of-memory error. It checks the message, as PyTorch has a type only for CUDA."""
     said = re.search(
         r"can't allocate memory|not enough memory|out of memory|bad_alloc|can't start new thread", str(error)
     )
@@ -58,7 +58,7 @@ def brief(error: BaseException) -> str:
 
 
 def with_place(error: BaseException) -> str:
-    """An error in code that is not ours: its type, its message and where it was raised."""
+    """Describe an error from other people's code: its type, its message and where it was raised."""
     frames = traceback.extract_tb(error.__traceback__)[1:]
     frames = [frame for frame in frames if not frame.filename.startswith("<") and "importlib" not in frame.filename]
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""

@@ -1,4 +1,4 @@
-"""The one guard on outputs: a file replaces only one of its own kind, as acclimate wrote it."""
+"""The overwrite guard: an output file may replace only a file of the same kind that acclimate wrote."""
 
 import mmap
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from acclimate.support.files import PathLike, check_writable
 class Output(NamedTuple):
     """A kind of file that a command writes."""
 
-    fault: str  # what to say of a file that is not its own
+    fault: str  # the error message for a file of another kind
     is_own: Callable[[Path], bool]  # whether an existing file is of this kind, and holds nobody's work
 
     def check(self, path: PathLike) -> Path:

@@ -42,13 +42,13 @@ def join() -> None:
     if size() > 1 and not dist.is_initialized():
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
         store = dist.FileStore(os.environ[STORE], size()) if STORE in os.environ else None
-        with _without_stdout():  # torch 2.9's gloo greets there, which would spoil --json
+        with _without_stdout():  # torch 2.9's gloo prints to stdout, which would spoil --json
             dist.init_process_group(backend, store=store, rank=rank(), world_size=size(), timeout=PATIENCE)
         atexit.register(dist.destroy_process_group)
 
 
 def group_for(device: torch.device) -> dist.ProcessGroup | None:
-    """One that takes tensors on `device`; None is the default group. A user's own may be NCCL's, which has no CPU."""
+    """Return a process group for `device`, or None for the default. The user's may be NCCL, which lacks the CPU."""
     join()
     devices = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
     return None if device.type in devices else _gloo_beside(dist.group.WORLD)
@@ -72,7 +72,7 @@ def _without_stdout() -> Iterator[None]:
 
 
 def mean(tensor: Tensor) -> Tensor:
-    """Over all processes, each of which waits here for the others."""
+    """Return the tensor's mean over all processes. Each blocks here until the others arrive."""
     if size() == 1:
         return tensor
     total = tensor.detach().clone(memory_format=torch.contiguous_format)
@@ -85,7 +85,7 @@ def wait() -> None:
 
 
 def share(items: Sequence[T]) -> Iterator[T]:
-    """Each item goes to the first process that asks for one. All must pass the same items, and all end together."""
+    """Yield this process's items from a shared work queue. All processes must pass the same items, and end together."""
     if size() == 1:
         yield from items
         return

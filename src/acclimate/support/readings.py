@@ -1,4 +1,4 @@
-"""What acclimate had to learn about the user's network and files, and how it knows. Nothing is ever guessed.
+"""Readings: facts determined about the user's network and files, each with its source. Nothing is ever guessed.
 
 Code that settles such a question calls `settle`, or `ambiguous` where two answers remain.
 """
@@ -17,7 +17,7 @@ Origin = Literal["given", "declared", "proven", "default"]
 
 
 class AmbiguityError(InputError):
-    """Two readings remain."""
+    """The input has two possible interpretations, and the user must choose one."""
 
 
 class Reading(Schema):
@@ -44,13 +44,13 @@ def readings_of(values: Mapping[str, Any], origin: Origin, basis: str) -> Readin
 
 
 def ambiguous(what: str, first: str, second: str, remedy: str) -> AmbiguityError:
-    """The refusal where two readings remain. It names both, and the flag that settles it."""
+    """Return the error for an input with two interpretations. It names both, and how to choose one."""
     return AmbiguityError(f"{what} could be {first}, or {second}. {remedy}")
 
 
 @contextmanager
 def recording() -> Iterator[Readings]:
-    """Yields the readings that are settled inside. A recording around this one gets them too."""
+    """Yield a dict that collects the readings of `settle` calls in the block. An enclosing recording gets them too."""
     readings: Readings = {}
     token = _recording.set(readings)
     try:

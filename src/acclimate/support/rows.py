@@ -1,4 +1,4 @@
-"""Whatever has an entry for each image: a tensor, or a list where the entries are ragged."""
+"""Per-image values: a tensor with a row for each image, or a list where the entries are ragged."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
