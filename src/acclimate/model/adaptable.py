@@ -32,7 +32,7 @@ from acclimate.support.files import PathLike
 from acclimate.tasks import Task
 
 AUTO = "auto"
-_changing = threading.RLock()  # writers of a table of domains take turns; readers need not
+_changing = threading.RLock()  # held while a model's domains are changed; reads need no lock
 
 
 class Adaptable(Base):
@@ -175,7 +175,7 @@ class Adaptable(Base):
         return plain
 
     def digest(self, name: str) -> str:
-        """Of a domain's adapter."""
+        """Return the hash of a domain's adapter tensors."""
         return digest(self.adapter(name).saved())
 
     def adapted(self, names: Sequence[str] | str | None) -> list[str]:
@@ -249,7 +249,7 @@ class Adaptable(Base):
         return names
 
     def mixed(self, names: Sequence[str]) -> Mixed | None:
-        """One network for all these domains, if they allow it."""
+        """Return a network that runs a batch with all these domains in one pass, or None if that is not possible."""
         mixed = self._views.mixed(self.net, self.backbone, self.inputs.shape, self.device)
         return mixed if mixed is not None and mixed.covers([self.domain(name).tensors() for name in names]) else None
 
@@ -260,7 +260,7 @@ class Adaptable(Base):
         return self.task.inference.outputs(partial(self.run, names), images)
 
     def run(self, names: Sequence[str], images: Tensor) -> Tensor:
-        """One pass over images in bytes or from 0 to 1, on any device."""
+        """Run one forward pass on uint8 or 0..1 images from any device, each under its domain in `names`."""
         inputs = normalise(to_unit(images.to(self.device)), self.preprocessing)
         return self.task.inference.forward(partial(self._by_domain, names), self.backbone.prepared(inputs))
 

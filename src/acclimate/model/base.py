@@ -1,4 +1,4 @@
-"""The shared network with all that is known of it: what every adapter of a model is fitted on."""
+"""The base model that every adapter is fitted on: the shared network, with its task, classes and preprocessing."""
 
 import copy
 import math
@@ -27,7 +27,7 @@ from acclimate.support.errors import InputError
 from acclimate.support.readings import Reading, ambiguous, readings_of, recording, settle
 from acclimate.tasks import Inputs, Task, name_of, task_for, task_of_module
 
-REMEMBERED = ("range", "mask values", "class order")  # of the readings of its own data
+REMEMBERED = ("range", "mask values", "class order")  # the readings of its own data that a model saves
 PREPROCESSING = {  # the fields that each reading covers
     "input size": ("size",),
     "channels": ("channels",),
@@ -35,7 +35,7 @@ PREPROCESSING = {  # the fields that each reading covers
     "resizing": ("crop", "order", "interpolation", "tile", "keep_aspect", "longest"),
 }
 DUMMY = "dummy example"  # the reading that says whether the example gave the shape only, and not the range
-NORMALISED = -0.5  # which images from 0 to 1 never reach, even under noise
+NORMALISED = -0.5  # a value below this shows normalisation: images from 0 to 1 never reach it, even under noise
 MIN_PRETRAINED = 200_000  # weights; a smaller network is trained anew in minutes
 
 
@@ -57,7 +57,7 @@ class Base:
         given_task = task
         task = task_of_module(net, task)
         # Adam's steps vanish in half precision, and autocast leaves doubles alone, so these run as a float32 copy.
-        self.dtypes = description.dtypes  # of the tensors of such a network as it was given
+        self.dtypes = description.dtypes  # the original dtypes of such a network's tensors
         if any(p.is_floating_point() and p.dtype != torch.float32 for p in net.parameters()):
             self.dtypes = {name: tensor.dtype for name, tensor in all_tensors(net).items()}
             with torch.inference_mode(False):
@@ -114,12 +114,12 @@ class Base:
 
     @property
     def budget(self) -> Budget:
-        """A pretrained network needs only short runs, however cheap it is."""
+        """The default work budget. A pretrained network counts as costly, since it needs only short runs."""
         return Budget(max(self.backbone.cost, COSTLY) if self.pretrained else self.backbone.cost)
 
     @property
     def pretrained(self) -> bool:
-        """Whether it can hold far more than a site's images teach. Its runs are then short, gentle and augmented."""
+        """Whether the network counts as pretrained, by hub name or size. Runs are then short, gentle and augmented."""
         if hubs.is_named(self.origin.net or ""):
             return True
         weights = sum(parameter.numel() for parameter in self.net.parameters())
@@ -127,26 +127,26 @@ class Base:
 
     @property
     def has_traits(self) -> bool:
-        """Whether its inputs are images, whose pixels say which domain they are from."""
+        """Whether the inputs are images large enough for the pixel statistics that identify their domain."""
         return self.preprocessing is not None and min(self.preprocessing.size) >= MIN_SIDE
 
     @torch.inference_mode(False)
     def built(self, adapter: Adapter) -> Adapter:
-        """A copy with tensors for this network. One adapter given to two domains therefore cannot tie them."""
+        """Return a copy of the adapter, built for this network. Two domains given one adapter thus share no tensors."""
         adapter = copy.deepcopy(adapter)
         if not adapter.tensors():
             adapter.build(self.net, self.backbone.last_linear)
         return adapter
 
     def remember(self, readings: Mapping[str, Reading]) -> None:
-        """Keep what was settled about the model's own data and holds for all its sites."""
+        """Keep the `REMEMBERED` readings of the model's own data, which also apply to its other domains."""
         for found in (readings[name] for name in REMEMBERED if name in readings):
             # A model is passed on, and must not name the user's folders or images.
             basis = found.basis if found.origin == "given" and found.basis.startswith("--") else "the model's own data"
             self.readings = {**self.readings, **readings_of({found.name: found.value}, found.origin, basis)}
 
     def name_classes(self, names: Sequence[str], basis: str) -> None:
-        """Training gives a copy of a model the classes of its data."""
+        """Set the class names and record their source. Training does this on a copy, with the classes of its data."""
         self.classes = tuple(names)
         self.readings = {**self.readings, **readings_of({"classes": list(names)}, "declared", basis)}
 
@@ -177,7 +177,7 @@ class Base:
             raise InputError(f"{self.origin.net or self.origin.factory} has no trained head for this task. {remedy}")
 
     def batch(self, images: Tensor | np.ndarray) -> Tensor:
-        """A user's batch as whole images, on its own device. Bytes stay bytes, which cost a quarter as much to move."""
+        """Convert and check a user's batch, on its own device. uint8 stays uint8, a quarter of the bytes to move."""
         self.check_trained()
         batch = as_inputs(images, self.preprocessing, self.task.inference.conform)
         check_finite(batch, "The batch", range(len(batch)))
@@ -186,7 +186,7 @@ class Base:
 
 
 def _published(net: nn.Module, task: Task, given: Preprocessing | None) -> Preprocessing | None:
-    """The preprocessing that the network itself states, under the fields that were given. None if it states none."""
+    """Return the preprocessing that the network declares, overridden by the given fields, or None if it has none."""
     own = {} if given is None else given.model_dump(exclude_unset=True)
     if own.keys() >= Preprocessing.model_fields.keys():
         return None
@@ -227,7 +227,7 @@ def _input(example: Tensor | None, preprocessing: Preprocessing | None) -> tuple
 
 
 def _is_noise(example: Tensor) -> bool:
-    """Whether neighbouring values are unrelated, as in a dummy that only gives the shape."""
+    """Return whether the example is random noise, as in a dummy input that only gives the shape."""
     values = example[0].detach().float()
     return values.ndim > 0 and bool(values.diff().square().mean() > 1.5 * values.var(correction=0))
 

@@ -17,7 +17,7 @@ class Budget:
     cost: float
 
     def images(self, cheap: int, costly: int) -> int:
-        """How many to look at: the first for a cheap network, the second for a costly one, and else in between."""
+        """Return a number of images: `cheap` for a cheap network, `costly` for a costly one, or else in between."""
         return round(self._between(cheap, costly))
 
     @property
@@ -34,7 +34,7 @@ class Budget:
         return self.cost > math.sqrt(CHEAP * COSTLY)
 
     def _between(self, cheap: float, costly: float) -> float:
-        """Geometrically, by the logarithm of the cost."""
+        """Interpolate geometrically from `cheap` to `costly`, by the logarithm of the network's cost."""
         if self.cost <= CHEAP:
             return cheap
         if self.cost >= COSTLY:

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Views:
-    """An entry lives as long as its adapter. Two threads may both make one, which does no harm."""
+    """A cache of views, each kept as long as its adapter. Two threads may both build one, which does no harm."""
 
     def __init__(self) -> None:
         self._kept: WeakKeyDictionary[nn.Module, dict[str, tuple[list[int], Any]]] = WeakKeyDictionary()
@@ -26,11 +26,11 @@ class Views:
         return Views, ()  # a copied or pickled model starts afresh
 
     def serving(self, net: nn.Module, backbone: Backbone, domain: Domain) -> nn.Module:
-        """Never handed to users, so it stays in evaluation mode."""
+        """Return the domain's view for internal inference. Users never get it, so it stays in evaluation mode."""
         return self._get("serving", net, domain, lambda: backbone.keep_digits(domain.view(net)))
 
     def lent(self, net: nn.Module, domain: Domain, widens: bool) -> nn.Module:
-        """For users, who may put it in training mode. That must not reach what the domains share.
+        """Return the domain's view for users. Running it in training mode does not change the shared buffers.
 
         With `widens`, it takes inputs in the precision that their network had before it was made float32.
         """

@@ -34,7 +34,7 @@ class Given:
 
     @property
     def keywords(self) -> dict[str, Any]:
-        """Those that `Adaptable` takes as they are, if they were given."""
+        """The given options that are passed unchanged to `Adaptable`."""
         keywords = {"task": self.task, "inputs": self.inputs, "features": self.features, "output": self.output}
         return {name: value for name, value in keywords.items() if value is not None}
 
@@ -44,7 +44,7 @@ class Given:
 
     @property
     def fields(self) -> dict[str, Any]:
-        """Those of the preprocessing, with the size."""
+        """The given preprocessing fields, including the size."""
         return {**(self.preprocessing or {}), **self.resized}
 
 
@@ -72,4 +72,4 @@ class Description:
     parts: Parts | None = None
     saved: Saved = field(default_factory=Saved)
     threshold: float | None = None
-    dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)  # of a network that has become float32 already
+    dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)  # the original dtypes, if already cast to float32

@@ -16,7 +16,7 @@ from acclimate.summaries.signature import Signature
 
 @dataclass(frozen=True, eq=False)
 class Domain:
-    """A model swaps these whole, so a thread that holds one never sees half of another."""
+    """A domain's adapter and summaries. It is replaced whole, so no thread sees a half-updated domain."""
 
     adapter: Adapter | None = None  # the source has none
     training: Mapping[str, Any] = field(default_factory=dict)  # how it was trained, as JSON values
@@ -26,11 +26,11 @@ class Domain:
     stamp: Stamp | None = None  # none until it is fitted or loaded
 
     def tensors(self) -> dict[str, Tensor]:
-        """Those that the domain puts in place of the network's."""
+        """Return the adapter's tensors, which replace the network's. The source has none."""
         return {} if self.adapter is None else self.adapter.tensors()
 
     def view(self, net: nn.Module, own: Mapping[str, Tensor] | None = None, trained: Collection[str] = ()) -> nn.Module:
-        """A new, private view. `own` stands in for `tensors`; see `make_view`."""
+        """Return a new view of `net` with this domain's adapter. `own` replaces `tensors()`; see `make_view`."""
         own = self.tensors() if own is None else own
         view = make_view(net, own, trained)
         if self.adapter is not None:

@@ -105,7 +105,7 @@ def _kind_of(fields: Mapping[str, Any]) -> str:
 
 
 def output(kind: str) -> Output:
-    """Of "model", "adapter", "checkpoint", or "export" for a model with an adapter folded into it."""
+    """Return the overwrite guard for a "model", "adapter", "checkpoint" or "export" (a model with a folded adapter)."""
     return Output(f"exists, and is not one of acclimate's {kind}s", lambda path: _kind_in(path) == kind)
 
 

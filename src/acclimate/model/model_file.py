@@ -1,4 +1,4 @@
-"""A model from its file."""
+"""Loading a model from its saved file."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -109,7 +109,7 @@ def _readings(header: formats.ModelHeader, given: Given, path: str) -> Readings:
 
 
 def _named(saved: Sequence[str], names: Sequence[str], path: str) -> list[str]:
-    """Names for a saved model's outputs, which only have numbers."""
+    """Return `names` for a saved model's outputs. Raise if it has class names already, or if the counts differ."""
     if tuple(saved) != numerals(len(saved)):
         raise InputError(f"{path} names its classes already: {listing(saved, 3)}. Leave out --classes.")
     if len(names) != len(saved):

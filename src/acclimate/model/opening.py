@@ -101,7 +101,7 @@ def open_model(
 
 
 def _published(name: str, given: Given, weights: Weights) -> Adaptable:
-    """A hub's network, or a built-in one."""
+    """Open a hub's network or a built-in one, and wrap it as an `Adaptable`."""
     keywords = given.keywords
     known: Sequence[str] = ()
     with recording() as readings:
@@ -216,7 +216,7 @@ def _from_factory(name: str, given: Given, weights: Weights, first_shape: prepar
 
 
 def _take_weights_and_size(module: nn.Module, given: Given, weights: Weights, renamed: bool = False) -> bool:
-    """Return whether the network still has a trained head."""
+    """Load the checkpoint, fit the network to the input size, and return whether it still has a trained head."""
     headless = False
     fields = {**weights.recorded.fields, **given.fields}
     size = Preprocessing.parse({"size": fields["size"]}, "The size").size if "size" in fields else ()
@@ -245,7 +245,7 @@ def names_model(name: str) -> bool:
 
 
 def usual_inputs(size: Size) -> str:
-    """The kind of inputs of a net that was made for this size. It stays under another."""
+    """Return the default kind of inputs for a net that was made for this size. Resizing the net does not change it."""
     return Inputs.of((3, *Preprocessing(size=size).size)).kind  # type: ignore[arg-type]
 
 
@@ -254,7 +254,7 @@ def preprocessing_of(name: str, size: Size | None = None) -> Preprocessing:
 
 
 def with_output(model: Adaptable, output: Key, basis: str) -> Adaptable:
-    """The same network, with one of its outputs for the answer."""
+    """Wrap the same network again, with `output` selected as its prediction."""
     readings = {**model.readings, **readings_of({"output": output}, "proven", basis)}
     description = Description(model.origin, readings, dtypes=model.dtypes)
     keywords: dict[str, Any] = _keywords(model) | {"output": output, "example": torch.zeros(1, *model.inputs.shape)}

@@ -26,7 +26,7 @@ CONFLICT = "declared normalisation"  # a reading that exists only where the user
 
 
 class Layer(NamedTuple):
-    """Some fields of a preprocessing, and who says so."""
+    """Some preprocessing fields, and where they came from."""
 
     fields: Fields
     origin: Origin
@@ -34,7 +34,7 @@ class Layer(NamedTuple):
 
 
 def published(steps: Callable[[], Fields], given: Fields | None) -> Fields:
-    """A hub's fields. Where it has none that can be used, the user's own preprocessing stands in."""
+    """Return a hub's preprocessing fields. If they cannot be used, raise unless the user has given a preprocessing."""
     try:
         return steps()
     except UnrepeatableError as error:
@@ -48,7 +48,7 @@ def published(steps: Callable[[], Fields], given: Fields | None) -> Fields:
 
 
 def laid_over(layers: Sequence[Layer], net: nn.Module, name: str) -> Preprocessing:
-    """Later layers replace the fields of earlier ones. The last is the user's."""
+    """Merge the layers into one `Preprocessing`. Later layers override earlier ones, and the last is the user's."""
     declared = dict(ChainMap(*(dict(layer.fields) for layer in reversed(layers[:-1]))))
     given = layers[-1].fields
     fields = {**declared, **given}
@@ -93,7 +93,7 @@ def conflict_in_words(declared: Fields, basis: str) -> str:
 
 
 def _takes_grey_only(net: nn.Module, fields: Fields) -> bool:
-    """A network with a one-channel first layer may still take colours, and make them grey itself."""
+    """Return whether the network fails on RGB. One with a one-channel first layer may convert RGB to grey itself."""
     if input_channels(net) != 1:
         return False
     size = Preprocessing.parse({"size": fields.get("size")}, "The preprocessing").size
@@ -107,8 +107,9 @@ def _takes_grey_only(net: nn.Module, fields: Fields) -> bool:
 def of_bare_module(
     net: nn.Module, name: str, given: Fields | None, layers: list[Layer], first_shape: FirstShape | None, task: Task
 ) -> Preprocessing:
-    """A factory's module states nothing, unless it is a known detector. It gets the images as they are, if nothing else
-    could be meant.
+    """Return the preprocessing for a factory's plain module, which declares none unless it is a known detector.
+
+    Without given or recorded values, it gets unnormalised images at their own size, unless that is ambiguous.
     """
     if declared := published(partial(task.wrapping.published, net), given):
         return laid_over([Layer(declared, "declared", name), *layers], net, name)

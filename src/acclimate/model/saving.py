@@ -51,10 +51,10 @@ def save_adapter(model: Base, domain: Domain, adapter: Adapter, path: PathLike) 
 
 @torch.inference_mode(False)
 def read_adapter(model: Base, path: PathLike, any_base: bool = False) -> Domain:
-    """With `any_base`, the network need only have the same layers."""
+    """Load an adapter file as a `Domain`. With `any_base`, the network need only have the same layers."""
     header, tensors = formats.read(path, formats.AdapterHeader)
     mine = formats.fingerprint(model.net)
-    if header.base != mine and model.dtypes:  # older files know a half-precision network by its own bytes
+    if header.base != mine and model.dtypes:  # older files fingerprint a half-precision network in its own dtype
         mine = formats.fingerprint(model.as_given(copied(model.net)))
     if header.base != mine and not any_base:
         raise InputError(

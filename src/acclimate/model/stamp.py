@@ -16,7 +16,7 @@ REMEDY = "Use that model, or adapt this one, with --start to save time."
 
 
 class Meaning(Schema):
-    """Digests of what a base's inputs and outputs mean. Each is None where that was not known."""
+    """Hashes of a base model's class names, class order and input normalisation. Each is None if unknown."""
 
     classes: str | None = None
     order: str | None = None
@@ -34,7 +34,7 @@ class Meaning(Schema):
         return cls(classes=_short(sorted(classes)), order=_short(classes), normalisation=scaling)
 
     def clash(self, other: "Meaning") -> str | None:
-        """Classes that were only renamed are no clash."""
+        """Describe a mismatch in class order or normalisation, or return None. Renamed classes are no mismatch."""
         if self.classes is not None and self.classes == other.classes and self.order != other.order:
             return "its classes in another order"
         if None not in (self.normalisation, other.normalisation) and self.normalisation != other.normalisation:
@@ -44,8 +44,8 @@ class Meaning(Schema):
 
 @dataclass
 class Stamp:
-    """The weights that a domain was fitted on or loaded onto. Statistics are left out: a pass in training mode moves
-    them, and the adapter has its own."""
+    """A hash of the weights that a domain was fitted on or loaded onto. Running statistics are left out: a pass in
+    training mode changes them, and the adapter has its own."""
 
     weights: str
     dtypes: set[torch.dtype]
@@ -57,7 +57,10 @@ class Stamp:
         return cls(_weights(net), {p.dtype for p in net.parameters()}, meaning, _writes(net))
 
     def fits(self, net: nn.Module, thorough: bool = False) -> bool:
-        """Hashing takes long, so unless `thorough` it waits for a sign of writing. A cast network cannot be checked."""
+        """Return whether the weights are unchanged. A network that was cast to another dtype always passes.
+
+        Hashing is slow, so unless `thorough` it is done only after a parameter was replaced or written to.
+        """
         writes = _writes(net)
         if (writes == self.checked and not thorough) or self.dtypes != {p.dtype for p in net.parameters()}:
             return True
