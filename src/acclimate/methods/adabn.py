@@ -29,7 +29,7 @@ def adabn(site: Site) -> Fitted:
 
 
 def _relative(site: Site) -> Fitted:
-    """A frozen layer's statistics are not the source's, so they move only by as much as the site differs from that."""
+    """Shift the statistics by the site's difference from the profile, since frozen ones are not the source's."""
     stored = site.model.domain(SOURCE).profile
     if stored is None:
         raise InputError(NO_PROFILE)

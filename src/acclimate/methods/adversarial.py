@@ -1,4 +1,4 @@
-"""DANN (Ganin et al. 2016) and RMAN (Long et al. 2017): one method, with a discriminator that reads other things."""
+"""DANN (Ganin et al. 2016) and RMAN (Long et al. 2017), which differ only in the discriminator's input."""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +20,7 @@ NO_SAFE_RATE = (
 
 
 def adversarial(game: Callable[[str], Dann], needs: Need | None, rate: float = GENTLE_RATE) -> Method:
-    """`rate` is that of a backbone without batch norm, unless it is pretrained."""
+    """Return an adversarial method. `rate` is the learning rate of a backbone with no batch norm or pretraining."""
 
     def objectives(site: Site) -> list[Objective]:
         played = game(site.name)

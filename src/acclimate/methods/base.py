@@ -28,9 +28,9 @@ class Method:
     run: Callable[[Site], Fitted]
     _: KW_ONLY
     labels: Literal["required", "optional", "never"] = "never"
-    source: Literal["required", "optional", "backbone"] = "backbone"  # the last: only to train the backbone on
+    source: Literal["required", "optional", "backbone"] = "backbone"  # "backbone": only to train the backbone
     needs: Need | None = None  # of the task
-    split: Callable[[Adaptable, Images, int], tuple[Images, Images | None]] = keep_all  # to fit, and held out
+    split: Callable[[Adaptable, Images, int], tuple[Images, Images | None]] = keep_all  # training, held out
     trains_backbone: bool = True  # if asked to
     caution: str = EVEN_CLASSES
 
@@ -45,7 +45,7 @@ class Recipe:
     objectives: Objectives
     steps: int
     settings: Mapping[str, Any] = field(default_factory=dict)
-    rate_share: float = 1.0  # of the adapter's usual learning rate; at all of it, an adapter outruns a discriminator
+    rate_share: float = 1.0  # of the adapter's usual learning rate; at 1, an adapter outruns a discriminator
     unnormalised_rate: float = GENTLE_RATE  # of a backbone that was trained from scratch without batch norm
 
     def __call__(self, site: Site) -> Fitted:
@@ -68,7 +68,7 @@ class Recipe:
         return replace(fitted, notes=notes)
 
     def usual(self, site: Site, objectives: list[Objective]) -> dict[str, Any]:
-        """The settings that hold unless the user gives others."""
+        """Return the default settings, which the user's override."""
         # A backbone that trains on the source alone must not learn even the size of the target.
         counted = site.source if site.backbone == "source" and site.source is not None else site.images
         usual = {"adapter_rate": learning_rate_for(site.adapter, self.rate_share), **self.settings}

@@ -1,4 +1,4 @@
-"""Confident predictions label changed copies of their images (as in FixMatch, Sohn et al. 2020)."""
+"""Consistency training: confident predictions are pseudo-labels for augmented copies (FixMatch, Sohn et al. 2020)."""
 
 from acclimate.methods.base import Method, Recipe
 from acclimate.objectives import Consistency

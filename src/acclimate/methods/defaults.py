@@ -16,7 +16,7 @@ MIN_FOR_HOLDOUT = 200
 
 
 def length_for(model: Adaptable, images: Images, most: int, length: Length | None = None) -> dict[str, int]:
-    """`most` steps, or fewer where they would only memorise a small set, or where each one costs much."""
+    """Return the steps, and maybe a batch size: `most` steps, or fewer for a small data set or a costly network."""
     epochs, least, share, batch_size = model.task.defaults.length or length or model.budget.length
     steps = math.ceil(max(least, epochs * len(images) / (batch_size or Settings().batch_size)))
     chosen = {"steps": min(int(share * most), steps)}
@@ -24,7 +24,7 @@ def length_for(model: Adaptable, images: Images, most: int, length: Length | Non
 
 
 def shortened(usual: dict[str, Any]) -> dict[str, Any]:
-    """For a run from an earlier adapter. The lower rate keeps what that has learnt."""
+    """Return settings for a warm start: a third of the steps, at half the rate to keep what the adapter has learnt."""
     return usual | {"steps": math.ceil(usual["steps"] / 3), "adapter_rate": usual["adapter_rate"] / 2}
 
 
@@ -35,7 +35,7 @@ def learning_rate_for(adapter: Adapter, share: float) -> float:
 
 
 def is_delicate(model: Adaptable) -> bool:
-    """A high learning rate would undo pretraining, and a network without batch norm cannot take it."""
+    """Return whether the backbone needs a low learning rate: it is pretrained, or has no batch norm."""
     return model.pretrained or not owned_layers(model, SOURCE)
 
 

@@ -13,7 +13,7 @@ MIN_FOR_FOLDS = 4
 
 
 def cross_validated(images: Images, folds: int, run: Callable[[Images, Images], Observation]) -> Observation:
-    """Each image as seen by a `run` that trained on the other folds. Every class is dealt out evenly."""
+    """Return out-of-fold outputs and scores for `images`, from `run(train, test)` on folds stratified by class."""
     order = images.labels.argsort(stable=True) if images.by_class else torch.arange(len(images))
     fold = order.argsort() % folds
     parts = [run(images[fold != number], images[fold == number]) for number in range(folds)]

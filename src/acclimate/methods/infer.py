@@ -27,7 +27,7 @@ def convex_weights(points: np.ndarray, wanted: np.ndarray) -> np.ndarray:
 
 
 def infer(site: Site) -> Fitted:
-    """The mix of the bank's tensors under which their signatures best match the site's, then new statistics."""
+    """Average the bank's adapters, weighted so that their signatures match the site's, then re-estimate statistics."""
     weights = _weights(site)
     mixed = site.model.built(_owning_heads(site, [name for name, weight in weights.items() if weight > 0]))
     shared = all_tensors(site.model.net)
@@ -40,7 +40,7 @@ def infer(site: Site) -> Fitted:
 
 
 def _owning_heads(site: Site, names: list[str]) -> Adapter:
-    """Scales and offsets that were tuned together with a head are of no use without it."""
+    """Return the site's adapter, with a head if any of `names` has one: scales tuned with a head need that head."""
     if any(site.model.adapter(name).options().get("head") for name in names if name != SOURCE):
         return make_adapter("norm", site.adapter.options() | {"head": True})
     return site.adapter

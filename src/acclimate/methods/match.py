@@ -19,7 +19,7 @@ CAUTION = "This method does harm where the site shows other things than the sour
 
 
 def match(site: Site, profile: Profile | None = None) -> Fitted:
-    """Without a `profile`, that of the site's source or else the model's own."""
+    """Train the adapter to match `profile`, by default that of the site's source images or else the stored one."""
     profile = profile or _profile(site)
     start = site.adapter if site.start is None else site.start
     if not profile.layers or not [*start.parameters()]:

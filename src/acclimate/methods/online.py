@@ -92,7 +92,7 @@ class Online:
         self.resets = 0
 
     def __call__(self, images: Tensor | np.ndarray) -> Tensor:
-        """The task's predictions for uint8 or 0..1 images, from before they are learnt from."""
+        """Return predictions for uint8 or 0..1 images, each made before the model adapts to that image."""
         return self._model.task.predict(self.outputs(images))
 
     def outputs(self, images: Tensor | np.ndarray) -> Tensor:
@@ -130,7 +130,7 @@ class Online:
 
     @torch.no_grad()
     def _follow_first_layer(self, images: Tensor) -> None:
-        """Few classes are also what a network predicts once a shift has broken it. Its first layer tells which."""
+        """Set the first layer's statistics to the block's, if they differ by more than a narrow class mix explains."""
         view = self._model.view(STREAM)
         owned = owned_layers(self._model, STREAM)
         recorders = {path: Recorder(view, path, self._model.backbone) for path in owned}

@@ -42,7 +42,7 @@ RESIZE = (
 
 @dataclass(frozen=True, kw_only=True)
 class CameraTransform(Noise):
-    """Stands where an `Images` has its noise, so that every kind of images can be seen through a camera."""
+    """Applies a fitted camera and zoom. It is a `Noise`, so that any `Images` can be read through it."""
 
     camera: Camera
     zoom: float
@@ -69,7 +69,7 @@ def can_rehearse(site: Site) -> bool:
 
 
 def simulate(site: Site) -> Simulation:
-    """Runs no network, and reads no label of the site."""
+    """Fit a camera to the site, and return the source as it would show it. Runs no network and reads no site label."""
     if site.source is None or not can_rehearse(site):
         raise InputError("rehearse needs a network that takes images, and at least two labelled ones as --source.")
     source = site.source.labelled()
@@ -80,7 +80,7 @@ def simulate(site: Site) -> Simulation:
     camera_transform = CameraTransform("camera", 0.0, camera=fit.camera, zoom=fit.enlargement)
     filmed = replace(source, noise=replace(camera_transform, earlier=source.noise))
     if fit.enlargement != 1 and not source.by_class:
-        filmed = filmed.without_labels()  # they would lie where things were before
+        filmed = filmed.without_labels()  # a zoom moves the objects away from their labels
 
     words = differences(fit)
     explained = max(0.0, 1 - fit.after / fit.before) if fit.before else 0.0
@@ -124,7 +124,7 @@ def train_on(site: Site, simulation: Simulation) -> Fitted:
     fitted = replace(site, backbone="frozen").fit(start, objectives, settings | {"calibration": 0}, source)
     if estimates:
         estimate(frozen_too=False)
-    # The run took the source for the domain's own images.
+    # `fit` recorded the source images as the domain's, so record the site's instead.
     used = fitted.domain.training["settings"] | {"calibration": count}
     training = {"backbone": "frozen", "images": len(site.images), "settings": used}
     domain = Domain(fitted.domain.adapter, training, signature_of(model, site.images))
@@ -138,7 +138,7 @@ def rehearse(site: Site) -> Fitted:
 
 
 def _drawn(source: Images, mix: Tensor, seed: int) -> Images:
-    """Half of the images follow the site's fitted mix. That is a rough estimate, so the rest are spread evenly."""
+    """Resample the source: half by the site's fitted class mix, which is a rough estimate, and half evenly."""
     if len(mix) == 1:
         return source
     groups = source.labels.unique(return_inverse=True)[1]

@@ -1,4 +1,4 @@
-"""SHOT (Liang et al. 2020): confident predictions that use all classes, and in full also labels from clusters."""
+"""SHOT (Liang et al. 2020): information maximisation, alone (`infomax`) or with pseudo-labels from clusters."""
 
 from acclimate.methods.base import Method, Recipe
 from acclimate.objectives import InfoMax, Shot

@@ -30,14 +30,14 @@ Mix = Literal["unknown", "source"]
 class Fitted:
     domain: Domain
     history: History = field(default_factory=list)
-    checked: tuple[Images, Observation] | None = None  # images and the base's view of them, in place of the site's
-    seen: Observation | None = None  # of the checked images, if the method has looked already
+    checked: tuple[Images, Observation] | None = None  # replaces the site's `checked` and `before`
+    seen: Observation | None = None  # the adapter's outputs on the checked images, if already computed
     chosen: str | None = None
     candidates: dict[str, Verdict] = field(default_factory=dict)
     scores: dict[str, float | None] = field(default_factory=dict)  # what each candidate was judged by
     weights: dict[str, float] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
-    sampled: tuple[Images, Outputs] | None = None  # more images than are checked, if it has looked at any
+    sampled: tuple[Images, Outputs] | None = None  # a larger sample and its outputs, if the method ran one
     cross_validated: bool = False  # whether `seen` comes from runs that each left those images out
     rehearsal: Rehearsal | None = None  # the site's camera, if the method has fitted one
     teacher: TeacherTrial | None = None
@@ -45,7 +45,7 @@ class Fitted:
 
 @dataclass(frozen=True)
 class Site:
-    """`model` is a snapshot that shares the user's weights. A method may add to it, and the user's stays as it is."""
+    """A method's inputs. `model` is a snapshot that shares the user's weights, so adding a domain to it is safe."""
 
     model: Adaptable
     name: str
@@ -63,7 +63,7 @@ class Site:
     mix: Mix = "unknown"  # "source" if the user vouches that the site has the source's classes, in similar shares
     warp: bool = False  # whether steadiness is measured
     start: Adapter | None = None  # an earlier adapter to go on from, in a shorter run
-    inherited: Sequence[Memory] = ()  # of the labels that shaped `start`
+    inherited: Sequence[Memory] = ()  # hashes of the labelled images that shaped `start`
     teacher: Teacher | None = None
 
     @cached_property
@@ -79,11 +79,11 @@ class Site:
         return observe(self.model, SOURCE, self.checked, self.runtime, self.given.seed, self.warp)
 
     def unchanged(self) -> Adapter:
-        """An adapter that changes nothing. One of another kind would take many bytes to say so."""
+        """Return an identity adapter. It is a norm adapter, since other kinds would be needlessly large."""
         return self.model.built(self.adapter.norm_only())
 
     def observe(self, domain: Domain, images: Images | None = None) -> Observation:
-        """Of the checked images, unless others are given."""
+        """Run `domain` on `images`, by default the checked ones, and return its outputs and scores."""
         self.model.put(self.name, domain)
         if images is None:
             return observe(self.model, self.name, self.checked, self.runtime, self.given.seed, self.warp)

@@ -36,7 +36,7 @@ def solver(
     unnormalised_rate: float = GENTLE_RATE,
     **settings: Any,
 ) -> Method:
-    """The source's classes are drawn evenly, or their mix would give the domain away."""
+    """Return a method that also trains on the source, class-balanced so that its mix does not reveal the domain."""
     usual = {"balance": True, "batch_size": 32, "backbone_rate": 3e-3}
     recipe = Solver(objectives, steps, usual | settings, rate_share, unnormalised_rate)
     return Method(recipe, source="required", needs=needs)

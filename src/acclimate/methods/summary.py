@@ -1,4 +1,4 @@
-"""From what a method has fitted to what the user is told."""
+"""Turning a method's result into the domain to keep and the `Adaptation` that is reported."""
 
 import time
 from dataclasses import replace
@@ -90,7 +90,7 @@ def conclude(site: Site, name: str, method: Method, fitted: Fitted, began: float
 
 
 def _memories(site: Site, fitted: Fitted) -> list[Memory]:
-    """Labels shape an adapter by training it, by choosing it, and through the adapters that it was made from."""
+    """Return hashes of all labelled images that shaped the adapter: the site's, and those of adapters it came from."""
     memories = list(site.inherited)
     for name in fitted.weights:
         if name != SOURCE:
@@ -101,7 +101,7 @@ def _memories(site: Site, fitted: Fitted) -> list[Memory]:
 
 
 def _appearance(site: Site, fitted: Fitted, domain: Domain, after: Observation) -> Appearance | None:
-    """An adapter with a budget spends its bytes on tensors."""
+    """Return the site's appearance for drift checks, or None if inputs are not images or the file has a budget."""
     if not site.model.has_traits or site.adapter.options().get("budget"):
         return None
     if fitted.sampled:

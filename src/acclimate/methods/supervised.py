@@ -15,7 +15,7 @@ UNSCORED = "No image could be held out, so there is no score: one on training im
 
 
 class Scored(Recipe):
-    """Where no images were held out, two shorter runs on halves of them give the summary its figures."""
+    """A recipe that is scored by two-fold cross-validation, with shorter runs, if no images were held out."""
 
     def __call__(self, site: Site) -> Fitted:
         fitted = super().__call__(site)

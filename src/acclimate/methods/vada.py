@@ -9,9 +9,10 @@ SWITCH = 0.5  # the share of DIRT-T's run that is VADA
 
 
 def vada(site: Site) -> list[Objective]:
-    """The published weight of 0.01 goes with 80,000 steps.
+    """Return VADA's objectives. Weights exceed the published 0.01, which goes with 80,000 steps.
 
-    Only the source's cross-entropy stops entropy from merging the classes, and it cannot reach an adapter.
+    Only the source's cross-entropy stops entropy from merging the classes. It cannot reach an adapter, so InfoMax
+    replaces entropy unless training is joint.
     """
     target = site.name
     confident = Entropy(target, weight=0.3) if site.backbone == "joint" else InfoMax(target)

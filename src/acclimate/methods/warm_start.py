@@ -16,9 +16,9 @@ PASSED_OVER = "The earlier adapter does no better on this base than new statisti
 
 
 def warmed(site: Site, earlier: Domain) -> Site:
-    """A retrained base may have dealt its channels out anew, and then the old tensors are worse than none.
+    """Return the site with `earlier` as its start, if that beats the base. Each is also tried with new statistics.
 
-    The old adapter is tried as it is and with new statistics, against the base as it is and with new statistics.
+    A retrained base may have reordered its channels, and then the old tensors are worse than none.
     """
     old = earlier.adapter
     assert old is not None
@@ -26,7 +26,7 @@ def warmed(site: Site, earlier: Domain) -> Site:
     sample = (site.images[known] if known.any() else site.images).shuffled("start", site.given.seed)
     sample = sample[: site.model.budget.images(*SAMPLE)]
     if not known.any() and not site.before.decides:
-        return site  # there is no telling
+        return site  # without labels or classes, the two cannot be compared
     quiet = replace(site, backbone="frozen", monitor=None, source=None)
 
     def forms(adapter: Adapter) -> list[tuple[Adapter, Observation]]:

@@ -1,4 +1,4 @@
-"""`auto`: make a few candidates at full strength, and choose among them by the labels, or by evidence without any."""
+"""`auto`: fit a few candidate adapters, and choose one by the site's labels, or by label-free scores."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -50,7 +50,7 @@ def auto(site: Site) -> Fitted:
 
 
 def _taught(search: Search, teaching: Teaching) -> tuple[Candidate | None, TeacherTrial]:
-    """The candidate that has learnt the teacher's labels, unless the teacher is passed over."""
+    """Return a candidate trained on the teacher's pseudo-labels (None if rejected), and the teacher's trial."""
     images, trial = teaching.without_labels()
     if trial.objection is not None:
         return None, trial
@@ -73,7 +73,7 @@ def _first_metric(seen: Observation) -> float | None:
 
 
 def _without_labels(search: Search) -> Candidate:
-    """The leader. Where similar images share a class, its head then learns its answers as smoothed over them."""
+    """Return the leader, with its head refitted to propagated pseudo-labels where neighbours share a class."""
     leader = evidence.leader(search)
     if leader.step in evidence.SELF_TRAINING or not pseudo_labels.can_propagate(search, leader):
         return leader

@@ -19,8 +19,8 @@ TEACHER = (
 NO_PROFILE = "The model has no profile of its source images. With one, auto has more repairs to try: run `profile`."
 LOST = "A candidate was rejected because it finds under half as many '{}'. Label some images that have that class."
 NO_GRADIENT = "The network's forward uses no_grad or detach, so no normalisation layer could be trained."
-MOSTLY = 0.75  # of the answers
-MUCH_LARGER = 1.5  # times
+MOSTLY = 0.75  # share of the predictions in one class
+MUCH_LARGER = 1.5  # ratio of object sizes
 
 
 def advice(search: Search, best: Candidate) -> list[str]:
@@ -42,7 +42,7 @@ def advice(search: Search, best: Candidate) -> list[str]:
 
 
 def _could_use_teacher(search: Search, best: Candidate) -> bool:
-    """A new head on the base changes few answers, so it counts as no repair."""
+    """Return whether to suggest a teacher: shifted photos, and no repair found. A new head alone is no repair."""
     unrepaired = best.step is Step.UNCHANGED or (best.step is Step.HEAD and best.parent is search.base)
     photos = search.model.inputs.kind == "photos" and search.classifies
     return unrepaired and photos and search.shifted is not False and search.site.teacher is None
@@ -62,7 +62,7 @@ def _on_one_class(search: Search, best: Candidate) -> list[str]:
 
 
 def _on_size(search: Search, best: Candidate) -> list[str]:
-    """From a detector's boxes, or else from the power spectra of the source's images and the site's."""
+    """Return a note if objects differ much in size from the source's, judged by boxes or else by power spectra."""
     site = search.site
     zoom = 1.0
     if search.profile is not None and search.profile.object_size is not None:

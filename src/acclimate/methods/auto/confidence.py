@@ -1,4 +1,4 @@
-"""Temperature scaling (Guo et al. 2017). Training makes a classifier surer of itself, whether or not it is right."""
+"""Temperature scaling (Guo et al. 2017), since adaptation raises confidence whether or not accuracy rises."""
 
 import math
 from dataclasses import replace
@@ -36,7 +36,7 @@ def temperature_for(task: Task, logits: Tensor, confidence: float) -> float:
 
 
 def like_the_base(search: Search, best: Candidate) -> Candidate:
-    """Without labels, the mean confidence may not rise above the base's."""
+    """Return `best` with a temperature that caps its mean confidence at the base's. Used without labels."""
     if not search.classifies:
         return best
     task = search.model.task
@@ -45,7 +45,7 @@ def like_the_base(search: Search, best: Candidate) -> Candidate:
 
 
 def calibrated(search: Search, learnt: Learnt) -> Candidate:
-    """With labels, the mean confidence on images that it did not train on may not exceed its estimated accuracy."""
+    """Return the chosen candidate with a temperature that caps confidence on unseen images at estimated accuracy."""
     best = learnt.chosen
     if not search.classifies:
         return best
@@ -55,7 +55,7 @@ def calibrated(search: Search, learnt: Learnt) -> Candidate:
 
 
 def _accuracy(search: Search, learnt: Learnt, unseen: slice) -> float:
-    """The share of right answers in the folds, under a prior: a few labels alone give too rough an estimate.
+    """Return a cautious cross-validated accuracy, smoothed by a prior because a few labels give a rough estimate.
 
     The prior is one right answer, one wrong, and up to PRIOR_IMAGES answers on `unseen` images, each at the probability
     that the pseudo-labels give it. Tuning's folds are short and have half of the labels, so the untuned candidate's

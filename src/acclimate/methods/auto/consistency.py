@@ -22,11 +22,11 @@ PSEUDO_LABEL_RATE = 2.0  # times that, since fixed pseudo-labels cannot drift
 NEAR_EVEN = 0.18  # the share of the answers that would have to change for an even mix
 LEAST_IMAGES, CLASS_IMAGES = 48, 3  # in all, and for each class
 NEIGHBOUR_ROUNDS = 2
-NEIGHBOUR_IMAGES = 2000  # for a style of writing to have neighbours
+NEIGHBOUR_IMAGES = 2000  # the least for which a rare style, such as a crossed 7, has neighbours
 
 
 def self_trained(search: Search) -> Iterator[Candidate]:
-    """Warped copies learn their image's answer, while the class mix is held where it is estimated to be."""
+    """Yield candidates from consistency training under the estimated class mix, then from propagated labels."""
     site = search.site
     if not _suits(search):
         return
@@ -50,7 +50,10 @@ def self_trained(search: Search) -> Iterator[Candidate]:
 
 
 def _suits(search: Search) -> bool:
-    """A pretrained network gains as much from a new head. Where an image holds many decisions, small classes fade."""
+    """Return whether to self-train: only a classifier trained from scratch, with enough unlabelled images.
+
+    A pretrained network gains as much from a new head, and in dense tasks self-training loses small classes.
+    """
     if search.model.pretrained or not search.classifies or search.shifted is False:
         return False
     unlabelled = int((~search.images.known).sum())
@@ -59,7 +62,7 @@ def _suits(search: Search) -> bool:
 
 
 def _prepared(search: Search, start: Candidate, steps: int) -> tuple[Adapter, dict[str, Any]]:
-    """The same function, ready to train on batch statistics where it has any, and the run's settings."""
+    """Return an equivalent of `start`'s adapter, set up for batch statistics if possible, and the run's settings."""
     adapter, statistics = search.for_training(search.as_asked(start.adapter), "batch")
     usual: dict[str, Any] = {"batch_size": 32, **length_for(search.model, search.images, steps)}
     usual |= {"calibration": 1024, "statistics": statistics}
@@ -69,7 +72,7 @@ def _prepared(search: Search, start: Candidate, steps: int) -> tuple[Adapter, di
 
 
 def _estimated_mix(search: Search, start: Candidate) -> Tensor:
-    """The predicted mix, or the source's if the user vouches for that. Both give way to an even one that is near."""
+    """Return the predicted class shares, or the source's with `--mix source`, rounded to uniform if close to it."""
     probabilities = start.seen.decisions.probabilities
     mix = search.source_mix if search.site.mix == "source" else probabilities.mean(0)
     even = torch.full_like(mix, 1 / len(mix))

@@ -1,6 +1,6 @@
 """Choosing without labels. Each candidate in turn replaces the leader, if evidence that needs no labels favours it.
 
-No score here estimates a gain. The margins were set on the league, apart from its `unlabelled` sites.
+No score here estimates a gain. The margins were tuned on benchmarks/league, apart from its `unlabelled` sites.
 """
 
 import math
@@ -23,21 +23,21 @@ SELF_TRAINING = {Step.CONSISTENCY, Step.NEIGHBOURS}
 
 KAPPA_MARGIN, NEIGHBOUR_MARGIN = 0.03, 0.02
 KAPPA_BONUS, BONUS = 0.05, 0.02  # for a candidate whose assumption about the mix the user has confirmed
-CLEAR_KAPPA = 0.8  # among neighbours, which the pieces of one real class do not reach
-ONE_CLASS = 0.8  # the least plain agreement of answers that may be right about a site of one class
+CLEAR_KAPPA = 0.8  # a neighbour kappa that a split of one real class does not reach
+ONE_CLASS = 0.8  # below this raw agreement, the base's predictions cannot be those of a one-class site
 COMMON, PRESENT = (0.15, 2 / 3), (0.05, 1 / 4)  # a share of the answers, and how much of it such a class must keep
 CLUSTERED, CLUSTER_ALLOWANCE = 0.85, 0.05  # of the agreement between neighbours in the base's features
-OVERTURNED = 2 / 3  # of the answers
+OVERTURNED = 2 / 3  # share of the predictions that change
 WARP_ALLOWANCE = 0.25  # times the share of the answers that change
 MUCH_STEADIER = 0.08
 CLARITY_MARGIN, CLARITY_STAKE, VARIETY = 0.02, 0.35, 0.3
 STEADIER, USUAL_OBJECTS = 0.035, 5
 NEARER, MUCH_NEARER = 0.8, 0.7  # the most that a repair may leave of the distance to the source
-RESTORED = 0.4  # the same, of the late layers' shift
+RESTORED = 0.4  # the most that a repair may leave of the late layers' shift
 
 
 class Consistency(NamedTuple):
-    """How often a classifier gives similar images one class."""
+    """How often a classifier gives an image the same class as its nearest neighbours, and as its warped copy."""
 
     neighbours: float
     warps: float
@@ -82,7 +82,7 @@ def score(search: Search, candidate: Candidate) -> float | None:
 
 
 def kappa(first: Tensor, second: Tensor) -> float:
-    """Cohen's: (agreement − chance) / (1 − chance). The added 0.02 gives 0 where every answer is the same."""
+    """Return Cohen's kappa, (agreement − chance) / (1 − chance). An added 0.02 gives 0 if all classes are the same."""
     classes = int(max(first.max(), second.max())) + 1
     first_mix, second_mix = (side.flatten().bincount(minlength=classes) / side.numel() for side in (first, second))
     chance = float(first_mix @ second_mix)
@@ -90,12 +90,15 @@ def kappa(first: Tensor, second: Tensor) -> float:
 
 
 def neighbour_kappa(classes: Tensor, neighbours: Tensor) -> float:
-    """Between each image's class and those of its N×k `neighbours`."""
+    """Return Cohen's kappa between each image's class and those of its N×k `neighbours`."""
     return kappa(classes[:, None].expand_as(neighbours), classes[neighbours])
 
 
 def consistency(search: Search, candidate: Candidate) -> Consistency:
-    """The neighbours are those in every repair's features, since training shapes a candidate's own to suit it."""
+    """Return the candidate's agreement with neighbours and warped copies.
+
+    Neighbours come from all candidates that are not self-trained, since self-training shapes features to agree.
+    """
     classes = candidate.seen.decisions.classes
     judges = [other for other in search.candidates if other.step not in SELF_TRAINING]
     near = torch.cat([judge.neighbours for judge in judges], dim=1)
@@ -111,7 +114,7 @@ def consistency(search: Search, candidate: Candidate) -> Consistency:
 
 
 def clarity(decisions: Decisions) -> float:
-    """For masks, where neighbours say nothing: confident answers in many classes, which part the features."""
+    """Return a label-free score for masks: high for confident, varied classes that separate the features."""
     count, classes = decisions.logits.shape
     parted = reliability(decisions) * separation(decisions.features, decisions.classes)
     uncertainty = float(entropy(decisions.logits).mean()) / math.log(classes)
@@ -120,7 +123,7 @@ def clarity(decisions: Decisions) -> float:
 
 
 def steady_boxes(steadiness: float, objects: float) -> float:
-    """Half an F-score, if the steady boxes are the right ones. Steadiness alone rises as hard objects are lost."""
+    """Return half an F-score, taking boxes that survive mirroring as correct. Steadiness alone rewards misses."""
     return steadiness * objects / (objects + USUAL_OBJECTS)
 
 
@@ -129,7 +132,7 @@ def collapses(search: Search, candidate: Candidate) -> bool:
 
 
 def falls_behind(search: Search, taught: Candidate, best: Candidate) -> bool:
-    """A teacher that does well on the source may fail at the site as the base does."""
+    """Return whether `taught` collapses or scores below `best`: a teacher good on the source may fail at the site."""
     if not search.model.task.defaults.doubt_teacher:
         return False
     new, old = score(search, taught), score(search, best)
@@ -172,7 +175,7 @@ def _is_more_consistent(search: Search, challenger: Candidate, best: Candidate, 
 
 
 def _has_steadier_boxes(search: Search, challenger: Candidate, best: Candidate, rise: float) -> bool:
-    """A repair that removes false boxes raises their steadiness, and hardly the score, which also counts them."""
+    """Return whether a detector beats `best`. Steadiness counts too, as removing false boxes hardly moves the score."""
     if best is not search.base:
         return rise > STEADIER / 8
     if search.site.mix == "source" and challenger.step is not Step.FIRST_LAYER:
@@ -181,11 +184,11 @@ def _has_steadier_boxes(search: Search, challenger: Candidate, best: Candidate, 
 
 
 def _repairs_pretrained(search: Search, challenger: Candidate, best: Candidate) -> bool:
-    """Kappa also rises where a candidate splits or renames a site's one real class, so it needs further evidence.
+    """Return whether a pretrained classifier's higher kappa is a real repair, and not one class split or renamed.
 
-    Unless its classes are very clear, it must keep the plain agreement and the base's common classes. The repair of
-    a collapsed network does neither. It passes instead by features that come much nearer to the source's, provided that
-    the base's answers agreed too seldom to be one real class.
+    Unless its neighbour kappa is very high, it must keep the raw agreement and the base's common classes. The repair of
+    a collapsed network does neither. It passes instead if its features come much nearer to the source's, provided that
+    the base's predictions agreed too seldom to be one real class.
     """
     new, old, base = (consistency(search, side) for side in (challenger, best, search.base))
     if new.neighbour_kappa < old.neighbour_kappa + NEIGHBOUR_MARGIN or _cuts_clusters(search.base, challenger):
@@ -208,29 +211,29 @@ def _repairs_pretrained(search: Search, challenger: Candidate, best: Candidate) 
 
 
 def _restores_late_layers(base: Candidate, challenger: Candidate) -> bool:
-    """Whether layers that it has not moved come much nearer to their stored statistics."""
+    """Return whether aligning only early layers brings the late layers much nearer to their stored statistics."""
     if challenger.step not in ASSUME_LITTLE or challenger.late_shift is None or base.late_shift is None:
         return False
     return challenger.late_shift < RESTORED * base.late_shift
 
 
 def _cuts_clusters(base: Candidate, challenger: Candidate) -> bool:
-    """Where the base's classes are clear clusters of its own features, they may well be the real classes."""
+    """Return whether the challenger splits classes that are clear clusters in the base's features, so likely real."""
     new, old = (float(neighbour_agreement(side.seen.decisions.classes, base.neighbours)) for side in (challenger, base))
     return old > CLUSTERED and new < old - CLUSTER_ALLOWANCE
 
 
 def _keeps_classes(base: Candidate, challenger: Candidate, least: float, kept: float) -> bool:
-    """Whether each class with at `least` that share of the base's answers has `kept` that much of its share."""
+    """Return whether every class with a share ≥ `least` of the base's predictions keeps the fraction `kept` of it."""
     old, new = base.seen.decisions.mix, challenger.seen.decisions.mix
     return bool(((old < least) | (new >= kept * old)).all())
 
 
 def _repairs_small(search: Search, challenger: Candidate, best: Candidate) -> bool:
-    """A split of a site's one real class raises kappa, but lowers the plain agreement.
+    """Return whether a from-scratch classifier's higher kappa is a real repair, and not one class split.
 
-    So does the repair of a collapsed network, which overturns most answers and leaves the new ones nearly as steady.
-    New statistics in deep layers can do that to one real class too.
+    A split lowers the raw agreement. So does repairing a collapsed network, which passes if it changes most predictions
+    and they stay nearly as stable under warps. Steps in `MAY_SPLIT` cannot pass so, as they do that to one class too.
     """
     new, old = consistency(search, challenger), consistency(search, best)
     changed = challenger.seen.changed_from(best.seen)
@@ -239,7 +242,7 @@ def _repairs_small(search: Search, challenger: Candidate, best: Candidate) -> bo
 
 
 def _rehearsal_is_steadier(search: Search, rehearsal: Candidate, other: Candidate) -> bool:
-    """Under heavy noise, the other candidates' neighbours share their errors, and speak against a real repair."""
+    """Return whether a rehearsal is much more stable under warps. Neighbours are ignored: heavy noise misleads them."""
     if rehearsal.step is not Step.REHEARSAL:
         return False
     ours, theirs = consistency(search, rehearsal), consistency(search, other)

@@ -1,4 +1,4 @@
-"""A new last layer. Its inputs are kept from one pass, so it is fitted and scored without running the network."""
+"""Refitting the last linear layer on cached features, without running the network again."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,7 +17,7 @@ from acclimate.support import parallel
 
 MOST_WEIGHTS = 2**17  # in a head that an adapter may own: half a megabyte
 ITERATIONS = 25
-PULL = 0.01  # towards the old head
+PULL = 0.01  # weight of the L2 penalty on the change from the old head
 
 
 class Head(NamedTuple):
@@ -51,7 +51,7 @@ def head_of(search: Search, candidate: Candidate) -> Head | None:
 
 
 def may_own_head(search: Search) -> bool:
-    """Not if the head is large, or if the user has narrowed the adapter or asked for another kind."""
+    """Return whether the adapter may hold a head: a norm adapter with `head=True`, or a default one if it is small."""
     asked = search.site.adapter
     if not isinstance(asked, Norm) or (head := head_of(search, search.base)) is None:
         return False
@@ -64,7 +64,10 @@ def may_own_head(search: Search) -> bool:
 
 
 def refitted(head: Head, loss: Callable[[Tensor, Tensor], Tensor], features: Tensor, labels: Tensor) -> Head:
-    """Minimises Σ loss + PULL·‖change‖² on standardised features, so a class without a label keeps its weights."""
+    """Return the head that minimises Σ loss + PULL·‖change‖² on standardised features.
+
+    The penalty keeps the weights of a class without labels near their old values.
+    """
     centre = features.mean(0)
     radius = (features - centre).square().sum(1).mean().sqrt().clamp(min=1e-6)
     inputs = F.pad((features - centre) / radius, (0, 1), value=1.0)

@@ -1,4 +1,4 @@
-"""With labels, measurement chooses: a start, and then a new head and tuning, unless cross-validation objects.
+"""Choosing with labels: the best starting candidate, then a new head and tuning, unless cross-validation rejects them.
 
 The folds repeat every choice that reads a label, so their scores are those of unseen images.
 """
@@ -26,7 +26,7 @@ from acclimate.support.rows import select
 
 HEAD_FOLDS, TUNING_FOLDS = 5, 2
 FOLD_SHARE = 0.25  # of the tuning steps
-SHORT_FOLDS = 0.1  # the share of the errors that they may leave and a full run would not
+SHORT_FOLDS = 0.1  # the share of extra errors that is put down to the folds' shorter runs
 CLASS_LABELS = 2
 START, WITH_HEAD = attrgetter("start"), attrgetter("with_head")
 
@@ -94,7 +94,7 @@ def learn(search: Search, teaching: Teaching | None) -> Learnt:
 
 
 def _if_shown(search: Search, learnt: Learnt) -> Learnt:
-    """In a small network's features, a head fitted to a label or two of each class is as often worse as better."""
+    """Fall back to the label-free leader if a from-scratch classifier has too few labels to show a gain over it."""
     if not search.classifies or search.model.pretrained or learnt.plan.is_taught:
         return learnt
     leader = evidence.leader(search)
@@ -105,7 +105,7 @@ def _if_shown(search: Search, learnt: Learnt) -> Learnt:
 
 
 def _is_worse(search: Search, new: Observation, old: Observation, errors: float) -> bool:
-    """By that many standard `errors`, and by more than the folds' few labels and steps explain."""
+    """Return whether `new` is worse than `old` by over `errors` standard errors, plus a margin for short folds."""
     task = search.model.task
     gain, (low, high) = gain_at_one_look(task, old.stats or {}, new.stats or {})
     allowance = errors * (high - low) / (2 * Z) + SHORT_FOLDS * abs(
@@ -115,6 +115,6 @@ def _is_worse(search: Search, new: Observation, old: Observation, errors: float)
 
 
 def _part_of(seen: Observation, rows: Tensor) -> Observation:
-    """Of some of the sample's labelled images."""
+    """Return the observation restricted to these `rows` of the sample's labelled images."""
     outputs = Outputs(*(part[rows] for part in seen.outputs))
     return replace(seen, outputs=outputs, stats=select(seen.stats or {}, rows))

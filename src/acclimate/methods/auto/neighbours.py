@@ -1,4 +1,4 @@
-"""Labels that spread among similar images (Zhou et al. 2004).
+"""Label propagation among nearest neighbours (Zhou et al. 2004).
 
 Self-training leaves whole styles wrong, such as every crossed 7, and is sure of them. Early layers know nothing of
 classes, so there those images still lie beside others of their own class, whose labels can reach them.
@@ -25,7 +25,7 @@ AGREEMENT = 0.85  # below it, looking alike says too little about the class
 
 
 def relabel(model: Adaptable, domain: str, images: Images, layer: str, runtime: Runtime) -> Images | None:
-    """Some of the images, labelled by the domain and their neighbours at `layer`; None if those two disagree."""
+    """Return up to `MOST` images with pseudo-labels propagated at `layer`, or None if neighbours agree too seldom."""
     images = images[:MOST]
     looks, probabilities = _describe(model, domain, images, layer, runtime)
     near, predicted = nearest(looks, NEIGHBOURS), probabilities.argmax(1)

@@ -1,4 +1,4 @@
-"""What some of the labels lead to before any tuning: a start, pseudo-labels and a new head."""
+"""What `auto` derives from a set of labels before tuning: a starting candidate, pseudo-labels and a new head."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -27,13 +27,13 @@ class Plan:
     search: Search
     labelled: Images  # the images whose labels may be read
     start: Candidate
-    probabilities: Tensor | None = None  # a classifier's, behind the sample's pseudo-labels
+    probabilities: Tensor | None = None  # for a classifier, the N×K soft pseudo-labels of the sample
     trial: TeacherTrial | None = None
     from_teacher: Images | None = None  # in another task, the unlabelled images under the teacher's labels
 
     @classmethod
     def of(cls, search: Search, starts: Sequence[Candidate], held_out: Images, teaching: Teaching | None) -> "Plan":
-        """From all labels but those of the images that are `held_out`."""
+        """Return the plan made from all labels except those of the `held_out` images."""
         labelled = search.images[search.images.known & ~torch.isin(search.images.rows, held_out.rows)]
         if search.classifies:
             assert not isinstance(teaching, LabelTeaching)
@@ -57,7 +57,7 @@ class Plan:
         return cls(search, labelled, start, pseudo_labels.with_labels(counted, neighbours, rows, labels), trial)
 
     def with_teacher(self, teaching: Teaching | None) -> "Plan":
-        """Whole labels take long to make, so only a plan that is tuned asks for them."""
+        """Return the plan with a teacher's masks or boxes. They are slow to make, so `of` leaves them out."""
         if not isinstance(teaching, LabelTeaching):
             return self
         images, trial = teaching.with_labels(self.labelled, self.start.seen.stats or {})
@@ -65,12 +65,12 @@ class Plan:
 
     @property
     def is_taught(self) -> bool:
-        """Whether a teacher stands behind a classifier's pseudo-labels."""
+        """Whether an accepted teacher contributed to a classifier's pseudo-labels."""
         return self.probabilities is not None and self.trial is not None and self.trial.objection is None
 
     @property
     def trusted(self) -> int:
-        """How many labels a run has to learn from. A teacher's count too."""
+        """The number of labels to train on: the site's, or the whole sample if a teacher pseudo-labelled it."""
         return max(int(self.search.images.known.sum()), len(self.search.sample) * self.is_taught)
 
     @cached_property

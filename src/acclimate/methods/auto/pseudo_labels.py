@@ -24,7 +24,7 @@ KERNEL_OFFSET, KERNEL_NOISE = 0.3, 0.3
 
 
 class Voter(NamedTuple):
-    """A candidate's or a teacher's view of the sample."""
+    """A candidate's or a teacher's probabilities, features and nearest neighbours on the sample."""
 
     probabilities: Tensor
     features: Tensor
@@ -36,7 +36,7 @@ class Voter(NamedTuple):
 
 
 class Ballot(NamedTuple):
-    """A voter votes twice: as it is, and corrected by the labels."""
+    """A voter's two sets of probabilities, raw and corrected by the labels, with the score of each."""
 
     votes: Tensor  # 2×N×K
     right: Tensor  # each vote's expected number of right answers, on labels that it has not seen
@@ -48,7 +48,10 @@ class Ballot(NamedTuple):
 
 
 def can_propagate(search: Search, leader: Candidate) -> bool:
-    """Only pretrained features keep a class together at a new site. Classes that the base never gives do not count."""
+    """Return whether to propagate labels. It needs pretrained features or a known class mix, and enough images.
+
+    Only pretrained features keep a class together at a new site. Classes that the base never predicts need no images.
+    """
     if not search.classifies or search.shifted is False or not (search.model.pretrained or search.site.mix == "source"):
         return False
     if len(search.sample) <= max(LEAST_IMAGES, CLASS_IMAGES * effective_classes(search.base.seen.decisions.logits)):
@@ -61,8 +64,8 @@ def can_propagate(search: Search, leader: Candidate) -> bool:
 def without_labels(search: Search, leader: Candidate) -> Tensor:
     """The leader's classes, smoothed over its neighbours.
 
-    If the site has the source's classes, no candidate can be badly misled by the mix. All of them then vote, and
-    the classes are moved one step towards the source's shares.
+    With `--mix source`, the class mix cannot mislead a candidate. All that have not collapsed are then averaged, and
+    one Sinkhorn step moves the result towards the source's class shares.
     """
     if search.site.mix != "source":
         return propagate(leader.seen.decisions.probabilities, leader.neighbours, sharing=SHARING).argmax(1)
@@ -74,7 +77,7 @@ def without_labels(search: Search, leader: Candidate) -> Tensor:
 
 
 def with_labels(ballots: Sequence[Ballot], neighbours: Tensor, rows: Tensor, labels: Tensor) -> Tensor:
-    """N×K probabilities, from the `labels` of the sample's `rows`. A vote weighs by its right answers."""
+    """Return N×K soft pseudo-labels: the votes weighted by accuracy, rebalanced, and propagated from the `labels`."""
     votes = [vote for ballot in ballots for vote in ballot.votes]
     probabilities = _average(votes, torch.cat([ballot.right for ballot in ballots]) / LABEL_TEMPERATURE)
     probabilities = rebalanced(probabilities, estimated_mix(probabilities, rows, labels), SINKHORN_ROUNDS)
@@ -82,7 +85,7 @@ def with_labels(ballots: Sequence[Ballot], neighbours: Tensor, rows: Tensor, lab
 
 
 def with_vote(probabilities: Tensor, vote: Tensor, labels: int) -> Tensor:
-    """A tuned network's vote weighs by its number of `labels`. The mix stays, since those may lack whole classes."""
+    """Blend in a tuned network's `vote`, more with more `labels`. Keep the class mix, as labels may miss classes."""
     return rebalanced(probabilities.lerp(vote, labels / (labels + EVEN_VOTE)), probabilities.mean(0), SINKHORN_ROUNDS)
 
 
@@ -127,7 +130,7 @@ def rebalanced(probabilities: Tensor, mix: Tensor, rounds: int = 1) -> Tensor:
 
 
 def most_confident(probabilities: Tensor, share: float) -> Tensor:
-    """A mask of that `share` of each class's images, so that a hard class keeps pseudo-labels too."""
+    """Return a mask of the most confident `share` of each class, so that hard classes keep pseudo-labels too."""
     confidences, classes = probabilities.max(1)
     same = classes[:, None] == classes
     return (same & (confidences > confidences[:, None])).sum(1) < share * same.sum(1)

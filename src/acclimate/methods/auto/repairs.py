@@ -1,4 +1,4 @@
-"""Candidates that repair the whole network, and read none of the site's labels."""
+"""Candidates that adapt the network's layers without reading the site's labels."""
 
 import math
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ LEAST_EXPLAINED = 0.5
 
 
 def repairs(search: Search) -> Iterator[Candidate]:
-    """In the order of how much they assume about the site's class mix."""
+    """Yield the label-free candidates, from those that assume least about the site's class mix to most."""
     if search.site.start is not None:
         yield search.aligned(Step.EARLIER, search.site.start, layers=())
     if search.shifted is False:
@@ -47,7 +47,7 @@ def _depths(search: Search) -> dict[Step, list[str]]:
     if not layers or (search.has_batch_norm and search.site.given.statistics == "stored"):
         return {}
     if search.model.pretrained and not search.has_batch_norm:
-        return {Step.FIRST_LAYER: layers[:1]}  # a residual stream passes the deeper layer norms by
+        return {Step.FIRST_LAYER: layers[:1]}  # the residual stream bypasses the deeper layer norms
     if search.site.effort == "quick" and search.site.mix == "source":
         return {Step.ALL_LAYERS: layers}
     if search.site.effort == "quick":
@@ -57,7 +57,7 @@ def _depths(search: Search) -> dict[Step, list[str]]:
 
 
 def _rehearsal(search: Search) -> Iterator[Candidate]:
-    """Where no camera explains the site, a rehearsal would only train on the source again."""
+    """Yield a rehearsal candidate if a fitted camera explains the shift. If not, it would only relearn the source."""
     if not rehearse.can_rehearse(search.site):
         return
     site = _unlabelled(search)
@@ -67,7 +67,7 @@ def _rehearsal(search: Search) -> Iterator[Candidate]:
 
 
 def _matching(search: Search) -> Iterator[Candidate]:
-    """It collapses a pretrained transformer under a strong shift, where the entropy methods do well."""
+    """Yield an activation-matching candidate, except for a pretrained transformer, which it can collapse."""
     pretrained = search.model.pretrained and search.classifies
     if not search.profile or not search.profile.layers or (pretrained and not search.has_batch_norm):
         return
@@ -77,7 +77,10 @@ def _matching(search: Search) -> Iterator[Candidate]:
 
 
 def _entropy(search: Search, has_labels: bool) -> Iterator[Candidate]:
-    """TENT suits a network that is mostly right, under any mix. InfoMax also repairs one that has lost classes."""
+    """Yield TENT and InfoMax candidates, for a classifier without batch norm.
+
+    TENT suits a network that is mostly right, under any class mix. InfoMax also repairs one that has lost classes.
+    """
     site = search.site
     if not search.classifies or search.has_batch_norm:
         return

@@ -41,7 +41,7 @@ SHIFTED = 0.08  # deviations: above what an unshifted site reaches, and below an
 
 
 class Search:
-    """`images` are the site's, those with labels first. Every candidate runs on the first ones, the `sample`."""
+    """The state of one `auto` run. `images` are the site's, labelled first; candidates run on the first, `sample`."""
 
     def __init__(self, site: Site) -> None:
         self.site = replace(site, monitor=None)
@@ -78,7 +78,7 @@ class Search:
 
     @property
     def source_mix(self) -> Tensor:
-        """The root of the source's class shares, normalised: a site's shares are at best roughly the source's."""
+        """The normalised square roots of the source's class shares, since a site's shares match them only roughly."""
         classes = self.base.seen.decisions.logits.shape[1]
         if self.profile is None or self.profile.classes is None:
             return torch.full((classes,), 1 / classes)
@@ -96,11 +96,11 @@ class Search:
         return under_mix(self.profile, self.profile.mix_of(seen.predictions, seen.outputs.features))
 
     def rows_of(self, images: Images) -> Tensor:
-        """Where in the sample these labelled images lie."""
+        """Return the positions of these labelled images in the sample."""
         return torch.isin(self.labelled.rows, images.rows).nonzero()[:, 0]
 
     def lost_classes(self, candidate: Candidate) -> list[int]:
-        """A rare class hardly counts in the errors of a few labelled images, so the unlabelled ones must guard it."""
+        """Return the classes whose detections fell sharply on the sample. A few labels would miss a rare class."""
         before, after = (own.seen.outputs.logits for own in (self.base, candidate))
         return self.model.task.label_free.lost_classes(before, after, self.labelled.labels)
 
@@ -110,7 +110,7 @@ class Search:
         return self._candidate(step, self.base, *found)
 
     def evaluated(self, step: Step, parent: Candidate, fitted: Fitted) -> Candidate:
-        """One pass over the sample."""
+        """Return a candidate for a trained adapter, by running it on the sample."""
         assert fitted.domain.adapter is not None
         return replace(self._candidate(step, parent, fitted.domain.adapter, self.outputs(fitted), {}), trained=fitted)
 
@@ -121,7 +121,7 @@ class Search:
         return outputs
 
     def with_logits(self, candidate: Candidate, logits: Tensor) -> Observation:
-        """The candidate's view of the sample, after a change to its head alone."""
+        """Return the candidate's observation of the sample with new `logits`, after a change to its head alone."""
         seen = Observation.of(self.model.task, Outputs(logits, candidate.seen.outputs.features), self.sample)
         return replace(seen, steadiness=candidate.seen.steadiness)
 
@@ -132,13 +132,13 @@ class Search:
         return site.fit(start, [objective], settings, images, self.checkpoint())
 
     def for_training(self, adapter: Adapter, statistics: Statistics) -> tuple[Adapter, Statistics]:
-        """The same function as `adapter`, rewritten for batch statistics if those are wanted and possible."""
+        """Return an equivalent adapter and the statistics to train on: "batch" if wanted and possible, or "stored"."""
         if self.site.settings.get("statistics", statistics) == "stored" or not owns_batch_norms(self.model, adapter):
             return adapter, "stored"
         return rebased(self.model, adapter, self.sample.take_windows(REWRITING), self.site.runtime, seed=0), "batch"
 
     def checkpoint(self) -> Path | None:
-        """Each run has its own."""
+        """Return a new checkpoint path, since each run needs its own, or None if checkpoints are off."""
         self._runs += 1
         if self.site.checkpoint is None:
             return None
@@ -205,7 +205,7 @@ class Search:
         return mean_shift(moments, {path: reference[path] for path in known[len(known) // 2 :]}) if known else None
 
     def _is_shifted(self, moments: Mapping[str, Moments]) -> bool | None:
-        """None if there is no telling: stored statistics also differ from a site's where only its class mix does."""
+        """Return whether the site is shifted, or None if unknown: without a profile, a new class mix looks the same."""
         reference = self.reference(self.base.seen)
         if not reference.keys() & moments.keys():
             return None
@@ -215,7 +215,7 @@ class Search:
 
 
 def agreed(tensor: Tensor) -> Tensor:
-    """The first process's values, since all processes must come to the same choices."""
+    """Overwrite `tensor` with the first process's values and return it, so that all processes choose alike."""
     parallel.follow_leader([tensor])
     return tensor
 

@@ -34,13 +34,13 @@ FIRST_ROUND, LEAST_FIRST_STEPS = 0.6, 10  # a share of the second round's steps
 
 
 def is_worthwhile(plan: Plan) -> bool:
-    """A very short run adds nothing to a new head."""
+    """Return whether tuning is possible and long enough. A very short run adds nothing to a new head."""
     search = plan.search
     return search.can_train() and (_steps(search, plan.trusted) >= LEAST_STEPS or not _has_short_runs(search))
 
 
 def is_cautious(search: Search, labels: int) -> bool:
-    """Batch statistics let the labels move a network much further, which a pretrained one can afford only with many.
+    """Return whether to tune on stored statistics: batch ones move a pretrained network too far for few labels.
 
     Only a cautious run starts from the new head, since a head that fits every label leaves the layers little to learn.
     """
@@ -48,7 +48,7 @@ def is_cautious(search: Search, labels: int) -> bool:
 
 
 def tune(plan: Plan, start: Pick, share: float = 1.0) -> tuple[Fitted, Plan]:
-    """For that `share` of the usual number of steps. Also returns the plan with the pseudo-labels that it learnt."""
+    """Tune for a `share` of the usual steps. Return the result, and the plan with the pseudo-labels trained on."""
     search = plan.search
     cautious = is_cautious(search, plan.trusted)
     adapter = None
@@ -63,13 +63,13 @@ def tune(plan: Plan, start: Pick, share: float = 1.0) -> tuple[Fitted, Plan]:
 
 
 def distil(search: Search, start: Candidate, images: Images, share: float = 1.0, monitored: bool = False) -> Fitted:
-    """A run on a teacher's labels, as if they were the site's own."""
+    """Train `start` on a teacher's pseudo-labels, as if they were the site's labels."""
     statistics: Statistics = "stored" if is_cautious(search, len(images)) else "batch"
     return _fit(search, _trainable(search, start), images, len(images), statistics, share, monitored)
 
 
 def _on_labels_alone(plan: Plan, share: float) -> Fitted | None:
-    """A first round, since pseudo-labels from untuned candidates would hold the network to their errors.
+    """Return a first round of tuning without pseudo-labels, which carry the untuned errors; None if it is skipped.
 
     A small network has self-training for that, and a transformer's features need too little tuning.
     """
@@ -129,12 +129,12 @@ def _settings(search: Search, images: Images, labels: int, statistics: Statistic
 
 
 def _has_short_runs(search: Search) -> bool:
-    """A pretrained transformer's features need less tuning, provided that its head can change."""
+    """Return whether to halve the steps: a pretrained transformer needs less tuning if its head can change."""
     return search.classifies and search.model.pretrained and not search.has_batch_norm and may_own_head(search)
 
 
 def _augment(search: Search, statistics: Statistics) -> Callable[[Tensor], Tensor] | None:
-    """A warp keeps a class, but may move a label of another kind, unless the task moves it too."""
+    """Return the augmentation to tune with, or None. A warp keeps a class, but may invalidate other labels."""
     perturb = search.model.inputs.perturb
     if not search.classifies:
         return perturb if search.model.task.defaults.augment else None

@@ -1,4 +1,4 @@
-"""A teacher's answers, by the digest of each image. A stopped run, or one with further images, repeats none of them."""
+"""A disk cache of a teacher's outputs, keyed by image digest, so that later runs do not compute them again."""
 
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator

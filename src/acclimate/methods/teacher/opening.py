@@ -20,7 +20,7 @@ from acclimate.support.files import PathLike
 
 
 def open_teacher(net: PathLike | Adaptable, student: Adaptable, prompt: str | None) -> Adaptable:
-    """A CLIP or SigLIP gets its head from the student's class names."""
+    """Load the teacher. A CLIP or SigLIP gets a zero-shot head from the student's class names."""
     if not isinstance(net, Adaptable | str | os.PathLike):
         raise InputError(f"A teacher is a net's name, a model's file or an Adaptable, not a {type(net).__name__}.")
     form = student.task.codec.form
@@ -38,7 +38,7 @@ def open_teacher(net: PathLike | Adaptable, student: Adaptable, prompt: str | No
 
 
 def teacher_for(student: Adaptable, model: Adaptable, data: Any, source: Any, runtime: Runtime, seed: int) -> Teacher:
-    """`data` and `source` are read again at the teacher's size, unless the student sees whole images anyway."""
+    """Return `model` as the student's teacher. For a classifier, `data` and `source` are reloaded at its input size."""
     name = model.origin.net or model.origin.factory or type(model.net).__name__
     own = _own_classes(student, model)
     lacking = (student.classes[number] for number in (own < 0).nonzero()[:, 0].tolist())
@@ -67,7 +67,7 @@ def _own_classes(student: Adaptable, teacher: Adaptable) -> torch.Tensor:
 
 
 def _check_features(student: Adaptable, teacher: Adaptable, name: str, missing: list[str]) -> None:
-    """A linear probe can stand in for the teacher's own classes where each image or pixel has one class."""
+    """Raise unless a linear probe can replace the teacher's missing classes. It needs one class per image or pixel."""
     chooses = student.task.codec.form == "one" or student.backbone.maps
     if not chooses or teacher.task.defaults.role != hubs.CLASSIFIER:
         raise InputError(

@@ -36,14 +36,14 @@ class Teacher:
     seed: int
 
     def at_site(self, images: Images) -> Images:
-        """The same images as the teacher takes them."""
+        """Return these site images at the teacher's input size."""
         return _same(images, self.site)
 
     def at_source(self, images: Images) -> Images:
         return _same(images, self.source)
 
     def outputs(self, images: Images) -> Outputs:
-        """Its features, and its logits in the student's classes if it has those."""
+        """Return the teacher's logits and features. The logits are in the student's classes if it has them."""
         network = Network(self.model.view(SOURCE), self.model, self.runtime)
 
         def compute(batch: Tensor) -> Iterator[Answer]:
@@ -58,7 +58,7 @@ class Teacher:
         return Outputs(logits if self.classes is None else logits[:, self.classes], features)
 
     def labels(self, images: Images) -> Iterator[Tensor]:
-        """Its label of each whole image, such as a mask, in the student's classes."""
+        """Yield the teacher's pseudo-label for each whole image, such as a mask, in the student's classes."""
         task = self.model.task
         predict = predictor(self.model, SOURCE, self.runtime)
         wanted = self.model.preprocessing
@@ -104,7 +104,7 @@ class Teacher:
 
 
 def digest_of_teacher(model: Adaptable) -> str:
-    """Of all that its answers depend on."""
+    """Return a cache key: a digest of the teacher's weights, preprocessing, classes and readings."""
     readings = {name: reading.value for name, reading in sorted(model.readings.items())}
     about = formats.fingerprint(model.net), model.preprocessing, model.classes, readings
     return hashlib.sha256(repr(about).encode()).hexdigest()[:32]
@@ -115,7 +115,7 @@ def _same(images: Images, view: Images | None) -> Images:
 
 
 def _as_maps(output: Tensor) -> Tensor | None:
-    """N×D×h×w. A transformer's patches follow its class and register tokens, and are taken to fill a square."""
+    """Return N×D×h×w maps, or None. A transformer's patches are taken to be its last tokens, and to fill a square."""
     if output.ndim == 3 and output.shape[1] >= LEAST_PATCHES:
         side = math.isqrt(output.shape[1])
         return output[:, -(side**2) :].mT.unflatten(2, (side, side))

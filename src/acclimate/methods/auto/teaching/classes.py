@@ -20,7 +20,7 @@ from acclimate.support.rows import select
 
 PROBED, PROBED_A_CLASS, TESTED = 800, 8, 100  # source images
 OWN_SHARING = 0.85  # for the model's own answers among the teacher's neighbours
-LEADER_SHARE = 0.3  # of the pseudo-labels, since it errs on other images than the teacher
+LEADER_SHARE = 0.3  # the leader's weight in the pseudo-labels, since its errors differ from the teacher's
 SUREST = 0.3  # the share of each class's answers
 KAPPA_SLACK = 0.1
 
@@ -46,7 +46,7 @@ class ClassTeaching:
 
     @cached_property
     def voter(self) -> Voter:
-        """A feature extractor gets its classes from the source, or else from the model's own answers."""
+        """The teacher's outputs. A feature extractor's come from a linear probe on the source, or label propagation."""
         logits, features = self._teacher.outputs(self._teacher.at_site(self._search.sample))
         neighbours = nearest(features, min(NEIGHBOURS, len(features) - 1))
         if self._teacher.classes is not None:
@@ -70,7 +70,7 @@ class ClassTeaching:
         return self._search.sample.relabelled(classes), trial
 
     def with_labels(self, rows: Tensor, rival: Ballot) -> tuple[Ballot, TeacherTrial]:
-        """The teacher's votes. It must do at least as well as the `rival` on the labels of the sample's `rows`."""
+        """Return the teacher's ballot and trial. It must do at least as well as `rival` on the labelled `rows`."""
         search = self._search
         labels = search.sample.labels[rows]
         ballot = Ballot.of(self.voter, rows, labels)
@@ -93,9 +93,10 @@ class ClassTeaching:
         return trials.on_source(self._search, self.name, tested, stats, logits.argmax(1), self.leader, at_site)
 
     def _objection(self, classes: Tensor) -> str | None:
-        """A model that is right gives the teacher's neighbours one class, and a teacher that is right then agrees.
+        """Return why the teacher's `classes` should be rejected, or None.
 
-        A model that is wrong throughout still reaches a kappa of one half among those neighbours, so only more counts.
+        The more consistent the model is among the teacher's neighbours, the more the teacher must agree with it. A
+        model that is always wrong still reaches a kappa of one half there, so only the excess counts.
         """
         answers = (candidate.seen.decisions.logits for candidate in evidence.eligible(self._search))
         if self._source is None and not any(trials.is_above_chance(support(logits, classes)) for logits in answers):
@@ -110,7 +111,10 @@ class ClassTeaching:
         return trials.INCONSISTENT if theirs < ours - KAPPA_SLACK else None
 
     def _has_useful_features(self) -> bool:
-        """The model's answers are bound to agree best among its own neighbours, so half as much will do."""
+        """Return whether the teacher's neighbours share the model's classes.
+
+        Those classes are bound to agree best among the model's own neighbours, so half of that kappa is enough.
+        """
         own = self.leader.seen.decisions.classes
         theirs, ours = (evidence.neighbour_kappa(own, side.neighbours) for side in (self.voter, self.leader))
         return theirs > max(KAPPA_SLACK, ours / 2)

@@ -1,4 +1,4 @@
-"""Teaching any other task. The teacher gives each image a whole label, such as a mask or its boxes."""
+"""Teaching tasks other than classification. The teacher gives each image a pseudo-label, such as a mask or boxes."""
 
 import itertools
 from collections.abc import Iterator
@@ -72,7 +72,7 @@ class LabelTeaching:
         return images.relabelled(_mask(probe, patches) for patches in self._teacher.patches(view))
 
     def _probe(self, labelled: list[Images]) -> Head | None:
-        """A feature extractor's head, from the masks of these images, or else from the model's own answers."""
+        """Return a feature extractor's linear probe, fitted to these masks or the model's own. Others get None."""
         if self._teacher.classes is not None:
             return None
         features, labels = [], []

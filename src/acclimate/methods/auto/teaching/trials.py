@@ -1,4 +1,4 @@
-"""Tests of a teacher that hold for every task, and the reasons that they give for passing it over."""
+"""Tests of a teacher that apply to every task, and the reasons given for rejecting one."""
 
 import math
 from dataclasses import replace
@@ -46,10 +46,10 @@ def scored(search: Search, name: str, tested_on: str, stats: Stats, base: Stats)
 def on_source(
     search: Search, name: str, source: Images, stats: Stats, on_them: Tensor, leader: Candidate, at_site: Tensor
 ) -> TeacherTrial:
-    """`stats` and the pseudo-labels `on_them` are the teacher's, for labelled source images that it has not learnt.
+    """Return the teacher's trial on labelled `source` images, given its `stats` and pseudo-labels `on_them`.
 
-    The base has trained on those, so a teacher seldom beats it there. It only has to make up for what the model loses
-    at the site, which is taken to be the rise in their disagreement.
+    The base has trained on those, so a teacher seldom beats it there. The teacher may trail it by what the model loses
+    at the site, which is estimated as the rise in their disagreement.
     """
     site = search.site
     task = search.model.task
@@ -61,17 +61,17 @@ def on_source(
 
 
 def disagreement(seen: Observation, labels: Tensor) -> Tensor:
-    """The errors on the first images that were `seen`, if their pseudo-`labels` were true."""
+    """Return the errors of each of the first images in `seen`, taking the pseudo-`labels` as the truth."""
     return seen.task.errors(seen.outputs.logits[: len(labels)], labels).float()
 
 
 def agrees_above_chance(seen: Observation, labels: Tensor) -> bool:
-    """A paired t-test between each image's own pseudo-label and those of other images."""
+    """Return whether outputs match their own pseudo-labels better than other images', by a paired t-test."""
     outputs = seen.outputs.logits[: len(labels)]
     own, *others = (seen.task.errors(outputs, labels.roll(shift, 0)).float() for shift in range(9))
     return is_above_chance(sum(others) / len(others) - own)
 
 
 def is_above_chance(gaps: Tensor) -> bool:
-    """A t-test of whether their mean is above zero."""
+    """Return whether the mean of `gaps` is above zero, by a one-sided t-test."""
     return len(gaps) > 1 and bool(gaps.mean() > ABOVE_CHANCE * gaps.std() / math.sqrt(len(gaps)))
