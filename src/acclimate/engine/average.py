@@ -1,4 +1,4 @@
-"""A running average of everything that a run trains: its teacher, and its result."""
+"""An exponential moving average (EMA) of the trained parameters, used as the teacher and as the final weights."""
 
 from collections.abc import Iterable, Mapping
 
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 class Average(nn.Module):
-    """Averages parameters only. Statistics of averaged weights are not averages, so they are estimated anew."""
+    """An EMA of parameters only. Batch norm statistics cannot be averaged with them, so they are re-estimated."""
 
     def __init__(self, parameters: Iterable[nn.Parameter], decay: float, teacher_every: int) -> None:
         super().__init__()

@@ -30,7 +30,7 @@ class Feed(Protocol):
 
 
 class BatchRecorder(Recorder):
-    """Keeps the last batch alone, with its gradients."""
+    """A `Recorder` that keeps only the last batch's moments, with their gradients."""
 
     def _begin(self, view: nn.Module, args: tuple[Tensor, ...]) -> None:
         self._parts.clear()
@@ -93,7 +93,7 @@ class DomainBranch:
         self.images, self.labels = self._feed.batch(step)
 
     def own_loss(self, images: Tensor | None, frozen: bool, labels: Tensor) -> Tensor:
-        """Of the step's batch, or of other images as `rerun` takes them."""
+        """Return the network's built-in loss on the step's batch, or on other `images` without updating statistics."""
         network = self._main if images is None else self._scratch
         return (self._frozen if frozen else network).own_loss(self.images if images is None else images, labels)
 

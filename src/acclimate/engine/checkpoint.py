@@ -19,7 +19,7 @@ SLOW = 1.0  # seconds a step
 
 
 class Checkpoint:
-    """`run` identifies the model, data and objectives, as JSON values."""
+    """Saves and resumes a run. `run` identifies the model, data and objectives, as JSON values."""
 
     def __init__(
         self,
@@ -33,7 +33,7 @@ class Checkpoint:
         self._step, self._optimiser = step, optimiser
         self._asked = time.monotonic()
         self._due = self._asked + INTERVAL
-        self._seconds = deque([0.0], maxlen=2)  # of the last steps; the first alone is slow for other reasons
+        self._seconds = deque([0.0], maxlen=2)  # the last two steps' times; the first step is slow from warm-up
 
     def resume(self) -> tuple[int, list[dict[str, float]]]:
         """Load the file if there is one. Returns the steps already taken and their history."""
@@ -62,9 +62,9 @@ class Checkpoint:
         return header.step, list(header.history)
 
     def save_if_due(self, done: int, history: list[dict[str, float]]) -> None:
-        """Called after each step. It saves if the next chance would come too late.
+        """Save the run if waiting for the next chance would overshoot the interval. Called after each step.
 
-        Between two entries of the history, a save loses part of a mean loss, so only slow steps are saved there.
+        A save between two history entries loses part of a mean loss, so only runs with slow steps save there.
         """
         start = time.monotonic()
         self._seconds.append(start - self._asked)

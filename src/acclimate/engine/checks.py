@@ -11,7 +11,7 @@ from acclimate.support.errors import InputError
 
 
 def check_adaptable(model: Adaptable) -> None:
-    """Not done on wrapping, so that a saved model with such a network still opens and predicts."""
+    """Raise if no adapter can act on the network. Wrapping skips this, so that such a saved model still predicts."""
     if fault := fault_of(model.net, model.backbone, model.inputs.shape, model.device):
         raise InputError(fault)
 
@@ -19,7 +19,7 @@ def check_adaptable(model: Adaptable) -> None:
 def unreachable_layers(model: Adaptable, adapter: Adapter) -> list[str]:
     """The layers that shape the outputs, but whose scales and offsets no gradient reaches.
 
-    Where gradients only arrive if the input asks for one, the model's probe is told so.
+    If gradients arrive only when the input requires one, this sets the backbone's `gradient_through_input`.
     """
     trial = model.built(adapter)
     scales = set(trial.scales_and_offsets())

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 
 def accelerate(view: nn.Module) -> None:
-    """Let these layers of a private view train in float32."""
+    """Make the strided depthwise convolutions of a private view train in float32 on a CPU."""
     for layer in view.modules():
         if isinstance(layer, nn.Conv2d) and layer.groups == layer.in_channels > 1 and max(layer.stride) > 1:
             vars(layer)["_conv_forward"] = partial(_forward, layer._conv_forward)

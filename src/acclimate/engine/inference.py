@@ -25,7 +25,7 @@ Predictor = Callable[[Tensor], Rows]  # from whole images to the task's results
 
 
 def predictor(model: Adaptable, domain: str, runtime: Runtime, own_statistics: bool = False) -> Predictor:
-    """With `own_statistics`, each batch is normalised by its own."""
+    """Return a function from whole images to the domain's results. `own_statistics` uses each batch's statistics."""
     model = model.on(runtime.device)
     view = model.view(domain, with_scratch_buffers(model.net, model.domain(domain).tensors()))
     for layer in filter(has_statistics, view.modules() if own_statistics else ()):
@@ -73,7 +73,7 @@ def full_images(title: str, images: Images, size: int, device: torch.device, see
 
 
 def stats_of(task: Task, results: Rows, batch: Batch) -> Stats:
-    """Of the batch's labelled images."""
+    """Return the task's scoring statistics for the batch's labelled images."""
     known = batch.known.nonzero()[:, 0]
     return task.scoring.stats(take(results, known), take(batch.labels, known))
 
@@ -87,7 +87,7 @@ def measure(
     batch_size: int = BATCH_SIZE,
     own_statistics: bool = False,
 ) -> Stats:
-    """The task's stats of labelled images."""
+    """Run the domain on labelled images, and return the task's scoring statistics."""
     predict = predictor(model, domain, runtime, own_statistics)
     with full_images(f"Scoring {domain}", images, batch_size, runtime.device, seed) as batches:
         return join((stats_of(model.task, predict(batch.images), batch) for batch in batches), len(images))
@@ -97,7 +97,7 @@ def measure(
 def summarise(
     title: str, network: Network, images: Images, device: torch.device, seed: int = 0, batch_size: int = 32
 ) -> Outputs:
-    """The task's summary of what training would see of each image."""
+    """Return `Network.summary` (compact logits and features) for every image, cropped as in training."""
 
     def summaries() -> Iterator[Outputs]:
         for batch in images.batches(batch_size, device, seed):
@@ -121,7 +121,7 @@ def all_outputs(
 
 @torch.no_grad()
 def features_and_counts(model: Adaptable, domain: str, images: Images, runtime: Runtime, seed: int) -> list[Tensor]:
-    """N×D features, and N×K objects if the task counts any. The outputs are not kept, since they may be far larger."""
+    """Return N×D features, and N×K object counts if the task has any. The far larger outputs are not kept."""
     model = model.on(runtime.device)
     network = Network(model.view(domain), model, runtime)
 

@@ -1,4 +1,4 @@
-"""Data as a model takes it."""
+"""Loading data with a model's preprocessing, and building the records that a domain keeps of it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -44,7 +44,7 @@ def load_under(
     seed: int,
     split: str = "train",
 ) -> Images:
-    """Labelled with these `classes`, or with the data's own."""
+    """Load images with the model's preprocessing, labelled with `classes`, or with the data's own if that is None."""
     images = load_images(
         data,
         model.preprocessing,
@@ -66,7 +66,10 @@ def check_range(model: Adaptable, images: Images) -> None:
 
 
 def stamp_of(model: Adaptable, images: Images) -> Stamp:
-    """Images that the user's own loader has normalised may later meet a model that does so itself."""
+    """Return the stamp of the network, classes and preprocessing that an adapter was fitted with.
+
+    Preprocessing is left out if the user's loader normalised the images, since a later model may do that itself.
+    """
     wanted = model.preprocessing
     unchanged = wanted is not None and not wanted.normalises
     normalised = unchanged and beyond_unit_range(to_unit(images.sample(images.range_sample)))
@@ -74,7 +77,7 @@ def stamp_of(model: Adaptable, images: Images) -> Stamp:
 
 
 def memory_of(model: Adaptable, domain: str, images: Images) -> Memory:
-    """What the domain's adapter keeps of labelled images that shaped it."""
+    """Return hashes of the labelled images that shaped the domain's adapter, or fewer if it has a size budget."""
     if model.adapter(domain).options().get("budget"):
         return Memory.in_budget(images)
     return Memory.of(images, model.preprocessing is not None)

@@ -113,7 +113,7 @@ def fit(
 
 
 def _teachers(domain: str, objectives: Sequence[Objective], backbone: str) -> list[str]:
-    """The domains whose labels reach this one's answers. The source's are left out: the base has learnt them too."""
+    """Return the domains whose labels train this one, except the source, whose labels the base has learnt too."""
     reaching = [objective for objective in objectives if backbone == "joint" or domain in objective.domains]
     return sorted({name for objective in reaching for name in objective.labelled} - {SOURCE})
 

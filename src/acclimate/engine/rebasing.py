@@ -28,7 +28,7 @@ def owns_batch_norms(model: Adaptable, adapter: Adapter) -> bool:
 
 @torch.no_grad()
 def rebased(model: Adaptable, adapter: Adapter, images: Images, runtime: Runtime, seed: int) -> Adapter:
-    """A copy. Layers of which the adapter lacks the scales or the statistics stay as they are."""
+    """Return a copy with the statistics of `images` and the same function. Layers not fully owned are unchanged."""
     adapter = model.built(adapter)
     own = adapter.tensors()
     names = (*AFFINE, *STATISTICS)

@@ -37,7 +37,7 @@ class Runtime:
         return cls(chosen, _native_bf16(chosen) if precision == "auto" else precision == "bf16")
 
     def autocast(self, backbone: Backbone) -> torch.autocast:
-        """Only heads can be kept out of bf16, so a network whose outputs come from elsewhere stays in float32."""
+        """Return the bf16 context. It is off unless the network ends in a head, as only heads can stay in float32."""
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16 and backbone.ends_in_head)
 
     def shared(self, step: torch.nn.Module) -> torch.nn.Module:
@@ -84,7 +84,7 @@ class Network:
         return Outputs(outputs, self._tap.features(outputs))
 
     def summary(self, images: Tensor) -> Outputs:
-        """What is small enough to keep of many images."""
+        """Return the task's compact logits and features, which are small enough to keep for many images."""
         outputs = self.outputs(images)
         return self._model.task.inference.summary(outputs, self._tap.activations(outputs))
 
@@ -93,7 +93,7 @@ class Network:
             return self._model.task.inference.forward(self._tap, self._inputs(images))
 
     def own_loss(self, images: Tensor, labels: Tensor) -> Tensor:
-        """A detector's, which it computes in its pass."""
+        """Return the loss that a detector computes in its own forward pass."""
         return self._tap.own_loss(self._inputs(images), labels)
 
     def _inputs(self, images: Tensor) -> Tensor:
@@ -121,7 +121,7 @@ def _device(name: str) -> torch.device:
 
 
 def _native_bf16(device: torch.device) -> bool:
-    """Emulated bf16 is slower than float32, so only real instructions count."""
+    """Return whether the device has bf16 instructions. Emulated bf16 is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return device.type == "cpu" and bool(_capabilities().get("avx512_bf16") or _capabilities().get("amx_bf16"))

@@ -50,7 +50,7 @@ def owned_layers(model: Adaptable, domain: str) -> list[str]:
 
 
 def pool(module: nn.Module) -> None:
-    """Give every process the running statistics of all their batches."""
+    """Merge the running means and variances of all processes, so that each has the same."""
     for layer in filter(has_statistics, module.modules() if parallel.size() > 1 else ()):
         mean, variance = map(layer.get_buffer, STATISTICS)
         pooled = parallel.mean(mean)

@@ -23,7 +23,7 @@ FACTOR_RATE, JOINT_FACTOR_RATE = 3e-3, 3e-4
 
 
 class Step(nn.Module):
-    """Its state dict is exactly what the run may change, which is what a checkpoint holds."""
+    """Computes one step's losses. Its state dict is exactly what the run may change, and what a checkpoint holds."""
 
     def __init__(
         self,
@@ -95,7 +95,7 @@ class Step(nn.Module):
             self.average.update(step)
 
     def optimiser(self, fused: bool) -> torch.optim.Optimizer:
-        """Adam treats every tensor alone, so one instance does not couple the domains."""
+        """Return one AdamW for everything that trains. Adam updates each tensor alone, so domains stay independent."""
         settings, shared = self._settings, self._shared.values()
         groups = [
             ([p for p in shared if p.ndim > 1], settings.backbone_rate, settings.weight_decay),

@@ -8,7 +8,7 @@ from acclimate.engine.step import Step
 
 
 class Trainer:
-    """`forward` runs `step`: itself, or wrapped so that several processes average their gradients."""
+    """Takes optimiser steps. `forward` is `step` itself, or its DDP wrapper when there are several processes."""
 
     def __init__(self, step: Step, settings: Settings, forward: nn.Module | None = None, fused: bool = True) -> None:
         self._step, self._settings, self._forward = step, settings, step if forward is None else forward

@@ -1,4 +1,4 @@
-"""Training on labels in any units. Adam moves a weight by about its rate, so a head could never reach thousands."""
+"""Standardising regression labels for training. Adam's small steps could never take a head's outputs to thousands."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -36,7 +36,10 @@ def standard_units(model: Adaptable, data: Mapping[str, Images]) -> Iterator[dic
 
 @torch.no_grad()
 def _standardise(model: Adaptable, sample: Images, centre: Tensor, spread: Tensor) -> bool:
-    """Also centres the outputs on the labels. False, with nothing changed, unless they are linear in the head's."""
+    """Rescale the heads for standardised labels, and centre their outputs on those labels.
+
+    Returns False, with nothing changed, unless the network's outputs are linear in the heads'.
+    """
     heads = _heads(model)
     if not heads or any(
         head.bias is None or not head.weight.is_leaf or len(head.weight) != len(centre) for head in heads
@@ -50,7 +53,7 @@ def _standardise(model: Adaptable, sample: Images, centre: Tensor, spread: Tenso
     labels = (sample.labels - centre) / spread
     residuals = labels - before / spread
     knows = (residuals - residuals.nanmedian(0).values).abs().nanmean(0) < labels.abs().nanmean(0)
-    # A head that knows no more than the median is not enlarged, as labels in small units would have it.
+    # A head that predicts no better than the median is never scaled up, even if the labels' spread is below 1.
     gain = torch.where(knows, 1 / spread, (1 / spread).clamp(max=1))
     offset = (labels - gain * before).nanmedian(0).values.nan_to_num()
     saved = [(tensor, tensor.clone()) for head in heads for tensor in head.parameters()]

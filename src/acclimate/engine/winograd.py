@@ -52,7 +52,7 @@ OUTPUT = _both_ways([[1, 1,  1, 1,  1, 0],
 
 
 def accelerate(view: nn.Module) -> None:
-    """Let the suitable layers of a private view take this path."""
+    """Make the suitable convolutions of a private view use the Winograd algorithm."""
     for layer in view.modules():
         if isinstance(layer, nn.Conv2d) and type(layer)._conv_forward is nn.Conv2d._conv_forward and _suits(layer):
             vars(layer)["_conv_forward"] = partial(_forward, int(layer.padding[0]))
@@ -77,7 +77,7 @@ def _forward(padding: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> Te
 
 
 class Convolution(torch.autograd.Function):
-    """Keeps no more for the backward pass than PyTorch's own convolution does."""
+    """A Winograd convolution. It saves no more for the backward pass than PyTorch's own convolution does."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
@@ -99,7 +99,7 @@ class Convolution(torch.autograd.Function):
 
 
 def _convolve(x: Tensor, weight: Tensor, padding: int) -> Tensor:
-    """N×C×H×W and K×C×3×3 to N×K×H'×W'."""
+    """Convolve N×C×H×W inputs with K×C×3×3 kernels, giving N×K×H'×W'."""
     outputs, inputs = weight.shape[:2]
     height, width = (side + 2 * padding - 2 for side in x.shape[2:])
     rows, columns = math.ceil(height / 4), math.ceil(width / 4)
@@ -115,7 +115,7 @@ def _convolve(x: Tensor, weight: Tensor, padding: int) -> Tensor:
 
 
 def _weight_gradient(x: Tensor, dy: Tensor, padding: int) -> Tensor:
-    """The same three transforms, with those of the kernel and the output transposed."""
+    """Return the kernel's gradient, by the forward pass's transforms with those of kernel and output transposed."""
     inputs, outputs = x.shape[1], dy.shape[1]
     rows, columns = (math.ceil(side / 4) for side in dy.shape[2:])
     total = x.new_zeros(36, outputs, inputs)
