@@ -21,7 +21,7 @@ def domain_loss(ones: Tensor, zeros: Tensor) -> Tensor:
 
 
 def ramp(progress: float) -> float:
-    """λ = 2 / (1 + e^(−10q)) − 1. Full strength from the start would follow an untrained discriminator."""
+    """Return the weight λ = 2 / (1 + e^(−10q)) − 1 at progress q. It starts at 0, as the discriminator is untrained."""
     return 2 / (1 + math.exp(-10 * progress)) - 1
 
 
@@ -68,8 +68,8 @@ class Rman(Dann):
 
     f = (R₁ᵀz ⊙ R₂ᵀg) / √D, with fixed N(0, 1) matrices, so that E⟨f, f′⟩ = ⟨z, z′⟩⟨g, g′⟩. With `raw`, z and g are
     the features and logits, as in the supplement of Rozantsev et al. (2018). Otherwise z is scaled to unit RMS and
-    g is the probabilities, so f has a fixed scale. They keep their gradient, or nothing would stop one class from
-    taking over.
+    g is the probabilities, so f has a fixed scale. The probabilities are not detached, or nothing would stop one
+    class from taking over.
     """
 
     features_map: Tensor

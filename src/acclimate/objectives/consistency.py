@@ -9,7 +9,7 @@ from acclimate.objectives.passes import Passes
 
 
 class Consistency(Objective):
-    """Confident predictions for plain images label changed copies (as in FixMatch, Sohn et al. 2020).
+    """Confident predictions are pseudo-labels for augmented copies of their images (FixMatch, Sohn et al. 2020).
 
     L = mean(1[max p(x) > threshold] · CE(p(augment(x)), argmax p(x))) − balance·H(mean p(augment(x))).
     Without the second term classes may merge; with it, they are assumed to be about equally frequent.

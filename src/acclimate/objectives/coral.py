@@ -6,7 +6,7 @@ from acclimate.support import SOURCE
 
 
 def covariance(features: Tensor) -> Tensor:
-    """N×D to D×D, unbiased. `torch.cov` checks its divisor, which makes the host wait for a GPU."""
+    """Return the unbiased D×D covariance of N×D features. `torch.cov` would make the host wait for a GPU."""
     centred = features - features.mean(0)
     return centred.T @ centred / (len(features) - 1)
 
@@ -15,7 +15,7 @@ class Coral(Objective):
     """Deep CORAL (Sun and Saenko 2016): L = weight·‖C_s − C_t‖²_F / (4d²), over covariances of d features.
 
     That is tiny for wide or small features, so a good weight depends on the network. With `relative`, the
-    divisor is ‖C_s‖²_F instead, and one weight suits any. It must keep its gradient, or the features would
+    divisor is ‖C_s‖²_F instead, and one weight suits any. It is not detached, or the features would
     shrink to nothing to lower the loss.
     """
 

@@ -18,8 +18,8 @@ class SelfEnsembling(Objective):
     balance = mean(m) · Σ_k −[ln p̄_k / K + (1 − 1/K) ln(1 − p̄_k)].
     The teacher is the run's weight average, so set `average`, to 0.99 for instance.
 
-    Squares give almost no gradient where the two disagree most, and need hundreds of epochs. With a `temperature`,
-    the cross-entropy against softmax(teacher's logits / temperature) takes their place.
+    The squared error has almost no gradient where the two disagree most, and needs hundreds of epochs. With a
+    `temperature`, the cross-entropy against softmax(teacher's logits / temperature) replaces it.
     """
 
     def __init__(

@@ -17,7 +17,7 @@ FLOOR = 0.01  # of a layer's mean variance, as some channels are all but constan
 
 
 def at_output(layer: nn.Module, means: Tensor, variances: Tensor) -> tuple[Tensor, Tensor]:
-    """A layer with statistics is measured at its input, which its own scales and offsets cannot reach."""
+    """Return the moments at a layer's output. A batch norm's are recorded at its input, before its scales act."""
     if not has_statistics(layer):
         return means, variances
     own = own_tensors(layer)

@@ -72,7 +72,7 @@ class Passes:
         return self.task.batch_loss(Run(outputs, own_loss), labels, smoothing)
 
     def class_logits(self, outputs: Outputs) -> Tensor:
-        """A row of logits over the classes for each decision. A task that chooses no class refuses."""
+        """Return a row of class logits for each image or pixel. Raise `InputError` if the task has none."""
         logits = self.task.class_logits(outputs.logits)
         if logits is None:
             raise InputError(f"This objective needs a choice among classes, which the task '{self.task.name}' lacks.")
@@ -92,7 +92,7 @@ class Passes:
         return self._branch(domain).rerun(images, frozen or domain == self._shielded)
 
     def recorded(self, domain: str) -> tuple[Outputs, dict[str, Moments]]:
-        """A pass of its own: the task's summary, and each image's moments after each normalisation layer."""
+        """Run an extra pass, and return the task's summary and each image's moments after each normalisation layer."""
         return self._branch(domain).recorded()
 
     def teacher(self, domain: str, images: Tensor) -> Outputs:

@@ -1,4 +1,4 @@
-"""Losses for a stream that never ends. Unlike the others, they read the parameters that they train."""
+"""Losses for online adaptation. Unlike the other objectives, they read the parameters that they train."""
 
 import math
 from collections.abc import Sequence

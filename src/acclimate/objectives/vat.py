@@ -46,7 +46,7 @@ class Vat(Objective):
 
 
 class Anchor(Objective):
-    """DIRT-T's trust region: L = weight·KL(p_teacher ‖ p). Set `average`, and `teacher_every` to hold it still."""
+    """DIRT-T's trust region: L = weight·KL(p_teacher ‖ p). Set `average`; `teacher_every` delays the teacher."""
 
     def __init__(self, domain: str, *, weight: float = 1.0) -> None:
         super().__init__(domain)
