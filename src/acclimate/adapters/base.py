@@ -1,4 +1,4 @@
-"""What every kind of adapter provides."""
+"""The base class of all adapters, and shell patterns that select layers."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -22,7 +22,7 @@ class Adapter(nn.Module):
         raise NotImplementedError
 
     def options(self) -> dict[str, Any]:
-        """The constructor's arguments, as JSON values, for an adapter that `saved` fits."""
+        """Return the constructor's arguments, as JSON values, that rebuild an adapter with the shapes of `saved`."""
         raise NotImplementedError
 
     def norm_only(self) -> "Adapter":
@@ -37,7 +37,7 @@ class Adapter(nn.Module):
         return self.tensors()
 
     def bind(self, view: nn.Module, own: Mapping[str, Tensor]) -> None:
-        """Finish a view. `own` stands in for `tensors`: it may hold detached or averaged copies."""
+        """Attach the adapter's additions to a view, using `own`: its `tensors`, or detached or averaged copies."""
 
     def fold(self, plain: nn.Module) -> None:
         """Write into a copy of the network whatever `bind` would add to it."""
@@ -58,7 +58,7 @@ class Adapter(nn.Module):
         """Called before training, under the run's seed. `joint` says that this domain trains `net` too."""
 
     def one_step(self) -> AbstractContextManager[None]:
-        """Spans the passes and penalties of a step. No tensor changes meanwhile, so results may be reused."""
+        """Return a context for one step's passes and penalties. No tensor changes inside, so results may be cached."""
         return nullcontext()
 
     def penalties(self, net: nn.Module) -> dict[str, Tensor]:

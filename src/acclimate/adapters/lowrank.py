@@ -26,7 +26,7 @@ def as_matrix(weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class Memo:
-    """While `active`, each result is computed once. T reads all of Θ, which is most of a transform's cost."""
+    """A cache that is on only while `active`. It saves recomputing T, which is most of a transform's cost."""
 
     _results: dict[object, Tensor] | None = None
 
@@ -42,7 +42,7 @@ class Memo:
         results = {} if self._results is None else self._results
         if key not in results:
             # Activation checkpointing counts the tensors that a pass saves, and a repeated pass may find the result
-            # here. So those that lead to it are kept out of that count.
+            # here. So the tensors saved while computing it are kept out of that count.
             with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
                 results[key] = compute()
         return results[key]
@@ -50,7 +50,7 @@ class Memo:
 
 @dataclass(frozen=True)
 class Transform:
-    """`rows` and `columns` mask σ(T). Shapes never change in training, which keeps optimisers and DDP valid."""
+    """One layer's low-rank factors. Pruning masks σ(T) with `rows` and `columns`, so optimisers and DDP stay valid."""
 
     a1: Tensor
     a2: Tensor
@@ -64,7 +64,7 @@ class Transform:
     memo: Memo = field(default_factory=Memo)
 
     def core(self, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """T. Θ is never assembled, as it may be very large."""
+        """Return T, without concatenating the weight and bias into Θ, which may be very large."""
         if self.detach:
             weight, bias = weight.detach(), None if bias is None else bias.detach()
         with torch.autocast(weight.device.type, enabled=False):
@@ -91,7 +91,7 @@ class Transform:
         return F.linear(inputs, weight, bias) + narrow @ self.inner(weight, bias).T @ self.b1.T
 
     def energy(self, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """‖Δ‖²_F = ⟨B₁ᵀB₁ σ(T), σ(T) B₂ᵀB₂⟩, at rank size."""
+        """Return ‖Δ‖²_F = ⟨B₁ᵀB₁ σ(T), σ(T) B₂ᵀB₂⟩, without building Δ."""
         inner = self.inner(weight, bias)
         return ((self.b1.T @ self.b1 @ inner) * (inner @ (self.b2.T @ self.b2))).sum()
 
@@ -117,10 +117,10 @@ def directions(b1: Tensor, inner: Tensor, b2: Tensor) -> tuple[Tensor, Tensor, T
 
 
 def diagonalise(layers: Sequence[tuple[Transform, Layer]]) -> None:
-    """Write each Δ anew, unchanged, with its singular vectors in B₁ and B₂ and its singular values in σ(T).
+    """Refactor each Δ in place, keeping its value: singular vectors in B₁ and B₂, singular values in σ(T).
 
     The paper has no such step. Without it, B's columns may repeat one direction, and the penalty is lowest when
-    they all do, so T keeps far more rows and columns than Δ has rank. All layers get one unit, so that they compare.
+    they all do, so T keeps far more rows and columns than Δ has rank. All layers share a scale, to be comparable.
     """
     found = []
     for t, theta in layers:
@@ -143,13 +143,13 @@ def shrink(core: Tensor, column_threshold: float, row_threshold: float) -> Tenso
 
 
 def survivors(core: Tensor) -> tuple[Tensor, Tensor]:
-    """Which rows and which columns stay. If either side is empty, the layer is simply shared."""
+    """Return masks of the rows and columns of T that are kept. If either is empty, both are: the layer is shared."""
     rows, columns = core.norm(dim=1) >= EPSILON, core.norm(dim=0) >= EPSILON
     return rows & columns.any(), columns & rows.any()
 
 
 def refit(theta: Tensor, a1: Tensor, a2: Tensor, goal: Tensor) -> tuple[Tensor, Tensor]:
-    """The supplement's Eq. 3 and 4, for `goal` E = T* − D.
+    """Return A₁ and A₂ refitted to `goal` E = T* − D, by Eq. 3 and 4 of the paper's supplement.
 
     A₁ minimises ‖A₁ − Â₁‖² + ‖A₁ᵀΘÂ₂ − E‖², then A₂ minimises ‖A₂ − Â₂‖² + ‖A₁ᵀΘA₂ − E‖². By the Woodbury
     identity, only an r×r and an l×l system are solved.

@@ -64,7 +64,7 @@ class Norm(Adapter):
         return self
 
     def factors(self) -> list[nn.Parameter]:
-        """A head's weights, which the learning rate of the scales and offsets would wreck."""
+        """Return the head's weight, if the adapter owns it. The scales' learning rate is too high for it."""
         return [layer["weight"] for layer in self._layers if isinstance(layer, nn.ParameterDict) and "weight" in layer]
 
     def scale_temperature(self, head: str, factor: Tensor) -> None:

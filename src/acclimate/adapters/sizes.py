@@ -1,4 +1,4 @@
-"""The size of an adapter's file, and when in a run it falls."""
+"""The size of an adapter's file, and the schedule on which training prunes it."""
 
 from collections.abc import Mapping
 
@@ -6,7 +6,7 @@ HEADER = 3200  # more than the metadata takes, with its settings and signature
 ENTRY = 80  # more than a tensor's line in the safetensors index takes, without its name
 STAGES = 10
 ROUNDS = 20
-# The shares of a run between which the penalty acts. Before, nothing has been learnt; after, the rest recovers.
+# The part of a run in which the sparsity penalty acts. Before it nothing is learnt yet; after it the adapter recovers.
 FIRST, LAST = 0.1, 0.8
 
 
@@ -23,9 +23,9 @@ def proximal_steps(steps: int, every: int | None) -> range:
 
 
 def scheduled(step: int, steps: int) -> float | None:
-    """The share of its excess that an adapter may keep after this step, or None between stages.
+    """Return the share of its bytes over budget that an adapter may keep after this step, or None between stages.
 
-    The excess goes early in the first half of the run, so that what is left has time to make up for it.
+    The share reaches zero half-way through the run, so that the remaining factors have time to recover.
     """
     before, now = (min(STAGES, 2 * STAGES * done // steps) for done in (step, step + 1))
     return (1 - now / STAGES) ** 2 if now > before else None

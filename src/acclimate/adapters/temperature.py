@@ -9,7 +9,7 @@ from acclimate.backbones.layers import TEMPERATURE, own_tensors
 
 
 def temperatures(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Those among an adapter's tensors, by the paths of their layers."""
+    """Return the temperatures among an adapter's tensors, keyed by layer path."""
     parts = ((name.rpartition("."), tensor) for name, tensor in tensors.items())
     return {path: tensor for (path, _, last), tensor in parts if last == TEMPERATURE}
 

@@ -127,7 +127,7 @@ class Transfer(Weighted):
 
     @torch.no_grad()
     def start(self, net: nn.Module, joint: bool) -> None:
-        """The stream loss is singular at Δ = 0, so new factors start with T of unit RMS and Σ‖Δ‖² = 1."""
+        """Initialise new factors with T of unit RMS and Σ‖Δ‖² = 1, since the stream loss is singular at Δ = 0."""
         stream, penalty = JOINT if joint else ALONE
         self._joint = joint
         self._stream = stream if self._options.stream is None else self._options.stream
@@ -245,6 +245,6 @@ def _masked_core(t: Transform, theta: Layer) -> Tensor:
 
 
 def _prune(t: Transform, goal: Tensor) -> None:
-    """Judged on the proximal step's result: the refit only comes near it."""
+    """Mask the rows and columns that vanish in `goal`, the proximal step's result. The refit only approximates it."""
     for mask, kept in zip((t.rows, t.columns), lowrank.survivors(goal), strict=True):
         mask.copy_(kept)

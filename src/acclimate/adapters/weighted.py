@@ -1,4 +1,4 @@
-"""What the kinds that change weights have in common."""
+"""Shared code for the adapters that change convolutional or linear weights."""
 
 import functools
 from collections import Counter
@@ -75,7 +75,7 @@ def stored(layer: nn.Module) -> tuple[Tensor, Tensor | None]:
 
 
 class Computed(nn.Module):
-    """Properties, not another `forward`, since some parents read `.weight` without calling the layer."""
+    """A mixin that computes `weight` and `bias` by `rule`. Properties, since some parents read `.weight` directly."""
 
     rule: Any
 
