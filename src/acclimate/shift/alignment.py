@@ -59,7 +59,7 @@ def under_mix(profile: Profile, shares: Tensor) -> Reference:
 
 
 def as_stored(net: nn.Module) -> Reference:
-    """Without a profile, the stored statistics stand for the source, under its own mix. A frozen layer's do not."""
+    """Return the running statistics as a reference, for want of a profile. Frozen layers are left out."""
     tracking = [(path, layer) for path, layer in net.named_modules() if has_statistics(layer) and not is_frozen(layer)]
     stored = {path: own_tensors(layer) for path, layer in tracking}
     return {
@@ -111,7 +111,7 @@ def adjustable_layers(model: Adaptable, adapter: Adapter) -> list[str]:
 def align(
     model: Adaptable, start: Adapter, images: Images, reference: Reference, layers: Collection[str], runtime: Runtime
 ) -> Pass:
-    """A copy of `start` with those `layers` moved, each with the earlier ones already in place, in one pass."""
+    """Return a copy of `start` with `layers` aligned to `reference` in order, in one pass, with outputs and moments."""
 
     def move(path: str, layer: nn.Module, own: Mapping[str, Tensor]) -> Mover | None:
         if path not in layers or path not in reference:

@@ -12,8 +12,8 @@ BLUR_STEPS = ((0, 1), (1, 0), (1, 1), (1, -1))  # down and across: a lens blurs 
 NOISES = ("grain", "grey grain", "shot", "blotches", "haze", "rows", "columns", "exposure", "cast")
 FAINT = 0.05  # where noise starts: at zero, its level would have no gradient
 RARE = -9.0  # the logit of the lowest rate of stuck pixels
-NEVER = -7.0  # and that below which a fitted camera has none
-SUSPECTED = 1.5  # one in two hundred
+NEVER = -7.0  # the logit below which a fitted camera has no stuck pixels
+SUSPECTED = 1.5  # the starting value of `stuck`: one pixel in two hundred
 SOFTNESS = 0.2  # of the relaxed choice of stuck pixels (Maddison et al. 2017)
 MARGIN = 8  # mirrored pixels, so that blur does not wrap around
 
@@ -57,19 +57,19 @@ class Camera(nn.Module):
         self.stuck = nn.Parameter(torch.zeros(2, 2))  # dead and hot, for single photosites and for whole pixels
 
     def forward(self, images: Tensor, generator: torch.Generator | None = None, places: Tensor | None = None) -> Tensor:
-        """`places` are N×2×H×W, for images that are cut out of larger frames."""
+        """Return the images as this camera shows them. `places`, N×2×H×W, locate crops within their larger frames."""
         span = self.white - self.black
         clean = self.response(self.lens((images - self.black) / span, places))
         return self.sensor(clean, generator).clamp(*self.limits) * span + self.black
 
     @property
     def blur_variances(self) -> Tensor:
-        """In squared steps, along each of `BLUR_STEPS`."""
+        """The blur's variance along each of `BLUR_STEPS`, in squared steps."""
         return self.blur.expm1() / 2
 
     @property
     def noise_levels(self) -> dict[str, Tensor]:
-        """Standard deviations."""
+        """The standard deviation of each kind of noise."""
         return dict(zip(NOISES, 0.1 * self.noise, strict=True))
 
     @property
@@ -121,24 +121,24 @@ class Camera(nn.Module):
 
     @torch.no_grad()
     def suspect_stuck_pixels(self) -> None:
-        """Where they are rare, their rate has next to no gradient."""
+        """Raise the rate of stuck pixels before fitting, since a very low rate has almost no gradient."""
         self.stuck.fill_(SUSPECTED)
 
     def parts(self) -> list[list[Tensor]]:
-        """The parameters that act together. Each part does nothing at zero."""
+        """Return the parameters in groups that are pruned together. A group has no effect at zero."""
         hue = [self.saturation, self.balance, self.crosstalk]
         tone = [self.glare, self.gain, self.offset, self.bends]
         return [[self.blur, self.sharpening], [self.shading], [*hue], [*tone], [self.noise], [self.stuck]]
 
     def penalty(self) -> Tensor:
-        """Prefers the smaller change, and few parts to many."""
+        """Return a regulariser that favours small changes (L2) and few effects (L1)."""
         sparse = [self.blur, self.sharpening, self.glare, self.shading, self.noise, self.stuck]
         small = [self.gain, self.offset, self.saturation, self.balance, self.crosstalk, self.bends]
         return torch.cat([p.flatten().abs() for p in sparse] + [p.flatten().square() for p in small]).sum()
 
     @torch.no_grad()
     def keep_physical(self) -> None:
-        """No variance is negative, and the tone curve never turns back far."""
+        """Clamp the parameters, so that no variance is negative and the tone curve stays nearly monotonic."""
         self.blur.clamp_(0, 4)
         self.sharpening.clamp_(0, 2)
         self.noise.clamp_(min=FAINT / 5)
@@ -150,7 +150,7 @@ class Camera(nn.Module):
         return (margin / SOFTNESS).sigmoid() if self.training else (margin > 0).float()
 
     def _blurred(self, images: Tensor) -> Tensor:
-        """The discrete Gaussian of variance v along a step s multiplies the frequency ω by exp(−v(1 − cos ω·s))."""
+        """Blur and sharpen by FFT. A Gaussian of variance v along step s scales frequency ω by exp(−v(1 − cos ω·s))."""
         margin = min(MARGIN, min(images.shape[2:]) // 8)
         padded = F.pad(images, 4 * [margin], mode="reflect")
         down = 2 * math.pi * torch.fft.fftfreq(padded.shape[2], device=images.device)[:, None]

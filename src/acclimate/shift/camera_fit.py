@@ -32,7 +32,7 @@ PULL = 3.0  # λ: where the classes hardly differ in their traits, the site is t
 RIDGE, LEAST_SPREAD = 0.2, 0.005
 SPREADS = 0.3  # the weight of the traits' deviations over images, beside that of their means
 PENALTY = 0.02
-BETTER = 0.8  # the share of the distance without a zoom, below which one is believed
+BETTER = 0.8  # a zoom is accepted if it leaves less than this share of the distance
 SLACK = 0.25  # the share by which the misfit may grow for a simpler camera
 TOLERANCE = 0.04  # a squared distance that is as good as none
 
@@ -46,7 +46,7 @@ class Patches:
 
     @classmethod
     def of(cls, images: Images, least: int, zoom: float, seed: int) -> "Patches":
-        """Small images are their own patch. Larger ones give several where there are too few."""
+        """Cut random patches: a small image is one patch, and a large one gives several if there are under `least`."""
         sample = images.shuffled("patches", seed)
         few = sample.by_class and len(sample.labels.unique()) <= min(MOST_CLASSES, len(sample) // CLASS_PATCHES)
         counts = sample.labels.unique(return_counts=True)[1] if few else torch.ones(1)
@@ -68,7 +68,7 @@ class Patches:
         return Patches(self.pixels[which], self.places[which], self.groups[which], self.shares)
 
     def traits(self, camera: Camera, through: bool = True) -> Tensor:
-        """Of the patches as the camera shows them, or else as they are."""
+        """Return the patches' `camera_traits`, after the camera if `through`, and otherwise as they are."""
         parts = []
         for pixels, places in zip(self.pixels.split(64), self.places.split(64), strict=True):
             shown = camera(pixels, places=places) if through else pixels
@@ -88,7 +88,7 @@ class CameraFit:
 
 
 class Target:
-    """The site's traits, and a measure of the distance from them that suits some traits of the source."""
+    """The site's traits, with a distance to them that discounts the differences between the source's classes."""
 
     def __init__(self, site: Tensor, source: Tensor, patches: Patches) -> None:
         groups = patches.groups
@@ -132,15 +132,15 @@ class Target:
         return (ours - theirs).square().mean()
 
     def distance(self, source: Tensor) -> float:
-        """Under the best mix."""
+        """Return the distance of the `source` traits from the site's, under the class mix that fits best."""
         return math.sqrt(max(0.0, float(self.gap(source[self.draw(self.mix(source), 16 * len(source))]))))
 
 
 def fit_camera(source: Images, site: Images, seed: int, zoom: float = 1.0, may_zoom: bool = True) -> CameraFit:
-    """No label of the site is read. A proposed `zoom` is kept only if a camera with it fits clearly better.
+    """Fit a camera from source to site, without site labels. `zoom` is kept only if it fits clearly better.
 
-    Even then the camera is the one without it, unless things are larger at the site and the source `may_zoom`.
-    A smaller scale would need what lies beyond the frame.
+    Even then the camera is the one fitted without zoom, unless things are larger at the site and the source `may_zoom`.
+    Zooming out would need pixels beyond the frame.
     """
     plain = _fit(source, site, 1.0, seed)
     if zoom == 1:
@@ -152,7 +152,7 @@ def fit_camera(source: Images, site: Images, seed: int, zoom: float = 1.0, may_z
 
 
 def _fit(source: Images, site: Images, zoom: float, seed: int) -> CameraFit:
-    """The side on which things are smaller is enlarged first."""
+    """Fit a camera at one `zoom`, after enlarging whichever of source and site shows things smaller."""
     with seeded(CPU, "camera", seed):
         height, width = source.stored(slice(1)).shape[2:]
         size = min(32, max(12, PIXELS // (min(PATCH, height) * min(PATCH, width))))
@@ -172,7 +172,7 @@ def _fit(source: Images, site: Images, zoom: float, seed: int) -> CameraFit:
 
 
 def _descend(camera: Camera, source: Patches, wanted: Tensor, size: int) -> None:
-    """Each round measures the traits anew, and takes Adam's steps under the mix and the distance that they give."""
+    """Optimise the camera with Adam. Each round first re-estimates the traits, the class mix and the distance."""
     camera.suspect_stuck_pixels()
     optimiser = torch.optim.Adam(camera.parameters(), RATE, betas=(0.7, 0.9), fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.05, ROUNDS * STEPS)
@@ -199,7 +199,7 @@ def _descend(camera: Camera, source: Patches, wanted: Tensor, size: int) -> None
 
 
 def _prune(camera: Camera, source: Patches, wanted: Tensor) -> None:
-    """Put back each part without which the fit is about as good. Adam moves even those that the traits hardly see."""
+    """Zero each group of parameters that the fit hardly needs. Adam moves even those with little effect on traits."""
     shown = source.traits(camera)
     target = Target(wanted, shown, source)
     sample = source[target.draw(target.mix(shown), max(CLASS_PATCHES, len(shown) // 2))]
@@ -220,7 +220,7 @@ def _prune(camera: Camera, source: Patches, wanted: Tensor) -> None:
 
 
 def _identity(source: Tensor, site: Tensor) -> Camera:
-    """Images run from 0 to 1, unless the user's loader has normalised them."""
+    """Return an identity camera for the source's pixel range: 0 to 1, unless the user's loader has normalised it."""
     black = min(0.0, float(source.min()))
     white = max(1.0, float(source.max()))
     low, high = ((float(end) - black) / (white - black) for end in site.aminmax())

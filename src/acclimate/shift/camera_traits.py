@@ -1,4 +1,4 @@
-"""What a camera changes in an image, as differentiable numbers. They need no network, so any model can use them."""
+"""Differentiable image statistics that a camera changes. They need no network, so any model can use them."""
 
 import torch
 import torch.nn.functional as F

@@ -16,7 +16,7 @@ NOISE_WORDS = {
 
 @torch.no_grad()
 def differences(fit: CameraFit) -> tuple[str, ...]:
-    """Only what a person would notice. Each phrase completes "The site's images are…"."""
+    """Return a phrase for each visible effect of the camera. Each completes "The site's images are…"."""
     camera = fit.camera
     before = (fit.patches.pixels - camera.black) / (camera.white - camera.black)
     after = camera.response(camera.lens(before, fit.patches.places)).clamp(*camera.limits)

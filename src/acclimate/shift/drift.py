@@ -30,7 +30,7 @@ SIGNED_IMAGES = 1024
 
 
 class Sample(NamedTuple):
-    """What drift needs of N images."""
+    """The traits, predicted groups and feature sketches of N images, from which drift is measured."""
 
     traits: Tensor
     groups: Tensor
@@ -42,14 +42,14 @@ class Sample(NamedTuple):
         return cls(values, groups_of(task, seen), sketch(seen.features) if has_features else None)
 
     def rows(self) -> list[bytes]:
-        """One for each image, compact enough to keep many."""
+        """Return each image's values as float32 bytes, compact enough to keep many."""
         sketches = torch.full((len(self.groups), AXES), torch.nan) if self.sketches is None else self.sketches
         table = torch.cat([self.traits, self.groups[:, None], sketches], dim=1).float().numpy()
         return [row.tobytes() for row in table]
 
     @classmethod
     def from_rows(cls, rows: Sequence[bytes]) -> "Sample":
-        """Images whose traits have overflowed are left out."""
+        """Rebuild a sample from the bytes of `rows`, leaving out images whose traits are not finite."""
         table = torch.from_numpy(np.frombuffer(b"".join(rows), np.float32).astype(np.float64))
         table = table.view(-1, TRAITS + 1 + AXES)
         values, groups, sketches = table[table[:, :TRAITS].isfinite().all(1)].split([TRAITS, 1, AXES], dim=1)
@@ -105,7 +105,7 @@ def departure(model: Adaptable, domain: Domain, sample: Sample) -> dict[str, flo
 
 
 def upside_down(appearance: Appearance, given: Sample, turned: Sample) -> float:
-    """A score from the same images as they are, and turned over. Above 1, they fit the domain only the other way up.
+    """Score whether images are upside down, from them and turned copies. Above 1, only the copies fit the domain.
 
     Turning moves a photo network's features by less than sampling does over all axes. So this looks along one axis,
     that of the move itself: z = Σ_i r_i·δ_k / its standard error. r_i is an image's offset from its group k, and δ_k

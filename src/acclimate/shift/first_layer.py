@@ -18,7 +18,7 @@ class _MeasuredError(Exception):
 
 
 def expectation(model: Adaptable) -> Reference:
-    """From the profile, or else from the stored statistics. It is empty if there is neither."""
+    """Return the source's moments, from the profile or else the running statistics. Empty if there is neither."""
     if stored := model.domain(SOURCE).profile:
         profile = Profile.restored(stored)
         return under_mix(profile, profile.shares)
@@ -28,7 +28,7 @@ def expectation(model: Adaptable) -> Reference:
 
 @torch.no_grad()
 def misfit(model: Adaptable, images: Tensor, reference: Reference, runtime: Runtime) -> float:
-    """In deviations, for one batch. `model` is on the runtime's device."""
+    """Return a batch's shift at the first normalisation layer, in deviations. `model` is on the runtime's device."""
 
     def stop(moments: Moments) -> bool:
         raise _MeasuredError

@@ -27,7 +27,7 @@ SPARE_AXES = 8  # of the features, beside those that the groups' centres span
 
 @torch.no_grad()
 def measure_profile(model: Adaptable, images: Images, runtime: Runtime, seed: int) -> Profile:
-    """What has no label counts as the class that the network gives it."""
+    """Return the profile of the source `images`. Unlabelled images and pixels count as their predicted class."""
     measure = _by_position if images.windowed and model.backbone.maps else _by_image
     return measure(model.on(runtime.device), images, runtime, seed)
 
@@ -66,7 +66,7 @@ def _by_image(model: Adaptable, images: Images, runtime: Runtime, seed: int) -> 
 
 
 def _by_position(model: Adaptable, images: Images, runtime: Runtime, seed: int) -> Profile:
-    """A first pass gives a class to the positions that no label does, and a second measures each class."""
+    """Return a profile by pixel class. One pass pseudo-labels unlabelled pixels, and a second measures each class."""
     sample = images.shuffled("profile", seed).take_windows(MOST_WINDOWS)
     seen = all_outputs(model, SOURCE, sample, runtime, seed)
     decisions = model.task.label_free.decisions(seen)
@@ -115,7 +115,7 @@ def _clusters(features: Tensor, count: int) -> Tensor:
 
 
 def _whitening(centred: Tensor, groups: Tensor, averaging: Tensor) -> Tensor:
-    """D×d: onto the main axes, scaled so that the covariance within a group is the identity."""
+    """Return a D×d projection onto the principal axes, scaled so that the within-group covariance is the identity."""
     centred = centred.double()
     axes = torch.linalg.svd(centred, full_matrices=False)[2][: max(16, len(averaging) + SPARE_AXES)].T
     covariance = within_covariance(centred @ axes, groups)
