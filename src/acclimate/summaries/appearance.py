@@ -46,12 +46,12 @@ class Appearance(Schema):
         return cls._packed(classes.tolist(), counts.tolist(), group_means(traits, groups), factor)
 
     def with_content(self, sketches: Tensor, predicted: Tensor, layer: str | None) -> "Appearance":
-        """Of the images that it was made from."""
+        """Return a copy with the `Content` of these feature sketches, which must be of the same images."""
         return self.model_copy(update={"content": Content.of(sketches, self.groups(predicted), layer)})
 
     @classmethod
     def from_signature(cls, signature: Signature, images: int) -> "Appearance":
-        """For a file that holds no more than that: one group of all classes."""
+        """Return an appearance with one group for all classes, for a file that holds only a signature."""
         return cls._packed([REST], [images], torch.tensor([signature.mean]), torch.tensor(signature.factor))
 
     def distance(self, traits: Tensor) -> float:
@@ -67,9 +67,9 @@ class Appearance(Schema):
         return math.sqrt(max(0.0, float(np.square(offsets @ shares).sum()) - noise))
 
     def variety(self, traits: Tensor) -> float:
-        """How much the images differ from each other, where those of one class gave 1: the median over the traits.
+        """Return the images' spread relative to the domain's within a class, as the median over the traits.
 
-        It is that of the most alike half of the images, so a camera that froze part of the way through gives 0.
+        It uses the median absolute deviation, so a camera that froze for over half of the images gives 0.
         """
         variances = unpacked_factor(self._numbers[TRAITS * len(self.classes) :]).square().sum(1)
         deviations = (variances - FLOOR**2).clamp(min=0).sqrt()
@@ -86,7 +86,7 @@ class Appearance(Schema):
         return torch.tensor([positions.get(group, rest) for group in predicted.tolist()])
 
     def mix_change(self, predicted: Tensor) -> tuple[float, float]:
-        """The share of the images that would need another class to match, and the chance of that without a change."""
+        """Return the total variation distance between the old and new class mix, and its chi-squared p-value."""
         from scipy.stats import chi2_contingency
 
         classes = sorted({*self.classes, REST})

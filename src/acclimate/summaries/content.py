@@ -16,7 +16,7 @@ AXES = 32
 TRIANGLE = tuple(torch.tril_indices(AXES, AXES))
 RIDGE = 0.05
 ROUNDING = 0.02  # of the features' size: the least deviation, so that bf16 alone is no change
-LEVELS = 127 / 1.5  # of a byte, to a deviation
+LEVELS = 127 / 1.5  # int8 steps per deviation
 ERRORS = 2  # standard errors that a distance must exceed
 
 
@@ -35,7 +35,7 @@ def _directions(width: int) -> Tensor:
 class Content(Schema):
     """The mean `sketch` of each group of images, and the covariance within a group. Arrays are in base64."""
 
-    layer: str | None  # that the user named for the features
+    layer: str | None  # the feature layer, if the user named one
     units: str  # each axis's centre, then its deviation within a group: float32
     means: str  # in those units: float16
     factor: str  # the lower triangle of the Cholesky factor, in those units: int8
@@ -52,7 +52,7 @@ class Content(Schema):
 
     @classmethod
     def of(cls, sketches: Tensor, groups: Tensor, layer: str | None) -> "Content":
-        """`groups` count from 0, and none is empty."""
+        """Return the content of N×AXES `sketches`. The `groups` count from 0, and none is empty."""
         covariance = within_covariance(sketches, groups)
         least = (ROUNDING**2 * sketches.square().mean()).clamp(min=1e-20)
         centre = sketches.mean(0)

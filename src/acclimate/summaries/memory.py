@@ -31,7 +31,7 @@ PROBED, CLOSELY_PROBED = 11, 3  # of those signs: the least certain ones, which 
 LOOK_BITS = 29  # of a perceptual hash
 MOST_LOOKS = 512  # images that all get a perceptual hash
 SAMPLED = 128  # perceptual hashes of a larger set
-SPARE_BITS = 10  # of a digest, beyond those that number the images. One other image in 2^this is taken for one of them.
+SPARE_BITS = 10  # of a digest, beyond those that number the images; the false match rate is 1 in 2^this
 DIGEST_BITS = 32
 MOST_IN_BUDGET = 64  # digests, for which a budget's header has room
 ALIKE = 0.35  # the distance between sketches of unit length within which a match may be a look-alike
@@ -74,10 +74,10 @@ def perceptual_hashes(sketches: Tensor, probed: int = 0) -> np.ndarray:
 
 
 class Recognised(NamedTuple):
-    """Two flags for each of some images."""
+    """For each image, whether it matches an adapter's stored hashes, and whether other matches may be missed."""
 
     learnt: np.ndarray  # whether its label shaped the adapter
-    reveals_others: np.ndarray  # whether it shows that others did too, which cannot be told from the rest
+    reveals_others: np.ndarray  # whether it matches a sampled hash, so other learnt images may go unrecognised
 
 
 class Memory(Schema):
@@ -104,7 +104,7 @@ class Memory(Schema):
 
     @classmethod
     def in_budget(cls, images: Images) -> Self:
-        """For an adapter whose file has a limit."""
+        """Return a small record for an adapter with a size budget: short digests of at most `MOST_IN_BUDGET` images."""
         sample = images.shuffled("memory")[:MOST_IN_BUDGET]
         numbers = digests(sample) >> 8
         return cls(

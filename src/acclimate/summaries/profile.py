@@ -29,7 +29,7 @@ class LayerProfile(NamedTuple):
 
 
 class StoredProfile(Schema):
-    """It lives in the header, so that a model's tensors stay its network's state dict and keep their fingerprint."""
+    """A serialised `Profile`. It is in the file's header, so that the state dict and its fingerprint are unchanged."""
 
     images: PositiveInt
     groups: PositiveInt
@@ -63,7 +63,7 @@ class Profile:
         return shares / shares.sum()
 
     def distance(self, features: Tensor) -> float:
-        """From the source under any mix of its groups: Σ π‖m − c‖² + Σ (√λ − 1)², the squared Fréchet distance.
+        """Return the squared Fréchet distance to the source under any mix of its groups: Σ π‖m − c‖² + Σ (√λ − 1)².
 
         Each image counts for its nearest group, m and π are a group's mean and share, and λ are the eigenvalues of the
         covariance within groups. The second sum is what gives away features that have collapsed onto one centre.
@@ -76,7 +76,7 @@ class Profile:
         return float((means - self.centres).square().sum(1) @ (counts / len(points)) + (deviations - 1).square().sum())
 
     def stored(self) -> StoredProfile:
-        """The groups' moments are relative to the whole source's, which lets half precision hold them."""
+        """Serialise the profile. Group moments are stored relative to the whole source's, so that they fit float16."""
         tensors = {name: getattr(self, name) for name in ("shares", "counts", "centre", "projection", "centres")}
         optional = {"classes": self.classes, "object_size": self.object_size}
         tensors |= {name: tensor for name, tensor in optional.items() if tensor is not None}

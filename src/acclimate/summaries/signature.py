@@ -32,7 +32,7 @@ class Signature(Schema):
 
     @classmethod
     def of(cls, values: Tensor) -> "Signature":
-        """From the traits of at least two images."""
+        """Return the signature of the N×16 traits of at least two images."""
         factor = packed_factor(values.T.cov(), len(values))
         rounded = (tuple(float(f"{v:.3g}") for v in part.tolist()) for part in (values.mean(0), factor))
         fields = dict(zip(("mean", "factor"), rounded, strict=True))
@@ -65,7 +65,7 @@ class Router:
         return ((self._whitening @ values.T).view(-1, TRAITS, len(values)) - self._centres).square().sum(1)
 
     def __call__(self, images: Tensor) -> list[str]:
-        """For each image, the likeliest domain among those that reach it."""
+        """Return each image's likeliest domain among those within `reach`, or the fallback if there is none."""
         if not len(images):
             return []
         distances = self.distances(traits(images))

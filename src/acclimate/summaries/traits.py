@@ -15,7 +15,7 @@ TRIANGLE = tuple(torch.tril_indices(TRAITS, TRAITS))
 
 
 def traits(images: Tensor) -> Tensor:
-    """N×C×H×W images from 0 to 1 to N×16: brightness, colour, sharpness, grain, clipping and the border."""
+    """Return N×16 traits of N×C×H×W images in 0..1: brightness, colour, sharpness, grain, clipping and the border."""
     rgb = images.expand(-1, 3, -1, -1)
     grey = rgb.mean(1, keepdim=True)
     colour = rgb - grey
