@@ -166,7 +166,7 @@ def adapt(
     )
     with contextlib.nullcontext() if backbone == "frozen" else rolled_back_on_failure(model.net):
         if backbone != "frozen":
-            site.before  # noqa: B018  # now, as the backbone is about to train
+            site.before  # noqa: B018  # cache it now, as the backbone is about to train
         site = site if old is None else warmed(site, old)
         conclusion = conclude(site, method, chosen, chosen.run(site), began)
         domain, result = conclusion.domain, conclusion.result
@@ -178,7 +178,7 @@ def adapt(
         if report is not None and parallel.rank() == 0:
             try:
                 write(report)
-            except Exception as error:  # the adapter took far longer to make, and is not given up for a page
+            except Exception as error:  # a failed report must not lose the adapter, which took far longer to make
                 result.warnings.append(f"The report was not written, but the adapter is kept. {error}")
         assert domain.adapter is not None
         domain.adapter.to(model.device)
@@ -189,7 +189,7 @@ def adapt(
 
 
 def adapter_for(kind: str, options: Mapping[str, Any], method: str | None, backbone: str) -> Adapter:
-    # As published, a solver's two domains share their scales and offsets.
+    # As published, methods that train jointly on source and target share the norm layers' scales and offsets.
     published = backbone == "joint" and method in METHODS and METHODS[method].source == "required"
     return make_adapter(kind, {"affine": not published, **options})
 
@@ -203,7 +203,7 @@ def _split(
     against: Against,
     selection: Selection,
 ) -> tuple[Images, Measuring | None]:
-    """Return the images to train on, and the measurement that is to follow if some labels are kept for one."""
+    """Return the images to train on, and a `Measuring` if some labels are kept out of training to measure with."""
     labels = method_named(method or "auto").labels
     needed = gate.decides or against is not None
     if unlabelled and labels == "required":
@@ -223,7 +223,10 @@ def _split(
 
 
 def _method_for(images: Images, method: str | None, backbone: str) -> tuple[str, Images]:
-    """The default is auto, unless the backbone trains or there are too few images to choose among candidates."""
+    """Return the method and its images. The default is auto.
+
+    With labels, it is supervised if the backbone trains or there are too few images to choose among candidates.
+    """
     labels = method_named(method or "auto").labels
     if labels == "required" and not images.known.any():
         raise InputError(f"The method '{method}' needs labels, and {images.name} has none to train on.")
@@ -245,7 +248,7 @@ def _earlier(model: Adaptable, start: PathLike, method: str) -> Domain:
 
 
 def _own_sample(model: Adaptable, images: Images, seed: int) -> Images:
-    """Where none are held out: those with labels, if there are any."""
+    """Return the images to check when none are held out: the labelled ones, or else a random sample."""
     if images.known.any():
         return images.labelled().shuffled(seed)
     return images.shuffled(seed)[: model.budget.images(*CHECKED)]
@@ -274,7 +277,7 @@ def _source_images(model: Adaptable, source: Any, method: str, seed: int) -> Ima
 
 
 def _showing(monitor: Monitor, model: Adaptable, snapshot: Adaptable, name: str) -> Monitor:
-    """A monitor may score the unfinished domain, so the user's model has it for the length of each call."""
+    """Wrap `monitor` so that the user's model holds the unfinished domain during each call, and can score it."""
 
     def watch(step: int) -> Mapping[str, float]:
         old = model.domain(name) if name in model else None

@@ -78,7 +78,7 @@ def check(
 
 
 def _loaded(model: Adaptable, data: Any, seed: int) -> tuple[Images | None, list[str]]:
-    """A question that the data leaves open is a problem to list. If only the labels raise one, the images go on."""
+    """Return the images or None, and the ambiguities found. If only the labels are ambiguous, load without them."""
     problems: list[str] = []
     for labelled in (None, False):
         try:

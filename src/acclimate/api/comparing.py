@@ -146,7 +146,7 @@ def write_report(
     seed: int,
     made: Adaptation | None = None,
 ) -> None:
-    """With `made`, the page also shows how the adapter was chosen."""
+    """Write the comparison's HTML report. With `made`, it also shows how `adapt` chose the adapter."""
     from acclimate.reports.pages import write_comparison
 
     model = measured.model
@@ -159,7 +159,7 @@ def write_report(
 
 
 def _sheet_of_answers(model: Adaptable, data: Any) -> Path | None:
-    """For a task whose labels are never typed, a table can only hold answers to its questions."""
+    """Return the label file if it is a table of answers about disputed boxes, or else None."""
     labels = data.labels if isinstance(data, Data) and model.task.annotations.labelling else None
     return Path(labels) if labels and Path(labels).suffix.lower() in (".csv", ".tsv") else None
 
@@ -192,13 +192,13 @@ def _compared(measured: Measurements, name: str, judged: Judged, gate: Gate, sho
 
 
 def _is_the_baseline(measured: Measurements, name: str) -> bool:
-    """Whether the two are one network, and so agree on any image."""
+    """Whether the adapter's folded weights equal the baseline's, so that the two agree on any image."""
     other = measured.baseline
     return formats.fingerprint(measured.model.fold(name)) == formats.fingerprint(other.model.fold(other.domain))
 
 
 def _number_of_try(measured: Measurements, name: str) -> int:
-    """Return the adapter's number among those that met this measuring part, or 0 if the labels have no such part."""
+    """Return the adapter's number among those tried on these measuring images, or 0 if none are reserved."""
     images = measured.images
     if not images.measuring and RESERVED not in measured.model.domain(name).training:
         return 0
@@ -243,7 +243,7 @@ def _warnings(measured: Measurements, name: str, judged: Judged, gain: Gain) -> 
 
 
 def _scores(measured: Measurements, trial: Trial, gate: Gate, shown: list[int]) -> dict[str, Any]:
-    """Return the fields of `Compared` that need whole labels."""
+    """Return the fields of `Compared` that need full labels, and not just answers about disputed boxes."""
     model, images, task = measured.model, measured.images, measured.model.task
     trial = replace(trial, trusted=trial.trusted & images.known.numpy())  # answers about disputes give no metric
     found = floors.floors_of(trial, images, gate.minimum, gate.max_class_loss)

@@ -23,7 +23,7 @@ Cause = Literal["frozen", "appearance", "content", "class-mix"]
 
 @dataclass(frozen=True)
 class Drift:
-    """`scores` has a number for each cause, and `distances` the appearance's for each domain. Above 1 is drift."""
+    """What `drift` returns: a score for each cause, and an appearance distance to each domain. Above 1 is drift."""
 
     drifted: bool
     cause: Cause | None
@@ -92,7 +92,7 @@ def drift(
 
 
 def _turned_over(model: Adaptable, domain: str, images: Images, runtime: Runtime, seed: int) -> Outputs:
-    """No trait tells up from down, and a network for photos hardly does. The same images on their heads show it."""
+    """Return the outputs for the images rotated by 180°. Image statistics cannot show that they are upside down."""
 
     class Turning(Network):
         def summary(self, images: Tensor) -> Outputs:

@@ -86,7 +86,7 @@ def label(
         spelling = Spelling.of(model.task.codec, model.classes, model.readings)
     answers = read_answers(Path(labels), spelling) if spelling and labels is not None else []
     images = load_inputs(model, data, labelled=False, seed=seed, split="test" if names else "train")
-    if measuring := [row for row in answers if row.part == MEASURE]:  # their order goes on
+    if measuring := [row for row in answers if row.part == MEASURE]:  # continue the earlier sheet's random order
         images = replace(images, drawn=sample_in(measuring))
         seed = seed if names else images.drawn.seed
 
@@ -165,7 +165,7 @@ def _write_images(page: Page, images: Images, drawn: Draw, spelling: Spelling, a
 def _write_questions(
     page: Page, images: Images, drawn: Draw, found: Mapping[str, list[Disputes]], answers: list[Row]
 ) -> tuple[Draw, int]:
-    """Return the photos whose questions fit on the page, and the number of those that have all their answers."""
+    """Write the page of disputed boxes. Return the photos that fit on it, and how many are fully answered."""
     positions = {item: position for position, item in enumerate(images.items)}
     each: list[list[Question]] = []
     for item in drawn.images.items:

@@ -61,12 +61,12 @@ class Measuring:
 
     @property
     def training(self) -> Images:
-        """The images that may shape the adapter. Even without its label, a measuring image could be learnt by heart."""
+        """The training images: all but the measuring ones and their groups, which could be memorised unlabelled."""
         units = units_of(self.images, self.selection.group)
         return self.images[torch.from_numpy(~np.isin(units, units[self.kept.numpy()]))]
 
     def check(self, model: Adaptable, runtime: Runtime) -> None:
-        """Refuse now what the comparison would refuse after the training."""
+        """Check a custom task's errors and metric names now, so that the comparison cannot fail on them later."""
         if not model.task.units:  # the user's own task names its metrics only when it computes them
             stats = measure(model, SOURCE, self.images[self.kept][:CHECKED], runtime, self.selection.seed)
             model.task.check_errors(stats)

@@ -1,4 +1,4 @@
-"""`profile`: let a model remember its source."""
+"""`profile`: store statistics of the source domain in a model."""
 
 from typing import Any
 

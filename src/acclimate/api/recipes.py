@@ -23,7 +23,7 @@ WITHOUT_EFFECT = ("model", "data", "name", "report", "checkpoint", "monitor", "s
 
 
 def shared_digest(model: Adaptable, data: Data, options: Mapping[str, Any]) -> str:
-    """Of the base, and of `adapt`'s options. The device and `start` are left out."""
+    """Return a digest of the base model and of `adapt`'s options, leaving out the device and `start`."""
     call = inspect.signature(adapt).bind(model, data, **options)
     call.apply_defaults()
     given = {name: value for name, value in call.arguments.items() if name not in WITHOUT_EFFECT}
@@ -55,7 +55,7 @@ def shared_digest(model: Adaptable, data: Data, options: Mapping[str, Any]) -> s
 
 
 def folder_digest(folder: Path, skip_unreadable: bool) -> str:
-    """Of the names and bytes of a site's files: its images, labels and masks. Their times prove nothing."""
+    """Return a digest of the names and bytes of a site's images, labels and masks. File times are ignored."""
     files = {path.relative_to(folder).as_posix(): path for path in _walk([folder], skip_unreadable)}
     real = folder.resolve()
     files["../labels"] = real.with_name(f"{real.name}_labels.txt")
@@ -63,7 +63,7 @@ def folder_digest(folder: Path, skip_unreadable: bool) -> str:
 
 
 def labels_digest(model: Adaptable, data: Data, options: Mapping[str, Any]) -> str | None:
-    """Of a site's labels as they are read, since files outside its folder, such as a class table, give them meaning."""
+    """Return a digest of a site's parsed labels, which outside files such as a class table can change, or None."""
     if options.get("unlabelled") or METHODS[options.get("method") or "auto"].labels == "never":
         return None
     labelled = load_inputs(model, data, labelled=None, seed=0).labelled()
@@ -75,7 +75,7 @@ def path_digest(path: Path) -> str | None:
 
 
 def file_digest(path: Path) -> str | None:
-    """None unless it is a file."""
+    """Return the file's SHA-256, or None if the path is not a file."""
     if not path.is_file():
         return None
     with path.open("rb") as file:

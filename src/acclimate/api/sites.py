@@ -41,7 +41,7 @@ class Made(BaseModel):
 
 
 class Record(BaseModel):
-    """A site's last row, and its adapters by the digests of their files. One is on record before it is in place."""
+    """A site's last table row, and its adapters by file digest. Each is recorded before its file is in place."""
 
     last: Row = {}
     made: dict[str, Made] = {}
@@ -100,7 +100,7 @@ def adapt_sites(model: Adaptable, sites: PathLike | Data, out: PathLike, **optio
 
 @contextlib.contextmanager
 def _claimed(out: Path) -> Iterator[None]:
-    """The first process holds the lock for all of a run's."""
+    """Lock the output folder, or raise if another run has it. Rank 0 holds the lock for all processes."""
     with contextlib.ExitStack() as stack:
         taken = torch.zeros(1)
         if parallel.rank() == 0:
@@ -114,10 +114,10 @@ def _claimed(out: Path) -> Iterator[None]:
 
 
 def _check_one_base(model: Adaptable, out: Path) -> None:
-    """A server of another base may be using the folder, and no server could use all of a mixed one."""
+    """Raise if `out` holds another base model's adapters, since no server could use all of a mixed folder."""
     examples = {}
     for file in out.glob("[!.]*.safetensors"):
-        with contextlib.suppress(InputError):  # that is for its own site to report
+        with contextlib.suppress(InputError):  # an unreadable file is reported by its own site
             header, _ = formats.read(file, formats.AdapterHeader)
             examples[header.base, header.meaning] = file
     for file in examples.values():
@@ -152,7 +152,7 @@ def _current_row(model: Adaptable, data: Data, file: Path, record: Record, optio
 
     start = _file_for(file, options.get("start"))
     goes_on = start is not None and start.resolve() == file.resolve()
-    # Its own adapter changes with every run. Going on from it once is all that one command asks for.
+    # A site's own adapter changes with every run, so its digest would make each rerun adapt again.
     origin = "itself" if goes_on else start and file_digest(start)
     against = _file_for(file, options.get("against"))
     others = [path_digest(Path(path)) for path in (data.labels, against) if path]
@@ -171,7 +171,7 @@ def _current_row(model: Adaptable, data: Data, file: Path, record: Record, optio
     work = _work_folder(file.parent / RECORDS / f"{name}.work", digest_of([recipe, present, labels]))
     options = options | {"start": start if start and start.exists() else None}
     if against:
-        options["against"] = against if against.exists() else None  # at a new site, the base is live
+        options["against"] = against if against.exists() else None  # a new site is compared with the base
     if options.get("report"):
         options["report"] = Path(options["report"], f"{name}.html")
     own = model.on(model.device)
@@ -209,7 +209,7 @@ def _labels_of(site: Path, folder: PathLike | None) -> Path | None:
 
 
 def _work_folder(parent: Path, run: str) -> Path:
-    """For the checkpoints of this very run. Those of other files or options are of no use any more."""
+    """Create and return this run's checkpoint folder, and delete those of runs with other files or options."""
     folder = parent / run[:16]
     folder.mkdir(parents=True, exist_ok=True)
     for other in set(parent.iterdir()) - {folder}:

@@ -125,7 +125,7 @@ def train(
 
 
 def _answering(net: Adaptable, images: Images) -> Adaptable:
-    """Of several outputs, the answer is the one that has a value for each of the data's classes."""
+    """Return the model with the output selected that has one value for each of the data's classes."""
     key = next((key for key, width in net.backbone.rivals.items() if width == len(images.classes)), None)
     if key is None:
         raise undecided(net.backbone.rivals)
@@ -133,7 +133,7 @@ def _answering(net: Adaptable, images: Images) -> Adaptable:
 
 
 def _recipe(net: str | Adaptable, model: Adaptable, images: Images) -> dict[str, Any]:
-    """New layers need their steps, whatever those cost."""
+    """Return the default training settings. New layers get the long schedule, however costly the network is."""
     new_layers = {**length_for(model, images, STEPS, LONG), **model.task.defaults.from_scratch}
     if isinstance(net, str):
         return (FROM_SCRATCH if owned_layers(model, SOURCE) else UNNORMALISED) | new_layers
@@ -147,7 +147,7 @@ def _has_new_decoder(net: Adaptable) -> bool:
 
 
 def _fit_head(model: Adaptable, images: Images, settings: Mapping[str, Any]) -> None:
-    """The rest of the network is fixed, so each image passes through it once."""
+    """Train only the head. A single linear head trains on cached features, so each image passes only once."""
     given = Settings.parse(settings, "Settings")
     runtime = Runtime.choose(given.device, given.precision)
     heads = heads_of(model)

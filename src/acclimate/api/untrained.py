@@ -55,7 +55,7 @@ def heads_of(model: Adaptable) -> tuple[str, ...]:
 
 
 def _for_classes(original: Adaptable, data: Any, seed: int, new_classes: bool) -> tuple[Adaptable, Images]:
-    """A copy of the model with the data's classes, where its own are unknown or may go."""
+    """Return a copy of the model, and the images. The copy takes the data's classes if its own can be replaced."""
     model = original.bare()
     generic = original.origin.generic
     if generic:  # how the publisher's masks were numbered says nothing about the user's
@@ -85,7 +85,7 @@ def _for_classes(original: Adaptable, data: Any, seed: int, new_classes: bool) -
 
 
 def _under_own_classes(model: Adaptable, data: Any, images: Images, seed: int) -> Images | None:
-    """The images with the model's own classes, unless they have others."""
+    """Return the images with labels mapped to the model's classes, or None if the data has other classes."""
     as_many = len(images.classes) == len(model.classes)
     try:
         labels = model.task.codec.renumber(images.labels, images.classes, model.classes, images.name)
@@ -107,14 +107,14 @@ def _under_own_classes(model: Adaptable, data: Any, images: Images, seed: int) -
 
 
 def _with_names_of(model: Adaptable, images: Images) -> tuple[Adaptable, Images]:
-    """Outputs without names take those that the training data has for them."""
+    """Name the model's unnamed outputs after the training data's classes, and return the model and the images."""
     model.classes = remembered_order(len(model.classes), images.readings) or model.classes
     order = Reading(name=CLASS_ORDER, value=list(model.classes), origin="declared", basis=TRAINING_DATA)
     return model, replace(images, classes=model.classes, readings={**images.readings, CLASS_ORDER: order})
 
 
 def _sort_outputs(model: Adaptable, images: Images, seed: int) -> None:
-    """Put outputs without names into the order of the data's classes, if the network's answers show another."""
+    """Reorder the head's unnamed outputs to match the data's classes, if predictions clearly show another order."""
     if model.task.codec.form != "one":
         return
     count = len(images.classes)
@@ -134,7 +134,7 @@ def _sort_outputs(model: Adaptable, images: Images, seed: int) -> None:
 
 
 def _clear_order(labels: Tensor, answers: Tensor, count: int) -> Tensor | None:
-    """Each class's output, or None if no order clearly beats the present one.
+    """Return the output index for each class, or None if no order clearly beats the present one.
 
     Half of the images choose the order. On the others it must win a sign test: wins − losses > 3 √(wins + losses).
     """
@@ -165,7 +165,7 @@ def untrained(
     inputs: str | None = None,
     size: Size | None = None,
 ) -> tuple[Adaptable, Images]:
-    """The model that training starts from, and the data as it takes them."""
+    """Return the model that training starts from, and the data loaded as its inputs."""
     if isinstance(net, Adaptable):
         return _for_classes(net, data, seed, new_classes)
     if not isinstance(net, str):
