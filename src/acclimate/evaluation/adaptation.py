@@ -16,7 +16,7 @@ from acclimate.tasks import scores
 
 @dataclass(frozen=True)
 class Snapshot:
-    """What a domain makes of the checked images. A value that the task or the lack of labels rules out is None."""
+    """A domain's metrics and prediction statistics on the checked images. None where the task or labels give none."""
 
     accuracy: Any
     confidence: Any
@@ -25,7 +25,7 @@ class Snapshot:
 
     @classmethod
     def of(cls, seen: Observation, final: Outputs | None = None) -> "Snapshot":
-        """The metrics of `seen` may come from folds. The other values are then those of the `final` outputs."""
+        """Summarise `seen`. If its metrics are cross-validated, the other values come from the `final` outputs."""
         metrics = scores(seen.task, seen.stats) if seen.stats else {}
         seen = seen if final is None else Observation(seen.task, final)
         confidences = seen.task.confidence(seen.predictions)

@@ -58,7 +58,7 @@ class Baseline(NamedTuple):
 
 
 def _made_by(path: str, factory: str | None) -> bool:
-    """Whether the file's network comes from the code that the user has already named for the base."""
+    """Whether the model file was built by `factory`, which the user has already named for the base."""
     return factory is not None and getattr(formats.read_any(path)[0], "factory", None) == factory
 
 
@@ -93,7 +93,7 @@ def paired_results(
 
 
 class SideBySide(NamedTuple):
-    """Each field is by domain, with the baseline under the name of the source."""
+    """The results of the baseline and the adapters, by domain. The baseline's are under `SOURCE`."""
 
     stats: dict[str, Stats]  # of the labelled images
     bounds: dict[str, Tensor]  # of the adapters: the task's `largest_change` for every image

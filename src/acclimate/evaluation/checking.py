@@ -24,7 +24,7 @@ class Check:
 
 
 def drawn(model: Adaptable, images: Images | None, runtime: Runtime, seed: int) -> Galleries:
-    """A random few, those with labels first, each with the model's answer."""
+    """Draw a few random images, labelled ones first, each with the model's prediction."""
     task = model.task
     if images is None or model.preprocessing is None:
         return Galleries({})

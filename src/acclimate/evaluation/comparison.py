@@ -84,8 +84,8 @@ class Comparison:
     labelled: int
     sample: str  # "random", "disagreements", "varied" or "chosen". Unless random, only the gains describe the site.
     classes: list[str]
-    against: str  # what the gains are over, as a sentence names it
-    base: Scores | None  # of that
+    against: str  # the baseline's name, as used in sentences
+    base: Scores | None  # of the baseline
     adapters: list[Compared]
     identity: dict[str, str]
     unit: str  # of the gains; "points" are hundredths
@@ -112,7 +112,7 @@ class Comparison:
 
 
 def leading(adapters: Sequence[Compared], gate: Gate, unit: str) -> Compared:
-    """Return the adapter with the largest gain among those that pass, or failing that among the nearest to it."""
+    """Return the best adapter, ranked by passing the gate, then by the verdict "helped", then by gain."""
 
     def merit(adapter: Compared) -> tuple[bool, bool, float]:
         passes = adapter.passes(gate.require if gate.decides else "helped", gate.margin, unit)

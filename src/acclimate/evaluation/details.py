@@ -1,4 +1,4 @@
-"""What a page shows beside a result. All that takes the network is done here, so that pages need records only."""
+"""The details that a report shows beside a result. All inference happens here, so that pages need records only."""
 
 import datetime
 from collections.abc import Mapping
@@ -21,12 +21,12 @@ from acclimate.support.rows import Stats
 from acclimate.tasks import Task
 from acclimate.tasks.records import Drawing
 
-CLASSES, LAYERS = 12, 5  # that are shown
+CLASSES, LAYERS = 12, 5  # the most that a report shows
 
 
 @dataclass(frozen=True)
 class Galleries:
-    """Under each title, images by name."""
+    """Named drawings, grouped by gallery title."""
 
     images: dict[str, list[tuple[str, Drawing]]]
 
@@ -37,7 +37,7 @@ class Galleries:
 
 @dataclass(frozen=True)
 class Details:
-    """Of one run of `adapt`."""
+    """What the report of one `adapt` run shows beside its result."""
 
     identity: dict[str, str]
     per_class: PerClass
@@ -70,7 +70,7 @@ def details_of(
 
 
 def identity_of(model: Adaptable, images: Images) -> dict[str, str]:
-    """What a report is about, so that it can be matched to its files later."""
+    """Return the date and descriptions of the base and the data, so that a report can be matched to its files."""
     net = model.origin.net or model.origin.factory or type(model.net).__name__
     pixels = formats.digest({"pixels": images.sample()})
     labels = f"{int(images.known.sum()):,} labelled" + (f" in {images.label_file}" if images.label_file else "")
@@ -82,7 +82,7 @@ def identity_of(model: Adaptable, images: Images) -> dict[str, str]:
 
 
 def informative_cases(task: Task, before: Stats, after: Stats, positions: Tensor) -> dict[str, list[int]]:
-    """Of labelled images in a random order: the first, the adapter's worst, and those that it broke and fixed most."""
+    """Return the image positions for each gallery: the first few in random order, the worst, broken and fixed."""
     most = task.defaults.drawn
     errors = task.scoring.errors_in(after)
     gains = task.scoring.errors_in(before) - errors
@@ -106,7 +106,7 @@ def galleries(
     seed: int,
     known: tuple[Outputs, Outputs] | None = None,
 ) -> Galleries:
-    """The images at the `chosen` positions. They run again, unless their outputs are `known`."""
+    """Draw the images at the `chosen` positions, before and after. They run again unless outputs are `known`."""
     task = model.task
     if model.preprocessing is None:
         return Galleries({})

@@ -1,4 +1,4 @@
-"""A gain from a person's answers about the boxes that two detectors dispute, where drawing all would take too long."""
+"""Measures a gain from yes/no answers about the boxes on which two detectors disagree, without full labels."""
 
 import re
 from collections import defaultdict
@@ -54,7 +54,7 @@ def disputes_for(
 
 
 def counts_of(disputes: Sequence[Disputes]) -> np.ndarray:
-    """Return the most that each photo's errors can differ by."""
+    """Return each photo's number of disputed boxes, which bounds the change in its errors."""
     return np.array([len(own.questions) for own in disputes], float)
 
 
@@ -84,7 +84,7 @@ def answers_about(images: Images, rows: Sequence[Row], where: Path) -> Given:
 
 
 def answered(disputes: Sequence[Disputes], given: Given) -> Answered:
-    """An answer is matched by what it is about. So it serves any adapter that raises the same question."""
+    """Return one adapter's gains from the answers. These match by question, so any adapter can reuse them."""
     gains = np.zeros(len(disputes))
     unanswered = counts_of(disputes)
     rows = []

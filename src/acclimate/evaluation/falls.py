@@ -17,36 +17,36 @@ from acclimate.tasks import scores
 
 F1 = "f1"
 NOTABLE = 0.02  # fall, as a share of the score before
-LEAST_WORSE = 5  # parts of the labels in which a score is worse, which chance gives once in 32 times
+LEAST_WORSE = 5  # subsets of the labels in which a score must be worse; five of five has a chance of 1 in 32
 
 Sides = Callable[[np.ndarray], np.ndarray]  # from images' positions, 2×S scores before and after; NaN where undefined
 
 
 @dataclass(frozen=True)
 class Fall:
-    """Of a `metric`, or with `of_class` of that class's score. The scores are those on the labels."""
+    """A clear fall in a `metric`, or with `of_class` in that class's score. Scores are on the labelled images."""
 
     metric: str
     of_class: str | None
     before: float
     after: float
-    least: float  # loss that the labels allow
+    least: float  # the lower confidence bound of the loss
     accepted: bool = False
 
 
 class Claims(NamedTuple):
-    """Who says that a class is in an image, with an entry for each such claim that the labels can judge."""
+    """A row for each (image, class) pair that the labels can judge: which models predict it, and if it is true."""
 
     images: np.ndarray
     classes: np.ndarray
     before: np.ndarray  # whether the baseline makes it
     after: np.ndarray
     true: np.ndarray
-    agreed: np.ndarray  # by class: the claims of both that nobody was asked about, in proportion. They count as right.
+    agreed: np.ndarray  # by class: unlabelled predictions of both models, scaled to the sample. They count as right.
 
     @classmethod
     def of_classes(cls, before: np.ndarray, after: np.ndarray, labels: np.ndarray, trusted: np.ndarray) -> "Claims":
-        """From every image's two answers, and the `trusted` labels."""
+        """Build the claims from each image's predicted class before and after, and the `trusted` labels."""
         rows = np.flatnonzero(trusted)
         named = np.stack([before[rows], after[rows], labels[rows]])
         images, classes = np.unique(np.stack([np.tile(rows, 3), named.ravel()]), axis=1)
@@ -100,7 +100,7 @@ def clear_falls(trial: Trial, claims: Claims | None, classes: Sequence[str]) -> 
 
 
 def _fallen(sides: Sides, positions: np.ndarray, sign: int) -> list[tuple[int, tuple[float, float, float]]]:
-    """Return the number, the two values and the least loss of each score that fell.
+    """Return (index, (before, after, lower bound of the loss)) for each score that clearly fell, worst first.
 
     The test is Student's on the jackknife, one-sided, and α is shared among the scores that changed.
     """

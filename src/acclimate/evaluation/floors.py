@@ -18,20 +18,20 @@ from acclimate.support.rows import Stats
 from acclimate.tasks import Task, scores
 from acclimate.tasks.records import Metric
 
-MOST_GAPS = 0.1  # share of a run, for its figures to be quoted as the site's
+MOST_GAPS = 0.1  # the largest unlabelled share of a run whose figures are still quoted as the site's
 
 
 @dataclass(frozen=True)
 class Floor:
-    """On a `metric`, or with `of_class` on how much of it that class may lose."""
+    """A required level of a `metric` and its outcome. With `of_class`, `required` is the most that class may lose."""
 
     metric: str
     of_class: str | None
     required: float
     value: float | None  # on the labels
-    worst: float | None  # that they allow at 95 %; None if they allow anything
+    worst: float | None  # the worst value that the labels allow at 95 %; None if unbounded
     met: bool
-    is_open: bool = True  # whether more labels could still show it, as the value on these keeps it
+    is_open: bool = True  # whether more labels could still meet it: false if `value` itself misses
 
 
 def metric_of(task: Task, name: str) -> Metric:
@@ -54,7 +54,7 @@ def check_metric_names(names: Iterable[str], known: Mapping[str, object]) -> Non
 
 
 def site_stats(trial: Trial) -> Stats | None:
-    """The adapter's, if the labels are a random sample of all images, and not only of the disagreements."""
+    """Return the adapter's stats if the labels are a random sample of all images, or else None."""
     run, gaps = trial.run
     most = 2 * len(run) > trial.order.all(trial.trusted).sum()
     only_disagreements = gaps and trial.bounds[run.images].all() and not trial.bounds[trial.order.images].all()
@@ -86,7 +86,7 @@ def _widened(trial: Trial, floor: Floor, once: Floor) -> Floor:
 
 
 def metric_floor(trial: Trial, name: str, required: float) -> Floor:
-    """For an error, such as the MAE, `required` is the most that it may be."""
+    """Test a floor on one metric. For an error, such as the MAE, `required` is the most that it may be."""
     task = trial.task
     if trial.scored.any():
         check_metric_names([name], scores(task, trial.after))
@@ -119,7 +119,7 @@ def metric_floor(trial: Trial, name: str, required: float) -> Floor:
 
 
 def class_floors(trial: Trial, labels: np.ndarray | None, classes: tuple[str, ...], allowed: float) -> list[Floor]:
-    """One for each class that the labels have. `labels` has each image's class, for a task where it has one."""
+    """Return a floor for each labelled class. `labels` has each image's class, for a single-label task."""
     task = trial.task
     if not trial.trusted.any():
         return [Floor("", "", allowed, None, None, False)]
@@ -146,10 +146,10 @@ def class_floors(trial: Trial, labels: np.ndarray | None, classes: tuple[str, ..
 
 
 def _lowest_recall_change(trial: Trial, own: np.ndarray) -> float:
-    """An unlabelled disagreement may be a broken image of this class.
+    """Return a lower bound, at most 0, on the change in recall of the class whose labelled images are `own`.
 
-    An unlabelled agreement may be of this class too, and would then speak against any loss. Leaving it out is safe for
-    a bound of 0 or less.
+    An unlabelled disagreement counts as a broken image of this class. An unlabelled agreement may be of this class
+    too, and would then speak against any loss. Leaving it out is safe for a bound of 0 or less.
     """
     order = trial.order
     unknown = ~trial.trusted & (trial.bounds > 0)
@@ -159,7 +159,7 @@ def _lowest_recall_change(trial: Trial, own: np.ndarray) -> float:
 
 
 def _class_changes(trial: Trial, units: Order, present: list[int]) -> Callable[[np.ndarray], np.ndarray]:
-    """From a mask of the units' images, each class's improvement."""
+    """Return a function from a mask over the units' images to each class's improvement."""
     task = trial.task
     sign = -1 if metric_of(task, next(iter(scores(task, trial.after)))).lower_is_better else 1
 

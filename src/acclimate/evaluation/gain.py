@@ -33,9 +33,9 @@ from acclimate.support.rows import Stats, count_of, select
 from acclimate.tasks import Task
 
 Verdict = Literal["helped", "no-change", "hurt", "unsure"]
-# The parts of α. Most goes to the lower end, on which every gate rests. The share cannot change the gain's sign.
+# How α is split. Most goes to the lower end, which gates use. The share of disagreements cannot change the sign.
 LOW_ALPHA, HIGH_ALPHA, SHARE_ALPHA = 0.8, 0.1, 0.1
-MOST_LABELS = 20_000  # that are ever suggested
+MOST_LABELS = 20_000  # the most further labels that are ever suggested
 
 
 @dataclass(frozen=True)
@@ -72,15 +72,15 @@ class Trial:
 
     @property
     def unknown(self) -> np.ndarray:
-        """The most that each image's gain can differ from `gains` by."""
+        """The most by which each image's true gain can differ from `gains`."""
         return np.where(self.trusted, 0.0 if self.unanswered is None else self.unanswered, self.bounds)
 
     @cached_property
     def by_cluster(self) -> "tuple[Trial, float] | None":
-        """The trial of the first image of each unfamiliar cluster, and how much uneven sizes widen its margins.
+        """A trial of one image from each cluster unseen in training, and the factor by which its margins widen.
 
-        That factor is Kish's. A cluster of over half of the images is the site's usual view, and no accident of the
-        sample. None if all images are independent.
+        The factor is Kish's, for uneven cluster sizes. It leaves out a cluster of over half of the images, which is the
+        site's usual view and no accident of the sample. None if all images are independent.
         """
         if self.clusters is None or self.familiar is None:
             return None
@@ -93,10 +93,10 @@ class Trial:
         return replace(self, order=Order.one_by_one(fresh[np.sort(firsts)]), clusters=None), factor
 
     def lowered(self, value: float, low: float, once: float, once_low: float) -> float:
-        """Return a lower end for `value` with at least the margin that `by_cluster` has below its own value."""
+        """Return `low`, widened to the margin of the `by_cluster` trial: its value `once` less its `once_low`."""
         assert self.by_cluster is not None
         assert self.familiar is not None
-        if self.familiar[self.order.images].any():  # those flatter the value
+        if self.familiar[self.order.images].any():  # clusters seen in training inflate the value
             value = min(value, once)
         return min(low, value - self.by_cluster[1] * max(0.0, once - once_low))
 
@@ -115,7 +115,7 @@ class Trial:
         return gains * self.trusted
 
     def stats(self, positions: np.ndarray) -> tuple[Stats, Stats]:
-        """Both sides', of some labelled images."""
+        """Return the stats before and after, for the labelled images at `positions`."""
         rows = torch.from_numpy(self.scored.cumsum()[positions] - 1)
         return select(self.before, rows), select(self.after, rows)
 
@@ -131,7 +131,7 @@ class Trial:
 
 
 def measure_gain(trial: Trial, alpha: float = ALPHA, most_labels: int = MOST_LABELS) -> Gain:
-    """`most_labels` limits the search for the number that would settle an open case."""
+    """Return the gain, its interval and its verdict. `most_labels` caps the search for `more_labels`."""
     order = trial.order
     open_images = informative(trial.task, trial.bounds)
     differs = order.means(open_images) > 0
@@ -178,7 +178,7 @@ def measure_gain(trial: Trial, alpha: float = ALPHA, most_labels: int = MOST_LAB
 
 
 def _mean_gain(trial: Trial, gains: np.ndarray, alpha: float, left: int) -> tuple[float, Interval, int | None]:
-    """The gain is p·μ, where a share p of the site's units disagree, and those gain μ on average.
+    """Return the gain p·μ, its interval and the labels still needed. A share p of units disagree, with mean gain μ.
 
     Each factor has an interval, and their errors add up to α. The largest change in the data bounds the draws of μ. For
     a class that is exact. Otherwise it leaves out the one future unit in N + 1 that changes by more.
@@ -210,7 +210,7 @@ def _mean_gain(trial: Trial, gains: np.ndarray, alpha: float, left: int) -> tupl
 
 
 def _assumed_bounds(trial: Trial) -> np.ndarray:
-    """Return how far each image's outputs move, times the steepest slope of the loss among the labels.
+    """Return bounds for an unbounded loss: each image's change in outputs, times the steepest slope seen on labels.
 
     A loss with steps has no slope, so twice the largest change that was seen limits the bound of the usual image.
     """
@@ -233,7 +233,7 @@ def _mean_interval(lows: np.ndarray, highs: np.ndarray, alpha: float) -> Interva
 
 
 def _more_labels(values: np.ndarray, left: int, alpha: float) -> int | None:
-    """The fewest further labelled disagreements that settle the sign, if they go as these did."""
+    """Estimate how many more labelled disagreements would settle the sign, or return None if `left` are too few."""
     more = 0
     while len(values) and more < left:
         more = min(left, max(5, math.ceil(1.25 * more)))
@@ -245,9 +245,11 @@ def _more_labels(values: np.ndarray, left: int, alpha: float) -> int | None:
 
 
 def _pooled_gain(trial: Trial, gains: np.ndarray, alpha: float, left: int) -> tuple[float, Interval, int | None]:
-    """A metric that pools all images is close to a mean of each unit's part in it, and that part has no useful bound.
+    """Return a pooled metric's gain, its interval and the labels still needed.
 
-    So this interval is approximate: it takes those parts for normal, with the jackknife's spread. A few labels may miss
+    Such a metric is close to a mean of each unit's part in it, and that part has no useful bound.
+
+    So the interval is approximate: it treats those parts as normal, with the jackknife's spread. A few labels may miss
     the units that change most, so the spread is at least what the changes of all units suggest. A gap counts as a loss
     of the gain and two deviations, or for the upper end as such a win.
     """
@@ -277,7 +279,7 @@ def _pooled_gain(trial: Trial, gains: np.ndarray, alpha: float, left: int) -> tu
 
 
 def gain_at_one_look(task: Task, before: Stats, after: Stats) -> tuple[float, Interval]:
-    """From both sides' stats of a random sample of images. `adapt` reports it, and no gate rests on it."""
+    """Return the gain and a fixed-sample interval from a random sample. `adapt` reports it; no gate relies on it."""
     if not task.gain_scale.pooled:
         return paired_mean(task.scoring.errors_in(before), task.scoring.errors_in(after))
 

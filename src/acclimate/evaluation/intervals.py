@@ -10,7 +10,7 @@ from torch import Tensor
 
 ALPHA = 0.05
 Z = 1.96
-# Shares of the largest stake that cannot bankrupt. Small ones pay after thousands of labels, large ones after ten.
+# Bets, as shares of the largest that cannot bankrupt. Small ones pay after thousands of labels, large ones after ten.
 STAKES = np.array([0.02, 0.05, 0.1, 0.17, 0.27, 0.4, 0.6, 0.8, 0.95])
 STAKE_WEIGHTS = np.array([1, 1, 1, 2, 2, 3, 5, 6, 3]) / 24  # most adapters worth shipping fix far more than they break
 LEAST_JACKKNIFED = 4
@@ -22,7 +22,7 @@ Interval = tuple[float, float]
 
 
 def wilson(right: int, count: int) -> Interval:
-    """For a share of successes."""
+    """Return the Wilson interval for a binomial proportion."""
     from scipy.stats import binomtest
 
     low, high = binomtest(right, count).proportion_ci(1 - ALPHA, method="wilson")
@@ -30,7 +30,7 @@ def wilson(right: int, count: int) -> Interval:
 
 
 def confidence_sequence(lows: np.ndarray, highs: np.ndarray, alpha: float = ALPHA) -> Interval:
-    """For the mean of independent draws x_i from −1 to 1, of which only lows_i ≤ x_i ≤ highs_i is known.
+    """Return an anytime-valid interval for the mean of independent x_i in [−1, 1], given lows_i ≤ x_i ≤ highs_i.
 
     A gambler bets that the mean lies above μ, and has the wealth W_t = Π_{i≤t} (1 + λ(x_i − μ)) after t draws. If μ is
     right the game is fair, so W_t ever reaches 2/α with probability α/2 at most (Ville's inequality; Waudby-Smith and
@@ -41,7 +41,7 @@ def confidence_sequence(lows: np.ndarray, highs: np.ndarray, alpha: float = ALPH
 
 
 def lowest_mean(values: np.ndarray, alpha: float) -> float:
-    """One end of `confidence_sequence`, which is ever too high with probability `alpha`."""
+    """Return the lower end of `confidence_sequence`. The chance that it is ever too high is at most `alpha`."""
     values = np.trim_zeros(1 + values, "b") - 1  # the wealth only falls over these
 
     def refuted(mean: float) -> bool:
@@ -61,7 +61,10 @@ def lowest_mean(values: np.ndarray, alpha: float) -> float:
 
 
 def share_sequence(hits: int, count: int, alpha: float) -> Interval:
-    """For a share, however the count grows: all p with (n + 1)·C(n, k)·p^k·(1 − p)^(n − k) > α (Robbins 1970)."""
+    """Return an anytime-valid interval for a share: all p with (n + 1)·C(n, k)·p^k·(1 − p)^(n − k) > α.
+
+    The bound is from Robbins (1970).
+    """
     from scipy.optimize import brentq
     from scipy.special import betaln, xlog1py, xlogy
 
@@ -76,7 +79,7 @@ def share_sequence(hits: int, count: int, alpha: float) -> Interval:
 
 
 def t_sequence(count: int, alpha: float = ALPHA) -> float:
-    """The margin, in standard deviations, of a mean of `count` normal draws. It holds however often one looks.
+    """Return the anytime-valid margin, in standard deviations, for the mean of `count` normal draws.
 
     The t-test's likelihood ratio, mixed over effects from N(0, 1/c), is a martingale (Lai 1976). With
     q = (α²c / (n + c))^(1/n), it stays below 1/α within √((n + c)(1 − q) / (q(n + c) − c)) deviations, taken over n.
@@ -91,7 +94,7 @@ def t_sequence(count: int, alpha: float = ALPHA) -> float:
 
 
 def spread(statistic: Callable[[np.ndarray], Any], places: np.ndarray) -> np.ndarray:
-    """The jackknife's standard deviation of one unit's part in a statistic, or in each of several.
+    """Return the jackknife standard deviation of one unit's contribution to a statistic, or to each of several.
 
     `places` has each row's unit, and `statistic` takes a mask of the rows.
     """
@@ -101,12 +104,12 @@ def spread(statistic: Callable[[np.ndarray], Any], places: np.ndarray) -> np.nda
 
 
 def _jackknife_variance(statistic: Callable[[np.ndarray], Any], units: np.ndarray, groups: int) -> np.ndarray:
-    """The units are dealt into that many `groups`, and each group is left out in turn."""
+    """Return the jackknife variance, with the units split into `groups` that are left out in turn."""
     return (groups - 1) * np.var([statistic(units % groups != number) for number in range(groups)], axis=0)
 
 
 def with_gaps(value: float, deviation: float, count: int, gaps: int, worst: float, alpha: float) -> float:
-    """The lower end of `t_sequence` for `count` draws with this mean and deviation, and `gaps` more at `worst`."""
+    """Return the `t_sequence` lower bound for `count` draws of mean `value`, plus `gaps` draws at `worst`."""
     total = count + gaps
     margin = t_sequence(total, alpha)
     if not math.isfinite(margin + value + deviation):
@@ -117,10 +120,10 @@ def with_gaps(value: float, deviation: float, count: int, gaps: int, worst: floa
 
 
 def jackknife(statistic: Callable[[Tensor], float], count: int, limits: Interval) -> Interval:
-    """For any statistic of some of `count` rows, at one look: Student's t on its values without each (Tukey 1958).
+    """Return a fixed-sample jackknife t interval for any statistic of a subset of `count` rows (Tukey 1958).
 
     Unlike the bootstrap's, it is not too narrow on five rows. Of many rows, it leaves out groups of a sample, and
-    scales the margin to all. Where it has nothing to say, it returns the statistic's `limits`.
+    scales the margin to all. With too few rows or an undefined statistic, it returns `limits`.
     """
     from scipy.stats import t
 
@@ -137,7 +140,7 @@ def jackknife(statistic: Callable[[Tensor], float], count: int, limits: Interval
 
 
 def paired_mean(before: Tensor, after: Tensor) -> tuple[float, Interval]:
-    """The fall in the mean of these errors, with the interval of Agresti and Min (2005), at one look.
+    """Return the fall in the mean of paired errors, with the fixed-sample interval of Agresti and Min (2005).
 
     For errors of 0 and 1, that adds half an image to each of the four outcomes. For others, the two halves that differ
     do so by the largest difference that was seen.

@@ -1,4 +1,4 @@
-"""From a site's images and labels to each adapter's trial: what the networks said, and which labels may judge it."""
+"""Builds each adapter's `Trial` from the networks' predictions and the labels that may be used to judge it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ from acclimate.summaries.memory import memories_in, recognise
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
 
-NEARLY_ALL = 0.9  # of the labels, from which whole groups are scored
+NEARLY_ALL = 0.9  # the share of the needed labels from which every image of a group is scored
 
 
 class Selection(NamedTuple):
@@ -35,7 +35,7 @@ class Selection(NamedTuple):
 
 
 class Judged(NamedTuple):
-    """One adapter's trial, with what is said beside its gain."""
+    """One adapter's trial, with its per-class predictions and the images that were left out."""
 
     trial: Trial
     claims: Claims | None
@@ -95,7 +95,7 @@ class Measurements:
 
     @property
     def for_measuring(self) -> np.ndarray:
-        """Which images' labels may measure: all, unless some are kept for that."""
+        """A mask of the images whose labels may be used to measure: the reserved ones, or all if none are."""
         images = self.images
         return images.among(images.measuring).numpy() if images.measuring else np.ones(len(images), bool)
 

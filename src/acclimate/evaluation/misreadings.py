@@ -1,7 +1,7 @@
-"""Tests of the whole chain from a file to an answer, which catch what no reader can.
+"""Checks for misread data: the wrong channel order, normalisation or class order.
 
-A misreading looks like a domain shift, but differs in one way: undoing it leaves no shift at all. A real shift may
-come nearer to the source under another reading, and still does not arrive there.
+A misreading looks like a domain shift, but differs in one way: undoing it leaves no shift at all. Other preprocessing
+may bring a really shifted domain nearer to the source, but not all the way.
 """
 
 from collections.abc import Iterator
@@ -27,16 +27,16 @@ from acclimate.support.rows import Stats
 from acclimate.tasks.parts import Scoring
 
 SAMPLE = 64, 32  # images, for a cheap and for a costly network
-PAIRED = 400, 128  # and those whose labels are held against the answers
+PAIRED = 400, 128  # labelled images for the check of the class order, likewise
 SAMPLE_VALUES = 32 * 3 * 256 * 256
 LEAST_IMAGES = 8
 NOTICED = 0.04  # deviations at the first layer: the least misfit that could matter
 # Stored statistics are of augmented images, or of other ones, so no reading fits them exactly. No real shift changes
 # the sign of an image's values, so a reading that does need only come near. Any other must come very near.
 NEAR, VERY_NEAR = 0.75, 0.15
-BETTER = 2.0  # times as near
+BETTER = 2.0  # how many times nearer to the source another reading must come
 NEGATIVE = 0.05  # the share of values well below 0 that only normalising gives
-FAR_HIGHER = 0.03  # what another reading must surely gain, where only labels can tell
+FAR_HIGHER = 0.03  # the gain that another reading's lower bound must exceed, where only labels can tell
 USUAL = {"ImageNet's mean and std": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), "0.5 and 0.5": ((0.5,), (0.5,))}
 ONCE_LESS = (
     "The images are normalised already. Give images from 0 to 1 that no loader has normalised, or say in "
@@ -46,7 +46,7 @@ OVERRULE = "If the data is right as it is, add --no-check."
 
 
 class Rereading(NamedTuple):
-    """The same images under another reading, as they would have to be given to the model."""
+    """The images with one possible preprocessing mistake undone, ready to be given to the model."""
 
     images: Tensor
     how: str
@@ -55,13 +55,13 @@ class Rereading(NamedTuple):
 
 
 def stop_if_misread(model: Adaptable, images: Images, runtime: Runtime) -> None:
-    """Refuse inputs that are clearly other than the network expects. It takes a few passes up to the first layer."""
+    """Raise if the inputs' preprocessing is clearly wrong. It takes a few passes up to the first layer."""
     if images.checked and (problem := misread_inputs(model, images, runtime)):
         raise InputError(f"{problem} {OVERRULE}")
 
 
 def can_show_misreading(labelled: Images) -> bool:
-    """Not labels from a sheet of disagreements. Where two models disagree, one may well be always wrong."""
+    """Whether the labels can show a misreading. Disagreements cannot: a model may be wrong on all of those."""
     return labelled.drawn.kind != "disagreements"
 
 
@@ -74,7 +74,7 @@ def stop_if_mispaired(model: Adaptable, images: Images, stats: Stats | None) -> 
 
 
 def try_labels(model: Adaptable, images: Images, runtime: Runtime, seed: int) -> None:
-    """`stop_if_mispaired`, for a command that would not otherwise score the base on many labels."""
+    """Score the base on a sample of the labels, and raise if they clearly belong to other classes."""
     labelled = images.labelled().shuffled("pairing", seed)[: model.budget.images(*PAIRED)]
     if images.checked and len(labelled) and model.task.codec.holds_classes:
         stop_if_mispaired(model, labelled, measure(model, SOURCE, labelled, runtime, seed))
@@ -82,7 +82,7 @@ def try_labels(model: Adaptable, images: Images, runtime: Runtime, seed: int) ->
 
 @torch.no_grad()
 def misread_inputs(model: Adaptable, images: Images, runtime: Runtime) -> str | None:
-    """Whether another reading fits what is known of the source, where this one does not."""
+    """Return a message if other preprocessing fits the source's statistics and the present one does not."""
     wanted = model.preprocessing
     if wanted is None or len(images.take_windows(LEAST_IMAGES)) < LEAST_IMAGES:
         return None
@@ -119,7 +119,7 @@ def misread_inputs(model: Adaptable, images: Images, runtime: Runtime) -> str | 
 
 
 def better_by_labels(model: Adaptable, images: Images, runtime: Runtime) -> str | None:
-    """Whether another reading scores far higher than this one. It takes a whole pass for each."""
+    """Return a message if other preprocessing scores far higher on the labels. Each option takes a full pass."""
     if model.preprocessing is None or model.domain(SOURCE).appearance or not images.by_class:
         return None
 
@@ -137,7 +137,7 @@ def better_by_labels(model: Adaptable, images: Images, runtime: Runtime) -> str 
 
 
 def rereadings(images: Tensor, wanted: Preprocessing) -> Iterator[Rereading]:
-    """The usual mistakes, undone. `images` are N×C×H×W, before the model's own normalisation."""
+    """Yield the images with each common mistake undone. `images` are N×C×H×W, before the model's normalisation."""
 
     def by_channel(values: tuple[float, ...]) -> Tensor:
         column = images.new_tensor(values).view(-1, 1, 1)
@@ -206,7 +206,7 @@ def _sample(model: Adaptable, images: Images) -> Images:
 
 
 def _beyond_example(model: Adaptable, images: Images, batch: Tensor) -> str | None:
-    """Only normalising takes a good part of an image below 0."""
+    """Return a message if only one of the batch and the model's example is normalised, going by negative values."""
     if DUMMY not in model.readings or model.readings[DUMMY].value:
         return None
     low, high = model.readings["input range"].value

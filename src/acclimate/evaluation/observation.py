@@ -1,4 +1,4 @@
-"""What a domain makes of some images."""
+"""A domain's outputs on some images, with the stats of those that have labels."""
 
 import math
 from dataclasses import dataclass, replace
@@ -35,7 +35,7 @@ class Observation:
 
     @classmethod
     def of(cls, task: Task, outputs: Outputs, images: Images) -> "Observation":
-        """From the outputs of whole images."""
+        """Build an observation from the outputs of full images, not windows."""
         known = images.known
         return cls(
             task, outputs, task.scoring.stats(outputs.logits[known], images.labels[known]) if known.any() else None
@@ -69,7 +69,7 @@ class Observation:
 def scored(
     model: Adaptable, domain: str, outputs: Outputs, images: Images, labelled: Images, runtime: Runtime, seed: int
 ) -> Observation:
-    """From the `outputs` of the `images`. Those of windows cannot be scored, so `labelled` images then run whole."""
+    """Return an observation of `outputs`. Windows cannot be scored, so `labelled` images then run at full size."""
     if not images.windowed:
         return Observation.of(model.task, outputs, images)
     return Observation(model.task, outputs, measure(model, domain, labelled, runtime, seed) if len(labelled) else None)
@@ -77,7 +77,7 @@ def scored(
 
 @torch.no_grad()
 def observe(model: Adaptable, domain: str, images: Images, runtime: Runtime, seed: int, warp: bool) -> Observation:
-    """With `warp`, every domain sees the same warped copies."""
+    """Run a domain on the images. With `warp`, also measure its steadiness on warped copies, the same for all."""
     model = model.on(runtime.device)
     outputs = all_outputs(model, domain, images, runtime, seed, batch_size=32)
     parallel.follow_leader(outputs)  # all processes must reach one verdict

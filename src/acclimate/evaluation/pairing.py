@@ -11,9 +11,9 @@ from acclimate.support.errors import listing
 Confusion = Counter[tuple[int, int]]  # by the true class and the answer
 
 LEAST_LABELS = 4  # of a class, to tell where it goes
-TAKEN, KEPT = 0.6, 0.2  # the shares of its labels that go to another class, and at most to itself
+TAKEN, KEPT = 0.6, 0.2  # a moved class: the least share predicted as one other class, the most as itself
 MANY = 4  # classes that have moved, which no shift does without merging some
-GAINED, LEAST_GAINED = 0.3, 8  # by a whole other order: a share of the labels, and a number
+GAINED, LEAST_GAINED = 0.3, 8  # the least that another class order must gain: a share of the labels, and a count
 REMEDY = "Name the network's outputs in their true order with --classes, or correct the labels."
 
 
@@ -35,7 +35,7 @@ def mispairing(confusion: Confusion, classes: Sequence[str]) -> str | None:
 
 
 def _orders(classes: Sequence[str]) -> Iterator[tuple[str, list[int]]]:
-    """The usual wrong ones, which show even with one image a class. Each gives the output of every label."""
+    """Yield common wrong class orders, as (description, output index of each label). One image a class suffices."""
     positions = range(len(classes))
     by_text = sorted(positions, key=classes.__getitem__)
     yield "the outputs follow the names sorted as text", sorted(positions, key=by_text.__getitem__)
@@ -45,7 +45,7 @@ def _orders(classes: Sequence[str]) -> Iterator[tuple[str, list[int]]]:
 
 
 def _moves(confusion: Confusion) -> dict[int, int]:
-    """The classes that go to another which no other class goes to, that one included."""
+    """Map each class that is mostly predicted as another to that class, if it is no other class's top prediction."""
     answers: dict[int, Counter[int]] = defaultdict(Counter)
     for (true, answer), count in confusion.items():
         answers[true][answer] += count
@@ -61,7 +61,7 @@ def _moves(confusion: Confusion) -> dict[int, int]:
 
 
 def _returns(moves: dict[int, int], start: int) -> bool:
-    """Whether the moves from `start` close a circle, as those of a swap do."""
+    """Whether following the moves from `start` leads back to it, as in a swap."""
     position = moves[start]
     while position in moves and position != start:
         position = moves[position]

@@ -1,4 +1,4 @@
-"""What a user is told of a fitted camera."""
+"""The summary of a camera transform that was fitted to make source images look like the site's."""
 
 from collections.abc import Mapping
 from dataclasses import InitVar, dataclass

@@ -25,12 +25,12 @@ from acclimate.support import SOURCE
 from acclimate.support.seeds import derive
 from acclimate.tasks import Task
 
-ENOUGH_OBJECTS = 10  # of a class
-MANY_CLUSTERS = 10  # from which every second one is kept out of training
+ENOUGH_OBJECTS = 10  # of one class, after which `varied` no longer favours it
+MANY_CLUSTERS = 10  # with this many clusters or more, every second one is kept out of training
 MOST_MEASURED = 1000  # images, of a set that is labelled throughout
-OUTLIER = 1.5  # times the change that nine units in ten stay below
-DECISIVE = 0.02  # of all images' bounds together
-RESERVED = "measuring seed"  # in a domain's `training`: that of the order whose top never trained it
+OUTLIER = 1.5  # a bound above this multiple of the 90th percentile is an outlier
+DECISIVE = 0.02  # share of the sum of all bounds, by which a decisive outlier exceeds the usual bound
+RESERVED = "measuring seed"  # key in a domain's `training`: the seed of the order whose top was held out
 
 
 class Draw(NamedTuple):
@@ -42,7 +42,7 @@ class Draw(NamedTuple):
 def draw_two_parts(
     model: Adaptable, images: Images, count: int, runtime: Runtime, seed: int, group: str | None
 ) -> Draw:
-    """Return a varied image to train on and then two random ones to measure with, in turn.
+    """Draw images to label, in a repeating pattern: one diverse image to train on, two random ones to measure.
 
     The random ones are the top of `compare`'s order, and the varied ones come from its second half. So the two parts
     can be told apart even where masks or boxes come back without the sheet.
@@ -127,7 +127,7 @@ def with_measuring_part(images: Images, seed: int, group: str | None, needed: bo
 
 
 def informative(task: Task, bounds: np.ndarray) -> np.ndarray:
-    """Where a label can move the gain. In a pooled metric, that is also where the two sides agree."""
+    """Return a mask of the images whose label can change the gain: disagreements, or all for a pooled metric."""
     return np.ones(len(bounds), bool) if task.gain_scale.pooled else bounds > 0
 
 
@@ -137,7 +137,7 @@ def usual_bound(bounds: np.ndarray) -> float:
 
 
 def decisive(bounds: np.ndarray) -> np.ndarray:
-    """Which images are outliers that could hide the site's whole gain for as long as they have no label."""
+    """Return a mask of the outlier images that, while unlabelled, could hide the site's whole gain."""
     if not bounds.any():
         return np.zeros(len(bounds), bool)
     return bounds - usual_bound(bounds[bounds > 0]) > DECISIVE * bounds.sum()
@@ -146,7 +146,7 @@ def decisive(bounds: np.ndarray) -> np.ndarray:
 def order_seed(baseline: Baseline, model: Adaptable, names: Sequence[str], drawn: Sample, seed: int) -> int:
     """Return the seed of the order: a sheet's own, or else one whose top has trained none of the adapters.
 
-    Training labels may be the top of an earlier draw, and what they left of that top is no random sample.
+    Training labels may be the top of an earlier draw, and the rest of that top is then not a random sample.
     """
     if drawn.kind in (DISAGREEMENTS, "two-part"):
         return drawn.seed
@@ -161,13 +161,13 @@ def order_seed(baseline: Baseline, model: Adaptable, names: Sequence[str], drawn
 
 
 def draw_digest(model: Adaptable, domain: str, items: Sequence[str]) -> str:
-    """Identifies an adapter together with the images that it was compared on."""
+    """Return a short digest of an adapter together with the names of the images that it was compared on."""
     text = "\n".join([model.digest(domain), *sorted(items)])
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
 
 
 def varied(features: Tensor, count: int, seed: int, objects: Tensor | None = None) -> Tensor:
-    """Rows that cover the features, most useful first: each brings the most images nearer to a chosen one.
+    """Return `count` row indices that cover the features, ordered by how much each adds to the coverage.
 
     This is greedy facility location, which unlike farthest-point picking prefers the typical to the outlier.
     Training on images that lack a rare class would unlearn it. So given N×K counts of `objects`, every second choice is
@@ -189,7 +189,7 @@ def varied(features: Tensor, count: int, seed: int, objects: Tensor | None = Non
 
 
 def _hold_the_scarcest(objects: Tensor, chosen: list[int]) -> Tensor:
-    """Of classes that are equally scarce among the chosen, the commoner goes first."""
+    """Return a mask of the images with the class that is scarcest among `chosen`. Ties go to the commoner class."""
     have = objects[chosen].sum(0)
     left = objects.sum(0) - have
     scarcity = torch.where((left > 0) & (have < ENOUGH_OBJECTS), have + 1 / (1 + left), torch.inf)

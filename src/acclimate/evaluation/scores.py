@@ -1,4 +1,4 @@
-"""What is said of labelled images. All of it comes from the task's stats."""
+"""Metrics, confusion matrices and calibration on labelled images, all computed from the task's stats."""
 
 import math
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ PerClass = dict[str, dict[str, Any]]
 
 @dataclass(frozen=True)
 class Scores:
-    """One side, on the labelled images. `confusion` has a row for each true class of `Comparison.classes`."""
+    """One model's scores on the labels. `confusion` has a row for each true class of `Comparison.classes`."""
 
     images: int
     metrics: dict[str, float | None]
@@ -47,7 +47,7 @@ class Scores:
 
 
 def leading_interval(task: Task, stats: Stats) -> Interval | None:
-    """For the task's first metric, on a random sample of images."""
+    """Return the 95 % interval of the task's first metric on a random sample of images, or None if unbounded."""
     name, value = next(iter(scores(task, stats).items()))
     metric = task.units.get(name, Metric(name))
     count = count_of(stats)
@@ -65,7 +65,7 @@ def leading_interval(task: Task, stats: Stats) -> Interval | None:
 
 
 def per_class(task: Task, before: Stats, after: Stats, labelled: Images) -> PerClass:
-    """The leading metric of each class, and where an image has one class, its images fixed and broken."""
+    """Return each class's leading metric before and after, and for single-label tasks its fixed and broken counts."""
     old = task.scoring.per_class(before)
     new = task.scoring.per_class(after)
     table: dict[int, dict[str, Any]] = {
@@ -80,6 +80,6 @@ def per_class(task: Task, before: Stats, after: Stats, labelled: Images) -> PerC
 
 
 def confused_classes(task: Task, sides: list[Stats]) -> list[int]:
-    """The classes that occur as a label or an answer, if they are few enough for a matrix."""
+    """Return the classes that occur as a label or a prediction, or none if too many for a confusion matrix."""
     present = {position for stats in sides for pair in task.scoring.confusion(stats) for position in pair}
     return sorted(present) if len(present) <= MAX_CONFUSED else []

@@ -16,5 +16,5 @@ class TeacherTrial:
     base: float | None = None
 
     def unless(self, objection: str | None) -> "TeacherTrial":
-        """With this objection, if there has been none so far."""
+        """Return a copy with this objection, unless it already has one."""
         return replace(self, objection=self.objection or objection)

@@ -1,4 +1,4 @@
-"""A count of the adapters that were tried against one measuring part, since the best of many would flatter itself."""
+"""Counts the adapters tried on one set of measuring images, to correct intervals for multiple comparisons."""
 
 import hashlib
 
@@ -10,11 +10,11 @@ from acclimate.evaluation.intervals import ALPHA
 from acclimate.summaries.memory import digests
 from acclimate.support.files import cache_folder, write_text
 
-FIRST = 4  # images of a measuring part, which stay its first when more are labelled
+FIRST = 4  # the first images identify a measuring set, as they stay the same when more are labelled
 
 
 def number_of_try(measuring: Images, adapter: str) -> int:
-    """Record an adapter's digest, and return its number among those that have met these images, from 1."""
+    """Record an adapter's digest, and return its number, from 1, among those tried on these images."""
     file = cache_folder() / "tries" / hashlib.sha256(digests(measuring[:FIRST]).tobytes()).hexdigest()[:32]
     file.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(file.with_suffix(".lock")):
@@ -26,5 +26,8 @@ def number_of_try(measuring: Images, adapter: str) -> int:
 
 
 def alpha_of_try(number: int) -> float:
-    """The first lower end errs with the chance LOW_ALPHA·α. The k-th gets 1/(k(k − 1)) of the rest, so all sum to α."""
+    """Return the α for the k-th adapter tried, such that the error rates of all lower bounds sum to α.
+
+    The first lower bound errs with probability LOW_ALPHA·α, and the k-th gets 1/(k(k − 1)) of the rest.
+    """
     return ALPHA if number == 1 else ALPHA * (1 - LOW_ALPHA) / LOW_ALPHA / (number * (number - 1))

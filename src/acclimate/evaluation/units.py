@@ -24,22 +24,22 @@ from acclimate.support.seeds import derive
 SAME = 0.03
 ALIKE = 0.35  # images this near make a scene too, if a gap sets them apart
 GAP = 3.0  # how many times as far the next image lies
-CROWD = 5  # images, around which a narrower gap is no accident
+CROWD = 5  # from this many neighbours on, the narrower CROWD_GAP is enough
 CROWD_GAP = 1.4
 VARIED = 0.1  # the deviation within scenes, as a share of the mean, that noise alone does not cause
 BLOCK = 2048  # images that are all compared with each other
-HASHES = 2.0**56  # that `derive` gives
+HASHES = 2.0**56  # the number of values that `derive` can give
 
 
 def units_of(images: Images, group: str | None) -> np.ndarray:
-    """Return a number for each image, which those of one unit share."""
+    """Return each image's unit index: that of its group, or its own if there is no `group` pattern."""
     if group is None:
         return np.arange(len(images))
     return np.unique(groups(images.items, group), return_inverse=True)[1]
 
 
 def clusters_of(images: Images, are_pictures: bool, changes: np.ndarray | None = None) -> np.ndarray:
-    """Return a number for each image, which those of one video or scene share.
+    """Return each image's cluster index. The images of one video or scene share a cluster.
 
     `changes` is how much two networks differ on each image. With it, a fixed camera's view is not taken for a scene.
     """
@@ -55,7 +55,7 @@ def clusters_of(images: Images, are_pictures: bool, changes: np.ndarray | None =
 
 
 def shows_separate_items(scenes: np.ndarray, changes: np.ndarray) -> bool:
-    """Whether look-alikes get answers as different as unrelated images do, as parts under a fixed camera would."""
+    """Whether `changes` vary within scenes much as they do overall, as for separate parts under a fixed camera."""
     _, members, sizes = np.unique(scenes, return_inverse=True, return_counts=True)
     shared = sizes[members] > 1
     if not shared.any():
@@ -65,7 +65,7 @@ def shows_separate_items(scenes: np.ndarray, changes: np.ndarray) -> bool:
 
 
 def groups(items: Sequence[str], pattern: str) -> list[str]:
-    """What the regular expression finds in each name: the parts in parentheses, or else all of it."""
+    """Return each name's group key: what the pattern's parentheses capture, or else the whole match."""
     example = r"Give a regular expression, such as 'patient\d+', or '^[^/]+' for the first folder."
     try:
         expression = re.compile(pattern)
@@ -81,7 +81,7 @@ def groups(items: Sequence[str], pattern: str) -> list[str]:
 
 
 def scenes(small: Tensor) -> np.ndarray:
-    """Numbers the connected sets of near-identical rows in N×D thumbnails.
+    """Return a scene index for each of N×D thumbnails: the connected components of near-identical rows.
 
     Frames of one scene lie much nearer to each other than to anything else. Distinct images that happen to be alike,
     such as handwritten ones, have no such gap around them.
@@ -105,7 +105,7 @@ def scenes(small: Tensor) -> np.ndarray:
 
 
 def _blocks(small: Tensor, rows: Tensor) -> Iterator[Tensor]:
-    """Like images together, so that the time grows with N log N. Each cut lies in the widest gap near the middle."""
+    """Yield blocks of similar rows, so that time grows as N log N. Each cut is at the widest gap near the middle."""
     if len(rows) <= BLOCK:
         yield rows
         return
@@ -123,11 +123,11 @@ class Order:
     """Units in a random order that depends on the images' names alone, and the images that stand for each."""
 
     images: np.ndarray  # positions in the data, by place
-    places: np.ndarray  # of each one's unit, counting from 0
+    places: np.ndarray  # the rank of each image's unit in the order, from 0
 
     @classmethod
     def of(cls, items: Sequence[str], units: np.ndarray, kept: np.ndarray, seed: int, whole: bool = False) -> "Order":
-        """Of the `kept` images. One at random stands for its unit, or with `whole`, all do.
+        """Order the `kept` images. One random image represents each unit, or with `whole`, all of its images do.
 
         Each image waits an exponential time, and the first of a unit stands for it. Among n, that wait is n times as
         short, so n times it orders the units whatever their sizes. Sheets drawn without the units still begin with the
@@ -151,7 +151,7 @@ class Order:
         return int(self.places.max(initial=-1)) + 1
 
     def means(self, values: np.ndarray) -> np.ndarray:
-        """For each unit, from a value for each image of the data."""
+        """Return each unit's mean of `values`, which has an entry for every image of the data."""
         return np.bincount(self.places, values[self.images]) / np.bincount(self.places)
 
     def all(self, flags: np.ndarray) -> np.ndarray:
@@ -159,6 +159,6 @@ class Order:
 
 
 def run_length(labelled: np.ndarray) -> int:
-    """Where the labelled run from the top ends: at the place where labels are furthest ahead of gaps."""
+    """Return the length of the labelled run at the top: the prefix in which labels most outnumber gaps."""
     lead = np.cumsum(np.append(0, np.where(labelled, 1, -1)))
     return int(np.flatnonzero(lead == lead.max())[-1]) if lead.max() else 0

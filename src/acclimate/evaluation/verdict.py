@@ -29,7 +29,7 @@ class Evidence:
 
 
 def separation(features: Tensor, classes: Tensor) -> float:
-    """η²: the share of the variance of the features N×D that lies between the predicted classes."""
+    """Return η², the share of the variance of the N×D features that lies between the predicted classes."""
     centred = (features - features.mean(0)).double()
     members = F.one_hot(classes.unique(return_inverse=True)[1]).double()
     between = ((members.T @ centred).square().sum(1) / members.sum(0)).sum()
@@ -37,13 +37,13 @@ def separation(features: Tensor, classes: Tensor) -> float:
 
 
 def reliability(decisions: Decisions) -> float:
-    """M / (M + K). Where most decisions have a class to themselves, separation says nothing."""
+    """Return M / (M + K) for M predictions and K classes. Separation says little if few predictions share a class."""
     count, classes = decisions.logits.shape
     return count / (count + classes)
 
 
 def separation_gain(before: Observation, after: Observation) -> float:
-    """The rise in separation among each side's own features, plus that among the first side's.
+    """Return the rise in class separation on each side's own features, plus the rise on the features from before.
 
     Training can pull features together around any answers, which inflates the first term but not the second.
     """
@@ -53,7 +53,7 @@ def separation_gain(before: Observation, after: Observation) -> float:
 
 
 def verdict_of(before: Observation, after: Observation) -> tuple[Verdict, Evidence]:
-    """If both sides have stats, the verdict is that of the gain's interval."""
+    """Return the verdict and its evidence. With labels, the gain's interval decides; without, a collapse is "hurt"."""
     task = before.task
     changed = after.changed_from(before)
     score = old = new = 0.0
@@ -76,7 +76,7 @@ def verdict_of(before: Observation, after: Observation) -> tuple[Verdict, Eviden
 
 
 def loses_classes(before: Observation, after: Observation) -> bool:
-    """One class has taken over half of the answers outside the commonest, or the effective number of classes halved."""
+    """Whether the top class's share rose over halfway to 1, or the effective number of classes halved."""
     if not before.decides:
         return False
     old, new = before.decisions, after.decisions
@@ -85,5 +85,5 @@ def loses_classes(before: Observation, after: Observation) -> bool:
 
 
 def collapsed(before: Observation, after: Observation) -> bool:
-    """Classes were lost, and the features do not bear that out. At a site with one common class, they do."""
+    """Whether classes were lost and feature separation fell. At a site with one common class, it does not fall."""
     return loses_classes(before, after) and separation_gain(before, after) < 0
