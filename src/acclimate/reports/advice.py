@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from acclimate.evaluation.falls import Fall
 
 MOST_NAMED = 3  # classes, in a recommendation
-NOTABLE = 0.02  # of the source's figure, to fall short by
-WEAK = 0.5  # a class's figure
-LABELS_A_CLASS = 10  # from which a class's accuracy is worth quoting
+NOTABLE = 0.02  # the relative shortfall from the source's metric that is reported
+WEAK = 0.5  # a class's score below this is reported
+LABELS_A_CLASS = 10  # the mean number of labels per class that quoting a class's accuracy needs
 RECALIBRATED = 0.15  # the change in the gap between confidence and accuracy that is named
 WITHOUT_LABELS = {
     "unsure": "Do not ship yet: without labels, there is no telling whether the adapter is better than the base.",
@@ -24,7 +24,7 @@ WITHOUT_LABELS = {
 
 
 def advise(result: "Adaptation") -> str:
-    """What to do after an `adapt` that had no labels to measure with."""
+    """Return the recommendation after an `adapt` that had no labels to measure with."""
     if not result.after.metrics:
         return WITHOUT_LABELS[result.verdict or "unsure"]
     if (evidence := result.evidence) and evidence.gain is not None and evidence.interval:
@@ -85,7 +85,7 @@ def _decision(result: "Comparison", labels: str) -> str:
 
 
 def _fall_in_words(fall: "Fall", at_site: bool) -> str:
-    """The scores are quoted only if they are the site's."""
+    """Describe a fall in a sentence. The scores are quoted only if they come from a random sample of the site."""
     score = in_sentence(fall.metric).removeprefix("mean ")
     subject = title(fall.metric) if fall.of_class is None else f"The {score} of '{fall.of_class}'"
     values = f", from {figure(fall.metric, fall.before)} to {figure(fall.metric, fall.after)}" if at_site else ""
@@ -93,7 +93,7 @@ def _fall_in_words(fall: "Fall", at_site: bool) -> str:
 
 
 def shortfalls(name: str, value: float | None, at_source: float | None, classes: Mapping[str, float]) -> list[str]:
-    """How far the adapted site stays behind the source, and a class that lags far behind the others."""
+    """Return sentences on a metric that is notably worse than at the source, and on a very weak class."""
     if value is None:
         return []
     sentences = []
@@ -123,7 +123,7 @@ def calibration_in_words(adapter: Mapping[str, Any]) -> list[str]:
 
 
 def _floor_in_words(floor: Mapping[str, Any]) -> str:
-    """From the fields of a `Floor`."""
+    """Describe a `Floor`, given as a dictionary, in a sentence."""
     name = floor["metric"]
     if floor["of_class"] is None:
         side = "at most" if metric(name).lower_is_better else "at least"
@@ -141,7 +141,7 @@ def _floor_in_words(floor: Mapping[str, Any]) -> str:
 
 
 def floors_in_words(floors: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Each floor on a metric, and of the classes only the worst, as there may be a thousand."""
+    """Describe every metric floor, and only the worst class floors, as there may be a thousand."""
     sentences = [_floor_in_words(floor) for floor in floors if floor["of_class"] is None]
     classes = [floor for floor in floors if floor["of_class"] is not None]
     missed = sorted((floor for floor in classes if not floor["met"]), key=lambda floor: -(floor["value"] or 0))
@@ -155,6 +155,6 @@ def floors_in_words(floors: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def notes_on(adapter: Mapping[str, Any]) -> list[str]:
-    """From the fields of a `Compared`."""
+    """Return the warnings, concerns and notes on calibration and floors of a `Compared`, given as a dictionary."""
     calibration = calibration_in_words(adapter)
     return [*adapter["warnings"], *adapter["concerns"], *calibration, *floors_in_words(adapter["floors"])]

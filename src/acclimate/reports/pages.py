@@ -26,7 +26,7 @@ def write_adaptation(path: PathLike, result: Adaptation, details: Details) -> No
 
 
 def write_comparison(path: PathLike, result: Comparison, galleries: Galleries, made: Adaptation | None) -> None:
-    """For whoever approves a release. The details are of the adapter that the recommendation names."""
+    """Write the comparison page for a release's approver. Its details are of the recommended adapter."""
     notes = {adapter.domain: advice.notes_on(asdict(adapter)) for adapter in result.adapters}
     own = [note for note in notes.pop(result.recommended) if note not in result.recommendation]
     own += made.warnings if made else []
@@ -48,12 +48,12 @@ def write_page(path: PathLike, template: str, **values: Any) -> None:
 
 
 def breakable(name: str) -> Markup:
-    """A long name may wrap where its words join."""
+    """Return the name as HTML that may wrap between its words."""
     return Markup("<wbr>").join(JOINTS.split(name))
 
 
 def with_code(sentence: str) -> Markup:
-    """What stands between backticks is set as code."""
+    """Return the sentence as HTML, with text between backticks set as code."""
     parts = re.split(r"`([^`]+)`", sentence)
     return Markup().join(Markup("<code>%s</code>") % part if row % 2 else part for row, part in enumerate(parts))
 

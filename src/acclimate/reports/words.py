@@ -48,7 +48,7 @@ def gain_in_words(gain: float, interval: Sequence[float], unit: str) -> str:
 
 
 def teacher_in_words(trial: Mapping[str, Any]) -> str:
-    """Of a `TeacherTrial` as a dictionary."""
+    """Describe a `TeacherTrial`, given as a dictionary, in one or two sentences."""
     outcome = f"was passed over: {trial['objection']}" if trial["objection"] else "labelled the images"
     sentence = f"The teacher {trial['name']} {outcome}."
     if trial["tested_on"] is None:
@@ -59,7 +59,7 @@ def teacher_in_words(trial: Mapping[str, Any]) -> str:
 
 
 def plain(value: object) -> str:
-    """A reading's JSON value."""
+    """Format a reading's JSON value as plain text."""
     if isinstance(value, Mapping):
         return listing(f"{name}: {plain(entry)}" for name, entry in value.items())
     if isinstance(value, list | tuple):

@@ -44,7 +44,7 @@ class Picture(NamedTuple):
 
     @classmethod
     def of(cls, pixels: Tensor, count: int) -> "Picture":
-        """At its own resolution, or as near as its share of a page of `count` allows."""
+        """Encode a photo at full resolution, or reduced to fit its share of a page of `count` photos."""
         photo = _as_photo(pixels)
         thumbnail = ""
         if max(photo.size) > THUMBNAIL:
@@ -94,7 +94,7 @@ def write_labelling_page(
     spelling: Spelling,
     questions: Sequence[Sequence[Question]] = (),
 ) -> None:
-    """The first rows are those of the `pictures`, or of each one's `questions`. The rest are earlier answers."""
+    """Write the page. `rows` has a row for each picture, or for each of the `questions`, then earlier answers."""
     shown: list[dict[str, Any]] = [{"photo": number} for number in range(len(pictures))]
     if questions:
         shown = [
@@ -114,7 +114,7 @@ def write_labelling_page(
         "images": [_answer(row) | own | {"key": key} for row, own, key in zip(drawn, shown, _keys(drawn), strict=True)],
         "carried": [_answer(row) for row in carried],
         "saved": 0 if page.earlier is None else Path(page.earlier).stat().st_mtime_ns // 10**6,
-        # The browser keeps answers under the question that they answer, and the rest under the page.
+        # The browser keys its stored answers by the first digest, and its other state by the second.
         "question": _digest(question),
         "page": _digest((question, [(row.item, row.digest) for row in drawn])),
     }
@@ -127,7 +127,7 @@ def _answer(row: Row) -> dict[str, Any]:
 
 
 def _keys(rows: Sequence[Row]) -> list[str]:
-    """Under which each image's answer is stored. Copies of one photo are numbered, as each has its own row."""
+    """Return the browser's storage key for each row's answer. Copies of one photo are numbered."""
     copies: Counter[str] = Counter()
     keys = []
     for row in rows:

@@ -13,7 +13,7 @@ from acclimate.support.outputs import Output
 
 
 def write_sheet(path: Path, rows: Sequence[Row]) -> None:
-    """A sheet to fill in has three columns. The others say whose and how old an earlier answer is."""
+    """Write the sheet: three columns if it is blank, or also each answer's image digest and time if it is not."""
     if any(row.label for row in rows):
         write_table(path, COLUMNS, (astuple(row)[: len(COLUMNS)] for row in rows))
     else:
@@ -45,7 +45,7 @@ def read_answers(path: Path, spelling: Spelling) -> list[Row]:
 def with_answers(
     drawn: Sequence[Row], answers: Sequence[Row], identify: Callable[[str], Row | None], where: str
 ) -> list[Row]:
-    """The `drawn` rows with their answers, and after them every other answer.
+    """Return the `drawn` rows with their earlier answers filled in, followed by every other answer.
 
     `identify` gives the name and digest of the image that a name stands for today. An answer whose name now stands
     for another image is kept under its digest alone, where no reader takes it for a label.
@@ -84,7 +84,7 @@ def with_answers(
 
 
 def _add(known: dict[str, Row], item: str, answer: Row, where: str) -> None:
-    """Answers come oldest first. Of two for one image the later stands, if both say when they were given."""
+    """Record an answer, oldest first. Of two that conflict the later wins; without timestamps, that is an error."""
     earlier = known.get(item, answer)
     if earlier.label != answer.label and not 0 < earlier.time < answer.time:
         raise InputError(f"{where}: '{item}' is labelled both '{earlier.label}' and '{answer.label}'.")

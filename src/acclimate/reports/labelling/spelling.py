@@ -22,7 +22,7 @@ LISTABLE = re.compile(r"[^\W\d_]([^;,|\[\]]*\w)?")
 
 @dataclass(frozen=True)
 class Spelling:
-    """The page's script spells labels in the same way, from these fields."""
+    """How labels are written in a sheet's cells. The page's script writes them in the same way, from these fields."""
 
     codec: Codec
     classes: Sequence[str]
@@ -32,7 +32,7 @@ class Spelling:
 
     @classmethod
     def of(cls, codec: Codec, classes: Sequence[str], remembered: Remembered) -> "Spelling":
-        """Classes go by name, unless the reader of labels would take one of the names for something else."""
+        """Return a spelling by class name, or by number or 0/1 flags if a name would not read back correctly."""
         names = [" ".join(name.split()) for name in classes]
         by_name = cls(codec, classes, remembered, names)
         if codec.form == "numbers":
@@ -61,7 +61,7 @@ class Spelling:
         return self.codec.encode([typed(cell) for cell in cells], self.classes, where, self.remembered)
 
     def respell(self, cells: Sequence[str], where: str) -> list[str]:
-        """Cells as somebody typed them, read as `--labels` reads them. One that holds no label comes back empty."""
+        """Parse typed cells as `--labels` does, and return them in this spelling. Cells without a label are empty."""
         if not any(cells):
             return list(cells)
         return [self._spell(label, where) for label in self._read(cells, where)]
