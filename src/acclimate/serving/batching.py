@@ -44,7 +44,7 @@ class AbandonedError(Exception):
 
 
 class Batcher:
-    """Nothing waits for a batch to fill: a lone request runs at once, and batches grow with the load."""
+    """Batches waiting images without a delay: a lone request runs at once, and batches grow with the load."""
 
     def __init__(self, model: Adaptable, runtime: Runtime, size: int) -> None:
         # A private module tree over the same weights. The views of its domains inherit the hook that keeps features.
@@ -59,14 +59,14 @@ class Batcher:
         self.batches = 0
 
     def warm_up(self, source: Deployed) -> None:
-        """The first pass is slow, and so is the first for several domains, which tries whether they can share one."""
+        """Run the slow first passes: one domain, then two, which also tests whether domains can share a pass."""
         image = torch.zeros(self._model.inputs.shape)
         jobs = [Job(image, Deployed(source.name, source.domain, ""), threading.Event()) for _ in range(2)]
         for count in {1, min(2, self._size)}:
             self._thread.submit(self._run, jobs[:count]).result()
 
     async def replies(self, images: Sequence[Tensor], domains: Sequence[Deployed]) -> list[Reply]:
-        """If it is cancelled, its images are dropped. It returns only once the network has let go of them."""
+        """Queue the images and return their replies. Cancelling drops queued images, and awaits running ones."""
         abandoned = threading.Event()
         futures = [asyncio.get_running_loop().create_future() for _ in images]
         self._waiting += zip(map(partial(Job, abandoned=abandoned), images, domains), futures, strict=True)
@@ -109,7 +109,7 @@ class Batcher:
                     future.set_result(result)
 
     def _tried(self, jobs: Sequence[Job]) -> Sequence[Reply | Exception]:
-        """One job's fault must not fail the others in its batch, and memory that is short for all may do for one."""
+        """Run a batch. If it fails, retry each job alone, so that a bad job or low memory does not fail them all."""
         try:
             return self._run(jobs)
         except Exception as error:
@@ -159,7 +159,7 @@ class Batcher:
 
 
 def _without_frames(error: Exception) -> Exception:
-    """They would hold the image in a cycle, long after its pixels were given back. Their text stays, for the log."""
+    """Return the error with its traceback as a text note. The frames would keep the image alive in a cycle."""
     error.add_note("".join(traceback.format_exception(error)))
     error.__cause__ = None
     error.__context__ = None
@@ -167,13 +167,13 @@ def _without_frames(error: Exception) -> Exception:
 
 
 class _SharedTap(Tap):
-    """Every view that is made from the tapped one reports here."""
+    """A `Tap` that deep copies share, so that every view of the tapped network records its activations here."""
 
     def __deepcopy__(self, memo: object) -> "_SharedTap":
         return self
 
     def all_activations(self, outputs: Tensor) -> Tensor:
-        """Those behind `outputs`, which may have taken several passes. Earlier ones are of the network's trials."""
+        """Return the activations of the last passes, which gave `outputs`, or `outputs` if their rows do not match."""
         seen = self._seen[::-1]
         self._seen.clear()
         parts: list[Tensor] = []

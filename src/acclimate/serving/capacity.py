@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Allowance:
-    """So many bytes or pixels at a time, in order of arrival. Whoever wants more than all of them gets all, alone."""
+    """A first-come, first-served semaphore over bytes or pixels. A request above the total takes all of it."""
 
     def __init__(self, total: int) -> None:
         self._total = total
@@ -20,7 +20,7 @@ class Allowance:
 
     @contextlib.asynccontextmanager
     async def share(self, amount: int) -> AsyncIterator[Callable[[int], None]]:
-        """Yields a function that gives back all but the amount that it is told."""
+        """Wait for `amount` and hold it. Yields `keep(n)`, which releases all but n of it early."""
         held = min(amount, self._total)
 
         def keep(amount: int) -> None:
@@ -49,7 +49,7 @@ class Allowance:
 
 
 async def in_thread(threads: Executor, work: Callable[[], T]) -> T:
-    """If it is cancelled, work that waits is dropped. Work that runs is waited for, as its memory is still in use."""
+    """Run `work` in a thread. Cancelling drops queued work, but awaits running work, whose memory is still in use."""
     future = threads.submit(work)
     result = asyncio.wrap_future(future)
     try:

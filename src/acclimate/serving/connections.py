@@ -52,7 +52,7 @@ class Connection(HttpToolsProtocol):
             self._deadline.cancel()
 
     def _allow(self, seconds: float) -> None:
-        """Set the time that the client has for its next move. It has no limit while it waits for us."""
+        """Restart the client's timeout. There is none while the client is waiting for a response."""
         if self._deadline:
             self._deadline.cancel()
         # Aborted, since closing would first wait for the client to read what is left.

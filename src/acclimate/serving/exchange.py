@@ -16,7 +16,7 @@ from acclimate.serving.capacity import Allowance
 from acclimate.serving.requests import MAX_BODY
 
 PIECE = 2**18  # bytes
-FREE_BYTES = 2**20  # of a body or an answer, that a place in the queue covers
+FREE_BYTES = 2**20  # a body or response up to this size needs no share of the byte limits below
 BODY_BYTES = 64 * 2**20  # of all longer bodies together
 ANSWER_BYTES = 32 * 2**20
 RESERVED = 0.25  # of the places, for small requests
@@ -29,7 +29,7 @@ def unavailable(cause: str) -> HTTPException:
 
 
 class Queue:
-    """What all requests share."""
+    """The limits that all requests share: places in the queue, and bytes of bodies and responses."""
 
     def __init__(self, places: int) -> None:
         self.bodies = Allowance(BODY_BYTES)
@@ -54,7 +54,7 @@ class _Places:
 
 
 class Exchange(contextlib.AsyncExitStack):
-    """All that it takes of the queue is given back when its block ends."""
+    """One request's hold on the queue's places and bytes, which is released when its block ends."""
 
     def __init__(self, request: Request, queue: Queue) -> None:
         super().__init__()
@@ -71,7 +71,7 @@ class Exchange(contextlib.AsyncExitStack):
         self._is_large = True
 
     async def body(self) -> bytes:
-        """A long one waits for room before the rest is read. That time is not held against the client."""
+        """Read the body. A large one waits for memory partway, which does not count against the client's timeout."""
         headers = self.request.headers
         too_large = f"The body is over the limit of {MAX_BODY // 2**20} MiB."
         length = int(headers.get("content-length", MAX_BODY))
@@ -101,7 +101,7 @@ class Exchange(contextlib.AsyncExitStack):
         return body.getvalue()
 
     async def while_wanted(self, work: Coroutine[Any, Any, T]) -> T:
-        """`work`, which is cancelled if the client goes. The body must have been read."""
+        """Await `work`, and cancel it if the client disconnects. The body must have been read."""
         working = asyncio.create_task(work)
         leaving = asyncio.ensure_future(self._departure())
         try:
@@ -125,7 +125,7 @@ class Exchange(contextlib.AsyncExitStack):
 
 
 async def deliver(response: Response, send: Send) -> None:
-    """In pieces, each of which waits for the client. The connection would otherwise keep a copy of all of it."""
+    """Send the response in chunks, at the client's pace. The connection would otherwise buffer a full copy."""
     await send({"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers})
     for start in range(0, len(response.body), PIECE):
         end = start + PIECE

@@ -34,7 +34,7 @@ SUFFIXES = (".onnx", ".safetensors", ".pt2")
 
 
 class Normalise(nn.Module):
-    """With buffers, which move with the exported module. A constant made in `forward` would tie it to one device."""
+    """Input normalisation. It uses buffers, as a constant made in `forward` would tie the export to one device."""
 
     mean: Tensor
     std: Tensor
@@ -53,7 +53,7 @@ class Normalise(nn.Module):
 
 
 class Served(nn.Module):
-    """Images from 0 to 1 to the network's raw outputs, or to a detector's boxes."""
+    """The exported module for one domain: from images in 0 to 1 to raw outputs, or to a detector's boxes."""
 
     def __init__(self, net: nn.Module, model: Adaptable) -> None:
         super().__init__()
@@ -72,7 +72,7 @@ class Served(nn.Module):
 
 
 class ServedMixed(nn.Module):
-    """The same for several domains. It also takes each image's position among them."""
+    """Like `Served`, for several domains. It also takes each image's domain index."""
 
     def __init__(self, model: Adaptable, names: list[str], plan: Plan) -> None:
         super().__init__()
@@ -153,14 +153,17 @@ def export(model: Adaptable, path: PathLike, domains: Sequence[str] | str | None
 
 
 def _free_axes(model: Adaptable) -> list[int]:
-    """Those of `image` that may have any length. A task that runs on whole images leaves their sides free."""
+    """Return the dynamic axes of `image`. A task that runs on full images leaves their height and width free."""
     sides = model.task.export.tensors(model.inputs.shape, model.classes).input_shape
     batch = [0] if model.task.export.graph().batches else []
     return batch + [axis for axis, side in enumerate(sides, 1) if side < 0]
 
 
 def _write(model: Adaptable, served: Any, names: list[str], path: Path, free: list[int]) -> float | None:
-    """The file is kept only if it is right at two batch sizes and two image sizes, of which none was traced."""
+    """Export, and return the largest difference from the model on test inputs, or None if all outputs are zero.
+
+    The file is kept only if it matches. Dynamic axes are tested at two sizes, neither of which was traced.
+    """
     generator = torch.Generator().manual_seed(0)
     count = max(3, len(names))
     channels, *sides = model.inputs.shape
@@ -237,7 +240,7 @@ def _program(served: nn.Module, inputs: dict[str, Tensor], free: list[int], abou
         program = _traced(served, inputs, free)
         free_of_device(program)
         for node in program.graph.nodes:
-            node.meta.pop("stack_trace", None)  # it holds this machine's paths
+            node.meta.pop("stack_trace", None)  # it holds local file paths
         torch.export.save(program, buffer, extra_files=about)
         path.write_bytes(buffer.getvalue())
         reopened = torch.export.load(io.BytesIO(buffer.getvalue())).module()
@@ -254,7 +257,7 @@ def _onnx(
     final: Path,
     files: ExitStack,
 ) -> Run:
-    """Weights that are too large for one ONNX file go beside it, under its final name and ".data"."""
+    """Write the ONNX file, and return a function that runs it. Oversized weights go beside it, in `final`.data."""
     runtime, _ = (require(name, "onnx") for name in ("onnxruntime", "onnxscript"))
     with _exporting():
         program = _onnx_program(model, served, inputs, free)
@@ -263,7 +266,7 @@ def _onnx(
             named = free if len(value.shape) == inputs["image"].ndim else set(free) & {0}
             value.shape = type(value.shape)([AXES[n] if n in named else side for n, side in enumerate(value.shape)])
         for node in graph.all_nodes():
-            node.metadata_props.clear()  # stack traces, with this machine's paths
+            node.metadata_props.clear()  # stack traces, with local file paths
         program.model.metadata_props.update(about)
         if sum(tensor.nbytes for tensor in served.state_dict().values()) < ONNX_BYTES:
             path.write_bytes(program.model_proto.SerializeToString())
@@ -291,7 +294,7 @@ def _onnx_program(model: Adaptable, served: nn.Module, inputs: dict[str, Tensor]
 
 @contextlib.contextmanager
 def _exporting() -> Iterator[None]:
-    """The exporter talks on every channel, and raises many kinds of error."""
+    """Silence the exporter's logs, warnings and prints, and turn its errors into `InputError`."""
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

@@ -26,7 +26,7 @@ log = logging.getLogger("acclimate.serve")
 
 
 class _OneLine(logging.Filter):
-    """Names come from files and clients, and must not pass for further entries."""
+    """Keeps each log message on one line, so that a name from a file or a client cannot forge further entries."""
 
     def filter(self, record: logging.LogRecord) -> bool:
         record.msg = one_line(record.getMessage())
@@ -39,7 +39,7 @@ log.addFilter(_OneLine())
 
 @dataclass(frozen=True, eq=False)
 class Deployed:
-    """A request holds one from start to end, so it never sees a file change. Its metrics go when it does."""
+    """One served domain and its metrics. A request holds it throughout, so it never sees the file change."""
 
     name: str
     domain: Domain
@@ -65,20 +65,20 @@ class _Try:
 
     version: object
     problem: str | None = None
-    passing: bool = False  # whether the fault was the machine's
+    passing: bool = False  # whether the fault was transient: an OS error or a lack of memory
     pause: int = 0  # in polls
     due: float = float("inf")  # the poll at which to try again
 
 
 class Fleet:
-    """`now` is replaced whole, so any thread may read it. Only one calls `refresh`."""
+    """The served domains. `now` is replaced atomically, so any thread may read it. Only one calls `refresh`."""
 
     def __init__(self, model: Adaptable, folder: Path | None) -> None:
         if folder is not None and not folder.is_dir():
             raise InputError(f"{folder} is not a folder. Make it, and put adapters in it at any time.")
         self.model = model
         self.refused = 0
-        # It stays so: a file that no replica can read must not take all of them out of service.
+        # Once true it stays true: a file that no replica can read must not take all of them out of service.
         self.ready = False
         self._folder = folder
         self._own = {
@@ -92,7 +92,7 @@ class Fleet:
         self.refresh()
 
     def follow(self) -> None:
-        """Until `stopping`. It polls, which unlike a watcher also works on network drives and mounted volumes."""
+        """Poll the folder until `stopping` is set. Unlike a watcher, this works on network drives and volumes."""
         while not self.stopping.wait(POLL_SECONDS):
             try:
                 self.refresh()
@@ -129,18 +129,18 @@ class Fleet:
 
     @property
     def failing(self) -> int:
-        """The files in the folder that are not being served as they are."""
+        """The number of files in the folder whose current version was refused."""
         return sum(last.problem is not None for last in self._tries.values())
 
     def _files(self) -> dict[str, Path]:
-        """By their names alone, since a disk that fails to describe a file has not removed it."""
+        """Return the adapter files by stem. They are not stat-ed, as a failed stat does not mean that one is gone."""
         if self._folder is None:
             return {}
         paths = (self._folder / name for name in sorted(os.listdir(self._folder)))  # noqa: PTH208
         return {path.stem: path for path in paths if path.suffix.lower() == ".safetensors" and path.name[0] != "."}
 
     def _try(self, path: Path, version: object, last: _Try | None, deployed: dict[str, Deployed]) -> _Try:
-        """No refusal is final, as a failing disk may also hand over wrong bytes."""
+        """Try to deploy a file into `deployed`. A refused file is retried, as a failing disk may return wrong bytes."""
         name = path.stem
         try:
             domain = self._read(path)
@@ -158,7 +158,7 @@ class Fleet:
         old = deployed.get(name)
         if old is None:
             deployed[name] = Deployed(name, domain, digest)
-        elif old.digest == digest:  # what it has seen still holds, but its record of the domain may be new
+        elif old.digest == digest:  # same weights: keep the drift window and counts, but take the new metadata
             deployed[name] = Deployed(name, domain, digest, old.window, old.tally)
         else:
             deployed[name] = Deployed(name, domain, digest, tally=old.tally.without_labels())

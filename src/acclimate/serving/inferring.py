@@ -24,7 +24,7 @@ from acclimate.support import SOURCE
 from acclimate.support.errors import InputError, lacks_memory, listing
 
 GONE = 499  # nginx's status for a client that left. It is only ever counted.
-PARSED_PIXELS = 8  # that take as much memory as a byte of JSON does while it is parsed
+PARSED_PIXELS = 8  # a byte of JSON takes the memory of this many pixels while it is parsed
 
 
 class Asked(NamedTuple):
@@ -37,7 +37,7 @@ Reader = Callable[[Exchange, bytes], Awaitable[Asked]]
 
 
 class Answering(Response):
-    """A response that is only made as it is sent, so that what a request holds is held until the client has it all."""
+    """A response that is computed as it is sent, so that the request keeps its resources until it is delivered."""
 
     def __init__(self, answer: Callable[[Send], Awaitable[None]]) -> None:
         self._answer = answer
@@ -82,7 +82,7 @@ class Inference:
     async def _respond(
         self, exchange: Exchange, read: Reader, body: bytes, domain: Deployed | Served
     ) -> tuple[Response, Tally | None]:
-        """Also the tally of a lone image's domain."""
+        """Run the request. Return the response, and for a single image the tally of its domain."""
         asked = await read(exchange, body)
         lane = self._lanes.lane_for(asked.sizes)
         if lane is self._lanes.large:
@@ -119,7 +119,7 @@ class Inference:
 
 
 def asked_for(fleet: Fleet, request: Request) -> Deployed | Served:
-    """One domain, or for "auto" all of them."""
+    """Return the domain that the request names, or the whole fleet for "auto". Raise if it is not served."""
     served = fleet.now
     name = request.path_params.get("name") or request.query_params.get("domain")
     if name in served.unreadable or (name in (None, AUTO) and not fleet.ready):

@@ -19,9 +19,9 @@ from acclimate.support.errors import InputError
 from acclimate.support.heap import release_freed
 
 DECODERS = 2  # threads of a lane
-SMALL_PIXELS = 2**21  # to decode: a frame of 1920×1080
-SMALL_PASSES = 4  # to run, in inputs of the model's own size
-HUGE_PIXELS = 2**24  # beside which handing memory back costs no time
+SMALL_PIXELS = 2**21  # the most that a small request decodes: a frame of 1920×1080
+SMALL_PASSES = 4  # the most that a small request runs, in inputs of the model's own size
+HUGE_PIXELS = 2**24  # above this, returning freed memory to the system costs comparatively no time
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ class Lane:
     async def replies(
         self, given: requests.Given, sizes: list[int], domain: Deployed | Served
     ) -> AsyncIterator[list[Reply]]:
-        """Under one domain, or routed. Their pixels count until the block ends, as answers may be as large."""
+        """Decode and run the images, and yield the replies. Their pixels stay reserved, as answers may be as large."""
         kept = kept_pixels(self._model, sizes)
         async with self.pixels.share(max(sum(sizes), kept)) as keep:
             images, domains = await self.aside(lambda: self._prepared(given, sizes, domain))
@@ -89,7 +89,7 @@ class Lanes:
 
 
 def kept_pixels(model: Adaptable, sizes: list[int]) -> int:
-    """Those that the network gets: all of them if the task takes any size, and otherwise the model's own size."""
+    """Return the pixels that reach the network: all if the task takes any size, or else its input size per image."""
     any_size = -1 in model.task.export.tensors(model.inputs.shape, model.classes).input_shape
     return sum(sizes) if any_size else len(sizes) * _own_pixels(model)
 

@@ -1,4 +1,4 @@
-"""What Prometheus is told. Labels come from the folder and the model only, so no client can add a series."""
+"""Prometheus metrics. Their labels come from the folder and the model only, so no client can add a series."""
 
 from collections.abc import Iterator, Sequence
 from importlib import import_module
@@ -20,7 +20,7 @@ WATCHED = (200, 400, 500, 503)  # counted from 0, since `rate` misses the first 
 
 
 class Metrics(Collector):
-    """Each scrape is made from the domains that are served then, so those of the past leave nothing behind."""
+    """Builds each scrape from the domains served at that moment, so a removed domain leaves no series behind."""
 
     def __init__(self, fleet: Fleet, batchers: Sequence[Batcher]) -> None:
         # Drift needs these. Importing them at the first scrape would hold up every request for a second.

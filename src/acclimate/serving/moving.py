@@ -8,7 +8,7 @@ aten = torch.ops.aten
 
 
 def free_of_device(program: torch.export.ExportedProgram) -> None:
-    """In place. `.to` then moves the whole module, and not just its parameters and buffers."""
+    """Remove the program's fixed devices in place, so that `.to` moves all of it, not only parameters and buffers."""
     graph = program.graph
     inputs = graph.find_nodes(op="placeholder")
     kinds = {spec.arg.name: spec.kind for spec in program.graph_signature.input_specs}
@@ -33,7 +33,7 @@ def _is_tensor(argument: object) -> bool:
 
 
 def _send_after(node: fx.Node, image: fx.Node, place: fx.Node) -> None:
-    """Its users get a copy on the image's device, made just after `place`. Any device takes a scalar as it is."""
+    """Give the node's users a copy on the image's device, made just after `place`. Scalars need no copy."""
     value = node.meta["val"]
     users = list(node.users)
     if not value.ndim:

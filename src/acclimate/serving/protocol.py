@@ -56,7 +56,7 @@ def metadata(model: Adaptable, name: str, digest: str) -> dict[str, Any]:
 
 
 def json_length(body: bytes, header: str | None) -> int:
-    """Of the body's first part. The rest is binary."""
+    """Return the length of the JSON at the start of the body. The rest is binary."""
     if header is None:
         return len(body)
     if not (header.isascii() and header.isdecimal() and len(header) < 12 and int(header) <= len(body)):
@@ -65,7 +65,7 @@ def json_length(body: bytes, header: str | None) -> int:
 
 
 def parse(body: bytes, cut: int, shape: Sequence[int]) -> tuple[Inference, Given]:
-    """The request without its data, and its tensor or image files. Without JSON, it is one FP32 input of `shape`."""
+    """Return the request without its data, and its tensor or files. A body without JSON is one FP32 input."""
     try:
         raw = Input(shape=[1, *shape], datatype="FP32")
         request = Inference(inputs=[raw], parameters={"binary_data_output": True})
@@ -116,7 +116,7 @@ def respond(request: Inference, name: str, model: Adaptable, replies: Sequence[R
     tensors = _outputs(model, replies)
     outputs: list[list[bytes | memoryview]] = []
     binary: list[bytes | memoryview] = []
-    # Each once, or a short request could ask for gigabytes.
+    # Each output is sent once, or a short request could ask for gigabytes.
     for wanted in {output.name: output for output in request.outputs or map(_named, tensors)}.values():
         if (tensor := tensors.get(wanted.name)) is None:
             raise InputError(f"Unknown output {wanted.name!r:.80}. The outputs are {listing(tensors)}.")
@@ -129,7 +129,7 @@ def respond(request: Inference, name: str, model: Adaptable, replies: Sequence[R
             outputs.append(_with_list(output, "data", _slices(tensor.ravel())))
 
     def joined(values: list[str]) -> str:
-        """One value for all images, or under "auto" perhaps one for each."""
+        """Return the value if all images share it, or else, as under "auto", each image's, joined by commas."""
         return values[0] if len(set(values)) == 1 else ",".join(values)
 
     about = {
@@ -167,7 +167,7 @@ def _binary(tensor: np.ndarray) -> bytes | memoryview:
 
 
 def _slices(values: np.ndarray) -> Iterator[list[bytes | memoryview]]:
-    """Their JSON, bit by bit. A list of a whole mask would take eight times its memory, and stop all other threads."""
+    """Yield the values as JSON, in slices. A whole mask as a list takes 8 times the memory and blocks other threads."""
     for start in range(0, len(values), SLICE):
         yield [json.dumps(values[start : start + SLICE].tolist(), separators=(",", ":"))[1:-1].encode()]
 
@@ -175,7 +175,7 @@ def _slices(values: np.ndarray) -> Iterator[list[bytes | memoryview]]:
 def _with_list(
     fields: Mapping[str, Any], key: str, items: Iterable[list[bytes | memoryview]]
 ) -> list[bytes | memoryview]:
-    """The pieces of a JSON object that ends in a list, whose items are in pieces too."""
+    """Return the byte chunks of a JSON object with `fields`, and last the list of `items` under `key`."""
     pieces: list[bytes | memoryview] = [json.dumps({**fields, key: []}).encode().removesuffix(b"]}")]
     for number, item in enumerate(items):
         pieces += [b",", *item] if number else item
@@ -183,7 +183,7 @@ def _with_list(
 
 
 def _strings(binary: memoryview, count: int) -> list[bytes]:
-    """Each follows its length, in four bytes."""
+    """Split binary BYTES data into strings, each of which follows its length in four little-endian bytes."""
     strings, position = list[bytes](), 0
     while position < len(binary) and len(strings) <= count:
         end = position + 4 + int.from_bytes(binary[position : position + 4], "little")

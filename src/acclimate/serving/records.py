@@ -22,7 +22,7 @@ class Window:
         self._rows.append(row)
 
     def scores(self, model: Adaptable, domain: Domain) -> dict[str, float]:
-        """They are kept, since most domains of a large fleet see nothing new between two scrapes."""
+        """Return the window's drift scores. They are cached, as most domains see nothing new between two scrapes."""
         rows = self._rows.copy()
         if self._scored[:2] != (domain, rows):
             sample = Sample.from_rows(list(rows))
@@ -48,10 +48,10 @@ class Tally:
     labels: Counter[str] = field(default_factory=Counter)
 
     def add_label(self, label: str) -> None:
-        """The first to occur get their own counts, and those are mostly the commonest."""
+        """Count a predicted label. The first `MOST_LABELS`, mostly the commonest, get their own counters."""
         has_room = label in self.labels or len(self.labels) < MOST_LABELS
         self.labels[label if has_room else OTHERS] += 1
 
     def without_labels(self) -> "Tally":
-        """For a new adapter, which may well answer with other classes."""
+        """Return a copy without the label counts, for a new adapter that may predict other classes."""
         return replace(self, labels=Counter())

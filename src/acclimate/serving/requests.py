@@ -1,4 +1,4 @@
-"""What a request may hold, and from its bytes to the model's inputs."""
+"""Limits on requests, and their decoding into the model's inputs."""
 
 import io
 import math
@@ -25,7 +25,7 @@ Given = np.ndarray | list[bytes]  # a tensor, or image files
 
 
 def sizes_of(model: Adaptable, given: Given) -> list[int]:
-    """Each image's pixels, before any is decoded."""
+    """Return each image's pixel count without decoding it, and refuse a request over the limit."""
     if isinstance(given, np.ndarray):
         _check_shape(model, given.shape)
         pixels = given[0].size // min(given.shape[1:]) if model.preprocessing else given[0].size
@@ -40,7 +40,7 @@ def sizes_of(model: Adaptable, given: Given) -> list[int]:
 
 
 def _stated_pixels(file: bytes) -> int:
-    """From the header. It is 0 for a file that cannot be read, whose fault decoding will name."""
+    """Return the pixel count in a file's header, or 0 if it is unreadable, which decoding will then report."""
     stream = io.BytesIO(file)
     try:
         if dicom.has_signature(file):
@@ -59,7 +59,7 @@ def _stated_pixels(file: bytes) -> int:
 
 
 def images_of(model: Adaptable, given: Given, sizes: list[int]) -> list[Tensor]:
-    """Each C×H×W, as `predict` would make it."""
+    """Return each image as a C×H×W tensor, prepared as `predict` would."""
     if isinstance(given, np.ndarray):
         return _from_array(model, given)
     return [_from_file(model, file, size)[0] for file, size in zip(given, sizes, strict=True)]
@@ -89,7 +89,7 @@ def _from_array(model: Adaptable, array: np.ndarray) -> list[Tensor]:
 
 
 def _check_shape(model: Adaptable, shape: tuple[int, ...]) -> None:
-    """The first axis is always the batch: 3×H×W could be one image in colour or three in grey."""
+    """Raise unless `shape` is a batch of inputs. The batch axis is required, as 3×H×W could be three grey images."""
     wanted = model.task.export.tensors(model.inputs.shape, model.classes).input_shape
     fits = len(shape) == 1 + len(wanted)
     if fits and model.preprocessing is None:
@@ -99,7 +99,7 @@ def _check_shape(model: Adaptable, shape: tuple[int, ...]) -> None:
 
 
 def _check_values(model: Adaptable, images: Tensor) -> None:
-    """Before resizing, which would hide a stray value. Each image by itself, so that a batch cannot hide one."""
+    """Raise if values are out of range. Each image is checked alone and before resizing, so that none is hidden."""
     assert model.preprocessing is not None
     check_finite(images, "The input", range(len(images)))
     low, high = map(float, images.aminmax())

@@ -24,7 +24,7 @@ from acclimate.serving.inferring import Inference, asked_for, refusal
 from acclimate.serving.lanes import Lanes
 from acclimate.serving.metrics import Metrics
 
-DISK_SECONDS = 2  # that a stop waits for a read of the folder
+DISK_SECONDS = 2  # how long shutdown waits for a read of the folder
 
 Handler = Callable[[Request], Awaitable[Response]]
 
@@ -107,7 +107,7 @@ class Service:
 
 
 def _stoppable(app: ASGIApp) -> ASGIApp:
-    """A stop cancels the answers that clients do not read. That is no fault, and needs no traceback."""
+    """Wrap the app so that responses cancelled at shutdown end quietly, without a traceback."""
 
     async def stoppable(scope: Scope, receive: Receive, send: Send) -> None:
         with contextlib.suppress(asyncio.CancelledError):
