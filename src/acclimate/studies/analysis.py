@@ -36,7 +36,7 @@ class Results:
         return self._cells.get((adapted, tested, method, statistics), [])
 
     def accuracy(self, adapted: str, tested: str, method: str = SUPERVISED, statistics: str = "stored") -> float:
-        """In percent; NaN for a cell that was not run."""
+        """Return a cell's mean accuracy in percent, or NaN if it was not run."""
         return _mean([100 * r.accuracy for r in self.find(adapted, tested, method, statistics)])
 
     def text(self, adapted: str, tested: str, method: str = SUPERVISED) -> str:
@@ -51,7 +51,7 @@ class Results:
         return np.array([[_mean([r.angles.get(part) for r in self.find(i, j)]) for j in names] for i in names])
 
     def correlation(self, part: str, cells: str, statistics: str = "stored", relative: bool = False) -> Correlation:
-        """Between a part's angle and accuracy, over the cells ABOVE (j > i), BELOW or on BOTH sides.
+        """Correlate a part's angle with accuracy, over the cells ABOVE (j > i), BELOW or on BOTH sides.
 
         `relative` subtracts the accuracy of the tested domain's own adapter, and so how hard that domain is.
         """

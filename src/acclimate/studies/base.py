@@ -46,7 +46,7 @@ class Study(ABC):
     def complete(
         self, folder: Folder, asked: Manifest, seeds: range, patterns: Sequence[str], run: dict[str, Any]
     ) -> Report:
-        """Patterns are no part of a folder's settings, so a later run can add other cells."""
+        """Run the missing cells that match `patterns`, and write the report. A later run may add other cells."""
         stored = folder.resumed(asked)
         manifest = stored or asked.model_copy(update={"grids": self.layout(asked.config)[1], "seconds": 0.0})
         todo = self._left(self._matching(self._planned(manifest, seeds), patterns), folder.records())
@@ -96,7 +96,7 @@ class Study(ABC):
         return [cell for cell in cells if cell not in done]
 
     def _matching(self, cells: list[Cell], patterns: Sequence[str]) -> list[Cell]:
-        """In their own order. Without patterns, all of them."""
+        """Return the cells that match a pattern, in their own order, or all of them if there is no pattern."""
         if not patterns:
             return cells
         names = {self.name_of(cell) for cell in cells}

@@ -30,7 +30,7 @@ def judge(claim: str, checks: Sequence[bool], evidence: str) -> Claim:
 
 
 def harder(noise: Mapping[str, float], digits: Mapping[str, float]) -> Claim:
-    """Both map a target to the accuracy of one clean SVHN backbone with that target's adapter."""
+    """Judge `HARDER`. Both arguments map a target to its adapter's accuracy on one clean SVHN backbone."""
     if not noise or not digits:
         return judge(HARDER, [], "This needs SVHN as a source, with both noise and other digit sets as targets.")
     return judge(
@@ -58,7 +58,7 @@ def predictive(grids: Sequence[Results], cells: str) -> Claim:
 
 
 def richer(pairs: Sequence[tuple[Results, Results]]) -> Claim:
-    """Each pair holds the grid of a richer source, then that of a plainer one over the same domains."""
+    """Judge `RICHER`. Each pair holds a richer source's grid, then a plainer one's over the same domains."""
     if not pairs:
         return judge(RICHER, [], "This needs sources that are known to differ in richness.")
     means = {r.grid.name: float(r.accuracies().diagonal().mean()) for pair in pairs for r in pair}

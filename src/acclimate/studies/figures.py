@@ -35,7 +35,7 @@ def heat_map(
     digits: int = 0,
     colours: str = "viridis",
 ) -> None:
-    """Every cell carries its number. `labels` are the title, then the rows' and the columns' meaning."""
+    """Draw a heat map with each cell's value. `labels` are the title, the y-axis label and the x-axis label."""
     image = axes.imshow(values, vmin=limits[0], vmax=limits[1], cmap=colours, aspect="auto")
     size = 10 if len(columns) <= 5 else 7.5
     for (i, j), value in np.ndenumerate(values):

@@ -24,7 +24,7 @@ class Job:
 
 
 def run_all(listed: Iterable[Job], folder: Folder) -> None:
-    """Several processes take a stage's jobs as they fall idle, longest first, and wait for each other after it."""
+    """Run the unfinished jobs. Several processes share each stage's jobs, longest first, and sync after it."""
     with parallel.alone():  # listing them times the network
         jobs = _needed(listed)
     # The mean gives every process the same order, and holds each back until all have planned from the same files.
@@ -59,7 +59,7 @@ def duration(seconds: float) -> str:
 
 
 def _needed(jobs: Iterable[Job]) -> list[Job]:
-    """Grids share backbones and adapters, so each file is made once, by the first job that names it."""
+    """Drop the jobs whose file exists or is made by an earlier job, as grids share backbones and adapters."""
     needed: list[Job] = []
     for job in jobs:
         if job.file is None or not (job.file.exists() or any(job.file == other.file for other in needed)):
@@ -68,7 +68,7 @@ def _needed(jobs: Iterable[Job]) -> list[Job]:
 
 
 def _wall_time(jobs: Sequence[float], processes: int) -> float:
-    """If each job goes to the process that is free first."""
+    """Return the total time if each job goes to the process that is free first."""
     busy = [0.0] * processes
     for seconds in jobs:
         busy[busy.index(min(busy))] += seconds

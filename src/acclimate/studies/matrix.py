@@ -98,7 +98,7 @@ class GridRun:
         self.space.train_source(self.grid.source, self.space.config.train, self.seed, self._file())
 
     def _train_jointly(self) -> None:
-        """The paper's Eq. 1, with plain cross-entropy and nothing held out."""
+        """Train the backbone and all adapters together: the paper's Eq. 1, with plain cross-entropy and no hold-out."""
         model, images = untrained(self.space.train[self.grid.source], self.space.net, self.seed)
         data = {SOURCE: images}
         for number, name in enumerate(self.grid.targets):
@@ -153,7 +153,7 @@ class GridRun:
 
 
 def _domains_of(cells: Sequence[Cell]) -> list[str]:
-    """A cell needs the adapter of the tested domain too, for the angle between the two."""
+    """Return the cells' adapted and tested domains. Both adapters are needed, for the angle between them."""
     return list(dict.fromkeys(name for cell in cells for name in (cell.adapted, cell.tested)))
 
 

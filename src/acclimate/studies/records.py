@@ -72,7 +72,7 @@ class DomainFacts(Schema):
 
 
 class Manifest(Schema):
-    """A stored `label-free` folder has no grids, domains or seconds."""
+    """A study's settings and data, as stored in study.json. A `label-free` one has no grids, domains or seconds."""
 
     version: int = VERSION
     study: str
@@ -99,7 +99,7 @@ class Folder:
         return _parse(Manifest, _text(self._manifest), str(self._manifest))
 
     def resumed(self, asked: Manifest) -> Manifest | None:
-        """The stored manifest, which must have the settings of `asked`. A new folder has none."""
+        """Return the stored manifest, or None for a new folder. Raise if its settings differ from `asked`."""
         if not self._manifest.exists():
             if _text(self.results).strip() or _text(self._reference).strip():
                 raise InputError(f"{self.path} has results but no study.json. Choose another folder.")
@@ -122,7 +122,7 @@ class Folder:
         return read_records(Record, self.results) + read_records(Record, self._reference)
 
     def add(self, record: Record) -> None:
-        """The file is replaced whole, so a kill can never leave half a line."""
+        """Append a record. The file is replaced atomically, so a kill can never leave half a line."""
         file = self._reference if record.grid == REFERENCE else self.results
         with self._turn:
             write_text(file, f"{_text(file).strip()}\n{record.model_dump_json()}\n".lstrip())

@@ -53,7 +53,7 @@ class Report:
 
 
 def matrix_departures(config: Config) -> list[str]:
-    """What holds for the digit and the noise study alike."""
+    """Return the departures from the paper that the digit and the noise study share."""
     notes = ["Scales start at 1; the authors' version of PyTorch probably drew them at random, which widens angles."]
     if config.net != "digit":
         notes.append(f"The network is {config.net}; the paper's is digit, 128 wide, with dropout 0.5.")
@@ -110,7 +110,7 @@ def write_report(out: Path, manifest: Manifest, records: Sequence[Any], report: 
 
 
 def _save(picture: Picture, folder: Path) -> str:
-    """Returns the PNG in base64."""
+    """Save the picture as PNG and PDF, and return the PNG in base64."""
     with matplotlib.rc_context(figures.STYLE):  # type: ignore[arg-type]
         figure = picture.draw()
         for suffix in ("png", "pdf"):

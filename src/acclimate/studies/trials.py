@@ -37,7 +37,7 @@ PASSES = {"supervised": 1, "self-ensembling": 2.4, "vada": 5.3, "dirt-t": 4.2}
 
 @dataclass(frozen=True)
 class Trial:
-    """`variant` names the adapter's `options`. `settings` lie between the method's and the study's."""
+    """One `adapt` run. `variant` names its `options`. `settings` override the method's; the study's override them."""
 
     method: str
     backbone: BackboneMode = "frozen"
@@ -60,7 +60,7 @@ class Trial:
 
 @dataclass(frozen=True, kw_only=True)
 class TrialStudy(Study):
-    """`training` has the settings of each net's source, where not the defaults."""
+    """A study of `Trial`s. `training` has each net's source training settings, where they are not the defaults."""
 
     trials: Callable[[Grid], list[Trial]]
     training: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
@@ -134,7 +134,7 @@ def _adapt(space: Workspace, model: Adaptable, trial: Trial, cell: Cell) -> dict
     watched = space.test[cell.tested].shuffled("curve")[:CURVE_IMAGES]
 
     def monitor(step: int) -> dict[str, float]:
-        """Only drawn: nothing that the run does depends on it."""
+        """Return the test accuracy at about `CURVE_POINTS` steps. It is only plotted, and never affects the run."""
         if step * CURVE_POINTS // steps == max(0, step - LOG_EVERY) * CURVE_POINTS // steps:
             return {}
         return {"accuracy": evaluate(model, watched, TARGET, statistics="batch", **space.run).accuracy}

@@ -40,7 +40,7 @@ FORWARD, ADAPTER, FULL = 1, 2, 3
 
 
 class Workspace:
-    """`run` holds the device and precision."""
+    """A study's loaded data, and the paths of its trained models. `run` holds the device and precision."""
 
     def __init__(self, folder: Path, config: Config, domains: Mapping[str, Domain], run: dict[str, Any]) -> None:
         self.config = config
@@ -84,7 +84,7 @@ class Workspace:
         return {name: _facts(self.train[name], self.test[name]) for name in self._domains}
 
     def with_net(self, net: str | None) -> "Workspace":
-        """The same domains, as another net takes them."""
+        """Return a workspace with the same domains, loaded for another net."""
         if net is None:
             return self
         if net not in self._others:
@@ -127,7 +127,7 @@ class Workspace:
 
 
 def unavailable(spec: str) -> str | None:
-    """Why the data cannot be opened, if it cannot."""
+    """Return the reason why the data cannot be opened, or None if it can."""
     try:
         readers.read(find(spec), "train")
     except InputError as error:
@@ -136,7 +136,7 @@ def unavailable(spec: str) -> str | None:
 
 
 def synthetic() -> str:
-    """SYNTH if any of it is present."""
+    """Return "synth" if either split of SYNTH is present, or else "rendered"."""
     return "rendered" if unavailable("synth:train") and unavailable("synth:test") else "synth"
 
 
