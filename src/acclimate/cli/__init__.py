@@ -35,8 +35,10 @@ def main() -> None:
 
 
 def _keep_freed_memory() -> None:
-    """glibc hands each step's activations back to the system, and then takes a page fault for every 4 KiB of
-    the next step's. This is set here, and not in the library, because it affects the whole process."""
+    """Make glibc keep freed memory, which saves a page fault for every 4 KiB of each step's activations.
+
+    This is set here, and not in the library, because it affects the whole process.
+    """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(M_TRIM_THRESHOLD, 2**30)

@@ -31,7 +31,7 @@ def expanded(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _flags_of(group: type) -> list[Parameter]:
-    """A group's own flags come before those that it inherits."""
+    """Return a keyword parameter for each field of the dataclass, its own before those that it inherits."""
     return [
         Parameter(name, Parameter.KEYWORD_ONLY, default=getattr(group, name), annotation=annotation)
         for owner in group.__mro__

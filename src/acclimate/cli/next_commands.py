@@ -24,7 +24,7 @@ class NextCommands:
     seed: int | None
 
     def after_adapting(self, result: "Adaptation", out: Path) -> list[str]:
-        """After a run without labels: the two that measure a change, or else the two that adapt with a few labels."""
+        """Return the commands to run after `adapt`: `label`, then `compare` or `adapt`. The list may be empty."""
         if result.comparison:
             return self.to_settle(result.comparison, out)
         if result.before.metrics or result.verdict is None:
@@ -38,7 +38,7 @@ class NextCommands:
         return [label, self._line("adapt", *answers, "--require", "helped", "--out", out)]
 
     def to_settle(self, result: "Comparison", adapter: Path) -> list[str]:
-        """If more labels could open the gate: the command that asks for them, and the one that measures again."""
+        """Return the `label` and `compare` commands for another round, or none if more labels cannot help."""
         best = result.best
         short = [floor for floor in best.floors if not floor.met]
         if result.met or best.verdict == "hurt" or best.objections() or not all(floor.is_open for floor in short):
@@ -48,7 +48,7 @@ class NextCommands:
         elif best.verdict == "unsure" and best.labelled < best.disagreements:
             more = max(
                 20, 2 * (best.more_labels or best.labelled)
-            )  # stopping early is allowed, and a third round is dear
+            )  # ask for extra: the user may stop early, and a third round is costly
             wanted = ["--count", min(MOST_COUNT, best.labelled + best.skipped + more)]
         else:
             return []

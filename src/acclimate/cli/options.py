@@ -20,7 +20,7 @@ RunOption = partial(Option, rich_help_panel="Run")
 
 GateOption = partial(Option, rich_help_panel="Gate")
 
-NOT_SHOWN = 3  # the exit status of a gate that stays shut
+NOT_SHOWN = 3  # the exit status when a requirement is not met
 TASKS = "classification, binary, multi-label, regression, segmentation, detection or module:Class"
 
 ModelFile = Annotated[str, Argument(metavar="MODEL", help="A file from train, or a NET that has weights.")]
@@ -105,7 +105,7 @@ class Network:
     ] = None
 
     def open(self, name: str, like: "Data | None" = None) -> "Adaptable":
-        """A network that states no input size takes that of the first image of `like`."""
+        """Open the named model. One that states no input size takes that of the first image of `like`."""
         from acclimate.data.class_tables import read_classes
         from acclimate.data.loading import first_shape
         from acclimate.model.description import Given
@@ -208,7 +208,7 @@ class TrainingRun(BatchedRun):
     resume: Annotated[bool, RunOption("--resume", help="Continue an interrupted run.")] = False
 
     def settings(self, *tables: str) -> dict[str, Any]:
-        """The file's settings under the flags. The file may also hold the named `tables`."""
+        """Return the config file's settings, overridden by the flags. The file may also hold the named `tables`."""
         from acclimate.engine.settings import Settings
         from acclimate.support.schema import read_toml
 
@@ -224,7 +224,7 @@ def given(**flags: Any) -> dict[str, Any]:
 
 
 def flags(values: object, group: type) -> list[str]:
-    """The words that give a command the same `values` again, for the fields of that `group`."""
+    """Return the command-line arguments that reproduce `values`, for the fields of `group`."""
     words = []
     for field in fields(group):
         value = getattr(values, field.name)
@@ -236,7 +236,7 @@ def flags(values: object, group: type) -> list[str]:
 
 
 def load_adapters(model: "Adaptable", paths: list[Path] | None) -> list[str]:
-    """Each goes by its file's stem, or by its whole path where two have one stem."""
+    """Load the adapters and return their names: each file's stem, or its whole path if two share a stem."""
     stems = [path.stem for path in paths or []]
     names = []
     for path in paths or []:

@@ -19,9 +19,9 @@ FILES = (*NETWORKS, "data", "source", "config", "labels", "adapter", "bank", "st
 
 
 def claim(context: Context, paths: Sequence[Path | None], may_replace: str = "") -> None:
-    """For as long as the command runs. `may_replace` is a parameter whose file may also be an output.
+    """Check and lock the outputs until the command ends. The parameter `may_replace` may name an output too.
 
-    Files that only DATA names are safe, since an output replaces nothing but its own kind.
+    Files inside DATA need no check, since an output only ever replaces a file of its own kind.
     """
     outputs = [check_writable(path) for path in paths if path is not None]
     inputs = [*_values(context, [name for name in FILES if name != may_replace]), *context.args]
@@ -35,7 +35,7 @@ def claim(context: Context, paths: Sequence[Path | None], may_replace: str = "")
 
 
 def check_kind(kind: str, *paths: Path | None) -> None:
-    """Refuse now what saving a model or an adapter would refuse after the run."""
+    """Raise before the run if saving a model or an adapter to these paths would be refused after it."""
     from acclimate.model import formats
 
     for path in filter(None, paths):
@@ -59,7 +59,7 @@ def _values(context: Context, names: Sequence[str]) -> Iterator[str]:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """The lock lies beside the output, where every run that could write it will look."""
+    """Hold a lock file beside the output, and delete the partial files that killed runs left there."""
     target = path.resolve()
     lock_file = target.with_name(f".{target.name[:80]}.lock")
     try:

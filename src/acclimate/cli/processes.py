@@ -1,4 +1,4 @@
-"""A command as a process: its copies on other devices, its claim on an output, and being stopped."""
+"""Process handling for commands: a copy for each device, checkpoints, and stopping on signals."""
 
 import contextlib
 import glob
@@ -50,7 +50,7 @@ def launch(devices: int) -> None:
 
 
 def _first_failure(copies: list[subprocess.Popen[bytes]]) -> int:
-    """Its exit code, or 0 once all have succeeded."""
+    """Wait, and return the exit code of the first process to fail, or 0 once all have succeeded."""
     while True:
         codes = [copy.poll() for copy in copies]
         if any(codes) or None not in codes:
@@ -59,7 +59,7 @@ def _first_failure(copies: list[subprocess.Popen[bytes]]) -> int:
 
 
 def _stop(copies: list[subprocess.Popen[bytes]]) -> None:
-    """A copy that waits for the others inside a library does not hear the first request."""
+    """Terminate the processes, and kill them after `STOP_SECONDS`. One blocked in a library ignores SIGTERM."""
     for copy in copies:
         copy.terminate()
     deadline = time.monotonic() + STOP_SECONDS
@@ -71,7 +71,7 @@ def _stop(copies: list[subprocess.Popen[bytes]]) -> None:
 
 
 def let_leader_speak() -> None:
-    """Bad input stops every process. The first says why, and the launcher then ends the others while they wait here."""
+    """On ranks other than 0, wait to be terminated, so that only rank 0 prints an error that all of them hit."""
     if not leads():
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         time.sleep(10)
@@ -79,12 +79,12 @@ def let_leader_speak() -> None:
 
 @contextlib.contextmanager
 def training(out: Path, resume: bool) -> Iterator[Path]:
-    """Yields the path of the run's checkpoint."""
+    """Yield the run's checkpoint path. Raise if an interrupted run left a checkpoint and `resume` is false."""
     checkpoint = out.with_name(f"{out.name}.checkpoint")
     name = glob.escape(out.name)
 
     def saved() -> list[Path]:
-        """`auto` numbers the checkpoints of its candidates."""
+        """Return the existing checkpoints, including the numbered ones of `auto`'s candidates."""
         return [*out.parent.glob(f"{name}.checkpoint"), *out.parent.glob(f"{name}.[0-9].checkpoint")]
 
     if saved() and not resume:
@@ -99,5 +99,5 @@ def training(out: Path, resume: bool) -> Iterator[Path]:
 
 
 def stop_on_sigterm() -> None:
-    """Schedulers stop a job this way. As an exception, it cleans up like Ctrl-C."""
+    """Make SIGTERM, which schedulers send, raise `KeyboardInterrupt`, so that it cleans up like Ctrl-C."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -17,7 +17,7 @@ from acclimate.support.errors import InputError
 
 
 class NoFlagTwice(TyperCommand):
-    """The parser would keep the last of a repeated flag, and score something other than what was asked."""
+    """A command that refuses repeated flags. The parser would keep the last, and silently score the wrong thing."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         for flag in ("--adapter", "--labels", "--masks", "--noise", "--weights"):
