@@ -35,13 +35,13 @@ def task_for(task: str | Task | None, outputs: int = 2) -> Task:
 
 
 def task_of_net(net: str) -> Task | None:
-    """The task that a built-in net was made for, where its outputs suit no other."""
+    """Return the task whose default net is `net`, or None unless exactly one task has that default."""
     owners = [task for task in TASKS.values() if task.defaults.net == net]
     return owners[0]() if len(owners) == 1 else None
 
 
 def task_of_module(net: nn.Module, task: str | Task | None) -> str | Task | None:
-    """The `task`, or the only one that the module can have."""
+    """Return `task`. For a known detector it defaults to detection, and any other task is refused."""
     if family_of(net) is None:
         return task
     if task is not None and not isinstance(task_for(task), Detection):
@@ -55,7 +55,7 @@ def name_of(task: Task) -> str:
 
 
 def metric_named(name: str) -> Metric:
-    """One that no built-in task has is a plain number, under its own name."""
+    """Return the `Metric` of that name. A name that no built-in task has gives a plain, unitless metric."""
     return next((task.units[name] for task in TASKS.values() if name in task.units), Metric(name))
 
 

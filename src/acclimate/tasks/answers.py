@@ -1,4 +1,4 @@
-"""What users get for an image, and for a data set."""
+"""Prediction results: an `Answer` for one image, and `Predictions` for a data set."""
 
 import contextlib
 import csv
@@ -21,12 +21,12 @@ COLUMNS = ["item", "domain", "label", "confidence"]
 
 
 def with_ending(item: str, ending: str) -> str:
-    """Return the name of an image's own output. The last part of a DICOM UID is a number, and no ending."""
+    """Return `item` with its file extension replaced by `ending`. A DICOM UID's last number is not an extension."""
     return re.sub(r"\.[^\W\d]\w*$", "", item) + ending
 
 
 def _is_uncorrected(path: Path) -> bool:
-    """A table has no room for a checksum, so that lies in the cache. Without it, only the columns can tell."""
+    """Whether the CSV is unedited predictions: by its columns, and by its checksum if the cache holds one."""
     with path.open(encoding="utf-8", newline="") as file:
         header = [name for name in next(csv.reader(file)) if not name.startswith("output ")]
     return header == COLUMNS and (not _receipt(path).exists() or _receipt(path).read_text() == _digest(path))
@@ -48,12 +48,12 @@ class Answer:
     label: str
     confidence: float | None
     prediction: Tensor
-    values: dict[str, float] = field(default_factory=dict)  # of each output, where the label does not say it all
+    values: dict[str, float] = field(default_factory=dict)  # by output name, unless the label is one class
     is_class: bool = False  # whether the label is one of the classes
-    group: int = 0  # of the images that drift compares it with
+    group: int = 0  # drift detection compares images within a group: for a classifier, the predicted class
 
     def fields(self, threshold: float | None = None) -> dict[str, Any]:
-        """As JSON values."""
+        """Return the label, the confidence and any `values` as a JSON object."""
         values = {"values": self.values} if self.values else {}
         return {"label": self.label, "confidence": self.confidence, **values}
 
@@ -78,7 +78,7 @@ class Predictions:
 
     @classmethod
     def about(cls, images: Images) -> Self:
-        """Return one without answers yet."""
+        """Return empty predictions for these images."""
         return cls(images.items)
 
     def append(self, domain: str, answer: Answer) -> None:

@@ -30,7 +30,7 @@ from acclimate.tasks.records import Defaults, GainScale, Metric, Need
 
 
 class Run(NamedTuple):
-    """The two ways from one training batch to its loss."""
+    """Two callables on one training batch: the network's outputs, and the loss that it computes itself."""
 
     outputs: Callable[[], Tensor]
     own_loss: Callable[[Tensor], Tensor]  # given the labels, for a network that needs them in its pass
@@ -96,7 +96,7 @@ class Task:
 
     @property
     def offers(self) -> set[Need]:
-        """Which of the methods' needs it meets."""
+        """The requirements of adaptation methods (see `NEEDS`) that this task meets."""
         has_uncertainty = type(self).uncertainty is not Task.uncertainty
         return {"rows", "uncertainty"} if has_uncertainty else {"rows"}
 
@@ -105,15 +105,15 @@ class Task:
         return self.loss(run.outputs(), labels)
 
     def class_logits(self, outputs: Tensor) -> Tensor | None:
-        """A row of logits for each choice among the classes; None if the task makes none."""
+        """Return M×K class logits, with a row for each image or pixel; None if the task picks no single class."""
         return None
 
     def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """For each image, what a gain is measured in: by default its loss."""
+        """Return each image's error, which an adapter's gain is measured in: by default its loss."""
         return torch.tensor([float(self.loss(*pair)) for pair in zip(outputs.split(1), labels.split(1), strict=True)])
 
     def check_errors(self, stats: Stats) -> None:
-        """Refuse a loss that is no sum over images, where each image's loss is to stand for its error."""
+        """Refuse a loss that is not a sum or mean over images, if the task uses the default per-image `errors`."""
         if type(self).errors is not Task.errors or count_of(stats) < 2:
             return
         each = self.errors(stats["outputs"], stats["labels"]).double()
@@ -126,7 +126,7 @@ class Task:
             )
 
     def confidence(self, predictions: Tensor) -> Tensor | None:
-        """For each image, the probability of its answer."""
+        """Return the probability of each image's prediction, or None if the task has no probabilities."""
         return None
 
 

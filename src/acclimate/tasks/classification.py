@@ -1,4 +1,4 @@
-"""One class an image: from a logit a class, or from one logit for two."""
+"""Single-label classification: with one logit per class, or one logit for two classes."""
 
 import math
 from collections import Counter
@@ -24,12 +24,12 @@ from acclimate.tasks.parts import (
 from acclimate.tasks.records import Metric, Need, entropy
 
 CLOSE_CALL = 0.4  # between the two largest logits: odds of 60 to 40
-LUCKY = 10  # close calls in a row, which come out right by chance in under 1 % of cases
+LUCKY = 10  # close calls, which all come out right by chance in under 1 % of cases
 OR_REGRESSION = "One output could be a binary logit, or a number: for that, give --task regression."
 
 
 def recalls(answers: Tensor, labels: Tensor) -> dict[int, float]:
-    """Of each class that occurs."""
+    """Return the recall of each class that occurs in the labels."""
     present, rows, counts = labels.unique(return_inverse=True, return_counts=True)
     right = rows.bincount((answers == labels).double())
     return dict(zip(present.tolist(), (right / counts).tolist(), strict=True))
@@ -57,7 +57,7 @@ class ClassWrapping(LogitWrapping):
 
 class ClassScoring(Scoring):
     def stats(self, results: Tensor, labels: Tensor) -> Stats:
-        """A few numbers an image, however many classes there are. A margin is the two highest logits' difference."""
+        """Return each image's predicted class, confidence, label and margin between its two highest logits."""
         first, second = self.task.class_logits(results).topk(2).values.T
         confidences = self.task.confidence(self.task.predict(results))
         return {
@@ -80,7 +80,7 @@ class ClassScoring(Scoring):
         return self.task.predict(results).max(1)
 
     def echoes(self, stats: Stats) -> Tensor:
-        """All of them, if there is no error even among many close calls."""
+        """Flag all labels as copied predictions if there is no error, even among `LUCKY` or more close calls."""
         flawless = not self.errors_in(stats).any() and int((stats["margins"] < CLOSE_CALL).sum()) >= LUCKY
         return torch.full((len(stats["labels"]),), flawless)
 
@@ -184,7 +184,7 @@ class BinaryWrapping(ClassWrapping):
 
 class BinaryScoring(ClassScoring):
     def score(self, stats: Stats) -> dict[str, float]:
-        """AUROC ranks the logits, as large ones all have a probability of 1."""
+        """Return the accuracies and AUROC. AUROC ranks logits, since large ones all round to a probability of 1."""
         margins = stats["margins"].where(stats["answers"] == 1, -stats["margins"])
         return super().score(stats) | {"auroc": auroc(margins.nan_to_num(), stats["labels"])}
 
@@ -211,6 +211,6 @@ class Binary(Classification):
         if outputs > 2:
             raise InputError(f"A binary network has one output or two, and this has {outputs}. Is it multi-label?")
         if names is not None and len(names) == outputs == 1:
-            # The one output's own name. "0" only numbers it.
+            # A single name is that of the positive class. "0" is only the output's index.
             names = None if str(names[0]) == "0" else (f"not {names[0]}", names[0])
         return super().class_names(names, 2)

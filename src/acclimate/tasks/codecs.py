@@ -106,7 +106,7 @@ class ClassSets(Numbers):
         sets = {text: names_in(text) for text in texts - _flag_rows(texts, classes, where)}
 
         def names(cell: Cell) -> list[Label] | None:
-            """None for a row of flags."""
+            """Return the class names that a cell lists, or None for a row of 0/1 flags or a missing label."""
             if isinstance(cell, str):
                 return sets.get(cell)
             if is_missing(cell) or _is_row(cell, len(classes)):
@@ -131,7 +131,7 @@ class ClassSets(Numbers):
 
 
 class AsGiven(Codec):
-    """For the user's own task: numbers keep their shape and stay whole if they are, and names become positions."""
+    """Labels of a custom task: numbers keep their shape, integers stay integers, and names become class indices."""
 
     blank = torch.iinfo(torch.int64).min  # −1 may well be a label
     form = "numbers"
@@ -173,7 +173,7 @@ class AsGiven(Codec):
 
 
 def _chosen(cells: Sequence[Cell], classes: Sequence[str], where: str) -> list[Cell]:
-    """Of a list's columns: those named as the outputs, or the one headed as the label, or else all."""
+    """Select the label columns: those named as the outputs, or else the one headed as the label, or else all."""
 
     def choose(columns: Columns) -> Iterable[Cell]:
         named = _named_columns(columns, classes, where)
@@ -185,7 +185,7 @@ def _chosen(cells: Sequence[Cell], classes: Sequence[str], where: str) -> list[C
         if len(headings) == 1 and not named:
             return table.column(columns, headings[0], where)
         numeric = [heading for heading in headings if any(map(_is_value, columns[heading]))]
-        return table.rows(columns, numeric if len(numeric) > 1 else headings, where)  # the others are remarks
+        return table.rows(columns, numeric if len(numeric) > 1 else headings, where)  # the others are free text
 
     return table.from_columns(cells, choose)
 
@@ -200,7 +200,7 @@ def _named_columns(columns: Iterable[str], classes: Sequence[str], where: str) -
 
 
 def _in_output_order(cells: Sequence[Cell], classes: Sequence[str], where: str, remembered: Remembered) -> list[Cell]:
-    """Named columns as rows of values. They go by name, or as they stand if the outputs have no names."""
+    """Return each image's values in output order. Columns match by name, or by position if outputs have no names."""
 
     def ordered(columns: Columns) -> Iterable[Cell]:
         refusal = InputError(f"{where}: needs a column for each of {listing(classes)}, or one headed 'label'.")
@@ -218,7 +218,7 @@ def _in_output_order(cells: Sequence[Cell], classes: Sequence[str], where: str, 
 
 
 def _unnamed(cells: Sequence[Cell], classes: Sequence[str]) -> Sequence[Cell]:
-    """Where the outputs have no names, a Dataset's own numbers are its labels."""
+    """Replace a Dataset's class names by its own numeric labels, if the outputs have no names."""
     if tuple(classes) != numerals(len(classes)):
         return cells
     return [cell.number if isinstance(cell, Numbered) and not _reads_as_numbers(cell) else cell for cell in cells]
@@ -228,7 +228,7 @@ def _unnamed(cells: Sequence[Cell], classes: Sequence[str]) -> Sequence[Cell]:
 
 
 def as_number(value: Any, where: str) -> float:
-    """Text may have a decimal comma."""
+    """Parse a label as a finite float, or NaN if it is missing. Text may have a decimal comma."""
     if is_missing(value):
         return math.nan
     number = value
@@ -254,7 +254,7 @@ def _as_tensor(cells: Sequence[Cell], count: int, where: str) -> Tensor:
 
 
 def _check_texts(cells: Sequence[Cell], where: str) -> None:
-    """Spreadsheets write some numbers in ways that have two readings. The other numbers may settle them."""
+    """Refuse ambiguous numbers: "(5)", which may be negative, and "1,234" unless others show the decimal mark."""
     values = (value for cell in cells for value in (cell if isinstance(cell, list) else [cell]))
     texts = sorted({value for value in values if isinstance(value, str)})
     if bracketed := next((text for text in texts if re.fullmatch(r"\(\s*[\d.,]*\d\s*\)", text)), None):
@@ -298,7 +298,7 @@ def _are_flags(parts: list[Any]) -> bool:
 
 
 def _flag_rows(texts: Collection[str], classes: Sequence[str], where: str) -> set[str]:
-    """The cells that are rows of flags. With two classes, "0;1" could also list both, so the other cells decide."""
+    """Return the cells that are rows of 0/1 flags. "0;1" could also list two classes, so the other cells decide."""
     count = len(classes)
     rows = {text for text in texts if _is_row(text, count) and not is_missing(text)}
     rows -= {text for text in rows if text in classes and whole_number(text) is None}

@@ -1,4 +1,4 @@
-"""What a network's inputs are, and so which random changes keep their labels."""
+"""The kind of a network's inputs, which decides the augmentations that preserve their labels."""
 
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ class Inputs:
 
     @classmethod
     def of(cls, shape: tuple[int, ...], kind: str | None = None) -> "Inputs":
-        """Without a `kind`, large images are taken for photos, and small ones for glyphs, which are never mirrored."""
+        """Infer a missing `kind`: large images are photos, small ones glyphs (never mirrored), the rest signals."""
         if kind is None and len(shape) != 3:
             return cls("signals", shape)
         if kind is None:
@@ -32,7 +32,10 @@ class Inputs:
         return cls(kind, shape)
 
     def displace(self, batch: Tensor) -> Tensor:
-        """Copies to measure steadiness on. Other light or sharpness would undo the very shift that an adapter fits."""
+        """Return perturbed copies to measure prediction consistency on.
+
+        Photos are only mirrored and shifted: a change of lighting or sharpness would undo the shift an adapter fits.
+        """
         return warps.mirrored_and_shifted(batch) if self.kind == "photos" else self.perturb(batch)
 
     def perturb(self, batch: Tensor) -> Tensor:

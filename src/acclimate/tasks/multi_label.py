@@ -1,4 +1,4 @@
-"""Any number of classes an image."""
+"""Multi-label classification: any number of classes per image."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from acclimate.tasks.records import GainScale, Metric, entropy
 
 
 def average_precisions(predictions: Tensor, labels: Tensor) -> dict[int, float]:
-    """Of each class that occurs."""
+    """Return the average precision of each class that has a positive label."""
     from sklearn.metrics import average_precision_score
 
     precisions = {}
@@ -38,12 +38,12 @@ class SetScoring(Scoring):
         return average_precisions(stats["outputs"], stats["labels"])
 
     def score(self, stats: Stats) -> dict[str, float]:
-        """Ranked by the logits, since the probabilities of large ones are all 1."""
+        """Return the metrics, with mAP ranked by logits, since large ones all round to a probability of 1."""
         precisions = list(self.per_class(stats).values())
         return super().score(stats) | {"mean_average_precision": fmean(precisions) if precisions else math.nan}
 
     def leading_metric(self, stats: Stats) -> float:
-        """For an interval, which asks a hundred times: all classes at once, and without regard to ties."""
+        """Return a fast mAP that ignores ties, since a confidence interval computes it about a hundred times."""
         ranked = stats["labels"].gather(0, stats["outputs"].argsort(0, descending=True))
         hits = ranked.nan_to_num()
         precisions = hits.cumsum(0) / (~ranked.isnan()).cumsum(0).clamp(min=1)
@@ -96,7 +96,7 @@ class MultiLabel(OnLogits):
         return entropy(torch.stack([torch.zeros_like(outputs), outputs], dim=-1)).mean(1)
 
     def agreement(self, first: Tensor, second: Tensor) -> Tensor:
-        """The overlap of the two sets of classes. The many that both reject would hide any difference."""
+        """Return the IoU of the two predicted class sets. Counting shared negatives would hide any difference."""
         first, second = first > 0.5, second > 0.5
         either = (first | second).sum(1)
         return torch.where(either > 0, (first & second).sum(1) / either, 1.0)
@@ -116,5 +116,5 @@ class MultiLabel(OnLogits):
         return (labels == (outputs <= 0)).float().mean(1)
 
     def confidence(self, predictions: Tensor) -> Tensor:
-        """That of the least certain decision."""
+        """Return the probability of each image's least certain decision."""
         return predictions.maximum(1 - predictions).amin(1)

@@ -1,4 +1,4 @@
-"""The parts that a task names, each with the behaviour that suits one row of outputs an image."""
+"""Base classes of a task's parts. Their defaults suit a network with one row of outputs per image."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -57,7 +57,7 @@ class Wrapping(Part):
     """Which networks suit the task, and what `Adaptable` must learn about one."""
 
     def published(self, net: nn.Module) -> dict[str, Any]:
-        """The fields of its preprocessing that the network itself states."""
+        """Return the `Preprocessing` fields that the network itself declares."""
         return {}
 
     def probe(
@@ -76,11 +76,11 @@ class Wrapping(Part):
         return ()
 
     def attach(self, net: nn.Module, example: Tensor, backbone: Backbone, preprocessing: Preprocessing | None) -> Setup:
-        """Refuse a network that does not suit. The user's own loss gets the outputs as the network gives them."""
+        """Return the `Setup` for a network, or refuse it. By default a final softmax or sigmoid is not undone."""
         return Setup(self.task, replace(backbone, activation=None), preprocessing)
 
     def suits(self, width: int, maps: bool, names: Sequence[str] | None) -> bool:
-        """Whether one of several outputs could be the answer."""
+        """Whether an output tensor of this width, as maps or as rows, could be the task's prediction."""
         if type(self) is not Wrapping and maps != (self.task.defaults.role == "segmenter"):
             return False
         try:
@@ -98,7 +98,7 @@ class Wrapping(Part):
         return None
 
     def input_size(self, height: int, width: int) -> tuple[int, int]:
-        """For a network that does not say, from the size of an image."""
+        """Return an input size, from an image's size, for a network that declares none."""
         return (height, width) if max(height, width) <= MAX_GUESSED_SIDE else (MAX_GUESSED_SIDE, MAX_GUESSED_SIDE)
 
 
@@ -106,7 +106,7 @@ class Inference(Part):
     """How images pass through the network. Training sees windows of one size, and `infer` whole images."""
 
     def conform(self, images: Tensor, wanted: Preprocessing, crop: bool) -> Tensor:
-        """Whole images as `infer` takes them."""
+        """Convert whole images to the form that `infer` takes."""
         return conform(images, wanted, crop)
 
     def one_by_one(self, images: object) -> bool:
@@ -114,7 +114,7 @@ class Inference(Part):
         return False
 
     def window(self, images: Tensor) -> Tensor:
-        """What training would see of conformed images."""
+        """Return the training windows of images that `conform` has converted."""
         return images
 
     def forward(self, net: Net, inputs: Tensor) -> Tensor:
@@ -122,11 +122,11 @@ class Inference(Part):
         return net(inputs)
 
     def summary(self, outputs: Tensor, activations: Tensor) -> Outputs:
-        """What is small enough to keep of many passes. The features come from the `activations`."""
+        """Return outputs and features (from `activations`) in a form small enough to keep for many images."""
         return Outputs(outputs, pooled(activations))
 
     def outputs(self, net: Net, images: Tensor) -> Tensor:
-        """For whole images, in as many passes of `net` as they take."""
+        """Return the outputs for whole images, in as many passes of `net` as they need."""
         return net(images)
 
     def infer(self, net: Net, images: Tensor) -> Rows:
@@ -134,7 +134,7 @@ class Inference(Part):
         return net(images).cpu()
 
     def returned(self, predictions: Tensor) -> Any:
-        """What `Adaptable.predict` makes of them."""
+        """Convert predictions to the form that `Adaptable.predict` returns."""
         return predictions
 
 
@@ -160,7 +160,7 @@ class Scoring(Part):
         return None
 
     def echoes(self, stats: Stats) -> Tensor:
-        """Return which labels are these very results, to more digits than a person could match."""
+        """Return a mask of the labels that match the predictions so exactly that they must be copies of them."""
         return torch.zeros(count_of(stats), dtype=torch.bool)
 
     def per_class(self, stats: Stats) -> dict[int, float]:
@@ -171,7 +171,7 @@ class Scoring(Part):
         return self.task.errors(stats["outputs"], stats["labels"])
 
     def confusion(self, stats: Stats) -> Counter[tuple[int, int]]:
-        """How often each true class got each answer. It is empty if the task chooses no class."""
+        """Return the confusion matrix as counts by (true, predicted) class; empty if the task picks no class."""
         return Counter()
 
     def confidences_in(self, stats: Stats) -> Tensor | None:
@@ -179,7 +179,7 @@ class Scoring(Part):
         return self.task.confidence(self.task.predict(stats["outputs"]))
 
     def largest_change(self, first: Any, second: Any) -> Tensor:
-        """For each image, the most that the errors of two results can differ by, whatever its label.
+        """Return, for each image, a bound on how far the errors of two results can differ, whatever its label.
 
         Nothing is known of the user's own loss, so this default gives only the distance between the results.
         """
@@ -192,10 +192,10 @@ class Scoring(Part):
 
 
 class LabelFree(Part):
-    """What can be measured on a `summary` without labels."""
+    """Label-free measurements on the outputs that `Inference.summary` keeps."""
 
     def decisions(self, seen: Outputs) -> Decisions | None:
-        """Return the class choices in a `summary`, each with its features."""
+        """Return the class logits in a `summary`, each row with its features; None if the task picks no class."""
         logits = self.task.class_logits(seen.logits)
         if logits is None:
             return None
@@ -203,12 +203,12 @@ class LabelFree(Part):
         return Decisions(logits, features, len(logits) // len(seen.logits))
 
     def steadiness(self, summarise: Net, change: Change, images: Tensor, outputs: Tensor) -> float:
-        """How far the answers for changed `images` agree with `outputs`. Both are those of a `summary`."""
+        """Return the mean agreement of predictions on perturbed `images` with `outputs`, which are a `summary`'s."""
         warped = summarise(change(images)).cpu()
         return float(self.task.agreement(self.task.predict(warped), self.task.predict(outputs)).mean())
 
     def lost_classes(self, before: Tensor, after: Tensor, labels: Tensor) -> list[int]:
-        """Return the classes whose detections fell sharply, unless the first images' `labels` can judge that."""
+        """Return the classes whose detections fell sharply, except those that the first images' `labels` can judge."""
         return []
 
     def counts(self, outputs: Tensor) -> Tensor | None:
@@ -224,7 +224,7 @@ class Display(Part):
     """Predictions as text, as answers for files and requests, and as pictures."""
 
     def shares(self, outputs: Tensor) -> Tensor | None:
-        """How much of a `summary` goes to each class."""
+        """Return each class's share of the predictions in a `summary`, or None if the task has no classes."""
         return None
 
     def texts(self, predictions: Tensor, classes: Sequence[str]) -> list[str]:
@@ -247,7 +247,7 @@ class Display(Part):
         return answers
 
     def draw(self, image: Tensor, results: Mapping[str, Any], label: Any, classes: Sequence[str]) -> Drawing:
-        """One image with results by caption. Its `label` may be None."""
+        """Draw one image with `results`, which are keyed by caption. Its `label` may be None."""
         answers = self.texts(self.task.predict(torch.stack(list(results.values()))), classes)
         truth = None if label is None else self.truths(label[None], classes)[0]
         return Drawing({"Image": image}, answers, truth)
@@ -257,7 +257,7 @@ class Export(Part):
     """The graph that `export` writes, and the tensors of the server's requests."""
 
     def exported(self, net: Net, images: Tensor) -> Tensor:
-        """`outputs` as a graph computes them, for images of any size, if the task's `tensors` allow those."""
+        """Compute `Inference.outputs` as the exported graph does: at any image size, if `tensors` allows that."""
         return self.task.inference.outputs(net, images)
 
     def export_difference(self, found: Tensor, wanted: Tensor) -> tuple[float, float]:
@@ -274,7 +274,7 @@ class Export(Part):
 class Annotations(Part):
     """Where labels come from: files, a teacher or a person. Also how they follow a warp of their image."""
 
-    example: ClassVar[tuple[str, str]] = "--labels", "labels.csv"  # how a command is given them
+    example: ClassVar[tuple[str, str]] = "--labels", "labels.csv"  # the option that gives labels, with a sample value
 
     def list_data(self, data: "Data", request: "Request") -> "Listing":
         from acclimate.data.loading import list_images  # predicting on tensors needs no image library
@@ -282,24 +282,24 @@ class Annotations(Part):
         return list_images(data, request, self.task.codec)
 
     def warped(self, change: Change, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Changed images, and their labels."""
+        """Return the images after `change`, and their labels moved to match."""
         return change(images), labels
 
     def pseudo_label(self, result: Any) -> Tensor:
-        """The label that one whole image's result stands for."""
+        """Return the pseudo-label for one whole image's result."""
         raise InputError(f"The task '{self.task.name}' cannot turn a teacher's outputs into labels.")
 
     def renumbered(self, label: Tensor, classes: Tensor) -> Tensor:
-        """A pseudo-label for a model whose class k is this one's `classes[k]`."""
+        """Map a pseudo-label to a student model whose class k is this model's class `classes[k]`."""
         return label[classes]
 
     def label_units(self, labels: Tensor) -> tuple[Tensor, Tensor] | None:
-        """The centre and the spread of each output's labels, if they have units that training should be rid of."""
+        """Return the centre and spread of each output's labels, to standardise them in training; None if unitless."""
         return None
 
     @property
     def labelling(self) -> Labelling | None:
-        """Where a person can be asked for less than a whole label."""
+        """The helper that asks a person only about disputed predictions, or None if the task needs whole labels."""
         return None
 
 

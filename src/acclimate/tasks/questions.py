@@ -1,4 +1,4 @@
-"""For a task whose labels take long to draw: asking a person only what decides between two results."""
+"""Yes/no questions on where two results disagree, for tasks whose full labels take long to draw."""
 
 import re
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from acclimate.backbones.detectors.boxes import iou
 from acclimate.data.images import Images
 
 NAME = re.compile(r"((?:-?\d+\.\d+ ){4})(.*)", re.DOTALL)
-UNCHANGED = 0.9  # the IoU from which a box is the one that was asked about, although another device has computed it
+UNCHANGED = 0.9  # the least IoU with the box that was asked about, since another device may compute it slightly off
 
 
 class Question(NamedTuple):
@@ -22,11 +22,11 @@ class Question(NamedTuple):
     number: int  # of its class
     label: str
     side: int  # −1 for the first result, and 1 for the second
-    settled: list[list[float]]  # the boxes of that class whose objects are taken already
+    settled: list[list[float]]  # the boxes of that class whose objects are already accounted for
 
     @property
     def name(self) -> str:
-        """What a sheet calls it, after its image."""
+        """The question's name in a labelling sheet, where it follows the image's name: corners, then class."""
         return f"{' '.join(f'{value:.5f}' for value in self.corners)} {self.label}"
 
     def is_named(self, name: str) -> bool:
@@ -38,7 +38,7 @@ class Question(NamedTuple):
 
 
 class Disputes(NamedTuple):
-    """Of two results of one image."""
+    """The boxes on which two results for one image disagree, and those on which they agree."""
 
     questions: list[Question]
     agreed: Tensor  # the class of each box that both hold
@@ -49,5 +49,5 @@ class Labelling:
         raise NotImplementedError
 
     def write_archive(self, path: Path, images: Images, classes: Sequence[str]) -> None:
-        """A .zip of the images, as a labelling tool imports it."""
+        """Write the images to a .zip that a labelling tool can import."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""What a task says of itself, and of a network's outputs."""
+"""Small records that describe a task: its metrics, defaults and export, and a network's class predictions."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from acclimate.backbones.hubs import Role
 
-# What a method may need, in the words of its refusal.
+# What a method may require of a task, and how the error message words each requirement.
 Need = Literal["classes", "choices", "rows", "uncertainty"]
 NEEDS = {
     "classes": "one class an image",
@@ -26,33 +26,33 @@ class Metric(NamedTuple):
     share: bool = False  # whether it is written in percent
     lower_is_better: bool = False
     binomial: bool = False  # whether it is the share of images that are right
-    each: str = "Class"  # what it is broken down by
+    each: str = "Class"  # the heading of its breakdown, by class or by output
 
 
 class GainScale(NamedTuple):
     """What an adapter's gain over the base is measured in."""
 
-    unit: str  # "points", which are hundredths of a score, or else the error that falls
-    limit: float = 0.0  # the most that it can be, if it is a share
+    unit: str  # "points" (hundredths of a score), or else the name of the error that is reduced
+    limit: float = 0.0  # the largest possible gain, or 0 if there is no bound
     # Whether it is the change in the leading metric, which pools all images, and not the mean fall in their errors.
     pooled: bool = False
     of_metric: bool = True  # whether it is the change in the leading metric at all
-    labels: str = "labelled disagreements"  # what it takes more of
+    labels: str = "labelled disagreements"  # what the user is asked for when more labels are needed
     remedy: str = "Draw new ones with `label` and this adapter, and give them as --labels."
 
 
 class Length(NamedTuple):
-    """Of a run: so many `epochs`, but from `least` steps to a `share` of the method's usual count."""
+    """A training run's length: `epochs`, but at least `least` steps and at most a `share` of the method's usual."""
 
     epochs: float
     least: float
     share: float
-    batch_size: int | None  # None leaves the method's
+    batch_size: int | None  # None keeps the method's own batch size
 
 
 @dataclass(frozen=True)
 class Defaults:
-    """Where a task's runs differ from the usual ones."""
+    """A task's default settings for training and adaptation."""
 
     net: str = "digit-32"
     role: Role = "classifier"  # what a hub is asked for
@@ -61,21 +61,21 @@ class Defaults:
     few_labels: Mapping[str, Any] = field(default_factory=dict)  # settings of auto's tuning
     augment: bool = False  # whether `supervised` warps its images
     augment_source: bool = False  # whether `train` does so for a small network too
-    # For `auto`: its images, and those with warped copies, each for a cheap and for a costly network.
+    # For `auto`: how many images it samples, and how many get warped copies, each as (cheap, costly) network.
     sample: tuple[int, int] | None = None
     warped: tuple[int, int] | None = None
-    doubt_teacher: bool = False  # whether a taught candidate must be as steady as the others
+    doubt_teacher: bool = False  # whether a teacher-trained candidate must also compete on the label-free score
     at_once: int | None = None  # the most whole images in a pass
     drawn: int = 14  # images in a gallery
 
 
 @dataclass(frozen=True)
 class Decisions:
-    """The M choices among K classes that a network made on some images."""
+    """A network's M predictions among K classes: one per image, or one per sampled pixel."""
 
     logits: Tensor  # M×K
     features: Tensor  # M×D
-    per_image: int  # each image's lie together
+    per_image: int  # rows per image, which are consecutive
 
     @cached_property
     def probabilities(self) -> Tensor:
@@ -98,7 +98,7 @@ def entropy(logits: Tensor) -> Tensor:
 
 
 class Drawing(NamedTuple):
-    """One image with some answers and the true one: in pictures, in words, or both."""
+    """One image with its predictions and its ground truth: as pictures, as text, or both."""
 
     pictures: dict[str, Tensor]  # C×H×W by caption
     answers: Sequence[str] = ()
@@ -121,4 +121,4 @@ class Graph(NamedTuple):
     output: str = "logits"
     batches: bool = True  # whether it takes several images at once
     needs_tracing: bool = False  # whether the network branches on its values, which only the older tracer takes
-    may_fix_size: bool = True  # whether it is still of use if it takes images of one size only
+    may_fix_size: bool = True  # whether a graph that takes only one image size is acceptable

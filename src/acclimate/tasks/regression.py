@@ -1,4 +1,4 @@
-"""Numbers for each image."""
+"""Regression: one or more numbers per image."""
 
 from typing import ClassVar
 
@@ -32,7 +32,10 @@ class NumberScoring(Scoring):
         return (first - second).abs().mean(1)  # by the triangle inequality
 
     def echoes(self, stats: Stats) -> Tensor:
-        """`predict` writes six digits. A label with fewer than four may be right by chance."""
+        """Flag labels that equal the predictions to the six digits that `predict` writes.
+
+        A label with fewer than four significant digits may be right by chance, so it is not flagged.
+        """
         labels = stats["labels"]
         same = (stats["outputs"] - labels).abs() <= 1e-5 * labels.abs()
         long = torch.tensor([float(f"{value:.3g}") for value in labels.flatten().tolist()]).view_as(labels) != labels
@@ -48,7 +51,7 @@ class NumberAnnotations(Annotations):
         return result
 
     def label_units(self, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The median, and the mean distance from it."""
+        """Return each output's median label, and the mean absolute deviation from it."""
         centre = labels.nanmedian(0).values.nan_to_num()
         spread = (labels - centre).abs().nanmean(0)
         return centre, spread.where(spread > 0, 1.0)

@@ -18,7 +18,7 @@ _moves: ContextVar[list[Tensor] | None] = ContextVar("moves", default=None)
 
 
 def moves_of(change: Callable[[Tensor], Tensor], images: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """`change(images)`, and the N×2×3 affine maps under which this module's warps resampled them on the way."""
+    """Return `change(images)`, and the N×2×3 affine matrices that this module's warps applied during the call."""
     moves: list[Tensor] = []
     token = _moves.set(moves)
     try:
@@ -28,7 +28,7 @@ def moves_of(change: Callable[[Tensor], Tensor], images: Tensor) -> tuple[Tensor
 
 
 def together(change: Callable[[Tensor], Tensor], images: Tensor, masks: Tensor, void: int) -> tuple[Tensor, Tensor]:
-    """`change(images)`, and masks N×h×w that have moved as this module's warps moved the images."""
+    """Return `change(images)`, and the masks N×h×w moved by the same geometric warps."""
     changed, moves = moves_of(change, images)
     for move in moves:
         planes = (masks.long() - void)[:, None].float()  # so that what comes from beyond the edge is void
@@ -79,7 +79,7 @@ def signals(batch: Tensor) -> Tensor:
 
 
 def affine(images: Tensor, strength: float, mode: str) -> Tensor:
-    """At a strength of 1, the matrix is I + N(0, 0.1²), and the shift is up to a sixteenth of the side."""
+    """Apply a random affine warp. At strength 1, the matrix is I + N(0, 0.1²) and the shift up to 1/16 of a side."""
     count, device = len(images), images.device
     matrix = torch.eye(2, device=device) + 0.1 * strength * torch.randn(count, 2, 2, device=device)
     shift = strength * (2 * torch.rand(count, 2, 1, device=device) - 1) / 8  # coordinates span 2
@@ -89,7 +89,7 @@ def affine(images: Tensor, strength: float, mode: str) -> Tensor:
 def inverted(images: Tensor, originals: Tensor) -> Tensor:
     """Half of the images become their negatives, black + white − x.
 
-    Those are 0 and 1, or the ends of the `originals` if these cannot run from 0 to 1.
+    Black and white are 0 and 1, or the minimum and maximum of `originals` if those lie beyond that range.
     """
     negatives = torch.where(beyond_unit_range(originals), originals.min() + originals.max(), 1) - images
     return torch.where(torch.rand(len(images), 1, 1, 1, device=images.device) < 0.5, negatives, images)

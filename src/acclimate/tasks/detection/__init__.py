@@ -1,1 +1,1 @@
-"""A box around each object."""
+"""Object detection: the task, its label formats, and its metrics."""

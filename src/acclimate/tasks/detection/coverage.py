@@ -1,4 +1,4 @@
-"""Which photos a person has looked at. A photo without boxes may show nothing, or may still await its labels."""
+"""Deciding which photos are labelled. A photo without boxes may be a background, or not labelled yet."""
 
 import math
 from statistics import fmean
@@ -10,7 +10,7 @@ from acclimate.tasks.detection.formats import Annotated
 
 LEAST_EMPTY = 3
 USUAL_EMPTY = 0.2  # of the photos. Data sets add about a tenth on purpose.
-MANY_OBJECTS = 3  # a photo, among which an empty one is rarely chance
+MANY_OBJECTS = 3  # per photo: at this mean, an empty photo is rarely chance
 CHANCE = 1e-3
 PER_PHOTO = ("YOLO", "Pascal VOC")
 
@@ -20,11 +20,11 @@ class Source(NamedTuple):
     kind: str
     photos: dict[int, Annotated]  # by row, in the file's order
     classes: list[str]  # in their declared order, if there is one
-    finished: bool  # whether it has only photos that were looked at. CVAT exports all of a task's.
+    finished: bool  # whether it lists only reviewed photos. CVAT exports all photos of a task.
 
 
 def covering(sources: list[Source], count: int, empty: str | None, declared: bool) -> list[Source]:
-    """Return the sources with the photos that they speak for, of `count`.
+    """Return the sources, each with those of the `count` photos that count as labelled by it.
 
     Under a `declared` data.yaml, a photo without a file is a background. Otherwise it is not labelled.
     """
@@ -47,7 +47,7 @@ def covering(sources: list[Source], count: int, empty: str | None, declared: boo
 
 
 def _looks_unfinished(counts: list[int]) -> bool:
-    """Whether the empty photos are most of them, too many beside crowded ones, or all at the end."""
+    """Whether labelling seems unfinished: empty photos are the majority, too many beside crowded ones, or come last."""
     drawn = [count for count in counts if count]
     empty = len(counts) - len(drawn)
     if empty < LEAST_EMPTY:

@@ -15,7 +15,7 @@ SIDE = 320
 
 
 def overlays(image: Tensor, boxes: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The bare photo, and then one under each set of boxes, by their captions."""
+    """Return pictures by caption: the plain photo, then the photo with each set of boxes drawn on it."""
     small = _scaled(as_picture(image), SIDE)
     pictures = {"Image": _as_tensor(small)}
     for caption, own in boxes.items():

@@ -22,7 +22,7 @@ UPLOADED = re.compile(r"[0-9a-f]{8}(?:-|__)(.+)")  # Label Studio puts this befo
 
 
 def find_photos(text: str, split: str, skip: bool) -> tuple[Found, Path | None]:
-    """The photos, and the file of labels or class names that `text` is, if it is one."""
+    """Return the photos that `text` names, and the data.yaml or label export that lists them, if any."""
     path = Path(text).expanduser()
     suffix = path.suffix.lower() if os.path.isfile(path) else None  # noqa: PTH113 (it never raises)
     if suffix in YAML:
@@ -41,7 +41,7 @@ def find_photos(text: str, split: str, skip: bool) -> tuple[Found, Path | None]:
 
 
 def check_one_split(found: Found) -> None:
-    """A model must not be scored on photos that trained it, only because both lay under one folder."""
+    """Refuse a folder that holds several splits, so that a model is not scored on its own training photos."""
     splits = {}
     for folder in sorted({file.parent.relative_to(found.root) for file in found.images}):
         if split := next(filter(None, map(SPLIT.fullmatch, folder.parts)), None):
@@ -85,7 +85,10 @@ def _of_yaml(path: Path, split: str, skip: bool) -> Found:
 
 
 def _entries(path: Path, key: str) -> list[Path]:
-    """Its `path` is often on the author's machine, and Roboflow writes a "../" too many."""
+    """Return the paths of a split in a data.yaml, or [] if one is missing.
+
+    Several places are tried, as its `path` is often on the author's machine and Roboflow writes a "../" too many.
+    """
     content = read_yaml(path)
     names = content.get(key) or []
     found = []
@@ -111,12 +114,12 @@ def _of_export(path: Path, skip: bool) -> Found:
 
 
 def _listed(path: Path, skip: bool) -> list[Path]:
-    """A photo a line, as in darknet's train.txt and Pascal VOC's ImageSets."""
+    """Return the photos of a list with one per line, such as darknet's train.txt or Pascal VOC's ImageSets."""
     return _near(path, [line.strip() for line in read_text(path).splitlines() if line.strip()], skip)
 
 
 def _near(path: Path, names: Iterable[str], skip: bool) -> list[Path]:
-    """The named photos, in the data set that the file belongs to."""
+    """Find the named photos in the data set folder that the file `path` belongs to."""
     root = path.absolute().parent
     while root.name.lower() in ("annotations", "imagesets", "main"):
         root = root.parent

@@ -43,11 +43,11 @@ class Annotated:
     fractions: bool = False  # whether the corners are shares of the sides, and not pixels
     upright: bool = False  # whether the format says that they follow the photo's EXIF tag already
     predicted: bool = False
-    classes: Sequence[str] = ()  # that were looked for, if the file lists them
+    classes: Sequence[str] = ()  # the classes that were annotated, if the file lists them
 
 
 class Ids(NamedTuple):
-    """A COCO file's, by which pycocotools pairs predictions with it."""
+    """A COCO file's image and category ids by name. pycocotools matches predictions to the file by them."""
 
     photos: Mapping[str, Any]
     classes: Mapping[str, Any]
@@ -57,7 +57,7 @@ class Export(NamedTuple):
     """A file that covers many photos."""
 
     kind: str
-    photos: dict[str, Annotated]  # by the name that it has for each
+    photos: dict[str, Annotated]  # by the file's name for each photo
     classes: list[str]
     mark: Mapping[str, Any]
     finished: bool = False  # whether its tool leaves out the photos that nobody has looked at
@@ -65,7 +65,7 @@ class Export(NamedTuple):
 
 
 def read_export(path: Path) -> Export | None:
-    """None for JSON or XML that holds something else."""
+    """Read a COCO JSON or CVAT XML file. Return None for JSON or XML that holds something else."""
     if path.suffix.lower() == ".json":
         content = read_json(path)
         is_coco = isinstance(content, dict) and content.keys() >= {"images", "annotations", "categories"}
@@ -80,7 +80,7 @@ def read_json(path: Path) -> Any:
 
 
 def _coco(content: dict[str, Any], path: Path) -> Export:
-    """Boxes that `predict` wrote count from its threshold up."""
+    """Parse a COCO file. In one that `predict` wrote, boxes below its recorded threshold are dropped."""
     with _reading(path):
         info = content.get("info")
         info = info if isinstance(info, dict) else {}
@@ -125,7 +125,7 @@ def _coco_corners(entry: dict[str, Any]) -> list[float]:
 
 
 def _turned(corners: list[float], degrees: Any) -> list[float]:
-    """Return the upright box around one that CVAT has turned about its centre."""
+    """Return the axis-aligned box around one that CVAT has rotated about its centre."""
     if not float(degrees):
         return corners
     left, top, right, bottom = corners
@@ -157,7 +157,7 @@ def _cvat_corners(shape: ElementTree.Element) -> list[float]:
 
 
 def read_voc(path: Path) -> Annotated:
-    """An empty file, like one without objects, says that the photo has none."""
+    """Read a Pascal VOC file. An empty file, like one without objects, means that the photo has none."""
     if not _bytes(path).strip():
         return Annotated(path.name)
     root = _xml(path)
@@ -186,7 +186,7 @@ class Names(NamedTuple):
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """Every value is text, so that a class called "no" or "007" keeps its name."""
+    """Read a YAML mapping with every scalar as text, so that a class called "no" or "007" keeps its name."""
     import yaml
 
     try:
@@ -197,7 +197,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def read_names(path: Path) -> Names | None:
-    """From a data.yaml, or from a class table."""
+    """Read class names from a data.yaml or a class table. Return None for YAML without `names`."""
     if path.suffix.lower() not in (".yaml", ".yml"):
         return Names(path, ClassTable.read(path).by_output())
     content = read_yaml(path)
@@ -210,7 +210,7 @@ def read_names(path: Path) -> Names | None:
 
 
 def read_yolo(path: Path, names: Names | None) -> Annotated:
-    """A row is a class with a centre and a size, and perhaps a detector's score, or a class with a polygon."""
+    """Read a YOLO label file. A row has a class, then a centre, a size and an optional score, or a polygon."""
     boxes = []
     scored = False
     seen = set()
@@ -254,7 +254,7 @@ def _around(points: list[float]) -> list[float]:
 
 
 def _numbers(values: Sequence[Any]) -> list[float]:
-    """Text may have a decimal comma."""
+    """Parse values as finite floats. Text may have a decimal comma."""
     numbers = [float(value.replace(",", ".") if isinstance(value, str) else value) for value in values]
     if not all(map(math.isfinite, numbers)):
         raise ValueError("a box has a value that is not finite")
@@ -262,13 +262,13 @@ def _numbers(values: Sequence[Any]) -> list[float]:
 
 
 def _size(height: Any, width: Any) -> tuple[int, int] | None:
-    """Some tools write zeros, or nothing."""
+    """Return the stated height and width, or None where a tool wrote zeros or nothing."""
     high, wide = map(round, _numbers([height or 0, width or 0]))
     return (high, wide) if high > 0 and wide > 0 else None
 
 
 def _xml(path: Path) -> ElementTree.Element:
-    """Without a declaration, a file is in whatever encoding its author's system had."""
+    """Parse an XML file. If it declares no encoding, `read_text` detects the one that its author's system used."""
     content = _bytes(path)
     with _reading(path):
         declared = b"encoding" in content[:60]

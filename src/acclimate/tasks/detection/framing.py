@@ -18,7 +18,7 @@ from acclimate.data.preprocessing import Preprocessing, to_unit
 from acclimate.support.seeds import derive
 from acclimate.tasks.parts import Net
 
-GREY = 114 / 255  # of a border, as YOLO has made usual
+GREY = 114 / 255  # the padding colour, as in YOLO's letterbox
 SMALLER = 0.2  # the share of photos that may have to be enlarged to fill the window
 VISIBLE = 0.25  # the share of a box that must remain after a cut
 
@@ -53,7 +53,7 @@ class Framing:
         return with_corners(boxes, pixels / scale_of(boxes, height, width))
 
     def window_for(self, sizes: Sequence[Size]) -> Size:
-        """One that most of these photos fill once they are resized. With one camera, it is about the whole photo."""
+        """Return a window size that most of these photos fill once resized. With one camera, it is about a photo."""
         step = self.family.multiple
         if not self.wanted.keep_aspect or step is None:
             return self.wanted.size
@@ -73,7 +73,7 @@ class Framing:
         return visible(labels, pixels / scale_of(labels, *window))
 
     def _place(self, size: Size, window: Size, row: int) -> tuple[Size, Size]:
-        """The size that a photo is brought to, and the top and the left of its window."""
+        """Return the size that a photo is resized to, and the top left corner of its window."""
         resized = self.size_for(size)
         growth = max(1.0, *(side / own for side, own in zip(window, resized, strict=True)))
         high, wide = (math.ceil(growth * side) for side in resized)
@@ -83,14 +83,14 @@ class Framing:
 
 
 def visible(labels: Tensor, corners: Tensor) -> Tensor:
-    """The labels at their new `corners`, cut to the frame. The rows of those that have all but left it are emptied."""
+    """Return the labels at their new `corners`, clipped to the frame. Boxes that are mostly outside become zeros."""
     inside = corners.clamp(0, 1)
     kept = areas(inside) > VISIBLE * areas(corners) * (labels[..., SCORE] != CROWD)
     return with_corners(labels * kept[..., None], inside)
 
 
 def moved(labels: Tensor, move: Tensor) -> Tensor:
-    """The labels N×M×6 of images that were resampled under N×2×3 affine maps, from new to old positions in −1 to 1."""
+    """Move labels N×M×6 with images warped by N×2×3 affine matrices, which map new to old positions in −1 to 1."""
     left, top, right, bottom = labels[..., CORNERS].unbind(-1)
     points = 2 * torch.stack([left, top, right, top, left, bottom, right, bottom], -1).view(len(labels), -1, 2) - 1
     points = (points - move[:, None, :, 2]) @ torch.linalg.inv_ex(move[..., :2]).inverse.mT

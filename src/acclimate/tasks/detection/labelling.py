@@ -31,10 +31,10 @@ class BoxLabelling(Labelling):
         self._shown = shown
 
     def disputes(self, first: Any, second: Any, classes: Sequence[str]) -> Disputes:
-        """The questions go from left to right, so that their order does not tell whose they are.
+        """Return a question for each box that only one result has, from left to right, to hide which result it is.
 
-        Of two boxes of one side on one object, the second is false whatever the answer to the first. So it is shown
-        with the first among the settled ones.
+        If one result has two boxes on one object, the second is false whatever the answer to the first. So the first
+        is listed in the second's `settled`.
         """
         sides = self._shown(first), self._shown(second)
         agreed = sides[0][paired(*sides, least=AGREED)[0]]
@@ -48,7 +48,7 @@ class BoxLabelling(Labelling):
         return Disputes(sorted(questions), agreed[:, CLASS].long())
 
     def write_archive(self, path: Path, images: Images, classes: Sequence[str]) -> None:
-        """COCO as CVAT imports it, with Label Studio's list of classes. A detector's boxes would sway the labeller."""
+        """Write a COCO .zip for CVAT, with a Label Studio config. It has no boxes, which would bias the labeller."""
         entries = []
         with atomic(path) as partial, zipfile.ZipFile(partial, "w") as archive:
             for position, item in enumerate(images.items):
@@ -64,7 +64,7 @@ class BoxLabelling(Labelling):
 
 
 def _as_file(images: Images, position: int, item: str, photo: Tensor) -> tuple[str, bytes]:
-    """The photo's own file, unless a tool could show that otherwise than the detector sees it."""
+    """Return a name and bytes: the original file, or a PNG if a tool might show it unlike the detector's input."""
     if isinstance(images, Photos) and images.files and photo.dtype == torch.uint8:
         file = images.files[int(images.rows[position])]
         if file.suffix.lower() in AS_IT_IS and turn_in(file) is None:

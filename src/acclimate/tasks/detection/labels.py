@@ -1,4 +1,4 @@
-"""From what label files say to boxes on the upright photo, with the model's classes."""
+"""Converting parsed label files to boxes on the upright photo, with the model's class indices."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -34,13 +34,13 @@ TURNS = {
 }
 ASPECT = 0.02  # by which rounding may change the proportions of a photo that was resized
 INSIDE = 0.5  # the share of a box that must lie within its photo
-MOST_OUTSIDE = 0.2  # the share of boxes from which they were meant for other photos, or are in other units
+MOST_OUTSIDE = 0.2  # the share of invalid boxes above which the labels are for other photos, or in other units
 
 
 class Photo(NamedTuple):
     item: str
     size: Size  # upright
-    turn: Turn | None  # that made it so
+    turn: Turn | None  # the EXIF rotation or flip that made it upright
     labels: Annotated
 
 
@@ -51,7 +51,7 @@ def turn_in(path: Path) -> Turn | None:
 
 
 def from_memory(target: Any, row: int) -> Annotated | None:
-    """A dictionary of `boxes` in pixels and `labels`, which are positions among the classes or names."""
+    """Parse an in-memory target: a dictionary of `boxes` in pixels and `labels`, which are class indices or names."""
     if target is None:
         return None
     form = f"{WHERE}: the label of image {row} must be a dictionary of boxes (M×4, x1 y1 x2 y2) and labels (M), or None"
@@ -72,7 +72,7 @@ def from_memory(target: Any, row: int) -> Annotated | None:
 
 
 def own_classes(photos: Sequence[Photo], declared: Sequence[str], where: str) -> tuple[str, ...]:
-    """For a new model: those that have an object, in the order that the files give them."""
+    """Return a new model's classes: those that have an object, in the order that the label files declare."""
     used = {box.label for photo in photos for box in photo.labels.boxes if box.score == OBJECT}
     if not used:
         raise InputError(f"{where} has no boxes to train on.")
@@ -85,7 +85,10 @@ def own_classes(photos: Sequence[Photo], declared: Sequence[str], where: str) ->
 def match_classes(
     photos: Sequence[Photo], classes: Sequence[str], remembered: Remembered, skips_zero: bool
 ) -> dict[Named, int]:
-    """By name. Numbers serve only where one side has no names. With `skips_zero`, output 0 is the background."""
+    """Return each label's class index, matched by name, or by number where the labels or the model have no names.
+
+    With `skips_zero`, output 0 is the background.
+    """
     first = {box.label: photo for photo in reversed(photos) for box in photo.labels.boxes}
     nameless = remembered is not None and is_nameless(classes, remembered)
     by_number = {label for label in first if label.name is None or (nameless and not label.name.isdecimal())}
@@ -111,7 +114,7 @@ def match_classes(
 
 
 def placed(photos: Sequence[Photo], table: Mapping[Named, int], frame: str | None) -> tuple[list[Tensor], list[str]]:
-    """Each photo's labels, and a sentence on each kind of box that had to be left out. `frame` is --boxes."""
+    """Return each photo's label tensor, and a message for each kind of box that was dropped. `frame` is --boxes."""
     labels = []
     flat: list[str] = []
     outside: list[str] = []
@@ -139,7 +142,7 @@ def placed(photos: Sequence[Photo], table: Mapping[Named, int], frame: str | Non
 
 
 def unlisted(photo: Photo, classes: Sequence[str]) -> list[int]:
-    """Return the model's classes that the photo's label file does not list, so that nobody has looked for them."""
+    """Return the model's classes that the photo's label file does not list, and so were not annotated."""
     return _unlisted(tuple(photo.labels.classes), tuple(classes))
 
 
@@ -151,7 +154,7 @@ def _unlisted(listed: tuple[str, ...], classes: tuple[str, ...]) -> list[int]:
 
 
 def with_unlisted(labels: Tensor, classes: Sequence[int]) -> Tensor:
-    """Each such class gets a crowd over the whole photo, within which its boxes are neither right nor wrong."""
+    """Add a whole-photo crowd box for each of `classes`, so that their detections are neither right nor wrong."""
     return torch.cat([labels, torch.tensor([[0, 0, 1, 1, CROWD, number] for number in classes]).view(-1, 6)])
 
 
@@ -161,7 +164,7 @@ def _described(photo: Photo, box: Box) -> str:
 
 
 def _fractions(photo: Photo, turns: bool) -> Tensor:
-    """M×4 on the upright photo. A stated size of the same proportions is that of a copy which was labelled."""
+    """Return M×4 corners as fractions of the upright photo. Labels may be for a resized copy of equal aspect."""
     corners = torch.tensor([box.corners for box in photo.labels.boxes]).float().view(-1, 4)
     exchanged, *reversed_axes = TURNS[photo.turn] if turns and photo.turn is not None else (False, False, False)
     size = photo.size[::-1] if exchanged else photo.size
@@ -185,9 +188,9 @@ def _alike(first: Size, second: Size) -> bool:
 
 
 def _turning(photos: Sequence[Photo], frame: str | None) -> list[bool]:
-    """Whether each photo's boxes were drawn on its pixels as they are stored, and so must turn with them.
+    """Return, for each photo, whether its boxes were drawn before EXIF rotation, and so must be rotated too.
 
-    Some tools show a photo upright, and others do not. The size that a file states for a quarter turn tells which.
+    Some tools apply the EXIF tag, and others do not. For a 90° rotation, the size in the label file tells which.
     """
     tagged = [photo for photo in photos if photo.turn is not None and photo.labels.boxes]
     if not tagged:

@@ -24,7 +24,7 @@ from acclimate.tasks.detection.pairing import find_labels
 from acclimate.tasks.detection.photos import Cuts, Photos
 from acclimate.tasks.detection.writing import BACKGROUNDS
 
-SIZED = 8  # photos that give the window, where no label needs the size of each
+SIZED = 8  # how many photos are sampled to choose the window size
 
 
 class Listed(NamedTuple):
@@ -79,7 +79,11 @@ def _from_memory(data: Data, request: Request) -> Listed:
 
 
 def _photos(listed: Listed, data: Data, request: Request, framing: Framing, chosen: Tensor) -> Images:
-    """`predict` decodes each photo once only. Other runs try them all first, so that none fails halfway."""
+    """Return the `chosen` rows as `Photos`.
+
+    A run that reads labels or skips unreadable files tries every photo first, so that none fails halfway. Others,
+    such as `predict`, try only a sample, to avoid decoding each photo twice.
+    """
     rows = chosen.tolist()
     tries_all = request.reads_labels or data.skip_unreadable
     sizes = listed.originals.sizes(rows if tries_all else rows[:: math.ceil(len(rows) / SIZED)], data)

@@ -1,4 +1,4 @@
-"""Which boxes are the same, and counting those that are not. Only boxes from the task's threshold up come here."""
+"""Matching boxes by IoU, and counting errors. Predictions below the task's threshold are already removed."""
 
 from collections import Counter
 
@@ -9,7 +9,7 @@ from acclimate.backbones.detectors.boxes import CLASS, SAME, SCORE, excused, iou
 
 
 def paired(first: Tensor, second: Tensor, by_class: bool = True, least: float = SAME) -> tuple[Tensor, Tensor]:
-    """The rows on each side of the most pairs that can be made, each box in one at most."""
+    """Return the row indices on each side of a maximum one-to-one matching of boxes with an IoU of `least` or more."""
     from scipy.optimize import linear_sum_assignment
 
     overlaps = iou(first[:, None], second)
@@ -23,19 +23,19 @@ def paired(first: Tensor, second: Tensor, by_class: bool = True, least: float = 
 
 
 def unpaired(first: Tensor, second: Tensor, least: float = SAME) -> tuple[Tensor, Tensor]:
-    """The boxes on each side that the other lacks."""
+    """Return the unmatched boxes of each side."""
     rows, columns = paired(first, second, least=least)
     return _without(first, rows), _without(second, columns)
 
 
 def errors(found: Tensor, labels: Tensor) -> int:
-    """False boxes plus misses."""
+    """Return the number of false positives plus missed objects in one photo."""
     false, missed = unpaired(found, labels[labels[:, SCORE] > 0])
     return int((~excused(false, labels)).sum()) + len(missed)
 
 
 def confusion(found: Tensor, labels: Tensor) -> Counter[tuple[int, int]]:
-    """The true class and the answer, for each object that has a box of any class."""
+    """Return counts by (true, predicted) class, over the objects that match a box of any class."""
     objects = labels[labels[:, SCORE] > 0]
     rows, columns = paired(objects, found, by_class=False)
     return Counter(zip(objects[rows, CLASS].long().tolist(), found[columns, CLASS].long().tolist(), strict=True))

@@ -1,4 +1,4 @@
-"""Finding each photo's labels. Which photos were looked at is for `coverage` to say."""
+"""Finding each photo's label files. `coverage` decides which photos count as labelled."""
 
 import glob
 import os
@@ -25,7 +25,7 @@ KINDS = {".txt": "YOLO", ".xml": "Pascal VOC"}
 
 
 def find_labels(raw: Raw, root: Path, given: str | None, named: Path | None, empty: str | None) -> list[Source]:
-    """`given` is --labels, and `empty` is --empty. `named` is the data.yaml or the export that DATA was."""
+    """Return the label sources. `given` is --labels, `empty` is --empty, `named` is DATA if it is a label file."""
     config = named if named and named.suffix.lower() in YAML else None
     if given is not None and Path(given).suffix.lower() in YAML:
         config = Path(given)
@@ -86,7 +86,7 @@ def _claim(claimed: dict, rows: list[int], label: object, raw: Raw) -> None:
 
 
 def _of_export(export: Export, path: Path, raw: Raw, find_photo: PhotoFinder, home: Path | None = None) -> Source:
-    """With a `home`, it speaks only of the photos under that folder."""
+    """Match an export's entries to the photos. With a `home`, only photos under that folder are matched."""
     if export.mark.get("to label") and not any(photo.boxes for photo in export.photos.values()):
         raise InputError(f"{path} is still as `label` wrote it, without a box. Give your labelling tool's export.")
     names: dict[int, str] = {}
@@ -104,7 +104,7 @@ def _of_export(export: Export, path: Path, raw: Raw, find_photo: PhotoFinder, ho
 
 
 def _exports_near(raw: Raw, root: Path) -> Iterator[Source]:
-    """Those that a tool would have put with these photos. Predictions lie there too, and are passed over."""
+    """Yield the COCO and CVAT exports that lie near the photos, skipping those that `predict` wrote."""
     find_photo = PhotoFinder(raw.items)
     folders = {file.absolute().parent for file in raw.files}
     stems = {file.absolute().with_suffix("") for file in raw.files}
@@ -126,12 +126,12 @@ def _is_for(file: Path, splits: set[str]) -> bool:
 
 
 def _home_of(folder: Path) -> Path | None:
-    """The data set's own folder, in which the one of its photos lies."""
+    """Return the data set's root: the parent of the `images` folder that is `folder` or its parent, or None."""
     return next((own.parent for own in (folder, *folder.parents[:1]) if own.name.lower() in PHOTO_FOLDERS), None)
 
 
 def _beside(raw: Raw, config: Path | None) -> Iterator[Source]:
-    """A file for each photo: in its folder, or in the same place under `labels` as it is under `images`."""
+    """Yield the per-photo YOLO and VOC labels: beside each photo, or under `labels` as it is under `images`."""
 
     @cache
     def files_of(folder: Path) -> dict[tuple[str, str], list[Path]]:
@@ -168,7 +168,7 @@ def _of_files(paths: dict[int, Path], config: Path | None) -> Source:
         return Source(where, KINDS[".xml"], {row: read_voc(path) for row, path in paths.items()}, [], finished=True)
     names_for: Callable[[Path], Names | None] = cache(lambda folder: _names_near(folder, config))
     photos = {row: read_yolo(path, names_for(path.parent)) for row, path in paths.items()}
-    if any(photo.predicted for photo in photos.values()):  # an empty file has no room for the mark
+    if any(photo.predicted for photo in photos.values()):  # an empty file cannot hold the checksum
         photos = {row: photo if photo.boxes else replace(photo, predicted=True) for row, photo in photos.items()}
     names = names_for(first.parent)
     if names:
@@ -178,7 +178,7 @@ def _of_files(paths: dict[int, Path], config: Path | None) -> Source:
 
 
 def _names_near(folder: Path, config: Path | None) -> Names | None:
-    """A data.yaml goes before a list, as it is what the detector's training read."""
+    """Find the class names for YOLO labels. A data.yaml wins over a name list, since training read the former."""
     folder = folder.absolute()
     homes = [folder, *folder.parents[:LEVELS]]
     listed = _first([home / name for home in homes for name in NAME_LISTS if (home / name).is_file()])

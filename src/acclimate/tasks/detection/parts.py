@@ -49,9 +49,9 @@ if TYPE_CHECKING:
     from acclimate.data.loading import Data, Listing, Request
 
 BATCH, BATCH_PIXELS = 8, 2**20  # the most in a training step
-CHECKED_BOXES = 10  # of an export
-ESTABLISHED, COVERED = 10, 5  # a class's boxes among all photos, and its objects among the labelled ones
-DRIFT = 2  # errors, that small moves of the boxes which both sides find may count for: a false box and a miss
+CHECKED_BOXES = 10  # the top boxes that are compared to check an export
+ESTABLISHED, COVERED = 10, 5  # `lost_classes`: the least boxes to check a class, and objects for labels to judge it
+DRIFT = 2  # the most errors that small moves of matched boxes may count for: a false box and a miss
 
 
 class Found(NamedTuple):
@@ -127,7 +127,7 @@ class BoxInference(Inference):
         return self.task.framing.resized(images)
 
     def outputs(self, net: Net, images: Tensor) -> Tensor:
-        """With the corners in the photos' pixels."""
+        """Return the boxes of whole photos, with the corners in pixels."""
         return _in_pixels(self._boxes(net, images), images.shape[2:])
 
     def infer(self, net: Net, images: Tensor) -> list[Found]:
@@ -185,7 +185,7 @@ class BoxScoring(Scoring):
         """Return None: a photo has no single confidence."""
 
     def largest_change(self, first: list[Found], second: list[Found]) -> Tensor:
-        """Each disputed box is an error of one side. What the others count for is limited to DRIFT."""
+        """Bound each photo's change in errors: one per unmatched box, plus DRIFT if matched boxes may have moved."""
         bounds = []
         for old, new in zip(map(self.task.shown, first), map(self.task.shown, second), strict=True):
             disputed = sum(map(len, matching.unpaired(old, new)))
@@ -196,14 +196,15 @@ class BoxScoring(Scoring):
 
 class BoxLabelFree(LabelFree):
     def steadiness(self, summarise: Net, change: Change, images: Tensor, outputs: Tensor) -> float:
-        """The share of all boxes that a mirrored copy has too. Finding nothing is not steady."""
+        """Return the share of boxes that match between the photos and their mirror images; 0 if there are none."""
         agreed, total = self.task.pairs(outputs, mirrored(summarise(images.flip(3)))).sum(0).tolist()
         return agreed / max(total, 1)
 
     def lost_classes(self, before: Tensor, after: Tensor, labels: Tensor) -> list[int]:
-        """The labels can tell if they hold enough of a class, or show most of its old boxes to be false.
+        """Return the classes whose detections fell by over half, or by over three quarters if there are no labels.
 
-        Without any, more must be lost, since a shift can cause twice as many false boxes of a class as true ones.
+        A class is left out if the labels hold enough of its objects, or show most of its old boxes to be false. The
+        limit is laxer without labels, since a shift can cause twice as many false boxes of a class as true ones.
         """
         old, new = (self.counts(side).sum(0) for side in (before, after))
         lost = []
@@ -232,7 +233,7 @@ class BoxDisplay(Display):
         return counts / counts.sum().clamp(min=1)
 
     def answers(self, results: list[Found], classes: Sequence[str]) -> list[BoxAnswer]:
-        """Each is labelled with its commonest class, and has the mean score of its boxes."""
+        """Return each photo's boxes as an answer, with their most frequent class and their mean score."""
         answers = []
         for result in results:
             shown = self.task.shown(result)
@@ -256,7 +257,7 @@ class BoxDisplay(Display):
 
 class BoxExport(Export):
     def export_difference(self, found: Tensor, wanted: Tensor) -> tuple[float, float]:
-        """How far each of the best boxes lies from the nearest in the file. Rounding may reorder the rest."""
+        """Return the largest distance from a top box to its nearest exported box. Rounding may reorder the rest."""
         pixels = wanted[..., CORNERS].abs().max().clamp(min=1)
         scale = torch.cat([pixels.expand(4), torch.ones(2)])
         distances = ((wanted[:, :CHECKED_BOXES, None] - found[:, None]) / scale).abs().amax(3)
@@ -287,7 +288,7 @@ class BoxAnnotations(Annotations):
         return self.task.shown(result).index_fill(1, torch.tensor([SCORE]), OBJECT)
 
     def renumbered(self, label: Tensor, classes: Tensor) -> Tensor:
-        """Boxes of other classes are dropped."""
+        """Map a pseudo-label's classes to indices into `classes`. Boxes of other classes are dropped."""
         rows, numbers = (label[:, CLASS, None] == classes).nonzero().T
         return label[rows].index_copy(1, torch.tensor([CLASS]), numbers[:, None].float())
 
@@ -305,12 +306,12 @@ def checked_threshold(threshold: float) -> float:
 
 
 def boxes_in(result: Found | Tensor) -> Tensor:
-    """Of a whole photo, or of a window."""
+    """Return the M×6 boxes of a whole photo's result, or of a window's."""
     return result.boxes if isinstance(result, Found) else result.cpu()
 
 
 def _echoes(result: Found | Tensor, labels: Tensor) -> bool:
-    """Whether every label is one of the boxes to a hundredth of a pixel. Boxes on whole pixels may simply be right."""
+    """Whether the labels are copied predictions: all match a box to 0.01 pixels, and not all lie on whole pixels."""
     objects = labels[labels[:, SCORE] > 0]
     if not isinstance(result, Found) or not len(objects) or not len(result.boxes):
         return False

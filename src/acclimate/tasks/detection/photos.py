@@ -16,13 +16,13 @@ from acclimate.tasks.detection.formats import Ids
 from acclimate.tasks.detection.framing import Framing, Size
 
 BATCH_PIXELS = 2**20  # of the network's inputs
-HELD_PIXELS = 2**23  # of the photos behind them
+HELD_PIXELS = 2**23  # of the full-size photos in one batch
 
 Read = Callable[[Sequence[int]], Iterator[Tensor]]  # C×H×W for each of some ascending rows
 
 
 class Cuts:
-    """Each photo's window. It is decoded when it is first needed, and then kept in a temporary file."""
+    """A cache of each photo's window, which is cut when it is first needed and then kept in a temporary file."""
 
     def __init__(self, read: Read, framing: Framing, window: Size) -> None:
         self.window = window
@@ -41,14 +41,14 @@ class Cuts:
         return stacked([torch.from_numpy(self._file[self._places[row]]) for row in rows])
 
     def of_boxes(self, boxes: Tensor, row: int) -> Tensor:
-        """A whole photo's boxes, as they lie in its window."""
+        """Convert a whole photo's boxes to the coordinates of its window."""
         self([row])  # its size is known once it has been cut
         return self._framing.cut_labels(boxes, self._sizes[row], self.window, row)
 
 
 @dataclass(frozen=True)
 class Photos(WholeImages):
-    """No pixels are held. `labels` are the boxes in each photo's window, and NaN for a photo without labels."""
+    """Photos with boxes, loaded on demand. `labels` are the boxes in each photo's window, or NaN if unlabelled."""
 
     batch_pixels = 2 * BATCH_PIXELS
 
@@ -60,7 +60,7 @@ class Photos(WholeImages):
     ids: Ids | None = None  # if a COCO file named them
 
     def full_images(self, size: int, device: torch.device = CPU, seed: int = 0) -> Iterator[Batch]:
-        """Neighbours of one size share a batch, so that none is padded to another's."""
+        """Yield batches of whole photos. Only consecutive photos of one size share a batch, so none is padded."""
         entries = zip(self.rows.tolist(), self.known.tolist(), self._each(seed), strict=True)
         for shape, alike in itertools.groupby(entries, lambda entry: entry[2].shape):
             most = max(1, min(size, BATCH_PIXELS // math.prod(self.window), HELD_PIXELS // math.prod(shape[1:])))
@@ -76,7 +76,7 @@ class Photos(WholeImages):
         return replace(self, boxes=by_row, labels=filled(inside, max([1, *map(len, inside)])), blank=math.nan)
 
     def _each(self, seed: int) -> Iterator[Tensor]:
-        """Ascending rows are read in one go, as a video's frames must be."""
+        """Yield each whole photo. Ascending rows are read in one call, as a video's frames must be."""
         rows = self.rows.tolist()
         runs = [rows] if rows == sorted(set(rows)) else [[row] for row in rows]
         for row, photo in zip(rows, itertools.chain.from_iterable(map(self.read, runs)), strict=True):
@@ -92,5 +92,5 @@ class Photos(WholeImages):
         return (photo[None] for photo in replace(self, noise=None)._each(0))
 
     def with_pixels(self, pixels: Tensor) -> Images:
-        """Those are windows, each of which then stands for a whole photo."""
+        """Return plain `Images` of these pixels, which are windows that then count as whole photos."""
         return Images(**{field.name: getattr(self, field.name) for field in fields(Images)}).with_pixels(pixels)

@@ -19,7 +19,7 @@ _silent = threading.Lock()
 
 
 def matches(found: Tensor, labels: Tensor) -> Matches:
-    """Fractions serve as well as pixels, since stretching a photo changes no IoU."""
+    """Return one photo's COCO matches by class. Corners may be fractions, since stretching changes no IoU."""
     from pycocotools.coco import COCO
 
     objects = labels[labels[:, SCORE] > 0]
@@ -47,7 +47,7 @@ def matches(found: Tensor, labels: Tensor) -> Matches:
 
 
 def average_precisions(photos: Sequence[Matches], thresholds: int = 10) -> dict[int, np.ndarray]:
-    """For each class that has an object, at the first so many of the IoU thresholds 0.5, 0.55 and so on to 0.95."""
+    """Return the AP of each class with an object, at the first `thresholds` IoU thresholds of 0.5, 0.55, …, 0.95."""
     classes = sorted({number for photo in photos for number, own in photo.items() if not own["gtIgnore"].all()})
     precisions = {}
     for number in classes:
@@ -82,7 +82,7 @@ def _annotations(boxes: Tensor) -> list[dict[str, Any]]:
 
 @contextlib.contextmanager
 def _evaluator(classes: list[int], photos: int, most: int) -> Iterator[Any]:
-    """For objects of all sizes. It prints as it goes."""
+    """Yield a `COCOeval` for objects of all sizes, with its printing silenced."""
     from pycocotools.cocoeval import COCOeval
 
     with _silent, contextlib.redirect_stdout(io.StringIO()):

@@ -1,4 +1,4 @@
-"""A box around each object."""
+"""The object detection task."""
 
 import math
 from collections.abc import Sequence
@@ -47,7 +47,7 @@ class Detection(Task):
         remedy="Answer the page that `label` writes for this adapter, or draw boxes on its photos from the top.",
     )
     units: ClassVar = {"map_50": Metric("mAP50", share=True), "map": Metric("mAP", share=True)}
-    # A photo holds many objects, so few photos go a long way.
+    # A photo holds many objects, so few photos are needed.
     defaults = Defaults(
         net="centernet",
         role="detector",
@@ -104,17 +104,17 @@ class Detection(Task):
         return run.own_loss(labels)
 
     def agreement(self, first: Tensor, second: Tensor) -> Tensor:
-        """The share of each photo's boxes that the other side has too."""
+        """Return the share of each photo's boxes that match between the two results; 1 if neither has any."""
         counts = self.pairs(first, second)
         return torch.where(counts[:, 1] > 0, counts[:, 0] / counts[:, 1], 1.0)
 
     def pairs(self, first: Tensor, second: Tensor) -> Tensor:
-        """For each photo, the boxes of both sides that are paired, and all of them."""
+        """Return N×2 counts over both results: each photo's matched boxes, and all its boxes."""
         sides = zip(map(self.shown, first), map(self.shown, second), strict=True)
         return torch.tensor([[2.0 * len(matching.paired(*pair)[0]), sum(map(len, pair))] for pair in sides]).view(-1, 2)
 
     def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """False boxes plus misses."""
+        """Return each photo's number of false positives plus missed objects."""
         pairs = zip(map(self.shown, outputs), labels, strict=True)
         return torch.tensor([float(matching.errors(found, own.cpu())) for found, own in pairs])
 

@@ -25,7 +25,7 @@ Categories = dict[int, dict[str, Any]]  # the entry in a COCO file for each clas
 
 @dataclass(frozen=True, kw_only=True)
 class BoxAnswer(Answer):
-    """Its prediction is M×6, with the corners in pixels."""
+    """An answer whose `prediction` is M×6 boxes, with the corners in pixels."""
 
     size: tuple[int, int]
     classes: Sequence[str]
@@ -55,7 +55,7 @@ class BoxPredictions(Predictions):
         return predictions
 
     def append(self, domain: str, answer: Answer) -> None:
-        """As plain numbers. Small tensors left between a network's large ones fragment the heap."""
+        """Add a photo's boxes as NumPy arrays. Small tensors left between a network's large ones fragment the heap."""
         assert isinstance(answer, BoxAnswer)
         super().append(domain, answer)
         rows = answer.prediction.numpy()
@@ -131,7 +131,7 @@ def image_entry(number: Any, name: str, size: Sequence[int]) -> dict[str, Any]:
 
 
 def categories_of(classes: Sequence[str], known: Mapping[str, Any], uses_zero: bool = False) -> Categories:
-    """The `known` ids of another file stay. COCO counts from 1, as a detector whose output 0 is no object does."""
+    """Return COCO categories by class index. Ids in `known` are kept; without any, object classes count from 1."""
     skips_zero = bool(classes) and classes[0].startswith(BACKGROUNDS)
     ids = {number: known[name] for name, number in positions(known, classes, "", strict=False).items()}
     first = 1 + max(map(int, known.values()), default=-skips_zero)
@@ -142,7 +142,7 @@ def categories_of(classes: Sequence[str], known: Mapping[str, Any], uses_zero: b
 def coco_text(
     mark: dict[str, Any], categories: Categories, images: Iterable[object], annotations: Iterable[object]
 ) -> Iterator[str]:
-    """In pieces, so that a long file is never held whole."""
+    """Yield a COCO file's JSON in pieces, so that a long file is never held whole."""
     yield json.dumps({"info": {MARK: mark}, "licenses": [], "categories": list(categories.values())})[:-1]
     for key, entries in (("images", images), ("annotations", annotations)):
         yield f', "{key}": ['

@@ -1,1 +1,1 @@
-"""One class a pixel: the task, its masks in and out, and running a network on images of any size."""
+"""Semantic segmentation: the task, reading and writing masks, and running a network on images of any size."""

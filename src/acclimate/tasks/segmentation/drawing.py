@@ -14,7 +14,7 @@ OPACITY = 0.55
 
 
 def overlays(image: Tensor, masks: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The bare image, and then one under each mask, by their captions."""
+    """Return pictures by caption: the plain image, then the image with each mask painted over it."""
     high, wide = (max(1, round(side * SIDE / max(image.shape[1:]))) for side in image.shape[1:])
     small = displayable(conform(image[None], Preprocessing(size=(high, wide)))[0])
     pictures = {"Image": small}

@@ -1,4 +1,4 @@
-"""A settled reading of a data set's masks, which turns each of them into classes."""
+"""The mapping from a data set's mask values to classes, and decoding masks with it."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,12 +10,12 @@ from acclimate.tasks.segmentation.reading import OWN_COLOURS
 from acclimate.tasks.segmentation.values import COLOUR, RINGING, STRAYS, Stored, View, as_text, counted, rings, unpacked
 from acclimate.tasks.segmentation.windows import VOID
 
-JPEG_STRAYS = 0.2  # it blends the pixels along every edge
+JPEG_STRAYS = 0.2  # the share of unknown pixels allowed in a JPEG, which blends the pixels along every edge
 UNKNOWN = -1
 
 
 def nearest(values: np.ndarray, known: list[int], most: float = np.inf) -> np.ndarray:
-    """For each value, the position of the known one that JPEG moved it from, or UNKNOWN.
+    """Return, for each JPEG-distorted value, the index of the nearest `known` value, or UNKNOWN.
 
     It must lie within `most` in every channel, and within a third of the way to the next known value.
     """
@@ -35,7 +35,7 @@ class Legend:
 
     @cached_property
     def _sorted(self) -> tuple[np.ndarray, np.ndarray]:
-        """The known values and their meanings. Masks from `predict` are known in every reading."""
+        """The sorted known values and their classes. The palette colours of `predict` are always among them."""
         meanings = dict(zip(OWN_COLOURS, range(len(self.classes)), strict=False)) | self.meanings
         known = sorted(meanings)
         return np.array(known), np.array([meanings[value] for value in known], np.int16)
@@ -57,7 +57,7 @@ class Legend:
             )
 
     def read(self, mask: Stored) -> np.ndarray:
-        """H×W classes. JPEG's ringing goes back to its value, and a few stray pixels are void."""
+        """Return H×W class indices. JPEG artefacts snap to the nearest known value; a few stray pixels become void."""
         plane = mask.plane(self.view)
         stored, counts = counted(plane.stored)
         values = plane.values(stored)

@@ -60,7 +60,7 @@ def list_pairs(data: Data, request: Request, window: tuple[int, int]) -> Listing
 def _windows(
     pairs: Pairs, options: MaskOptions, data: Data, request: Request, window: tuple[int, int], chosen: Tensor
 ) -> Images:
-    """The window shrinks to the usual image, if that is smaller."""
+    """Return the `chosen` rows as `Windows`. Unless images are resized, the window is at most their median size."""
     sizes = pairs.originals.sizes(chosen.tolist(), data)
     stats = MaskStats()
     for row in filter(pairs.has_mask.__getitem__, sizes):
@@ -80,7 +80,7 @@ def _windows(
     sides = torch.tensor(list(sizes.values()))
     shrink = request.wanted if request.wanted and not request.wanted.tile else None
     high, wide = window if shrink else sides.median(0).values.minimum(torch.tensor(window)).tolist()
-    if shrink and shrink.keep_aspect:  # the usual image then fills it
+    if shrink and shrink.keep_aspect:  # give the window the median image's aspect ratio
         usual = sides.median(0).values
         high, wide = (min(window) * usual // usual.min()).clamp(max=MAX_ASPECT * min(window)).tolist()
         shrink = shrink.model_copy(update={"size": (high, wide)})
@@ -134,7 +134,7 @@ def _from_files(data: Data, request: Request) -> Pairs:
 
 
 def _from_memory(data: Data, request: Request, options: MaskOptions) -> Pairs:
-    """A mask that is void throughout stands for an image without one."""
+    """Return the pairs of in-memory data. An image whose mask is all void counts as unlabelled."""
     given = ArrayFile()
     has_mask: list[bool] = []
     remembered = Claim.remembered(request.remembered)

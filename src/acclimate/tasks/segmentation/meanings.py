@@ -1,4 +1,4 @@
-"""The reading "mask values": given, declared by a table, remembered by the model, or proven by the masks."""
+"""Deciding which class each mask value means: from options, a class table, the model's file or the masks."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -21,12 +21,12 @@ from acclimate.tasks.segmentation.windows import VOID
 NAME = "mask values"
 MODEL = "the model's file"
 NO_CLASS = {"void", "unlabelled", "unlabeled", "ignore"}  # unless the model has such a class
-RARE_CLASS = 64  # pixels in one mask, from which the index after the last plain one is a class
+RARE_CLASS = 64  # the pixels in one mask from which a rare value near the common indices counts as a class
 
 
 @dataclass(frozen=True)
 class Claim:
-    """What somebody says that the values mean."""
+    """A proposed mapping from mask values to class names, with its source."""
 
     names: Names
     origin: Origin
@@ -44,7 +44,7 @@ class Claim:
 
 
 class Fit(NamedTuple):
-    """A claim that accounts for the masks: for every pixel if `exact`, and otherwise for all but strays."""
+    """A claim that explains the masks: every pixel if `exact`, and otherwise all but a few stray pixels."""
 
     claim: Claim
     view: View
@@ -53,7 +53,7 @@ class Fit(NamedTuple):
 
 @dataclass(frozen=True)
 class Question:
-    """What the masks of the data set `where` mean, to a model with these `classes` or to a new one."""
+    """Decides what the mask values of the data set `where` mean, for a model with `classes` or (None) a new one."""
 
     where: str
     stats: MaskStats
@@ -143,7 +143,7 @@ class Question:
         return self._proven(remembered)
 
     def _declared(self, nearby: Sequence[ClassTable], known: Fit | None) -> Fit | None:
-        """Tables that were merely found must agree with the masks, with each other and with what the user once said."""
+        """Return the fit of a nearby class table, or None. Tables must agree with each other and with given values."""
         said = known if known and known.claim.origin == "given" else None
         fits = []
         for table in nearby:
@@ -162,13 +162,13 @@ class Question:
         return said or fits[0]
 
     def _unrelated(self, table: ClassTable) -> bool:
-        """Whether it names none of the model's classes."""
+        """Whether the table names none of the model's classes."""
         if self.classes is None:
             return False
         return not positions([row.name for row in table.entries], self.classes, str(table.path), strict=False)
 
     def _check_list(self, table: ClassTable, fit: Fit) -> None:
-        """Names alone could be meant for other data, or leave out the background."""
+        """Refuse a plain list of names that may belong to other data, or may leave out the background."""
         legend = self._legend(fit)
         remedy = f"Give --labels {table.path} if it is right, or else {FLAG}."
         listed = set(legend.meanings.values()) - {VOID}
@@ -215,7 +215,7 @@ class Question:
         return Claim(names, "proven", "they are black and white" if histogram.white else "they are class indices")
 
     def _count(self, histogram: DatasetHistogram, view: View, first: int) -> int:
-        """The classes of a new model, from masks that are plainly indices."""
+        """Return a new model's number of classes, from masks that hold class indices or are black and white."""
         if histogram.white or histogram.blurred or max(histogram.main, default=0) >= COLOUR:
             return 2
         indices = histogram.main.keys() - {VOID}
@@ -246,7 +246,7 @@ class Question:
         return f"The values in the masks of {self.where}"
 
     def _misfit(self, claim: Claim, histogram: DatasetHistogram) -> InputError:
-        """Names the first mask that the claim does not account for, and what else its values could mean."""
+        """Return an error that names the first mask the claim does not explain, and what its values could mean."""
         unknown = _unknown(_completed(claim, histogram).names, histogram)
         value = unknown[0]
         mask = histogram.main.get(value) or histogram.blurred.get(value)
@@ -309,7 +309,7 @@ def _is_background(name: str | None) -> bool:
 
 
 def _completed(claim: Claim, histogram: DatasetHistogram) -> Claim:
-    """With what goes without saying beside class indices: 255 is void, or the second of two in black and white."""
+    """Add the usual conventions to a claim: 255 is void, or in black and white masks white is the second class."""
     names = {value: name for value, name in claim.names.items() if value >= 0}
     white = histogram.white
     if claim.by_colour or (white or VOID) in names or max(names, default=0) > len(names):
@@ -327,7 +327,7 @@ def _completed(claim: Claim, histogram: DatasetHistogram) -> Claim:
 
 
 def _unknown(names: Names, histogram: DatasetHistogram) -> list[int]:
-    """The values that are too many to be strays, and that `names` lacks."""
+    """Return the values that `names` lacks and that are too frequent to be stray pixels."""
     needed = list(histogram.main)
     if histogram.white in histogram.minor:
         needed.append(histogram.white)
@@ -341,7 +341,7 @@ def _unknown(names: Names, histogram: DatasetHistogram) -> list[int]:
 
 
 def _positions(names: list[str], classes: Sequence[str], claim: Claim) -> dict[str | None, int]:
-    """Each name's class. Order stands in where the model's classes are bare numbers, or have been renamed."""
+    """Return each name's class index. Names match by order if the model's classes are numbers or were renamed."""
     real = [name for name in names if not _is_void(name) or positions([name], classes, claim.basis, strict=False)]
     found = positions(real, classes, claim.basis, strict=False)
     if len(found) == len(real):
@@ -353,7 +353,7 @@ def _positions(names: list[str], classes: Sequence[str], claim: Claim) -> dict[s
         are_indices = [value for value, name in claim.names.items() if name in rows] == list(range(len(rows)))
         if len(rows) == len(classes) or (len(rows) < len(classes) and are_indices):
             return {name: row for row, name in enumerate(rows)}
-    return positions(real, classes, claim.basis)  # which names the classes that the model lacks
+    return positions(real, classes, claim.basis)  # raises an error that names the classes the model lacks
 
 
 def _names_in(legend: Legend) -> Names:

@@ -25,7 +25,7 @@ Names = dict[int, str | None]  # by value, in the order of the classes; None is 
 
 
 def tables_near(folder: Path) -> list[ClassTable]:
-    """Those of the nearest folder that has any: the masks' own or up to three above it, as in SET/TIME/SPLIT."""
+    """Return the class tables of the nearest folder with any: `folder` or up to three above (as in SET/TIME/SPLIT)."""
     for place in [folder.resolve(), *folder.resolve().parents][:4]:
         files = [path for path in sorted(place.glob("*.??[tvTV]")) if path.stem.lower() in STEMS]
         files = [path for path in files if path.suffix.lower() in (".csv", ".tsv", ".txt")]
@@ -40,7 +40,7 @@ def names_by_colour(table: ClassTable) -> Names:
 
 
 def names_by_number(table: ClassTable, first: int) -> Names:
-    """Entries without a number are counted from `first`."""
+    """Return the table's class names by mask value. Entries without a number are counted from `first`."""
     if table.rivals:
         either = "', or '".join(table.rivals)
         raise InputError(f"{table.path}: a mask's value could be '{either}'. Head that column 'Pixel Value'.")
@@ -49,7 +49,7 @@ def names_by_number(table: ClassTable, first: int) -> Names:
 
 
 def parse_values(given: str | Mapping[Any, Any]) -> Names:
-    """`--mask-values`, or a mapping like it."""
+    """Parse `--mask-values`, or an equivalent mapping, into class names by mask value."""
     if isinstance(given, Mapping):
         entries = list(given.items())
     else:

@@ -1,4 +1,4 @@
-"""How far predicted masks overlap the true ones."""
+"""Segmentation metrics from a confusion matrix: IoU and pixel accuracy."""
 
 import math
 from collections import Counter
@@ -8,17 +8,17 @@ from torch import Tensor
 
 from acclimate.tasks.segmentation.windows import VOID
 
-Confusion = Counter[tuple[int, int]]  # pixels, by their true class and their answer
+Confusion = Counter[tuple[int, int]]  # pixel counts by (true, predicted) class
 
 
 def confusion(answers: Tensor, mask: Tensor) -> Confusion:
-    """Of one image. Void pixels count for nothing."""
+    """Return one image's confusion matrix, ignoring void pixels."""
     counts = (mask.int() * (VOID + 1) + answers.int()).flatten().bincount()[: VOID * (VOID + 1)]
     return Counter({divmod(pair, VOID + 1): int(counts[pair]) for pair in counts.nonzero()[:, 0].tolist()})
 
 
 def ious(pixels: Confusion) -> dict[int, float]:
-    """IoU = right / (true or predicted), for the classes that are either anywhere."""
+    """Return IoU = correct / (true or predicted) pixels, for each class that is labelled or predicted anywhere."""
     unions: Counter[int] = Counter()
     for pair, count in pixels.items():
         unions.update(dict.fromkeys(pair, count))

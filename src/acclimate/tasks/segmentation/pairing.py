@@ -1,4 +1,4 @@
-"""Where the masks of a data set are, and which is whose."""
+"""Finding a data set's mask files, and pairing each with its image."""
 
 import os
 import re
@@ -18,7 +18,7 @@ PHOTO_WORDS = {*IMAGES, "image", "img", "photo", "photos", "rgb", "sat", "input"
 
 
 def sort_out(found: Files, spec: str | os.PathLike[str] | None, labelled: bool, skip: bool) -> tuple[Files, Files]:
-    """The photos among what DATA holds, and their masks. Files that are masks are never photos, whoever asks."""
+    """Split DATA's files into photos and masks. Masks never count as photos, even when no labels are read."""
     root = next(iter(_children(found.root, IMAGES)), found.root)
     files = [file for file in found.files if file.is_relative_to(root)]
     masks = mask_files(spec, skip) if spec else None
@@ -88,7 +88,7 @@ def paired(photos: Files, masks: Files, skip: bool) -> list[Path | None]:
 
 
 def _place(file: Path, root: Path) -> tuple[str, ...]:
-    """The folders below `root`, but for those that only say what a file is."""
+    """Return the file's folders below `root`, without generic names such as "images" or "masks"."""
     folders = (folder.casefold() for folder in file.relative_to(root).parts[:-1])
     return tuple(folder for folder in folders if folder not in PHOTO_WORDS and folder not in WORDS)
 
@@ -99,7 +99,7 @@ def _without_photo_word(stem: str) -> str:
 
 
 def _by_stem(masks: list[Path], stems: set[str]) -> dict[str, list[Path]]:
-    """The masks by their photos' stems, under the one prefix and suffix that pair them."""
+    """Group masks by their photos' stems, after removing the one prefix and suffix that pair the most files."""
     by_affixes: dict[tuple[str, str], list[tuple[str, Path]]] = defaultdict(list)
     if exact := [(file.stem.casefold(), file) for file in masks if file.stem.casefold() in stems]:
         by_affixes["", ""] = exact

@@ -69,7 +69,7 @@ class MaskWrapping(Wrapping):
         return len(classes)
 
     def input_size(self, height: int, width: int) -> tuple[int, int]:
-        """Only the window, and one that any encoder can halve five times."""
+        """Return the training window's size: multiples of 32, so that an encoder can halve it five times."""
         high, wide = (min(MAX_GUESSED_WINDOW, 32 * math.ceil(side / 32)) for side in (height, width))
         return high, wide
 
@@ -85,7 +85,7 @@ class MaskInference(Inference):
         return self.task.canvas.run(net, inputs)
 
     def summary(self, outputs: Tensor, activations: Tensor) -> Outputs:
-        """Both on a grid, without the padding. Where the activations are no maps, the logits stand in."""
+        """Sample logits and features on a grid, without padding. Logits replace activations that are not maps."""
         if activations.ndim != 4 or activations is outputs:
             return Outputs(on_grid(outputs), on_grid(outputs))
         sides = zip(activations.shape[2:], outputs.shape[2:], self.task.canvas.padded(*outputs.shape[2:]), strict=True)
@@ -102,7 +102,7 @@ class MaskInference(Inference):
         return whole
 
     def infer(self, net: Net, images: Tensor) -> list[Mask]:
-        """No image's logits are held all at once."""
+        """Return each image's mask and mean confidence, tile by tile, so a large image's logits are never all held."""
         classes = torch.empty(len(images), *images.shape[2:], dtype=torch.uint8)
         sums = torch.zeros(len(images), dtype=torch.float64)
         for rows, columns, outputs in self.task.canvas.pieces(net, images):
@@ -114,7 +114,7 @@ class MaskInference(Inference):
 
 class MaskScoring(Scoring):
     def stats(self, results: list[Mask] | list[Tensor], labels: list[Tensor]) -> Stats:
-        """A teacher's pseudo-labels can be scored too."""
+        """Return each image's confusion matrix. The `results` may also be a teacher's pseudo-labels."""
         masks = (result.classes if isinstance(result, Mask) else result for result in results)
         return {"confusions": list(map(overlap.confusion, masks, labels))}
 
@@ -129,7 +129,7 @@ class MaskScoring(Scoring):
         return {"mean_iou": overlap.mean_iou(confusion), "pixel_accuracy": overlap.accuracy(confusion)}
 
     def pooled_score(self, stats: Stats) -> float:
-        """The mean IoU of the classes that the masks hold. One stray pixel of another would move it by points."""
+        """Return mean IoU over the labelled classes only: one stray pixel of another class would cost it points."""
         confusion = self.confusion(stats)
         ious = overlap.ious(confusion)
         return fmean(ious[true] for true in {true for true, _ in confusion}) if confusion else math.nan
@@ -161,7 +161,7 @@ class MaskDisplay(Display):
         return Binary().display.shares(self.task.class_logits(outputs))
 
     def answers(self, results: list[Mask], classes: Sequence[str]) -> list[MaskAnswer]:
-        """Each is labelled with its commonest class."""
+        """Return each image's mask as an answer, labelled with its most frequent class."""
         return [
             MaskAnswer(classes[int(mask.flatten().bincount().argmax())], confidence, mask, is_class=True)
             for mask, confidence in results
@@ -198,7 +198,7 @@ class MaskAnnotations(Annotations):
         return result.classes
 
     def renumbered(self, label: Tensor, classes: Tensor) -> Tensor:
-        """Other classes become void."""
+        """Map a pseudo-label mask to indices into `classes`. Other classes become void."""
         table = torch.full((VOID + 1,), VOID).index_copy(0, classes, torch.arange(len(classes)))
         return table.byte()[label.long()]
 

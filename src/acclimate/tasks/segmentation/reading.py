@@ -20,7 +20,7 @@ OWN_OR_BLACK = frozenset([*OWN_COLOURS, 0])
 
 
 def pages_of(files: Sequence[Path]) -> dict[Path, tuple[Path, int | None]]:
-    """Each mask's file and page. A page goes by the name FILE/NUMBER, as that of a stack of images does."""
+    """Return each mask's file and TIFF page by its name. A page is named FILE/NUMBER, as in an image stack."""
     pages = {}
     for file in files:
         for page in part_numbers(file, None) if file.suffix.lower() in tiff.SUFFIXES else [None]:
@@ -29,7 +29,7 @@ def pages_of(files: Sequence[Path]) -> dict[Path, tuple[Path, int | None]]:
 
 
 def read_mask(path: Path, page: int | None, image: Path) -> Stored:
-    """Upright. A mask that is stored as its image is turns with it."""
+    """Read a mask, turned upright by its EXIF tag, or else by its image's tag if their stored sizes match."""
     try:
         with open_image(path) as file:
             if page:

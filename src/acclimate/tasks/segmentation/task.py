@@ -1,4 +1,4 @@
-"""One class a pixel."""
+"""The semantic segmentation task: one class per pixel."""
 
 from collections.abc import Sequence
 from typing import ClassVar
@@ -24,7 +24,7 @@ class Masks(Codec):
 
 
 class Segmentation(Task):
-    """Logits N×K×H×W, or one a pixel for two classes. Masks are N×H×W, with 255 for void."""
+    """Logits are N×K×H×W, or N×1×H×W for two classes. Masks are N×H×W, with 255 for void."""
 
     name = "segmentation"
     codec = Masks()
@@ -41,7 +41,7 @@ class Segmentation(Task):
         "mean_iou": Metric("Mean IoU", share=True),
         "pixel_accuracy": Metric("Pixel accuracy", share=True),
     }
-    # An image makes a thousand decisions, though far from independent ones, so few images go a long way.
+    # Each image gives about a thousand pixel predictions, though correlated ones, so few images are needed.
     defaults = Defaults(
         net="unet",
         role="segmenter",
@@ -82,7 +82,7 @@ class Segmentation(Task):
         return self.maps(outputs).movedim(1, -1).flatten(0, -2)
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """The mean cross-entropy, with each class of the batch weighted by one over the root of its pixels.
+        """The mean cross-entropy, with each class weighted by 1/√(its pixel count in the batch).
 
         Mean IoU counts every class alike, and under equal weights the road and the sky would drown out the rest.
         """

@@ -1,4 +1,4 @@
-"""Running a network that answers for each pixel, on images of any size."""
+"""Running a segmentation network on images of any size, by padding, tiling or resizing."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +14,7 @@ from acclimate.data.preprocessing import Preprocessing, conform, in_graph
 # A U-Net of 64 channels takes under a gigabyte for such a tile. Both are multiples of any usual stride, so that
 # a tile's pooling windows are those of the whole image.
 TILE, MARGIN = 768, 64
-LEAST = 64  # a side, as the deepest layers need something left
+LEAST = 64  # the smallest padded side, so that the deepest layers still have positions
 MAX_ASPECT = 4  # of an image that is resized whole and keeps its proportions, so that one pass fits in memory
 
 Run = Callable[[Tensor], Tensor]
@@ -34,7 +34,10 @@ class Canvas:
 
     @classmethod
     def of(cls, net: Callable[[Tensor], object], example: Tensor, whole: Preprocessing | None) -> "Canvas":
-        """Skip connections fail unless each halving is exact, and position embeddings on any other size."""
+        """Find by trial which input sizes the network takes: multiples of a stride, or only the example's size.
+
+        Skip connections fail unless each halving is exact, and position embeddings fail on any other size.
+        """
         size = example.shape[2], example.shape[3]
         for multiple in (1, 2, 4, 8, 16, 32, 64):
             try:
@@ -52,7 +55,7 @@ class Canvas:
         return cast("tuple[int, int]", (high, wide))  # symbolic while an export traces them
 
     def run(self, net: Run, inputs: Tensor) -> Tensor:
-        """Outputs for each pixel of inputs that fit a tile, whatever resolution the network answers at."""
+        """Run the network on inputs that fit one tile, and return outputs at the inputs' own resolution."""
         height, width = inputs.shape[2:]
         high, wide = self.padded(height, width)
         if torch.compiler.is_compiling() or (high, wide) != (height, width):
@@ -66,7 +69,7 @@ class Canvas:
         return outputs[:, :, :height, :width]
 
     def in_one_pass(self, run: Run, images: Tensor) -> Tensor:
-        """Without tiles, as a graph must."""
+        """Return the outputs for whole images without tiling, as an exported graph must."""
         if not self.whole:
             return run(images)
         size: Any = self.whole.size
@@ -77,7 +80,7 @@ class Canvas:
         return F.interpolate(run(in_graph(images, size, self.whole)), images.shape[2:], mode="bilinear")
 
     def window(self, images: Tensor) -> Tensor:
-        """What the network trains on, from the middle of images of any size."""
+        """Return a training window from the centre of images of any size."""
         high, wide = shown_part(images.shape[2:], self.whole) if self.whole else self.size
         top = max(0, images.shape[2] - high) // 2
         left = max(0, images.shape[3] - wide) // 2
@@ -91,7 +94,7 @@ class Canvas:
         return self._tiled(run, images)
 
     def _tiled(self, run: Run, images: Tensor) -> Iterator[Piece]:
-        """Tiles overlap, and each gives only its inner part, where the network has seen the surroundings."""
+        """Yield the outputs of overlapping tiles, each cut to its inner part, where the network had context."""
         sides = self.size if self.multiple is None else tuple(max(TILE, side) for side in self.size)
         spans = (
             _spans(length, side, min(MARGIN, side // 8)) for length, side in zip(images.shape[2:], sides, strict=True)
@@ -127,7 +130,7 @@ def _enlarged(outputs: Tensor, height: int, width: int) -> Iterator[Piece]:
 
 
 def _spans(length: int, side: int, margin: int) -> list[tuple[slice, slice]]:
-    """Along one axis: what each tile sees, and what it answers for."""
+    """Return two slices for each tile along one axis: its input, and the part of its output that is kept."""
     starts = range(0, max(1, length - 2 * margin), side - 2 * margin)
     edges = [0, *(start + margin for start in starts[1:]), length]
     return [

@@ -14,13 +14,13 @@ STRAYS = 0.01  # the share of a mask's pixels that may have unknown values
 RINGING = 32  # how far JPEG may move a value where the mask is flat
 MOST_MINOR = 4096
 
-# Where in a file the values are: in what it shows, in its palette's indices, or in its alpha channel.
+# Where a file holds its mask values: in the displayed colours, the palette's indices, or the alpha channel.
 View = Literal["shown", "index", "alpha"]
 VIEWS: tuple[View, ...] = ("shown", "index", "alpha")
 
 
 def packed(rgb: np.ndarray) -> np.ndarray:
-    """…×3 bytes as one number each. A grey is its level, so that it is the same value in every kind of file."""
+    """Pack …×3 RGB bytes into one integer each. A grey becomes its level, the same value as in a greyscale file."""
     red, green, blue = (rgb[..., channel] for channel in range(3))
     grey = (red == green) & (green == blue)
     if grey.all():
@@ -29,18 +29,18 @@ def packed(rgb: np.ndarray) -> np.ndarray:
 
 
 def unpacked(values: np.ndarray) -> np.ndarray:
-    """…×3 channels."""
+    """Return the …×3 RGB channels of packed values."""
     values = values.astype(np.int32)[..., None]
     return np.where(values < COLOUR, values, (values >> np.array([16, 8, 0], np.int32)) & 255)
 
 
 def as_text(value: int) -> str:
-    """As `--mask-values` takes it."""
+    """Format a mask value as `--mask-values` takes it: a number, or #rrggbb."""
     return str(value) if value < COLOUR else f"#{value - COLOUR:06x}"
 
 
 def counted(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct values of H×W, and the pixels of each."""
+    """Return the distinct values of an H×W array, and the pixel count of each."""
     if values.dtype != np.uint8:
         return np.unique(values, return_counts=True)
     counts = np.array(Image.fromarray(values).histogram())
@@ -48,10 +48,10 @@ def counted(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Plane(NamedTuple):
-    """One view of one mask."""
+    """One mask's pixels in one `View`."""
 
     stored: np.ndarray  # H×W
-    lookup: np.ndarray | None = None  # the value of each stored byte, if it is not itself
+    lookup: np.ndarray | None = None  # maps each stored byte to its value; None if they are the same
 
     def values(self, stored: np.ndarray) -> np.ndarray:
         return stored if self.lookup is None else self.lookup[stored]
@@ -71,9 +71,9 @@ class Stored:
     values: np.ndarray  # H×W; indices if there is a palette
     palette: np.ndarray | None = None  # the value that each of 256 indices shows
     alpha: np.ndarray | None = None
-    lossy: bool = False  # by its format
-    own_palette: bool = False  # that of `predict`, whose colours always stand for the model's classes
-    predicted: bool = False  # and no pixel has changed since
+    lossy: bool = False  # whether its file format is lossy
+    own_palette: bool = False  # whether it has the palette of `predict`, whose colours mean the model's classes
+    predicted: bool = False  # whether `predict` wrote it, and no pixel has changed since
 
     def plane(self, view: View) -> Plane:
         if view == "alpha" and self.alpha is not None:
@@ -82,18 +82,18 @@ class Stored:
 
 
 def rings(values: np.ndarray) -> bool:
-    """Whether these are the values of a black and white mask that was once a JPEG, whatever it is now."""
+    """Whether the values show JPEG ringing around black and white, whatever format the mask has now."""
     dark = (values > 0) & (values < RINGING // 2)
     light = (values < WHITE) & (values > WHITE - RINGING // 2)
     return min(int(dark.sum()), int(light.sum())) >= 3
 
 
 class MaskHistogram(NamedTuple):
-    """One mask's values, sorted by what they prove."""
+    """One mask's values, split into those that clearly mean something and those that may be stray pixels."""
 
-    main: list[int]  # fill a patch, or more pixels than strays may
-    minor: dict[int, int]  # the others, with their pixels
-    blurred: list[int]  # in place of both for a JPEG: those of its flat patches
+    main: list[int]  # values that fill a flat patch, or more than the share STRAYS of the pixels
+    minor: dict[int, int]  # the other values, with their pixel counts
+    blurred: list[int]  # for a JPEG, in place of both: the values of its flat patches, and its most frequent one
 
     @classmethod
     def of(cls, plane: Plane, lossy: bool) -> "MaskHistogram":
@@ -113,10 +113,10 @@ class MaskHistogram(NamedTuple):
 
 @dataclass
 class DatasetHistogram:
-    """The histograms of a data set's masks in one view. A value goes with the first mask that has it."""
+    """The merged histograms of a data set's masks in one view. `main` and `blurred` name each value's first mask."""
 
     main: dict[int, str] = field(default_factory=dict)
-    minor: dict[int, int] = field(default_factory=dict)  # with its most pixels in one mask
+    minor: dict[int, int] = field(default_factory=dict)  # each value's largest pixel count in one mask
     blurred: dict[int, str] = field(default_factory=dict)
 
     def add(self, mask: MaskHistogram, name: str) -> None:
@@ -129,7 +129,7 @@ class DatasetHistogram:
                 self.minor[value] = max(pixels, self.minor.get(value, 0))
 
     def without(self, values: set[int]) -> "DatasetHistogram":
-        """Also without negative values, which are void in every reading."""
+        """Return a copy without `values` and without negative values, which are always void."""
         return DatasetHistogram(
             {value: name for value, name in self.main.items() if value >= 0 and value not in values},
             {value: count for value, count in self.minor.items() if value >= 0 and value not in values},
@@ -160,9 +160,9 @@ class MaskStats:
         default_factory=lambda: {view: DatasetHistogram() for view in VIEWS}
     )
     masks: int = 0
-    lossy: str | None = None  # the first such mask
-    shows: dict[int, int] = field(default_factory=dict)  # by each index that palettes use
-    renumbered: str | None = None  # the first mask in which an index shows something else
+    lossy: str | None = None  # the name of the first mask in a lossy format
+    shows: dict[int, int] = field(default_factory=dict)  # the colour of each palette index in use
+    renumbered: str | None = None  # the first mask whose palette gives an index another colour
     palette_values: set[int] = field(default_factory=set)
     own: set[int] = field(default_factory=set)  # the colours in masks with the palette of `predict`
     transparent: bool = False
@@ -204,7 +204,7 @@ class MaskStats:
         return any(value >= COLOUR for value in self.palette_values)
 
     def views(self, classes: int | None, by_colour: bool = False, given: bool = False) -> list[View]:
-        """Those in which the files may hold their values, the plainest first."""
+        """Return the views in which the files may hold their mask values, the most likely first."""
         if self.transparent and len(self.paints) < 2:
             return ["alpha", "shown"] if len(self.histograms["shown"].main) > 1 and self.paints else ["alpha"]
         if not self.shows or by_colour or (self.renumbered and not given):

@@ -17,7 +17,7 @@ from acclimate.support.seeds import derive
 from acclimate.tasks.segmentation.tiling import shown_part
 
 VOID = 255
-GRID = 32  # points a side, at which a window's outputs and labels are kept for summaries and judges
+GRID = 32  # a window's outputs and labels are sampled at GRID×GRID points, for summaries and scoring
 
 
 class Masked(NamedTuple):
@@ -26,16 +26,16 @@ class Masked(NamedTuple):
 
 
 def on_grid(maps: Tensor) -> Tensor:
-    """…×GRID×GRID of the values in …×H×W. None is interpolated."""
+    """Sample …×H×W maps at …×GRID×GRID points, without interpolation."""
     rows, columns = (((torch.arange(GRID, device=maps.device) + 0.5) * side / GRID).long() for side in maps.shape[-2:])
     return maps[..., rows[:, None], columns]
 
 
 @dataclass(frozen=True)
 class Windows(WholeImages):
-    """No pixels are held: `read` fetches an image and its mask. `labels` has each mask's window `on_grid`.
+    """Images with masks, loaded on demand by `read`. `labels` has each mask's window, sampled by `on_grid`.
 
-    A row beyond the number of `names` is a further window of the image that the remainder gives.
+    A row of `len(names)` or more is a further window of the image `row % len(names)`.
     """
 
     _: KW_ONLY
@@ -59,7 +59,7 @@ class Windows(WholeImages):
             yield Batch(self.with_noise(image, row, seed)[None], [mask], torch.tensor([known]))
 
     def relabelled(self, labels: Iterable[Tensor]) -> Images:
-        """A mask of another size is stretched over its image. The masks are kept in a temporary file."""
+        """Return a copy with these masks, each resized to its image. They are kept in a temporary file."""
         masks = ArrayFile()
         places = {row: place for place, row in enumerate(self.rows.tolist())}
         for mask in labels:
@@ -76,7 +76,7 @@ class Windows(WholeImages):
         return replace(self, read=read, masked=torch.ones_like(self.masked), labels=torch.stack(grids), blank=VOID)
 
     def take_windows(self, count: int) -> Images:
-        """A large image gives several windows, if there are too few images."""
+        """Return up to `count` windows. With too few images, large ones give several windows, without labels."""
         windows = 1 if self.shrink else round(float(self.sizes.prod(1).float().median()) / math.prod(self.window))
         rows = torch.cat([self.rows + len(self.names) * turn for turn in range(max(1, min(windows, count)))][:count])
         return self[:count] if len(rows) == len(self) else replace(self, rows=rows[:count]).without_labels()
@@ -97,7 +97,7 @@ class Windows(WholeImages):
         return self.noise(images) if self.noise else images, masks
 
     def cut(self, pair: Masked, row: int | None) -> Masked:
-        """That row's own window, or a random one."""
+        """Crop an image and its mask to the row's fixed window, or to a random one if `row` is None."""
         image, mask = pair
         corner = self.corner((image.shape[1], image.shape[2]), row)
         return Masked(self._cut_image(image, corner), None if mask is None else self.cut_mask(mask, corner))
@@ -116,7 +116,7 @@ class Windows(WholeImages):
         return starts
 
     def cut_mask(self, mask: Tensor, corner: list[int]) -> Tensor:
-        """Beyond its edges, it is void."""
+        """Return the mask's window at `corner`, padded with void beyond the mask's edges."""
         top, left = corner
         high, wide = self._region(mask.shape)
         inside = mask[top : top + high, left : left + wide]
@@ -129,7 +129,7 @@ class Windows(WholeImages):
         return shown_part(size, self.shrink) if self.shrink else self.window
 
     def _cut_image(self, image: Tensor, corner: list[int]) -> Tensor:
-        """Beyond its edges, it is mirrored."""
+        """Return the image's window at `corner`, padded by reflection beyond the image's edges."""
         if self.shrink:
             (top, left), (high, wide) = corner, self._region(image.shape[1:])
             return conform(image[None, :, top : top + high, left : left + wide], self.shrink)[0]

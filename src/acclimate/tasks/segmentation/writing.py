@@ -38,14 +38,14 @@ def as_png(classes: np.ndarray) -> bytes:
 
 
 def is_predicted(picture: "Image.Image") -> bool:
-    """Whether `as_png` wrote it, and no pixel has changed since. A mark without a digest is taken at its word."""
+    """Whether `as_png` wrote the mask and no pixel has changed since. Without a digest, the mark alone decides."""
     if DIGEST in picture.info:
         return bool(picture.info[DIGEST] == _digest(picture))
     return bool(picture.info.get(MARK[0]) == MARK[1])
 
 
 def _digest(picture: "Image.Image") -> str:
-    """Of the colours, which stay as they are when a program numbers the palette anew."""
+    """Return a hash of the RGB pixels, which stay the same when an editor renumbers the palette."""
     sha = hashlib.sha256()
     for top in range(0, picture.height, STRIP_ROWS):
         strip = picture.crop((0, top, picture.width, min(picture.height, top + STRIP_ROWS)))
@@ -54,7 +54,7 @@ def _digest(picture: "Image.Image") -> str:
 
 
 class MaskAnswer(Answer):
-    """Its prediction is H×W classes."""
+    """An answer whose `prediction` is H×W class indices."""
 
     def fields(self, threshold: float | None = None) -> dict[str, Any]:
         return super().fields() | {"mask": base64.b64encode(as_png(self.prediction.numpy())).decode()}
@@ -77,7 +77,7 @@ class MaskPredictions(Predictions):
 
     @staticmethod
     def check_destination(path: Path) -> None:
-        """A mask has its image's stem, so in the wrong folder it would replace an image or somebody's own mask."""
+        """Refuse a file, or a folder with images other than unedited predictions, which a mask could overwrite."""
         from acclimate.data.walking import find_images
 
         if path.suffix.lower() in (".csv", ".png") or (path.exists() and not path.is_dir()):
