@@ -17,27 +17,27 @@ TINY = 1e-30
 
 @dataclass(frozen=True)
 class Backbone:
-    """How to read a network. A hub states the first four, and probing finds them for any other module."""
+    """Where a network's outputs and features are. Hubs state the first four fields; probing finds them otherwise."""
 
-    output: Key  # which of the tensors that `forward` returns is the answer
+    output: Key  # which of the tensors that `forward` returns is the prediction, here called the answer
     activation: Activation | None  # one that the network ends in, and that `answer` undoes
-    heads: tuple[str, ...]  # the layer that gives the answer, after any twin whose outputs are joined with its own
-    # Of each normalisation layer whose images do not lie along axis 0. None if they lie along no one axis.
+    heads: tuple[str, ...]  # the output layer, after any second head that is averaged or summed with it
+    # The batch axis of each normalisation layer where it is not 0. None if no single axis indexes the images.
     batch_axes: Mapping[str, int | None]
 
     head: str | None  # the layer whose input is the features, unless the user names a `feature_layer`
     feature_layer: str | None
     last_linear: str | None
-    width: int  # the outputs of an image, or of a position
+    width: int  # the number of outputs per image, or per position
     maps: bool  # whether there are outputs for each position, N×K×H×W
     cost: float  # of one image's pass, in operations
     features: int = 0
     flat_features: bool = False  # whether a linear head reads them, so that there are no positions to pool
     channels_last: bool = False
-    edits_input: bool = False  # in place
-    gradient_through_input: bool = False  # whether gradients only flow if the input asks for one
+    edits_input: bool = False  # whether `forward` modifies its input in place
+    gradient_through_input: bool = False  # whether gradients only flow if the input has `requires_grad`
     ends_in_head: bool = True  # whether the `heads` have the answer's width, so that nothing later rounds it
-    rivals: Mapping[Key, int] = field(default_factory=dict)  # the widths of outputs, while several may be the answer
+    rivals: Mapping[Key, int] = field(default_factory=dict)  # each candidate output's width, until one is chosen
     detector: Family | None = None  # if the answer is boxes, which only its family can decode
 
     @property
@@ -62,7 +62,7 @@ class Backbone:
         return self.detector.detect(view, inputs) if self.detector else self.answer(view(inputs))
 
     def is_plain_in(self, result: Any) -> bool:
-        """Whether it is clear which of the tensors is the answer."""
+        """Whether the answer can be identified among the tensors that `forward` returned."""
         found = tensors_in(result)
         return self.output in found or "logits" in found or len(found) == 1
 
@@ -91,7 +91,7 @@ def _in_float32(forward: Callable[..., Tensor], inputs: Tensor, *args: Any, **op
 
 
 class Tap:
-    """Runs a private view, and keeps the activations that the features come from until they are taken."""
+    """Runs a private view, and captures by a hook the activations that the features come from."""
 
     def __init__(self, view: nn.Module, backbone: Backbone) -> None:
         self.view = backbone.keep_digits(view)
@@ -108,7 +108,7 @@ class Tap:
             return self._backbone.run(self.view, inputs)
         result = self.view(inputs)
         if self.view.training and not self._backbone.is_plain_in(result):
-            # Training mode has added outputs, and none says that it is the answer. Only the leaves stay in that mode.
+            # Training mode added outputs, and the answer is ambiguous. Rerun with only the leaf layers in that mode.
             for layer in self.view.modules():
                 layer.training = layer.training and not list(layer.children())
             self.view.training = False
@@ -123,7 +123,7 @@ class Tap:
         return loss
 
     def activations(self, outputs: Tensor) -> Tensor:
-        """Those of the last pass. Where the network has no such layer, its `outputs` stand in."""
+        """Return the activations captured in the last pass, or `outputs` if there are none."""
         return self._seen.pop() if self._seen else outputs
 
     def features(self, outputs: Tensor) -> Tensor:

@@ -21,18 +21,18 @@ class Gathering(Protocol):
     names: Sequence[str]  # of the layer's tensors that a domain may own
 
     def table(self, domains: Sequence[Tensors]) -> Tensors:
-        """What `__call__` looks up, from the tensors of this layer that each domain owns."""
+        """Build the lookup table for `__call__` from each domain's own tensors of this layer."""
 
     def __call__(self, x: Tensor, rows: Tensor, table: Tensors) -> Tensor: ...
 
 
 def _stacked(domains: Sequence[Tensors], shared: Tensors, names: Sequence[str]) -> Sequence[Tensor]:
-    """For each name, domains×(the tensor's shape)."""
+    """Return, for each name, the domains' tensors stacked along a new first axis. `shared` fills the gaps."""
     return torch.stack([own.get(name, shared[name]) for name in names for own in domains]).detach().chunk(len(names))
 
 
 class BatchNorms:
-    """With stored statistics, y = m·x + b. `_rest` is whatever else the layer does, such as an activation."""
+    """Per-domain batch norm with stored statistics, y = m·x + b. `_rest` is any other step, such as an activation."""
 
     names: Sequence[str] = (*AFFINE, *STATISTICS)
 

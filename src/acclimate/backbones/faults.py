@@ -1,4 +1,4 @@
-"""Habits of a network that would make an adapter silently wrong. They are found by trying, not by reading its code."""
+"""Detecting, by trial passes, network behaviour that would make an adapter silently wrong."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -55,7 +55,7 @@ def fault_of(net: nn.Module, backbone: Backbone, shape: tuple[int, ...], device:
 def without_gradients(
     run: Callable[[Tensor], Tensor], parameters: Mapping[str, Tensor], inputs: Tensor
 ) -> tuple[list[str], bool]:
-    """The parameters that no gradient reaches, and whether the input must ask for one to get that far.
+    """Return the parameters that get no gradient, and whether more get one if the input has `requires_grad`.
 
     Reentrant activation checkpointing needs that. `parameters` must be copies, as they get gradients.
     """
@@ -88,7 +88,7 @@ def _ignores_its_tensors(layer: nn.Module, args: tuple[Any, ...]) -> bool:
 
 @contextmanager
 def _watching(net: nn.Module) -> Iterator[list[str]]:
-    """The paths of the network's own normalisation layers that this thread runs meanwhile."""
+    """Collect the paths of the original network's normalisation layers that this thread runs inside the block."""
     reached, thread = list[str](), threading.get_ident()
 
     def note(layer: nn.Module, args: object) -> None:

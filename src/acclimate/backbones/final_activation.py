@@ -1,4 +1,4 @@
-"""Whether a network ends in a softmax or a sigmoid. Logits may lie from 0 to 1 too, so it is pushed to its limits."""
+"""Detecting a final softmax or sigmoid by saturating the network, since logits may lie from 0 to 1 too."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ SIGMOIDS = ("sigmoid", "sigmoid_", "special_expit", "log_sigmoid")
 
 
 class _Saturating(TorchFunctionMode):
-    """Reaches the sigmoids that no layer feeds, such as one on cosines."""
+    """Sets the input of every sigmoid to `value`, to reach those that no weighted layer feeds, as on cosines."""
 
     def __init__(self, value: float) -> None:
         super().__init__()
@@ -31,9 +31,10 @@ class _Saturating(TorchFunctionMode):
 
 
 def activation_of(net: nn.Module, batch: Tensor, key: Key, outputs: Tensor) -> Activation | None:
-    """Every weighted layer is made to give −40, and then +40. Logits follow, and probabilities stay from 0 to 1.
+    """Return the activation that the network ends in, or None. `outputs` are those of `batch`.
 
-    A softmax's still sum to 1, and a sigmoid's go from one end to the other. `outputs` are those of `batch`.
+    Every weighted layer is forced to output −40, and then +40. Logits follow, while probabilities stay from 0 to 1:
+    a softmax's still sum to 1, and a sigmoid's go from one end to the other.
     """
     logarithms = bool(outputs.max() <= 0)
     if not (logarithms or _within(outputs, OVERSHOOT)):

@@ -42,21 +42,21 @@ TIMM_LOADING = ("pretrained", "checkpoint_path", "cache_dir", "device", "dtype",
 
 class Described(NamedTuple):
     net: nn.Module
-    preprocessing: Callable[[], dict[str, Any]]  # found by trials, so only when it is asked for
+    preprocessing: Callable[[], dict[str, Any]]  # lazy, since finding it takes trial runs
     classes: Sequence[str]
     config: dict[str, Any] | None = None  # what rebuilds the network without a download
     headless: bool = False  # whether its head is untrained, as the publisher gives features only
 
 
 def fetch(name: str, pretrained: bool, role: Role = CLASSIFIER) -> Described:
-    """timm has no segmenters, so for that role its networks get a new decoder."""
+    """Load the network "hub:model". timm has no segmenters, so for that role its networks get a new decoder."""
     hub, _, model = name.partition(":")
     found = _explained(name, partial(HUBS[hub], model, pretrained, role))
     return found._replace(preprocessing=partial(_explained, name, found.preprocessing))
 
 
 def fetch_detector_for(name: str, state: Mapping[str, Tensor]) -> Described:
-    """One of torchvision's, untrained, and built so that it takes these weights."""
+    """Build an untrained torchvision detector whose architecture fits the state dict."""
     model = name.partition(":")[2].lower()
     net = _explained(name, partial(building.build_for, model, state))
     classes = _torchvision_classes(model)
@@ -70,7 +70,7 @@ def reads_text(name: str) -> bool:
 
 
 def fetch_zero_shot(name: str, prompts: zero_shot.Prompts | None) -> Described:
-    """Its image tower. Without `prompts`, the head is untrained."""
+    """Load a CLIP or SigLIP image tower with a head made from `prompts`. Without them, the head is untrained."""
     found = _explained(name, partial(_image_tower, name.partition(":")[2], prompts))
     return found._replace(preprocessing=partial(_explained, name, found.preprocessing))
 
@@ -95,7 +95,7 @@ def declared_task(name: str) -> str | None:
 
 
 def _published_config(name: str) -> Any:
-    """None unless the network is one of transformers'."""
+    """Return the network's `transformers` config, or None if it comes from another library."""
     hub, _, model = name.partition(":")
     if hub != "hf" or model.startswith("timm/"):
         return None
@@ -164,7 +164,7 @@ def _timm_config(repository: str) -> dict[str, Any]:
 
 
 def _timm_from_config(config: Mapping[str, Any], role: Role) -> nn.Module:
-    """By the architecture's own function, since `create_model` would read any repository or file that is named."""
+    """Build a timm network through its entry point, since `create_model` would read any named repository or file."""
     build = require("timm", "timm").models.model_entrypoint(config["architecture"])
     arguments = {key: value for key, value in config["model_args"].items() if not key.startswith(TIMM_LOADING)}
     if role == SEGMENTER:
@@ -178,7 +178,7 @@ def _timm_from_config(config: Mapping[str, Any], role: Role) -> nn.Module:
 
 
 class _From(nn.Module):
-    """An encoder without its first maps, which are too fine to be worth their time."""
+    """An encoder without its first feature maps, whose high resolution costs more time than it is worth."""
 
     def __init__(self, encoder: nn.Module, first: int) -> None:
         super().__init__()
@@ -266,7 +266,7 @@ def _image_tower(name: str, prompts: zero_shot.Prompts | None) -> Described:
 
 
 def _pretrained(kind: Any, name: str) -> tuple[Any, list[str]]:
-    """The network, and those of its tensors that the repository lacks."""
+    """Load a pretrained network, and return it with the names of the weights that the repository lacks."""
     net, loading = kind.from_pretrained(name, trust_remote_code=False, output_loading_info=True)
     return net.float(), [key for key in sorted(loading["missing_keys"]) if not any(word in key for word in UNUSED)]
 
@@ -286,7 +286,7 @@ def _processor_steps(name: str, config: Any, role: Role) -> dict[str, Any]:
 
 
 def from_config(config: Mapping[str, Any], classes: int | None = None, role: Role = CLASSIFIER) -> nn.Module:
-    """An untrained network, without a download. Keys that can name code are dropped, as a file may supply them."""
+    """Build an untrained network without a download. Keys that can name code are dropped, as configs are untrusted."""
     if "timm" in config:
         return _explained("the saved timm network", partial(_timm_from_config, config["timm"], role))
     if building.KEY in config:
@@ -308,7 +308,7 @@ def from_config(config: Mapping[str, Any], classes: int | None = None, role: Rol
 
 
 def under_module_names(net: nn.Module, state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-    """Hugging Face's checkpoints may name tensors differently from its modules."""
+    """Return `state` with the module's tensor names, which may differ from those in a Hugging Face checkpoint."""
     mine = net.state_dict().keys()
     if not hasattr(net, "save_pretrained") or state.keys() == mine or len(state) < len(mine) / 2:
         return state

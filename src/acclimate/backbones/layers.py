@@ -9,12 +9,12 @@ from torch.nn.modules.batchnorm import _NormBase
 
 STATISTICS = ("running_mean", "running_var")
 AFFINE = ("weight", "bias")
-TEMPERATURE = "logit_temperature"  # an adapter's, on the head
+TEMPERATURE = "logit_temperature"  # the name of the tensor that an adapter adds to the head
 WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def own_tensors(layer: nn.Module) -> dict[str, Tensor]:
-    """Parameters and buffers alike: frozen batch norms keep their scale and offset as buffers."""
+    """Return a layer's own parameters and buffers. Frozen batch norms keep their scale and offset as buffers."""
     return {**dict(layer.named_parameters(recurse=False)), **dict(layer.named_buffers(recurse=False))}
 
 
@@ -52,7 +52,7 @@ def is_frozen(layer: nn.Module) -> bool:
 
 
 def norm_layers(net: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Known classes first; then look-alikes, by their tensors and class name."""
+    """Yield the normalisation layers with their paths: PyTorch's classes, and others by their tensors or name."""
     for path, layer in net.named_modules():
         weight = own_tensors(layer).get("weight")
         known = isinstance(layer, _NormBase | nn.LayerNorm | nn.GroupNorm | nn.RMSNorm)

@@ -1,4 +1,4 @@
-"""Many domains in one pass, where they differ in normalisation layers and the head alone."""
+"""Running a batch of mixed domains in one pass, if they differ only in normalisation layers and the head."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +19,7 @@ TRIAL = (0, 1, 1)  # the domains of a trial's images. An odd and uneven batch sh
 
 
 class Mixed(nn.Module):
-    """A view whose layers take each image's tensors from tables. It keeps none, so none can go stale."""
+    """A view whose layers look up each image's tensors in tables passed to `forward`, so none can go stale."""
 
     @torch.no_grad()
     def __init__(self, net: nn.Module, backbone: Backbone, plan: Plan) -> None:
@@ -33,11 +33,11 @@ class Mixed(nn.Module):
         for path, gathering in self._layers.items():
             layer = self.view.get_submodule(path)
             vars(layer)["forward"] = partial(_forward, self._call, path, gathering, layer.forward)
-            layer.register_forward_pre_hook(_nothing)  # a hook keeps PyTorch's fused transformer from passing it by
+            layer.register_forward_pre_hook(_nothing)  # or PyTorch's fused transformer path would skip the layer
         backbone.keep_digits(self.view)
 
     def covers(self, domains: Sequence[Tensors]) -> bool:
-        """Whether the domains differ in its layers alone."""
+        """Whether every tensor that the domains own belongs to a layer in the plan."""
         return all(self._places.keys() >= own.keys() for own in domains)
 
     def tables(self, domains: Sequence[Tensors]) -> Tables:
@@ -51,7 +51,7 @@ class Mixed(nn.Module):
         return {path: self._layers[path].table(tensors) for path, tensors in owned.items()}
 
     def forward(self, inputs: Tensor, rows: Tensor, tables: Tables) -> Tensor:
-        """Logits for inputs that each belong to the domain in one of the tables' `rows`."""
+        """Return the logits of a mixed batch. `rows` gives each input's domain, as an index into `tables`."""
         self._call.rows = rows
         self._call.tables = tables
         try:
@@ -72,7 +72,7 @@ def _nothing(layer: nn.Module, args: object) -> None: ...
 
 @torch.no_grad()
 def mix(net: nn.Module, backbone: Backbone, example: Tensor) -> Mixed | None:
-    """It covers each kind of layer that passes a trial against separate passes. `example` is one input."""
+    """Return a `Mixed` over the kinds of layer that match separate passes on one `example` input, or None."""
     with torch.autocast(example.device.type, enabled=False):
         batch_norms = {path: BatchNorms for path, layer in net.named_modules() if path and has_statistics(layer)}
         plan: dict[str, Callable[[nn.Module], Gathering]] = {}
@@ -88,7 +88,7 @@ def _head(net: nn.Module, backbone: Backbone) -> Plan:
 
 
 def _norms(net: nn.Module, backbone: Backbone, example: Tensor) -> Plan:
-    """Each layer without statistics, with the layout that gives its own outputs for every input that it gets."""
+    """Return a plan for the normalisation layers without statistics, each in a layout that reproduces its outputs."""
 
     def rule_out(path: str, layer: nn.Module, args: tuple[Any, ...]) -> None:
         original = net.get_submodule(path)
@@ -128,13 +128,13 @@ def _agrees(net: nn.Module, backbone: Backbone, plan: Plan, example: Tensor) -> 
     except (RuntimeError, AttributeError, TypeError, ValueError):
         return False
     wanted = torch.cat([backbone.run(make_view(net, own), example.clone()) for own in domains])
-    # Measured against the change, which may be small. A GPU rounds to a thousandth, and otherwise in each batch size.
+    # The tolerance scales with the change, which may be small. GPU rounding is about 1e-3 and varies by batch size.
     allowed = 1e-2 * (wanted[1] - wanted[0]).abs().max() + 2e-3 * wanted.abs().max()
     return found.shape[1:] == wanted.shape[1:] and bool((found - wanted[rows]).abs().max() <= allowed)
 
 
 def _changed(layer: nn.Module) -> dict[str, Tensor]:
-    """Some of its tensors, with each value moved by another amount."""
+    """Return perturbed copies of some of the layer's tensors, with a different offset for each element."""
     # A dead channel has next to no variance, so a new scale there would blow up.
     names = ("running_mean", "bias") if has_statistics(layer) else AFFINE
     tensors = {name: tensor for name, tensor in own_tensors(layer).items() if name in names}

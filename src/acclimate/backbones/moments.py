@@ -24,7 +24,7 @@ class Moments(NamedTuple):
 
     @classmethod
     def of(cls, values: Tensor) -> "Moments":
-        """From G×positions×C."""
+        """Compute the moments of values G×positions×C."""
         values = values.float()
         means = values.mean(1)
         variances = (values - means[:, None]).square_().mean(1)
@@ -39,19 +39,22 @@ class Moments(NamedTuple):
         return self.variances + (self.means - mean).square()
 
     def pooled(self) -> tuple[Tensor, Tensor]:
-        """μ = Σ π m and Σ π (v + (m − μ)²), with each group's share π. A mean of variances would miss the last term."""
+        """Return the overall mean μ = Σ π m and variance Σ π (v + (m − μ)²), where π is each group's share.
+
+        A mean of the variances would miss the last term.
+        """
         shares = (self.sizes / self.sizes.sum())[:, None]
         mean = (shares * self.means).sum(0)
         return mean, (shares * self.spreads(mean)).sum(0)
 
     def merged(self) -> "Moments":
-        """As one group."""
+        """Return the moments of all groups pooled into one."""
         mean, variance = self.pooled()
         return Moments(mean[None], variance[None], self.sizes.sum()[None])
 
 
 def measurable_layers(net: nn.Module) -> list[str]:
-    """Those whose channels a domain can shift and scale: by their statistics, or by their scales and offsets."""
+    """Return the paths of the normalisation layers that have running statistics, or a per-channel scale and offset."""
 
     def has_affine(layer: nn.Module) -> bool:
         return all(name in own_tensors(layer) and own_tensors(layer)[name].ndim == 1 for name in AFFINE)
@@ -68,7 +71,7 @@ class Recorder:
     def __init__(
         self, view: nn.Module, path: str, backbone: Backbone, then: Callable[[Moments], bool] | None = None
     ) -> None:
-        self.first_run = math.inf  # when, so that layers can be put in their order
+        self.first_run = math.inf  # when the layer first ran, to sort layers in execution order
         self._batch_axis = backbone.batch_axes.get(path, 0)
         self._then = then
         self._parts: list[Moments] = []
@@ -82,11 +85,11 @@ class Recorder:
 
     @property
     def moments(self) -> Moments | None:
-        """None for a layer that never runs, or that does not see the images one by one."""
+        """The moments of all images so far, or None if the layer never ran or has no batch axis."""
         return Moments.joined(self._parts) if self._parts else None
 
     def _keep(self, values: Tensor, images: int) -> None:
-        """`values` have the images first and the channels last."""
+        """Store each image's moments. `values` have the images first and the channels last."""
         self._parts.append(Moments.of(values.reshape(images, -1, values.shape[-1])))
 
     def _begin(self, view: nn.Module, args: tuple[Tensor, ...]) -> None:
@@ -124,7 +127,7 @@ class PositionRecorder(Recorder):
         self._sums = torch.zeros((), dtype=torch.float64)
 
     def by_group(self, whole: Moments) -> tuple[Tensor, Tensor]:
-        """Means and variances, G×C. A group that no position shows, or a layer without positions, gets the whole's."""
+        """Return G×C means and variances. An empty group, or a layer without positions, gets those of `whole`."""
         mean, variance = (part.cpu().double().expand(self._count, -1) for part in whole.pooled())
         if self._sums.ndim:
             counts, sums, squares = self._sums.split([1, mean.shape[1], mean.shape[1]], dim=1)

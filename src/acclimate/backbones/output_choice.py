@@ -16,19 +16,19 @@ USUAL_NAMES = ("logits", "out", "output", "outputs", "pred", "preds", "predictio
 
 
 class Saved(NamedTuple):
-    """What a model's file says. Its profile was measured through that very output and head."""
+    """The heads and format version in a saved model, whose profile was measured with that output and head."""
 
     heads: tuple[str, ...] = ()
     version: int = 0  # of its format; 0 without a file
 
     @property
     def old(self) -> bool:
-        """Formats 1 and 2 name neither the output nor the head, and have rules in their place."""
+        """Whether the file has format 1 or 2, which stores neither output nor head, so fixed rules choose them."""
         return self.version in (1, 2)
 
 
 class Wanted(NamedTuple):
-    """What is known of the answer before the network runs."""
+    """What is known of the wanted output before the network runs."""
 
     key: Key  # as the user gave it
     suits: Callable[[int, bool], bool]  # whether the task and the classes allow this width, as maps or as a row
@@ -60,7 +60,7 @@ class Lineage(TorchFunctionMode):
 
 
 def given_key(found: Mapping[Key, Tensor], key: Key) -> Key:
-    """A key, or a position. The command line gives either as text."""
+    """Return the key in `found` that the user means by a key or an index. Either may be given as text."""
     keys = {str(own): own for own in found}
     if str(key) in keys:
         return keys[str(key)]
@@ -71,7 +71,7 @@ def given_key(found: Mapping[Key, Tensor], key: Key) -> Key:
 
 
 def candidates(found: Mapping[Key, Tensor], wanted: Wanted, lineage: Lineage) -> list[Key]:
-    """The outputs that may be the answer, after ruling out all that cannot. A single one is settled."""
+    """Return the keys of the outputs that may be the prediction. If only one remains, record it with `settle`."""
     left = {key: as_rows(tensor) for key, tensor in found.items()}
 
     def narrow(keep: Callable[[Key], bool]) -> None:
@@ -79,7 +79,10 @@ def candidates(found: Mapping[Key, Tensor], wanted: Wanted, lineage: Lineage) ->
         left = {key: tensor for key, tensor in left.items() if keep(key)} or left
 
     def feeds_another(key: Key) -> bool:
-        """As features do. A rough answer that is refined has the answer's own width, and is not ruled out."""
+        """Whether an output of another width is computed from it, as logits are from features.
+
+        A coarse prediction that is later refined has the same width, and so is not ruled out.
+        """
         others = (other for other in left if left[other].shape[1] != left[key].shape[1])
         return any(lineage.of(found[key]) < lineage.of(found[other]) for other in others)
 

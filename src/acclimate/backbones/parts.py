@@ -1,4 +1,4 @@
-"""What each publisher's networks are known to be, so that nothing has to be found by trial."""
+"""The known output key and heads of each library's networks, so that they need not be found by probing."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -10,14 +10,14 @@ from acclimate.backbones.outputs import Key
 
 
 class Parts(NamedTuple):
-    """All these networks return logits, and keep their images along the first axis of every layer."""
+    """A known network's output key and heads. It returns logits, and has the batch on axis 0 in every layer."""
 
     output: Key
     heads: tuple[str, ...]  # empty where the publisher has no rule
 
 
 def stated(net: nn.Module) -> Parts:
-    """For a network that was built from its name, and so is as its publisher made it."""
+    """Return the `Parts` of a network that was built from its name, and so is unmodified."""
     return PUBLISHERS[type(net).__module__.partition(".")[0]](net)
 
 
@@ -45,7 +45,7 @@ def _built_in(net: nn.Module) -> Parts:
 
 
 def _heads(net: nn.Module, paths: Iterable[str]) -> tuple[str, ...]:
-    """The last weighted layer among `paths`, after its twin in a distilled network."""
+    """Return the last weighted layer among `paths`, preceded by a distillation head of the same shape, if any."""
     layers = {path: net.get_submodule(path) for path in paths}
     shapes = {path: layer.weight.shape for path, layer in layers.items() if isinstance(layer, WEIGHTED)}
     last_two = list(shapes)[-2:]

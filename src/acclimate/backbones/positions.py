@@ -1,4 +1,4 @@
-"""Transformers at another input size. Their positions are interpolated, each by its publisher's own code."""
+"""Running vision transformers at another input size, by their library's own position embedding interpolation."""
 
 import inspect
 from typing import Any

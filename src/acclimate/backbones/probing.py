@@ -36,7 +36,7 @@ class Call(NamedTuple):
 
 @torch.no_grad()
 def probe(net: nn.Module, example: Tensor, feature_layer: str | None, parts: Parts | None, wanted: Wanted) -> Backbone:
-    """`example` is one input, in a batch."""
+    """Run the network to find its output, heads, final activation and features. `example` is a batch of one."""
     paths = [path for path, _ in net.named_modules()]
     if feature_layer is not None and feature_layer not in paths:
         raise InputError(f"The network has no layer '{feature_layer}'. Its last ones are {listing(paths[-8:])}.")
@@ -99,12 +99,12 @@ def probe(net: nn.Module, example: Tensor, feature_layer: str | None, parts: Par
 
 
 def cost_of(layer: Any, outputs: Tensor) -> int:
-    """Of one call of a weighted layer."""
+    """Return the estimated cost of one call of a weighted layer, in operations."""
     return outputs.numel() * (2 * layer.weight[0].numel() + VALUE_COST)
 
 
 def _traced(net: nn.Module, batch: Tensor, lineage: Lineage | None) -> tuple[dict[Key, Tensor], list[Call]]:
-    """What the network returns, and each call of a weighted layer on the way, which `lineage` follows by number."""
+    """Return the network's output tensors and its weighted layers' calls. `lineage` marks each call by its index."""
 
     def note(path: str, layer: Any, args: tuple[Tensor, ...], outputs: Tensor) -> None:
         if lineage:
@@ -140,7 +140,10 @@ def _activations(net: nn.Module, batch: Tensor, paths: Collection[str]) -> dict[
 
 
 def _batch_axes(net: nn.Module, batch: Tensor, paths: Collection[str]) -> dict[str, int | None]:
-    """Only the second of two images is changed, so along the batch axis the first half stays as it was."""
+    """Return each layer's batch axis where it is not 0, or None if it has none.
+
+    Only the second of two images is changed, so along the batch axis the first half stays as it was.
+    """
     before = _activations(net, batch, paths)
     after = _activations(net, torch.stack([batch[0], 1 - batch[1] / 2]), paths)
     axes: dict[str, int | None] = {}
@@ -158,7 +161,7 @@ def _batch_axes(net: nn.Module, batch: Tensor, paths: Collection[str]) -> dict[s
 
 
 def _outputs(found: dict[Key, Tensor], images: int, wanted: Wanted, calls: list[Call], lineage: Lineage) -> list[Key]:
-    """The answer, or all that may be."""
+    """Return the key of the prediction among the outputs, or every candidate if it is ambiguous."""
     floats = {key: t for key, t in found.items() if t.ndim and len(t) == images and t.is_floating_point() and t.numel()}
     if not floats:
         raise InputError("The network must return a float tensor with a row of outputs, such as logits, an image.")
@@ -173,7 +176,7 @@ def _outputs(found: dict[Key, Tensor], images: int, wanted: Wanted, calls: list[
 
 
 def _last_calls(calls: list[Call], upstream: Collection[int], width: int, saved: Saved) -> list[Call]:
-    """Those that may be heads: the answer is computed from them, and no layer of another width comes later."""
+    """Return the calls that may be heads: the output is computed from them, and no layer of another width follows."""
     if saved.old:
         return calls
     if named := [call for call in calls if call.path in saved.heads]:
@@ -203,7 +206,7 @@ def _likeness(coarse: Tensor, outputs: Tensor) -> float:
 
 
 def _heads(outputs: Tensor, head: Call | None, calls: list[Call]) -> tuple[str, ...]:
-    """A distilled transformer returns the mean of two layers' outputs, and LR-ASPP their sum."""
+    """Return the head's path, or two paths if the output is their mean (distilled transformers) or sum (LR-ASPP)."""
     last_two = calls[-2:]
     if [call.outputs.shape[:2] for call in last_two] == [outputs.shape[:2]] * 2 and outputs.ndim == 4:
         parts = (
@@ -221,7 +224,10 @@ def _heads(outputs: Tensor, head: Call | None, calls: list[Call]) -> tuple[str, 
 
 
 def features_in_fastest_layout(net: nn.Module, backbone: Backbone, batch: Tensor) -> Backbone:
-    """Many hand-written networks flatten with `.view`, which only works in the default memory layout."""
+    """Return `backbone` with its feature count, and `channels_last` if the network runs in that layout.
+
+    Many hand-written networks flatten with `.view`, which only works in the default memory layout.
+    """
     tap = Tap(make_view(net, {}), backbone)
     # On a CPU, torch 2.9 crashes in the backward pass of a channels-last group norm whose input needs no gradient.
     crashes = torch.__version__ < "2.13" and any(isinstance(layer, nn.GroupNorm) for layer in tap.view.modules())

@@ -14,7 +14,7 @@ def has_queries(config: Any) -> bool:
 
 
 def as_segmenter(net: Any) -> nn.Module:
-    """Give the result of such a network `logits` N×K×H×W. A wrapper would rename its tensors."""
+    """Make a MaskFormer return `logits` N×K×H×W, by subclassing it in place. A wrapper would rename its tensors."""
     if has_queries(net.config):
         net.__class__ = _with_logits(net.__class__)
     return net
@@ -23,7 +23,7 @@ def as_segmenter(net: Any) -> nn.Module:
 @cache
 def _with_logits(kind: Any) -> type:
     def forward(self: nn.Module, pixel_values: Tensor) -> dict[str, Tensor]:
-        """ln Σ_q P(class | q) · P(pixel in q), whose largest the publisher's post-processing takes."""
+        """Return ln Σ_q P(class | q) · P(pixel in q), whose argmax the publisher's post-processing takes."""
         result = kind.forward(self, pixel_values)
         classes = result.class_queries_logits.softmax(2)[..., :-1]
         return {

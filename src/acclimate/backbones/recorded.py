@@ -16,7 +16,7 @@ class Recorded(NamedTuple):
 
 
 def recorded_in(checkpoint: Mapping[str, Any]) -> Recorded:
-    """A value of another type than is usual under its name, such as a number of `classes`, is passed over."""
+    """Return a checkpoint's classes and preprocessing. Values of an unexpected type (`classes=10`) are ignored."""
     values: dict[str, Any] = {}
     for own in (*(getattr(part, "state", part) for part in map(checkpoint.get, SETTINGS)), checkpoint):
         values |= {name: value for name, value in own.items() if value is not None} if isinstance(own, Mapping) else {}
@@ -38,7 +38,7 @@ def recorded_in(checkpoint: Mapping[str, Any]) -> Recorded:
 
 
 def _names(value: Any) -> list[str]:
-    """From a list, or from a mapping between names and numbers in either direction."""
+    """Return class names from a list, or from a mapping between names and indices in either direction."""
     if isinstance(value, Mapping):
         numbered = {str(own): key for key, own in value.items()} | {str(key): own for key, own in value.items()}
         value = [numbered.get(str(number)) for number in range(len(value))]
@@ -46,7 +46,7 @@ def _names(value: Any) -> list[str]:
 
 
 def _is_by_channel(value: Any) -> bool:
-    """A bare number, or a large one, may describe a regression's targets."""
+    """Whether it is a per-channel image mean or std. A scalar or a large value may describe regression targets."""
     return isinstance(value, list | tuple) and len(_numbers(value)) in (1, 3) and max(value) <= 1
 
 

@@ -1,4 +1,4 @@
-"""What a bare module's own statistics say about the scale of its inputs."""
+"""Inferring the input range of a plain module from its batch norm statistics."""
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ MOST_VARIANCE = 0.25  # of values from 0 to 1
 
 @torch.no_grad()
 def takes_unit_range(net: nn.Module, shape: tuple[int, ...]) -> str | None:
-    """How it is known that images from 0 to 1 suit the network; None if it is not.
+    """Return the evidence that the network takes images from 0 to 1, as text; None if there is none.
 
     A flat image of level x reaches the first batch norm as a + g·x. Least squares over the channels then give the
     training images' mean from the running means, a + g·μ, and their variance from the running variances, g²·v.

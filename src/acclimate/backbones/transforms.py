@@ -1,4 +1,4 @@
-"""A publisher's preprocessing, found by running it. Its settings mean other things in each family of models."""
+"""Recovering a publisher's preprocessing by running it, since its settings differ in meaning between models."""
 
 import itertools
 from collections.abc import Callable
@@ -22,7 +22,7 @@ class UnrepeatableError(InputError):
 
 
 def imitate(transform: Callable[[Any], Tensor], name: str) -> dict[str, Any]:
-    """The fields of the `Preprocessing` that gives what `transform` gives for a PIL image, which is C×H×W."""
+    """Return the `Preprocessing` fields that reproduce `transform`, which maps a PIL image to C×H×W."""
     from PIL import Image
 
     def run(pixels: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ def imitate(transform: Callable[[Any], Tensor], name: str) -> dict[str, Any]:
         "bgr": bool(((reddish - low) * std).argmax() == 2),
     }
 
-    # A ramp shows about how much of the image is kept. Grain in two shapes then tells the exact steps apart.
+    # A gradient image gives the rough crop ratio. Noise images of two shapes then identify the exact steps.
     ramp = run(torch.linspace(0, 255, 1024).round().expand(3, 1024, 1024))[0, height // 2]
     kept = float((ramp[-1] - ramp[0]).abs() * std[0]) * width / max(1, width - 1)
     filled = int(((white[0, :, width // 2] - low[0]) * std[0] > 0.5).sum())  # the rest is a border

@@ -37,7 +37,7 @@ def make_view(net: nn.Module, own: Mapping[str, Tensor], trained: Collection[str
 
 
 def copied(net: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
-    """A deep copy, with the objects that `memo` gives by their ids."""
+    """Return a deep copy in which each object whose id is in `memo` is replaced by its entry there."""
     # Pruning and weight norm leave computed tensors on a layer, which deepcopy refuses. Each pass makes them anew.
     computed = {
         id(value): value.detach()

@@ -77,7 +77,7 @@ def _state_dicts(saved: Any, path: str, depth: int) -> Iterator[tuple[str, State
 
 
 def own_copy(net: nn.Module, states: Mapping[str, State], where: PathLike, key: str | None = None) -> State:
-    """The network's tensors, without the prefixes of DDP, torch.compile and training wrappers, or a trainer's own.
+    """Return the network's state dict from a checkpoint, without wrapper prefixes (DDP, compile) or trainer tensors.
 
     A checkpoint may hold several copies, such as averaged weights beside plain ones. `key` then names one.
     """
@@ -114,7 +114,7 @@ def own_copy(net: nn.Module, states: Mapping[str, State], where: PathLike, key: 
 
 
 def _under_prefixes(state: State, first: str) -> Iterator[tuple[str, State]]:
-    """Each prefix that the network's `first` tensor has, with all that lies under it."""
+    """Yield each prefix under which the network's `first` tensor occurs, with the tensors under that prefix."""
     state = {name.replace("_orig_mod.", ""): tensor for name, tensor in state.items()}
     prefixes = [name.removesuffix(first) for name in state if name == first or name.endswith(f".{first}")]
     for prefix in prefixes or [""]:
@@ -122,9 +122,9 @@ def _under_prefixes(state: State, first: str) -> Iterator[tuple[str, State]]:
 
 
 def with_plain_head(net: nn.Module, state: State) -> tuple[State, bool]:
-    """Return weights whose head was a `Sequential`, fitted to the network's one layer, and whether that head is lost.
+    """Map a saved `Sequential` head to the network's single layer. Return the state, and whether the head was lost.
 
-    One linear layer behind a dropout is the head itself. Several had activations that the file does not name.
+    One linear layer behind a dropout is renamed. Several are dropped, as the file does not name their activations.
     """
     path = next(reversed(_weighted_layers(net)), "")
     inner = {name: t for name, t in state.items() if re.match(rf"{re.escape(path)}\.\d+\.", name)}
@@ -137,7 +137,7 @@ def with_plain_head(net: nn.Module, state: State) -> tuple[State, bool]:
 
 
 def load_weights(net: nn.Module, state: State, where: PathLike, any_ends: bool) -> None:
-    """Strictly. With `any_ends`, the first layer takes the channels of `state`, and the heads its outputs."""
+    """Load `state` strictly. With `any_ends`, first resize the input channels and the heads' outputs to match it."""
     if any_ends:
         _fit_ends(net, state)
     mine, theirs = (
@@ -170,7 +170,7 @@ def input_channels(net: nn.Module) -> int | None:
 
 
 def resize_heads(net: nn.Module, outputs: int) -> None:
-    """Replace the last layer by an untrained one, and its twin in a distilled network."""
+    """Replace the last layer, and a distillation head of the same shape, by untrained ones with `outputs` outputs."""
     paths = list(layers := _weighted_layers(net))
     for path in paths[-2:]:
         if layers[path].weight.shape == layers[paths[-1]].weight.shape:

@@ -43,20 +43,20 @@ class ZeroShot(nn.Module):
 
 
 def has_text_tower(config: Any) -> bool:
-    """One that was fine-tuned with a head of its own has lost it."""
+    """Whether the config is a CLIP or SigLIP with its text tower, which a fine-tuned classifier no longer has."""
     fine_tuned = any(kind.endswith("ForImageClassification") for kind in config.architectures or ())
     return config.model_type in FAMILIES and not fine_tuned
 
 
 def saved_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """What rebuilds the image tower. The text tower is not needed again, so it is left without layers or words."""
+    """Return a config that rebuilds the image tower. The text tower, no longer needed, gets no layers or vocabulary."""
     kept = {name: config[name] for name in ("model_type", "vision_config", "projection_dim") if name in config}
     return {KEY: kept | {"text_config": {"num_hidden_layers": 0, "vocab_size": 1}}}
 
 
 @torch.no_grad()
 def with_text_head(towers: Any, tokenizer: Any, prompts: Prompts) -> ZeroShot:
-    """The publisher's logit for class k is s cos(e, t_k) + b, so row k of the head is s t_k / (‖t_k‖ √D)."""
+    """Build a zero-shot classifier. Class k's logit is s cos(e, t_k) + b, so head row k is s t_k / (‖t_k‖ √D)."""
     if prompts.independent and not hasattr(towers, "logit_bias"):
         raise InputError("CLIP only ranks classes against each other. To decide on each by itself, use SigLIP.")
     batches = _tokenised(towers.config, tokenizer, prompts)

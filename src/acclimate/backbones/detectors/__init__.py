@@ -10,7 +10,7 @@ from acclimate.backbones.detectors.yolo import Yolo
 
 
 def family_of(net: nn.Module) -> Family | None:
-    """None unless it is a detector that acclimate knows. No library is imported to tell."""
+    """Return the network's detector family, or None if it is not a known detector. No library is imported to tell."""
     if isinstance(net, CenterNet):
         return CenterNetFamily(net)
     return next((family(net) for family in (Torchvision, HuggingFace, Yolo) if family.recognises(net)), None)

@@ -15,14 +15,14 @@ from acclimate.support.devices import sent
 CORNERS, SCORE, CLASS = slice(0, 4), 4, 5
 OBJECT = 1.0
 CROWD = -1.0  # a box of its class within it is neither right nor wrong
-DIFFICULT = -0.5  # the same, for a box that fits this one
+DIFFICULT = -0.5  # likewise for a box of its class that matches it by IoU
 SAME = 0.5  # the least IoU, as in Pascal VOC and in mAP50
 
 Boxes = dict[str, Tensor]  # as torchvision has them: "boxes" in pixels, "labels", and for predictions "scores"
 
 
 def scale_of(like: Tensor, height: int, width: int) -> Tensor:
-    """From fractions to pixels."""
+    """Return (width, height, width, height), which scales corners from fractions to pixels."""
     across = sent(torch.tensor([1, 0, 1, 0], dtype=like.dtype), like.device)
     return across * width + (1 - across) * height  # in a traced graph, the sides stay variable
 
@@ -32,17 +32,17 @@ def rows_of(corners: Tensor, scores: Tensor, classes: Tensor) -> Tensor:
 
 
 def with_corners(boxes: Tensor, corners: Tensor) -> Tensor:
-    """Empty rows stay empty."""
+    """Return the boxes with new corners. Padding rows stay zero."""
     return torch.cat([corners * (boxes[..., SCORE, None] != 0), boxes[..., SCORE:]], dim=-1)
 
 
 def filled(each: Sequence[Tensor], length: int) -> Tensor:
-    """N×length×6."""
+    """Stack each image's boxes into N×length×6, padded with zeros or truncated."""
     return torch.stack([F.pad(boxes, (0, 0, 0, length))[:length] for boxes in each])
 
 
 def packed(found: Sequence[Boxes], inputs: Tensor, length: int) -> Tensor:
-    """The best `length` of each image's boxes, from the pixels of the `inputs`."""
+    """Return N×length×6: each image's top-scoring boxes, with corners as fractions of the sides of `inputs`."""
     scale = scale_of(inputs, *inputs.shape[2:])
     each = [rows_of(own["boxes"] / scale, own["scores"], own["labels"]) for own in found]
     roomy = [F.pad(rows, (0, 0, 0, length)) for rows in each]
@@ -50,10 +50,10 @@ def packed(found: Sequence[Boxes], inputs: Tensor, length: int) -> Tensor:
 
 
 def targets_of(labels: Tensor, height: int, width: int) -> list[Boxes]:
-    """The objects of each image, in the pixels of that size."""
+    """Return torchvision-style targets in pixels of that size, without padding rows, crowds or difficult objects."""
     is_object = labels[..., SCORE] > 0
     ordered = labels.take_along_dim((~is_object).byte().argsort(dim=1, stable=True)[..., None], dim=1)
-    counts = is_object.sum(1).tolist()  # the only wait for the device, where a mask would wait once an image
+    counts = is_object.sum(1).tolist()  # the only device sync; boolean indexing would sync once per image
     objects = [rows[:count] for rows, count in zip(ordered, counts, strict=True)]
     scale = scale_of(labels, height, width)
     return [{"boxes": rows[:, CORNERS] * scale, "labels": rows[:, CLASS].long()} for rows in objects]
@@ -74,7 +74,7 @@ def areas(corners: Tensor) -> Tensor:
 
 
 def shared_areas(first: Tensor, second: Tensor) -> Tensor:
-    """Of boxes whose shapes broadcast."""
+    """Return the intersection areas of boxes whose shapes broadcast."""
     starts = torch.maximum(first[..., :2], second[..., :2])
     ends = torch.minimum(first[..., 2:4], second[..., 2:4])
     return areas(torch.cat([starts, ends], dim=-1))
@@ -87,7 +87,7 @@ def iou(first: Tensor, second: Tensor) -> Tensor:
 
 
 def excused(found: Tensor, labels: Tensor) -> Tensor:
-    """Which of an image's boxes the labels call neither right nor wrong."""
+    """Return a mask of the boxes to ignore: those within a crowd, or matching a difficult object, of their class."""
     within = shared_areas(found[:, None], labels) >= SAME * areas(found)[:, None]
     fits = iou(found[:, None], labels) >= SAME
     covered = (within & (labels[:, SCORE] == CROWD)) | (fits & (labels[:, SCORE] == DIFFICULT))

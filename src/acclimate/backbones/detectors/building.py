@@ -24,7 +24,7 @@ def is_detector(name: str) -> bool:
 
 
 def build(name: str, classes: int | None = None, frozen_eps: float | None = None, full_tail: bool = False) -> nn.Module:
-    """Untrained. With `frozen_eps`, the batch norms of its backbone are frozen. `full_tail` is for SSDLite."""
+    """Build an untrained detector. `frozen_eps` freezes its backbone's batch norms; `full_tail` is for SSDLite."""
     if not is_detector(name):
         raise InputError(f"torchvision has no detector '{name}'.")
     models = require("torchvision.models", "torchvision")
@@ -43,7 +43,7 @@ def build(name: str, classes: int | None = None, frozen_eps: float | None = None
 
 
 def build_for(name: str, state: Mapping[str, Tensor]) -> nn.Module:
-    """With the classes that the user's weights have. Frozen batch norms count no batches."""
+    """Build a detector that fits `state`: its class count, and frozen batch norms if it has no batch counters."""
     full_tail = _has_full_tail(state)
     usual = build(name, full_tail=full_tail)
     classes = Torchvision(usual).width
@@ -58,7 +58,7 @@ def build_for(name: str, state: Mapping[str, Tensor]) -> nn.Module:
 
 
 def config_of(name: str, net: nn.Module) -> dict[str, Any]:
-    """The arguments of `build`."""
+    """Return the config with the arguments that `build` needs to rebuild this network."""
     frozen_eps = next((layer.eps for layer in net.modules() if is_frozen(layer)), None)
     tail = {"full_tail": True} if _has_full_tail(net.state_dict()) else {}
     return {KEY: {"name": name, "classes": Torchvision(net).width, "frozen_eps": frozen_eps, **tail}}

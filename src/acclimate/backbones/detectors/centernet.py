@@ -13,7 +13,7 @@ PRIOR = 0.02  # of an object at a position, before training
 REACH = 0.08  # from a position to a box's side before training, as a share of the image's
 SPREAD = 0.12  # the deviation of an object's peak, as a share of its sides
 BOX_WEIGHT = 3.0
-LEAST_SCORE, SAME = 0.02, 0.5  # the second is the IoU from which a weaker box repeats a stronger one
+LEAST_SCORE, SAME = 0.02, 0.5  # SAME is the IoU threshold of NMS
 
 
 def _block(inputs: int, outputs: int, stride: int = 1, kernel: int = 3, dilation: int = 1) -> nn.Sequential:
@@ -83,14 +83,14 @@ def _centres(maps: Tensor) -> Tensor:
 
 
 def _corners(maps: Tensor) -> Tensor:
-    """N×P×4: the box that each position answers with."""
+    """N×P×4: the box predicted at each position."""
     distances = maps[:, -4:].flatten(2).mT.clamp(max=1).exp()
     centres = _centres(maps)
     return torch.cat([centres - distances[..., :2], centres + distances[..., 2:]], dim=-1)
 
 
 def _losses(maps: Tensor, objects: Tensor) -> Tensor:
-    """Of one image, summed over its objects.
+    """Return one image's loss, summed over its objects.
 
     With y a Gaussian around each object's centre, the focal loss is −(1 − p)² ln p where y = 1, and
     −(1 − y)⁴ p² ln(1 − p) elsewhere. Each object also costs 1 − IoU, averaged over the positions under its Gaussian.
@@ -115,7 +115,7 @@ def _losses(maps: Tensor, objects: Tensor) -> Tensor:
     focal = -torch.where(heat > 0.9999, found, absent * (1 - unknown)).sum()
     if not len(objects):
         return focal
-    # Of two objects that are equally near, a position answers for the smaller.
+    # A position that is equally near two objects is assigned to the smaller.
     owner = torch.where(is_object, peaks - 1e-3 * areas(objects[:, CORNERS])[:, None], -1).argmax(0)
     weights = (peaks / peaks.sum(1, keepdim=True).clamp(min=1e-12)).gather(0, owner[None])[0]
     return focal + BOX_WEIGHT * weights @ (1 - iou(_corners(maps)[0], objects[owner, CORNERS]))

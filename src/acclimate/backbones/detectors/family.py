@@ -24,10 +24,10 @@ class Border(NamedTuple):
 
 
 class Family:
-    """It holds facts about a network, and never the network: each pass is given a domain's private view."""
+    """How to run one kind of detector. It never holds the network: each pass is given a domain's private view."""
 
     publisher = "the network"
-    vouched = True  # whether its code is known to take an adapter, so that no pass need be spent on trying
+    vouched = True  # whether its code is known to work with adapters, so that `fault_of` skips its trials
     width = 0  # classes
     classes: Sequence[str] = ()  # if the network names them
     has_background = False  # whether class 0 may stand for no object
@@ -44,7 +44,7 @@ class Family:
         return {}
 
     def size_for(self, height: int, width: int, wanted: Preprocessing) -> tuple[int, int]:
-        """Of a photo once it is resized, without any border."""
+        """Return a photo's size after resizing, without any padding."""
         if not wanted.keep_aspect:
             return wanted.size
         scale = min(wanted.size[0] / height, wanted.size[1] / width)
@@ -63,20 +63,20 @@ class Family:
         return in_graph(images, size, wanted)
 
     def border(self, height: int, width: int, wanted: Preprocessing) -> Border:
-        """The grey that is put around a resized photo."""
+        """Return the padding around a resized photo."""
         return centred(wanted.size[0] - height, wanted.size[1] - width)
 
     def detect(self, view: nn.Module, inputs: Tensor) -> Tensor:
-        """N×most×6 boxes, as `boxes` describes them."""
+        """Return N×most×6 boxes, in the format that the module `boxes` describes."""
         raise NotImplementedError
 
     def loss(self, view: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
-        """The publisher's own. Normalisation layers stay in the mode that they are in."""
+        """Return the publisher's training loss. Normalisation layers stay in the mode that they are in."""
         raise NotImplementedError
 
     @torch.no_grad()
     def completed(self, view: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
-        """Return the labels with the detector's own boxes where they are silent, which its loss would call false."""
+        """Add the detections on crowds and difficult objects to the labels, so that the loss does not penalise them."""
         if not (labels[..., SCORE] < 0).any():
             return labels
         each = []
@@ -105,13 +105,13 @@ def centred(rows: int, columns: int) -> Border:
 
 
 def sides_of(wanted: Preprocessing) -> tuple[int, int]:
-    """What the shorter side is brought to, unless that takes the longer one beyond the second."""
+    """Return the target length of the shorter side, and the limit on the longer side."""
     shorter = min(wanted.size)
     return shorter, round(shorter * (wanted.longest or MAX_ASPECT))
 
 
 def as_bytes(images: Tensor) -> Tensor:
-    """Publishers resize bytes, and round. So floats that came from bytes go back, and give the same boxes."""
+    """Convert floats that came from uint8 back to uint8, so that resizing rounds as the publisher's does."""
     if images.dtype == torch.uint8 or is_traced():
         return images
     whole = (255 * images).clamp(0, 255).round().byte()
@@ -119,7 +119,7 @@ def as_bytes(images: Tensor) -> Tensor:
 
 
 def set_mode(view: nn.Module, training: bool) -> None:
-    """Of the modules that decide what is returned. The leaves, such as batch norms and dropout, keep theirs."""
+    """Set `training` on the parent modules, which decide what is returned. Leaves, such as batch norms, keep theirs."""
     for module in view.modules():
         if next(module.children(), None) is not None and not hasattr(module, "running_mean"):
             module.training = training

@@ -1,4 +1,4 @@
-"""Hugging Face's DETR, RT-DETR, YOLOS and their kin, which answer with a class and a box for each of some queries."""
+"""Hugging Face's DETR, RT-DETR, YOLOS and similar detectors, which predict a class and a box for each query."""
 
 from pathlib import Path
 from typing import Any
@@ -48,7 +48,7 @@ class HuggingFace(Family):
             self.multiple = PATCH
 
     def preprocessing(self) -> dict[str, Any]:
-        """Read from the repository's processor, and then held against what that does to photos of two shapes."""
+        """Return the fields of the repository's image processor, checked against its outputs on two test images."""
         if not self._repository:
             return {}
         try:
@@ -110,7 +110,7 @@ class HuggingFace(Family):
         return Border()
 
     def detect(self, view: nn.Module, inputs: Tensor) -> Tensor:
-        """One logit more than classes is "no object", under a softmax. Otherwise each class has its own sigmoid."""
+        """Decode the queries' boxes: by softmax if there is an extra "no object" logit, else by per-class sigmoids."""
         outputs = view(inputs)
         logits = outputs.logits.detach().float()
         queries = logits.shape[1]

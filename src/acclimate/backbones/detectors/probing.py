@@ -20,7 +20,10 @@ SMALL = 128  # pixels a side. A pass at a publisher's 800 takes seconds, and sho
 
 @torch.no_grad()
 def probe_detector(net: nn.Module, family: Family, example: Tensor, feature_layer: str | None, free: bool) -> Backbone:
-    """`free` says that it takes inputs of any size. The features are the input of its last normalisation layer."""
+    """Run a detector to find its cost and features: by default the input of its last normalisation layer.
+
+    `free` says that it takes inputs of any size.
+    """
     shape = (example.shape[1], *(min(side, SMALL) if free else side for side in example.shape[2:]))
     batch = torch.linspace(0, 99, 2 * torch.Size(shape).numel()).sin().abs().view(2, *shape).to(example)
     view = make_view(net, {})

@@ -68,7 +68,7 @@ class Torchvision(Family):
 
 
 def _ready(view: Any, training: bool) -> nn.Module:
-    """The inputs have their size already. Only boxes are read, so masks and keypoints are not computed."""
+    """Set the view's mode, and turn off its resizing (done already) and its mask and keypoint heads (unused)."""
     set_mode(view, training)
     view.transform.resize = _unchanged
     if hasattr(view, "roi_heads"):

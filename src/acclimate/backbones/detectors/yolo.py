@@ -1,4 +1,4 @@
-"""ultralytics' YOLO. Its licence rules it out as a dependency, so it is known by its shape and never imported."""
+"""ultralytics' YOLO. Its licence rules it out as a dependency, so it is recognised by attributes and never imported."""
 
 import threading
 from collections.abc import Sequence
@@ -61,7 +61,7 @@ class Yolo(Family):
         return {"size": self._arguments.get("imgsz", SIZE), "keep_aspect": True}
 
     def resized(self, images: Tensor, size: Sequence[int], wanted: Preprocessing) -> Tensor:
-        """As OpenCV does, without smoothing first."""
+        """Resize bilinearly without antialiasing, as OpenCV does."""
         images = as_bytes(images)
         small = F.interpolate(images.float(), size, mode="bilinear")
         return small.round().byte() if images.dtype == torch.uint8 else small
@@ -69,7 +69,7 @@ class Yolo(Family):
     graph_resized = resized
 
     def border(self, height: int, width: int, wanted: Preprocessing) -> Border:
-        """No more than fills whole cells of the coarsest grid."""
+        """Return the least centred padding that makes each side a multiple of the largest stride."""
         assert self.multiple is not None
         step = self.multiple
         return centred(*((side + step - 1) // step * step - side for side in (height, width)))
@@ -104,7 +104,7 @@ class Yolo(Family):
 
 
 def _suppressed(anchors: Tensor, side: int) -> Boxes:
-    """From a row for each anchor: a centre, a size, and a probability for each class."""
+    """Apply per-class NMS to rows of anchors, each a centre, a size, and a probability for each class."""
     scores, classes = anchors[:, 4:].max(1)
     kept = ~(scores <= LEAST_SCORE)  # NaN stays, to be reported
     corners = from_centres(anchors[kept, :4])
