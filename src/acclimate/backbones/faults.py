@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -98,9 +98,10 @@ def _watching(net: nn.Module) -> Iterator[list[str]]:
     paths = {layer: path for path, layer in norm_layers(net)}
     # The original may be in training mode, and must come out of this with its statistics as they were.
     saved = [(tensor, tensor.clone()) for tensor in net.buffers()]
-    with ExitStack() as stack:
+    try:
         # A hook on the layers themselves would end up in any view that another thread makes now.
-        stack.enter_context(nn.modules.module.register_module_forward_pre_hook(note))
-        yield reached
-    for tensor, value in saved if reached else ():
-        tensor.copy_(value)
+        with nn.modules.module.register_module_forward_pre_hook(note):
+            yield reached
+    finally:
+        for tensor, value in saved if reached else ():
+            tensor.copy_(value)

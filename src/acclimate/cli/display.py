@@ -198,7 +198,7 @@ def _scores(adapters: list[Result], sample: str, against: str) -> Table:
         rows.append(["Calibration error", *(_percent(side["calibration_error"]) for side in sides)])
     tables = [a["per_class"] for a in adapters]
     classes = [name for name in tables[0] if all(name in table for table in tables)]
-    sign = -1 if metric(first).lower_is_better else 1
+    sign = metric(first).sign
     classes.sort(key=lambda name: min(sign * (table[name]["after"] - table[name]["before"]) for table in tables))
     for name in classes[: MOST_CLASSES if adapters[0]["at_site"] else 0]:  # otherwise they would pass for the site's
         values = [tables[0][name]["before"], *(table[name]["after"] for table in tables)]

@@ -13,6 +13,7 @@ import numpy as np
 
 from acclimate.evaluation.gain import Trial
 from acclimate.evaluation.intervals import ALPHA, MOST_LEFT_OUT, spread
+from acclimate.evaluation.scores import metric_of
 from acclimate.tasks import scores
 
 F1 = "f1"
@@ -77,7 +78,7 @@ def clear_falls(trial: Trial, claims: Claims | None, classes: Sequence[str]) -> 
         return []
     if trial.answered is None:
         leading = next(iter(scores(task, trial.after)))
-        sign = -1 if leading in task.units and task.units[leading].lower_is_better else 1
+        sign = metric_of(task, leading).sign
     else:
         leading, sign = F1, 1
 

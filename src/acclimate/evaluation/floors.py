@@ -12,11 +12,11 @@ import numpy as np
 from acclimate.data.images import Images
 from acclimate.evaluation.gain import Trial
 from acclimate.evaluation.intervals import ALPHA, LEAST_JACKKNIFED, lowest_mean, spread, with_gaps
+from acclimate.evaluation.scores import metric_of
 from acclimate.evaluation.units import Order
 from acclimate.support.errors import InputError, listing
 from acclimate.support.rows import Stats
 from acclimate.tasks import Task, scores
-from acclimate.tasks.records import Metric
 
 MOST_GAPS = 0.1  # the largest unlabelled share of a run whose figures are still quoted as the site's
 
@@ -32,10 +32,6 @@ class Floor:
     worst: float | None  # the worst value that the labels allow at 95 %; None if unbounded
     met: bool
     is_open: bool = True  # whether more labels could still meet it: false if `value` itself misses
-
-
-def metric_of(task: Task, name: str) -> Metric:
-    return task.units.get(name, Metric(name))
 
 
 def check_floors(task: Task, minimum: Mapping[str, float], max_class_loss: float | None) -> None:
@@ -78,7 +74,7 @@ def floors_of(trial: Trial, images: Images, minimum: Mapping[str, float], max_cl
 def _widened(trial: Trial, floor: Floor, once: Floor) -> Floor:
     if floor.worst is None or once.worst is None:
         return replace(floor, worst=None, met=False)
-    sign = -1 if floor.of_class is not None or metric_of(trial.task, floor.metric).lower_is_better else 1
+    sign = metric_of(trial.task, floor.metric).sign if floor.of_class is None else -1
     worst = min(sign * floor.worst, sign * once.worst)
     if floor.value is not None and once.value is not None:
         worst = trial.lowered(*(sign * value for value in (floor.value, floor.worst, once.value, once.worst)))
@@ -91,7 +87,7 @@ def metric_floor(trial: Trial, name: str, required: float) -> Floor:
     if trial.scored.any():
         check_metric_names([name], scores(task, trial.after))
     metric = metric_of(task, name)
-    sign = -1 if metric.lower_is_better else 1
+    sign = metric.sign
     run, gaps = trial.run
 
     def level(rows: np.ndarray) -> float:
@@ -161,7 +157,7 @@ def _lowest_recall_change(trial: Trial, own: np.ndarray) -> float:
 def _class_changes(trial: Trial, units: Order, present: list[int]) -> Callable[[np.ndarray], np.ndarray]:
     """Return a function from a mask over the units' images to each class's improvement."""
     task = trial.task
-    sign = -1 if metric_of(task, next(iter(scores(task, trial.after)))).lower_is_better else 1
+    sign = metric_of(task, next(iter(scores(task, trial.after)))).sign
 
     def change(rows: np.ndarray) -> np.ndarray:
         old, new = map(task.scoring.per_class, trial.stats(units.images[rows]))

@@ -46,10 +46,14 @@ class Scores:
         return cls(count_of(stats), metrics, confusion, error, table)
 
 
+def metric_of(task: Task, name: str) -> Metric:
+    return task.units.get(name, Metric(name))
+
+
 def leading_interval(task: Task, stats: Stats) -> Interval | None:
     """Return the 95 % interval of the task's first metric on a random sample of images, or None if unbounded."""
     name, value = next(iter(scores(task, stats).items()))
-    metric = task.units.get(name, Metric(name))
+    metric = metric_of(task, name)
     count = count_of(stats)
     if metric.binomial and value is not None:
         return wilson(round(value * count), count)

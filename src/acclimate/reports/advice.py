@@ -97,7 +97,7 @@ def shortfalls(name: str, value: float | None, at_source: float | None, classes:
     if value is None:
         return []
     sentences = []
-    sign = -1 if metric(name).lower_is_better else 1
+    sign = metric(name).sign
     if at_source is not None and sign * (at_source - value) > NOTABLE * abs(at_source):
         sentences.append(
             f"{title(name)} at the site is {figure(name, value)}, against {figure(name, at_source)} at the source."

@@ -28,6 +28,11 @@ class Metric(NamedTuple):
     binomial: bool = False  # whether it is the share of images that are right
     each: str = "Class"  # the heading of its breakdown, by class or by output
 
+    @property
+    def sign(self) -> int:
+        """The factor that turns a rise in the metric into a gain."""
+        return -1 if self.lower_is_better else 1
+
 
 class GainScale(NamedTuple):
     """What an adapter's gain over the base is measured in."""
