@@ -109,11 +109,13 @@ def test_a_pretrained_networks_common_class_is_overturned_only_near_the_source(
         (Step.TENT, CLEANER, CLEAR, True),
         (Step.TENT, [0] * 28 + [1] * 12, CLEAR, False),
         (Step.INFOMAX, [0] * 28 + [1] * 11 + [2], CLEAR, False),
+        (Step.INFOMAX, [0] * 26 + [1, 2] * 7, CLEAR, True),
+        (Step.INFOMAX, CLEANER, CLEAR, False),  # it splits the majority class
         (Step.FIRST_LAYER, [0] * 28 + [1] * 12, CLEAR, True),  # no training has made its classes clear
         (Step.FIRST_LAYER, [0] * 28 + [1] * 9 + [2] * 3, STEADY, False),
     ],
 )
-def test_merging_a_smaller_class_into_another_is_no_repair(monkeypatch, step, classes, after, repairs):
+def test_merging_or_splitting_classes_is_no_repair(monkeypatch, step, classes, after, repairs):
     assert is_repair(monkeypatch, answering(classes, step=step), UNSTEADY, after, None) == repairs
 
 

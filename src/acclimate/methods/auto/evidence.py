@@ -25,7 +25,8 @@ KAPPA_MARGIN, NEIGHBOUR_MARGIN = 0.03, 0.02
 KAPPA_BONUS, BONUS = 0.05, 0.02  # for a candidate whose assumption about the mix the user has confirmed
 CLEAR_KAPPA = 0.8  # a neighbour kappa that a split of one real class does not reach
 ONE_CLASS = 0.8  # below this raw agreement, the base's predictions cannot be those of a one-class site
-COMMON, PRESENT = (0.15, 2 / 3), (0.05, 1 / 4)  # a share of the answers, and how much of it such a class must keep
+# Each pair is a class's share of the base's predictions, and how much of that share a repair must keep.
+MAJORITY, COMMON, PRESENT = (0.5, 0.9), (0.15, 2 / 3), (0.05, 1 / 4)
 CLUSTERED, CLUSTER_ALLOWANCE = 0.85, 0.05  # of the agreement between neighbours in the base's features
 OVERTURNED = 2 / 3  # share of the predictions that change
 WARP_ALLOWANCE = 0.25  # times the share of the answers that change
@@ -195,6 +196,9 @@ def _repairs_pretrained(search: Search, challenger: Candidate, best: Candidate) 
         return False
     if challenger.step in MINIMISE_ENTROPY and not _keeps_classes(search.base, challenger, *PRESENT):
         return False  # merging two real classes makes the answers both more confident and more consistent
+    unchecked_mix = challenger.step is Step.INFOMAX and search.profile is None
+    if unchecked_mix and not _keeps_classes(search.base, challenger, *MAJORITY):
+        return False  # it pulls towards an even mix, and no distance to the source can show that to be right
     if new.neighbour_kappa > CLEAR_KAPPA and new.agrees_as_often_as(base):
         return True
     if search.profile is None:
