@@ -76,8 +76,9 @@ def growth():
 
 def times():
     models = {name: paintings(network)[1] for network, name in NETWORKS.items()}
-    models |= {"DINOv2-small": acclimate.load(DINO), "SigLIP": acclimate.load(SIGLIP, classes=class_names("art"))}
-    images = decoded(shuffled_files("art")[:64], "art", ORIGINAL)[0]
+    images, labels = decoded(shuffled_files("art")[:64], "art", ORIGINAL)
+    models["DINOv2-small"] = acclimate.train((images, labels), DINO, head_only=True, steps=1)  # predict needs a head
+    models["SigLIP"] = acclimate.load(SIGLIP, classes=class_names("art"))
     rows = []
     for name, model in models.items():
         seconds = min(timed(lambda model=model: acclimate.predict(model, images, batch_size=16))[1] for _ in range(2))
