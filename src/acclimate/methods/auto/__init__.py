@@ -54,13 +54,18 @@ def _taught(search: Search, teaching: Teaching) -> tuple[Candidate | None, Teach
     images, trial = teaching.without_labels()
     if trial.objection is not None:
         return None, trial
+
+    def disagreement(candidate: Candidate) -> float:
+        return float(trials.disagreement(candidate.seen, images.labels).mean())
+
+    # The leader was chosen cautiously, without labels, and may be a collapsed base that trains poorly.
     leader = teaching.leader
+    start = min(search.candidates, key=disagreement) if search.classifies else leader
     if search.can_train():
-        taught = search.evaluated(Step.TEACHER, leader, tuning.distil(search, leader, images, monitored=True))
+        taught = search.evaluated(Step.TEACHER, start, tuning.distil(search, start, images, monitored=True))
     else:
-        taught = with_new_head(search, leader, torch.arange(len(images)), images.labels)
-    before, after = (trials.disagreement(own.seen, images.labels).mean() for own in (leader, taught))
-    if after >= before:
+        taught = with_new_head(search, start, torch.arange(len(images)), images.labels)
+    if disagreement(taught) >= disagreement(leader):
         return None, trial.unless(trials.NOT_LEARNT)
     if evidence.falls_behind(search, taught, leader):
         return None, trial.unless(trials.LOSES_ANSWERS)
