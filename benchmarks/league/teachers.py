@@ -4,7 +4,7 @@
 
 growth  SigLIP teaches on 100, 400 and 1,000 paintings, and the same 200 others are scored. Also draws docs/teacher.png.
 times   Milliseconds for one photo, in batches of 16.
-memory  The most anonymous memory of the command, on 200 and 2,000 photos.
+memory  The most anonymous memory of the command, on 200, 2,000 and 20,000 photos. The last repeat 2,817 files.
 dense   The league's segmenter and detector, beside AdaBN.
 office  Office-31 under the published protocol: a ResNet-50 adapts to all of a domain's photos, and is scored on them.
 """
@@ -89,7 +89,7 @@ def times():
 
 def peak_gigabytes(count):
     with tempfile.TemporaryDirectory() as folder:
-        for number, file in enumerate(shuffled_files("amazon")[:count]):
+        for number, file in zip(range(count), itertools.cycle(shuffled_files("amazon"))):
             Path(folder, f"{number}.jpg").symlink_to(file)
         model = ["timm:mobilenetv3_small_100.lamb_in1k", "--size", "96"]
         command = [sys.executable, "-m", "acclimate", "adapt", *model, folder, "--teacher", DINO, "--out", "a"]
@@ -106,7 +106,8 @@ def peak_gigabytes(count):
 
 
 def memory():
-    table(["Photos", "Peak GB"], [[f"{count:,}", f"{kept(peak_gigabytes, count):.2f}"] for count in (200, 2000)])
+    rows = [[f"{count:,}", f"{kept(peak_gigabytes, count):.2f}"] for count in (200, 2000, 20_000)]
+    table(["Photos", "Peak GB"], rows)
 
 
 def larger_detector():

@@ -65,16 +65,24 @@ def measurable_layers(net: nn.Module) -> list[str]:
 class Recorder:
     """Collects each image's moments at a layer: of its input if it has statistics, and otherwise of its output.
 
-    `then` is called with all of them so far. It may change the layer, and returns whether it did.
+    `count` is the number of images, if they come in several batches. `then` is called with all moments so far. It may
+    change the layer, and returns whether it did.
     """
 
     def __init__(
-        self, view: nn.Module, path: str, backbone: Backbone, then: Callable[[Moments], bool] | None = None
+        self,
+        view: nn.Module,
+        path: str,
+        backbone: Backbone,
+        count: int = 0,
+        then: Callable[[Moments], bool] | None = None,
     ) -> None:
         self.first_run = math.inf  # when the layer first ran, to sort layers in execution order
         self._batch_axis = backbone.batch_axes.get(path, 0)
         self._then = then
-        self._parts: list[Moments] = []
+        self._count = count
+        self._done = 0
+        self._kept: Moments | None = None
         self._images = 0  # in the current batch; none once it is recorded, as a layer may run twice
         view.register_forward_pre_hook(self._begin)
         layer = view.get_submodule(path)
@@ -86,11 +94,21 @@ class Recorder:
     @property
     def moments(self) -> Moments | None:
         """The moments of all images so far, or None if the layer never ran or has no batch axis."""
-        return Moments.joined(self._parts) if self._parts else None
+        return None if self._kept is None else Moments(*(whole[: self._done] for whole in self._kept))
+
+    def clear(self) -> None:
+        self._kept = None
+        self._done = 0
 
     def _keep(self, values: Tensor, images: int) -> None:
         """Store each image's moments. `values` have the images first and the channels last."""
-        self._parts.append(Moments.of(values.reshape(images, -1, values.shape[-1])))
+        batch = Moments.of(values.reshape(images, -1, values.shape[-1]))
+        if self._kept is None:
+            # Allocated once: small results kept between large activations fragment the heap, by gigabytes.
+            self._kept = Moments(*(part.new_empty(max(self._count, images), *part.shape[1:]) for part in batch))
+        for whole, part in zip(self._kept, batch, strict=True):
+            whole[self._done : self._done + images] = part
+        self._done += images
 
     def _begin(self, view: nn.Module, args: tuple[Tensor, ...]) -> None:
         self._images = len(args[0])
@@ -113,22 +131,21 @@ class Recorder:
             return False
         with torch.autocast(values.device.type, enabled=False):
             self._keep(values.movedim((self._batch_axis, channel_axis), (0, -1)), images)
-            return self._then is not None and self._then(Moments.joined(self._parts))
+            return self._then is not None and (moments := self.moments) is not None and self._then(moments)
 
 
 class PositionRecorder(Recorder):
     """Also gathers the moments of each group's positions. `groups` is N×h×w, for the images in their order."""
 
     def __init__(self, view: nn.Module, path: str, backbone: Backbone, groups: Tensor) -> None:
-        super().__init__(view, path, backbone)
+        super().__init__(view, path, backbone, len(groups))
         self._groups = groups
-        self._count = int(groups.max()) + 1
-        self._done = 0
+        self._group_count = int(groups.max()) + 1
         self._sums = torch.zeros((), dtype=torch.float64)
 
     def by_group(self, whole: Moments) -> tuple[Tensor, Tensor]:
         """Return G×C means and variances. An empty group, or a layer without positions, gets those of `whole`."""
-        mean, variance = (part.cpu().double().expand(self._count, -1) for part in whole.pooled())
+        mean, variance = (part.cpu().double().expand(self._group_count, -1) for part in whole.pooled())
         if self._sums.ndim:
             counts, sums, squares = self._sums.split([1, mean.shape[1], mean.shape[1]], dim=1)
             mean = torch.where(counts > 0, sums / counts, mean)
@@ -136,13 +153,12 @@ class PositionRecorder(Recorder):
         return mean.float(), variance.float()
 
     def _keep(self, values: Tensor, images: int) -> None:
-        super()._keep(values, images)
         groups = self._groups[self._done : self._done + images, None].to(values.device).float()
-        self._done += images
+        super()._keep(values, images)
         if values.ndim != 4 or values.shape[1:3] == (1, 1) or len(groups) != len(values):
             return
         groups = F.interpolate(groups, values.shape[1:3], mode="nearest-exact").long().flatten()
-        members = F.one_hot(groups, self._count).T.float()
+        members = F.one_hot(groups, self._group_count).T.float()
         values = values.flatten(0, 2).float()
         sums = torch.cat([members.sum(1, keepdim=True), members @ values, members @ values.square()], dim=1)
         self._sums = self._sums + sums.cpu()

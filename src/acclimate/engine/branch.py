@@ -33,7 +33,7 @@ class BatchRecorder(Recorder):
     """A `Recorder` that keeps only the last batch's moments, with their gradients."""
 
     def _begin(self, view: nn.Module, args: tuple[Tensor, ...]) -> None:
-        self._parts.clear()
+        self.clear()
         super()._begin(view, args)
 
 

@@ -36,7 +36,7 @@ def rebased(model: Adaptable, adapter: Adapter, images: Images, runtime: Runtime
     if not paths:
         return adapter
     view = Domain(adapter).view(model.net)
-    recorders = {path: Recorder(view, path, model.backbone) for path in paths}
+    recorders = {path: Recorder(view, path, model.backbone, len(images)) for path in paths}
     summarise("Measuring", Network(view, model, runtime), images, runtime.device, seed)
     for path, recorder in recorders.items():
         if (moments := recorder.moments) is None:

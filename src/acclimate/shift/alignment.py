@@ -128,7 +128,7 @@ def _run(model: Adaptable, start: Adapter, images: Images, runtime: Runtime, rul
     view = Domain(adapter).view(model.net)
     own = adapter.tensors()
     recorders = {
-        path: Recorder(view, path, model.backbone, rule(path, view.get_submodule(path), own))
+        path: Recorder(view, path, model.backbone, len(images), rule(path, view.get_submodule(path), own))
         for path in measurable_layers(view)
     }
     # As many as fit, since a layer is set from the images seen so far before the next layer sees them.
@@ -136,6 +136,8 @@ def _run(model: Adaptable, start: Adapter, images: Images, runtime: Runtime, rul
     outputs = summarise("Measuring", Network(view, model, runtime), images, runtime.device, batch_size=batch_size)
     in_order = sorted(recorders.items(), key=lambda entry: entry[1].first_run)
     moments = {path: found for path, recorder in in_order if (found := recorder.moments) is not None}
+    for recorder in recorders.values():
+        recorder.clear()  # a recorder and its layer refer to each other, so they outlive this call
     # All processes must come to the same choices.
     parallel.follow_leader([*outputs, *own.values(), *(part for found in moments.values() for part in found)])
     check_outputs(outputs.logits, ["the site"])

@@ -35,7 +35,7 @@ def misfit(model: Adaptable, images: Tensor, reference: Reference, runtime: Runt
 
     view = model.view(SOURCE)
     paths = [path for path in measurable_layers(view) if path in reference]
-    recorders = {path: Recorder(view, path, model.backbone, stop) for path in paths}
+    recorders = {path: Recorder(view, path, model.backbone, then=stop) for path in paths}
     with contextlib.suppress(_MeasuredError):
         Network(view, model, runtime).outputs(images)
     moments = {path: found for path, recorder in recorders.items() if (found := recorder.moments) is not None}

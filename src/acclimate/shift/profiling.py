@@ -42,7 +42,7 @@ def _by_image(model: Adaptable, images: Images, runtime: Runtime, seed: int) -> 
     sample = sample[: model.budget.images(*MOST)]
 
     view = model.view(SOURCE)
-    recorders = {path: Recorder(view, path, model.backbone) for path in measurable_layers(view)}
+    recorders = {path: Recorder(view, path, model.backbone, len(sample)) for path in measurable_layers(view)}
     seen = summarise("Profiling the source", Network(view, model, runtime), sample, runtime.device, seed)
     decisions = model.task.label_free.decisions(seen) if few_classes else None
     if decisions is None:
