@@ -104,6 +104,18 @@ def test_features_that_say_nothing_are_passed_over(pen):
     assert result.teacher.objection == trials.POOR_FEATURES
 
 
+def test_a_narrow_mix_that_the_teacher_confirms_is_no_collapse(pen):
+    model, x, y = pen
+    mostly_threes = (y == 3) | (torch.arange(len(y)) % 100 == 0)
+    site = uneven(x[mostly_threes])
+    result = acclimate.adapt(model, site, teacher=robust(model, x), steps=60)
+    # Without a teacher, these two would make it a collapse.
+    assert result.after.commonest > (1 + result.before.commonest) / 2
+    assert result.evidence.score < 0
+    assert (result.teacher.objection, result.verdict) == (None, "unsure")
+    assert score(model, site, y[mostly_threes]) > score(model, site, y[mostly_threes], "source") + 0.15
+
+
 def test_with_labels_the_teacher_votes_and_the_labels_measure(pen):
     model, x, y = pen
     site = uneven(x)

@@ -32,6 +32,7 @@ class Observation:
     outputs: Outputs  # the task's summary
     stats: Stats | None = None  # of the labelled images, if there are any
     steadiness: float = 1.0  # how far warped copies of the first images agree with them
+    taught: bool = False  # whether they follow an accepted teacher, who then also saw their class mix
 
     @classmethod
     def of(cls, task: Task, outputs: Outputs, images: Images) -> "Observation":

@@ -85,5 +85,5 @@ def loses_classes(before: Observation, after: Observation) -> bool:
 
 
 def collapsed(before: Observation, after: Observation) -> bool:
-    """Whether classes were lost and feature separation fell. At a site with one common class, it does not fall."""
-    return loses_classes(before, after) and separation_gain(before, after) < 0
+    """Whether classes were lost and feature separation fell, without a teacher to confirm the narrower mix."""
+    return not after.taught and loses_classes(before, after) and separation_gain(before, after) < 0

@@ -67,8 +67,10 @@ def _taught(search: Search, teaching: Teaching) -> tuple[Candidate | None, Teach
         taught = with_new_head(search, start, torch.arange(len(images)), images.labels)
     if disagreement(taught) >= disagreement(leader):
         return None, trial.unless(trials.NOT_LEARNT)
-    if evidence.falls_behind(search, taught, leader):
+    # A teacher that only spreads the model's own answers is no witness to a narrower class mix.
+    if evidence.falls_behind(search, taught, leader) or (teaching.echoes and evidence.collapses(search, taught)):
         return None, trial.unless(trials.LOSES_ANSWERS)
+    taught = replace(taught, seen=replace(taught.seen, taught=True))
     search.candidates.append(taught)
     return taught, trial
 

@@ -123,7 +123,7 @@ class Search:
     def with_logits(self, candidate: Candidate, logits: Tensor) -> Observation:
         """Return the candidate's observation of the sample with new `logits`, after a change to its head alone."""
         seen = Observation.of(self.model.task, Outputs(logits, candidate.seen.outputs.features), self.sample)
-        return replace(seen, steadiness=candidate.seen.steadiness)
+        return replace(seen, steadiness=candidate.seen.steadiness, taught=candidate.seen.taught)
 
     def fit(
         self, start: Adapter, objective: Objective, settings: Mapping[str, Any], images: Images, monitored: bool = False
