@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -139,6 +140,26 @@ def is_repair(monkeypatch, challenger, before, after, distance):
     profile = SimpleNamespace(distance=lambda features: 1 if features is base.seen.outputs.features else distance)
     search = SimpleNamespace(base=base, profile=distance and profile)
     return evidence._repairs_pretrained(search, challenger, base)
+
+
+@pytest.mark.parametrize(
+    ("classes", "errors", "after", "proven"),
+    [
+        (RENAMED, 0.2, SPLIT, True),
+        (RENAMED, 0.4, SPLIT, False),
+        (RENAMED, 0.4, STEADY, True),
+        (RENAMED, 0.58, STEADY, False),  # the camera costs the base next to nothing
+        ([3] * 40, 0.0, STEADY, False),  # it has collapsed
+    ],
+)
+def test_labels_on_the_simulated_source_can_prove_a_rehearsal(monkeypatch, classes, errors, after, proven):
+    base = answering(MOSTLY_ONE, step=Step.UNCHANGED)
+    rehearsal = replace(answering(classes, step=Step.REHEARSAL), simulated="images")
+    scores = {base: UNSTEADY, rehearsal: after}
+    monkeypatch.setattr(evidence, "consistency", lambda _, own: evidence.Consistency(*scores[own]))
+    search = SimpleNamespace(base=base, candidates=[base, rehearsal], classifies=True, lost_classes=lambda _: [])
+    search.error_rate = lambda own, _: 0.6 if own is base else errors
+    assert (evidence.proven_rehearsal(search) is rehearsal) == proven
 
 
 def test_clear_clusters_of_the_base_may_be_renamed_but_not_cut():

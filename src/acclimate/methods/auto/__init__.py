@@ -82,6 +82,8 @@ def _first_metric(seen: Observation) -> float | None:
 def _without_labels(search: Search) -> Candidate:
     """Return the leader, with its head refitted to propagated pseudo-labels where neighbours share a class."""
     leader = evidence.leader(search)
+    if leader is search.base:
+        leader = evidence.proven_rehearsal(search) or leader
     if leader.step in evidence.SELF_TRAINING or not pseudo_labels.can_propagate(search, leader):
         return leader
     classes = pseudo_labels.without_labels(search, leader)

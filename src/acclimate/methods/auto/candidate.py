@@ -7,6 +7,7 @@ from functools import cached_property
 from torch import Tensor
 
 from acclimate.adapters import Adapter
+from acclimate.data.images import Images
 from acclimate.evaluation.observation import Observation
 from acclimate.methods.auto.neighbours import nearest
 from acclimate.methods.site import Fitted
@@ -42,6 +43,7 @@ class Candidate:
     warped: Tensor | None = None  # the outputs for warped copies of the sample's first images
     late_shift: float | None = None  # how far the later half of the layers lies from the source, in deviations
     trained: Fitted | None = None  # the last run of `fit` that shaped it
+    simulated: Images | None = None  # a rehearsal's labelled source images, as the site's camera would show them
 
     @property
     def name(self) -> str:

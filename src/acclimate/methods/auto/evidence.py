@@ -35,6 +35,7 @@ CLARITY_MARGIN, CLARITY_STAKE, VARIETY = 0.02, 0.35, 0.3
 STEADIER, USUAL_OBJECTS = 0.035, 5
 NEARER, MUCH_NEARER = 0.8, 0.7  # the most that a repair may leave of the distance to the source
 RESTORED = 0.4  # the most that a repair may leave of the late layers' shift
+SIMULATED_GAIN, LARGE_SIMULATED_GAIN = 0.05, 0.3  # in accuracy on the simulated source
 
 
 class Consistency(NamedTuple):
@@ -63,6 +64,20 @@ def leader(search: Search) -> Candidate:
         if not collapses(search, candidate) and _beats(search, candidate, best):
             best = candidate
     return best
+
+
+def proven_rehearsal(search: Search) -> Candidate | None:
+    """Return a classifier's rehearsal if labels show that it repairs the fitted camera, whatever the site's class mix.
+
+    The camera is only a model of the site. So unless the gain is large, the site's neighbours must also agree more.
+    """
+    rehearsal = next((candidate for candidate in eligible(search) if candidate.step is Step.REHEARSAL), None)
+    if rehearsal is None or rehearsal.simulated is None or not search.classifies:
+        return None
+    gain = search.error_rate(search.base, rehearsal.simulated) - search.error_rate(rehearsal, rehearsal.simulated)
+    new, old = consistency(search, rehearsal), consistency(search, search.base)
+    confirmed = new.neighbours >= old.neighbours and new.neighbour_kappa >= old.neighbour_kappa
+    return rehearsal if gain > (SIMULATED_GAIN if confirmed else LARGE_SIMULATED_GAIN) else None
 
 
 def eligible(search: Search) -> list[Candidate]:

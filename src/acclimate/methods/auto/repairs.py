@@ -18,6 +18,7 @@ PRETRAINED_MATCHING = {"steps": 30, "batch_size": 16}
 ENTROPY_EPOCHS, ENTROPY_STEPS, ENTROPY_BATCH = 1.5, (20, 100), 32
 MOST_ENTROPY_RATE = 0.02
 LEAST_EXPLAINED = 0.5
+SIMULATED = 96  # images on which a rehearsal may be measured
 
 
 def repairs(search: Search) -> Iterator[Candidate]:
@@ -63,7 +64,8 @@ def _rehearsal(search: Search) -> Iterator[Candidate]:
     site = _unlabelled(search)
     simulation = rehearse.simulate(site)
     if simulation.rehearsal.explained >= LEAST_EXPLAINED:
-        yield search.evaluated(Step.REHEARSAL, search.base, rehearse.train_on(site, simulation))
+        candidate = search.evaluated(Step.REHEARSAL, search.base, rehearse.train_on(site, simulation))
+        yield replace(candidate, simulated=replace(simulation.lessons[-SIMULATED:], noise=simulation.source.noise))
 
 
 def _matching(search: Search) -> Iterator[Candidate]:

@@ -120,6 +120,11 @@ class Search:
         parallel.follow_leader(outputs)  # all processes must come to the same choices
         return outputs
 
+    def error_rate(self, candidate: Candidate, labelled: Images) -> float:
+        """Return the candidate's mean error on these images."""
+        stats = self.site.observe(Domain(candidate.adapter), labelled).stats or {}
+        return float(agreed(self.model.task.scoring.errors_in(stats).float().mean()))
+
     def with_logits(self, candidate: Candidate, logits: Tensor) -> Observation:
         """Return the candidate's observation of the sample with new `logits`, after a change to its head alone."""
         seen = Observation.of(self.model.task, Outputs(logits, candidate.seen.outputs.features), self.sample)
