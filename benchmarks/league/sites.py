@@ -47,6 +47,11 @@ PAIRS = {
         ("dslr", "webcam", "", "even missing"),
         ("art", "photo", "impulse_noise:2", "even single dominant"),
         ("photo", "art", "jpeg_compression:4", "even missing"),
+        ("webcam", "dslr", "", "even missing"),
+        ("raabin", "pbc", "saturate:3", "even single dominant"),
+        ("bccd", "raabin", "brightness:2", "even missing"),
+        ("art", "photo", "snow:2", "even single dominant"),
+        ("photo", "art", "speckle_noise:2", "even missing"),
     ],
     "reported": [
         ("sketch", "art", "", "even missing dominant"),
@@ -57,11 +62,11 @@ PAIRS = {
     ],
     # The rules without labels were also tuned on the reported half, so they are scored here.
     "unlabelled": [
-        ("webcam", "dslr", "", "even missing"),
-        ("raabin", "pbc", "saturate:3", "even single dominant"),
-        ("bccd", "raabin", "brightness:2", "even missing"),
-        ("art", "photo", "snow:2", "even single dominant"),
-        ("photo", "art", "speckle_noise:2", "even missing"),
+        ("amazon", "webcam", "brightness:3", "even missing"),
+        ("pbc", "raabin", "speckle_noise:1", "even single dominant"),
+        ("raabin", "bccd", "contrast:1", "even missing"),
+        ("art", "photo", "frost:2", "even single dominant"),
+        ("photo", "art", "defocus_blur:1", "even missing"),
     ],
 }
 DENSE = {
@@ -94,8 +99,14 @@ DENSE = {
         ("detector", "raabin", "pbc", "impulse_noise:2"),
         ("detector", "bccd", "raabin", "jpeg_compression:4"),
     ],
+    "unlabelled": [
+        ("segmenter", "day", "day", "gaussian_noise:2"),
+        ("segmenter", "day", "day", "frost:1"),
+        ("detector", "pbc", "pbc", "speckle_noise:3"),
+        ("detector", "raabin", "pbc", "saturate:3"),
+        ("detector", "bccd", "raabin", "defocus_blur:2"),
+    ],
 }
-DENSE["unlabelled"] = DENSE["reported"]  # nothing was tuned on them
 
 
 class Site(NamedTuple):
