@@ -23,7 +23,7 @@ from acclimate.evaluation.sampling import varied
 from acclimate.evaluation.units import Order
 from acclimate.methods.auto.evidence import steady_boxes
 from acclimate.tasks import warps
-from acclimate.tasks.detection.parts import Found
+from acclimate.tasks.detection.task import Detections
 
 
 def boxes(*rows):
@@ -93,7 +93,7 @@ def test_labels_without_a_class_do_not_train_it_away(monkeypatch):
     green, result = adapted()
     assert green == 12
     assert any("under half as many 'green'" in warning for warning in result.warnings)
-    monkeypatch.setattr("acclimate.tasks.detection.parts.BoxLabelFree.lost_classes", lambda *_: [])
+    monkeypatch.setattr("acclimate.tasks.detection.task.BoxLabelFree.lost_classes", lambda *_: [])
     assert adapted()[0] == 0
 
 
@@ -268,7 +268,7 @@ def test_predicted_boxes_are_known_wherever_they_are_copied(dark_site, tmp_path)
         (photos / file.name).write_bytes(file.read_bytes().replace(b"\n", b"\r\n"))
     assert acclimate.compare(model, photos, "right").labelled == 0
     boxes = torch.tensor([[0.1013, 0.2, 0.5, 0.6, 0.9, 0]])
-    echoed = model.task.scoring.stats([Found(boxes, (32, 32))] * 2, [boxes, boxes + 0.001])
+    echoed = model.task.scoring.stats([Detections(boxes, (32, 32))] * 2, [boxes, boxes + 0.001])
     assert model.task.scoring.echoes(echoed).tolist() == [True, False]
 
 

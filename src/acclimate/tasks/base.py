@@ -1,31 +1,18 @@
 """`Task`: what a network's outputs mean. All else that differs between tasks is in the parts that a task names."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import ClassVar, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from acclimate.backbones.backbone import Backbone
 from acclimate.data.labels import Codec, numerals
-from acclimate.data.preprocessing import Preprocessing
 from acclimate.support.errors import InputError, listing
 from acclimate.support.rows import Stats, count_of
 from acclimate.tasks.answers import Predictions
 from acclimate.tasks.codecs import AsGiven
-from acclimate.tasks.parts import (
-    Annotations,
-    Display,
-    Export,
-    Inference,
-    LabelFree,
-    Scoring,
-    Setup,
-    Wrapping,
-    check_rows,
-    named,
-)
+from acclimate.tasks.parts import Annotations, Display, Export, Inference, LabelFree, Scoring, Wrapping, named
 from acclimate.tasks.records import Defaults, GainScale, Metric, Need
 
 
@@ -95,7 +82,7 @@ class Task:
         return classes
 
     @property
-    def offers(self) -> set[Need]:
+    def offers(self) -> Set[Need]:
         """The requirements of adaptation methods (see `NEEDS`) that this task meets."""
         has_uncertainty = type(self).uncertainty is not Task.uncertainty
         return {"rows", "uncertainty"} if has_uncertainty else {"rows"}
@@ -128,18 +115,3 @@ class Task:
     def confidence(self, predictions: Tensor) -> Tensor | None:
         """Return the probability of each image's prediction, or None if the task has no probabilities."""
         return None
-
-
-class LogitWrapping(Wrapping):
-    def attach(self, net: nn.Module, example: Tensor, backbone: Backbone, preprocessing: Preprocessing | None) -> Setup:
-        check_rows(self.task, backbone)
-        return Setup(self.task, backbone, preprocessing)
-
-
-class OnLogits(Task):
-    """A task whose outputs are a row of logits, so that a softmax or sigmoid at the network's end is undone."""
-
-    gain_scale = GainScale("points", limit=1.0)
-    loss_name = "cross-entropy"
-
-    wrapping = named(LogitWrapping)

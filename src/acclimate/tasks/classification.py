@@ -14,14 +14,9 @@ from acclimate.data.one_class import OneClass
 from acclimate.support.errors import InputError
 from acclimate.support.rows import Stats
 from acclimate.tasks.answers import Answer
-from acclimate.tasks.base import LogitWrapping, OnLogits, Run
-from acclimate.tasks.parts import (
-    Display,
-    Scoring,
-    check_several,
-    named,
-)
-from acclimate.tasks.records import Metric, Need, entropy
+from acclimate.tasks.base import Run, Task
+from acclimate.tasks.parts import Display, LogitWrapping, Scoring, named
+from acclimate.tasks.records import GainScale, Metric, entropy
 
 CLOSE_CALL = 0.4  # between the two largest logits: odds of 60 to 40
 LUCKY = 10  # close calls, which all come out right by chance in under 1 % of cases
@@ -51,7 +46,8 @@ def auroc(scores: Tensor, labels: Tensor) -> float:
 
 class ClassWrapping(LogitWrapping):
     def outputs_for(self, classes: Sequence[str]) -> int:
-        check_several(classes)
+        if len(classes) < 2:
+            raise InputError(f"The data has only the class '{classes[0]}'; training needs at least two.")
         return len(classes)
 
 
@@ -96,9 +92,8 @@ class ClassScoring(Scoring):
 
 class ClassDisplay(Display):
     def shares(self, outputs: Tensor) -> Tensor:
-        return torch.bincount(self.task.classes_of(outputs), minlength=self.task.class_logits(outputs).shape[1]) / len(
-            outputs
-        )
+        count = self.task.class_logits(outputs).shape[1]
+        return self.task.classes_of(outputs).bincount(minlength=count) / len(outputs)
 
     def texts(self, predictions: Tensor, classes: Sequence[str]) -> list[str]:
         return self.truths(predictions.argmax(1), classes)
@@ -108,20 +103,21 @@ class ClassDisplay(Display):
 
     def answers(self, results: Tensor, classes: Sequence[str]) -> list[Answer]:
         predictions = self.task.predict(results)
-        confidences, positions = predictions.max(1)
+        confidences, positions = (column.tolist() for column in predictions.max(1))
         return [
             Answer(classes[position], confidence, prediction, is_class=True, group=position)
-            for position, confidence, prediction in zip(
-                positions.tolist(), confidences.tolist(), predictions, strict=True
-            )
+            for position, confidence, prediction in zip(positions, confidences, predictions, strict=True)
         ]
 
 
-class Classification(OnLogits):
+class Classification(Task):
     """Logits N×K, labels N, and probabilities N×K that sum to 1."""
 
     name = "classification"
     codec = OneClass()
+    loss_name = "cross-entropy"
+    gain_scale = GainScale("points", limit=1.0)
+    offers = frozenset({"classes", "choices", "rows", "uncertainty"})
     units: ClassVar = {
         "accuracy": Metric("Accuracy", share=True, binomial=True),
         "balanced_accuracy": Metric("Balanced accuracy", share=True),
@@ -130,10 +126,6 @@ class Classification(OnLogits):
     wrapping = named(ClassWrapping)
     scoring = named(ClassScoring)
     display = named(ClassDisplay)
-
-    @property
-    def offers(self) -> set[Need]:
-        return {"classes", "choices", "rows", "uncertainty"}
 
     def class_logits(self, outputs: Tensor) -> Tensor:
         return outputs

@@ -54,6 +54,5 @@ class Inputs:
         if self.kind != "glyphs":
             return self.perturb(batch)
         warped = warps.affine(batch, warp, "nearest")
-        levels = noise * torch.rand(len(batch), 1, 1, 1, device=batch.device)
-        noisy = warped + levels * warped.std(warps.IMAGE, keepdim=True) * torch.randn_like(warped)
+        noisy = warps.noisy(warped, noise * torch.rand(len(batch), 1, 1, 1, device=batch.device))
         return warps.inverted(noisy, batch) if invert else noisy

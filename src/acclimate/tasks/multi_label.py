@@ -10,14 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.support.rows import Stats
-from acclimate.tasks.base import OnLogits
+from acclimate.tasks.base import Task
 from acclimate.tasks.codecs import NONE, ClassSets
-from acclimate.tasks.parts import (
-    Annotations,
-    Display,
-    Scoring,
-    named,
-)
+from acclimate.tasks.parts import Annotations, Display, LogitWrapping, Scoring, named
 from acclimate.tasks.records import GainScale, Metric, entropy
 
 
@@ -67,17 +62,19 @@ class SetAnnotations(Annotations):
         return (result > 0).float()
 
 
-class MultiLabel(OnLogits):
+class MultiLabel(Task):
     """Logits N×K, labels N×K of zeros and ones, and independent probabilities N×K. A NaN label is not known."""
 
     name = "multi-label"
     codec = ClassSets()
+    loss_name = "cross-entropy"
     gain_scale = GainScale("points", limit=1.0, of_metric=False)
     units: ClassVar = {
         "mean_average_precision": Metric("Mean average precision", share=True),
         "f1": Metric("F1", share=True),
     }
 
+    wrapping = named(LogitWrapping)
     scoring = named(SetScoring)
     display = named(SetDisplay)
     annotations = named(SetAnnotations)

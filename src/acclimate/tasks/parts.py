@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -26,13 +26,8 @@ if TYPE_CHECKING:
 
 Net = Callable[[Tensor], Tensor]
 Change = Callable[[Tensor], Tensor]
+Setup = tuple[Any, Backbone, Preprocessing | None]  # the task, as attached to a network, and what it settled on
 MAX_GUESSED_SIDE = 224
-
-
-class Setup(NamedTuple):
-    task: Any
-    backbone: Backbone
-    preprocessing: Preprocessing | None
 
 
 class Part:
@@ -56,6 +51,9 @@ class named(Generic[P_co]):
 class Wrapping(Part):
     """Which networks suit the task, and what `Adaptable` must learn about one."""
 
+    takes_maps: ClassVar[bool | None] = None  # whether outputs must be maps, or else a row an image; None takes both
+    takes_logits: ClassVar[bool] = False  # whether a softmax or sigmoid at the network's end is undone
+
     def published(self, net: nn.Module) -> dict[str, Any]:
         """Return the `Preprocessing` fields that the network itself declares."""
         return {}
@@ -76,12 +74,17 @@ class Wrapping(Part):
         return ()
 
     def attach(self, net: nn.Module, example: Tensor, backbone: Backbone, preprocessing: Preprocessing | None) -> Setup:
-        """Return the `Setup` for a network, or refuse it. By default a final softmax or sigmoid is not undone."""
-        return Setup(self.task, replace(backbone, activation=None), preprocessing)
+        """Return the `Setup` for a network, or refuse it."""
+        if backbone.maps and self.takes_maps is False:
+            raise InputError(
+                f"The task '{self.task.name}' needs a row of outputs an image, and the network gives maps. "
+                "Is its task segmentation?"
+            )
+        return self.task, backbone if self.takes_logits else replace(backbone, activation=None), preprocessing
 
     def suits(self, width: int, maps: bool, names: Sequence[str] | None) -> bool:
         """Whether an output tensor of this width, as maps or as rows, could be the task's prediction."""
-        if type(self) is not Wrapping and maps != (self.task.defaults.role == "segmenter"):
+        if self.takes_maps not in (None, maps):
             return False
         try:
             self.task.class_names(names, width)
@@ -100,6 +103,11 @@ class Wrapping(Part):
     def input_size(self, height: int, width: int) -> tuple[int, int]:
         """Return an input size, from an image's size, for a network that declares none."""
         return (height, width) if max(height, width) <= MAX_GUESSED_SIDE else (MAX_GUESSED_SIDE, MAX_GUESSED_SIDE)
+
+
+class LogitWrapping(Wrapping):
+    takes_maps = False
+    takes_logits = True
 
 
 class Inference(Part):
@@ -301,16 +309,3 @@ class Annotations(Part):
     def labelling(self) -> Labelling | None:
         """The helper that asks a person only about disputed predictions, or None if the task needs whole labels."""
         return None
-
-
-def check_rows(task: Any, backbone: Backbone) -> None:
-    if backbone.maps:
-        raise InputError(
-            f"The task '{task.name}' needs a row of outputs an image, and the network gives maps. "
-            "Is its task segmentation?"
-        )
-
-
-def check_several(classes: Sequence[str]) -> None:
-    if len(classes) < 2:
-        raise InputError(f"The data has only the class '{classes[0]}'; training needs at least two.")

@@ -3,28 +3,17 @@
 from typing import ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from acclimate.backbones.backbone import Backbone
-from acclimate.data.preprocessing import Preprocessing
 from acclimate.support.rows import Stats
 from acclimate.tasks.base import Task
 from acclimate.tasks.codecs import Numbers
-from acclimate.tasks.parts import (
-    Annotations,
-    Scoring,
-    Setup,
-    Wrapping,
-    check_rows,
-    named,
-)
+from acclimate.tasks.parts import Annotations, Scoring, Wrapping, named
 from acclimate.tasks.records import GainScale, Metric
 
 
 class NumberWrapping(Wrapping):
-    def attach(self, net: nn.Module, example: Tensor, backbone: Backbone, preprocessing: Preprocessing | None) -> Setup:
-        check_rows(self.task, backbone)
-        return super().attach(net, example, backbone, preprocessing)
+    takes_maps = False
 
 
 class NumberScoring(Scoring):

@@ -5,6 +5,7 @@ Images run from 0 to 1 unless the user's loader has normalised them, so no chang
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
@@ -17,24 +18,16 @@ IMAGE = (1, 2, 3)  # the axes of one image
 _moves: ContextVar[list[Tensor] | None] = ContextVar("moves", default=None)
 
 
-def moves_of(change: Callable[[Tensor], Tensor], images: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """Return `change(images)`, and the N×2×3 affine matrices that this module's warps applied during the call."""
+def together(
+    change: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor, moved: Callable[[Tensor, Tensor], Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Return `change(images)`, and the labels `moved` by the N×2×3 affine matrices of each warp that it applied."""
     moves: list[Tensor] = []
     token = _moves.set(moves)
     try:
-        return change(images), moves
+        return change(images), reduce(moved, moves, labels)
     finally:
         _moves.reset(token)
-
-
-def together(change: Callable[[Tensor], Tensor], images: Tensor, masks: Tensor, void: int) -> tuple[Tensor, Tensor]:
-    """Return `change(images)`, and the masks N×h×w moved by the same geometric warps."""
-    changed, moves = moves_of(change, images)
-    for move in moves:
-        planes = (masks.long() - void)[:, None].float()  # so that what comes from beyond the edge is void
-        grid = F.affine_grid(move.to(planes), list(planes.shape), align_corners=False)
-        masks = F.grid_sample(planes, grid, "nearest", align_corners=False)[:, 0].long() + void
-    return changed, masks
 
 
 def photos(images: Tensor) -> Tensor:
@@ -46,7 +39,8 @@ def photos(images: Tensor) -> Tensor:
     cropped = _resampled(images, sides.diag_embed(), shift[..., None], "bilinear")
     gain, contrast = 0.7 + 0.6 * torch.rand(2, count, 1, 1, 1, device=device)
     changed = gain * cropped.mean(IMAGE, keepdim=True).lerp(cropped, contrast)
-    return torch.where(_in_unit_range(images), changed.clamp(0, 1), changed)
+    in_unit_range = (images.amin(IMAGE, keepdim=True) >= 0) & (images.amax(IMAGE, keepdim=True) <= 1)
+    return torch.where(in_unit_range, changed.clamp(0, 1), changed)
 
 
 def mirrored_and_shifted(images: Tensor) -> Tensor:
@@ -59,8 +53,7 @@ def mirrored_and_shifted(images: Tensor) -> Tensor:
 
 def glyphs(images: Tensor) -> Tensor:
     """A small affine warp, and noise of a tenth of the image's deviation."""
-    warped = affine(images, 1.0, "bilinear")
-    return warped + 0.1 * warped.std(IMAGE, keepdim=True) * torch.randn_like(warped)
+    return noisy(affine(images, 1.0, "bilinear"))
 
 
 def spectrograms(batch: Tensor) -> Tensor:
@@ -69,8 +62,7 @@ def spectrograms(batch: Tensor) -> Tensor:
     stretch, delay = 0.1 * (2 * torch.rand(2, len(images), device=images.device) - 1)
     matrix = torch.stack([1 + stretch, torch.ones_like(stretch)], dim=1).diag_embed()
     shift = torch.stack([2 * delay, torch.zeros_like(delay)], dim=1)
-    warped = _resampled(images, matrix, shift[..., None], "bilinear")
-    return (warped + 0.1 * warped.std(IMAGE, keepdim=True) * torch.randn_like(warped)).view_as(batch)
+    return noisy(_resampled(images, matrix, shift[..., None], "bilinear")).view_as(batch)
 
 
 def signals(batch: Tensor) -> Tensor:
@@ -95,8 +87,8 @@ def inverted(images: Tensor, originals: Tensor) -> Tensor:
     return torch.where(torch.rand(len(images), 1, 1, 1, device=images.device) < 0.5, negatives, images)
 
 
-def _in_unit_range(images: Tensor) -> Tensor:
-    return (images.amin(IMAGE, keepdim=True) >= 0) & (images.amax(IMAGE, keepdim=True) <= 1)
+def noisy(images: Tensor, level: float | Tensor = 0.1) -> Tensor:
+    return images + level * images.std(IMAGE, keepdim=True) * torch.randn_like(images)
 
 
 def _resampled(images: Tensor, matrix: Tensor, shift: Tensor, mode: str, padding: str = "border") -> Tensor:

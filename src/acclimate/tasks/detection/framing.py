@@ -91,6 +91,7 @@ def visible(labels: Tensor, corners: Tensor) -> Tensor:
 
 def moved(labels: Tensor, move: Tensor) -> Tensor:
     """Move labels N×M×6 with images warped by N×2×3 affine matrices, which map new to old positions in −1 to 1."""
+    move = move.to(labels)
     left, top, right, bottom = labels[..., CORNERS].unbind(-1)
     points = 2 * torch.stack([left, top, right, top, left, bottom, right, bottom], -1).view(len(labels), -1, 2) - 1
     points = (points - move[:, None, :, 2]) @ torch.linalg.inv_ex(move[..., :2]).inverse.mT

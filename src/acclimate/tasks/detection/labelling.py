@@ -8,18 +8,18 @@ from typing import Any
 from xml.sax.saxutils import quoteattr
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from acclimate.backbones.detectors.boxes import CLASS, CORNERS, iou
 from acclimate.data.images import Images
 from acclimate.support.files import atomic
 from acclimate.tasks.answers import with_ending
-from acclimate.tasks.detection import drawing
 from acclimate.tasks.detection.labels import turn_in
 from acclimate.tasks.detection.matching import SAME, paired, unpaired
 from acclimate.tasks.detection.photos import Photos
 from acclimate.tasks.detection.writing import BACKGROUNDS, categories_of, coco_text, image_entry
-from acclimate.tasks.palette import colour_of
+from acclimate.tasks.drawing import as_bytes, colour_of
 from acclimate.tasks.questions import Disputes, Labelling, Question
 
 AGREED = 0.8  # the IoU from which two boxes are one. Of a looser pair, one may fit its object and the other not.
@@ -69,7 +69,7 @@ def _as_file(images: Images, position: int, item: str, photo: Tensor) -> tuple[s
         file = images.files[int(images.rows[position])]
         if file.suffix.lower() in AS_IT_IS and turn_in(file) is None:
             return item, file.read_bytes()
-    drawing.as_picture(photo).save(buffer := io.BytesIO(), "png")
+    Image.fromarray(as_bytes(photo).permute(1, 2, 0).contiguous().numpy()).save(buffer := io.BytesIO(), "png")
     return with_ending(item, ".png"), buffer.getvalue()
 
 

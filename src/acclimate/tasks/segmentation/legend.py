@@ -7,7 +7,17 @@ import numpy as np
 
 from acclimate.support.errors import InputError, listing
 from acclimate.tasks.segmentation.reading import OWN_COLOURS
-from acclimate.tasks.segmentation.values import COLOUR, RINGING, STRAYS, Stored, View, as_text, counted, rings, unpacked
+from acclimate.tasks.segmentation.values import (
+    COLOUR,
+    RINGING,
+    STRAYS,
+    RawMask,
+    View,
+    as_text,
+    counted,
+    rings,
+    unpacked,
+)
 from acclimate.tasks.segmentation.windows import VOID
 
 JPEG_STRAYS = 0.2  # the share of unknown pixels allowed in a JPEG, which blends the pixels along every edge
@@ -56,11 +66,11 @@ class Legend:
                 "Save the masks as PNG from their originals."
             )
 
-    def read(self, mask: Stored) -> np.ndarray:
+    def read(self, mask: RawMask) -> np.ndarray:
         """Return H×W class indices. JPEG artefacts snap to the nearest known value; a few stray pixels become void."""
-        plane = mask.plane(self.view)
-        stored, counts = counted(plane.stored)
-        values = plane.values(stored)
+        mask = mask.in_view(self.view)
+        stored, counts = counted(mask.values)
+        values = mask.shown(stored)
         meanings = self._look_up(values)
         if (unknown := meanings == UNKNOWN).any():
             if mask.lossy or rings(values):
@@ -70,13 +80,13 @@ class Legend:
                 unknown = meanings == UNKNOWN
             self._check_strays(mask, values[unknown], counts[unknown])
             meanings[unknown] = VOID
-        if plane.stored.dtype != np.uint8:
-            return meanings.astype(np.uint8)[np.searchsorted(stored, plane.stored)]
+        if mask.values.dtype != np.uint8:
+            return meanings.astype(np.uint8)[np.searchsorted(stored, mask.values)]
         lookup = np.zeros(256, np.uint8)
         lookup[stored] = meanings
-        return lookup[plane.stored]
+        return lookup[mask.values]
 
-    def _check_strays(self, mask: Stored, values: np.ndarray, counts: np.ndarray) -> None:
+    def _check_strays(self, mask: RawMask, values: np.ndarray, counts: np.ndarray) -> None:
         limit = JPEG_STRAYS if mask.lossy else STRAYS
         if (share := counts.sum() / mask.values.size) > limit:
             commonest = values[np.argsort(-counts)].tolist()

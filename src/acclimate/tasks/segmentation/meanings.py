@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from acclimate.support.readings import Origin, Reading, ambiguous, settle
 from acclimate.tasks.segmentation.legend import UNKNOWN, Legend, nearest
 from acclimate.tasks.segmentation.naming import FLAG, Names, names_by_colour, names_by_number, parse_value
 from acclimate.tasks.segmentation.reading import OWN_COLOURS
-from acclimate.tasks.segmentation.values import COLOUR, RINGING, DatasetHistogram, MaskStats, View, as_text, unpacked
+from acclimate.tasks.segmentation.values import COLOUR, RINGING, Histogram, MaskStats, View, as_text, unpacked
 from acclimate.tasks.segmentation.windows import VOID
 
 NAME = "mask values"
@@ -25,34 +24,32 @@ RARE_CLASS = 64  # the pixels in one mask from which a rare value near the commo
 
 
 @dataclass(frozen=True)
-class Claim:
+class ValueMap:
     """A proposed mapping from mask values to class names, with its source."""
 
     names: Names
     origin: Origin
     basis: str
-    by_colour: bool = False
+    by_colour: bool = False  # whether it is a table's colours, even if they are all grey
+    view: View = "shown"  # in which it explains the masks, once it has been fitted to them
+    exact: bool = False  # whether it explains every pixel, and not only all but a few stray ones
 
     @classmethod
-    def remembered(cls, readings: Mapping[str, Reading]) -> "Claim | None":
+    def remembered(cls, readings: Mapping[str, Reading]) -> "ValueMap | None":
         if (reading := readings.get(NAME)) is None:
             return None
         return cls({parse_value(value): name for value, name in reading.value.items()}, reading.origin, MODEL)
+
+    @property
+    def has_colours(self) -> bool:
+        return self.by_colour or max(self.names) >= COLOUR
 
     def __str__(self) -> str:
         return f"{_as_flag(self.names)} ({self.basis})"
 
 
-class Fit(NamedTuple):
-    """A claim that explains the masks: every pixel if `exact`, and otherwise all but a few stray pixels."""
-
-    claim: Claim
-    view: View
-    exact: bool
-
-
 @dataclass(frozen=True)
-class Question:
+class Resolver:
     """Decides what the mask values of the data set `where` mean, for a model with `classes` or (None) a new one."""
 
     where: str
@@ -65,29 +62,29 @@ class Question:
             settle("predicted masks", "the model's classes", "declared", "their palette")
             return Legend(tuple(self.classes), {})
         if given is not None:
-            fit = self._required([Claim(given, "given", FLAG)])
+            fit = self._required([ValueMap(given, "given", FLAG)])
         elif table is not None:
-            fit = self._required(self._claims_of(table, "given"))
+            fit = self._required(self._from_table(table, "given"))
         else:
-            fit = self._unasked(nearby)
+            fit = self._inferred(nearby)
         legend = self._legend(fit)
         if self.stats.lossy:
             legend.check_survives_jpeg(self.stats.lossy)
         if strays := sorted(self._histogram(fit.view).minor.keys() - legend.meanings.keys()):
             progress.note(f"Note: a few stray pixels in the masks count as void: {listing(map(as_text, strays), 4)}.")
         value = {as_text(value): name for value, name in _names_in(legend).items()}
-        settle(NAME, value, fit.claim.origin, fit.claim.basis)
+        settle(NAME, value, fit.origin, fit.basis)
         return legend
 
-    def _histogram(self, view: View) -> DatasetHistogram:
+    def _histogram(self, view: View) -> Histogram:
         own = self.stats.own if self.classes is None else OWN_COLOURS[: len(self.classes)]
         return self.stats.histograms[view].without(set(own))
 
-    def _views(self, claim: Claim | None = None) -> list[View]:
+    def _views(self, mapping: ValueMap | None = None) -> list[View]:
         count = len(self.classes) if self.classes else None
-        if claim is None:
+        if mapping is None:
             return self.stats.views(count)
-        return self.stats.views(count, claim.by_colour or max(claim.names) >= COLOUR, claim.basis == FLAG)
+        return self.stats.views(count, mapping.has_colours, mapping.basis == FLAG)
 
     @property
     def _reduces(self) -> bool:
@@ -95,39 +92,42 @@ class Question:
         reading = self.readings.get("reduce labels")
         if reading is None or not reading.value:
             return False
-        if (remembered := Claim.remembered(self.readings)) and remembered.names.get(0):
+        if (remembered := ValueMap.remembered(self.readings)) and remembered.names.get(0):
             return False  # it has been trained on other masks since
         return self.classes is not None or 0 not in self._histogram(self._views()[0]).found
 
-    def _claims_of(self, table: ClassTable, origin: Origin) -> list[Claim]:
+    def _from_table(self, table: ClassTable, origin: Origin) -> list[ValueMap]:
         starts_at_one = self._reduces and not _is_void(table.entries[0].name)
         names = names_by_number(table, first=int(starts_at_one))
         if self._reduces:
             names.setdefault(0, None)
-        claims = [Claim(names, origin, str(table.path))]
+        mappings = [ValueMap(names, origin, str(table.path))]
         if colours := names_by_colour(table):
-            claims.insert(0, Claim(colours, origin, str(table.path), by_colour=True))
-        return claims
+            mappings.insert(0, ValueMap(colours, origin, str(table.path), by_colour=True))
+        return mappings
 
-    def _fit(self, claims: Iterable[Claim]) -> Fit | None:
-        fits = []
-        for claim in claims:
-            for view in self._views(claim):
-                histogram = self._histogram(view)
-                completed = _completed(claim, histogram)
-                if not _unknown(completed.names, histogram):
-                    fits.append(Fit(completed, view, histogram.found <= completed.names.keys()))
+    def _fit(self, mappings: Iterable[ValueMap]) -> ValueMap | None:
+        """Return the first mapping that explains the masks exactly, or else the first that explains them at all."""
+        fits = [fit for mapping in mappings for view in self._views(mapping) if (fit := self._fit_in(view, mapping))]
         return max(fits, key=lambda fit: fit.exact, default=None)
 
-    def _required(self, claims: Sequence[Claim]) -> Fit:
-        if fit := self._fit(claims):
+    def _fit_in(self, view: View, mapping: ValueMap) -> ValueMap | None:
+        histogram = self._histogram(view)
+        names = _completed(mapping, histogram)
+        if _unknown(names, histogram):
+            return None
+        return replace(mapping, names=names, view=view, exact=histogram.found <= names.keys())
+
+    def _required(self, mappings: Sequence[ValueMap]) -> ValueMap:
+        if fit := self._fit(mappings):
             return fit
         in_colour = max(self._histogram(self._views()[0]).found, default=0) >= COLOUR
-        claim = claims[0] if in_colour or self.stats.renumbered else claims[-1]
-        raise self._misfit(claim, self._histogram(self._views(claim)[0]))
+        mapping = mappings[0] if in_colour or self.stats.renumbered else mappings[-1]
+        raise self._misfit(mapping, self._histogram(self._views(mapping)[0]))
 
-    def _unasked(self, nearby: Sequence[ClassTable]) -> Fit:
-        remembered = Claim.remembered(self.readings)
+    def _inferred(self, nearby: Sequence[ClassTable]) -> ValueMap:
+        """Without options, prefer a nearby table, then the values in the model's file, then what the masks prove."""
+        remembered = ValueMap.remembered(self.readings)
         known = self._fit([remembered]) if remembered else None
         if declared := self._declared(nearby, known):
             return declared
@@ -139,27 +139,27 @@ class Question:
                     return proven
             return known
         if nearby:
-            return self._required(self._claims_of(nearby[0], "declared"))
+            return self._required(self._from_table(nearby[0], "declared"))
         return self._proven(remembered)
 
-    def _declared(self, nearby: Sequence[ClassTable], known: Fit | None) -> Fit | None:
+    def _declared(self, nearby: Sequence[ClassTable], known: ValueMap | None) -> ValueMap | None:
         """Return the fit of a nearby class table, or None. Tables must agree with each other and with given values."""
-        said = known if known and known.claim.origin == "given" else None
+        given = known if known and known.origin == "given" else None
         fits = []
         for table in nearby:
-            fit = self._fit(self._claims_of(table, "declared"))
+            fit = self._fit(self._from_table(table, "declared"))
             if fit is None or (known and known.exact and not fit.exact):
                 continue
-            if said and self._unrelated(table):
+            if given and self._unrelated(table):
                 continue
             if table.is_plain:
                 self._check_list(table, fit)
             fits.append(fit)
         if not fits:
             return None
-        for other in [*fits[1:], *filter(None, [said])]:
+        for other in [*fits[1:], *filter(None, [given])]:
             self._check_agree(fits[0], other)
-        return said or fits[0]
+        return given or fits[0]
 
     def _unrelated(self, table: ClassTable) -> bool:
         """Whether the table names none of the model's classes."""
@@ -167,7 +167,7 @@ class Question:
             return False
         return not positions([row.name for row in table.entries], self.classes, str(table.path), strict=False)
 
-    def _check_list(self, table: ClassTable, fit: Fit) -> None:
+    def _check_list(self, table: ClassTable, fit: ValueMap) -> None:
         """Refuse a plain list of names that may belong to other data, or may leave out the background."""
         legend = self._legend(fit)
         remedy = f"Give --labels {table.path} if it is right, or else {FLAG}."
@@ -179,42 +179,41 @@ class Question:
                 first = f"the {len(listed)} in {table.path}"
                 raise ambiguous(f"The classes of {self.where}", first, f"the {len(shown)} in its masks", remedy)
         elif listed != set(range(len(listed))):
-            raise ambiguous(self._what, str(fit.claim), "the indices of the model's classes", remedy)
+            raise ambiguous(self._what, str(fit), "the indices of the model's classes", remedy)
 
-    def _check_agree(self, first: Fit, second: Fit) -> None:
+    def _check_agree(self, first: ValueMap, second: ValueMap) -> None:
         one, other = (_names_in(self._legend(fit)) for fit in (first, second))
         shared = self._histogram(first.view).found & one.keys() & other.keys()
         if any(one[value] != other[value] for value in shared):
-            raise ambiguous(self._what, str(first.claim), str(second.claim), f"Say which with {FLAG}.")
+            raise ambiguous(self._what, str(first), str(second), f"Say which with {FLAG}.")
 
-    def _proven(self, remembered: Claim | None) -> Fit:
+    def _proven(self, remembered: ValueMap | None) -> ValueMap:
+        """Return the fit that the masks alone prove, in the first view that has one."""
         errors = []
         for view in self._views():
-            histogram = self._histogram(view)
             try:
-                claim = _completed(self._proof(histogram, view), histogram)
-                if _unknown(claim.names, histogram):
-                    raise self._misfit(claim, histogram)
+                mapping = self._proof(self._histogram(view), view)
+                if (fit := self._fit_in(view, mapping)) is None:
+                    raise self._misfit(mapping, self._histogram(view))
             except InputError as error:
                 errors.append(error)
                 continue
-            fit = Fit(claim, view, histogram.found <= claim.names.keys())
             if remembered and self.classes is not None:
-                self._check_agree(fit, Fit(remembered, view, exact=False))
+                self._check_agree(fit, remembered)
             return fit
         raise errors[0]
 
-    def _proof(self, histogram: DatasetHistogram, view: View) -> Claim:
+    def _proof(self, histogram: Histogram, view: View) -> ValueMap:
         first = int(self._reduces)
         classes = self.classes or numerals(self._count(histogram, view, first))
         names: Names = dict(enumerate(classes, first))
         if first:
-            return Claim(names | {0: None, VOID: None}, "declared", "do_reduce_labels")
+            return ValueMap(names | {0: None, VOID: None}, "declared", "do_reduce_labels")
         if view == "index":
-            return Claim(names, "declared", "the indices of their palette")
-        return Claim(names, "proven", "they are black and white" if histogram.white else "they are class indices")
+            return ValueMap(names, "declared", "the indices of their palette")
+        return ValueMap(names, "proven", "they are black and white" if histogram.white else "they are class indices")
 
-    def _count(self, histogram: DatasetHistogram, view: View, first: int) -> int:
+    def _count(self, histogram: Histogram, view: View, first: int) -> int:
         """Return a new model's number of classes, from masks that hold class indices or are black and white."""
         if histogram.white or histogram.blurred or max(histogram.main, default=0) >= COLOUR:
             return 2
@@ -245,9 +244,9 @@ class Question:
     def _what(self) -> str:
         return f"The values in the masks of {self.where}"
 
-    def _misfit(self, claim: Claim, histogram: DatasetHistogram) -> InputError:
-        """Return an error that names the first mask the claim does not explain, and what its values could mean."""
-        unknown = _unknown(_completed(claim, histogram).names, histogram)
+    def _misfit(self, mapping: ValueMap, histogram: Histogram) -> InputError:
+        """Return an error that names the first mask the mapping does not explain, and what its values could mean."""
+        unknown = _unknown(_completed(mapping, histogram), histogram)
         value = unknown[0]
         mask = histogram.main.get(value) or histogram.blurred.get(value)
         holder = f"The mask {mask}" if mask else f"A mask of {self.where}"
@@ -257,14 +256,14 @@ class Question:
                 f"apart, name them all with {FLAG}. JPEG cannot keep indices apart: save their originals as PNG."
             )
         if value >= COLOUR:
-            return self._unknown_colour(holder, value, claim)
-        names = [name for name in claim.names.values() if name is not None]
+            return self._unknown_colour(holder, value, mapping)
+        names = [name for name in mapping.names.values() if name is not None]
         values = sorted({*histogram.main, *unknown})
-        if histogram.white and claim.basis != FLAG and len(names) > 1:
+        if histogram.white and mapping.basis != FLAG and len(names) > 1:
             first = f"a class, as in 0={names[0]},{value}={names[-1]}"
             return ambiguous(f"{holder} is black and white, and {value}", first, "void", f"Say which with {FLAG}.")
-        problem = f"{holder} has the unknown value {value}, beside {claim}."
-        if claim.basis == FLAG:
+        problem = f"{holder} has the unknown value {value}, beside {mapping}."
+        if mapping.basis == FLAG:
             return InputError(f"{problem} Add it, as {value}=void if it is no class.")
         if unknown == [len(names)]:
             from_one = _as_flag({0: None} | dict(enumerate(names, 1)))
@@ -275,11 +274,11 @@ class Question:
             return ambiguous(f"{problem} The values", in_order, "in another order", f"Say which with {FLAG}.")
         return InputError(f"{problem} Repair the mask, or say what each value means with {FLAG}.")
 
-    def _unknown_colour(self, holder: str, value: int, claim: Claim) -> InputError:
+    def _unknown_colour(self, holder: str, value: int, mapping: ValueMap) -> InputError:
         colour = ",".join(map(str, unpacked(np.array(value)).tolist()))
-        if claim.by_colour or max(claim.names) >= COLOUR:
+        if mapping.has_colours:
             return InputError(
-                f"{holder} has the colour {colour} ({as_text(value)}), which is not in {claim.basis}. "
+                f"{holder} has the colour {colour} ({as_text(value)}), which is not in {mapping.basis}. "
                 "Add it, as void if it is no class."
             )
         remedy = f"Give --labels FILE with rows of name,R,G,B, or {FLAG} {as_text(value)}=NAME,..."
@@ -288,15 +287,15 @@ class Question:
             return ambiguous(what, "an index", "a colour", remedy)
         return InputError(f"{holder} has colours, such as {colour}, and there is no table of them. {remedy}")
 
-    def _legend(self, fit: Fit) -> Legend:
-        names = [name for name in dict.fromkeys(fit.claim.names.values()) if name is not None]
+    def _legend(self, fit: ValueMap) -> Legend:
+        names = [name for name in dict.fromkeys(fit.names.values()) if name is not None]
         classes = tuple(self.classes or (name for name in names if not _is_void(name)))
         if len(classes) > VOID:
             raise InputError(f"Segmentation takes at most {VOID} classes, not {len(classes)}.")
         if self._predicted_classes > len(classes):
-            raise InputError(f"{self.where} has predicted masks of more classes than {fit.claim.basis} names.")
-        found = {name: row for name, row in _positions(names, classes, fit.claim).items() if row != UNLABELLED}
-        meanings = {value: found.get(name, VOID) for value, name in fit.claim.names.items()}
+            raise InputError(f"{self.where} has predicted masks of more classes than {fit.basis} names.")
+        found = {name: row for name, row in _positions(names, classes, fit).items() if row != UNLABELLED}
+        meanings = {value: found.get(name, VOID) for value, name in fit.names.items()}
         return Legend(classes, meanings, fit.view)
 
 
@@ -308,25 +307,25 @@ def _is_background(name: str | None) -> bool:
     return str(name).casefold().strip("_") in ("background", "bg")
 
 
-def _completed(claim: Claim, histogram: DatasetHistogram) -> Claim:
-    """Add the usual conventions to a claim: 255 is void, or in black and white masks white is the second class."""
-    names = {value: name for value, name in claim.names.items() if value >= 0}
+def _completed(mapping: ValueMap, histogram: Histogram) -> Names:
+    """Return the names with the usual conventions: 255 is void, or the second class in black and white masks."""
+    names = {value: name for value, name in mapping.names.items() if value >= 0}
     white = histogram.white
-    if claim.by_colour or (white or VOID) in names or max(names, default=0) > len(names):
-        return claim
+    if mapping.by_colour or (white or VOID) in names or max(names, default=0) > len(names):
+        return mapping.names
     if white is None:
-        return replace(claim, names=claim.names | {VOID: None}) if VOID in histogram.found else claim
+        return mapping.names | {VOID: None} if VOID in histogram.found else mapping.names
     rare_indices = histogram.minor.keys() - {0, white}
-    if claim.basis == FLAG or (rare_indices and rare_indices <= names.keys()):
-        return claim
+    if mapping.basis == FLAG or (rare_indices and rare_indices <= names.keys()):
+        return mapping.names
     if list(names) == [0] and not _is_background(names[0]):
-        return replace(claim, names={0: "background", white: names[0]})
+        return {0: "background", white: names[0]}
     if list(names) == [0, 1] and names[1] is not None and not _is_background(names[1]):
-        return replace(claim, names={0: names[0], white: names[1]})
-    return claim
+        return {0: names[0], white: names[1]}
+    return mapping.names
 
 
-def _unknown(names: Names, histogram: DatasetHistogram) -> list[int]:
+def _unknown(names: Names, histogram: Histogram) -> list[int]:
     """Return the values that `names` lacks and that are too frequent to be stray pixels."""
     needed = list(histogram.main)
     if histogram.white in histogram.minor:
@@ -340,20 +339,20 @@ def _unknown(names: Names, histogram: DatasetHistogram) -> list[int]:
     return list(dict.fromkeys(unknown))
 
 
-def _positions(names: list[str], classes: Sequence[str], claim: Claim) -> dict[str | None, int]:
+def _positions(names: list[str], classes: Sequence[str], mapping: ValueMap) -> dict[str | None, int]:
     """Return each name's class index. Names match by order if the model's classes are numbers or were renamed."""
-    real = [name for name in names if not _is_void(name) or positions([name], classes, claim.basis, strict=False)]
-    found = positions(real, classes, claim.basis, strict=False)
+    real = [name for name in names if not _is_void(name) or positions([name], classes, mapping.basis, strict=False)]
+    found = positions(real, classes, mapping.basis, strict=False)
     if len(found) == len(real):
         return found
     if not found and all(name.isdecimal() and int(name) < len(classes) for name in real):
         return {name: int(name) for name in real}
-    if claim.basis == MODEL or tuple(classes) == numerals(len(classes)):
+    if mapping.basis == MODEL or tuple(classes) == numerals(len(classes)):
         rows = names if len(names) == len(classes) else real
-        are_indices = [value for value, name in claim.names.items() if name in rows] == list(range(len(rows)))
+        are_indices = [value for value, name in mapping.names.items() if name in rows] == list(range(len(rows)))
         if len(rows) == len(classes) or (len(rows) < len(classes) and are_indices):
             return {name: row for row, name in enumerate(rows)}
-    return positions(real, classes, claim.basis)  # raises an error that names the classes the model lacks
+    return positions(real, classes, mapping.basis)  # raises an error that names the classes the model lacks
 
 
 def _names_in(legend: Legend) -> Names:

@@ -17,7 +17,7 @@ IMAGES = ("images", "imgs", "jpegimages")
 PHOTO_WORDS = {*IMAGES, "image", "img", "photo", "photos", "rgb", "sat", "input", "raw", "leftimg8bit"}
 
 
-def sort_out(found: Files, spec: str | os.PathLike[str] | None, labelled: bool, skip: bool) -> tuple[Files, Files]:
+def split_files(found: Files, spec: str | os.PathLike[str] | None, labelled: bool, skip: bool) -> tuple[Files, Files]:
     """Split DATA's files into photos and masks. Masks never count as photos, even when no labels are read."""
     root = next(iter(_children(found.root, IMAGES)), found.root)
     files = [file for file in found.files if file.is_relative_to(root)]

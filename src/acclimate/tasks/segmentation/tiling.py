@@ -3,13 +3,14 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.data.preprocessing import Preprocessing, conform, in_graph
+from acclimate.tasks.parts import Net
 
 # A U-Net of 64 channels takes under a gigabyte for such a tile. Both are multiples of any usual stride, so that
 # a tile's pooling windows are those of the whole image.
@@ -17,23 +18,17 @@ TILE, MARGIN = 768, 64
 LEAST = 64  # the smallest padded side, so that the deepest layers still have positions
 MAX_ASPECT = 4  # of an image that is resized whole and keeps its proportions, so that one pass fits in memory
 
-Run = Callable[[Tensor], Tensor]
-
-
-class Piece(NamedTuple):
-    rows: slice
-    columns: slice
-    outputs: Tensor  # N×K×h×w, for those pixels
+Tile = tuple[slice, slice, Tensor]  # rows and columns of an image, and the outputs N×K×h×w for those pixels
 
 
 @dataclass(frozen=True)
-class Canvas:
+class Tiler:
     size: tuple[int, int]  # of the example
     multiple: int | None  # of the sides that the network takes; None if it takes `size` only
     whole: Preprocessing | None  # if each image is resized whole, and not cut into tiles
 
     @classmethod
-    def of(cls, net: Callable[[Tensor], object], example: Tensor, whole: Preprocessing | None) -> "Canvas":
+    def of(cls, net: Callable[[Tensor], object], example: Tensor, whole: Preprocessing | None) -> "Tiler":
         """Find by trial which input sizes the network takes: multiples of a stride, or only the example's size.
 
         Skip connections fail unless each halving is exact, and position embeddings fail on any other size.
@@ -54,8 +49,8 @@ class Canvas:
         high, wide = ((side + self.multiple - 1) // self.multiple * self.multiple for side in least)
         return cast("tuple[int, int]", (high, wide))  # symbolic while an export traces them
 
-    def run(self, net: Run, inputs: Tensor) -> Tensor:
-        """Run the network on inputs that fit one tile, and return outputs at the inputs' own resolution."""
+    def run(self, net: Net, inputs: Tensor) -> Tensor:
+        """Net the network on inputs that fit one tile, and return outputs at the inputs' own resolution."""
         height, width = inputs.shape[2:]
         high, wide = self.padded(height, width)
         if torch.compiler.is_compiling() or (high, wide) != (height, width):
@@ -68,15 +63,11 @@ class Canvas:
             outputs = F.interpolate(outputs, (high, wide), mode="bilinear")
         return outputs[:, :, :height, :width]
 
-    def in_one_pass(self, run: Run, images: Tensor) -> Tensor:
+    def in_one_pass(self, run: Net, images: Tensor) -> Tensor:
         """Return the outputs for whole images without tiling, as an exported graph must."""
         if not self.whole:
             return run(images)
-        size: Any = self.whole.size
-        if self.whole.keep_aspect:
-            shorter = min(size)
-            short = torch.sym_min(*images.shape[2:])
-            size = [torch.sym_min(MAX_ASPECT * shorter, shorter * side // short) for side in images.shape[2:]]
+        size = resized_sides(images.shape[2:], self.whole.size) if self.whole.keep_aspect else self.whole.size
         return F.interpolate(run(in_graph(images, size, self.whole)), images.shape[2:], mode="bilinear")
 
     def window(self, images: Tensor) -> Tensor:
@@ -87,13 +78,14 @@ class Canvas:
         middle = images[:, :, top : top + high, left : left + wide]
         return conform(middle, self.whole) if self.whole else middle
 
-    def pieces(self, run: Run, images: Tensor) -> Iterator[Piece]:
+    def tiles(self, run: Net, images: Tensor) -> Iterator[Tile]:
         """The outputs for whole images, a tile at a time."""
-        if self.whole:
-            return _enlarged(run(_resized_whole(images, self.whole)), *images.shape[2:])
-        return self._tiled(run, images)
+        if self.whole is None:
+            return self._tiled(run, images)
+        size = resized_sides(images.shape[2:], self.whole.size) if self.whole.keep_aspect else self.whole.size
+        return _enlarged(run(conform(images, self.whole.model_copy(update={"size": size}))), *images.shape[2:])
 
-    def _tiled(self, run: Run, images: Tensor) -> Iterator[Piece]:
+    def _tiled(self, run: Net, images: Tensor) -> Iterator[Tile]:
         """Yield the outputs of overlapping tiles, each cut to its inner part, where the network had context."""
         sides = self.size if self.multiple is None else tuple(max(TILE, side) for side in self.size)
         spans = (
@@ -101,8 +93,7 @@ class Canvas:
         )
         for (rows, kept_rows), (columns, kept_columns) in itertools.product(*spans):
             outputs = run(images[:, :, rows, columns])
-            inner = _within(kept_rows, rows), _within(kept_columns, columns)
-            yield Piece(kept_rows, kept_columns, outputs[:, :, inner[0], inner[1]])
+            yield kept_rows, kept_columns, outputs[:, :, _within(kept_rows, rows), _within(kept_columns, columns)]
 
 
 def shown_part(size: Sequence[int], wanted: Preprocessing) -> list[int]:
@@ -112,21 +103,19 @@ def shown_part(size: Sequence[int], wanted: Preprocessing) -> list[int]:
     return [min(side, round(own * min(size) / min(wanted.size))) for side, own in zip(size, wanted.size, strict=True)]
 
 
-def _resized_whole(images: Tensor, wanted: Preprocessing) -> Tensor:
-    if wanted.keep_aspect:
-        shorter = min(wanted.size)
-        sides = (min(MAX_ASPECT * shorter, shorter * side // min(images.shape[2:])) for side in images.shape[2:])
-        wanted = wanted.model_copy(update={"size": tuple(sides)})
-    return conform(images, wanted)
+def resized_sides(size: Sequence[int], window: Sequence[int]) -> Any:
+    """Return `size` scaled to the window's shorter side, in its own proportions. Sides may be symbolic in an export."""
+    shorter = min(window)
+    return tuple(torch.sym_min(MAX_ASPECT * shorter, shorter * side // torch.sym_min(*size)) for side in size)
 
 
-def _enlarged(outputs: Tensor, height: int, width: int) -> Iterator[Piece]:
+def _enlarged(outputs: Tensor, height: int, width: int) -> Iterator[Tile]:
     """Bilinear resizing, a tile at a time: all of a large image's logits would not fit in memory."""
     down, across = ((2 * torch.arange(side, device=outputs.device) + 1) / side - 1 for side in (height, width))
     for (rows, _), (columns, _) in itertools.product(_spans(height, TILE, 0), _spans(width, TILE, 0)):
         grid = torch.stack(torch.meshgrid(across[columns], down[rows], indexing="xy"), dim=-1)
         grid = grid.expand(len(outputs), -1, -1, -1)
-        yield Piece(rows, columns, F.grid_sample(outputs, grid, padding_mode="border", align_corners=False))
+        yield rows, columns, F.grid_sample(outputs, grid, padding_mode="border", align_corners=False)
 
 
 def _spans(length: int, side: int, margin: int) -> list[tuple[slice, slice]]:

@@ -1,7 +1,7 @@
 """The values that masks hold. Each is one number: an index, a grey or a packed colour."""
 
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import numpy as np
 from PIL import Image
@@ -47,24 +47,8 @@ def counted(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return counts.nonzero()[0], counts[counts > 0]
 
 
-class Plane(NamedTuple):
-    """One mask's pixels in one `View`."""
-
-    stored: np.ndarray  # H×W
-    lookup: np.ndarray | None = None  # maps each stored byte to its value; None if they are the same
-
-    def values(self, stored: np.ndarray) -> np.ndarray:
-        return stored if self.lookup is None else self.lookup[stored]
-
-    def samples(self) -> np.ndarray:
-        """5×h×w: the corners and the centre of squares of 5×5 pixels. Every patch of 8×8 holds one."""
-        rows, columns = ((side - 1) // 4 * 4 for side in self.stored.shape)
-        offsets = ((2, 2), (0, 0), (0, 4), (4, 0), (4, 4))
-        return np.stack([self.stored[top : top + rows : 4, left : left + columns : 4] for top, left in offsets])
-
-
 @dataclass(frozen=True)
-class Stored:
+class RawMask:
     """One mask, as its file or array has it."""
 
     name: str
@@ -75,10 +59,20 @@ class Stored:
     own_palette: bool = False  # whether it has the palette of `predict`, whose colours mean the model's classes
     predicted: bool = False  # whether `predict` wrote it, and no pixel has changed since
 
-    def plane(self, view: View) -> Plane:
+    def in_view(self, view: View) -> "RawMask":
+        """Return the mask with only the values of that view, or with its displayed ones if it has no such view."""
         if view == "alpha" and self.alpha is not None:
-            return Plane(self.alpha)
-        return Plane(self.values, self.palette if view != "index" or self.own_palette else None)
+            return replace(self, values=self.alpha, palette=None)
+        return replace(self, palette=None) if view == "index" and not self.own_palette else self
+
+    def shown(self, stored: np.ndarray) -> np.ndarray:
+        return stored if self.palette is None else self.palette[stored]
+
+    def samples(self) -> np.ndarray:
+        """5×h×w: the corners and the centre of squares of 5×5 pixels. Every patch of 8×8 holds one."""
+        rows, columns = ((side - 1) // 4 * 4 for side in self.values.shape)
+        offsets = ((2, 2), (0, 0), (0, 4), (4, 0), (4, 4))
+        return np.stack([self.values[top : top + rows : 4, left : left + columns : 4] for top, left in offsets])
 
 
 def rings(values: np.ndarray) -> bool:
@@ -88,49 +82,41 @@ def rings(values: np.ndarray) -> bool:
     return min(int(dark.sum()), int(light.sum())) >= 3
 
 
-class MaskHistogram(NamedTuple):
-    """One mask's values, split into those that clearly mean something and those that may be stray pixels."""
-
-    main: list[int]  # values that fill a flat patch, or more than the share STRAYS of the pixels
-    minor: dict[int, int]  # the other values, with their pixel counts
-    blurred: list[int]  # for a JPEG, in place of both: the values of its flat patches, and its most frequent one
-
-    @classmethod
-    def of(cls, plane: Plane, lossy: bool) -> "MaskHistogram":
-        stored, counts = counted(plane.stored)
-        values = plane.values(stored)
-        if lossy or rings(values):
-            samples = plane.values(plane.samples())
-            flat = np.ptp(unpacked(samples), axis=0).max(-1, initial=0) <= FLAT
-            return cls([], {}, np.union1d(samples[0][flat], values[counts.argmax()]).tolist())
-        main = counts > STRAYS * plane.stored.size
-        if not main.all():
-            samples = plane.samples()
-            main |= np.isin(stored, samples[0][(samples == samples[0]).all(0)])
-        minor = zip(values[~main][:MOST_MINOR].tolist(), counts[~main].tolist(), strict=False)
-        return cls(values[main].tolist(), dict(minor), [])
-
-
 @dataclass
-class DatasetHistogram:
-    """The merged histograms of a data set's masks in one view. `main` and `blurred` name each value's first mask."""
+class Histogram:
+    """The values of one or more masks in one view: those that clearly mean something, and possible stray pixels."""
 
+    # Values that fill a flat patch, or more than the share STRAYS of a mask, each with the first such mask's name.
     main: dict[int, str] = field(default_factory=dict)
-    minor: dict[int, int] = field(default_factory=dict)  # each value's largest pixel count in one mask
+    minor: dict[int, int] = field(default_factory=dict)  # the others, with their largest pixel count in one mask
+    # For a JPEG, in place of both: the values of its flat patches, and its most frequent one.
     blurred: dict[int, str] = field(default_factory=dict)
 
-    def add(self, mask: MaskHistogram, name: str) -> None:
-        for value in mask.main:
-            self.main.setdefault(value, name)
-        for value in mask.blurred:
-            self.blurred.setdefault(value, name)
-        for value, pixels in mask.minor.items():
+    @classmethod
+    def of(cls, mask: RawMask) -> "Histogram":
+        stored, counts = counted(mask.values)
+        values = mask.shown(stored)
+        if mask.lossy or rings(values):
+            samples = mask.shown(mask.samples())
+            flat = np.ptp(unpacked(samples), axis=0).max(-1, initial=0) <= FLAT
+            return cls(blurred=dict.fromkeys(np.union1d(samples[0][flat], values[counts.argmax()]).tolist(), mask.name))
+        main = counts > STRAYS * mask.values.size
+        if not main.all():
+            samples = mask.samples()
+            main |= np.isin(stored, samples[0][(samples == samples[0]).all(0)])
+        minor = zip(values[~main][:MOST_MINOR].tolist(), counts[~main].tolist(), strict=False)
+        return cls(dict.fromkeys(values[main].tolist(), mask.name), dict(minor))
+
+    def add(self, other: "Histogram") -> None:
+        self.main |= {value: name for value, name in other.main.items() if value not in self.main}
+        self.blurred |= {value: name for value, name in other.blurred.items() if value not in self.blurred}
+        for value, pixels in other.minor.items():
             if value < COLOUR or len(self.minor) < MOST_MINOR:
                 self.minor[value] = max(pixels, self.minor.get(value, 0))
 
-    def without(self, values: set[int]) -> "DatasetHistogram":
+    def without(self, values: set[int]) -> "Histogram":
         """Return a copy without `values` and without negative values, which are always void."""
-        return DatasetHistogram(
+        return Histogram(
             {value: name for value, name in self.main.items() if value >= 0 and value not in values},
             {value: count for value, count in self.minor.items() if value >= 0 and value not in values},
             self.blurred,
@@ -156,10 +142,7 @@ class DatasetHistogram:
 class MaskStats:
     """What the masks of a data set hold, in each view. Its size does not grow with their number."""
 
-    histograms: dict[View, DatasetHistogram] = field(
-        default_factory=lambda: {view: DatasetHistogram() for view in VIEWS}
-    )
-    masks: int = 0
+    histograms: dict[View, Histogram] = field(default_factory=lambda: {view: Histogram() for view in VIEWS})
     lossy: str | None = None  # the name of the first mask in a lossy format
     shows: dict[int, int] = field(default_factory=dict)  # the colour of each palette index in use
     renumbered: str | None = None  # the first mask whose palette gives an index another colour
@@ -168,26 +151,25 @@ class MaskStats:
     transparent: bool = False
     paints: set[int] = field(default_factory=set)  # up to two values of visible pixels, in files with alpha
 
-    def add(self, mask: Stored) -> None:
-        self.masks += 1
-        by_view = dict.fromkeys(VIEWS, MaskHistogram.of(mask.plane("shown"), mask.lossy))
+    def add(self, mask: RawMask) -> None:
+        by_view = dict.fromkeys(VIEWS, Histogram.of(mask))
         if mask.lossy:
             self.lossy = self.lossy or mask.name
         if mask.own_palette:
             self.own.update(by_view["shown"].main, by_view["shown"].minor)
         elif mask.palette is not None:
-            by_view["index"] = MaskHistogram.of(mask.plane("index"), mask.lossy)
-            self._add_palette(mask.palette, by_view["index"].main, mask.name)
+            by_view["index"] = Histogram.of(mask.in_view("index"))
+            self._add_palette(mask.palette, by_view["index"].main)
         if mask.alpha is not None:
-            by_view["alpha"] = MaskHistogram.of(mask.plane("alpha"), mask.lossy)
+            by_view["alpha"] = Histogram.of(mask.in_view("alpha"))
             self._add_alpha(mask.values, mask.alpha)
         for view, histogram in by_view.items():
-            self.histograms[view].add(histogram, mask.name)
+            self.histograms[view].add(histogram)
 
-    def _add_palette(self, palette: np.ndarray, used: list[int], name: str) -> None:
+    def _add_palette(self, palette: np.ndarray, used: dict[int, str]) -> None:
         if len(self.palette_values) < MOST_MINOR:
             self.palette_values.update(palette.tolist())
-        for index in used:
+        for index, name in used.items():
             if self.shows.setdefault(index, int(palette[index])) != palette[index]:
                 self.renumbered = self.renumbered or name
 

@@ -13,15 +13,13 @@ from acclimate.support.errors import InputError
 from acclimate.support.files import PathLike, atomic, check_writable
 from acclimate.support.outputs import Output
 from acclimate.tasks.answers import Answer, Predictions, with_ending
-from acclimate.tasks.palette import rgb_of
-from acclimate.tasks.segmentation.windows import VOID
+from acclimate.tasks.drawing import PALETTE
 
 if TYPE_CHECKING:
     from PIL import Image
 
 DIGEST = "Predicted pixels"  # an editor keeps a PNG's text, so only this tells a corrected mask from a predicted one
 STRIP_ROWS = 256  # the colours of a whole mask would take ten times its memory
-PALETTE = np.array([*map(rgb_of, range(VOID)), (0, 0, 0)], np.uint8)  # void is black
 
 
 def as_png(classes: np.ndarray) -> bytes:
