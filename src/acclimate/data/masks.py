@@ -27,7 +27,7 @@ SAMPLED_ROWS = 128
 
 
 @dataclass(frozen=True)
-class Look:
+class PixelStats:
     """Pixel statistics of a file that tell a mask from a photo."""
 
     few_values: bool
@@ -37,7 +37,7 @@ class Look:
     black_and_white: bool
 
     @classmethod
-    def at(cls, path: Path) -> "Look | None":
+    def of(cls, path: Path) -> "PixelStats | None":
         try:
             with open_image(path) as image:
                 pixels = _pixels(image)
@@ -69,10 +69,10 @@ def _pixels(image: Image.Image) -> np.ndarray:
     return pixels[..., -1:] if (pixels[..., -1] == 0).any() else pixels[..., :-1]
 
 
-def _looks(files: Sequence[Path]) -> Iterator[tuple[Path, Look]]:
+def _sampled(files: Sequence[Path]) -> Iterator[tuple[Path, PixelStats]]:
     for file in files[:: max(1, len(files) // SAMPLES)][:SAMPLES]:
-        if look := Look.at(file):
-            yield file, look
+        if stats := PixelStats.of(file):
+            yield file, stats
 
 
 def _word_in(name: str) -> str | None:
@@ -133,7 +133,7 @@ def masks_among(files: Sequence[Path], root: Path, settled: bool) -> dict[Path, 
     for group in by_folder.values():
         if _are_masks(group, False, settled):
             masks |= dict.fromkeys(group, True)
-    for pattern, (group, partner) in _twins(by_core, root).items():
+    for pattern, (group, partner) in _namesakes(by_core, root).items():
         masks |= dict.fromkeys(_predicted(group, partner, pattern, settled), False)
     _settle(len(masks))
     return masks
@@ -146,39 +146,39 @@ def _settle(count: int) -> None:
 
 def _are_masks(files: Sequence[Path], named_after_photos: bool, settled: bool) -> bool:
     """Return whether sampled files look like masks. Names are not enough: photos of people in masks have them too."""
-    looks = dict(_looks(files))
-    masks = [file for file, look in looks.items() if look.like_a_mask or (named_after_photos and look.few_values)]
-    others = [file for file in looks if file not in masks]
+    samples = dict(_sampled(files))
+    masks = [file for file, stats in samples.items() if stats.like_a_mask or (named_after_photos and stats.few_values)]
+    others = [file for file in samples if file not in masks]
     remedy = "Name the masks with --masks GLOB, or rename the photos."
     if masks and others:
         raise ambiguous(f"Files named like {masks[0]}", "masks", f"photos, as {others[0].name} seems to be", remedy)
-    if named_after_photos and not settled and others and all(look.grey for look in looks.values()):
+    if named_after_photos and not settled and others and all(stats.grey for stats in samples.values()):
         raise ambiguous(str(others[0]), "a mask", "a grey photo", remedy)
     return bool(masks)
 
 
-def _twins(by_core: dict[str, list[tuple[str, Path]]], root: Path) -> dict[str, tuple[list[Path], Path]]:
+def _namesakes(by_core: dict[str, list[tuple[str, Path]]], root: Path) -> dict[str, tuple[list[Path], Path]]:
     """Group by glob the files that share part of their name with another. Each group has its first file's partner."""
-    twins: dict[str, tuple[list[Path], Path]] = {}
+    namesakes: dict[str, tuple[list[Path], Path]] = {}
     for sharing in filter(lambda sharing: len(sharing) > 1, by_core.values()):
         for number, (name, file) in enumerate(sharing):
             folder = re.sub(r"\d+", "*", glob.escape(str(file.parent.relative_to(root))))
             pattern = str(Path(glob.escape(str(root)), folder, name + file.suffix))
-            twins.setdefault(pattern, ([], sharing[number - 1][1]))[0].append(file)
-    return twins
+            namesakes.setdefault(pattern, ([], sharing[number - 1][1]))[0].append(file)
+    return namesakes
 
 
 def _predicted(files: list[Path], partner: Path, pattern: str, settled: bool) -> list[Path]:
     """Return the masks that `predict` wrote among files not named as masks. Raise if others may be masks too."""
     marked = []
-    for file, look in _looks(files):
+    for file, stats in _sampled(files):
         # In a JPEG, a smooth photo looks as flat as a mask does.
-        if not look.like_a_mask or (file.suffix.lower() in (".jpg", ".jpeg") and not look.black_and_white):
+        if not stats.like_a_mask or (file.suffix.lower() in (".jpg", ".jpeg") and not stats.black_and_white):
             return []
-        marked.append(look.marked)
+        marked.append(stats.marked)
     if any(marked):
-        return [file for file in files if (own := Look.at(file)) and own.marked]
-    if marked and not settled and (other := Look.at(partner)) and not other.like_a_mask:
+        return [file for file in files if (own := PixelStats.of(file)) and own.marked]
+    if marked and not settled and (other := PixelStats.of(partner)) and not other.like_a_mask:
         remedy = f"Give --masks '{pattern}' if it is, or else move such files to a data set of their own."
         raise ambiguous(str(files[0]), "a photo", f"the mask of {partner.name}", remedy)
     return []

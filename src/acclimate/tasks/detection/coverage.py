@@ -2,11 +2,10 @@
 
 import math
 from statistics import fmean
-from typing import NamedTuple
 
 from acclimate.data.labels import EMPTY_REMEDY
 from acclimate.support.readings import ambiguous, settle
-from acclimate.tasks.detection.formats import Annotated
+from acclimate.tasks.detection.formats import LabelSet, PhotoLabels
 
 LEAST_EMPTY = 3
 USUAL_EMPTY = 0.2  # of the photos. Data sets add about a tenth on purpose.
@@ -15,15 +14,7 @@ CHANCE = 1e-3
 PER_PHOTO = ("YOLO", "Pascal VOC")
 
 
-class Source(NamedTuple):
-    where: str
-    kind: str
-    photos: dict[int, Annotated]  # by row, in the file's order
-    classes: list[str]  # in their declared order, if there is one
-    finished: bool  # whether it lists only reviewed photos. CVAT exports all photos of a task.
-
-
-def covering(sources: list[Source], count: int, empty: str | None, declared: bool) -> list[Source]:
+def labelled_photos(sources: list[LabelSet], count: int, empty: str | None, declared: bool) -> list[LabelSet]:
     """Return the sources, each with those of the `count` photos that count as labelled by it.
 
     Under a `declared` data.yaml, a photo without a file is a background. Otherwise it is not labelled.
@@ -39,11 +30,10 @@ def covering(sources: list[Source], count: int, empty: str | None, declared: boo
     absent = set(range(count)).difference(*(own.photos for own in sources))
     if not sources or not absent or not (declared or (empty and sources[-1].kind in PER_PHOTO)):
         return sources
-    settle(
-        "photos without a file", "backgrounds", "given" if empty else "declared", "--empty" if empty else "data.yaml"
-    )
+    basis = "--empty" if empty else "data.yaml"
+    settle("photos without a file", "backgrounds", "given" if empty else "declared", basis)
     *others, last = sources
-    return [*others, last._replace(photos=last.photos | dict.fromkeys(absent, Annotated(last.where)))]
+    return [*others, last._replace(photos=last.photos | dict.fromkeys(absent, PhotoLabels(last.where)))]
 
 
 def _looks_unfinished(counts: list[int]) -> bool:

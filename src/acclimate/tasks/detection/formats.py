@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
@@ -20,7 +21,7 @@ CHECKSUM = 6  # digits
 MARK = "acclimate"  # the key in a COCO file's "info", under which acclimate says what it wrote
 
 
-class Named(NamedTuple):
+class Category(NamedTuple):
     """A class as a file has it: by name, by number, or both."""
 
     name: str | None
@@ -29,12 +30,12 @@ class Named(NamedTuple):
 
 class Box(NamedTuple):
     corners: Sequence[float]
-    label: Named
+    label: Category
     score: float = OBJECT
 
 
 @dataclass(frozen=True)
-class Annotated:
+class PhotoLabels:
     """What a file says of one photo."""
 
     where: str
@@ -43,7 +44,7 @@ class Annotated:
     fractions: bool = False  # whether the corners are shares of the sides, and not pixels
     upright: bool = False  # whether the format says that they follow the photo's EXIF tag already
     predicted: bool = False
-    classes: Sequence[str] = ()  # the classes that were annotated, if the file lists them
+    classes: tuple[str, ...] = ()  # the classes that were annotated, if the file lists them
 
 
 class Ids(NamedTuple):
@@ -53,40 +54,38 @@ class Ids(NamedTuple):
     classes: Mapping[str, Any]
 
 
-class Export(NamedTuple):
-    """A file that covers many photos."""
+class LabelSet(NamedTuple):
+    """The labels of many photos: from one export, or from a file for each photo."""
 
+    where: str
     kind: str
-    photos: dict[str, Annotated]  # by the file's name for each photo
-    classes: list[str]
-    mark: Mapping[str, Any]
-    finished: bool = False  # whether its tool leaves out the photos that nobody has looked at
+    photos: dict[Any, PhotoLabels]  # in the file's order: by its name for each photo, or by row once they are paired
+    classes: tuple[str, ...]  # in their declared order, if there is one
+    finished: bool = False  # whether it lists only reviewed photos. CVAT exports all photos of a task.
+    mark: Mapping[str, Any] = MappingProxyType({})  # what acclimate noted, if it wrote the file
     ids: Ids | None = None
 
 
-def read_export(path: Path) -> Export | None:
+def read_export(path: Path) -> LabelSet | None:
     """Read a COCO JSON or CVAT XML file. Return None for JSON or XML that holds something else."""
     if path.suffix.lower() == ".json":
-        content = read_json(path)
+        with _reading(path):
+            content = json.loads(_bytes(path))
         is_coco = isinstance(content, dict) and content.keys() >= {"images", "annotations", "categories"}
         return _coco(content, path) if is_coco else None
     root = _xml(path)
     return _cvat(root, path) if root.tag == "annotations" else None
 
 
-def read_json(path: Path) -> Any:
-    with _reading(path):
-        return json.loads(_bytes(path))
-
-
-def _coco(content: dict[str, Any], path: Path) -> Export:
+def _coco(content: dict[str, Any], path: Path) -> LabelSet:
     """Parse a COCO file. In one that `predict` wrote, boxes below its recorded threshold are dropped."""
     with _reading(path):
         info = content.get("info")
         info = info if isinstance(info, dict) else {}
         mark = info.get(MARK, {})
+        predicted = "threshold" in mark
         label_studio = info.get("contributor") == "Label Studio"
-        classes = {str(entry["id"]): Named(str(entry["name"]), int(entry["id"])) for entry in content["categories"]}
+        classes = {str(entry["id"]): Category(str(entry["name"]), int(entry["id"])) for entry in content["categories"]}
         boxes: dict[str, list[Box]] = {str(image["id"]): [] for image in content["images"]}
         if len(boxes) < len(content["images"]):
             raise ValueError("two of its images have one id")
@@ -106,25 +105,23 @@ def _coco(content: dict[str, Any], path: Path) -> Export:
                 raise ValueError(f"it lists {name} twice")
             size = _size(image.get("height"), image.get("width"))
             own = boxes[str(image["id"])]
-            photos[name] = Annotated(
-                path.name, own, size, upright=bool(mark) or label_studio, predicted="threshold" in mark
-            )
-    names = [str(named.name) for named in sorted(classes.values(), key=lambda named: named.number or 0)]
+            photos[name] = PhotoLabels(path.name, own, size, upright=bool(mark) or label_studio, predicted=predicted)
+    names = tuple(str(own.name) for own in sorted(classes.values(), key=lambda own: own.number or 0))
     ids = Ids(
         {str(image["file_name"]): image["id"] for image in content["images"]},
         {str(entry["name"]): entry["id"] for entry in content["categories"]},
     )
-    return Export("COCO", photos, names, mark, label_studio or "threshold" in mark, ids)
+    return LabelSet(str(path), "COCO", photos, names, label_studio or predicted, mark, ids)
 
 
 def _coco_corners(entry: dict[str, Any]) -> list[float]:
     if not entry.get("bbox") and isinstance(entry.get("segmentation"), list):
         return _around(_numbers([value for polygon in entry["segmentation"] for value in polygon]))
     left, top, width, height = _numbers(entry["bbox"])
-    return _turned([left, top, left + width, top + height], (entry.get("attributes") or {}).get("rotation", 0))
+    return _rotated([left, top, left + width, top + height], (entry.get("attributes") or {}).get("rotation", 0))
 
 
-def _turned(corners: list[float], degrees: Any) -> list[float]:
+def _rotated(corners: list[float], degrees: Any) -> list[float]:
     """Return the axis-aligned box around one that CVAT has rotated about its centre."""
     if not float(degrees):
         return corners
@@ -136,16 +133,17 @@ def _turned(corners: list[float], degrees: Any) -> list[float]:
     return [x - across, y - down, x + across, y + down]
 
 
-def _cvat(root: ElementTree.Element, path: Path) -> Export:
+def _cvat(root: ElementTree.Element, path: Path) -> LabelSet:
     with _reading(path):
         if root.find("track") is not None:
             raise ValueError("it holds a video's tracks. Export it as 'CVAT for images', or as COCO")
         photos = {}
         for image in root.findall("image"):
-            boxes = [Box(_cvat_corners(shape), Named(shape.attrib["label"])) for shape in image if shape.tag != "tag"]
+            shapes = (shape for shape in image if shape.tag != "tag")
+            boxes = [Box(_cvat_corners(shape), Category(shape.attrib["label"])) for shape in shapes]
             size = _size(image.get("height"), image.get("width"))
-            photos[image.attrib["name"]] = Annotated(path.name, boxes, size)
-    return Export("CVAT", photos, [name.text or "" for name in root.findall("meta//label/name")], {})
+            photos[image.attrib["name"]] = PhotoLabels(path.name, boxes, size)
+    return LabelSet(str(path), "CVAT", photos, tuple(name.text or "" for name in root.findall("meta//label/name")))
 
 
 def _cvat_corners(shape: ElementTree.Element) -> list[float]:
@@ -153,13 +151,13 @@ def _cvat_corners(shape: ElementTree.Element) -> list[float]:
         return _around(_numbers(shape.attrib["points"].replace(";", ",").split(",")))
     if shape.tag != "box":
         raise ValueError(f"it holds a {shape.tag}, which is no box or polygon. Export it as COCO")
-    return _turned(_numbers([shape.attrib[name] for name in ("xtl", "ytl", "xbr", "ybr")]), shape.get("rotation", 0))
+    return _rotated(_numbers([shape.attrib[name] for name in ("xtl", "ytl", "xbr", "ybr")]), shape.get("rotation", 0))
 
 
-def read_voc(path: Path) -> Annotated:
+def read_voc(path: Path) -> PhotoLabels:
     """Read a Pascal VOC file. An empty file, like one without objects, means that the photo has none."""
     if not _bytes(path).strip():
-        return Annotated(path.name)
+        return PhotoLabels(path.name)
     root = _xml(path)
     with _reading(path):
         if root.tag != "annotation":
@@ -172,11 +170,11 @@ def read_voc(path: Path) -> Annotated:
             if all(map(str.isdecimal, texts)) and corners[:2] != corners[2:]:
                 corners[:2] = (value - (value > 0) for value in corners[:2])
             difficult = thing.findtext("difficult", "").strip().lower() in ("1", "true")
-            boxes.append(Box(corners, Named(thing.findtext("name", "").strip()), DIFFICULT if difficult else OBJECT))
-        return Annotated(path.name, boxes, _size(root.findtext("size/height"), root.findtext("size/width")))
+            boxes.append(Box(corners, Category(thing.findtext("name", "").strip()), DIFFICULT if difficult else OBJECT))
+        return PhotoLabels(path.name, boxes, _size(root.findtext("size/height"), root.findtext("size/width")))
 
 
-class Names(NamedTuple):
+class ClassNames(NamedTuple):
     """What the numbers in YOLO's rows stand for."""
 
     path: Path
@@ -196,20 +194,20 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return content if isinstance(content, dict) else {}
 
 
-def read_names(path: Path) -> Names | None:
+def read_names(path: Path) -> ClassNames | None:
     """Read class names from a data.yaml or a class table. Return None for YAML without `names`."""
     if path.suffix.lower() not in (".yaml", ".yml"):
-        return Names(path, ClassTable.read(path).by_output())
+        return ClassNames(path, ClassTable.read(path).by_output())
     content = read_yaml(path)
     names = content.get("names")
     if not isinstance(names, dict | list):
         return None
     with _reading(path):
         pairs = names.items() if isinstance(names, dict) else enumerate(names)
-        return Names(path, {int(number): str(name) for number, name in pairs}, True, "kpt_shape" in content)
+        return ClassNames(path, {int(number): str(name) for number, name in pairs}, True, "kpt_shape" in content)
 
 
-def read_yolo(path: Path, names: Names | None) -> Annotated:
+def read_yolo(path: Path, names: ClassNames | None) -> PhotoLabels:
     """Read a YOLO label file. A row has a class, then a centre, a size and an optional score, or a polygon."""
     boxes = []
     scored = False
@@ -232,9 +230,9 @@ def read_yolo(path: Path, names: Names | None) -> Annotated:
         scored = scored or (len(values) == 5 and 0 < values[4] < 1)
         x, y, width, height = values[:4]
         corners = _around(values) if len(values) > 5 else [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
-        boxes.append(Box(corners, Named(names.by_number[int(number)] if names else None, int(number))))
+        boxes.append(Box(corners, Category(names.by_number[int(number)] if names else None, int(number))))
     upright = is_signed(content) or bool(names and names.from_yaml)
-    return Annotated(path.name, boxes, fractions=True, upright=upright, predicted=scored or is_signed(content))
+    return PhotoLabels(path.name, boxes, fractions=True, upright=upright, predicted=scored or is_signed(content))
 
 
 def signed(rows: str) -> str:

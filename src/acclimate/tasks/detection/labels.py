@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,17 +9,18 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from acclimate.backbones.detectors.boxes import CROWD, OBJECT, rows_of, scale_of
+from acclimate.backbones.detectors.boxes import CLASS, CROWD, OBJECT, rows_of, scale_of
 from acclimate.data.batches import WHERE, as_array
 from acclimate.data.labels import UNLABELLED, Remembered, UnknownClassError, check_known, classes_of, positions
 from acclimate.data.matching import NAME_THE_OUTPUTS, is_nameless
+from acclimate.data.originals import Size
 from acclimate.data.readers.decode import open_image, tagged_turn
+from acclimate.support import progress
 from acclimate.support.errors import InputError, listing
 from acclimate.support.readings import ambiguous, settle
-from acclimate.tasks.detection.formats import Annotated, Box, Named
+from acclimate.tasks.detection.formats import Box, Category, PhotoLabels
 from acclimate.tasks.detection.writing import BACKGROUNDS
 
-Size = tuple[int, int]
 Turn = Image.Transpose
 # Whether x and y are exchanged, and then whether each is reversed.
 TURNS = {
@@ -41,7 +41,7 @@ class Photo(NamedTuple):
     item: str
     size: Size  # upright
     turn: Turn | None  # the EXIF rotation or flip that made it upright
-    labels: Annotated
+    labels: PhotoLabels
 
 
 def turn_in(path: Path) -> Turn | None:
@@ -50,7 +50,7 @@ def turn_in(path: Path) -> Turn | None:
     return None
 
 
-def from_memory(target: Any, row: int) -> Annotated | None:
+def from_memory(target: Any, row: int) -> PhotoLabels | None:
     """Parse an in-memory target: a dictionary of `boxes` in pixels and `labels`, which are class indices or names."""
     if target is None:
         return None
@@ -64,9 +64,9 @@ def from_memory(target: Any, row: int) -> Annotated | None:
         crowds = as_array(target.get("iscrowd", [0] * len(labels))).tolist()
         if layout != "XYXY" or (corners.size and corners.shape[1:] != (4,)) or not (abs(corners) < 1e9).all():
             raise ValueError(layout)
-        named = [Named(label) if isinstance(label, str) else Named(None, int(label)) for label in labels]
+        named = [Category(label) if isinstance(label, str) else Category(None, int(label)) for label in labels]
         scores = [CROWD if crowd else OBJECT for crowd in crowds]
-        return Annotated(WHERE, list(map(Box._make, zip(corners.tolist(), named, scores, strict=True))))
+        return PhotoLabels(WHERE, list(map(Box._make, zip(corners.tolist(), named, scores, strict=True))))
     except (ValueError, TypeError) as error:
         raise InputError(f"{form}.") from error
 
@@ -84,7 +84,7 @@ def own_classes(photos: Sequence[Photo], declared: Sequence[str], where: str) ->
 
 def match_classes(
     photos: Sequence[Photo], classes: Sequence[str], remembered: Remembered, skips_zero: bool
-) -> dict[Named, int]:
+) -> dict[Category, int]:
     """Return each label's class index, matched by name, or by number where the labels or the model have no names.
 
     With `skips_zero`, output 0 is the background.
@@ -113,12 +113,12 @@ def match_classes(
     return table
 
 
-def placed(photos: Sequence[Photo], table: Mapping[Named, int], frame: str | None) -> tuple[list[Tensor], list[str]]:
+def placed(photos: Sequence[Photo], table: Mapping[Category, int], frame: str | None) -> tuple[list[Tensor], list[str]]:
     """Return each photo's label tensor, and a message for each kind of box that was dropped. `frame` is --boxes."""
     labels = []
     flat: list[str] = []
     outside: list[str] = []
-    for photo, turns in zip(photos, _turning(photos, frame), strict=True):
+    for photo, turns in zip(photos, _need_turning(photos, frame), strict=True):
         boxes = photo.labels.boxes
         corners = _fractions(photo, turns)
         sides = corners[:, 2:] - corners[:, :2]
@@ -141,21 +141,21 @@ def placed(photos: Sequence[Photo], table: Mapping[Named, int], frame: str | Non
     return labels, [f"Boxes {kind} are left out: {listing(boxes, 5)}." for kind, boxes in kinds.items() if boxes]
 
 
-def unlisted(photo: Photo, classes: Sequence[str]) -> list[int]:
-    """Return the model's classes that the photo's label file does not list, and so were not annotated."""
-    return _unlisted(tuple(photo.labels.classes), tuple(classes))
+def with_unlisted(photos: Sequence[Photo], labels: Sequence[Tensor], classes: Sequence[str]) -> list[Tensor]:
+    """Add a whole-photo crowd box for each of the model's classes that a photo's label file does not list.
 
-
-@lru_cache(maxsize=8)
-def _unlisted(listed: tuple[str, ...], classes: tuple[str, ...]) -> list[int]:
-    named = set(positions(listed, classes, "", strict=False).values()) - {UNLABELLED}
-    others = [number for number, name in enumerate(classes) if number not in named and not name.startswith(BACKGROUNDS)]
-    return others if named else []
-
-
-def with_unlisted(labels: Tensor, classes: Sequence[int]) -> Tensor:
-    """Add a whole-photo crowd box for each of `classes`, so that their detections are neither right nor wrong."""
-    return torch.cat([labels, torch.tensor([[0, 0, 1, 1, CROWD, number] for number in classes]).view(-1, 6)])
+    Such a class was not annotated, so its detections are neither right nor wrong.
+    """
+    objects = [number for number, name in enumerate(classes) if not name.startswith(BACKGROUNDS)]
+    crowds = {}
+    for listed in {photo.labels.classes for photo in photos}:
+        named = set(positions(listed, classes, "", strict=False).values()) - {UNLABELLED}
+        crowds[listed] = [[0, 0, 1, 1, CROWD, number] for number in objects if named and number not in named]
+    if unlisted := sorted({int(row[CLASS]) for rows in crowds.values() for row in rows}):
+        names = listing((repr(classes[number]) for number in unlisted), 5)
+        progress.note(f"Note: the labels do not list {names}, so those classes are not judged.")
+    added = (torch.tensor(crowds[photo.labels.classes]).view(-1, 6) for photo in photos)
+    return [torch.cat(pair) for pair in zip(labels, added, strict=True)]
 
 
 def _described(photo: Photo, box: Box) -> str:
@@ -187,7 +187,7 @@ def _alike(first: Size, second: Size) -> bool:
     return abs(first[0] * second[1] / (first[1] * second[0]) - 1) <= ASPECT
 
 
-def _turning(photos: Sequence[Photo], frame: str | None) -> list[bool]:
+def _need_turning(photos: Sequence[Photo], frame: str | None) -> list[bool]:
     """Return, for each photo, whether its boxes were drawn before EXIF rotation, and so must be rotated too.
 
     Some tools apply the EXIF tag, and others do not. For a 90° rotation, the size in the label file tells which.
@@ -195,7 +195,7 @@ def _turning(photos: Sequence[Photo], frame: str | None) -> list[bool]:
     tagged = [photo for photo in photos if photo.turn is not None and photo.labels.boxes]
     if not tagged:
         return [False] * len(photos)
-    own = [_proof(photo) for photo in photos]
+    own = [_drawn_on_stored(photo) for photo in photos]
     proofs = set(own) - {None}
     usual = frame == "stored"
     if frame is not None:
@@ -203,13 +203,14 @@ def _turning(photos: Sequence[Photo], frame: str | None) -> list[bool]:
     elif len(proofs) == 1:
         usual = bool(proofs.pop())
         settle("boxes", "stored" if usual else "upright", "proven", "the sizes and the format of the label files")
-    elif unsure := [photo for photo in tagged if _proof(photo) is None]:
+    elif unsure := [photo for photo in tagged if _drawn_on_stored(photo) is None]:
         what = f"{unsure[0].item} is turned by its EXIF tag, so its boxes"
         raise ambiguous(what, "drawn on the upright photo", "on the stored one", "Give --boxes upright or stored.")
     return [usual if proof is None or frame is not None else proof for proof in own]
 
 
-def _proof(photo: Photo) -> bool | None:
+def _drawn_on_stored(photo: Photo) -> bool | None:
+    """Whether the label file shows that its boxes were drawn before EXIF rotation; None if it does not tell."""
     if photo.turn is None:
         return None
     if photo.labels.upright:

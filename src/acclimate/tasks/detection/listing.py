@@ -1,7 +1,7 @@
 """Photos with boxes, from files or from memory."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,18 +10,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from acclimate.backbones.detectors.boxes import filled
 from acclimate.data.images import Images
+from acclimate.data.labels import UNLABELLED
 from acclimate.data.loading import Data, Listing, Request, read_files
 from acclimate.data.originals import Originals
 from acclimate.support import progress
-from acclimate.support.errors import InputError, listing
+from acclimate.support.errors import InputError
 from acclimate.tasks.detection import labels
 from acclimate.tasks.detection.finding import PhotoFinder, check_one_split, find_photos
-from acclimate.tasks.detection.formats import Annotated, Ids, read_export
-from acclimate.tasks.detection.framing import Framing, Size
+from acclimate.tasks.detection.formats import Ids, PhotoLabels, read_export
+from acclimate.tasks.detection.framing import Framing
 from acclimate.tasks.detection.pairing import find_labels
-from acclimate.tasks.detection.photos import Cuts, Photos
+from acclimate.tasks.detection.photos import Photos
 from acclimate.tasks.detection.writing import BACKGROUNDS
 
 SIZED = 8  # how many photos are sampled to choose the window size
@@ -29,7 +29,7 @@ SIZED = 8  # how many photos are sampled to choose the window size
 
 class Listed(NamedTuple):
     originals: Originals
-    labels: Mapping[int, Annotated]  # by row
+    labels: Mapping[int, PhotoLabels]  # by row
     classes: Sequence[str] = ()  # that the label files declare
     ids: Ids | None = None  # if the data is a COCO file
 
@@ -69,7 +69,7 @@ def _ids(named: Path | None, items: Sequence[str]) -> Ids | None:
 def _from_memory(data: Data, request: Request) -> Listed:
     if data.labels:
         raise InputError("A label file goes with photos in files. In memory, give (images, targets).")
-    annotated: list[Annotated | None] = []
+    annotated: list[PhotoLabels | None] = []
 
     def take(target: object) -> None:
         annotated.append(labels.from_memory(target, len(annotated)))
@@ -91,49 +91,37 @@ def _photos(listed: Listed, data: Data, request: Request, framing: Framing, chos
     # The window must not depend on whether labels were read.
     window = framing.window_for([sizes[row] for row in rows[:: math.ceil(len(rows) / SIZED)]])
 
-    def read(positions: Sequence[int]) -> Iterator[Tensor]:
-        return listed.originals.images([rows[position] for position in positions])
-
-    labelled = {position: _photo(listed, row, sizes[row]) for position, row in enumerate(rows) if row in listed.labels}
+    items, files = listed.originals.items, listed.originals.files
+    labelled = {
+        position: labels.Photo(items[row], sizes[row], labels.turn_in(files[row]) if files else None, own)
+        for position, row in enumerate(rows)
+        if (own := listed.labels.get(row))
+    }
     photos = list(labelled.values())
     classes = tuple(request.classes or labels.own_classes(photos, listed.classes, data.name))
     remembered = None if request.classes is None else request.remembered
     family = framing.family
     skips_zero = family.has_background and (not family.sigmoids or classes[0].startswith(BACKGROUNDS))
     table = labels.match_classes(photos, classes, remembered, skips_zero)
-    placed, problems = labels.placed(photos, table, data.boxes)
+    boxes, problems = labels.placed(photos, table, data.boxes)
     for problem in problems:
         progress.note(f"Note: {problem}")
-    unlisted = [labels.unlisted(photo, classes) if request.classes else [] for photo in photos]
-    if names := [classes[number] for number in sorted(set().union(*unlisted))]:
-        progress.note(f"Note: the labels do not list {listing(map(repr, names), 5)}, so those classes are not judged.")
-    placed = list(map(labels.with_unlisted, placed, unlisted))
-    boxes = dict(zip(labelled, placed, strict=True))
-    in_windows = torch.full((len(rows), max([1, *map(len, placed)]), 6), math.nan)
-    for position, own in boxes.items():
-        in_windows[position] = filled(
-            [framing.cut_labels(own, sizes[rows[position]], window, position)], in_windows.shape[1]
-        )
-    found = Photos(
+    if request.classes:
+        boxes = labels.with_unlisted(photos, boxes, classes)
+    unlabelled = Photos(
         name=data.name,
         pixels=torch.empty(0),
         rows=torch.arange(len(rows)),
-        names=[listed.originals.items[row] for row in rows],
-        labels=in_windows,
+        names=[items[row] for row in rows],
+        labels=torch.full((len(rows),), UNLABELLED),
         classes=classes,
-        blank=math.nan,
         predicted=frozenset(photo.item for photo in photos if photo.labels.predicted),
         problems=tuple(problems),
         window=window,
-        read=read,
-        cuts=Cuts(read, framing, window),
-        boxes=[boxes.get(position) for position in range(len(rows))],
-        files=[listed.originals.files[row] for row in rows] if listed.originals.files else (),
+        read=lambda positions: listed.originals.images([rows[position] for position in positions]),
+        framing=framing,
+        files=[files[row] for row in rows] if files else (),
         ids=listed.ids,
+        sizes={position: photo.size for position, photo in labelled.items()},
     )
-    return found if photos else found.without_labels()
-
-
-def _photo(listed: Listed, row: int, size: Size) -> labels.Photo:
-    turn = labels.turn_in(listed.originals.files[row]) if listed.originals.files else None
-    return labels.Photo(listed.originals.items[row], size, turn, listed.labels[row])
+    return unlabelled.with_boxes(dict(zip(labelled, boxes, strict=True))) if photos else unlabelled

@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass, fields, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,50 +19,27 @@ from acclimate.tasks.detection.framing import Framing, Size
 BATCH_PIXELS = 2**20  # of the network's inputs
 HELD_PIXELS = 2**23  # of the full-size photos in one batch
 
-Read = Callable[[Sequence[int]], Iterator[Tensor]]  # C×H×W for each of some ascending rows
 
-
-class Cuts:
-    """A cache of each photo's window, which is cut when it is first needed and then kept in a temporary file."""
-
-    def __init__(self, read: Read, framing: Framing, window: Size) -> None:
-        self.window = window
-        self._read = read
-        self._framing = framing
-        self._file = ArrayFile()
-        self._places: dict[int, int] = {}
-        self._sizes: dict[int, Size] = {}
-
-    def __call__(self, rows: list[int]) -> Tensor:
-        new = sorted(set(rows) - self._places.keys())
-        for row, photo in zip(new, self._read(new), strict=True):
-            self._file.add(self._framing.cut(photo, self.window, row).contiguous().numpy())
-            self._places[row] = len(self._places)
-            self._sizes[row] = photo.shape[1], photo.shape[2]
-        return stacked([torch.from_numpy(self._file[self._places[row]]) for row in rows])
-
-    def of_boxes(self, boxes: Tensor, row: int) -> Tensor:
-        """Convert a whole photo's boxes to the coordinates of its window."""
-        self([row])  # its size is known once it has been cut
-        return self._framing.cut_labels(boxes, self._sizes[row], self.window, row)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Photos(WholeImages):
     """Photos with boxes, loaded on demand. `labels` are the boxes in each photo's window, or NaN if unlabelled."""
 
     batch_pixels = 2 * BATCH_PIXELS
 
-    _: KW_ONLY
-    read: Read
-    cuts: Cuts
-    boxes: Sequence[Tensor | None]  # of each whole photo, by row
+    read: Callable[[Sequence[int]], Iterator[Tensor]]  # C×H×W for each of some ascending rows
+    framing: Framing
     files: Sequence[Path]  # by row, unless they came from memory
-    ids: Ids | None = None  # if a COCO file named them
+    ids: Ids | None  # if a COCO file named them
+    boxes: Mapping[int, Tensor] = field(default_factory=dict)  # of each labelled whole photo, by row
+    # Subsets share these caches. A window is cut when it is first needed, and then kept in a temporary file.
+    sizes: dict[int, Size]  # of the photos that have been decoded, by row
+    cuts: ArrayFile = field(default_factory=ArrayFile)
+    places: dict[int, int] = field(default_factory=dict)  # of each row's window in `cuts`
 
     def full_images(self, size: int, device: torch.device = CPU, seed: int = 0) -> Iterator[Batch]:
         """Yield batches of whole photos. Only consecutive photos of one size share a batch, so none is padded."""
-        entries = zip(self.rows.tolist(), self.known.tolist(), self._each(seed), strict=True)
+        noisy = map(partial(self.with_noise, seed=seed), self._each(), self.rows.tolist())
+        entries = zip(self.rows.tolist(), self.known.tolist(), noisy, strict=True)
         for shape, alike in itertools.groupby(entries, lambda entry: entry[2].shape):
             most = max(1, min(size, BATCH_PIXELS // math.prod(self.window), HELD_PIXELS // math.prod(shape[1:])))
             while batch := list(itertools.islice(alike, most)):
@@ -70,27 +48,42 @@ class Photos(WholeImages):
                 yield Batch(stacked(list(photos)), labels, torch.tensor(known))
 
     def relabelled(self, labels: Iterable[Tensor]) -> Images:
-        boxes = dict(zip(self.rows.tolist(), labels, strict=True))
-        inside = [self.cuts.of_boxes(own, row) for row, own in boxes.items()]
-        by_row = [boxes.get(row) for row in range(len(self.names))]
-        return replace(self, boxes=by_row, labels=filled(inside, max([1, *map(len, inside)])), blank=math.nan)
+        return self.with_boxes(dict(zip(self.rows.tolist(), labels, strict=True)))
 
-    def _each(self, seed: int) -> Iterator[Tensor]:
+    def with_boxes(self, boxes: Mapping[int, Tensor]) -> Images:
+        """Return a copy with these boxes of whole photos, by row. Other photos are unlabelled."""
+        labels = torch.full((len(self), max([1, *map(len, boxes.values())]), 6), math.nan)
+        for position, row in enumerate(self.rows.tolist()):
+            if row in boxes:
+                if row not in self.sizes:
+                    self._cut([row])
+                inside = self.framing.cut_labels(boxes[row], self.sizes[row], self.window, row)
+                labels[position] = filled([inside], labels.shape[1])
+        return replace(self, boxes=boxes, labels=labels, blank=math.nan)
+
+    def _each(self) -> Iterator[Tensor]:
         """Yield each whole photo. Ascending rows are read in one call, as a video's frames must be."""
         rows = self.rows.tolist()
         runs = [rows] if rows == sorted(set(rows)) else [[row] for row in rows]
-        for row, photo in zip(rows, itertools.chain.from_iterable(map(self.read, runs)), strict=True):
-            yield self.with_noise(photo, row, seed)
+        return itertools.chain.from_iterable(map(self.read, runs))
+
+    def _cut(self, rows: list[int]) -> None:
+        for row, photo in zip(rows, self.read(rows), strict=True):
+            self.cuts.add(self.framing.cut(photo, self.window, row).contiguous().numpy())
+            self.places[row] = len(self.places)
+            self.sizes[row] = photo.shape[1], photo.shape[2]
 
     def stored(self, which: Tensor | slice) -> Tensor:
-        return self.cuts(self.rows[which].tolist())
+        rows = self.rows[which].tolist()
+        self._cut(sorted(set(rows) - self.places.keys()))
+        return stacked([torch.from_numpy(self.cuts[self.places[row]]) for row in rows])
 
     def original(self, position: int) -> Tensor:
         return next(self.read([int(self.rows[position])]))
 
     def originals(self) -> Iterator[Tensor]:
-        return (photo[None] for photo in replace(self, noise=None)._each(0))
+        return (photo[None] for photo in self._each())
 
     def with_pixels(self, pixels: Tensor) -> Images:
         """Return plain `Images` of these pixels, which are windows that then count as whole photos."""
-        return Images(**{field.name: getattr(self, field.name) for field in fields(Images)}).with_pixels(pixels)
+        return Images(**{own.name: getattr(self, own.name) for own in fields(Images)}).with_pixels(pixels)

@@ -82,10 +82,8 @@ class BoxPredictions(Predictions):
     def _annotations(self, ids: Sequence[Any], categories: Categories) -> Iterator[dict[str, Any]]:
         count = 0
         for image_id, found in zip(ids, self.boxes, strict=True):
-            for corners, label, score in zip(
-                *(found[key].tolist() for key in ("boxes", "labels", "scores")), strict=True
-            ):
-                left, top, right, bottom = corners
+            columns = (found[key].tolist() for key in ("boxes", "labels", "scores"))
+            for (left, top, right, bottom), label, score in zip(*columns, strict=True):
                 box = [round(value, 4) for value in (left, top, right - left, bottom - top)]
                 count += 1
                 entry = {"id": count, "image_id": image_id, "category_id": categories[label]["id"]}

@@ -74,7 +74,7 @@ def _windows(
     if shrink is None:
         window = min(usual[0], window[0]), min(usual[1], window[1])
     elif shrink.keep_aspect:  # give the window the median image's aspect ratio
-        window = resized_sides(usual, window)
+        window = resized_sides(usual, shrink.model_copy(update={"size": window}))
         shrink = shrink.model_copy(update={"size": window})
     windows = Windows(
         name=name,

@@ -131,12 +131,11 @@ class Resolver:
         known = self._fit([remembered]) if remembered else None
         if declared := self._declared(nearby, known):
             return declared
-        if known and known.exact:
-            return known
-        if known:
+        if known and not known.exact:
             with suppress(InputError):  # what looks like strays may be thin objects of another value
                 if (proven := self._proven(remembered)).exact:
                     return proven
+        if known:
             return known
         if nearby:
             return self._required(self._from_table(nearby[0], "declared"))

@@ -67,7 +67,7 @@ class Tiler:
         """Return the outputs for whole images without tiling, as an exported graph must."""
         if not self.whole:
             return run(images)
-        size = resized_sides(images.shape[2:], self.whole.size) if self.whole.keep_aspect else self.whole.size
+        size = resized_sides(images.shape[2:], self.whole)
         return F.interpolate(run(in_graph(images, size, self.whole)), images.shape[2:], mode="bilinear")
 
     def window(self, images: Tensor) -> Tensor:
@@ -82,7 +82,7 @@ class Tiler:
         """The outputs for whole images, a tile at a time."""
         if self.whole is None:
             return self._tiled(run, images)
-        size = resized_sides(images.shape[2:], self.whole.size) if self.whole.keep_aspect else self.whole.size
+        size = resized_sides(images.shape[2:], self.whole)
         return _enlarged(run(conform(images, self.whole.model_copy(update={"size": size}))), *images.shape[2:])
 
     def _tiled(self, run: Net, images: Tensor) -> Iterator[Tile]:
@@ -103,9 +103,11 @@ def shown_part(size: Sequence[int], wanted: Preprocessing) -> list[int]:
     return [min(side, round(own * min(size) / min(wanted.size))) for side, own in zip(size, wanted.size, strict=True)]
 
 
-def resized_sides(size: Sequence[int], window: Sequence[int]) -> Any:
-    """Return `size` scaled to the window's shorter side, in its own proportions. Sides may be symbolic in an export."""
-    shorter = min(window)
+def resized_sides(size: Sequence[int], wanted: Preprocessing) -> Any:
+    """Return the size that a whole image is resized to. Its sides may be symbolic while an export traces them."""
+    if not wanted.keep_aspect:
+        return wanted.size
+    shorter = min(wanted.size)
     return tuple(torch.sym_min(MAX_ASPECT * shorter, shorter * side // torch.sym_min(*size)) for side in size)
 
 
