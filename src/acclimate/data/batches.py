@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from acclimate.data.preprocessing import Conform, Preprocessing, conform
 from acclimate.support.errors import InputError
 from acclimate.support.readings import ambiguous
 
+Array = TypeVar("Array", Tensor, np.ndarray)
 WHERE = "The data"
 # Limit on values, as a multiple of max(1, the example's magnitude). Standardised images pass; 0 to 255 ones do not.
 MOST_RATIO = 32
@@ -32,7 +33,8 @@ def as_inputs(batch: Tensor | np.ndarray, wanted: Preprocessing | None, conforme
     batch = batch.detach() if batch.dtype == torch.uint8 else batch.detach().float()
     if wanted is None:
         return batch
-    images = channels_first(batch, WHERE).contiguous()
+    images, _ = channels_first(batch, WHERE)
+    images = images[:, :3].contiguous()  # without alpha
     # A batch that already has the model's input size is not cropped, just as in an exported graph.
     return conformed(images, wanted, images.shape[2:] != wanted.size)
 
@@ -72,20 +74,24 @@ def check_range(images: Tensor, wanted: Preprocessing | None, example: Sequence[
         )
 
 
-def channels_first(images: Tensor, where: str) -> Tensor:
-    """Return the images as N×C×H×W with one or three channels, from any usual layout. Alpha is dropped."""
-    what = f"{where}: an array of shape {tuple(images.shape)}"
-    if images.ndim == 2 and (side := math.isqrt(images.shape[1])) ** 2 == images.shape[1]:
-        images = images.reshape(len(images), side, side)
-    elif images.ndim == 3 and images.shape[2] in (1, 3, 4) and images.shape[1] > 4:
-        raise InputError(f"{what} is one image. Make it a batch, as image[None].")
-    if images.ndim == 3:
+def channels_first(images: Array, where: str) -> tuple[Array, str]:
+    """Return a view of the images as N×C×H×W with 1, 3 or 4 channels, and the name of the layout that they had."""
+    shape = tuple(images.shape)
+    layout = "N×C×H×W"
+    if len(shape) == 2 and (side := math.isqrt(shape[1])) ** 2 == shape[1]:
+        layout = f"N rows of {side}×{side}"
+        images = images.reshape(len(images), 1, side, side)
+    elif len(shape) == 3 and shape[2] in (1, 3, 4) and shape[1] > 4:
+        raise InputError(f"{where}: an array of shape {shape} is one image. Make it a batch, as image[None].")
+    elif len(shape) == 3:
+        layout = "N×H×W"
         images = images[:, None]
-    elif images.ndim == 4 and images.shape[1] not in (1, 3) and images.shape[3] in (1, 3, 4):
-        images = images.permute(0, 3, 1, 2)
-    if images.ndim != 4 or images.shape[1] not in (1, 3, 4) or 0 in images.shape[1:]:
-        raise InputError(f"{what} is not a set of images. Use N×H×W, N×H×W×C or N×C×H×W.")
-    return images[:, :3]
+    elif len(shape) == 4 and shape[1] not in (1, 3) and shape[3] in (1, 3, 4):
+        layout = "N×H×W×C"
+        images = images.swapaxes(2, 3).swapaxes(1, 2)
+    if images.ndim != 4 or images.shape[1] not in (1, 3, 4) or 0 in shape[1:]:
+        raise InputError(f"{where}: an array of shape {shape} is not a set of images. Use N×H×W, N×H×W×C or N×C×H×W.")
+    return images, layout
 
 
 def check_finite(batch: Tensor, name: str, items: Sequence[object]) -> None:

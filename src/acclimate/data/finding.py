@@ -12,8 +12,8 @@ import numpy as np
 from acclimate.data import lists, readers
 from acclimate.data.labels import Cell
 from acclimate.data.raw import Found
-from acclimate.data.readers import ARRAY_SUFFIXES, HDF5, binary, holds_arrays, tables
-from acclimate.data.readers.arrays import reading
+from acclimate.data.readers import ARRAY_SUFFIXES, HDF5, holds_arrays, tables
+from acclimate.data.readers.arrays import IDX, reading
 from acclimate.data.walking import JUNK, find_images
 from acclimate.datasets import downloads
 from acclimate.support.errors import InputError, listing
@@ -97,7 +97,7 @@ def _among(paths: list[Path], root: Path, skip: bool) -> Found:
         inside = sorted(p.name for p in paths[0].glob("*") if holds_arrays(p) or p.suffix.lower() in TEXT)
         hint = f" It holds {listing(inside, most=4)}: name one of them, or several with a glob." if inside else ""
         raise InputError(f"{paths[0]} holds no image files.{hint}")
-    if all(binary.IDX.search(file.name) or tables.holds_pixels(file) for file in files):
+    if all(IDX.search(file.name) or tables.holds_pixels(file) for file in files):
         return Found(root, tables=tuple(files))
     parts = [_listed(file, skip) for file in files]
     images, labels = [image for part in parts for image in part], [cell for part in parts for cell in part.values()]

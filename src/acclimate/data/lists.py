@@ -4,20 +4,16 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from acclimate.data.columns import LABEL_HEADINGS, NAME_HEADINGS, POSITION_HEADINGS, RANKS, folded
 from acclimate.data.labels import Cell, Means, Written, distinct, is_missing, whole_number
-from acclimate.data.raw import skip_or_raise
-from acclimate.data.readers import binary
-from acclimate.data.readers.arrays import label_array, reading
+from acclimate.data.raw import Raw, skip_or_raise
+from acclimate.data.readers.arrays import is_label_array, read_label_array
 from acclimate.data.readers.decode import SUFFIXES
-from acclimate.data.text import SEPARATORS, Row, read_text, rows_of, unescaped
+from acclimate.data.text import SEPARATORS, Row, read_text, rows_of, tables_in, unescaped
 from acclimate.support.errors import InputError, listing
 from acclimate.support.readings import ambiguous, settle
 
@@ -34,19 +30,31 @@ ITEM_HEADER = re.compile(r"(^|[,;\t|])\W*item\W*[,;\t|]|[,;\t|]\W*item\W*$", re.
 LIKE_A_FILE = re.compile(r"\w\.[a-z]\w{0,4}$", re.IGNORECASE)
 
 
-def labels_from(path: Path, items: Sequence[str], skip_missing: bool) -> list[Cell]:
-    """A label, or None, for each of `items`."""
-    if path.suffix.lower() == ".npy":
-        with reading(path):
-            return label_array(np.load(path, allow_pickle=False), len(items), str(path))
-    if binary.IDX.search(path.name):
-        return label_array(binary.idx_array(path), len(items), str(path))
+def labels_from(path: Path, raw: Raw, skip_missing: bool) -> list[Cell]:
+    """Read a label, or None, for each item. A row for a whole video or stack labels its frames that have no row."""
+    items = raw.items
+    if is_label_array(path):
+        return read_label_array(path, len(items))
     if items[0].rpartition(":")[2].isdecimal():
-        lines = [line.strip() for line in read_text(path, quiet=True).splitlines() if line.strip(f"{SEPARATORS} ")]
-        if not any(map(ITEM_HEADER.search, lines[:SAMPLE])):
+        lines = _filled_lines(read_text(path, quiet=True))
+        if not any(ITEM_HEADER.search(line.strip()) for line in lines[:SAMPLE]):
             return _in_order(path, len(items))
-    listed = read_list(path, items, skip_missing)
+    stack_of = {}
+    for row, file in enumerate(raw.files):
+        stack, _, last = items[row].rpartition("/")
+        if last != file.name:
+            stack_of[row] = stack
+    stacks = list(dict.fromkeys(stack_of.values()))
+    listed = read_list(path, [*items, *stacks], skip_missing)
+    by_stack = {stack: listed.get(row) for row, stack in enumerate(stacks, len(items))}
+    for row, stack in stack_of.items():
+        if listed.get(row) is None:
+            listed[row] = by_stack[stack]
     return [listed.get(row) for row in range(len(items))]
+
+
+def _filled_lines(text: str) -> list[str]:
+    return [line for line in text.splitlines() if line.strip(f"{SEPARATORS} ")]
 
 
 class Finder:
@@ -94,10 +102,12 @@ def read_list(path: Path, items: Sequence[str], skip_missing: bool) -> dict[int,
     if layout is None:
         raise InputError(f"{path} needs rows of a file and its label, for images such as {listing(items, most=2)}.")
     column = layout.files
-    rows = [(line, cells + [""] * (column + 1 - len(cells))) for line, cells in layout.split(text) if any(cells)]
+    table = rows_of(text, layout.separator, path) if layout.separator else _spaced_rows(text)
+    rows = [(line, cells + [""] * (column + 1 - len(cells))) for line, cells in table if any(cells)]
     # What stands above the first file is a title or the header.
-    first = next(i for i, (_, cells) in enumerate(rows) if cells[column] and _names_image(cells[column], find))
-    suffixed = _is_file(rows[first][1][column])
+    names = [cells[column] for _, cells in rows]
+    first = next(i for i, name in enumerate(names) if name and (_is_file(name) or find(name)))
+    suffixed = _is_file(names[first])
     headed = [i + 1 for i, (_, cells) in enumerate(rows[:first]) if _rank_of(cells[column]) and any(cells[1:])]
     first = max(headed, default=first)
     header = rows[first - 1][1] if first else []
@@ -135,37 +145,33 @@ def read_list(path: Path, items: Sequence[str], skip_missing: bool) -> dict[int,
 class Layout(NamedTuple):
     """One way to parse a label list: how to split it into cells, and which column holds the file names."""
 
-    split: Callable[[str], list[Row]]
+    separator: str | None  # None for `_spaced_rows`
     files: int
-    merit: tuple[int, int, int]  # images named with their suffix; the heading's rank; images named
+    score: tuple[int, int, int]  # images named with their suffix; the heading's rank; images named
     images: dict[int, list[int]]  # by line number, the images that the line names
     example: str
 
 
 def _layout(text: str, find: Finder, path: Path) -> Layout | None:
     """Return the separator and file column that match the most images, or None. Raise if two layouts tie."""
-    lines = [line for line in text[: 2**22].splitlines() if line.strip(f"{SEPARATORS} ")]
-    sample = "\n".join(lines[:SAMPLE])
-    splits: list[Callable[[str], list[Row]]] = [partial(rows_of, separator=mark, path=path) for mark in SEPARATORS]
-    splits += [_spaced_rows, partial(rows_of, separator=" ", path=path)]
+    sample = "\n".join(_filled_lines(text[: 2**22])[:SAMPLE])
     layouts = []
-    for split in splits:
-        with suppress(InputError):  # under another separator, a quote may never close
-            rows = [(line, cells) for line, cells in split(sample) if len(cells) > 1]
-            width = max((len(cells) for _, cells in rows), default=0)
-            layouts += [_with_files_in(column, split, rows, find) for column in range(width)]
-    best = max((layout for layout in layouts if layout.images), key=lambda layout: layout.merit, default=None)
+    for separator, table in [*tables_in(sample, path), (None, _spaced_rows(sample)), *tables_in(sample, path, " ")]:
+        rows = [(line, cells) for line, cells in table if len(cells) > 1]
+        width = max((len(cells) for _, cells in rows), default=0)
+        layouts += [_with_files_in(column, separator, rows, find) for column in range(width)]
+    best = max((layout for layout in layouts if layout.images), key=lambda layout: layout.score, default=None)
     if best is None:
         return None
     for other in layouts:
-        if other.merit == best.merit and other.images != best.images:
+        if other.score == best.score and other.images != best.images:
             first, second = (f"the column that starts with '{layout.example}'" for layout in (best, other))
             raise ambiguous(f"{path}: the images' names", first, second, "Head the right one 'file'.")
     settle("file column", best.files + 1, "proven", f"it names the images in {path.name}")
     return best
 
 
-def _with_files_in(column: int, split: Callable[[str], list[Row]], rows: list[Row], find: Finder) -> Layout:
+def _with_files_in(column: int, separator: str | None, rows: list[Row], find: Finder) -> Layout:
     cells = {line: cells[column] for line, cells in rows if column < len(cells) and cells[column]}
     found = {cell: find(cell) for cell in set(cells.values())}
     images = {line: found[cell] for line, cell in cells.items() if found[cell]}
@@ -175,7 +181,7 @@ def _with_files_in(column: int, split: Callable[[str], list[Row]], rows: list[Ro
     if not rank and above & set(LABEL_HEADINGS):
         rank = -1
     names = [cell for cell in found if found[cell]]
-    return Layout(split, column, (sum(map(_is_file, names)), rank, len(names)), images, cells.get(first, ""))
+    return Layout(separator, column, (sum(map(_is_file, names)), rank, len(names)), images, cells.get(first, ""))
 
 
 def _rank_of(heading: str) -> int:
@@ -273,10 +279,6 @@ def _in_order(path: Path, count: int) -> list[Cell]:
     if len(lines) != count:
         raise InputError(f"{path} has {len(lines)} lines for {count} images. Give one label a line.")
     return list(map(cache(partial(_written, heading=heading)), lines))
-
-
-def _names_image(cell: str, find: Finder) -> bool:
-    return _is_file(cell) or bool(find(cell))
 
 
 def _is_file(cell: str) -> bool:

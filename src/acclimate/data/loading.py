@@ -16,7 +16,7 @@ from acclimate.data import readers, store
 from acclimate.data.batches import WHERE, as_array, check_finite
 from acclimate.data.finding import find
 from acclimate.data.images import Images
-from acclimate.data.labels import UNLABELLED, Cell, Codec, UnknownClassError
+from acclimate.data.labels import UNLABELLED, Codec, UnknownClassError
 from acclimate.data.lists import labels_from
 from acclimate.data.masks import without_masks
 from acclimate.data.noise import Noise
@@ -24,7 +24,7 @@ from acclimate.data.one_class import OneClass
 from acclimate.data.preprocessing import Preprocessing, conform
 from acclimate.data.ranges import scaled
 from acclimate.data.raw import Deep, Found, Raw, Unreadable, skip_or_raise
-from acclimate.data.readers.arrays import rows_of
+from acclimate.data.readers.arrays import from_array
 from acclimate.data.readers.memory import read_object
 from acclimate.data.sheets import read_sheet, under_sheet
 from acclimate.support import progress
@@ -114,19 +114,24 @@ def read_files(found: Found, data: Data, request: Request) -> Raw:
     return scaled(readers.read(found, request.split, data.every, request.classes), data.range, request.remembered)
 
 
-def _read_memory(data: Data, request: Request) -> Raw:
-    """Read in-memory data. A uint16 array, or one with a given range, is scaled as files are; others are not."""
-    raw = read_object(data.source, request.wanted, request.classes)
+def scaled_array(data: Data, request: Request) -> Raw | None:
+    """Scale an in-memory array as files are, if it is uint16 or has a given range. Return None for all other data."""
     array = data.source[0] if isinstance(data.source, tuple) else data.source
-    if not isinstance(array, Tensor | np.ndarray) or request.wanted is None:
-        if data.range:
-            raise InputError("A range goes with images in files or in one array. Scale others from 0 to 1 yourself.")
-        return raw
-    if not data.range and array.dtype not in (np.uint16, torch.uint16):
-        return raw
-    counts = scaled(replace(raw, read=rows_of(as_array(array), WHERE)), data.range, request.remembered)
+    is_image_array = isinstance(array, Tensor | np.ndarray) and request.wanted is not None
+    if is_image_array and (data.range or array.dtype in (np.uint16, torch.uint16)):
+        return scaled(from_array(as_array(array), WHERE), data.range, request.remembered)
+    if data.range:
+        raise InputError("A range goes with images in files or in one array. Scale others from 0 to 1 yourself.")
+    return None
+
+
+def _read_memory(data: Data, request: Request) -> Raw:
+    """Read in-memory data, at the model's input size."""
     wanted = request.wanted
-    return replace(raw, read=lambda rows: (conform(cast(Tensor, batch), wanted) for batch in counts.read(rows)))
+    raw = read_object(data.source, wanted, request.classes)
+    if (array := scaled_array(data, request)) is None or wanted is None:
+        return raw
+    return replace(raw, read=lambda rows: (conform(cast(Tensor, batch), wanted) for batch in array.read(rows)))
 
 
 def list_images(data: Data, request: Request, codec: Codec = ONE_CLASS) -> Listing:
@@ -151,7 +156,7 @@ def list_images(data: Data, request: Request, codec: Codec = ONE_CLASS) -> Listi
         else:
             # A sheet keeps the answers for photos that have left the folder.
             drawn = any(row.sample for row in sheet or ())
-            cells = _listed(label_file, raw, data.skip_unreadable or drawn)
+            cells = labels_from(label_file, raw, data.skip_unreadable or drawn)
         where = str(data.labels or data.name)
         cells = list(codec.with_blanks(cells, data.empty, where))
         if request.classes is None:
@@ -246,22 +251,6 @@ def first_shape(data: Data) -> tuple[int, int]:
             shape = batch.values.shape if isinstance(batch, Deep) else batch.shape
             return shape[2], shape[3]
     raise InputError(f"{data.source} holds no readable images.")
-
-
-def _listed(path: Path, raw: Raw, skip: bool) -> list[Cell]:
-    """Read a label for each item. A row for a whole video or stack labels its frames that have no row of their own."""
-    full_images = {}
-    for row, file in enumerate(raw.files if path.suffix.lower() != ".npy" else ()):
-        whole, _, last = raw.items[row].rpartition("/")
-        if last != file.name:
-            full_images[row] = whole
-    names = list(dict.fromkeys(full_images.values()))
-    cells = labels_from(path, [*raw.items, *names], skip)
-    of_whole = dict(zip(names, cells[len(raw.items) :], strict=True))
-    for row, whole in full_images.items():
-        if cells[row] is None:
-            cells[row] = of_whole[whole]
-    return cells[: len(raw.items)]
 
 
 def _decode(

@@ -13,11 +13,9 @@ from PIL import Image
 from torch import Tensor
 
 from acclimate.data.batches import WHERE, as_array, as_inputs, check_finite
-from acclimate.data.loading import Data, Request
+from acclimate.data.loading import Data, Request, scaled_array
 from acclimate.data.preprocessing import Preprocessing, at_own_size
-from acclimate.data.ranges import scaled
 from acclimate.data.raw import Raw, Unreadable, row_numbers, skip_or_raise
-from acclimate.data.readers.arrays import rows_of
 from acclimate.data.readers.decode import REDUCED_PIXELS, from_pil, open_image
 from acclimate.data.readers.memory import samples_of
 from acclimate.data.store import ArrayFile
@@ -47,7 +45,10 @@ class Originals(NamedTuple):
         """
         images = ArrayFile()
         count = 0
-        for image, label in _in_range(data, request, noun):
+        array = scaled_array(data, request)
+        for image, label in _pairs(data.source, noun):
+            if array is not None:
+                image = array.image(count)[0]
             pixels = from_pil(image) if isinstance(image, Image.Image) else as_array(image)[None]
             whole = as_inputs(as_array(pixels), request.wanted, at_own_size)
             check_finite(whole, data.name, [count])
@@ -88,20 +89,6 @@ def _read(raw: Raw, rows: Sequence[int], wanted: Preprocessing) -> Iterator[Tens
                     pixels = Unreadable(f"{raw.files[row]} is over this task's limit of {REDUCED_PIXELS:,} pixels")
         assert isinstance(pixels, Tensor | Unreadable)
         yield pixels if isinstance(pixels, Unreadable) else at_own_size(pixels, wanted)[0]
-
-
-def _in_range(data: Data, request: Request, noun: str) -> Iterator[tuple[Any, Any]]:
-    """Yield in-memory (image, label) pairs. A uint16 array, or one with a given range, is scaled as files are."""
-    array = data.source[0] if isinstance(data.source, tuple) else data.source
-    in_one_array = isinstance(array, Tensor | np.ndarray)
-    if data.range and not in_one_array:
-        raise InputError("A range goes with images in files or in one array. Scale others from 0 to 1 yourself.")
-    if not data.range and not (in_one_array and array.dtype in (np.uint16, torch.uint16)):
-        yield from _pairs(data.source, noun)
-        return
-    raw = scaled(Raw(row_numbers(len(array)), list, rows_of(as_array(array), WHERE)), data.range, request.remembered)
-    for row, (_, label) in enumerate(_pairs(data.source, noun)):
-        yield raw.image(row)[0], label
 
 
 def _pairs(source: Any, noun: str) -> Iterator[tuple[Any, Any]]:

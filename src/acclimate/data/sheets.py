@@ -14,7 +14,7 @@ from torch import Tensor
 
 from acclimate.data.images import Images, Sample
 from acclimate.data.lists import Finder
-from acclimate.data.readers.binary import IDX
+from acclimate.data.readers.arrays import is_label_array
 from acclimate.data.text import read_text, records_in, unescaped
 from acclimate.support import progress
 from acclimate.support.errors import InputError, listing
@@ -68,7 +68,7 @@ def digest_of(content: Tensor | str) -> str:
 
 def read_sheet(path: Path | None) -> list[Row] | None:
     """Return the rows, or None unless the file is a table with the columns "item" and "label"."""
-    if path is None or path.suffix.lower() == ".npy" or IDX.search(path.name):
+    if path is None or is_label_array(path):
         return None
     text = read_text(path, quiet=True)
     records = records_in(text, path, {"item", "label"}) if "item" in text.casefold() else None

@@ -4,17 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from acclimate.data.raw import Found, Raw, concatenate
-from acclimate.data.readers import arrays, binary, folders, rendered, tables
+from acclimate.data.readers import arrays, folders, rendered, tables
 from acclimate.datasets.downloads import known_set
 from acclimate.support.errors import require
 
 HDF5 = (".h5", ".hdf5")
-READERS = {".npz": arrays.read_npz, ".npy": arrays.read_npy}
-ARRAY_SUFFIXES = (*READERS, ".mat", ".parquet", *HDF5)
+ARRAY_SUFFIXES = (".npz", ".npy", ".mat", ".parquet", *HDF5)
 
 
 def holds_arrays(path: Path) -> bool:
-    idx = binary.IDX.search(path.name)
+    idx = arrays.IDX.search(path.name)
     return idx[1] != "1" if idx else path.suffix.lower() in ARRAY_SUFFIXES
 
 
@@ -30,17 +29,19 @@ def read(found: Found, usual_split: str, every: float | None = None, classes: Se
 
 def _read_table(path: Path, found: Found, usual_split: str) -> Raw:
     suffix = path.suffix.lower()
-    if suffix in READERS:
-        return READERS[suffix](path)
+    if suffix == ".npz":
+        return arrays.read_npz(path)
+    if suffix == ".npy":
+        return arrays.read_npy(path)
     if suffix == ".mat":
         return arrays.read_mat(path, ten_is_zero=known_set(path, found.named) == "svhn")
     if suffix in HDF5:
-        return binary.read_hdf5(path, found.group, usual_split)
+        return arrays.read_hdf5(path, found.group, usual_split)
     if suffix == ".parquet":
         require("pyarrow", "parquet", path)
         from acclimate.data.readers.parquet import read_parquet
 
         return read_parquet(path)
-    if binary.IDX.search(path.name):
-        return binary.read_idx(path)
+    if arrays.IDX.search(path.name):
+        return arrays.read_idx(path)
     return tables.read_pixels(path, from_one=known_set(path, found.named) == "usps")

@@ -1,8 +1,10 @@
-"""Images held as one array: npz, npy, and .mat files laid out as SVHN's."""
+"""Images held as one array: npz, npy, HDF5, MNIST's IDX, and .mat files laid out as SVHN's."""
 
 import bz2
 import gzip
 import math
+import re
+import struct
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,14 +16,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from acclimate.data.batches import channels_first
 from acclimate.data.labels import Cell, with_names
 from acclimate.data.raw import Deep, Raw, row_numbers
+from acclimate.data.readers.folders import SPLITS
 from acclimate.support.errors import InputError, brief, listing, require
 from acclimate.support.readings import ambiguous, settle
 
-MAX_BYTES = 8 * 2**30  # npz and .mat arrays are read whole; npy files are mapped and have no limit
+MAX_BYTES = 8 * 2**30  # of an array that is read whole; npy files are mapped and have no limit
 CHUNK_VALUES = 2**22
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+IDX = re.compile(r"idx(\d)[-.]ubyte(\.gz)?$", re.IGNORECASE)
 IMAGE_KEYS = ("images", "image", "x", "data", "arr_0")
 LABEL_KEYS = ("labels", "label", "y", "targets", "target", "class", "arr_1")
 
@@ -61,19 +66,19 @@ def read_npz(path: Path) -> Raw:
         if values is None:
             return [None] * len(images)
         with reading(path), np.load(path, allow_pickle=False) as file:
-            found = label_array(file[values], len(images), str(path))
+            found = label_array(file[values], len(images), path)
             return with_names(found, file[classes].astype(str).tolist(), str(path)) if classes else found
 
     if not pick(names, LABEL_KEYS):
         _check_several(images, path)
-    return from_array(images, labels, path)
+    return from_array(images, path, labels)
 
 
 def read_npy(path: Path) -> Raw:
     with reading(path):
         images = np.lib.format.open_memmap(path, mode="r")
     _check_several(images, path)
-    return from_array(images, lambda: [None] * len(images), path)
+    return from_array(images, path)
 
 
 def _check_several(array: np.ndarray, path: Path) -> None:
@@ -123,9 +128,9 @@ def read_mat(path: Path, ten_is_zero: bool) -> Raw:
         if ten_is_zero and y.dtype.kind in "uif" and y.min() >= 1 and y.max() <= 10:
             settle("digit labels", "10 is the digit 0", "declared", "as in SVHN's files")
             y = y % 10
-        return label_array(y, len(images), str(path))
+        return label_array(y, len(images), path)
 
-    return from_array(images, labels, path, channel_axis=1)
+    return from_array(images, path, labels, is_nchw=True)
 
 
 def _is_hdf5(path: Path) -> bool:
@@ -135,7 +140,76 @@ def _is_hdf5(path: Path) -> bool:
     return HDF5_SIGNATURE in (start[:8], start[512:])
 
 
-def label_array(values: np.ndarray, count: int, where: str) -> list[Cell]:
+def _idx_array(path: Path) -> np.ndarray:
+    with reading(path, struct.error), opened(path) as file:
+        magic, axes = struct.unpack(">3sB", file.read(4))
+        if magic != b"\0\0\x08":
+            raise ValueError("it is not an IDX file of bytes")
+        shape = struct.unpack(f">{axes}I", file.read(4 * axes))
+        check_size(path, math.prod(shape))
+        return np.frombuffer(file.read(math.prod(shape)), np.uint8).reshape(shape)
+
+
+def read_idx(path: Path) -> Raw:
+    """Read IDX images, with labels from the file whose name has "labels-idx1" in place of "images-idx3"."""
+    images = _idx_array(path)
+    beside = path.with_name(re.sub(r"images(.)idx\d", r"labels\1idx1", path.name))
+    has_labels = beside != path and beside.is_file()
+    return from_array(images, path, (lambda: read_label_array(beside, len(images))) if has_labels else None)
+
+
+def read_hdf5(path: Path, group: str | None, usual: str) -> Raw:
+    """Read an HDF5 `group`. By default that is the top level, the only group, or the split named `usual`."""
+    h5py = require("h5py", "hdf5", path)
+    with reading(path, KeyError), h5py.File(path) as file:
+        groups = [name for name in file if isinstance(file[name], h5py.Group)]
+        at_top = any(pick([name], IMAGE_KEYS) for name in file if name not in groups)
+        if group is None and groups and not at_top:
+            group = _group(groups, usual, path)
+        if group is not None and not isinstance(file.get(group), h5py.Group):
+            raise InputError(f"{path} has the groups: {listing(groups)}. Name one, as in {path}:GROUP.")
+        arrays = file[group] if group else file
+        names = list(arrays)
+        name = the_one(names, IMAGE_KEYS, "image", path)
+        if name is None or not isinstance(arrays[name], h5py.Dataset):
+            raise InputError(f"{path} needs an array named 'images' or 'data'. It has {listing(arrays) or 'none'}.")
+        check_size(path, arrays[name].nbytes)
+        images = np.asarray(arrays[name])
+        place = arrays.name
+
+    def labels() -> list[Cell]:
+        if (label := the_one(names, LABEL_KEYS, "label", path)) is None:
+            return [None] * len(images)
+        with reading(path), h5py.File(path) as file:
+            return label_array(np.asarray(file[place][label]), len(images), path)
+
+    return from_array(images, path, labels)
+
+
+def _group(groups: list[str], usual: str, path: Path) -> str:
+    if len(groups) == 1:
+        return groups[0]
+    if usual in groups and {name.lower() for name in groups} <= SPLITS:
+        return settle("split", usual, "declared", f"{path.name} has the splits {listing(groups)}")
+    others = listing(groups[1:])
+    raise ambiguous(
+        f"{path} has the groups: {listing(groups)}. The data", groups[0], others, f"Name one: {path}:GROUP."
+    )
+
+
+def is_label_array(path: Path) -> bool:
+    """Return whether a label file is an array, which has its labels in the images' order, and not text."""
+    return path.suffix.lower() == ".npy" or IDX.search(path.name) is not None
+
+
+def read_label_array(path: Path, count: int) -> list[Cell]:
+    """Read a cell for each of `count` images from an .npy or IDX file."""
+    with reading(path):
+        values = _idx_array(path) if IDX.search(path.name) else np.load(path, allow_pickle=False)
+        return label_array(values, count, path)
+
+
+def label_array(values: np.ndarray, count: int, where: Path | str) -> list[Cell]:
     """A cell for each image, from an array with a row each, or with them all in one row."""
     if values.size == count:
         values = values.ravel()
@@ -149,59 +223,37 @@ def chunks(array: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
     return (array[rows[start : start + size]] for start in range(0, len(rows), size))
 
 
-def from_array(array: np.ndarray, labels: Callable[[], list[Cell]], path: Path, channel_axis: int | None = None) -> Raw:
-    return Raw(row_numbers(len(array) if array.ndim else 0), labels, rows_of(array, str(path), channel_axis))
-
-
-def rows_of(
-    array: np.ndarray, where: str, channel_axis: int | None = None
-) -> Callable[[np.ndarray], Iterator[Tensor | Deep]]:
-    """Return a `Raw.read` function over an array of unscaled images."""
+def from_array(
+    array: np.ndarray, where: Path | str, labels: Callable[[], list[Cell]] | None = None, is_nchw: bool = False
+) -> Raw:
+    """Return an array of unscaled images as a data set. Its layout is inferred from its shape, unless `is_nchw`."""
     if array.dtype.kind not in "buif" or array.size == 0:
         raise InputError(f"{where} holds no images: its array is {array.dtype} of shape {array.shape}.")
-    images = _without_alpha(_laid_out(array, where, channel_axis), where)
+    images = array if is_nchw else _as_nchw(array, str(where))
+    if images.shape[1] == 4 and images[:, 3].min() != images[:, 3].max():
+        what = f"{where}: the fourth channel"
+        raise ambiguous(what, "alpha", "a band such as infrared", "Save the 1 or 3 channels that the model takes.")
 
     def read(rows: np.ndarray) -> Iterator[Tensor | Deep]:
-        for chunk in chunks(images, rows):
+        for chunk in chunks(images[:, :3], rows):
             if chunk.dtype == np.uint8:
                 yield torch.from_numpy(np.array(chunk))
             elif chunk.dtype == bool:
                 yield torch.from_numpy(chunk.astype(np.float32))
             else:
-                yield Deep(chunk, where, from_array=True)
+                yield Deep(chunk, str(where), from_array=True)
 
-    return read
+    return Raw(row_numbers(len(images)), labels or (lambda: [None] * len(images)), read)
 
 
-def _laid_out(array: np.ndarray, where: str, channel_axis: int | None) -> np.ndarray:
-    """Return the array as N×C×H×W. Unless given, the channel axis is the one of length 1, 3 or 4."""
+def _as_nchw(array: np.ndarray, where: str) -> np.ndarray:
+    """Return the array as N×C×H×W. Raise if its second and its last axis could both be the channels."""
+    images, layout = channels_first(array, where)
     shape = array.shape
-    if array.ndim == 2 and (side := math.isqrt(shape[1])) ** 2 == shape[1]:
-        settle("array layout", f"N rows of {side}×{side}", "proven", f"the shape {shape}")
-        return array.reshape(len(array), 1, side, side)
-    if array.ndim == 3 and shape[2] in (1, 3, 4) and shape[1] > 4:
-        raise InputError(f"{where}: an array of shape {shape} is one image. Make it a batch, as image[None].")
-    if array.ndim == 3:
-        settle("array layout", "N×H×W", "proven", f"the shape {shape}")
-        return array[:, None]
-    axes = [axis for axis in (1, 3) if array.ndim == 4 and shape[axis] in (1, 3, 4)]
-    axes = [axis for axis in axes if shape[axis] != 4] or axes
-    if channel_axis:
-        return np.moveaxis(array, channel_axis, 1)
-    if not axes:
-        raise InputError(f"{where}: an array of shape {shape} is not a set of images. Use N×H×W, N×H×W×C or N×C×H×W.")
-    if len(axes) > 1 and shape[1] * shape[3] > 1:
+    if array.ndim == 4 and {shape[1], shape[3]} in ({1, 3}, {3}, {4}):
         raise ambiguous(f"{where}: an array of shape {shape}", "N×C×H×W", "N×H×W×C", "Save the images as files.")
-    settle("array layout", "N×C×H×W" if axes[0] == 1 else "N×H×W×C", "proven", f"the shape {shape}")
-    return np.moveaxis(array, axes[0], 1)
-
-
-def _without_alpha(images: np.ndarray, where: str) -> np.ndarray:
-    """Drop a constant fourth channel. Raise if it varies, since it may be a band such as infrared."""
-    if images.shape[1] == 4 and images[:, 3].min() != images[:, 3].max():
-        what = f"{where}: the fourth channel"
-        raise ambiguous(what, "alpha", "a band such as infrared", "Save the 1 or 3 channels that the model takes.")
-    return images[:, :3]
+    settle("array layout", layout, "proven", f"the shape {shape}")
+    return images
 
 
 def check_size(path: Path, size: int) -> None:
@@ -219,18 +271,10 @@ def opened(path: Path) -> BinaryIO:
 
 @contextmanager
 def reading(path: Path, *also: type[Exception]) -> Iterator[None]:
-    damage: tuple[type[Exception], ...] = (
-        OSError,
-        ValueError,
-        EOFError,
-        MemoryError,
-        zipfile.BadZipFile,
-        zlib.error,
-        *also,
-    )
+    """Turn the errors that a damaged file causes, and `also` these, into an `InputError` that names it."""
     try:
         yield
     except InputError:
         raise
-    except damage as error:
-        raise InputError(f"Cannot read {path}: {brief(error)}.") from error
+    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error, *also) as error:
+        raise InputError(f"Cannot read {path}: {brief(error).rstrip('.')}.") from error

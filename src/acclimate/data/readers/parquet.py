@@ -4,7 +4,6 @@ import io
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -15,17 +14,17 @@ from torch import Tensor
 
 from acclimate.data.labels import Cell, distinct, with_names
 from acclimate.data.raw import Deep, Raw, Unreadable, file_version, row_numbers
-from acclimate.data.readers.arrays import CHUNK_VALUES, LABEL_KEYS, from_array, label_array, pick, the_one
+from acclimate.data.readers.arrays import CHUNK_VALUES, LABEL_KEYS, from_array, label_array, pick, reading, the_one
 from acclimate.data.readers.decode import stored
 from acclimate.data.readers.tables import MIN_PIXELS, split_columns
 from acclimate.data.store import spool
-from acclimate.support.errors import InputError, brief, listing
+from acclimate.support.errors import InputError, listing
 
 PATH_KEYS = ("image", "img", "image_path", "path", "file", "file_name", "filename", "filepath")
 
 
 def read_parquet(path: Path) -> Raw:
-    with _opened(path) as file:
+    with reading(path, pa.ArrowException), pq.ParquetFile(path) as file:
         schema = file.schema_arrow
         encoded = [field.name for field in schema if _holds_images(field.type)]
         column = encoded[0] if len(encoded) == 1 else the_one(encoded, ("image", "img"), "image", path)
@@ -46,7 +45,7 @@ def read_parquet(path: Path) -> Raw:
             items = [name or row for name, row in zip(names, items, strict=True)]
 
     def labels() -> list[Cell]:
-        with _opened(path) as file:
+        with reading(path, pa.ArrowException), pq.ParquetFile(path) as file:
             features = (
                 json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {}).get("features", {})
             )
@@ -66,7 +65,7 @@ def read_parquet(path: Path) -> Raw:
 
     def read(rows: np.ndarray) -> Iterator[Tensor | Deep | Unreadable]:
         start = 0
-        with _opened(path) as file:
+        with reading(path, pa.ArrowException), pq.ParquetFile(path) as file:
             for batch in file.iter_batches(256, columns=[column]):
                 first, last = np.searchsorted(rows, [start, start + len(batch)])
                 for row in rows[first:last]:
@@ -101,20 +100,11 @@ def _read_pixels(file: pq.ParquetFile, names: list[str], path: Path) -> Raw:
             yield torch.from_numpy(values[:, pixels])
 
     array = spool(images()).numpy()
-    return from_array(array, lambda: texts or label_array(np.concatenate(labels), len(array), str(path)), path)
+    return from_array(array, path, lambda: texts or label_array(np.concatenate(labels), len(array), path))
 
 
 def _is_text(kind: pa.DataType) -> bool:
     return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[pq.ParquetFile]:
-    try:
-        with pq.ParquetFile(path) as file:
-            yield file
-    except (pa.ArrowException, OSError, json.JSONDecodeError) as error:
-        raise InputError(f"Cannot read {path} as parquet: {brief(error)}") from error
 
 
 def _holds_images(kind: pa.DataType) -> bool:

@@ -57,8 +57,10 @@ def read_pixels(path: Path, from_one: bool) -> Raw:
     with reading(path):
         if layout.sparse:
             return _read_libsvm(path, from_one)
-        lines = ((number, line) for number, line in _lines(path) if number >= layout.first)
-        return from_columns(_values(path, lines, layout.separator, layout.width, layout.kept), layout.names, path)
+        values = _values(path, layout)
+        pixels, label = split_columns(values, layout.names, path)
+        found = np.full(len(values), -1) if label is None else values[:, label].copy()
+        return from_array(values[:, pixels], path, lambda: label_array(found, len(found), path))
 
 
 def _layout(path: Path) -> Layout | None:
@@ -89,12 +91,6 @@ def _layout(path: Path) -> Layout | None:
 
 def _are_pixels(numbers: list[str]) -> bool:
     return not set(numbers) <= {"0", "1", "-1"} and (_square(len(numbers)) or _square(len(numbers) - 1))
-
-
-def from_columns(values: np.ndarray, names: Sequence[str], path: Path) -> Raw:
-    pixels, label = split_columns(values, names, path)
-    found = np.full(len(values), -1) if label is None else values[:, label].copy()
-    return from_array(values[:, pixels], lambda: label_array(found, len(found), str(path)), path)
 
 
 def split_columns(values: np.ndarray, names: Sequence[str], path: Path) -> tuple[list[int], int | None]:
@@ -163,10 +159,10 @@ def _read_libsvm(path: Path, from_one: bool) -> Raw:
     def labels() -> list[Cell]:
         if from_one and y.min() >= 1:
             settle("digit labels", "the digit + 1", "declared", "as in USPS's files")
-            return label_array(y - 1, len(y), str(path))
-        return label_array(y, len(y), str(path))
+            return label_array(y - 1, len(y), path)
+        return label_array(y, len(y), path)
 
-    return from_array(sparse.toarray(), labels, path)
+    return from_array(sparse.toarray(), path, labels)
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -189,11 +185,10 @@ def _counts_up(numbers: list[str]) -> bool:
     return any(numbers == [str(first + n) for n in range(len(numbers))] for first in (0, 1))
 
 
-def _values(
-    path: Path, lines: Iterator[tuple[int, str]], separator: str | None, width: int, kept: list[int]
-) -> np.ndarray:
+def _values(path: Path, layout: Layout) -> np.ndarray:
+    separator, width, kept = layout.separator, layout.width, layout.kept
     rows = []
-    for number, line in lines:
+    for number, line in itertools.dropwhile(lambda line: line[0] < layout.first, _lines(path)):
         # Where commas do not separate, they are decimal marks.
         cells = _cells(line if separator == "," else line.replace(",", "."), separator)
         try:
