@@ -44,7 +44,7 @@ def label_heading(columns: Columns, where: str) -> str | None:
     for rank in RANKS:
         headings = [heading for heading in columns if folded(heading) in rank and folded(heading) != ignored]
         for other in headings[1:]:
-            if not _say_the_same(columns[headings[0]], columns[other]):
+            if not _map_one_to_one(columns[headings[0]], columns[other]):
                 remedy = "Head the right one 'label'."
                 raise ambiguous(f"{where}: the label", f"under '{headings[0]}'", f"under '{other}'", remedy)
         if headings:
@@ -79,6 +79,6 @@ def _only_flags(columns: Columns, heading: str) -> bool:
     return bool(heading) and are_flags(columns[heading])
 
 
-def _say_the_same(first: Sequence[Cell], second: Sequence[Cell]) -> bool:
+def _map_one_to_one(first: Sequence[Cell], second: Sequence[Cell]) -> bool:
     """Return whether two columns map one-to-one, as class names and class indices do."""
     return len(set(zip(first, second, strict=True))) == len(set(first)) == len(set(second))

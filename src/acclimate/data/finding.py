@@ -28,18 +28,20 @@ def find(text: str, skip_unreadable: bool = False) -> Found:
     """Resolve a DATA argument to its files. It is a file, a folder, a glob, FILE.h5:GROUP or NAME:SPLIT."""
     path = Path(text).expanduser()
     if text and os.path.exists(path):  # noqa: PTH110 (unlike Path.exists, it never raises)
-        return _folder(path, skip_unreadable) if path.is_dir() else _among([path], path.parent, skip_unreadable)
+        if path.is_dir():
+            return _from_folder(path, skip_unreadable)
+        return _from_paths([path], path.parent, skip_unreadable)
     file, _, group = str(path).rpartition(":")
     if file.lower().endswith(HDF5):
         return Found(Path(file).parent, tables=(Path(file),), group=group)
     if named := NAMED.fullmatch(text):
-        return replace(_named(named[1], named[2], skip_unreadable), named=named[1])
+        return replace(_from_name(named[1], named[2], skip_unreadable), named=named[1])
     if not WILDCARD.search(text):
         raise InputError(f"'{text}' does not exist. Give a file, a folder, a quoted glob or NAME:SPLIT.")
-    return _matching(path, skip_unreadable)
+    return _from_glob(path, skip_unreadable)
 
 
-def _matching(pattern: Path, skip: bool) -> Found:
+def _from_glob(pattern: Path, skip: bool) -> Found:
     """Find a glob's files. Any wildcard folder may name the class, and with ** so may the image's parent folder."""
     matches = sorted(Path(match) for match in glob.glob(str(pattern), recursive=True))  # noqa: PTH207
     if not matches:
@@ -49,16 +51,16 @@ def _matching(pattern: Path, skip: bool) -> Found:
     depths = [depth for depth, name in enumerate(folders) if WILDCARD.search(name)]
     if "**" in folders:
         depths = [*(depth for depth in depths if depth <= folders.index("**")), -1]
-    return replace(_among(matches, root, skip), class_depths=tuple(depths or [0]))
+    return replace(_from_paths(matches, root, skip), class_depths=tuple(depths or [0]))
 
 
-def _named(name: str, split: str, skip: bool) -> Found:
+def _from_name(name: str, split: str, skip: bool) -> Found:
     if name == "rendered":
         return Found(Path(), rendered=split)
     root = os.environ.get("ACCLIMATE_DATA")
     folder = Path(root or "$ACCLIMATE_DATA").expanduser() / name
     if (folder / split).is_dir():
-        return _folder(folder / split, skip)
+        return _from_folder(folder / split, skip)
     matches = sorted(folder.glob(f"{split}*"))
     if name == "synth":
         # The official archive prefixes its files, and holds "_small" subsets that would repeat images.
@@ -66,16 +68,16 @@ def _named(name: str, split: str, skip: bool) -> Found:
     if len(matches) == 1:
         return find(str(matches[0]), skip)
     if matches:
-        return _among(matches, folder, skip)
+        return _from_paths(matches, folder, skip)
     if name in downloads.SETS:
         return find(str(downloads.fetch(name, split)), skip)
     remedy = "" if root else " Set ACCLIMATE_DATA."
     raise InputError(f"{name}:{split} not found: nothing matches {folder / split}*.{remedy}")
 
 
-def _folder(folder: Path, skip: bool) -> Found:
+def _from_folder(folder: Path, skip: bool) -> Found:
     """Find a folder's images. A flat folder X takes its labels from X_labels.txt beside it, as in MNIST-M."""
-    found = _among([folder], folder, skip)
+    found = _from_paths([folder], folder, skip)
     inner = {image.relative_to(folder).parts[0] for image in found.images}
     for images in [folder.resolve(), *(folder / name for name in inner if len(inner) == 1)]:
         if (beside := images.parent / f"{images.name}_labels.txt").is_file():
@@ -83,13 +85,13 @@ def _folder(folder: Path, skip: bool) -> Found:
     return found
 
 
-def _among(paths: list[Path], root: Path, skip: bool) -> Found:
+def _from_paths(paths: list[Path], root: Path, skip: bool) -> Found:
     files = [path for path in paths if path.is_file()]
     if images := find_images(paths, skip):
         beside = [file for file in root.glob("*") if not file.name.startswith(JUNK)] if paths == [root] else files
-        for rival in filter(_holds_images, filter(holds_arrays, beside)):
+        for other in filter(_holds_images, filter(holds_arrays, beside)):
             first = f"the image files, such as {images[0].name}"
-            raise ambiguous(f"The data in {root}", first, rival.name, "Name the file, or give a glob of the images.")
+            raise ambiguous(f"The data in {root}", first, other.name, "Name the file, or give a glob of the images.")
         return Found(root, images=tuple(images))
     if arrays := tuple(filter(holds_arrays, files)):
         return Found(root, tables=arrays)
@@ -99,7 +101,7 @@ def _among(paths: list[Path], root: Path, skip: bool) -> Found:
         raise InputError(f"{paths[0]} holds no image files.{hint}")
     if all(IDX.search(file.name) or tables.holds_pixels(file) for file in files):
         return Found(root, tables=tuple(files))
-    parts = [_listed(file, skip) for file in files]
+    parts = [_from_list(file, skip) for file in files]
     images, labels = [image for part in parts for image in part], [cell for part in parts for cell in part.values()]
     return Found(root, images=tuple(images), label_list=files[0], listed=tuple(labels))
 
@@ -116,7 +118,7 @@ def _holds_images(path: Path) -> bool:
     return bool(raw.items) and not os.path.isfile(path.parent / raw.items[0])  # noqa: PTH113 (it never raises)
 
 
-def _listed(path: Path, skip: bool) -> dict[Path, Cell]:
+def _from_list(path: Path, skip: bool) -> dict[Path, Cell]:
     near = find_images([path.parent], skip) if path.suffix.lower() in TEXT else []
     if not near:
         kinds = listing([*ARRAY_SUFFIXES, "IDX", "rows of pixels", "a list of images that lie beside it"])

@@ -15,6 +15,7 @@ from acclimate.support.readings import Reading
 
 UNLABELLED = -1
 MISSING = {"na", "n/a", "#n/a", "nan", "null"}  # how R, spreadsheets and databases write an empty cell
+NO_CLASS = {"unlabelled", "unlabeled"}  # a folder, or a one-hot column as Roboflow heads it, that is no class
 WHOLE = re.compile(r"([-+]?\d{1,15})(?:\.0+|,00?)?")
 EXPONENT = re.compile(r"-?\d(?:\.\d+)?[eE]\+0?\d")  # as numpy.savetxt writes every number
 

@@ -85,10 +85,10 @@ class Finder:
 
 def _parts(name: str) -> tuple[str, ...]:
     parts = unicodedata.normalize("NFC", name).casefold().replace("\\", "/").split("/")
-    return tuple(_bare(part.strip()) for part in parts if part not in ("", "."))
+    return tuple(_without_padding(part.strip()) for part in parts if part not in ("", "."))
 
 
-def _bare(part: str) -> str:
+def _without_padding(part: str) -> str:
     """Normalise a numeric path component, since spreadsheets drop leading zeros and may add decimals."""
     number = whole_number(part) if "," not in part else None
     return part if number is None else str(number)
@@ -137,7 +137,7 @@ def read_list(path: Path, items: Sequence[str], skip_missing: bool) -> dict[int,
             raise InputError(f"{where}: '{name}' could be {listing((items[i] for i in found), 3)}. Give its folder.")
         label = label_in(cells)
         earlier = labels.setdefault(found[0], label)
-        if (both := _difference(earlier, label)) is not None:
+        if (both := _conflict(earlier, label)) is not None:
             raise InputError(f"{where}: '{name}' is labelled both '{both[0]}' and '{both[1]}'.")
     return labels
 
@@ -201,13 +201,13 @@ def _label_reader(header: list[str], entries: list[Row], files: int, path: Path)
     headings = {column: unescaped(heading) for column, heading in enumerate(header) if heading and column != files}
     if not headings.keys() & used and not set(map(folded, headings.values())) & set(LABEL_HEADINGS):
         headings = {}  # that row is a title
-    draws = {column for column, heading in headings.items() if _records_draw(heading, column, entries)}
+    draws = {column for column, heading in headings.items() if _is_sample_column(heading, column, entries)}
     by_acclimate = bool(draws) or [folded(cell) for cell in header[:4]] == ["item", "domain", "label", "confidence"]
     if headings:
         _check_width(headings, entries, files, path)
     columns = sorted((used | headings.keys()) - draws)
     names = distinct([headings.get(column, "") for column in columns])
-    written = [cache(partial(_written, heading=folded(name), by_acclimate=by_acclimate)) for name in names]
+    written = [cache(partial(_parse_cell, heading=folded(name), by_acclimate=by_acclimate)) for name in names]
 
     def label_in(cells: list[str]) -> Cell:
         texts = [cells[column] if column < len(cells) else "" for column in columns]
@@ -221,7 +221,7 @@ def _label_reader(header: list[str], entries: list[Row], files: int, path: Path)
     return label_in
 
 
-def _records_draw(heading: str, column: int, entries: list[Row]) -> bool:
+def _is_sample_column(heading: str, column: int, entries: list[Row]) -> bool:
     """Return whether this is the "sample" column that `label` writes, and not a class called "sample"."""
     cells = (cells[column] for _, cells in entries if column < len(cells))
     return folded(heading) == "sample" and any(map(DRAW.fullmatch, cells))
@@ -229,10 +229,10 @@ def _records_draw(heading: str, column: int, entries: list[Row]) -> bool:
 
 def typed(cell: str) -> Written | None:
     """Parse a cell of a sheet's `label` column. Return None if it is empty."""
-    return _written(cell, by_acclimate=True)
+    return _parse_cell(cell, by_acclimate=True)
 
 
-def _written(text: str, heading: str = "", by_acclimate: bool = False) -> Written | None:
+def _parse_cell(text: str, heading: str = "", by_acclimate: bool = False) -> Written | None:
     means: Means = None
     if heading in POSITION_HEADINGS:
         means = "position"
@@ -241,7 +241,7 @@ def _written(text: str, heading: str = "", by_acclimate: bool = False) -> Writte
     return Written(unescaped(text), means) if text else None
 
 
-def _difference(first: Cell, second: Cell) -> tuple[Cell, Cell] | None:
+def _conflict(first: Cell, second: Cell) -> tuple[Cell, Cell] | None:
     """Return the conflicting values of two rows for one image, or None. If there is a label column, only it counts."""
     if not isinstance(first, dict):
         return None if first == second else (first, second)
@@ -278,7 +278,7 @@ def _in_order(path: Path, count: int) -> list[Cell]:
         lines = lines[len(headings) :]
     if len(lines) != count:
         raise InputError(f"{path} has {len(lines)} lines for {count} images. Give one label a line.")
-    return list(map(cache(partial(_written, heading=heading)), lines))
+    return list(map(cache(partial(_parse_cell, heading=heading)), lines))
 
 
 def _is_file(cell: str) -> bool:

@@ -26,7 +26,7 @@ from acclimate.data.ranges import scaled
 from acclimate.data.raw import Deep, Found, Raw, Unreadable, skip_or_raise
 from acclimate.data.readers.arrays import from_array
 from acclimate.data.readers.memory import read_object
-from acclimate.data.sheets import read_sheet, under_sheet
+from acclimate.data.sheets import apply_sheet, read_sheet
 from acclimate.support import progress
 from acclimate.support.errors import InputError
 from acclimate.support.files import PathLike
@@ -180,7 +180,7 @@ def list_images(data: Data, request: Request, codec: Codec = ONE_CLASS) -> Listi
             skip_or_raise(problem, data.skip_unreadable)
         if unreadable:
             images = images[~torch.isin(images.rows, torch.tensor(list(unreadable)))]
-        return under_sheet(images, sheet) if sheet else images
+        return apply_sheet(images, sheet) if sheet else images
 
     remedy = "Put the images in a folder for each class, or give --labels FILE."
     if data.labels:

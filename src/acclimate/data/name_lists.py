@@ -21,7 +21,7 @@ def listed(cell: Cell, where: str) -> list[Label]:
     return [label for label in labels if label is not None]
 
 
-def _piece(text: str, cell: str) -> str:
+def _stripped(text: str, cell: str) -> str:
     """Strip the quotes and brackets of a printed list from a name. The result keeps the cell's `means`."""
     name = unescaped(text.strip()).strip("[]'\" ")
     return Written(name, cell.means if isinstance(cell, Written) else None)
@@ -57,19 +57,19 @@ class Splitter:
         for end in range(min(len(tokens), start + self._longest), start, -2):
             text = "".join(tokens[start:end])
             whole = Written(unescaped(text.strip()), cell.means if isinstance(cell, Written) else None)
-            name = next(filter(self._knows, (whole, _piece(text, cell))), None)
+            name = next(filter(self._knows, (whole, _stripped(text, cell))), None)
             if name is None:
                 continue
             if ";" in name and all(self._knows(part.strip()) for part in name.split(";")):
                 raise ambiguous(f"{self._where}: '{name}'", "one class", "several", USE_COLUMNS)
             return end, name
-        return start + 1, _piece(tokens[start], cell)
+        return start + 1, _stripped(tokens[start], cell)
 
     def _words(self, name: str, cell: str) -> list[str]:
         """Split an unknown name on spaces if every word is a class or a number, and otherwise keep it whole."""
         if self._knows(name):
             return [name]
-        words = [_piece(word, cell) for word in name.split()]
+        words = [_stripped(word, cell) for word in name.split()]
         return words if all(self._knows(word) or word.isdecimal() for word in words) else [name]
 
 
@@ -78,7 +78,7 @@ def new_names(cells: Collection[str], where: str) -> list[Label]:
     declared: list[Label] = [cell for cell in cells if isinstance(cell, Numbered)]
     cells = [cell for cell in cells if not isinstance(cell, Numbered)]
     marks = "[;|]" if any(re.search("[;|]", cell) for cell in cells) else ","
-    names = {_piece(part, cell) for cell in cells for part in re.split(marks, cell)} - {""}
+    names = {_stripped(part, cell) for cell in cells for part in re.split(marks, cell)} - {""}
     if all(word.isdecimal() for name in names for word in name.split()):
         return [*declared, *(Written(word) for name in names for word in name.split())]
     for name in sorted(names):

@@ -8,6 +8,7 @@ from torch import Tensor
 from acclimate.data import columns as table
 from acclimate.data.columns import Columns
 from acclimate.data.labels import (
+    NO_CLASS,
     NOTHING,
     Cell,
     Codec,
@@ -28,8 +29,6 @@ from acclimate.data.matching import match
 from acclimate.support.errors import InputError, listing
 from acclimate.support.readings import ambiguous, settle
 
-NO_CLASS = ("unlabelled", "unlabeled")  # as Roboflow heads a column
-
 
 class OneClass(Codec):
     """Encodes one class for each image, given as a name, a number or a one-hot row."""
@@ -39,14 +38,14 @@ class OneClass(Codec):
 
     def classes_in(self, cells: Sequence[Cell], where: str) -> tuple[str, ...]:
         labels = set(_labels(cells, (), where)) - {None}
-        gaps = {label for label in labels if _may_be_a_gap(label)}
-        classes = classes_of(labels - gaps)
+        missing = {label for label in labels if _may_be_missing(label)}
+        classes = classes_of(labels - missing)
         if classes and are_numbers(classes):
-            are_positions = all(isinstance(label, Written) and label.means == "position" for label in labels - gaps)
+            are_positions = all(isinstance(label, Written) and label.means == "position" for label in labels - missing)
             return numerals(int(classes[-1]) + 1) if are_positions else classes
-        if gaps and len(classes) > 1:
+        if missing and len(classes) > 1:
             remedy = "Empty those cells. If it is a class, head its column 'class name', or rename it."
-            raise ambiguous(f"{where}: '{min(map(str, gaps))}'", "a class", "an image without a label", remedy)
+            raise ambiguous(f"{where}: '{min(map(str, missing))}'", "a class", "an image without a label", remedy)
         return classes_of(labels)  # with under two other classes, "NA" and the like count as a class
 
     def encode(
@@ -60,7 +59,7 @@ class OneClass(Codec):
         return None if are_numbers(old) else self.encode(old, new, where)[labels]
 
 
-def _may_be_a_gap(label: Label) -> bool:
+def _may_be_missing(label: Label) -> bool:
     """Return whether a label may mark a missing value, such as NA in a list or "nan" in an array of text."""
     if isinstance(label, Written):
         return label.means != "name" and is_missing(label)

@@ -17,8 +17,8 @@ CENTRED = (-1, 1)
 BYTES = (0, 255)
 TWELVE_BITS = (0, 4095)
 SIXTEEN_BITS = (0, 65535)
-SURVEYED = 256  # images, evenly spaced through the whole data set
-STRAY = 0.01  # hot pixels and markers make up less of an image than this
+SAMPLE = 256  # images, evenly spaced through the whole data set
+OUTLIERS = 0.01  # hot pixels and markers make up less of an image than this
 OVERSHOOT = 0.25  # share of a range's upper end by which resampled or noisy floats may exceed the range
 FRACTIONS = 2  # values up to this are taken for fractions, not integer intensities
 REMEDY = "Give --range LOW HIGH, the stored values that stand for 0 and 1. train and profile save it in the model."
@@ -31,7 +31,7 @@ class Choice(NamedTuple):
 
 
 @dataclass
-class Survey:
+class PixelStats:
     """Statistics of the pixel values in the sampled images."""
 
     least: float = np.inf
@@ -46,7 +46,7 @@ class Survey:
             return
         self.least = min(self.least, float(values.min()))
         self.most = max(self.most, float(values.max()))
-        self.past_twelve_bits |= bool((images > TWELVE_BITS[1]).mean((1, 2, 3)).max() > STRAY)
+        self.past_twelve_bits |= bool((images > TWELVE_BITS[1]).mean((1, 2, 3)).max() > OUTLIERS)
         self.values += values.size
         self.outside += int(((values < remembered[0]) | (values > remembered[1])).sum())
 
@@ -65,72 +65,72 @@ class Scale:
         if (reading := (remembered or {}).get("range")) and reading.value:
             self.remembered = Choice(tuple(reading.value), reading.origin, "the model remembers it")
         self._sample = sample
-        self._surveyed: dict[object, Choice] = {}
+        self._inferred: dict[object, Choice] = {}
         self._used: set[Range] = set()
 
     def __call__(self, deep: Deep) -> Tensor:
         if deep.window and not self.given and not self.remembered:
             settle("range", None, "declared", "each file's own window")
-            return to_fractions(replace(deep, values=deep.window(deep.values)), UNIT, clip=True)
+            return scale_to_unit(replace(deep, values=deep.window(deep.values)), UNIT, clip=True)
         choice = self._choose(deep)
         self._used.add(choice.range)
         if len(self._used) == 1:
             settle("range", list(choice.range), choice.origin, choice.basis)
         elif deep.physical:
-            first, second = map(_words, sorted(self._used)[:2])
+            first, second = map(_describe, sorted(self._used)[:2])
             raise ambiguous(f"{deep.where} is rescaled unlike other files, so their range", first, second, REMEDY)
         else:
             settle("range", None, "declared", "the files differ in depth, and each has its own")
         if choice is not self.given:
             _check(deep, choice)
         # A range inferred from the values is not clipped to, since any overshoot is signal too.
-        return to_fractions(deep, choice.range, clip=choice.origin != "proven")
+        return scale_to_unit(deep, choice.range, clip=choice.origin != "proven")
 
     def _choose(self, deep: Deep) -> Choice:
         if self.given:
             return self.given
-        if deep.declared and not self._overruled(deep, deep.declared):
+        if deep.declared and not self._prefers_remembered(deep, deep.declared):
             return Choice(deep.declared, "declared", deep.basis)
-        kind = _kind(deep)
-        if kind not in self._surveyed:
-            self._surveyed[kind] = self._from_values(deep, self._survey(deep))
-        return self._surveyed[kind]
+        kind = _group_key(deep)
+        if kind not in self._inferred:
+            self._inferred[kind] = self._from_values(deep, self._sample_stats(deep))
+        return self._inferred[kind]
 
-    def _overruled(self, deep: Deep, declared: Range) -> bool:
+    def _prefers_remembered(self, deep: Deep, declared: Range) -> bool:
         """Return whether the model's saved range is considered before the file's. It is if the user gave it, if the
         units are physical (CT), or if the file declares all 16 bits, which is often only the container's size."""
         if self.remembered is None:
             return False
         return self.remembered.origin == "given" or deep.physical or declared[1] - declared[0] == SIXTEEN_BITS[1]
 
-    def _survey(self, first: Deep) -> Survey:
-        survey = Survey()
+    def _sample_stats(self, first: Deep) -> PixelStats:
+        stats = PixelStats()
         remembered = self.remembered.range if self.remembered else UNIT
         for deep in self._sample():
-            if isinstance(deep, Deep) and _kind(deep) == _kind(first):
-                survey.add(deep.values, remembered)
-        if not survey.values:
-            survey.add(first.values, remembered)
-        return survey
+            if isinstance(deep, Deep) and _group_key(deep) == _group_key(first):
+                stats.add(deep.values, remembered)
+        if not stats.values:
+            stats.add(first.values, remembered)
+        return stats
 
-    def _from_values(self, deep: Deep, survey: Survey) -> Choice:
-        if not survey.values:
+    def _from_values(self, deep: Deep, stats: PixelStats) -> Choice:
+        if not stats.values:
             raise InputError(f"{deep.where} has only NaN or infinite pixels. Repair or remove it.")
-        found = f"values from {survey.least:.6g} to {survey.most:.6g}"
+        found = f"values from {stats.least:.6g} to {stats.most:.6g}"
         what = f"{deep.where}: the data has {found}, so its range"
-        proven = None if deep.declared else _proven(deep, survey)
+        proven = None if deep.declared else _infer_range(deep, stats)
         known = self.remembered
-        if known and _are_fractions(*known.range) == _are_fractions(survey.least, survey.most):
-            spans_its_own = proven == (survey.least, survey.most) and proven != known.range
-            if _holds(known, survey) and (known.origin == "given" or not spans_its_own):
+        if known and _are_fractions(*known.range) == _are_fractions(stats.least, stats.most):
+            spans_its_own = proven == (stats.least, stats.most) and proven != known.range
+            if _fits(known, stats) and (known.origin == "given" or not spans_its_own):
                 return known
             if known.origin == "given" or deep.physical:
-                first = f"{_words(known.range)}, as the model remembers, which cuts them off"
-                raise ambiguous(what, first, _words(proven or (survey.least, survey.most)), REMEDY)
+                first = f"{_describe(known.range)}, as the model remembers, which cuts them off"
+                raise ambiguous(what, first, _describe(proven or (stats.least, stats.most)), REMEDY)
         if deep.declared:
             return Choice(deep.declared, "declared", deep.basis)
         if proven is None:
-            raise ambiguous(what, *_rivals(survey), REMEDY)
+            raise ambiguous(what, *_plausible_ranges(stats), REMEDY)
         return Choice(proven, "proven", found)
 
 
@@ -139,7 +139,7 @@ def scaled(raw: Raw, given: Range | None, remembered: Mapping[str, Reading]) -> 
 
     def sample() -> Iterable[object]:
         count = len(raw.items)
-        return raw.read(np.linspace(0, count - 1, min(count, SURVEYED)).round().astype(int))
+        return raw.read(np.linspace(0, count - 1, min(count, SAMPLE)).round().astype(int))
 
     scale = Scale(given, remembered, sample)
 
@@ -151,7 +151,7 @@ def scaled(raw: Raw, given: Range | None, remembered: Mapping[str, Reading]) -> 
     return replace(raw, read=read, version=(raw.version, scale.given, scale.remembered))
 
 
-def to_fractions(deep: Deep, span: Range, clip: bool) -> Tensor:
+def scale_to_unit(deep: Deep, span: Range, clip: bool) -> Tensor:
     """Scale `span` to 0..1 as N×C×H×W float32. Plain integers with the span 0 to 255 are returned as uint8."""
     low, high = span
     if span == BYTES and deep.values.dtype.kind in "ui" and not deep.inverted and deep.opacity is None:
@@ -166,12 +166,12 @@ def to_fractions(deep: Deep, span: Range, clip: bool) -> Tensor:
     return images
 
 
-def _kind(deep: Deep) -> object:
-    """Return the key that groups images for a survey. Float image files are kept apart from integer ones."""
+def _group_key(deep: Deep) -> object:
+    """Return the key that groups images which share a range. Float image files are kept apart from integer ones."""
     return deep.declared, deep.values.dtype.kind == "f" and not deep.from_array
 
 
-def _proven(deep: Deep, survey: Survey) -> Range | None:
+def _infer_range(deep: Deep, stats: PixelStats) -> Range | None:
     """Infer the range from the dtype and the sampled values, or return None if it is ambiguous.
 
     An image file's dtype allows only one range, so a darker data set is refused and never stretched.
@@ -179,40 +179,40 @@ def _proven(deep: Deep, survey: Survey) -> Range | None:
     """
     dtype = deep.values.dtype
     is_float = dtype.kind == "f"
-    if survey.past_twelve_bits and _within(SIXTEEN_BITS, survey.least, survey.most, is_float):
+    if stats.past_twelve_bits and _within(SIXTEEN_BITS, stats.least, stats.most, is_float):
         return SIXTEEN_BITS if deep.from_array or not is_float else None
     if not deep.from_array:
-        return UNIT if is_float and _within(UNIT, survey.least, survey.most, is_float) else None
+        return UNIT if is_float and _within(UNIT, stats.least, stats.most, is_float) else None
     if dtype.kind == "u" and dtype.itemsize == 2:
         return None
-    if _within(UNIT, survey.least, survey.most, is_float):
+    if _within(UNIT, stats.least, stats.most, is_float):
         return UNIT
-    if _within(CENTRED, survey.least, survey.most, is_float) and survey.least <= -0.5:
+    if _within(CENTRED, stats.least, stats.most, is_float) and stats.least <= -0.5:
         return CENTRED
-    overshoots = is_float and survey.least < OVERSHOOT * BYTES[1]
-    if _within(BYTES, survey.least, survey.most, overshoots) and survey.most > BYTES[1] / 2:
+    overshoots = is_float and stats.least < OVERSHOOT * BYTES[1]
+    if _within(BYTES, stats.least, stats.most, overshoots) and stats.most > BYTES[1] / 2:
         return BYTES
     return None
 
 
-def _rivals(survey: Survey) -> tuple[str, str]:
+def _plausible_ranges(stats: PixelStats) -> tuple[str, str]:
     """Describe two plausible ranges, for the error message when none can be inferred."""
-    if survey.least < 0 or not FRACTIONS <= survey.most <= SIXTEEN_BITS[1]:
-        return _words((survey.least, survey.most)), "another, such as a window or that of the unstandardised images"
-    if survey.most <= BYTES[1]:
+    if stats.least < 0 or not FRACTIONS <= stats.most <= SIXTEEN_BITS[1]:
+        return _describe((stats.least, stats.most)), "another, such as a window or that of the unstandardised images"
+    if stats.most <= BYTES[1]:
         return "0 to 255 (8 bits) or less", "0 to 4095 or 65535 (12 or 16 bits, with dark images)"
-    if survey.most <= TWELVE_BITS[1]:
+    if stats.most <= TWELVE_BITS[1]:
         return "0 to 4095 (12 bits, or fewer)", "0 to 65535 (16-bit, with dark images)"
     return "0 to 65535 (16-bit)", "less, such as 0 to 4095 with a few hot pixels"
 
 
-def _holds(known: Choice, survey: Survey) -> bool:
+def _fits(known: Choice, stats: PixelStats) -> bool:
     """Return whether the values fit the model's saved range. A window, as in CT, is meant to clip most of them."""
     if known.origin == "proven":
-        return _within(known.range, survey.least, survey.most, True)
+        return _within(known.range, stats.least, stats.most, True)
     low, high = known.range
     is_depth = low == 0 and np.log2(high + 1) % 1 == 0 and high > 1
-    return survey.outside / survey.values <= (STRAY if is_depth else 1 - STRAY)
+    return stats.outside / stats.values <= (OUTLIERS if is_depth else 1 - OUTLIERS)
 
 
 def _check(deep: Deep, choice: Choice) -> None:
@@ -228,7 +228,7 @@ def _check(deep: Deep, choice: Choice) -> None:
     faint = is_float and not _are_fractions(*choice.range) and most > 0 and _within(CENTRED, least, most, True)
     if beyond or faint:
         what = f"{deep.where} has values from {least:.6g} to {most:.6g}, so its range"
-        raise ambiguous(what, f"{_words(choice.range)}, as for the other images", "one of its own", REMEDY)
+        raise ambiguous(what, f"{_describe(choice.range)}, as for the other images", "one of its own", REMEDY)
 
 
 def _within(span: Range, least: float, most: float, overshoots: bool) -> bool:
@@ -241,5 +241,5 @@ def _are_fractions(least: float, most: float) -> bool:
     return 0 < max(abs(least), abs(most)) <= FRACTIONS
 
 
-def _words(span: Range) -> str:
+def _describe(span: Range) -> str:
     return f"{span[0]:.6g} to {span[1]:.6g}"

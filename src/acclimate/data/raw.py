@@ -36,6 +36,10 @@ class Deep:
     window: Callable[[np.ndarray], np.ndarray] | None = None  # from the values to 0..1, as the file says to show them
 
 
+# A file's number of pages or frames, and a function from one's number, and its name for messages, to its pixels.
+Frames = tuple[int, Callable[[int, str], Tensor | Deep]]
+
+
 @dataclass(frozen=True)
 class Found:
     """The files of a DATA argument: `images` (one file each), `tables` (many images each), or a `rendered` split."""

@@ -130,7 +130,7 @@ def outdated(rows: Sequence[Row], digest_now: Callable[[Row], str | None], where
     return changed
 
 
-def under_sheet(images: Images, rows: Sequence[Row]) -> Images:
+def apply_sheet(images: Images, rows: Sequence[Row]) -> Images:
     """Return the images with what their sheet says of each label, and without the labels of changed photos."""
     assert images.label_file is not None
     items = images.items

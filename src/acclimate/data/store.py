@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import hashlib
+import itertools
 import json
 import math
 import os
@@ -30,7 +31,7 @@ DECODER = 4
 Batches = Generator[Tensor | Unreadable, None, None]
 
 
-class Notes(Schema):
+class Metadata(Schema):
     """The JSON metadata that is saved beside a cache entry's pixels."""
 
     dtype: Literal["uint8", "float32"]
@@ -48,26 +49,26 @@ def cached(
     """
     digest = hashlib.sha256(repr((DECODER, key, shape)).encode()).hexdigest()
     path = cache_folder() / "decoded" / f"{digest[:32]}.uint8"
-    notes = _notes_of(path, shape)
-    if notes is None or (notes.unreadable and not still_unreadable(sorted(notes.unreadable))):
+    metadata = _read_metadata(path, shape)
+    if metadata is None or (metadata.unreadable and not still_unreadable(sorted(metadata.unreadable))):
         try:
-            notes = _write(path, shape, "uint8", batches)
-        except _TooDeepError:
-            notes = _write(path, shape, "float32", batches)
-    for reading in notes.readings:
+            metadata = _write(path, shape, "uint8", batches)
+        except _NotBytesError:
+            metadata = _write(path, shape, "float32", batches)
+    for reading in metadata.readings:
         settle(reading.name, reading.value, reading.origin, reading.basis)
     with contextlib.suppress(OSError):  # a shared cache may be read-only
         os.utime(path)
-    return _mapped(path, np.dtype(notes.dtype)).view(shape), notes.unreadable
+    return _mapped(path, np.dtype(metadata.dtype)).view(shape), metadata.unreadable
 
 
-class _TooDeepError(Exception):
+class _NotBytesError(Exception):
     """A float image was decoded while a uint8 cache entry was being written."""
 
 
 def _write(
     path: Path, shape: tuple[int, ...], dtype: Literal["uint8", "float32"], batches: Callable[[], Batches]
-) -> Notes:
+) -> Metadata:
     row_bytes = math.prod(shape[1:]) * np.dtype(dtype).itemsize
     make_room(shape[0] * row_bytes)
     unreadable = {}
@@ -82,19 +83,19 @@ def _write(
                 elif batch.dtype == torch.uint8:
                     file.write(batch.numpy().tobytes())
                 else:
-                    raise _TooDeepError
-        notes = Notes(dtype=dtype, unreadable=unreadable, readings=list(readings.values()))
+                    raise _NotBytesError
+        metadata = Metadata(dtype=dtype, unreadable=unreadable, readings=list(readings.values()))
         path.with_suffix(".json").unlink(missing_ok=True)
     # Written after the pixels, so that a killed run cannot leave black rows that are not marked unreadable.
-    write_text(path.with_suffix(".json"), json.dumps(notes.model_dump()))
-    return notes
+    write_text(path.with_suffix(".json"), json.dumps(metadata.model_dump()))
+    return metadata
 
 
-def _notes_of(path: Path, shape: tuple[int, ...]) -> Notes | None:
+def _read_metadata(path: Path, shape: tuple[int, ...]) -> Metadata | None:
     """Return a cache entry's metadata, or None if the entry is missing or incomplete."""
     try:
-        notes = Notes(**json.loads(path.with_suffix(".json").read_bytes()))
-        return notes if path.stat().st_size == math.prod(shape) * np.dtype(notes.dtype).itemsize else None
+        metadata = Metadata(**json.loads(path.with_suffix(".json").read_bytes()))
+        return metadata if path.stat().st_size == math.prod(shape) * np.dtype(metadata.dtype).itemsize else None
     except (OSError, ValueError, TypeError):
         return None
 
@@ -107,8 +108,20 @@ def _mapped(file: Any, dtype: np.dtype) -> Tensor:
 
 def spool(batches: Iterator[Tensor]) -> Tensor:
     """Join batches in an unnamed temporary file."""
+    first = next(batches, None)
+    if first is None:
+        raise InputError("The data holds no images.")
     try:
-        return _spool(batches)
+        with tempfile.TemporaryFile() as file:
+            for batch in itertools.chain([first], batches):
+                if (batch.shape[1:], batch.dtype) != (first.shape[1:], first.dtype):
+                    raise InputError(
+                        f"The data mixes {first.dtype} inputs of shape {tuple(first.shape[1:])} with "
+                        f"{batch.dtype} ones of shape {tuple(batch.shape[1:])}. Convert them to one kind."
+                    )
+                file.write(batch.numpy().tobytes())
+            file.flush()
+            return _mapped(file, first.numpy().dtype).view(-1, *first.shape[1:])
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
@@ -130,20 +143,3 @@ class ArrayFile:
     def __getitem__(self, row: int) -> np.ndarray:
         self._file.seek(self._places[row])
         return np.load(self._file, allow_pickle=False)
-
-
-def _spool(batches: Iterator[Tensor]) -> Tensor:
-    first = next(batches, None)
-    if first is None:
-        raise InputError("The data holds no images.")
-    with tempfile.TemporaryFile() as file:
-        file.write(first.numpy().tobytes())
-        for batch in batches:
-            if (batch.shape[1:], batch.dtype) != (first.shape[1:], first.dtype):
-                raise InputError(
-                    f"The data mixes {first.dtype} inputs of shape {tuple(first.shape[1:])} with "
-                    f"{batch.dtype} ones of shape {tuple(batch.shape[1:])}. Convert them to one kind."
-                )
-            file.write(batch.numpy().tobytes())
-        file.flush()
-        return _mapped(file, first.numpy().dtype).view(-1, *first.shape[1:])

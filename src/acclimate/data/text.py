@@ -16,7 +16,6 @@ LEGACY = ("cp1252", "cp1251", "cp932")
 ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", *LEGACY)
 SEPARATORS = ",;\t|"
 FORMULA = r"'*(?:\s*[=+@-]|[\t\r])"
-SAMPLE = 20_000  # characters from which the separator is judged
 
 Row = tuple[int, list[str]]  # a line number, and cells
 Record = list[tuple[str, str]]  # each cell after its heading, which is in lower case, and empty beyond the header
@@ -42,15 +41,6 @@ def read_text(path: Path, quiet: bool = False) -> str:
     if encoding in LEGACY and not quiet:
         progress.note(f"{path} is not UTF-8, and is read as {encoding}. If names come out garbled, save it as UTF-8.")
     return text
-
-
-def separator_of(text: str) -> str:
-    """Detect the text's separator: a comma, semicolon, tab, bar or space."""
-    import clevercsv
-
-    sample = text if len(text) <= SAMPLE else text[:SAMPLE].rpartition("\n")[0] or text[:SAMPLE]
-    dialect = clevercsv.Sniffer().sniff(sample, delimiters=f"{SEPARATORS} ")
-    return (dialect and dialect.delimiter) or ","
 
 
 def rows_of(text: str, separator: str, path: Path) -> list[Row]:

@@ -26,6 +26,7 @@ from acclimate.support.readings import ambiguous, settle
 MAX_BYTES = 8 * 2**30  # of an array that is read whole; npy files are mapped and have no limit
 CHUNK_VALUES = 2**22
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+DAMAGE: tuple[type[Exception], ...] = (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error)
 IDX = re.compile(r"idx(\d)[-.]ubyte(\.gz)?$", re.IGNORECASE)
 IMAGE_KEYS = ("images", "image", "x", "data", "arr_0")
 LABEL_KEYS = ("labels", "label", "y", "targets", "target", "class", "arr_1")
@@ -37,7 +38,7 @@ def pick(names: Iterable[str], wanted: Sequence[str]) -> str | None:
     return next((folded[name] for name in wanted if name in folded), None)
 
 
-def the_one(names: Iterable[str], wanted: Sequence[str], what: str, path: Path) -> str | None:
+def unique_key(names: Iterable[str], wanted: Sequence[str], what: str, path: Path) -> str | None:
     """Return the key that holds `what` ("image" or "label"), or None. That word itself wins over its synonyms."""
     names = list(names)
     if pick(names, ["x"]) and pick(names, ("image", "images")):
@@ -55,13 +56,13 @@ def read_npz(path: Path) -> Raw:
         check_size(path, sum(member.file_size for member in archive.infolist()))
     with reading(path), np.load(path, allow_pickle=False) as file:
         names = file.files
-        name = names[0] if len(names) == 1 else the_one(names, IMAGE_KEYS, "image", path)
+        name = names[0] if len(names) == 1 else unique_key(names, IMAGE_KEYS, "image", path)
         if name is None:
             raise InputError(f"{path} needs an array named 'images'. It has {listing(names) or 'none'}.")
         images = np.asarray(file[name])
 
     def labels() -> list[Cell]:
-        values = the_one(names, LABEL_KEYS, "label", path)
+        values = unique_key(names, LABEL_KEYS, "label", path)
         classes = pick(names, ("classes", "class_names"))
         if values is None:
             return [None] * len(images)
@@ -170,7 +171,7 @@ def read_hdf5(path: Path, group: str | None, usual: str) -> Raw:
             raise InputError(f"{path} has the groups: {listing(groups)}. Name one, as in {path}:GROUP.")
         arrays = file[group] if group else file
         names = list(arrays)
-        name = the_one(names, IMAGE_KEYS, "image", path)
+        name = unique_key(names, IMAGE_KEYS, "image", path)
         if name is None or not isinstance(arrays[name], h5py.Dataset):
             raise InputError(f"{path} needs an array named 'images' or 'data'. It has {listing(arrays) or 'none'}.")
         check_size(path, arrays[name].nbytes)
@@ -178,7 +179,7 @@ def read_hdf5(path: Path, group: str | None, usual: str) -> Raw:
         place = arrays.name
 
     def labels() -> list[Cell]:
-        if (label := the_one(names, LABEL_KEYS, "label", path)) is None:
+        if (label := unique_key(names, LABEL_KEYS, "label", path)) is None:
             return [None] * len(images)
         with reading(path), h5py.File(path) as file:
             return label_array(np.asarray(file[place][label]), len(images), path)
@@ -276,5 +277,5 @@ def reading(path: Path, *also: type[Exception]) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error, *also) as error:
+    except DAMAGE + also as error:
         raise InputError(f"Cannot read {path}: {brief(error).rstrip('.')}.") from error

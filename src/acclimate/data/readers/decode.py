@@ -16,8 +16,8 @@ import torch
 from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
 
-from acclimate.data.ranges import BYTES, Scale, to_fractions
-from acclimate.data.raw import Deep, Unreadable
+from acclimate.data.ranges import BYTES, Scale, scale_to_unit
+from acclimate.data.raw import Deep, Frames, Unreadable
 from acclimate.data.readers import deep, dicom, tiff, video
 from acclimate.support.errors import InputError, brief, require
 
@@ -33,29 +33,18 @@ SUFFIXES = {
 }
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
 HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
-# By EXIF's number for an orientation.
-TURNS: dict[object, Image.Transpose] = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
+# Each transpose as array operations: whether it swaps the axes, and then its steps along the rows and the columns.
+AXES: dict[Image.Transpose | None, tuple[bool, int, int]] = {
+    None: (False, 1, 1),
+    Image.Transpose.FLIP_LEFT_RIGHT: (False, 1, -1),
+    Image.Transpose.ROTATE_180: (False, -1, -1),
+    Image.Transpose.FLIP_TOP_BOTTOM: (False, -1, 1),
+    Image.Transpose.TRANSPOSE: (True, 1, 1),
+    Image.Transpose.ROTATE_270: (True, 1, -1),
+    Image.Transpose.TRANSVERSE: (True, -1, -1),
+    Image.Transpose.ROTATE_90: (True, -1, 1),
 }
-ARRAY_TURNS: dict[Image.Transpose, Callable[[np.ndarray], np.ndarray]] = {
-    Image.Transpose.FLIP_LEFT_RIGHT: lambda x: x[..., ::-1],
-    Image.Transpose.ROTATE_180: lambda x: x[..., ::-1, ::-1],
-    Image.Transpose.FLIP_TOP_BOTTOM: lambda x: x[..., ::-1, :],
-    Image.Transpose.TRANSPOSE: lambda x: x.mT,
-    Image.Transpose.ROTATE_270: lambda x: x.mT[..., ::-1],
-    Image.Transpose.TRANSVERSE: lambda x: x.mT[..., ::-1, ::-1],
-    Image.Transpose.ROTATE_90: lambda x: x.mT[..., ::-1, :],
-}
-UNDONE_BY = {  # every other turn undoes itself
-    Image.Transpose.ROTATE_90: Image.Transpose.ROTATE_270,
-    Image.Transpose.ROTATE_270: Image.Transpose.ROTATE_90,
-}
+ORIENTATIONS: dict[object, Image.Transpose | None] = dict(enumerate(AXES, start=1))  # `AXES` is in EXIF's order
 _limits: list[int | None] = []
 _limit_lock = threading.Lock()
 
@@ -70,10 +59,6 @@ class Oversized(Unreadable):
 
 class NoRoom(Unreadable):
     """An image that could not be decoded for lack of memory. A later try may succeed."""
-
-
-# From the number of a page or frame, and its name for messages, to its pixels.
-Source = Callable[[int, str], Tensor | Deep]
 
 
 def decode(
@@ -91,7 +76,7 @@ def part_numbers(path: Path, every: float | None) -> Sequence[int | None]:
             return video.frame_numbers(path, every)
         if path.suffix.lower() in tiff.SUFFIXES or dicom.is_dicom(path):
             with ExitStack() as stack:
-                count, _ = _source(path, str(path), None, stack)
+                count, _ = _open_frames(path, str(path), None, stack)
             return range(count) if count > 1 else [None]
     except InputError:
         raise
@@ -105,15 +90,15 @@ def stored(
 ) -> Iterator[Tensor | Deep | Unreadable]:
     """Yield a file's pages or frames with these ascending numbers, unscaled. 8-bit images are 1×3×H×W uint8."""
     with ExitStack() as stack:
-        opened = None
+        frames = None
         for number in numbers:
             name = where if number is None else f"{where}, image {number}"
             try:
-                count, source = opened = opened or _source(file, where, most, stack)
+                count, read = frames = frames or _open_frames(file, where, most, stack)
                 if number is None and count > 1:
                     raise InputError(f"{where} holds several pages or frames, and only one image can be taken here.")
-                image = source(number or 0, name)
-                yield _finished(image) if isinstance(image, Deep) else image
+                image = read(number or 0, name)
+                yield _checked_and_reduced(image) if isinstance(image, Deep) else image
             except InputError:
                 raise  # a missing decoder is no fault of the file, which must not be skipped
             except UnidentifiedImageError:
@@ -126,8 +111,8 @@ def stored(
                 yield Unreadable(f"Cannot read {name}: {brief(error)}")
 
 
-def _source(file: Path | BinaryIO, where: str, most: int | None, stack: ExitStack) -> tuple[int, Source]:
-    """Return a file's number of images and a function that reads one. Formats go by content, as suffixes can lie."""
+def _open_frames(file: Path | BinaryIO, where: str, most: int | None, stack: ExitStack) -> Frames:
+    """Open a file's pages or frames. Formats go by content, as suffixes can lie."""
     check = partial(_check_size, most=most)
     if isinstance(file, Path) and video.is_video(file):
         return stack.enter_context(video.frames_of(file, check))
@@ -135,22 +120,16 @@ def _source(file: Path | BinaryIO, where: str, most: int | None, stack: ExitStac
     stream.seek(0)
     start = stream.read(dicom.PREAMBLE + 4)
     if dicom.has_signature(start) or (isinstance(file, Path) and file.suffix.lower() in dicom.SUFFIXES):
-        header = dicom.header_of(stream, where)
-        return dicom.count_frames(header), partial(_dicom_frame, header, cache(partial(dicom.dataset_of, stream)), most)
+        return dicom.frames_of(stream, where, check)
     if start.startswith(tiff.SIGNATURES):
         opened = stack.enter_context(tiff.opened(stream))
-        if (frames := tiff.Stack.of(opened)) is not None:
-            _check_size(frames.width * (frames.count if most else 1), frames.height, most)
-            return frames.count, frames.values_of
+        if (series := tiff.Stack.of(opened)) is not None:
+            check(series.width * (series.count if most else 1), series.height)
+            return series.count, series.values_of
         pages = tiff.pages_of(opened)
         picture = cache(lambda: stack.enter_context(open_image(stream, most)))
         return len(pages), partial(_tiff_page, pages, picture, most)
     return 1, partial(_picture, stream, most)
-
-
-def _dicom_frame(header: Any, dataset: Callable[[], Any], most: int | None, number: int, where: str) -> Deep:
-    _check_size(header.Columns, header.Rows, most)
-    return dicom.values_of(dataset(), number, where)
 
 
 def _tiff_page(
@@ -159,9 +138,9 @@ def _tiff_page(
     page = pages[number]
     _check_size(page.imagewidth, page.imagelength * math.ceil(page.samplesperpixel / 4), most)
     if (values := tiff.values_of(page, where)) is not None:
-        return _turned_values(values, TURNS.get(page.tags.valueof("Orientation")))
+        return _turned_values(values, ORIENTATIONS.get(page.tags.valueof("Orientation")))
     picture().seek(page.index)
-    return _from_bytes(picture())
+    return _from_eight_bits(picture())
 
 
 def _picture(stream: BinaryIO, most: int | None, number: int, where: str) -> Tensor | Deep:
@@ -172,17 +151,17 @@ def _picture(stream: BinaryIO, most: int | None, number: int, where: str) -> Ten
         factor = _reduction(*image.size)
         if factor > 1:
             image.draft(None, (image.width // factor, image.height // factor))
-        return _from_bytes(image, turn)
+        return _from_eight_bits(image, turn)
 
 
-def _finished(image: Deep) -> Tensor | Deep:
+def _checked_and_reduced(image: Deep) -> Tensor | Deep:
     if image.values.dtype.kind == "f" and not np.isfinite(image.values).all():
         raise ValueError("it has NaN or infinite pixels")
     if (factor := _reduction(*image.values.shape[2:])) > 1:
         image = _each_plane(image, partial(_reduced, factor=factor))
     if image.values.dtype != np.uint8 or image.declared not in (None, BYTES):
         return image
-    pixels = to_fractions(image, BYTES, clip=True)
+    pixels = scale_to_unit(image, BYTES, clip=True)
     if pixels.is_floating_point():
         pixels = (255 * pixels).round().byte()
     return pixels.expand(-1, 3, -1, -1)
@@ -198,7 +177,8 @@ def _reduced(planes: np.ndarray, factor: int) -> np.ndarray:
 
 
 def _turned_values(image: Deep, turn: Image.Transpose | None) -> Deep:
-    return image if turn is None else _each_plane(image, ARRAY_TURNS[turn])
+    swapped, down, across = AXES[turn]
+    return image if turn is None else _each_plane(image, lambda x: (x.mT if swapped else x)[..., ::down, ::across])
 
 
 def _each_plane(image: Deep, change: Callable[[np.ndarray], np.ndarray]) -> Deep:
@@ -251,7 +231,7 @@ def turn_of(image: Image.Image) -> Image.Transpose | None:
 def tagged_turn(image: Image.Image) -> Image.Transpose | None:
     """Return the transpose for the EXIF orientation, or None. No other tag is read, so a broken one does no harm."""
     with warnings.catch_warnings(action="ignore"), suppress(SyntaxError, TypeError, ValueError, struct.error):
-        return TURNS.get(image.getexif().get(ExifTags.Base.Orientation))
+        return ORIENTATIONS.get(image.getexif().get(ExifTags.Base.Orientation))
     return None
 
 
@@ -262,24 +242,24 @@ def turned(image: Image.Image, turn: Image.Transpose | None) -> Image.Image:
 def from_pil(image: Image.Image) -> Tensor:
     """Convert a Pillow image to 1×C×H×W. Above 8 bits, the range is inferred from this image alone."""
     values = deep.from_memory(image, "A Pillow image")
-    return _from_bytes(image) if values is None else Scale()(values)
+    return _from_eight_bits(image) if values is None else Scale()(values)
 
 
-def _from_bytes(image: Image.Image, turn: Image.Transpose | None = None) -> Tensor:
+def _from_eight_bits(image: Image.Image, turn: Image.Transpose | None = None) -> Tensor:
     """Convert an 8-bit image to upright 1×3×H×W uint8. It works in strips, to avoid copies of the whole image."""
     image.load()  # a TIFF turns as it loads
     if (factor := _reduction(*image.size)) > 1:
         image = _on_white(turned(image, turn)).reduce(factor)
         turn = None
-    sideways = turn is not None and ARRAY_TURNS[turn](np.empty((1, 2))).shape == (2, 1)
-    upright = np.empty((*(image.size if sideways else image.size[::-1]), 3), np.uint8)
-    as_stored = upright.transpose(2, 0, 1)
-    if turn is not None:
-        as_stored = ARRAY_TURNS[UNDONE_BY.get(turn, turn)](as_stored)
+    swapped, down, across = AXES[turn]
+    upright = np.empty((*(image.size if swapped else image.size[::-1]), 3), np.uint8)
+    as_stored = upright[::down, ::across]
+    if swapped:
+        as_stored = as_stored.swapaxes(0, 1)
     rows = max(1, STRIP_PIXELS // image.width)
     for top in range(0, image.height, rows):
         strip = image.crop((0, top, image.width, min(image.height, top + rows)))
-        as_stored.transpose(1, 2, 0)[top : top + rows] = np.asarray(_on_white(strip))
+        as_stored[top : top + rows] = np.asarray(_on_white(strip))
     return torch.from_numpy(upright).permute(2, 0, 1)[None]
 
 

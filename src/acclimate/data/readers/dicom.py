@@ -1,13 +1,14 @@
 """DICOM through pydicom: values in the modality's own units, with the range that the header gives them."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from acclimate.data.raw import Deep
+from acclimate.data.raw import Deep, Frames
 from acclimate.support.errors import InputError, require
 
 SUFFIXES = (".dcm", ".dicom", ".ima")
@@ -40,18 +41,16 @@ def header_of(file: BinaryIO, where: str) -> Any:
     return header
 
 
-def count_frames(header: Any) -> int:
-    return int(header.get("NumberOfFrames") or 1)
-
-
-def dataset_of(file: BinaryIO) -> Any:
-    from pydicom import dcmread
-
+def frames_of(file: BinaryIO, where: str, check: Callable[[int, int], None]) -> Frames:
+    """Return the frame count and a function that reads a frame. `check` may refuse their size."""
+    header = header_of(file, where)
+    check(header.Columns, header.Rows)
     file.seek(0)
-    return dcmread(file)
+    dataset = cache(partial(require("pydicom", "dicom", where).dcmread, file))  # listing frames reads no pixels
+    return int(header.get("NumberOfFrames") or 1), lambda number, name: _frame(dataset(), number, name)
 
 
-def values_of(header: Any, number: int, where: str) -> Deep:
+def _frame(header: Any, number: int, where: str) -> Deep:
     """Return a frame as slope × stored + intercept. Its range is that of the stored bits, rescaled in the same way.
 
     Sixteen stored bits are only the size of the container. The file's window then says what is black and white.

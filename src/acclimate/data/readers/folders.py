@@ -7,14 +7,13 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from acclimate.data.labels import Cell
+from acclimate.data.labels import NO_CLASS, Cell
 from acclimate.data.raw import Deep, Found, Raw, Unreadable, file_version
 from acclimate.data.readers.decode import part_numbers, stored
 from acclimate.data.readers.video import is_video
 from acclimate.support.errors import InputError, listing
 from acclimate.support.readings import ambiguous, settle
 
-NO_CLASS = {"unlabelled", "unlabeled"}
 WRAPPERS = {"images", "image", "imgs", "img", "jpegimages", "photos", "data"}  # as in amazon/images/CLASS
 SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 

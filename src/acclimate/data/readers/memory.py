@@ -44,13 +44,13 @@ def read_object(source: Any, wanted: Preprocessing | None, classes: Sequence[str
             return [None] * len(array) if values is None else label_array(as_array(values), len(array), WHERE)
 
     else:
-        source, own_rows = in_row_order(source)
-        array, seen = _drain(source, wanted)
-        items = items_of(own_rows, len(array))
+        source, own_rows = _in_row_order(source)
+        array, seen = _read_all(source, wanted)
+        items = _item_names(own_rows, len(array))
         wanted = None  # they are conformed now, and must not be cropped twice
 
         def labels() -> list[Cell]:
-            return _named(seen, source, own_rows, classes)
+            return _named_labels(seen, source, own_rows, classes)
 
     def read(rows: np.ndarray) -> Iterator[Tensor]:
         return (as_inputs(as_array(chunk), wanted) for chunk in chunks(array, rows))
@@ -58,7 +58,7 @@ def read_object(source: Any, wanted: Preprocessing | None, classes: Sequence[str
     return Raw(items, labels, read)
 
 
-def in_row_order(source: Any) -> tuple[Any, list[int] | None]:
+def _in_row_order(source: Any) -> tuple[Any, list[int] | None]:
     """Return a copy of a DataLoader that yields each row once, in order, and those rows. Other sources pass as is."""
     if not isinstance(source, DataLoader):
         return source, None
@@ -72,7 +72,7 @@ def in_row_order(source: Any) -> tuple[Any, list[int] | None]:
     return loader, rows
 
 
-def items_of(rows: Sequence[int] | None, count: int) -> list[str]:
+def _item_names(rows: Sequence[int] | None, count: int) -> list[str]:
     """Names for the `count` images that came from these rows."""
     if rows is None:
         return row_numbers(count)
@@ -99,8 +99,8 @@ def _sampled_rows(loader: DataLoader) -> list[int] | None:
 
 
 def samples_of(source: Any) -> Iterator[tuple[Any, Any, bool]]:
-    """Each sample's image and label, and whether those are batches. A loader gives them `in_row_order`."""
-    source, _ = in_row_order(source)
+    """Each sample's image and label, and whether those are batches. A loader gives them in row order."""
+    source, _ = _in_row_order(source)
     batched = isinstance(source, DataLoader) and source.batch_sampler is not None
     if isinstance(source, DataLoader | IterableDataset | Iterator):
         samples = iter(source)
@@ -114,7 +114,7 @@ def samples_of(source: Any) -> Iterator[tuple[Any, Any, bool]]:
     return ((*_unpack(sample), batched) for sample in samples)
 
 
-def _drain(source: Any, wanted: Preprocessing | None) -> tuple[np.ndarray, list[Any]]:
+def _read_all(source: Any, wanted: Preprocessing | None) -> tuple[np.ndarray, list[Any]]:
     """Go through a Dataset or DataLoader once, so a random transform in it is drawn once an image."""
     labels: list[Any] = []
 
@@ -134,7 +134,8 @@ def _drain(source: Any, wanted: Preprocessing | None) -> tuple[np.ndarray, list[
 
 def _unpack(sample: Any) -> tuple[Any, Any]:
     if isinstance(sample, Mapping):
-        image, label = pick(sample, (*IMAGE_KEYS, "pixel_values")), pick(sample, (*LABEL_KEYS, "mask", "annotation"))
+        image = pick(sample, (*IMAGE_KEYS, "pixel_values"))
+        label = pick(sample, (*LABEL_KEYS, "mask", "annotation"))
         if image is None:
             raise InputError(f"{WHERE} needs an 'image' in each sample; it has {', '.join(sample)}.")
         return sample[image], sample.get(label)
@@ -143,25 +144,25 @@ def _unpack(sample: Any) -> tuple[Any, Any]:
     return sample, None
 
 
-def _named(labels: list[Cell], source: Any, rows: list[int] | None, classes: Sequence[str] | None) -> list[Cell]:
+def _named_labels(labels: list[Cell], source: Any, rows: list[int] | None, classes: Sequence[str] | None) -> list[Cell]:
     """Convert label indices to names with each Dataset's `classes`, so that a missing class folder shifts no label."""
-    tables = {id(part): _class_names(part) for part in _parts(source)}
+    tables = {id(part): _class_names(part) for part in _datasets_in(source)}
     if len(set(tables.values())) == 1:
-        return _with(labels, next(iter(tables.values())), classes)
+        return _apply_names(labels, next(iter(tables.values())), classes)
     if isinstance(source, DataLoader):
         if rows is None or len(rows) != len(labels):
             raise InputError(f"{WHERE} joins Datasets that number their classes differently. Give it without a loader.")
         source = source.dataset
     by_part: dict[int, list[int]] = {}
     for position, row in enumerate(rows or range(len(labels))):
-        by_part.setdefault(id(_part_of(source, row)), []).append(position)
+        by_part.setdefault(id(_dataset_of_row(source, row)), []).append(position)
     named: dict[int, Cell] = {}
     for part, own in by_part.items():
-        named.update(zip(own, _with([labels[position] for position in own], tables[part], classes), strict=True))
+        named.update(zip(own, _apply_names([labels[i] for i in own], tables[part], classes), strict=True))
     return [named[position] for position in range(len(labels))]
 
 
-def _with(labels: list[Cell], names: tuple[str, ...], classes: Sequence[str] | None) -> list[Cell]:
+def _apply_names(labels: list[Cell], names: tuple[str, ...], classes: Sequence[str] | None) -> list[Cell]:
     """Replace indices by `names`. Vector and float labels stay in output order if the outputs have no names."""
     nameless = classes is not None and tuple(classes) == numerals(len(classes))
     are_values = any(isinstance(label, list | float) for label in labels)
@@ -170,20 +171,20 @@ def _with(labels: list[Cell], names: tuple[str, ...], classes: Sequence[str] | N
     return with_names(labels, names, WHERE)
 
 
-def _parts(source: Any) -> list[Any]:
+def _datasets_in(source: Any) -> list[Any]:
     """The Datasets inside loaders, subsets and concatenations."""
     if hasattr(source, "classes") or not (hasattr(source, "datasets") or hasattr(source, "dataset")):
         return [source]
-    return [part for inner in getattr(source, "datasets", None) or [source.dataset] for part in _parts(inner)]
+    return [part for inner in getattr(source, "datasets", None) or [source.dataset] for part in _datasets_in(inner)]
 
 
-def _part_of(source: Any, row: int) -> Any:
+def _dataset_of_row(source: Any, row: int) -> Any:
     if isinstance(source, Subset):
-        return _part_of(source.dataset, int(source.indices[row]))
+        return _dataset_of_row(source.dataset, int(source.indices[row]))
     if isinstance(source, ConcatDataset):
         number = bisect.bisect_right(source.cumulative_sizes, row)
-        return _part_of(source.datasets[number], row - [0, *source.cumulative_sizes][number])
-    if len(parts := _parts(source)) > 1:
+        return _dataset_of_row(source.datasets[number], row - [0, *source.cumulative_sizes][number])
+    if len(parts := _datasets_in(source)) > 1:
         raise InputError(f"{WHERE} wraps Datasets that number their classes differently. Join them with ConcatDataset.")
     return parts[0]
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from acclimate.data.labels import Cell, distinct, with_names
 from acclimate.data.raw import Deep, Raw, Unreadable, file_version, row_numbers
-from acclimate.data.readers.arrays import CHUNK_VALUES, LABEL_KEYS, from_array, label_array, pick, reading, the_one
+from acclimate.data.readers.arrays import CHUNK_VALUES, LABEL_KEYS, from_array, label_array, pick, reading, unique_key
 from acclimate.data.readers.decode import stored
 from acclimate.data.readers.tables import MIN_PIXELS, split_columns
 from acclimate.data.store import spool
@@ -27,13 +27,13 @@ def read_parquet(path: Path) -> Raw:
     with reading(path, pa.ArrowException), pq.ParquetFile(path) as file:
         schema = file.schema_arrow
         encoded = [field.name for field in schema if _holds_images(field.type)]
-        column = encoded[0] if len(encoded) == 1 else the_one(encoded, ("image", "img"), "image", path)
+        column = encoded[0] if len(encoded) == 1 else unique_key(encoded, ("image", "img"), "image", path)
         numeric = [
             field.name for field in schema if pa.types.is_integer(field.type) or pa.types.is_floating(field.type)
         ]
         if column is None and len(numeric) >= MIN_PIXELS:
             return _read_pixels(file, numeric, path)
-        column = column or the_one([f.name for f in schema if _is_text(f.type)], PATH_KEYS, "image", path)
+        column = column or unique_key([f.name for f in schema if _is_text(f.type)], PATH_KEYS, "image", path)
         if column is None:
             raise InputError(
                 f"{path} needs a column of images or paths, or a column a pixel. It has {listing(schema.names)}."
@@ -49,7 +49,7 @@ def read_parquet(path: Path) -> Raw:
             features = (
                 json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {}).get("features", {})
             )
-            name = the_one(schema.names, (*LABEL_KEYS, "fine_label"), "label", path)
+            name = unique_key(schema.names, (*LABEL_KEYS, "fine_label"), "label", path)
             if name is None:
                 others = [key for key in schema.names if "label" in key.casefold() or "names" in features.get(key, {})]
                 if len(others) > 1:

@@ -23,10 +23,10 @@ from acclimate.data.readers.arrays import (
     pick,
     reading,
     roughness,
-    the_one,
+    unique_key,
 )
 from acclimate.data.readers.decode import SUFFIXES
-from acclimate.data.text import separator_of
+from acclimate.data.text import SEPARATORS
 from acclimate.support.errors import InputError
 from acclimate.support.readings import ambiguous, settle
 
@@ -65,11 +65,14 @@ def read_pixels(path: Path, from_one: bool) -> Raw:
 
 def _layout(path: Path) -> Layout | None:
     """Detect the file's separator and columns, or return None if it does not start with rows of pixels."""
+    import clevercsv
+
     with reading(path):
         lines = list(itertools.islice(_lines(path), 20))
     # A few long lines show the separator, free of any title.
     sample = [line[:2000].strip() for _, line in lines if len(line) >= 2 * MIN_PIXELS - 1][-5:]
-    separator = separator_of("\n".join(sample)).strip(" ") or None
+    dialect = clevercsv.Sniffer().sniff("\n".join(sample), delimiters=f"{SEPARATORS} ")
+    separator = ((dialect and dialect.delimiter) or ",").strip(" ") or None
     header: list[str] = []
     for number, line in lines:
         if len(re.findall(r" \d+:\S", line)) >= MIN_PIXELS:
@@ -96,7 +99,7 @@ def _are_pixels(numbers: list[str]) -> bool:
 def split_columns(values: np.ndarray, names: Sequence[str], path: Path) -> tuple[list[int], int | None]:
     """Return the pixel columns and the label column, if any. Each row must hold a square grey image."""
     pixels = [c for c in range(values.shape[1]) if not names or names[c].casefold() not in NOT_PIXELS]
-    label = names.index(name) if (name := the_one(names, LABEL_KEYS, "label", path)) else None
+    label = names.index(name) if (name := unique_key(names, LABEL_KEYS, "label", path)) else None
     if label is None and len(pixels) > MIN_PIXELS and _square(len(pixels) - 1):
         label = _label_column(values[:SAMPLE], names, pixels, path)
     pixels = [column for column in pixels if column != label]

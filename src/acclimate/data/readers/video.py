@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from acclimate.data.raw import Deep, file_version
+from acclimate.data.raw import Deep, Frames, file_version
 from acclimate.support import progress
 from acclimate.support.errors import require
 
@@ -42,7 +42,7 @@ def frame_numbers(path: Path, every: float | None) -> list[int]:
 
 
 @contextmanager
-def frames_of(path: Path, check: Callable[[int, int], None]) -> Iterator[tuple[int, Callable[[int, str], Deep]]]:
+def frames_of(path: Path, check: Callable[[int, int], None]) -> Iterator[Frames]:
     """Yield the frame count and a function from ascending numbers to upright frames. `check` may refuse their size."""
     seconds, stamps = _timeline(path, file_version(path))
     with _opened(path) as (container, stream):
