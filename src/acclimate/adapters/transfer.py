@@ -13,6 +13,7 @@ from acclimate.adapters import lowrank
 from acclimate.adapters.lowrank import Layer, Transform
 from acclimate.adapters.sizes import file_bytes, proximal_steps, scheduled
 from acclimate.adapters.weighted import CONVOLUTIONS, Computed, Weighted, compute, stored, write
+from acclimate.backbones.layers import all_tensors
 from acclimate.support.errors import InputError
 from acclimate.support.files import parse_size
 from acclimate.support.schema import Schema
@@ -229,7 +230,7 @@ class Transfer(Weighted):
     def _transforms(self, own: Mapping[str, Tensor] | None = None) -> Iterator[tuple[str, Transform]]:
         activation = torch.tanh if self._options.activation == "tanh" else torch.relu
         for path, layer in zip(self._paths, self._layers, strict=True):
-            tensors = dict((*layer.named_parameters(), *layer.named_buffers())) if own is None else self._of(path, own)
+            tensors = all_tensors(layer) if own is None else self._of(path, own)
             yield path, Transform(**tensors, activation=activation, detach=self._options.detach, memo=self._memo)
 
     def _theta(self, net: nn.Module, path: str) -> Layer:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from acclimate.adapters.base import Adapter, Patterns
 from acclimate.adapters.norm import Norm
-from acclimate.backbones.layers import key, own_tensors
+from acclimate.backbones.layers import all_tensors, key, own_tensors
 from acclimate.support.errors import InputError
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -35,7 +35,7 @@ class Weighted(Adapter):
         return self._norm.tensors() | {
             self._key(path, name): tensor
             for path, layer in zip(self._paths, self._layers, strict=True)
-            for name, tensor in (*layer.named_parameters(), *layer.named_buffers())
+            for name, tensor in all_tensors(layer).items()
         }
 
     def factors(self) -> list[nn.Parameter]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from acclimate.backbones import builtin
-from acclimate.backbones.parts import stated
+from acclimate.backbones.parts import known_parts
 from acclimate.backbones.weights import replace_head
 from acclimate.data.images import CPU, Images
 from acclimate.data.labels import UnknownClassError, lookalikes, numerals
@@ -190,7 +190,7 @@ def untrained(
         readings |= readings_of({"input size": list(wanted.size)}, "given", "--size")
     with seeded(CPU, "weights", seed):
         module = builtin.build(net, task.wrapping.outputs_for(images.classes))
-    description = Description(Origin(net), readings, stated(module))
+    description = Description(Origin(net), readings, known_parts(module))
     model = Adaptable(module, preprocessing=wanted, task=task, inputs=kind, _description=description)
     check_range(model, images)
     return model, images

@@ -6,9 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from acclimate.backbones.classic import lenet, svhnet
 from acclimate.backbones.detectors.centernet import CenterNet
-from acclimate.backbones.digit import digit_net
+from acclimate.backbones.digit import digit_net, lenet, svhnet
 from acclimate.backbones.unet import UNet
 from acclimate.support.errors import InputError
 

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from acclimate.backbones.backbone import Activation
-from acclimate.backbones.layers import WEIGHTED
+from acclimate.backbones.layers import weighted_layers
 from acclimate.backbones.outputs import Key, as_rows, tensors_in
-from acclimate.backbones.views import make_view
+from acclimate.backbones.views import hooked_view
 
 PUSH = 40.0  # σ(±40) is 0 or 1 in float32, and e⁴⁰ is still finite
 OVERSHOOT = 0.5  # bicubic resizing takes probabilities beyond 0 and 1, though by less
@@ -61,10 +61,7 @@ def _within(values: Tensor, margin: float) -> bool:
 
 
 def _pushed(net: nn.Module, batch: Tensor, key: Key, value: float) -> Tensor:
-    view = make_view(net, {})
-    for layer in view.modules():
-        if isinstance(layer, WEIGHTED):
-            layer.register_forward_hook(lambda _layer, _args, outputs: torch.full_like(outputs, value))
+    view = hooked_view(net, weighted_layers(net), lambda _path, _layer, _args, outputs: torch.full_like(outputs, value))
     with _Saturating(value):
         result = view(batch.clone())
     return as_rows(tensors_in(result)[key])

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,11 @@ def own_tensors(layer: nn.Module) -> dict[str, Tensor]:
 
 def all_tensors(net: nn.Module) -> dict[str, Tensor]:
     return {**dict(net.named_parameters()), **dict(net.named_buffers())}
+
+
+def weighted_layers(net: nn.Module) -> dict[str, Any]:
+    """Return the linear and convolutional layers by their paths."""
+    return {path: layer for path, layer in net.named_modules() if isinstance(layer, WEIGHTED)}
 
 
 def digest(tensors: Mapping[str, Tensor]) -> str:

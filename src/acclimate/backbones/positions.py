@@ -3,13 +3,12 @@
 import inspect
 from typing import Any
 
-import torch
 from torch import nn
 
-from acclimate.backbones.views import make_view
+from acclimate.backbones.views import FAILURES, accepts
+from acclimate.backbones.weights import input_channels
 from acclimate.support.errors import InputError, brief
 
-FAILURES = (RuntimeError, TypeError, ValueError, AssertionError, IndexError)
 INTERPOLATE = "interpolate_pos_encoding"  # Hugging Face's keyword, and the method of its embeddings
 
 
@@ -38,24 +37,14 @@ def _tied_to_another_size(net: Any, size: tuple[int, ...]) -> bool:
         own = next((layer.image_size for layer in net.modules() if hasattr(layer, "image_size")), None)
     else:
         return False
-    return own not in (tuple(size), size[0] if size[0] == size[1] else ()) and not _runs(net, size)
+    is_own = own in (tuple(size), size[0] if size[0] == size[1] else ())
+    return not is_own and not accepts(net, (1, input_channels(net) or 3, *size))
 
 
 def _can_interpolate(net: nn.Module) -> bool:
     keywords = inspect.signature(net.forward).parameters
     passed_on = INTERPOLATE in keywords or any(own.kind is own.VAR_KEYWORD for own in keywords.values())
     return passed_on and any(hasattr(layer, INTERPOLATE) for layer in net.modules())
-
-
-@torch.no_grad()
-def _runs(net: nn.Module, size: tuple[int, ...]) -> bool:
-    first = next((layer for layer in net.modules() if isinstance(layer, nn.Conv2d)), None)
-    images = torch.zeros(1, first.in_channels if first else 3, *size).to(next(net.parameters()))
-    try:
-        make_view(net, {})(images)
-    except FAILURES:
-        return False
-    return True
 
 
 def _interpolating(net: nn.Module, args: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Collection
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +12,11 @@ from torch import Tensor, nn
 
 from acclimate.backbones.backbone import Backbone, Tap
 from acclimate.backbones.final_activation import activation_of
-from acclimate.backbones.layers import WEIGHTED, norm_layers
+from acclimate.backbones.layers import norm_layers, weighted_layers
 from acclimate.backbones.output_choice import USUAL_NAMES, Lineage, Saved, Wanted, candidates, given_key, undecided
 from acclimate.backbones.outputs import Key, as_rows, tensors_in
 from acclimate.backbones.parts import Parts
-from acclimate.backbones.views import make_view
+from acclimate.backbones.views import FAILURES, hooked_view, make_view
 from acclimate.support.errors import InputError, brief, listing
 from acclimate.support.readings import settle
 
@@ -37,9 +36,7 @@ class Call(NamedTuple):
 @torch.no_grad()
 def probe(net: nn.Module, example: Tensor, feature_layer: str | None, parts: Parts | None, wanted: Wanted) -> Backbone:
     """Run the network to find its output, heads, final activation and features. `example` is a batch of one."""
-    paths = [path for path, _ in net.named_modules()]
-    if feature_layer is not None and feature_layer not in paths:
-        raise InputError(f"The network has no layer '{feature_layer}'. Its last ones are {listing(paths[-8:])}.")
+    check_feature_layer(net, feature_layer)
     # A blank example can hide what a network does, so a varied input goes with it.
     varied = torch.linspace(0, 99, example[0].numel()).sin().abs().view_as(example[0]).to(example)
     batch = torch.stack([example[0], varied])
@@ -73,10 +70,6 @@ def probe(net: nn.Module, example: Tensor, feature_layer: str | None, parts: Par
     else:
         activation = activation_of(net, batch, key, outputs)
         settle("activation", activation, "proven", "pushing the network's layers to their limits")
-    if feature_layer is None:
-        settle("features", None, "proven", "the input of the head" if head else "the outputs, as there is no head")
-    else:
-        settle("features", feature_layer, "given", "--features")
     watched = [] if parts else [path for path, _ in norm_layers(net)]
     watched += [] if feature_layer is None else [feature_layer]
     backbone = Backbone(
@@ -95,7 +88,13 @@ def probe(net: nn.Module, example: Tensor, feature_layer: str | None, parts: Par
         ends_in_head=head is not None and _width(head) == outputs.shape[1],
         rivals=widths if len(widths) > 1 else {},
     )
-    return features_in_fastest_layout(net, backbone, batch)
+    return with_features(net, backbone, batch, "the input of the head" if head else "the outputs, as there is no head")
+
+
+def check_feature_layer(net: nn.Module, feature_layer: str | None) -> None:
+    paths = [path for path, _ in net.named_modules()]
+    if feature_layer is not None and feature_layer not in paths:
+        raise InputError(f"The network has no layer '{feature_layer}'. Its last ones are {listing(paths[-8:])}.")
 
 
 def cost_of(layer: Any, outputs: Tensor) -> int:
@@ -112,15 +111,12 @@ def _traced(net: nn.Module, batch: Tensor, lineage: Lineage | None) -> tuple[dic
         calls.append(Call(path, isinstance(layer, nn.Linear), args[0], outputs, cost_of(layer, outputs)))
 
     calls: list[Call] = []
-    view = make_view(net, {})
-    for path, layer in view.named_modules():
-        if isinstance(layer, WEIGHTED):
-            layer.register_forward_hook(partial(note, path))
+    view = hooked_view(net, weighted_layers(net), note)
     try:
         with lineage or nullcontext():
             result = view(batch)
         return tensors_in(result), calls
-    except (RuntimeError, TypeError, ValueError, AssertionError, IndexError) as error:
+    except FAILURES as error:
         raise InputError(f"The network fails on an input of shape {tuple(batch.shape)}: {brief(error)}") from error
 
 
@@ -132,10 +128,7 @@ def _activations(net: nn.Module, batch: Tensor, paths: Collection[str]) -> dict[
             kept.setdefault(path, tensor.clone())
 
     kept: dict[str, Tensor] = {}
-    view = make_view(net, {})
-    for path in paths:
-        view.get_submodule(path).register_forward_hook(partial(keep, path))
-    view(batch.clone())
+    hooked_view(net, paths, keep)(batch.clone())
     return kept
 
 
@@ -207,27 +200,29 @@ def _likeness(coarse: Tensor, outputs: Tensor) -> float:
 
 def _heads(outputs: Tensor, head: Call | None, calls: list[Call]) -> tuple[str, ...]:
     """Return the head's path, or two paths if the output is their mean (distilled transformers) or sum (LR-ASPP)."""
-    last_two = calls[-2:]
-    if [call.outputs.shape[:2] for call in last_two] == [outputs.shape[:2]] * 2 and outputs.ndim == 4:
-        parts = (
-            F.interpolate(call.outputs, outputs.shape[2:], mode="bilinear")
-            for call in last_two
-            if call.outputs.ndim == 4
-        )
-        if torch.allclose(sum(parts, torch.zeros_like(outputs)), outputs, atol=1e-5):
-            return tuple(call.path for call in last_two)
-    if len(last_two) == 2 and all(call.outputs.shape == outputs.shape for call in last_two):
+    pair = [call.outputs for call in calls[-2:]]
+    is_sum = is_mean = False
+    if outputs.ndim == 4 and [own.shape[:2] for own in pair] == [outputs.shape[:2]] * 2:
+        maps = (F.interpolate(own, outputs.shape[2:], mode="bilinear") for own in pair if own.ndim == 4)
+        is_sum = torch.allclose(sum(maps, torch.zeros_like(outputs)), outputs, atol=1e-5)
+    if [own.shape for own in pair] == [outputs.shape] * 2:
         direct = head is not None and head.outputs.data_ptr() == outputs.data_ptr()
-        if not direct and torch.allclose((last_two[0].outputs + last_two[1].outputs) / 2, outputs):
-            return tuple(call.path for call in last_two)
+        is_mean = not direct and torch.allclose((pair[0] + pair[1]) / 2, outputs)
+    if is_sum or is_mean:
+        return tuple(call.path for call in calls[-2:])
     return (head.path,) if head else ()
 
 
-def features_in_fastest_layout(net: nn.Module, backbone: Backbone, batch: Tensor) -> Backbone:
+def with_features(net: nn.Module, backbone: Backbone, batch: Tensor, default: str) -> Backbone:
     """Return `backbone` with its feature count, and `channels_last` if the network runs in that layout.
 
-    Many hand-written networks flatten with `.view`, which only works in the default memory layout.
+    Many hand-written networks flatten with `.view`, which only works in the default memory layout. `default` says in
+    words what the features are if the user has named no layer.
     """
+    if backbone.feature_layer is None:
+        settle("features", None, "proven", default)
+    else:
+        settle("features", backbone.feature_layer, "given", "--features")
     tap = Tap(make_view(net, {}), backbone)
     # On a CPU, torch 2.9 crashes in the backward pass of a channels-last group norm whose input needs no gradient.
     crashes = torch.__version__ < "2.13" and any(isinstance(layer, nn.GroupNorm) for layer in tap.view.modules())

@@ -1,7 +1,7 @@
 """The classes and the preprocessing that a trainer recorded in its checkpoint."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 # Where timm's and torchvision's scripts, Lightning and OpenMMLab keep their settings.
 SETTINGS = ("args", "hyper_parameters", "hparams", "config", "cfg", "meta")
@@ -10,12 +10,7 @@ SIZES = ("val_crop_size", "img_size", "image_size")
 INTERPOLATIONS = ("bilinear", "bicubic", "nearest", "lanczos")
 
 
-class Recorded(NamedTuple):
-    classes: Sequence[str] = ()
-    fields: Mapping[str, Any] = {}  # of a `Preprocessing`
-
-
-def recorded_in(checkpoint: Mapping[str, Any]) -> Recorded:
+def recorded_in(checkpoint: Mapping[str, Any]) -> tuple[Sequence[str], dict[str, Any]]:
     """Return a checkpoint's classes and preprocessing. Values of an unexpected type (`classes=10`) are ignored."""
     values: dict[str, Any] = {}
     for own in (*(getattr(part, "state", part) for part in map(checkpoint.get, SETTINGS)), checkpoint):
@@ -34,7 +29,7 @@ def recorded_in(checkpoint: Mapping[str, Any]) -> Recorded:
         fields["crop"] = size[0] / resized[0]
     if isinstance(kind := values.get("interpolation"), str) and kind in INTERPOLATIONS:
         fields["interpolation"] = kind
-    return Recorded(classes, fields)
+    return classes, fields
 
 
 def _names(value: Any) -> list[str]:

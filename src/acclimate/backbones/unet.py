@@ -8,7 +8,8 @@ from torch import Tensor, nn
 WIDTH = 48  # of the decoder
 
 
-def _block(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, dilation: int = 1) -> nn.Sequential:
+def block(inputs: int, outputs: int, stride: int = 1, kernel: int = 3, dilation: int = 1) -> nn.Sequential:
+    """Return a convolution, a batch norm and a ReLU."""
     convolution = nn.Conv2d(inputs, outputs, kernel, stride, dilation * (kernel // 2), dilation, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
 
@@ -22,9 +23,9 @@ class Encoder(nn.Module):
         super().__init__()
         self.stages = nn.ModuleList(
             [
-                nn.Sequential(_block(3, 16, stride=2), _block(16, 24, stride=2), _block(24, 24)),
-                nn.Sequential(_block(24, 48, stride=2), _block(48, 48)),
-                nn.Sequential(_block(48, 80, stride=2), _block(80, 80), _block(80, 80, dilation=2)),
+                nn.Sequential(block(3, 16, stride=2), block(16, 24, stride=2), block(24, 24)),
+                nn.Sequential(block(24, 48, stride=2), block(48, 48)),
+                nn.Sequential(block(48, 80, stride=2), block(80, 80), block(80, 80, dilation=2)),
             ]
         )
 
@@ -43,9 +44,9 @@ class UNet(nn.Module):
     ) -> None:
         super().__init__()
         self.encoder = Encoder() if encoder is None else encoder
-        self.skips = nn.ModuleList(_block(count, WIDTH, kernel=1) for count in channels)
+        self.skips = nn.ModuleList(block(count, WIDTH, kernel=1) for count in channels)
         # The finest map has the most positions, so it gets no 3×3 convolution.
-        self.merges = nn.ModuleList(_block(WIDTH, WIDTH, 3 if level else 1) for level in range(len(channels) - 1))
+        self.merges = nn.ModuleList(block(WIDTH, WIDTH, kernel=3 if level else 1) for level in range(len(channels) - 1))
         self.classifier = nn.Conv2d(WIDTH, classes, 1)
 
     def forward(self, images: Tensor) -> Tensor:

@@ -5,7 +5,8 @@ never edited, and threads share no state.
 """
 
 import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 
 from acclimate.backbones.layers import all_tensors
 from acclimate.support.errors import InputError, brief
+
+FAILURES = (RuntimeError, TypeError, ValueError, AssertionError, IndexError)  # what an unsuitable input may raise
 
 
 @torch.inference_mode(False)  # views are kept, and one made in that mode could never be trained
@@ -34,6 +37,24 @@ def make_view(net: nn.Module, own: Mapping[str, Tensor], trained: Collection[str
     view = copied(net, memo)
     view.eval()  # not chained: a user's own `train` may return nothing
     return view
+
+
+def hooked_view(net: nn.Module, paths: Iterable[str], hook: Callable[..., Any]) -> nn.Module:
+    """Return a view that calls the forward hook `hook(path, layer, args, outputs)` on each of those layers."""
+    view = make_view(net, {})
+    for path in paths:
+        view.get_submodule(path).register_forward_hook(partial(hook, path))
+    return view
+
+
+@torch.no_grad()
+def accepts(net: nn.Module, shape: tuple[int, ...]) -> bool:
+    """Return whether the network runs on a batch of this shape."""
+    try:
+        make_view(net, {})(torch.zeros(shape).to(next(net.parameters())))
+    except FAILURES:
+        return False
+    return True
 
 
 def copied(net: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:

@@ -4,7 +4,7 @@ import contextlib
 import pickle
 import re
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +13,8 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from acclimate.backbones.recorded import Recorded, recorded_in
+from acclimate.backbones.parts import last_heads
+from acclimate.backbones.recorded import recorded_in
 from acclimate.support.errors import InputError, brief, listing
 from acclimate.support.files import PathLike
 from acclimate.support.readings import ambiguous, settle
@@ -42,7 +43,8 @@ class InertDict:
 
 class Weights(NamedTuple):
     states: dict[str, State]  # by their keys
-    recorded: Recorded = Recorded()
+    classes: Sequence[str] = ()  # as the trainer recorded them
+    preprocessing: Mapping[str, Any] = {}  # likewise, as fields of a `Preprocessing`
 
 
 def read_weights(path: PathLike) -> Weights:
@@ -64,7 +66,7 @@ def read_weights(path: PathLike) -> Weights:
     states = dict(_state_dicts(state, "", MAX_DEPTH))
     if not states:
         raise InputError(f"{path} is not a plain state dict. Save net.state_dict().")
-    return Weights(states, recorded_in(state))
+    return Weights(states, *recorded_in(state))
 
 
 def _state_dicts(saved: Any, path: str, depth: int) -> Iterator[tuple[str, State]]:
@@ -171,10 +173,8 @@ def input_channels(net: nn.Module) -> int | None:
 
 def resize_heads(net: nn.Module, outputs: int) -> None:
     """Replace the last layer, and a distillation head of the same shape, by untrained ones with `outputs` outputs."""
-    paths = list(layers := _weighted_layers(net))
-    for path in paths[-2:]:
-        if layers[path].weight.shape == layers[paths[-1]].weight.shape:
-            replace_head(net, path, outputs)
+    for path in last_heads(_weighted_layers(net)):
+        replace_head(net, path, outputs)
 
 
 def _weighted_layers(net: nn.Module) -> dict[str, nn.Linear | nn.Conv2d]:

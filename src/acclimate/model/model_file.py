@@ -10,7 +10,7 @@ from torch import nn
 from acclimate.backbones import builtin, hubs
 from acclimate.backbones.detectors.yolo import unwrapped
 from acclimate.backbones.output_choice import Saved
-from acclimate.backbones.parts import stated
+from acclimate.backbones.parts import known_parts
 from acclimate.backbones.positions import fit_positions
 from acclimate.backbones.weights import load_weights, own_copy
 from acclimate.data.labels import numerals
@@ -68,7 +68,7 @@ def read_model(path: str, net: nn.Module | str | None, given: Given) -> Adaptabl
     description = Description(
         Origin(header.net, header.config, factory or header.factory, header.headless, header.headless),
         readings,
-        None if factory or module is net else stated(module),
+        None if factory or module is net else known_parts(module),
         Saved(tuple(heads), header.version),
         given.threshold,
     )

@@ -12,7 +12,7 @@ from torch import nn
 from acclimate.backbones import builtin, hubs
 from acclimate.backbones.detectors.yolo import unwrapped
 from acclimate.backbones.outputs import Key
-from acclimate.backbones.parts import stated
+from acclimate.backbones.parts import known_parts
 from acclimate.backbones.positions import fit_positions
 from acclimate.backbones.weights import Weights, load_weights, own_copy, read_weights, resize_heads, with_plain_head
 from acclimate.backbones.zero_shot import PROMPT, Prompts
@@ -134,18 +134,18 @@ def _published(name: str, given: Given, weights: Weights) -> Adaptable:
     if known and given.classes is None:
         readings |= readings_of({"classes": list(known)}, "declared", name)
     readings |= _recorded_classes(given, weights)
-    description = Description(origin, readings, stated(module), threshold=given.threshold)
+    description = Description(origin, readings, known_parts(module), threshold=given.threshold)
     return Adaptable(module, classes=given.classes, preprocessing=preprocessing, _description=description, **keywords)
 
 
 def _stated(given: Given, weights: Weights) -> list[Layer]:
     """Return what the checkpoint says of the preprocessing, and over it what the user says."""
-    recorded = Layer(weights.recorded.fields, "declared", "the checkpoint")
+    recorded = Layer(weights.preprocessing, "declared", "the checkpoint")
     return [recorded, Layer(given.fields, "given", "--size or --preprocessing")]
 
 
 def _recorded_classes(given: Given, weights: Weights) -> Readings:
-    names = list(weights.recorded.classes)
+    names = list(weights.classes)
     if given.classes is not None and sorted(given.classes) == sorted(names) and list(given.classes) != names:
         raise InputError(
             f"--classes gives the order {listing(given.classes)}, but {given.weights} was trained with the order "
@@ -218,7 +218,7 @@ def _from_factory(name: str, given: Given, weights: Weights, first_shape: prepar
 def _take_weights_and_size(module: nn.Module, given: Given, weights: Weights, renamed: bool = False) -> bool:
     """Load the checkpoint, fit the network to the input size, and return whether it still has a trained head."""
     headless = False
-    fields = {**weights.recorded.fields, **given.fields}
+    fields = {**weights.preprocessing, **given.fields}
     size = Preprocessing.parse({"size": fields["size"]}, "The size").size if "size" in fields else ()
     if given.weights:
         states = weights.states

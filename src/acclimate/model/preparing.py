@@ -6,12 +6,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import nn
 
 from acclimate.backbones.scale import takes_unit_range
 from acclimate.backbones.transforms import UnrepeatableError
-from acclimate.backbones.views import make_view
+from acclimate.backbones.views import FAILURES, accepts
 from acclimate.backbones.weights import input_channels
 from acclimate.data.preprocessing import Preprocessing
 from acclimate.model.base import PREPROCESSING, described
@@ -97,11 +96,7 @@ def _takes_grey_only(net: nn.Module, fields: Fields) -> bool:
     if input_channels(net) != 1:
         return False
     size = Preprocessing.parse({"size": fields.get("size")}, "The preprocessing").size
-    try:
-        make_view(net, {})(torch.zeros(2, 3, *size).to(next(net.parameters())))
-    except (RuntimeError, TypeError, ValueError, AssertionError, IndexError):
-        return True
-    return False
+    return not accepts(net, (2, 3, *size))
 
 
 def of_bare_module(
@@ -133,7 +128,7 @@ def of_bare_module(
         shape = (wanted.channels, *wanted.size)
         try:
             proof = takes_unit_range(net, shape)
-        except (RuntimeError, TypeError, ValueError, AssertionError, IndexError) as error:
+        except FAILURES as error:
             raise InputError(f"{name} fails on inputs of shape {shape}: {brief(error)} Give --size N.") from error
         if proof is None:
             remedy = "Give its mean and std with --preprocessing; for 0 to 1, they are mean = [0] and std = [1]."

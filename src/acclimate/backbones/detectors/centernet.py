@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from acclimate.backbones.detectors.boxes import CLASS, CORNERS, SCORE, areas, iou, rows_of, scale_of, to_centres
 from acclimate.backbones.detectors.family import Family
+from acclimate.backbones.unet import block
 
 PRIOR = 0.02  # of an object at a position, before training
 REACH = 0.08  # from a position to a box's side before training, as a share of the image's
@@ -16,21 +17,16 @@ BOX_WEIGHT = 3.0
 LEAST_SCORE, SAME = 0.02, 0.5  # SAME is the IoU threshold of NMS
 
 
-def _block(inputs: int, outputs: int, stride: int = 1, kernel: int = 3, dilation: int = 1) -> nn.Sequential:
-    convolution = nn.Conv2d(inputs, outputs, kernel, stride, dilation * (kernel // 2), dilation, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
-
-
 class CenterNet(nn.Module):
     """Gives N×(K + 4)×H/4×W/4: a logit for each class, and the logarithms of the distances to a box's four sides."""
 
     def __init__(self, classes: int) -> None:
         super().__init__()
-        self.fine = nn.Sequential(_block(3, 16, 2), _block(16, 24, 2))
-        self.middle = nn.Sequential(_block(24, 48, 2), _block(48, 48))
-        self.coarse = nn.Sequential(_block(48, 64, 2), _block(64, 64), _block(64, 64, dilation=2), _block(64, 48, 1, 1))
-        self.merge = _block(48, 24)
-        self.head = _block(24, 24)
+        self.fine = nn.Sequential(block(3, 16, 2), block(16, 24, 2))
+        self.middle = nn.Sequential(block(24, 48, 2), block(48, 48))
+        self.coarse = nn.Sequential(block(48, 64, 2), block(64, 64), block(64, 64, dilation=2), block(64, 48, kernel=1))
+        self.merge = block(48, 24)
+        self.head = block(24, 24)
         self.classifier = nn.Conv2d(24, classes + 4, 1)
         with torch.no_grad():
             bias = self.classifier.get_parameter("bias")

@@ -1,6 +1,5 @@
 """Measuring a detector by running it."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -8,12 +7,11 @@ from torch import Tensor, nn
 
 from acclimate.backbones.backbone import Backbone
 from acclimate.backbones.detectors.family import Family
-from acclimate.backbones.layers import WEIGHTED, norm_layers
+from acclimate.backbones.layers import WEIGHTED, norm_layers, weighted_layers
 from acclimate.backbones.outputs import tensors_in
-from acclimate.backbones.probing import cost_of, features_in_fastest_layout
-from acclimate.backbones.views import make_view
-from acclimate.support.errors import InputError, brief, listing
-from acclimate.support.readings import settle
+from acclimate.backbones.probing import check_feature_layer, cost_of, with_features
+from acclimate.backbones.views import FAILURES, hooked_view
+from acclimate.support.errors import InputError, brief
 
 SMALL = 128  # pixels a side. A pass at a publisher's 800 takes seconds, and shows no more.
 
@@ -24,14 +22,10 @@ def probe_detector(net: nn.Module, family: Family, example: Tensor, feature_laye
 
     `free` says that it takes inputs of any size.
     """
+    check_feature_layer(net, feature_layer)
     shape = (example.shape[1], *(min(side, SMALL) if free else side for side in example.shape[2:]))
     batch = torch.linspace(0, 99, 2 * torch.Size(shape).numel()).sin().abs().view(2, *shape).to(example)
-    view = make_view(net, {})
-    layers = dict(view.named_modules())
-    if feature_layer is not None and feature_layer not in layers:
-        raise InputError(f"The network has no layer '{feature_layer}'. Its last ones are {listing(list(layers)[-8:])}.")
-    norms = [path for path, _ in norm_layers(view)]
-    weighted = [path for path, layer in layers.items() if isinstance(layer, WEIGHTED)]
+    norms = dict(norm_layers(net))
     by_image: dict[str, bool] = {}  # in the order in which they run. A head that sees proposals has other rows.
     costs = []
 
@@ -41,23 +35,18 @@ def probe_detector(net: nn.Module, family: Family, example: Tensor, feature_laye
         if isinstance(layer, WEIGHTED):
             costs.append(cost_of(layer, outputs))
 
-    for path in {*norms, *weighted, *filter(None, [feature_layer])}:
-        layers[path].register_forward_hook(partial(note, path))
+    view = hooked_view(net, {*norms, *weighted_layers(net), *filter(None, [feature_layer])}, note)
     given = batch.clone()
     try:
         family.detect(view, given)
     except InputError:
         raise
-    except (RuntimeError, TypeError, ValueError, AssertionError, IndexError, KeyError, AttributeError) as error:
+    except (*FAILURES, KeyError, AttributeError) as error:
         raise InputError(f"The detector fails on an input of shape {tuple(batch.shape)}: {brief(error)}") from error
     if feature_layer is not None and not by_image.get(feature_layer):
         raise InputError(f"The layer '{feature_layer}' gives no features for each image. Name one that does.")
     usable = [path for path, whole in by_image.items() if whole]
     last = next(reversed([path for path in usable if path in norms] or usable), None)
-    if feature_layer is None:
-        settle("features", None, "proven", f"the input of {last}")
-    else:
-        settle("features", feature_layer, "given", "--features")
     backbone = Backbone(
         output=None,
         activation=None,
@@ -73,4 +62,4 @@ def probe_detector(net: nn.Module, family: Family, example: Tensor, feature_laye
         ends_in_head=False,  # so it stays in float32. In bf16, a corner near 1,000 has steps of four pixels.
         detector=family,
     )
-    return features_in_fastest_layout(net, backbone, batch)
+    return with_features(net, backbone, batch, f"the input of {last}")

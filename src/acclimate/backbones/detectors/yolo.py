@@ -9,13 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from acclimate.backbones.detectors.boxes import (
-    Boxes,
-    from_centres,
-    packed,
-    targets_of,
-    to_centres,
-)
+from acclimate.backbones.detectors.boxes import Boxes, from_centres, packed, targets_of, to_centres
 from acclimate.backbones.detectors.family import Border, Family, as_bytes, centred, is_traced, set_mode
 from acclimate.data.labels import distinct, numerals
 from acclimate.data.preprocessing import Preprocessing
