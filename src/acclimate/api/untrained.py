@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,17 +22,18 @@ from acclimate.data.matching import (
     is_nameless,
     remembered_order,
 )
+from acclimate.data.preprocessing import Preprocessing
 from acclimate.engine.inference import all_outputs
 from acclimate.engine.inputs import check_range, load_inputs, load_under
 from acclimate.engine.runtime import Runtime
 from acclimate.model import Adaptable
-from acclimate.model.base import described
-from acclimate.model.description import Description, Origin, Size
+from acclimate.model.description import Description, Given, Origin, Size
 from acclimate.model.factories import task_named
-from acclimate.model.opening import preprocessing_of, usual_inputs
+from acclimate.model.opening import usual_inputs
+from acclimate.model.preparing import described
 from acclimate.support import SOURCE, progress
 from acclimate.support.errors import InputError, listing
-from acclimate.support.readings import Reading, ambiguous, readings_of
+from acclimate.support.readings import ambiguous, readings_of
 from acclimate.support.seeds import seeded
 from acclimate.tasks import Task, task_for, task_of_net
 from acclimate.tasks.records import Defaults
@@ -45,11 +46,8 @@ TRAINING_DATA = "the training data"
 
 def heads_of(model: Adaptable) -> tuple[str, ...]:
     heads = model.backbone.heads
-    if (
-        not heads
-        or not heads[0]
-        or len(cast(nn.Linear, model.net.get_submodule(heads[0])).weight) != model.backbone.width
-    ):
+    head: Any = model.net.get_submodule(heads[0]) if heads and heads[0] else None
+    if head is None or len(head.weight) != model.backbone.width:
         raise InputError("Fitting a head needs a network that ends in a linear or convolutional layer. Add one.")
     return heads
 
@@ -69,7 +67,11 @@ def _for_classes(original: Adaptable, data: Any, seed: int, new_classes: bool) -
         model.classes = order
         nameless = False
     if not generic and (matched := _under_own_classes(model, data, images, seed)) is not None:
-        return _with_names_of(model, matched) if nameless else (model, matched)
+        if nameless:  # its outputs take the names of the training data's classes
+            model.classes = remembered_order(len(model.classes), matched.readings) or model.classes
+            named = readings_of({CLASS_ORDER: list(model.classes)}, "declared", TRAINING_DATA)
+            matched = replace(matched, classes=model.classes, readings={**matched.readings, **named})
+        return model, matched
     _check_lookalikes(images.classes)
     if not generic and nameless and len(images.classes) == len(model.classes):
         _sort_outputs(model, images, seed)
@@ -104,13 +106,6 @@ def _under_own_classes(model: Adaptable, data: Any, images: Images, seed: int) -
         return None
     readings = {name: reading for name, reading in images.readings.items() if name != CLASS_ORDER}
     return replace(images, labels=labels, classes=model.classes, readings=readings)
-
-
-def _with_names_of(model: Adaptable, images: Images) -> tuple[Adaptable, Images]:
-    """Name the model's unnamed outputs after the training data's classes, and return the model and the images."""
-    model.classes = remembered_order(len(model.classes), images.readings) or model.classes
-    order = Reading(name=CLASS_ORDER, value=list(model.classes), origin="declared", basis=TRAINING_DATA)
-    return model, replace(images, classes=model.classes, readings={**images.readings, CLASS_ORDER: order})
 
 
 def _sort_outputs(model: Adaptable, images: Images, seed: int) -> None:
@@ -174,11 +169,12 @@ def untrained(
     task_given = task is not None
     task = task_named(task or task_of_net(net) or task_for(None))
     net = task.defaults.net if net == DEFAULT_NET else net
-    wanted = preprocessing_of(net, size)
+    declared = builtin.input_of(net)
+    wanted = Preprocessing.parse(declared | Given(size=size).fields, net)
     images = load_images(data, wanted, None, labelled=True, seed=seed, lister=task.annotations.list_data)
     wanted = wanted.model_copy(update={"size": tuple(images.stored(slice(1)).shape[2:])})  # a window may have shrunk
     _check_lookalikes(images.classes)
-    kind = inputs or usual_inputs(wanted.size if size is None else preprocessing_of(net).size)
+    kind = inputs or usual_inputs(wanted.size if size is None else declared["size"])
 
     readings = readings_of(described(wanted), "declared", net)
     readings |= readings_of({"classes": list(images.classes)}, "declared", TRAINING_DATA)

@@ -1,8 +1,9 @@
 """Networks from timm, torchvision and Hugging Face, each with the input and the classes that it was trained on."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
@@ -16,7 +17,6 @@ from acclimate.data.labels import distinct
 from acclimate.support.errors import InputError, listing, require, with_place
 from acclimate.support.readings import ambiguous, settle
 
-T = TypeVar("T")
 Role = Literal["classifier", "segmenter", "detector"]
 CLASSIFIER: Role = "classifier"
 SEGMENTER: Role = "segmenter"
@@ -51,16 +51,17 @@ class Described(NamedTuple):
 def fetch(name: str, pretrained: bool, role: Role = CLASSIFIER) -> Described:
     """Load the network "hub:model". timm has no segmenters, so for that role its networks get a new decoder."""
     hub, _, model = name.partition(":")
-    found = _explained(name, partial(HUBS[hub], model, pretrained, role))
-    return found._replace(preprocessing=partial(_explained, name, found.preprocessing))
+    with _explained(name):
+        found = HUBS[hub](model, pretrained, role)
+    return found._replace(preprocessing=_explained(name)(found.preprocessing))
 
 
 def fetch_detector_for(name: str, state: Mapping[str, Tensor]) -> Described:
     """Build an untrained torchvision detector whose architecture fits the state dict."""
     model = name.partition(":")[2].lower()
-    net = _explained(name, partial(building.build_for, model, state))
-    classes = _torchvision_classes(model)
-    return Described(net, Torchvision(net).preprocessing, classes, building.config_of(model, net))
+    with _explained(name):
+        net = building.build_for(model, state)
+    return Described(net, Torchvision(net).preprocessing, _torchvision_classes(model), building.config_of(model, net))
 
 
 def reads_text(name: str) -> bool:
@@ -71,8 +72,18 @@ def reads_text(name: str) -> bool:
 
 def fetch_zero_shot(name: str, prompts: zero_shot.Prompts | None) -> Described:
     """Load a CLIP or SigLIP image tower with a head made from `prompts`. Without them, the head is untrained."""
-    found = _explained(name, partial(_image_tower, name.partition(":")[2], prompts))
-    return found._replace(preprocessing=partial(_explained, name, found.preprocessing))
+    repository = name.partition(":")[2]
+    library = _transformers()
+    with _explained(name):
+        towers, missing = _pretrained(library.AutoModel, repository)
+        _refuse_missing(repository, missing)
+        if prompts is None:
+            net = zero_shot.ZeroShot(towers, 2)
+        else:
+            tokenizer = library.AutoTokenizer.from_pretrained(repository, trust_remote_code=False)
+            net = zero_shot.with_text_head(towers, tokenizer, prompts)
+    steps = _explained(name)(partial(_processor_steps, repository, towers.config.vision_config, CLASSIFIER))
+    return Described(net, steps, (), zero_shot.saved_config(towers.config.to_dict()), headless=prompts is None)
 
 
 def declared_task(name: str) -> str | None:
@@ -85,11 +96,10 @@ def declared_task(name: str) -> str | None:
         return "segmentation" if model in models.list_models(models.segmentation) else None
     if (config := _published_config(name)) is None:
         return None
-    if any(kind.endswith("ForSemanticSegmentation") for kind in config.architectures or ()) or queries.has_queries(
-        config
-    ):
+    kinds = config.architectures or ()
+    if any(kind.endswith("ForSemanticSegmentation") for kind in kinds) or queries.has_queries(config):
         return "segmentation"
-    if any(kind.endswith("ForObjectDetection") for kind in config.architectures or ()):
+    if any(kind.endswith("ForObjectDetection") for kind in kinds):
         return DETECTION
     return PROBLEM_TYPES.get(config.problem_type)
 
@@ -99,7 +109,8 @@ def _published_config(name: str) -> Any:
     hub, _, model = name.partition(":")
     if hub != "hf" or model.startswith("timm/"):
         return None
-    return _explained(name, partial(_transformers().AutoConfig.from_pretrained, model, trust_remote_code=False))
+    with _explained(name):
+        return _transformers().AutoConfig.from_pretrained(model, trust_remote_code=False)
 
 
 def check_role(name: str, role: Role) -> None:
@@ -121,9 +132,11 @@ def check_takes_weights(name: str) -> None:
         )
 
 
-def _explained(name: str, get: Callable[[], T]) -> T:
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    """Turn a library's errors into an `InputError` that names the network. It also decorates functions."""
     try:
-        return get()
+        yield
     except InputError:
         raise
     except Exception as error:  # each library raises its own kinds, and those of its HTTP client
@@ -163,6 +176,7 @@ def _timm_config(repository: str) -> dict[str, Any]:
     return {"timm": {"architecture": architecture, "model_args": arguments, "pretrained_cfg": shapes}}
 
 
+@_explained("the saved timm network")
 def _timm_from_config(config: Mapping[str, Any], role: Role) -> nn.Module:
     """Build a timm network through its entry point, since `create_model` would read any named repository or file."""
     build = require("timm", "timm").models.model_entrypoint(config["architecture"])
@@ -252,19 +266,6 @@ def _hugging_face(name: str, pretrained: bool, role: Role) -> Described:
     return Described(net, partial(_processor_steps, name, config, role), classes, rebuild, headless=bool(missing))
 
 
-def _image_tower(name: str, prompts: zero_shot.Prompts | None) -> Described:
-    library = _transformers()
-    towers, missing = _pretrained(library.AutoModel, name)
-    _refuse_missing(name, missing)
-    if prompts is None:
-        net = zero_shot.ZeroShot(towers, 2)
-    else:
-        tokenizer = library.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        net = zero_shot.with_text_head(towers, tokenizer, prompts)
-    steps = partial(_processor_steps, name, towers.config.vision_config, CLASSIFIER)
-    return Described(net, steps, (), zero_shot.saved_config(towers.config.to_dict()), headless=prompts is None)
-
-
 def _pretrained(kind: Any, name: str) -> tuple[Any, list[str]]:
     """Load a pretrained network, and return it with the names of the weights that the repository lacks."""
     net, loading = kind.from_pretrained(name, trust_remote_code=False, output_loading_info=True)
@@ -288,9 +289,10 @@ def _processor_steps(name: str, config: Any, role: Role) -> dict[str, Any]:
 def from_config(config: Mapping[str, Any], classes: int | None = None, role: Role = CLASSIFIER) -> nn.Module:
     """Build an untrained network without a download. Keys that can name code are dropped, as configs are untrusted."""
     if "timm" in config:
-        return _explained("the saved timm network", partial(_timm_from_config, config["timm"], role))
+        return _timm_from_config(config["timm"], role)
     if building.KEY in config:
-        return _explained("the saved torchvision network", partial(building.build, **config[building.KEY]))
+        with _explained("the saved torchvision network"):
+            return building.build(**config[building.KEY])
 
     def safe(values: Mapping[str, Any]) -> dict[str, Any]:
         risky = ("implementation", "auto_map", "quantization", "remote", "kernel_config", "use_kernels")

@@ -15,26 +15,15 @@ from acclimate.support.readings import ambiguous, settle
 USUAL_NAMES = ("logits", "out", "output", "outputs", "pred", "preds", "prediction", "predictions", "scores")
 
 
-class Saved(NamedTuple):
-    """The heads and format version in a saved model, whose profile was measured with that output and head."""
-
-    heads: tuple[str, ...] = ()
-    version: int = 0  # of its format; 0 without a file
-
-    @property
-    def old(self) -> bool:
-        """Whether the file has format 1 or 2, which stores neither output nor head, so fixed rules choose them."""
-        return self.version in (1, 2)
-
-
 class Wanted(NamedTuple):
     """What is known of the wanted output before the network runs."""
 
     key: Key  # as the user gave it
     suits: Callable[[int, bool], bool]  # whether the task and the classes allow this width, as maps or as a row
-    saved: Saved
     classes: Sequence[str] = ()  # their names, if anybody has given them
     any_size: bool = False  # whether images keep their proportions, so that its inputs have many sizes
+    heads: Sequence[str] = ()  # those of a saved model, whose profile was measured with them
+    old_format: bool = False  # formats 1 and 2 store neither output nor head, so fixed rules choose them
 
 
 class Lineage(TorchFunctionMode):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from acclimate.backbones.backbone import Backbone, Tap
 from acclimate.backbones.final_activation import activation_of
 from acclimate.backbones.layers import norm_layers, weighted_layers
-from acclimate.backbones.output_choice import USUAL_NAMES, Lineage, Saved, Wanted, candidates, given_key, undecided
+from acclimate.backbones.output_choice import USUAL_NAMES, Lineage, Wanted, candidates, given_key, undecided
 from acclimate.backbones.outputs import Key, as_rows, tensors_in
 from acclimate.backbones.parts import Parts
 from acclimate.backbones.views import FAILURES, hooked_view, make_view
@@ -61,7 +61,7 @@ def probe(net: nn.Module, example: Tensor, feature_layer: str | None, parts: Par
         heads = tuple(dict.fromkeys(call.path for call in stated))
         settle("head", list(heads), "declared", "the publisher")
     else:
-        last = _last_calls(calls, lineage.of(found[key]), outputs.shape[1], wanted.saved)
+        last = _last_calls(calls, lineage.of(found[key]), outputs.shape[1], wanted)
         head = _head(outputs, last)
         heads = _heads(outputs, head, last)
         settle("head", list(heads), "proven", "tracing the output back")
@@ -160,7 +160,7 @@ def _outputs(found: dict[Key, Tensor], images: int, wanted: Wanted, calls: list[
         raise InputError("The network must return a float tensor with a row of outputs, such as logits, an image.")
     if wanted.key is not None:
         return [settle("output", given_key(floats, wanted.key), "given", "--output")]
-    if not wanted.saved.old:
+    if not wanted.old_format:
         return candidates(floats, wanted, lineage)
     consumed = {call.inputs.data_ptr() for call in calls}
     named = [name for name in USUAL_NAMES if name in floats]
@@ -168,11 +168,11 @@ def _outputs(found: dict[Key, Tensor], images: int, wanted: Wanted, calls: list[
     return [settle("output", [*named, *unused, *floats][0], "declared", "the rule of the file's format")]
 
 
-def _last_calls(calls: list[Call], upstream: Collection[int], width: int, saved: Saved) -> list[Call]:
+def _last_calls(calls: list[Call], upstream: Collection[int], width: int, wanted: Wanted) -> list[Call]:
     """Return the calls that may be heads: the output is computed from them, and no layer of another width follows."""
-    if saved.old:
+    if wanted.old_format:
         return calls
-    if named := [call for call in calls if call.path in saved.heads]:
+    if named := [call for call in calls if call.path in wanted.heads]:
         return named
     calls = [calls[number] for number in sorted(upstream)] or calls
     as_wide = list(itertools.takewhile(lambda call: _width(call) == width, reversed(calls)))

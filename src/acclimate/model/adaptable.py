@@ -22,7 +22,7 @@ from acclimate.data.preprocessing import Preprocessing, normalise, to_unit
 from acclimate.model import saving
 from acclimate.model.base import Base
 from acclimate.model.caches import Views
-from acclimate.model.description import Description
+from acclimate.model.description import Description, Given
 from acclimate.model.domain import Domain
 from acclimate.summaries.signature import route
 from acclimate.support import SOURCE
@@ -63,8 +63,8 @@ class Adaptable(Base):
         output: Key = None,
         _description: Description | None = None,
     ) -> None:
-        description = _description or Description()
-        super().__init__(net, example, classes, preprocessing, task, inputs, features, output, description)
+        given = Given(classes=classes, task=task, inputs=inputs, features=features, output=output)
+        super().__init__(net, example, preprocessing, given, _description or Description())
         # Replaced whole and never edited, so a shallow copy of the model is a snapshot of its domains.
         self._domains: Mapping[str, Domain] = {SOURCE: Domain()}
         self._views = Views()

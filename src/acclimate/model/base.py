@@ -13,27 +13,20 @@ from acclimate.adapters import Adapter
 from acclimate.backbones import hubs, zero_shot
 from acclimate.backbones.detectors.yolo import unwrapped
 from acclimate.backbones.layers import all_tensors
-from acclimate.backbones.output_choice import Saved, Wanted, undecided
-from acclimate.backbones.outputs import Key
-from acclimate.backbones.transforms import UnrepeatableError
+from acclimate.backbones.output_choice import Wanted, undecided
 from acclimate.backbones.views import check_viewable, copied, make_view
 from acclimate.data.batches import as_inputs, check_finite, check_range
 from acclimate.data.preprocessing import Preprocessing, to_unit
+from acclimate.model import preparing
 from acclimate.model.budget import COSTLY, Budget
-from acclimate.model.description import Description
+from acclimate.model.description import Description, Given
 from acclimate.model.stamp import Meaning
 from acclimate.summaries.traits import MIN_SIDE
 from acclimate.support.errors import InputError
 from acclimate.support.readings import Reading, ambiguous, readings_of, recording, settle
-from acclimate.tasks import Inputs, Task, name_of, task_for, task_of_module
+from acclimate.tasks import Inputs, name_of, task_for, task_of_module
 
 REMEMBERED = ("range", "mask values", "class order")  # the readings of its own data that a model saves
-PREPROCESSING = {  # the fields that each reading covers
-    "input size": ("size",),
-    "channels": ("channels",),
-    "normalisation": ("mean", "std", "bgr"),
-    "resizing": ("crop", "order", "interpolation", "tile", "keep_aspect", "longest"),
-}
 DUMMY = "dummy example"  # the reading that says whether the example gave the shape only, and not the range
 NORMALISED = -0.5  # a value below this shows normalisation: images from 0 to 1 never reach it, even under noise
 MIN_PRETRAINED = 200_000  # weights; a smaller network is trained anew in minutes
@@ -44,18 +37,13 @@ class Base:
         self,
         net: nn.Module,
         example: Tensor | None,
-        classes: Sequence[str] | None,
         preprocessing: Preprocessing | None,
-        task: str | Task | None,
-        inputs: str | None,
-        features: str | None,
-        output: Key,
+        given: Given,
         description: Description,
     ) -> None:
         net = unwrapped(net)
         check_viewable(net)
-        given_task = task
-        task = task_of_module(net, task)
+        task = task_of_module(net, given.task)
         # Adam's steps vanish in half precision, and autocast leaves doubles alone, so these run as a float32 copy.
         self.dtypes = description.dtypes  # the original dtypes of such a network's tensors
         if any(p.is_floating_point() and p.dtype != torch.float32 for p in net.parameters()):
@@ -66,43 +54,44 @@ class Base:
         self.origin = description.origin
         known = dict(description.readings)
         named = known.pop("classes", None)
+        names = named.value if named else ()
 
         def suits(width: int, maps: bool) -> bool:
-            return task_for(task, width).wrapping.suits(width, maps, classes)
+            return task_for(task, width).wrapping.suits(width, maps, given.classes)
 
         with recording() as found:
-            published = _published(net, task_for(task), preprocessing)
-            example, preprocessing = _input(None if published else example, published or preprocessing)
+            if completed := preparing.completed(preprocessing, net, task_for(task)):
+                example = None
+            example, preprocessing = _input(example, completed or preprocessing)
             example = example.to(self.device)
-            self.inputs = Inputs.of(tuple(example.shape[1:]), inputs)
+            self.inputs = Inputs.of(tuple(example.shape[1:]), given.inputs)
             any_size = bool(preprocessing and preprocessing.keep_aspect)
-            wanted = Wanted(output, suits, description.saved, classes or (named.value if named else ()), any_size)
-            backbone = task_for(task).wrapping.probe(net, example, features, description.parts, wanted)
+            old_format = description.version in (1, 2)
+            wanted = Wanted(given.output, suits, given.classes or names, any_size, description.heads, old_format)
+            backbone = task_for(task).wrapping.probe(net, example, given.features, description.parts, wanted)
             chosen = task_for(task, backbone.width).wrapping.with_threshold(description.threshold, known)
             setup = chosen.wrapping.attach(make_view(net, {}), example, backbone, preprocessing)
             self.task, self.backbone, self.preprocessing = setup
-            if task is None and backbone.activation == "sigmoid" and backbone.width > 1 and not description.saved.old:
+            if task is None and backbone.activation == "sigmoid" and backbone.width > 1 and not old_format:
                 remedy = "Say which, with --task or task=."
                 raise ambiguous("A network that ends in several sigmoids", "multi-label", "classification", remedy)
-            self.classes = self.task.class_names(classes, backbone.width)
-            _given_or_default("task", name_of(self.task), given_task, "the number of outputs")
-            if task is not None and given_task is None:
+            self.classes = self.task.class_names(given.classes, backbone.width)
+            _given_or_default("task", name_of(self.task), given.task, "the number of outputs")
+            if task is not None and given.task is None:
                 settle("task", name_of(self.task), "declared", "the network's class")
             settle("number of outputs", backbone.width, "proven", "running the network")
-            if classes is not None:  # without this reading, "0", "1" and so on only number the outputs
+            # A file may also name only the one output of a binary network.
+            names_fit = len(names) == len(self.classes) or (description.version and len(names) == backbone.width == 1)
+            if given.classes is not None:  # without this reading, "0", "1" and so on only number the outputs
                 settle("classes", list(self.classes), "given", "--classes")
-            elif named and self._fit(named.value, description.saved):
-                self.classes = self.task.class_names(named.value, backbone.width)
+            elif named and names_fit:
+                self.classes = self.task.class_names(names, backbone.width)
                 settle("classes", list(self.classes), named.origin, named.basis)
             elif own := self.task.wrapping.declared_classes():
                 self.classes = tuple(settle("classes", list(own), "declared", "the network"))
-            _given_or_default("inputs", self.inputs.kind, inputs, "the input size")
+            _given_or_default("inputs", self.inputs.kind, given.inputs, "the input size")
         kept = {name: old for name, old in known.items() if name not in found or found[name].value == old.value}
         self.readings: Mapping[str, Reading] = found | kept  # replaced whole, as snapshots share it
-
-    def _fit(self, names: Sequence[str], saved: Saved) -> bool:
-        """Whether there is a name for each class. A file may also name only the one output of a binary network."""
-        return len(names) == len(self.classes) or (saved.version > 0 and len(names) == self.backbone.width == 1)
 
     @property
     def device(self) -> torch.device:
@@ -185,24 +174,6 @@ class Base:
         return batch
 
 
-def _published(net: nn.Module, task: Task, given: Preprocessing | None) -> Preprocessing | None:
-    """Return the preprocessing that the network declares, overridden by the given fields, or None if it has none."""
-    own = {} if given is None else given.model_dump(exclude_unset=True)
-    if own.keys() >= Preprocessing.model_fields.keys():
-        return None
-    try:
-        fields = task.wrapping.published(net)
-    except UnrepeatableError as error:
-        if given is None:
-            raise
-        fields = error.fields
-    except InputError:
-        if given is None:
-            raise
-        return None
-    return Preprocessing.parse(fields | own, "The preprocessing") if fields else None
-
-
 def _input(example: Tensor | None, preprocessing: Preprocessing | None) -> tuple[Tensor, Preprocessing | None]:
     """One float32 input in a batch, and the preprocessing, from whichever of them was given."""
     basis = "the example" if preprocessing is None else "the preprocessing"
@@ -221,7 +192,7 @@ def _input(example: Tensor | None, preprocessing: Preprocessing | None) -> tuple
     if preprocessing is None:
         settle("input size", list(example.shape[1:]), "given", basis)
     else:
-        for name, value in described(preprocessing).items():
+        for name, value in preparing.described(preprocessing).items():
             settle(name, value, "given", basis)
     return to_unit(example[:1].detach()), preprocessing
 
@@ -230,13 +201,6 @@ def _is_noise(example: Tensor) -> bool:
     """Return whether the example is random noise, as in a dummy input that only gives the shape."""
     values = example[0].detach().float()
     return values.ndim > 0 and bool(values.diff().square().mean() > 1.5 * values.var(correction=0))
-
-
-def described(preprocessing: Preprocessing) -> dict[str, Any]:
-    """The values of the readings that a preprocessing makes up."""
-    fields = preprocessing.model_dump(mode="json")
-    values = {name: {field: fields[field] for field in own} for name, own in PREPROCESSING.items()}
-    return values | {"input size": fields["size"], "channels": fields["channels"]}
 
 
 def _given_or_default(name: str, value: Any, given: object, basis: str) -> None:

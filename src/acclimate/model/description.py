@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from acclimate.backbones.output_choice import Saved
 from acclimate.backbones.outputs import Key
 from acclimate.backbones.parts import Parts
 from acclimate.support.files import PathLike
@@ -39,13 +38,10 @@ class Given:
         return {name: value for name, value in keywords.items() if value is not None}
 
     @property
-    def resized(self) -> dict[str, Size]:
-        return {} if self.size is None else {"size": self.size}
-
-    @property
     def fields(self) -> dict[str, Any]:
         """The given preprocessing fields, including the size."""
-        return {**(self.preprocessing or {}), **self.resized}
+        size = {} if self.size is None else {"size": self.size}
+        return {**(self.preprocessing or {}), **size}
 
 
 @dataclass(frozen=True)
@@ -70,6 +66,7 @@ class Description:
     origin: Origin = Origin()
     readings: Mapping[str, Reading] = field(default_factory=dict)
     parts: Parts | None = None
-    saved: Saved = field(default_factory=Saved)
     threshold: float | None = None
+    version: int = 0  # of the model file's format; 0 without a file
+    heads: Sequence[str] = ()  # as that file has them
     dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)  # the original dtypes, if already cast to float32

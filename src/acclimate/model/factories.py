@@ -17,23 +17,18 @@ FACTORY = re.compile(r"[\w.]+:\w+")
 
 
 def call_factory(name: str) -> nn.Module | Adaptable:
-    made = _imported_and_called(name)
-    if not isinstance(made, nn.Module | Adaptable):
-        raise InputError(f"{name} must return a torch.nn.Module or an Adaptable, not a {type(made).__name__}.")
-    return made
+    return _called(name, (nn.Module, Adaptable), "return a torch.nn.Module or an Adaptable")
 
 
 def task_named(task: str | Task) -> Task:
     """A built-in task, or the user's own as "package.module:Class"."""
     if not isinstance(task, str) or not FACTORY.fullmatch(task):
         return task_for(task)
-    made = _imported_and_called(task)
-    if not isinstance(made, Task):
-        raise InputError(f"{task} must be a subclass of acclimate.Task, not {type(made).__name__}.")
-    return made
+    return _called(task, (Task,), "be a subclass of acclimate.Task")
 
 
-def _imported_and_called(name: str) -> Any:
+def _called(name: str, kinds: tuple[type, ...], requirement: str) -> Any:
+    """Import `name` and call it. The result must be of one of the `kinds`, which `requirement` says in words."""
     if "" not in sys.path:
         sys.path.append("")  # unlike `python`, an installed command does not look in the current folder
     with seeded(CPU, "factory"):  # so that random weights are the same in every command
@@ -42,6 +37,9 @@ def _imported_and_called(name: str) -> Any:
         except Exception as error:  # the user's code may raise anything
             raise InputError(f"Cannot import {name}: {with_place(error)}") from error
         try:
-            return factory()
+            made = factory()
         except Exception as error:
             raise InputError(f"Calling {name} without arguments failed: {with_place(error)}") from error
+    if not isinstance(made, kinds):
+        raise InputError(f"{name} must {requirement}, not a {type(made).__name__}.")
+    return made

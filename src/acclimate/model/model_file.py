@@ -1,6 +1,6 @@
 """Loading a model from its saved file."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +9,6 @@ from torch import nn
 
 from acclimate.backbones import builtin, hubs
 from acclimate.backbones.detectors.yolo import unwrapped
-from acclimate.backbones.output_choice import Saved
 from acclimate.backbones.parts import known_parts
 from acclimate.backbones.positions import fit_positions
 from acclimate.backbones.weights import load_weights, own_copy
@@ -18,10 +17,10 @@ from acclimate.data.matching import CLASS_ORDER
 from acclimate.data.preprocessing import Preprocessing
 from acclimate.model import formats
 from acclimate.model.adaptable import Adaptable
-from acclimate.model.base import described
 from acclimate.model.description import Description, Given, Origin
 from acclimate.model.domain import Domain
 from acclimate.model.factories import call_factory
+from acclimate.model.preparing import described
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError, listing
 from acclimate.support.readings import Readings, readings_of
@@ -33,8 +32,9 @@ FILE = "the model's file"
 def read_model(path: str, net: nn.Module | str | None, given: Given) -> Adaptable:
     header, tensors = formats.read(path, formats.ModelHeader)
     net = unwrapped(net)
-    readings = _readings(header, given, path)
-    saved = _keywords(header)
+    output = next((reading.value for reading in header.readings if reading.name == "output"), None)
+    saved = Given(task=header.task, inputs=header.inputs, features=header.features, output=output).keywords
+    readings = _readings(header, saved, given, path)
     factory = net if isinstance(net, str) and net != header.net else None
     with torch.random.fork_rng(devices=[]):
         if factory:
@@ -60,18 +60,14 @@ def read_model(path: str, net: nn.Module | str | None, given: Given) -> Adaptabl
     if given.size is not None:
         if preprocessing is None:
             raise InputError(f"The inputs of {path} are not images, so they have no size to change.")
-        preprocessing = Preprocessing.parse(preprocessing.model_dump() | given.resized, "--size")
+        preprocessing = Preprocessing.parse(preprocessing.model_dump() | given.fields, "--size")
         shape = (preprocessing.channels, *preprocessing.size)
         fit_positions(module, preprocessing.size)
 
+    origin = Origin(header.net, header.config, factory or header.factory, header.headless, header.headless)
+    parts = None if factory or module is net else known_parts(module)
     heads = readings["head"].value if "head" in readings and given.output is None else ()
-    description = Description(
-        Origin(header.net, header.config, factory or header.factory, header.headless, header.headless),
-        readings,
-        None if factory or module is net else known_parts(module),
-        Saved(tuple(heads), header.version),
-        given.threshold,
-    )
+    description = Description(origin, readings, parts, given.threshold, header.version, heads)
     example = torch.zeros(1, *shape)
     model = Adaptable(module, example=example, preprocessing=preprocessing, _description=description, **keywords)
 
@@ -85,16 +81,10 @@ def read_model(path: str, net: nn.Module | str | None, given: Given) -> Adaptabl
     return model
 
 
-def _keywords(header: formats.ModelHeader) -> dict[str, Any]:
-    """Return the arguments of `Adaptable` that the file holds."""
-    output = next((reading.value for reading in header.readings if reading.name == "output"), None)
-    return Given(task=header.task, inputs=header.inputs, features=header.features, output=output).keywords
-
-
-def _readings(header: formats.ModelHeader, given: Given, path: str) -> Readings:
+def _readings(header: formats.ModelHeader, saved: Mapping[str, Any], given: Given, path: str) -> Readings:
     """Return what the file declares, except for what the user gives anew. Formats 1 and 2 have only the values."""
     values = described(header.preprocessing) if header.preprocessing else {"input size": list(header.input_shape)}
-    readings = readings_of(values | _keywords(header), "declared", FILE)
+    readings = readings_of(values | saved, "declared", FILE)
     readings |= {reading.name: reading for reading in header.readings}
     classes = list(header.classes)
     trained_on_them = header.version < 3 and bool(header.training)

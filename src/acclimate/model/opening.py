@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -103,38 +104,31 @@ def open_model(
 def _published(name: str, given: Given, weights: Weights) -> Adaptable:
     """Open a hub's network or a built-in one, and wrap it as an `Adaptable`."""
     keywords = given.keywords
-    known: Sequence[str] = ()
     with recording() as readings:
-        if "task" not in keywords and (own := task_of_net(name) or hubs.declared_task(name)):
+        if given.task is None and (own := task_of_net(name) or hubs.declared_task(name)):
             keywords["task"] = task_for(own)
             settle("task", keywords["task"].name, "declared", name)
         task = task_for(keywords.get("task"))
-        if hubs.is_named(name):
-            if given.task is not None:
-                hubs.check_role(name, task.defaults.role)
-            with seeded(CPU, "hub"):  # a new decoder or head is random, and must not differ between runs
-                (module, steps, known, config, headless), generic = _fetched(name, given, weights, task)
-            declared = preparing.published(steps, given.preprocessing)
-            origin = Origin(name, config, generic=generic, headless=headless and generic)
-        else:
-            module = builtin.build(name, 2)
-            declared = builtin.input_of(name)
-            origin = Origin(name)
+        with seeded(CPU, "hub"):  # a new decoder or head is random, and must not differ between runs
+            (module, steps, known, config, headless), generic = _fetched(name, given, weights, task)
+        declared = preparing.published(steps, given.preprocessing)
+        headless = headless and generic
         if "inputs" not in keywords and "size" in declared:
             keywords["inputs"] = settle("inputs", usual_inputs(declared["size"]), "default", f"the size of {name}")
-        if not _take_weights_and_size(module, given, weights, renamed=origin.config is not None):
-            origin = replace(origin, generic=True, headless=True)
+        if _load_and_resize(module, given, weights, renamed=config is not None):
+            generic = headless = True
         # The publisher's preprocessing is that of its own weights, and only the usual one for any others.
         layers = [Layer(declared, "default" if given.weights else "declared", name), *_stated(given, weights)]
         preprocessing = preparing.laid_over(layers, module, name)
-    if origin.generic and (width := task.wrapping.fixed_width()) and (origin.headless or len(known) not in (1, 2)):
+    if generic and (width := task.wrapping.fixed_width()) and (headless or len(known) not in (1, 2)):
         resize_heads(module, width)
         known = ()
-        origin = replace(origin, headless=True)
+        headless = True
     if known and given.classes is None:
         readings |= readings_of({"classes": list(known)}, "declared", name)
     readings |= _recorded_classes(given, weights)
-    description = Description(origin, readings, known_parts(module), threshold=given.threshold)
+    origin = Origin(name, config, generic=generic, headless=headless)
+    description = Description(origin, readings, known_parts(module), given.threshold)
     return Adaptable(module, classes=given.classes, preprocessing=preprocessing, _description=description, **keywords)
 
 
@@ -155,7 +149,11 @@ def _recorded_classes(given: Given, weights: Weights) -> Readings:
 
 
 def _fetched(name: str, given: Given, weights: Weights, task: Task) -> tuple[hubs.Described, bool]:
-    """A hub's network, and whether its head is the hub's own and not the user's."""
+    """Return the named network, and whether its head is a hub's own and not the user's."""
+    if builtin.is_named(name):
+        return hubs.Described(builtin.build(name, 2), partial(builtin.input_of, name), ()), False
+    if given.task is not None:
+        hubs.check_role(name, task.defaults.role)
     if task.defaults.role == hubs.DETECTOR:  # it keeps its head, and is matched to the data by its classes' names
         if given.weights and name.startswith("torchvision:"):
             return hubs.fetch_detector_for(name, next(iter(weights.states.values()))), False
@@ -188,7 +186,7 @@ def _from_factory(name: str, given: Given, weights: Weights, first_shape: prepar
     keywords = given.keywords
     example = preprocessing = None
     with recording() as readings:
-        headless = not _take_weights_and_size(module, given, weights)
+        headless = _load_and_resize(module, given, weights)
         layers = _stated(given, weights)
         if not isinstance(made, Adaptable):
             task = task_for(task_of_module(module, keywords.get("task")))
@@ -204,9 +202,8 @@ def _from_factory(name: str, given: Given, weights: Weights, first_shape: prepar
         readings = {**made.readings, **readings}
     if "classes" not in readings:
         readings |= _recorded_classes(given, weights)
-    description = Description(
-        Origin(factory=name, generic=headless, headless=headless), readings, threshold=given.threshold
-    )
+    origin = Origin(factory=name, generic=headless, headless=headless)
+    description = Description(origin, readings, threshold=given.threshold)
     keywords |= {"example": example, "classes": given.classes, "preprocessing": preprocessing}
     model = Adaptable(module, _description=description, **keywords)
     if isinstance(made, Adaptable) and given == Given(threshold=given.threshold):  # its profile and adapters still fit
@@ -215,8 +212,8 @@ def _from_factory(name: str, given: Given, weights: Weights, first_shape: prepar
     return model
 
 
-def _take_weights_and_size(module: nn.Module, given: Given, weights: Weights, renamed: bool = False) -> bool:
-    """Load the checkpoint, fit the network to the input size, and return whether it still has a trained head."""
+def _load_and_resize(module: nn.Module, given: Given, weights: Weights, renamed: bool = False) -> bool:
+    """Load the checkpoint, fit the network to the input size, and return whether its trained head was lost."""
     headless = False
     fields = {**weights.preprocessing, **given.fields}
     size = Preprocessing.parse({"size": fields["size"]}, "The size").size if "size" in fields else ()
@@ -232,7 +229,7 @@ def _take_weights_and_size(module: nn.Module, given: Given, weights: Weights, re
                 raise
             load_weights(module, state, given.weights, True)
     fit_positions(module, size)
-    return not headless
+    return headless
 
 
 def resolve_net(name: str) -> str | Adaptable:
@@ -247,10 +244,6 @@ def names_model(name: str) -> bool:
 def usual_inputs(size: Size) -> str:
     """Return the default kind of inputs for a net that was made for this size. Resizing the net does not change it."""
     return Inputs.of((3, *Preprocessing(size=size).size)).kind  # type: ignore[arg-type]
-
-
-def preprocessing_of(name: str, size: Size | None = None) -> Preprocessing:
-    return Preprocessing.parse(builtin.input_of(name) | Given(size=size).resized, name)
 
 
 def with_output(model: Adaptable, output: Key, basis: str) -> Adaptable:

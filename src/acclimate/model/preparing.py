@@ -1,6 +1,5 @@
-"""A named net's preprocessing: the fields that the user gave, over those that come with the net and its weights."""
+"""A network's preprocessing: the fields that the user gave, over those that come with the net and its weights."""
 
-from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +12,6 @@ from acclimate.backbones.transforms import UnrepeatableError
 from acclimate.backbones.views import FAILURES, accepts
 from acclimate.backbones.weights import input_channels
 from acclimate.data.preprocessing import Preprocessing
-from acclimate.model.base import PREPROCESSING, described
 from acclimate.support import progress
 from acclimate.support.errors import InputError, brief
 from acclimate.support.readings import Origin, ambiguous, settle
@@ -21,6 +19,12 @@ from acclimate.tasks import Task
 
 Fields = Mapping[str, Any]
 FirstShape = Callable[[], tuple[int, int]]
+PREPROCESSING = {  # the fields that each reading covers
+    "input size": ("size",),
+    "channels": ("channels",),
+    "normalisation": ("mean", "std", "bgr"),
+    "resizing": ("crop", "order", "interpolation", "tile", "keep_aspect", "longest"),
+}
 CONFLICT = "declared normalisation"  # a reading that exists only where the user has given another
 
 
@@ -32,8 +36,15 @@ class Layer(NamedTuple):
     basis: str
 
 
+def described(preprocessing: Preprocessing) -> dict[str, Any]:
+    """The values of the readings that a preprocessing makes up."""
+    fields = preprocessing.model_dump(mode="json")
+    values = {name: {field: fields[field] for field in own} for name, own in PREPROCESSING.items()}
+    return values | {"input size": fields["size"], "channels": fields["channels"]}
+
+
 def published(steps: Callable[[], Fields], given: Fields | None) -> Fields:
-    """Return a hub's preprocessing fields. If they cannot be used, raise unless the user has given a preprocessing."""
+    """Return a publisher's preprocessing fields. If they cannot be used, raise unless the user has given some."""
     try:
         return steps()
     except UnrepeatableError as error:
@@ -46,9 +57,18 @@ def published(steps: Callable[[], Fields], given: Fields | None) -> Fields:
         return {}
 
 
+def completed(given: Preprocessing | None, net: nn.Module, task: Task) -> Preprocessing | None:
+    """Return the preprocessing that the network declares, overridden by the given fields, or None if it adds none."""
+    own = None if given is None else given.model_dump(exclude_unset=True)
+    if own and own.keys() >= Preprocessing.model_fields.keys():
+        return None
+    declared = published(partial(task.wrapping.published, net), own)
+    return Preprocessing.parse({**declared, **(own or {})}, "The preprocessing") if declared else None
+
+
 def laid_over(layers: Sequence[Layer], net: nn.Module, name: str) -> Preprocessing:
     """Merge the layers into one `Preprocessing`. Later layers override earlier ones, and the last is the user's."""
-    declared = dict(ChainMap(*(dict(layer.fields) for layer in reversed(layers[:-1]))))
+    declared = {field: value for layer in layers[:-1] for field, value in layer.fields.items()}
     given = layers[-1].fields
     fields = {**declared, **given}
     fewer_channels = "channels" not in given and fields.get("channels", 3) == 3 and _takes_grey_only(net, fields)
