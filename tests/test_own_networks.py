@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import acclimate
 from acclimate import Adaptable, InputError, Preprocessing
-from acclimate.backbones.transforms import imitate
+from acclimate.backbones.transforms import infer_preprocessing
 from acclimate.data.preprocessing import conform, normalise
 
 X, Y = toy_data()
@@ -221,7 +221,7 @@ def test_a_publishers_preprocessing_is_repeated(family):
     def transform(image):
         return processor(image, return_tensors="pt")["pixel_values"][0]
 
-    wanted = Preprocessing(**imitate(transform, family))
+    wanted = Preprocessing(**infer_preprocessing(transform, family))
     gap = (normalise(conform(photo(), wanted) / 255, wanted)[0] - transform(as_pil(photo()))).abs().amax((1, 2))
     assert (255 * gap * torch.tensor(wanted.std)).max() < 2.1
 
@@ -231,7 +231,7 @@ def test_preprocessing_that_cannot_be_repeated_is_refused():
         return torch.tensor(np.array(image.resize((32, 32)).rotate(90))).permute(2, 0, 1) / 255
 
     with pytest.raises(InputError, match="cannot repeat"):
-        imitate(padded, "turning")
+        infer_preprocessing(padded, "turning")
 
 
 def test_a_hub_model_gives_its_publishers_logits_from_files_and_arrays(tmp_path):

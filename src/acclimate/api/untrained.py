@@ -39,7 +39,7 @@ from acclimate.tasks import Task, task_for, task_of_net
 from acclimate.tasks.records import Defaults
 
 DEFAULT_NET = Defaults.net
-ASKED = 256, 8  # images that show the order of a network's outputs: at least, and for each class
+ORDER_SAMPLE = 256, 8  # images that show the order of a network's outputs: at least, and for each class
 SIGMAS = 3
 TRAINING_DATA = "the training data"
 
@@ -113,7 +113,7 @@ def _sort_outputs(model: Adaptable, images: Images, seed: int) -> None:
     if model.task.codec.form != "one":
         return
     count = len(images.classes)
-    sample = images.shuffled(CLASS_ORDER, seed)[: max(ASKED[0], ASKED[1] * count)]
+    sample = images.shuffled(CLASS_ORDER, seed)[: max(ORDER_SAMPLE[0], ORDER_SAMPLE[1] * count)]
     logits = all_outputs(model, SOURCE, sample, Runtime(model.device, bf16=False), seed, 32).logits
     order = _clear_order(sample.labels, model.task.predict(logits).argmax(1), count)
     if order is None:

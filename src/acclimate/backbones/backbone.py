@@ -45,7 +45,7 @@ class Backbone:
         """Whether the answer has gradients, which decoded boxes lack."""
         return self.detector is None
 
-    def keep_digits(self, view: nn.Module) -> nn.Module:
+    def heads_in_float32(self, view: nn.Module) -> nn.Module:
         """Let the heads of a private view run in float32 under autocast. Near 2,000, bf16 has steps of 8."""
         for head in map(view.get_submodule, self.heads):
             vars(head)["forward"] = partial(_in_float32, head.forward)
@@ -61,7 +61,7 @@ class Backbone:
     def run(self, view: nn.Module, inputs: Tensor) -> Tensor:
         return self.detector.detect(view, inputs) if self.detector else self.answer(view(inputs))
 
-    def is_plain_in(self, result: Any) -> bool:
+    def is_unambiguous(self, result: Any) -> bool:
         """Whether the answer can be identified among the tensors that `forward` returned."""
         found = tensors_in(result)
         return self.output in found or "logits" in found or len(found) == 1
@@ -94,7 +94,7 @@ class Tap:
     """Runs a private view, and captures by a hook the activations that the features come from."""
 
     def __init__(self, view: nn.Module, backbone: Backbone) -> None:
-        self.view = backbone.keep_digits(view)
+        self.view = backbone.heads_in_float32(view)
         self._backbone = backbone
         self._seen: list[Tensor] = []
         if backbone.feature_layer is not None:
@@ -107,7 +107,7 @@ class Tap:
         if self._backbone.detector:
             return self._backbone.run(self.view, inputs)
         result = self.view(inputs)
-        if self.view.training and not self._backbone.is_plain_in(result):
+        if self.view.training and not self._backbone.is_unambiguous(result):
             # Training mode added outputs, and the answer is ambiguous. Rerun with only the leaf layers in that mode.
             for layer in self.view.modules():
                 layer.training = layer.training and not list(layer.children())

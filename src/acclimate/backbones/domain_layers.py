@@ -17,7 +17,7 @@ from acclimate.backbones.views import make_view
 Tensors = Mapping[str, Tensor]
 
 
-class Gathering(Protocol):
+class DomainLayer(Protocol):
     names: Sequence[str]  # of the layer's tensors that a domain may own
 
     def table(self, domains: Sequence[Tensors]) -> Tensors:

@@ -18,7 +18,7 @@ from acclimate.support.errors import listing
 @torch.no_grad()
 def fault_of(net: nn.Module, backbone: Backbone, shape: tuple[int, ...], device: torch.device) -> str | None:
     """Why the network cannot take an adapter, and the remedy; None if it can."""
-    if backbone.detector and backbone.detector.vouched:
+    if backbone.detector and backbone.detector.trusted:
         return None
     layers = dict(norm_layers(net))
     own = {
@@ -31,7 +31,7 @@ def fault_of(net: nn.Module, backbone: Backbone, shape: tuple[int, ...], device:
     for path in layers:
         view.get_submodule(path).register_forward_pre_hook(lambda _, args, path=path: calls.__setitem__(path, args))
     first, second, third = trial_inputs(shape, device, 3).split(1)
-    with _watching(net) as reached:
+    with _calls_of_original(net) as reached:
         outputs, again = (backbone.run(view, torch.cat([first, other]))[0] for other in (second, 1 - 0.5 * third))
     if reached:
         return (
@@ -44,9 +44,9 @@ def fault_of(net: nn.Module, backbone: Backbone, shape: tuple[int, ...], device:
             "no adapter would give fixed results. Let batch norms track running statistics, and give functional "
             "dropout and batch norm `training=self.training`."
         )
-    if deaf := [path for path, args in list(calls.items()) if _ignores_its_tensors(view.get_submodule(path), args)]:
+    if cached := [path for path, args in list(calls.items()) if _ignores_its_tensors(view.get_submodule(path), args)]:
         return (
-            f"Changing the tensors of {listing(deaf, most=3)} changes nothing, so no adapter could act there. The "
+            f"Changing the tensors of {listing(cached, most=3)} changes nothing, so no adapter could act there. The "
             "layer seems to keep a result that it computed from them: compute it in each `forward` instead."
         )
     return None
@@ -87,7 +87,7 @@ def _ignores_its_tensors(layer: nn.Module, args: tuple[Any, ...]) -> bool:
 
 
 @contextmanager
-def _watching(net: nn.Module) -> Iterator[list[str]]:
+def _calls_of_original(net: nn.Module) -> Iterator[list[str]]:
     """Collect the paths of the original network's normalisation layers that this thread runs inside the block."""
     reached, thread = list[str](), threading.get_ident()
 

@@ -39,7 +39,7 @@ def activation_of(net: nn.Module, batch: Tensor, key: Key, outputs: Tensor) -> A
     logarithms = bool(outputs.max() <= 0)
     if not (logarithms or _within(outputs, OVERSHOOT)):
         return None
-    low, high = (_pushed(net, batch, key, value) for value in (-PUSH, PUSH))
+    low, high = (_saturated(net, batch, key, value) for value in (-PUSH, PUSH))
     if ending := _ending(outputs, low, high):
         return ending
     ending = _ending(outputs.exp(), low.exp(), high.exp()) if logarithms else None
@@ -60,7 +60,7 @@ def _within(values: Tensor, margin: float) -> bool:
     return bool(values.min() >= -margin and values.max() <= 1 + margin)
 
 
-def _pushed(net: nn.Module, batch: Tensor, key: Key, value: float) -> Tensor:
+def _saturated(net: nn.Module, batch: Tensor, key: Key, value: float) -> Tensor:
     view = hooked_view(net, weighted_layers(net), lambda _path, _layer, _args, outputs: torch.full_like(outputs, value))
     with _Saturating(value):
         result = view(batch.clone())

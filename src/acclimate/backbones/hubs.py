@@ -11,7 +11,7 @@ from acclimate.backbones import queries, zero_shot
 from acclimate.backbones.detectors import building
 from acclimate.backbones.detectors.hugging_face import HuggingFace, processor_of
 from acclimate.backbones.detectors.vision import Torchvision
-from acclimate.backbones.transforms import imitate
+from acclimate.backbones.transforms import infer_preprocessing
 from acclimate.backbones.unet import UNet
 from acclimate.data.labels import distinct
 from acclimate.support.errors import InputError, listing, require, with_place
@@ -40,7 +40,7 @@ UNUSED = ("auxiliary", "mask_token", "num_batches_tracked")  # in the names of t
 TIMM_LOADING = ("pretrained", "checkpoint_path", "cache_dir", "device", "dtype", "scriptable", "exportable", "no_jit")
 
 
-class Described(NamedTuple):
+class HubNetwork(NamedTuple):
     net: nn.Module
     preprocessing: Callable[[], dict[str, Any]]  # lazy, since finding it takes trial runs
     classes: Sequence[str]
@@ -48,7 +48,7 @@ class Described(NamedTuple):
     headless: bool = False  # whether its head is untrained, as the publisher gives features only
 
 
-def fetch(name: str, pretrained: bool, role: Role = CLASSIFIER) -> Described:
+def fetch(name: str, pretrained: bool, role: Role = CLASSIFIER) -> HubNetwork:
     """Load the network "hub:model". timm has no segmenters, so for that role its networks get a new decoder."""
     hub, _, model = name.partition(":")
     with _explained(name):
@@ -56,12 +56,12 @@ def fetch(name: str, pretrained: bool, role: Role = CLASSIFIER) -> Described:
     return found._replace(preprocessing=_explained(name)(found.preprocessing))
 
 
-def fetch_detector_for(name: str, state: Mapping[str, Tensor]) -> Described:
+def fetch_detector_for(name: str, state: Mapping[str, Tensor]) -> HubNetwork:
     """Build an untrained torchvision detector whose architecture fits the state dict."""
     model = name.partition(":")[2].lower()
     with _explained(name):
         net = building.build_for(model, state)
-    return Described(net, Torchvision(net).preprocessing, _torchvision_classes(model), building.config_of(model, net))
+    return HubNetwork(net, Torchvision(net).preprocessing, _torchvision_classes(model), building.config_of(model, net))
 
 
 def reads_text(name: str) -> bool:
@@ -70,7 +70,7 @@ def reads_text(name: str) -> bool:
     return config is not None and zero_shot.has_text_tower(config)
 
 
-def fetch_zero_shot(name: str, prompts: zero_shot.Prompts | None) -> Described:
+def fetch_zero_shot(name: str, prompts: zero_shot.Prompts | None) -> HubNetwork:
     """Load a CLIP or SigLIP image tower with a head made from `prompts`. Without them, the head is untrained."""
     repository = name.partition(":")[2]
     library = _transformers()
@@ -83,7 +83,7 @@ def fetch_zero_shot(name: str, prompts: zero_shot.Prompts | None) -> Described:
             tokenizer = library.AutoTokenizer.from_pretrained(repository, trust_remote_code=False)
             net = zero_shot.with_text_head(towers, tokenizer, prompts)
     steps = _explained(name)(partial(_processor_steps, repository, towers.config.vision_config, CLASSIFIER))
-    return Described(net, steps, (), zero_shot.saved_config(towers.config.to_dict()), headless=prompts is None)
+    return HubNetwork(net, steps, (), zero_shot.saved_config(towers.config.to_dict()), headless=prompts is None)
 
 
 def declared_task(name: str) -> str | None:
@@ -144,7 +144,7 @@ def _explained(name: str) -> Iterator[None]:
         raise InputError(f"Cannot get {name}: {with_place(error)}.{hint}") from error
 
 
-def _timm(name: str, pretrained: bool, role: Role) -> Described:
+def _timm(name: str, pretrained: bool, role: Role) -> HubNetwork:
     timm = require("timm", "timm")
     name = name.removeprefix("timm/")
     config = None
@@ -155,7 +155,7 @@ def _timm(name: str, pretrained: bool, role: Role) -> Described:
     data = timm.data.resolve_model_data_config(net)
     if role == SEGMENTER:
         steps = {"size": 256, "channels": data["input_size"][0], "mean": data["mean"], "std": data["std"]}
-        return Described(_under_a_decoder(net), lambda: steps, (), config, headless=True)
+        return HubNetwork(_under_a_decoder(net), lambda: steps, (), config, headless=True)
     subset = timm.data.infer_imagenet_subset(net)
     classes = net.pretrained_cfg.get("label_names") or []
     if subset and not classes:
@@ -165,8 +165,8 @@ def _timm(name: str, pretrained: bool, role: Role) -> Described:
         net.reset_classifier(2)
     transform = timm.data.create_transform(**data)
     mode = "L" if data["input_size"][0] == 1 else "RGB"
-    preprocessing = partial(imitate, lambda image: transform(image.convert(mode)), name)
-    return Described(net, preprocessing, distinct(classes), config, headless)
+    preprocessing = partial(infer_preprocessing, lambda image: transform(image.convert(mode)), name)
+    return HubNetwork(net, preprocessing, distinct(classes), config, headless)
 
 
 def _timm_config(repository: str) -> dict[str, Any]:
@@ -191,7 +191,7 @@ def _timm_from_config(config: Mapping[str, Any], role: Role) -> nn.Module:
     return net
 
 
-class _From(nn.Module):
+class _CoarseMaps(nn.Module):
     """An encoder without its first feature maps, whose high resolution costs more time than it is worth."""
 
     def __init__(self, encoder: nn.Module, first: int) -> None:
@@ -205,14 +205,14 @@ class _From(nn.Module):
 
 def _under_a_decoder(encoder: Any) -> nn.Module:
     first = sum(reduction < 4 for reduction in encoder.feature_info.reduction())
-    return UNet(2, _From(encoder, first), encoder.feature_info.channels()[first:])
+    return UNet(2, _CoarseMaps(encoder, first), encoder.feature_info.channels()[first:])
 
 
 def _torchvision_classes(name: str) -> list[str]:
     return distinct(require("torchvision.models", "torchvision").get_model_weights(name).DEFAULT.meta["categories"])
 
 
-def _torchvision(name: str, pretrained: bool, role: Role) -> Described:
+def _torchvision(name: str, pretrained: bool, role: Role) -> HubNetwork:
     models = require("torchvision.models", "torchvision")
     name, _, option = name.lower().partition(",")
     if option and (name not in TRANSFORM_INPUT or option not in ("transform_input=true", "transform_input=false")):
@@ -222,7 +222,7 @@ def _torchvision(name: str, pretrained: bool, role: Role) -> Described:
     classes = _torchvision_classes(name)
     if building.is_detector(name):
         net = models.get_model(name, weights=weights) if pretrained else building.build(name)
-        return Described(net, Torchvision(net).preprocessing, classes, building.config_of(name, net))
+        return HubNetwork(net, Torchvision(net).preprocessing, classes, building.config_of(name, net))
     if name in models.list_models(models.segmentation):
         net = models.get_model(name, weights=weights if pretrained else None, weights_backbone=None)
         if getattr(net, "aux_classifier", None) is not None:
@@ -234,7 +234,7 @@ def _torchvision(name: str, pretrained: bool, role: Role) -> Described:
             "tile": False,
             "keep_aspect": True,
         }
-        return Described(net, lambda: fields, classes)
+        return HubNetwork(net, lambda: fields, classes)
     options = {}
     if name in TRANSFORM_INPUT:
         options = {"transform_input": not option.endswith("false")}
@@ -242,10 +242,10 @@ def _torchvision(name: str, pretrained: bool, role: Role) -> Described:
         if not pretrained:
             options |= {"init_weights": False, "aux_logits": name == "inception_v3"}
     net = models.get_model(name, weights=weights if pretrained else None, **options)
-    return Described(net, partial(imitate, steps, name), classes)
+    return HubNetwork(net, partial(infer_preprocessing, steps, name), classes)
 
 
-def _hugging_face(name: str, pretrained: bool, role: Role) -> Described:
+def _hugging_face(name: str, pretrained: bool, role: Role) -> HubNetwork:
     if name.startswith("timm/"):
         return _timm(name, pretrained, role)
     library = _transformers()
@@ -262,8 +262,8 @@ def _hugging_face(name: str, pretrained: bool, role: Role) -> Described:
     rebuild = {k: v for k, v in config.to_dict().items() if k not in ("id2label", "label2id")}
     if role == DETECTOR:
         _refuse_missing(name, missing)
-        return Described(net, HuggingFace(net).preprocessing, HuggingFace(net).classes, rebuild)
-    return Described(net, partial(_processor_steps, name, config, role), classes, rebuild, headless=bool(missing))
+        return HubNetwork(net, HuggingFace(net).preprocessing, HuggingFace(net).classes, rebuild)
+    return HubNetwork(net, partial(_processor_steps, name, config, role), classes, rebuild, headless=bool(missing))
 
 
 def _pretrained(kind: Any, name: str) -> tuple[Any, list[str]]:
@@ -282,7 +282,8 @@ def _processor_steps(name: str, config: Any, role: Role) -> dict[str, Any]:
     if role == SEGMENTER and getattr(processor, "do_reduce_labels", False):
         settle("reduce labels", True, "declared", "do_reduce_labels in the processor's config")
     mode = "L" if getattr(config, "num_channels", 3) == 1 else "RGB"
-    found = imitate(lambda image: processor(image.convert(mode), return_tensors="pt")["pixel_values"][0], name)
+    process = partial(processor, return_tensors="pt")
+    found = infer_preprocessing(lambda image: process(image.convert(mode))["pixel_values"][0], name)
     return found | ({"tile": False} if role == SEGMENTER else {})
 
 
@@ -334,7 +335,7 @@ def _transformers() -> Any:
     return library
 
 
-HUBS: dict[str, Callable[[str, bool, Role], Described]] = {
+HUBS: dict[str, Callable[[str, bool, Role], HubNetwork]] = {
     "timm": _timm,
     "torchvision": _torchvision,
     "hf": _hugging_face,

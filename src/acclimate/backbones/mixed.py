@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from acclimate.backbones.backbone import Backbone
-from acclimate.backbones.domain_layers import BatchNorms, Gathering, Heads, Norms, Tensors
+from acclimate.backbones.domain_layers import BatchNorms, DomainLayer, Heads, Norms, Tensors
 from acclimate.backbones.layers import AFFINE, has_statistics, key, norm_layers, own_tensors
 from acclimate.backbones.views import make_view
 
 Tables = Mapping[str, Tensors]  # by path, for the layers in which the domains differ
-Plan = Mapping[str, Callable[[nn.Module], Gathering]]  # by path
+Plan = Mapping[str, Callable[[nn.Module], DomainLayer]]  # by path
 TRIAL = (0, 1, 1)  # the domains of a trial's images. An odd and uneven batch shows rows that go to the wrong image.
 
 
@@ -30,11 +30,11 @@ class Mixed(nn.Module):
         self._call = threading.local()
         self._layers = {path: make(self.view.get_submodule(path)) for path, make in plan.items()}
         self._places = {key(path, name): (path, name) for path, own in self._layers.items() for name in own.names}
-        for path, gathering in self._layers.items():
+        for path, lookup in self._layers.items():
             layer = self.view.get_submodule(path)
-            vars(layer)["forward"] = partial(_forward, self._call, path, gathering, layer.forward)
+            vars(layer)["forward"] = partial(_forward, self._call, path, lookup, layer.forward)
             layer.register_forward_pre_hook(_nothing)  # or PyTorch's fused transformer path would skip the layer
-        backbone.keep_digits(self.view)
+        backbone.heads_in_float32(self.view)
 
     def covers(self, domains: Sequence[Tensors]) -> bool:
         """Whether every tensor that the domains own belongs to a layer in the plan."""
@@ -60,11 +60,11 @@ class Mixed(nn.Module):
             vars(self._call).clear()
 
 
-def _forward(call: Any, path: str, gathering: Gathering, shared: Callable[..., Any], *args: Any, **options: Any) -> Any:
+def _forward(call: Any, path: str, lookup: DomainLayer, shared: Callable[..., Any], *args: Any, **options: Any) -> Any:
     if path not in call.tables:
         return shared(*args, **options)
     [x] = (*args, *options.values())
-    return gathering(x, call.rows, call.tables[path])
+    return lookup(x, call.rows, call.tables[path])
 
 
 def _nothing(layer: nn.Module, args: object) -> None: ...
@@ -75,9 +75,9 @@ def mix(net: nn.Module, backbone: Backbone, example: Tensor) -> Mixed | None:
     """Return a `Mixed` over the kinds of layer that match separate passes on one `example` input, or None."""
     with torch.autocast(example.device.type, enabled=False):
         batch_norms = {path: BatchNorms for path, layer in net.named_modules() if path and has_statistics(layer)}
-        plan: dict[str, Callable[[nn.Module], Gathering]] = {}
+        plan: dict[str, Callable[[nn.Module], DomainLayer]] = {}
         for kind in (batch_norms, _norms(net, backbone, example), _head(net, backbone)):
-            if kind and _agrees(net, backbone, kind, example):
+            if kind and _matches_network(net, backbone, kind, example):
                 plan.update(kind)
         return Mixed(net, backbone, plan) if plan else None
 
@@ -92,10 +92,10 @@ def _norms(net: nn.Module, backbone: Backbone, example: Tensor) -> Plan:
 
     def rule_out(path: str, layer: nn.Module, args: tuple[Any, ...]) -> None:
         original = net.get_submodule(path)
-        layouts[path] = [make for make in layouts[path] if _repeats(original, make(original), args)]
+        layouts[path] = [make for make in layouts[path] if _matches_layer(original, make(original), args)]
 
     view = make_view(net, {})
-    layouts: dict[str, list[Callable[[nn.Module], Gathering]]] = {}
+    layouts: dict[str, list[Callable[[nn.Module], DomainLayer]]] = {}
     for path, layer in norm_layers(view):
         axis = backbone.batch_axes.get(path, 0)
         if path and axis is not None and "weight" in own_tensors(layer) and not has_statistics(layer):
@@ -106,21 +106,21 @@ def _norms(net: nn.Module, backbone: Backbone, example: Tensor) -> Plan:
     return {path: left[0] for path, left in layouts.items() if left}
 
 
-def _repeats(layer: nn.Module, gathering: Gathering, args: tuple[Any, ...]) -> bool:
-    changed = _changed(layer)
+def _matches_layer(layer: nn.Module, lookup: DomainLayer, args: tuple[Any, ...]) -> bool:
+    changed = _perturbed(layer)
     try:
         [x] = args
         rows = torch.zeros(len(TRIAL), dtype=torch.long, device=x.device)
-        found = gathering(x.clone(), rows, gathering.table([changed]))
+        found = lookup(x.clone(), rows, lookup.table([changed]))
         wanted = make_view(layer, changed)(x.clone())
         return found.shape == wanted.shape and torch.allclose(found, wanted, rtol=1e-3, atol=1e-3)
     except (RuntimeError, AttributeError, TypeError, ValueError, IndexError):
         return False
 
 
-def _agrees(net: nn.Module, backbone: Backbone, plan: Plan, example: Tensor) -> bool:
+def _matches_network(net: nn.Module, backbone: Backbone, plan: Plan, example: Tensor) -> bool:
     mixed = Mixed(net, backbone, plan)
-    changed = {key(path, name): t for path in plan for name, t in _changed(net.get_submodule(path)).items()}
+    changed = {key(path, name): t for path in plan for name, t in _perturbed(net.get_submodule(path)).items()}
     domains = [{}, changed]
     rows = torch.tensor(TRIAL, device=example.device)
     try:
@@ -133,7 +133,7 @@ def _agrees(net: nn.Module, backbone: Backbone, plan: Plan, example: Tensor) -> 
     return found.shape[1:] == wanted.shape[1:] and bool((found - wanted[rows]).abs().max() <= allowed)
 
 
-def _changed(layer: nn.Module) -> dict[str, Tensor]:
+def _perturbed(layer: nn.Module) -> dict[str, Tensor]:
     """Return perturbed copies of some of the layer's tensors, with a different offset for each element."""
     # A dead channel has next to no variance, so a new scale there would blow up.
     names = ("running_mean", "bias") if has_statistics(layer) else AFFINE

@@ -189,12 +189,12 @@ def _head(outputs: Tensor, calls: list[Call]) -> Call | None:
     as_wide = [call for call in calls if _width(call) == outputs.shape[1]]
     linear = [call for call in calls if call.linear]
     if not same and (maps := [call for call in as_wide if not call.linear and call.outputs.ndim == outputs.ndim == 4]):
-        return max(reversed(maps), key=lambda call: _likeness(call.outputs, outputs))
+        return max(reversed(maps), key=lambda call: _similarity(call.outputs, outputs))
     ranked = same or [call for call in as_wide if call.linear] or as_wide or linear
     return ranked[-1] if ranked else None
 
 
-def _likeness(coarse: Tensor, outputs: Tensor) -> float:
+def _similarity(coarse: Tensor, outputs: Tensor) -> float:
     return float(F.cosine_similarity(F.interpolate(coarse, outputs.shape[2:]).flatten(), outputs.flatten(), dim=0))
 
 

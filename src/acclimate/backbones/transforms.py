@@ -15,13 +15,13 @@ from acclimate.support.errors import InputError
 TOLERANCE = 1.0  # grey levels, on average; two libraries' filters differ by a quarter of that
 
 
-class UnrepeatableError(InputError):
+class UnsupportedTransformError(InputError):
     def __init__(self, message: str, fields: dict[str, Any]) -> None:
         super().__init__(message)
         self.fields = fields  # what is known all the same: the size and the normalisation
 
 
-def imitate(transform: Callable[[Any], Tensor], name: str) -> dict[str, Any]:
+def infer_preprocessing(transform: Callable[[Any], Tensor], name: str) -> dict[str, Any]:
     """Return the `Preprocessing` fields that reproduce `transform`, which maps a PIL image to C×H×W."""
     from PIL import Image
 
@@ -63,7 +63,7 @@ def imitate(transform: Callable[[Any], Tensor], name: str) -> dict[str, Any]:
     options = itertools.product(sides, ("squash", "resize", "resize-round"), filters)
     best = min(({"crop": height / side, "order": order, "interpolation": f} for side, order, f in options), key=error)
     if error(best) > TOLERANCE:
-        raise UnrepeatableError(
+        raise UnsupportedTransformError(
             f"{name} turns or otherwise prepares its images in a way that acclimate cannot repeat. Give "
             "--preprocessing for images that you have prepared yourself.",
             fields,

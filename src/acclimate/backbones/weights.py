@@ -25,7 +25,7 @@ AUXILIARY = ("AuxLogits", "aux1", "aux2", "aux_classifier")  # heads that run in
 TRAINERS_OWN = ("criterion", "loss", "n_averaged")
 
 
-class Inert:
+class Stub:
     """Stands in for each class and function that a checkpoint names, such as a trainer's arguments."""
 
     state: object = None
@@ -36,7 +36,7 @@ class Inert:
         self.state = state
 
 
-class InertDict:
+class StubDict:
     def __new__(cls, *args: object) -> Any:
         return OrderedDict()  # the restricted loader fills nothing else with items
 
@@ -57,7 +57,7 @@ def read_weights(path: PathLike) -> Weights:
         names = []
         with contextlib.suppress(ValueError):  # the format before 2020 cannot be listed
             names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        with torch.serialization.safe_globals([(InertDict if "dict" in n.lower() else Inert, n) for n in names]):
+        with torch.serialization.safe_globals([(StubDict if "dict" in n.lower() else Stub, n) for n in names]):
             state = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise InputError(f"{path} is not a plain state dict. Save net.state_dict(), or use safetensors.") from error
@@ -78,7 +78,7 @@ def _state_dicts(saved: Any, path: str, depth: int) -> Iterator[tuple[str, State
         yield from _state_dicts(inner, f"{path}{name}.", depth - 1)
 
 
-def own_copy(net: nn.Module, states: Mapping[str, State], where: PathLike, key: str | None = None) -> State:
+def select_state_dict(net: nn.Module, states: Mapping[str, State], where: PathLike, key: str | None = None) -> State:
     """Return the network's state dict from a checkpoint, without wrapper prefixes (DDP, compile) or trainer tensors.
 
     A checkpoint may hold several copies, such as averaged weights beside plain ones. `key` then names one.
@@ -138,9 +138,9 @@ def with_plain_head(net: nn.Module, state: State) -> tuple[State, bool]:
     return rest | net.get_submodule(path).state_dict(prefix=f"{path}."), True
 
 
-def load_weights(net: nn.Module, state: State, where: PathLike, any_ends: bool) -> None:
-    """Load `state` strictly. With `any_ends`, first resize the input channels and the heads' outputs to match it."""
-    if any_ends:
+def load_weights(net: nn.Module, state: State, where: PathLike, resize: bool) -> None:
+    """Load `state` strictly. With `resize`, first resize the input channels and the heads' outputs to match it."""
+    if resize:
         _fit_ends(net, state)
     mine, theirs = (
         {name: t.shape for name, t in tensors.items() if not name.endswith("num_batches_tracked")}

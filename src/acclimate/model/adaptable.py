@@ -89,7 +89,7 @@ class Adaptable(Base):
 
     def __getitem__(self, name: str) -> nn.Module:
         """The domain's network, in evaluation mode: the same class, inputs and outputs as `net`."""
-        return self._views.lent(self.net, self.domain(name), widens=bool(self.dtypes))
+        return self._views.public(self.net, self.domain(name), casts_inputs=bool(self.dtypes))
 
     @torch.no_grad()
     def predict(self, images: Tensor | np.ndarray, domain: str | Sequence[str] = SOURCE) -> Any:
@@ -99,9 +99,7 @@ class Adaptable(Base):
         """
         now = copy.copy(self)
         if self.task.inference.one_by_one(images):
-            each = [domain] * len(images) if isinstance(domain, str) else domain
-            if len(each) != len(images):
-                raise InputError(f"Got {len(each)} domain names for {len(images)} images.")
+            each = _name_each(domain, len(images))
             return [now.predict(as_array(image)[None], name)[0] for image, name in zip(images, each, strict=True)]
         batch = self.batch(images)
         names = now.names_for(batch, domain)
@@ -233,20 +231,15 @@ class Adaptable(Base):
                 )
 
     def names_for(self, batch: Tensor, domain: str | Sequence[str]) -> list[str]:
-        if isinstance(domain, str) and domain == AUTO:
-            domains = self._domains
-            signatures = {name: record.signature for name, record in domains.items() if record.signature}
-            if unseen := [name for name in domains if name not in (SOURCE, *signatures)]:
-                raise InputError(f"Routing needs to know each domain's images, and {listing(unseen)} has seen none.")
-            return (
-                route(self.task.inference.window(to_unit(batch.cpu())), signatures, SOURCE)
-                if len(domains) > 1
-                else [SOURCE] * len(batch)
-            )
-        names = [domain] * len(batch) if isinstance(domain, str) else list(domain)
-        if len(names) != len(batch):
-            raise InputError(f"Got {len(names)} domain names for {len(batch)} images.")
-        return names
+        if not isinstance(domain, str) or domain != AUTO:
+            return _name_each(domain, len(batch))
+        domains = self._domains
+        signatures = {name: record.signature for name, record in domains.items() if record.signature}
+        if unseen := [name for name in domains if name not in (SOURCE, *signatures)]:
+            raise InputError(f"Routing needs to know each domain's images, and {listing(unseen)} has seen none.")
+        if len(domains) == 1:
+            return [SOURCE] * len(batch)
+        return route(self.task.inference.window(to_unit(batch.cpu())), signatures, SOURCE)
 
     def mixed(self, names: Sequence[str]) -> Mixed | None:
         """Return a network that runs a batch with all these domains in one pass, or None if that is not possible."""
@@ -275,3 +268,10 @@ class Adaptable(Base):
         views = [self._views.serving(self.net, self.backbone, domain) for domain in present.values()]
         grouped = torch.cat([self.backbone.run(view, inputs[rows == row]) for row, view in enumerate(views)])
         return grouped[rows.argsort(stable=True).argsort()]
+
+
+def _name_each(domain: str | Sequence[str], images: int) -> list[str]:
+    names = [domain] * images if isinstance(domain, str) else list(domain)
+    if len(names) != images:
+        raise InputError(f"Got {len(names)} domain names for {images} images.")
+    return names

@@ -27,12 +27,12 @@ class Views:
 
     def serving(self, net: nn.Module, backbone: Backbone, domain: Domain) -> nn.Module:
         """Return the domain's view for internal inference. Users never get it, so it stays in evaluation mode."""
-        return self._get("serving", net, domain, lambda: backbone.keep_digits(domain.view(net)))
+        return self._get("serving", net, domain, lambda: backbone.heads_in_float32(domain.view(net)))
 
-    def lent(self, net: nn.Module, domain: Domain, widens: bool) -> nn.Module:
+    def public(self, net: nn.Module, domain: Domain, casts_inputs: bool) -> nn.Module:
         """Return the domain's view for users. Running it in training mode does not change the shared buffers.
 
-        With `widens`, it takes inputs in the precision that their network had before it was made float32.
+        With `casts_inputs`, it takes inputs in the precision that their network had before it was made float32.
         """
 
         def make() -> nn.Module:
@@ -42,11 +42,11 @@ class Views:
             for path, layer in view.named_modules():
                 if has_statistics(layer) and key(path, "running_mean") not in own:
                     layer.momentum = 0.0
-            if widens:
+            if casts_inputs:
                 view.register_forward_pre_hook(lambda _, args: (args[0].float(), *args[1:]))
             return view
 
-        return self._get("lent", net, domain, make)
+        return self._get("public", net, domain, make)
 
     def mixed(self, net: nn.Module, backbone: Backbone, shape: tuple[int, ...], device: torch.device) -> Mixed | None:
         def make() -> Mixed | None:

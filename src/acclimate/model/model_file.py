@@ -1,6 +1,6 @@
 """Loading a model from its saved file."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from acclimate.backbones import builtin, hubs
 from acclimate.backbones.detectors.yolo import unwrapped
 from acclimate.backbones.parts import known_parts
 from acclimate.backbones.positions import fit_positions
-from acclimate.backbones.weights import load_weights, own_copy
+from acclimate.backbones.weights import load_weights, select_state_dict
 from acclimate.data.labels import numerals
 from acclimate.data.matching import CLASS_ORDER
 from acclimate.data.preprocessing import Preprocessing
@@ -52,9 +52,9 @@ def read_model(path: str, net: nn.Module | str | None, given: Given) -> Adaptabl
         )
 
     if tensors.keys() != module.state_dict().keys():
-        tensors = dict(own_copy(module, {"": tensors}, path))
+        tensors = dict(select_state_dict(module, {"": tensors}, path))
     fit_positions(module, header.input_shape[1:])
-    load_weights(module, tensors, path, any_ends=module is not net)
+    load_weights(module, tensors, path, resize=module is not net)
     preprocessing = header.preprocessing
     shape = header.input_shape
     if given.size is not None:
@@ -81,7 +81,7 @@ def read_model(path: str, net: nn.Module | str | None, given: Given) -> Adaptabl
     return model
 
 
-def _readings(header: formats.ModelHeader, saved: Mapping[str, Any], given: Given, path: str) -> Readings:
+def _readings(header: formats.ModelHeader, saved: dict[str, Any], given: Given, path: str) -> Readings:
     """Return what the file declares, except for what the user gives anew. Formats 1 and 2 have only the values."""
     values = described(header.preprocessing) if header.preprocessing else {"input size": list(header.input_shape)}
     readings = readings_of(values | saved, "declared", FILE)

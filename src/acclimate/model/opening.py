@@ -15,7 +15,14 @@ from acclimate.backbones.detectors.yolo import unwrapped
 from acclimate.backbones.outputs import Key
 from acclimate.backbones.parts import known_parts
 from acclimate.backbones.positions import fit_positions
-from acclimate.backbones.weights import Weights, load_weights, own_copy, read_weights, resize_heads, with_plain_head
+from acclimate.backbones.weights import (
+    Weights,
+    load_weights,
+    read_weights,
+    resize_heads,
+    select_state_dict,
+    with_plain_head,
+)
 from acclimate.backbones.zero_shot import PROMPT, Prompts
 from acclimate.data.images import CPU
 from acclimate.data.preprocessing import Preprocessing
@@ -97,11 +104,11 @@ def open_model(
         hubs.check_takes_weights(name)
         weights = read_weights(given.weights)
     if hubs.is_named(name) or builtin.is_named(name):
-        return _published(name, given, weights)
+        return _from_name(name, given, weights)
     return _from_factory(name, given, weights, first_shape)
 
 
-def _published(name: str, given: Given, weights: Weights) -> Adaptable:
+def _from_name(name: str, given: Given, weights: Weights) -> Adaptable:
     """Open a hub's network or a built-in one, and wrap it as an `Adaptable`."""
     keywords = given.keywords
     with recording() as readings:
@@ -118,8 +125,8 @@ def _published(name: str, given: Given, weights: Weights) -> Adaptable:
         if _load_and_resize(module, given, weights, renamed=config is not None):
             generic = headless = True
         # The publisher's preprocessing is that of its own weights, and only the usual one for any others.
-        layers = [Layer(declared, "default" if given.weights else "declared", name), *_stated(given, weights)]
-        preprocessing = preparing.laid_over(layers, module, name)
+        layers = [Layer(declared, "default" if given.weights else "declared", name), *_overrides(given, weights)]
+        preprocessing = preparing.merge(layers, module, name)
     if generic and (width := task.wrapping.fixed_width()) and (headless or len(known) not in (1, 2)):
         resize_heads(module, width)
         known = ()
@@ -132,7 +139,7 @@ def _published(name: str, given: Given, weights: Weights) -> Adaptable:
     return Adaptable(module, classes=given.classes, preprocessing=preprocessing, _description=description, **keywords)
 
 
-def _stated(given: Given, weights: Weights) -> list[Layer]:
+def _overrides(given: Given, weights: Weights) -> list[Layer]:
     """Return what the checkpoint says of the preprocessing, and over it what the user says."""
     recorded = Layer(weights.preprocessing, "declared", "the checkpoint")
     return [recorded, Layer(given.fields, "given", "--size or --preprocessing")]
@@ -148,10 +155,10 @@ def _recorded_classes(given: Given, weights: Weights) -> Readings:
     return readings_of({"classes": names}, "declared", "the checkpoint") if names and given.classes is None else {}
 
 
-def _fetched(name: str, given: Given, weights: Weights, task: Task) -> tuple[hubs.Described, bool]:
+def _fetched(name: str, given: Given, weights: Weights, task: Task) -> tuple[hubs.HubNetwork, bool]:
     """Return the named network, and whether its head is a hub's own and not the user's."""
     if builtin.is_named(name):
-        return hubs.Described(builtin.build(name, 2), partial(builtin.input_of, name), ()), False
+        return hubs.HubNetwork(builtin.build(name, 2), partial(builtin.input_of, name), ()), False
     if given.task is not None:
         hubs.check_role(name, task.defaults.role)
     if task.defaults.role == hubs.DETECTOR:  # it keeps its head, and is matched to the data by its classes' names
@@ -187,14 +194,14 @@ def _from_factory(name: str, given: Given, weights: Weights, first_shape: prepar
     example = preprocessing = None
     with recording() as readings:
         headless = _load_and_resize(module, given, weights)
-        layers = _stated(given, weights)
+        layers = _overrides(given, weights)
         if not isinstance(made, Adaptable):
             task = task_for(task_of_module(module, keywords.get("task")))
-            preprocessing = preparing.of_bare_module(module, name, given.preprocessing, layers, first_shape, task)
+            preprocessing = preparing.for_plain_module(module, name, given.preprocessing, layers, first_shape, task)
         elif made.preprocessing or given.fields:
             declared = made.preprocessing.model_dump() if made.preprocessing else {}
             # The user's own code says how to prepare images, and a checkpoint's settings may not have been used.
-            preprocessing = preparing.laid_over([Layer(declared, "declared", name), layers[-1]], module, name)
+            preprocessing = preparing.merge([Layer(declared, "declared", name), layers[-1]], module, name)
         else:
             example = torch.zeros(1, *made.inputs.shape)
     if isinstance(made, Adaptable):
@@ -221,7 +228,7 @@ def _load_and_resize(module: nn.Module, given: Given, weights: Weights, renamed:
         states = weights.states
         if renamed:
             states = {key: hubs.under_module_names(module, state) for key, state in states.items()}
-        state, headless = with_plain_head(module, own_copy(module, states, given.weights, given.weights_key))
+        state, headless = with_plain_head(module, select_state_dict(module, states, given.weights, given.weights_key))
         try:
             load_weights(module, state, given.weights, True)
         except InputError:

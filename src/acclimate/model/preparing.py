@@ -8,7 +8,7 @@ import numpy as np
 from torch import nn
 
 from acclimate.backbones.scale import takes_unit_range
-from acclimate.backbones.transforms import UnrepeatableError
+from acclimate.backbones.transforms import UnsupportedTransformError
 from acclimate.backbones.views import FAILURES, accepts
 from acclimate.backbones.weights import input_channels
 from acclimate.data.preprocessing import Preprocessing
@@ -47,7 +47,7 @@ def published(steps: Callable[[], Fields], given: Fields | None) -> Fields:
     """Return a publisher's preprocessing fields. If they cannot be used, raise unless the user has given some."""
     try:
         return steps()
-    except UnrepeatableError as error:
+    except UnsupportedTransformError as error:
         if given is None:
             raise
         return error.fields
@@ -66,7 +66,7 @@ def completed(given: Preprocessing | None, net: nn.Module, task: Task) -> Prepro
     return Preprocessing.parse({**declared, **(own or {})}, "The preprocessing") if declared else None
 
 
-def laid_over(layers: Sequence[Layer], net: nn.Module, name: str) -> Preprocessing:
+def merge(layers: Sequence[Layer], net: nn.Module, name: str) -> Preprocessing:
     """Merge the layers into one `Preprocessing`. Later layers override earlier ones, and the last is the user's."""
     declared = {field: value for layer in layers[:-1] for field, value in layer.fields.items()}
     given = layers[-1].fields
@@ -85,8 +85,8 @@ def laid_over(layers: Sequence[Layer], net: nn.Module, name: str) -> Preprocessi
         fields[field] = declared[field][:1]
     preprocessing = Preprocessing.parse(fields, f"The preprocessing of {name}")
     for reading, value in described(preprocessing).items():
-        sayers = [layer for layer in layers if layer.fields.keys() & PREPROCESSING[reading]]
-        _, origin, basis = sayers[-1] if sayers else layers[0] if layers[0].fields else layers[-1]
+        setters = [layer for layer in layers if layer.fields.keys() & PREPROCESSING[reading]]
+        _, origin, basis = setters[-1] if setters else layers[0] if layers[0].fields else layers[-1]
         settle(reading, value, origin, basis)
     _note_conflict(layers, preprocessing)
     if fewer_channels:
@@ -119,7 +119,7 @@ def _takes_grey_only(net: nn.Module, fields: Fields) -> bool:
     return not accepts(net, (2, 3, *size))
 
 
-def of_bare_module(
+def for_plain_module(
     net: nn.Module, name: str, given: Fields | None, layers: list[Layer], first_shape: FirstShape | None, task: Task
 ) -> Preprocessing:
     """Return the preprocessing for a factory's plain module, which declares none unless it is a known detector.
@@ -127,7 +127,7 @@ def of_bare_module(
     Without given or recorded values, it gets unnormalised images at their own size, unless that is ambiguous.
     """
     if declared := published(partial(task.wrapping.published, net), given):
-        return laid_over([Layer(declared, "declared", name), *layers], net, name)
+        return merge([Layer(declared, "declared", name), *layers], net, name)
     recorded, own = layers
     fields = dict(own.fields)
     from_data = "size" not in {**recorded.fields, **fields}
@@ -141,7 +141,7 @@ def of_bare_module(
             raise ambiguous(f"The input size of {name}", first, "a smaller one", "Give it, with --size N.")
     if given is None and input_channels(net) in (None, 1):
         fields["channels"] = 1
-    wanted = laid_over([recorded, own._replace(fields=fields)], net, name)
+    wanted = merge([recorded, own._replace(fields=fields)], net, name)
     if from_data:
         settle("input size", list(wanted.size), "declared", "the data's first image")
     if given is None and "mean" not in recorded.fields:

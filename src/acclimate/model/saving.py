@@ -61,8 +61,8 @@ def read_adapter(model: Base, path: PathLike, any_base: bool = False) -> Domain:
             f"{path} is an adapter for another base model ({header.net or 'custom'} {header.base[:12]}), not "
             f"for this one ({model.origin.net or 'custom'} {mine[:12]}). {REMEDY}"
         )
-    if not any_base and (clash := header.meaning.clash(model.meaning)):
-        raise InputError(f"{path} is an adapter for a model with these weights, but with {clash}. {REMEDY}")
+    if not any_base and (mismatch := header.meaning.mismatch(model.meaning)):
+        raise InputError(f"{path} is an adapter for a model with these weights, but with {mismatch}. {REMEDY}")
     try:
         adapter = model.built(make_adapter(header.kind, header.options))
         adapter.restore(tensors)

@@ -33,7 +33,7 @@ class Meaning(Schema):
             scaling = _short([*each, wanted.bgr])
         return cls(classes=_short(sorted(classes)), order=_short(classes), normalisation=scaling)
 
-    def clash(self, other: "Meaning") -> str | None:
+    def mismatch(self, other: "Meaning") -> str | None:
         """Describe a mismatch in class order or normalisation, or return None. Renamed classes are no mismatch."""
         if self.classes is not None and self.classes == other.classes and self.order != other.order:
             return "its classes in another order"

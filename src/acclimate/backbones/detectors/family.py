@@ -27,7 +27,7 @@ class Family:
     """How to run one kind of detector. It never holds the network: each pass is given a domain's private view."""
 
     publisher = "the network"
-    vouched = True  # whether its code is known to work with adapters, so that `fault_of` skips its trials
+    trusted = True  # whether its code is known to work with adapters, so that `fault_of` skips its trials
     width = 0  # classes
     classes: Sequence[str] = ()  # if the network names them
     has_background = False  # whether class 0 may stand for no object

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from acclimate.backbones.detectors.boxes import from_centres, rows_of, targets_of, to_centres
 from acclimate.backbones.detectors.family import Border, Family, Side, least, rounded, sides_of
-from acclimate.backbones.transforms import TOLERANCE, UnrepeatableError
+from acclimate.backbones.transforms import TOLERANCE, UnsupportedTransformError
 from acclimate.data.labels import distinct, numerals
 from acclimate.data.preprocessing import Preprocessing, normalise, to_unit
 from acclimate.support.errors import InputError, brief, require
@@ -77,7 +77,7 @@ class HuggingFace(Family):
             theirs = processor(photo[0], return_tensors="pt")["pixel_values"]
             ours = normalise(to_unit(self.resized(photo, self.size_for(*shape, wanted), wanted)), wanted)
             if ours.shape != theirs.shape or 255 * (ours - theirs).abs().mean() * min(wanted.std) > TOLERANCE:
-                raise UnrepeatableError(
+                raise UnsupportedTransformError(
                     f"{self._repository} pads or otherwise prepares its images in a way that acclimate cannot repeat. "
                     "Say how with --preprocessing.",
                     fields,

@@ -17,7 +17,7 @@ FORM = "decode must return a dictionary for each image, with the tensors boxes (
 
 
 class Own(Family):
-    vouched = False
+    trusted = False
     batches = False
     clips = False
     most = 1000
