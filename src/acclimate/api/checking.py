@@ -4,12 +4,12 @@ from typing import Any
 
 from acclimate.data.images import Images
 from acclimate.data.labels import UnknownClassError
-from acclimate.engine.inference import measure
+from acclimate.engine.inference import BATCH_SIZE, measure, predictor
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import Precision
-from acclimate.evaluation.checking import Check, drawn
-from acclimate.evaluation.details import identity_of
+from acclimate.evaluation.checking import Check
+from acclimate.evaluation.details import Galleries, identity_of
 from acclimate.evaluation.misreadings import better_by_labels, can_show_misreading, misread_inputs, untested
 from acclimate.evaluation.pairing import mispairing
 from acclimate.model import Adaptable
@@ -73,7 +73,7 @@ def check(
         from acclimate.reports.pages import write_page
 
         identity = {} if images is None else identity_of(model, images)
-        write_page(report, "check.html", r=result, identity=identity, galleries=drawn(model, images, runtime, seed))
+        write_page(report, "check.html", r=result, identity=identity, galleries=_gallery(model, images, runtime, seed))
     return result
 
 
@@ -87,3 +87,18 @@ def _loaded(model: Adaptable, data: Any, seed: int) -> tuple[Images | None, list
             if str(error) not in problems:
                 problems.append(str(error))
     return None, problems
+
+
+def _gallery(model: Adaptable, images: Images | None, runtime: Runtime, seed: int) -> Galleries:
+    """Draw a few random images, labelled ones first, each with the model's prediction."""
+    task = model.task
+    if images is None or model.preprocessing is None:
+        return {}
+    images = images.shuffled("check", seed)
+    images = images[images.known.argsort(descending=True, stable=True)[: 2 * task.defaults.drawn]]
+    predict = predictor(model, SOURCE, runtime)
+    drawings = []
+    for batch in images.full_images(BATCH_SIZE, seed=seed):
+        for image, label, known, result in zip(*batch, predict(batch.images), strict=True):
+            drawings.append(task.display.draw(image, {"Answer": result}, label if known else None, model.classes))
+    return {"Some": list(zip(images.items, drawings, strict=True))}

@@ -5,8 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from acclimate.data.images import Images
 from acclimate.data.lists import Finder
 from acclimate.data.sheets import MEASURE, Row, digest_of, sample_in
@@ -18,7 +16,7 @@ from acclimate.evaluation import disputes
 from acclimate.evaluation.baseline import Against, Baseline
 from acclimate.evaluation.sampling import Draw, draw_to_compare, draw_two_parts
 from acclimate.model import Adaptable, formats
-from acclimate.reports.labelling.page import MAX_PICTURE_BYTES, Page, Picture, write_labelling_page
+from acclimate.reports.labelling.page import Page, Picture, write_labelling_page
 from acclimate.reports.labelling.sheet import BLANK_SHEET, read_answers, with_answers, write_sheet
 from acclimate.reports.labelling.spelling import Spelling
 from acclimate.support import progress
@@ -149,14 +147,23 @@ def _check_request(model: Adaptable, out: Path, count: int, labels: PathLike | N
 
 def _write_images(page: Page, images: Images, drawn: Draw, spelling: Spelling, answers: list[Row]) -> int:
     """Write a sheet or a page with a row for each image, and return how many have an answer already."""
-    photos = _Photos(images)
-    pictures = photos.read(drawn.images, for_page=_is_page(page.path))
-    pairs = zip(drawn.images.items, drawn.samples, strict=True)
-    rows = [replace(photos.rows[item], sample=str(sample)) for item, sample in pairs]
-    rows = with_answers(rows, answers, photos.identify, str(page.earlier))
+    photos, pictures = _read_photos(drawn.images, for_page=_is_page(page.path))
+    read = {photo.item: photo for photo in photos}
+    items = images.items
+    find = Finder(items)
+
+    def identify(name: str) -> Row | None:
+        if len(found := find(name)) != 1:
+            return None
+        item = items[found[0]]
+        if item not in read:
+            read[item] = Row(item, digest=digest_of(images.photo(found[0])))
+        return read[item]
+
+    rows = [replace(photo, sample=str(sample)) for photo, sample in zip(photos, drawn.samples, strict=True)]
+    rows = with_answers(rows, answers, identify, str(page.earlier))
     if _is_page(page.path):
         write_labelling_page(page, rows, pictures, spelling)
-        _note_reduced(pictures)
     else:
         write_sheet(page.path, rows)
     return sum(bool(row.label) for row in rows[: len(drawn.images)])
@@ -174,12 +181,8 @@ def _write_questions(
             break
         each.append(sorted(questions.values()))
     drawn = drawn._replace(images=drawn.images[: len(each)])
-    photos = _Photos(images)
-    pictures = photos.read(drawn.images, for_page=True)
-    asked = [
-        [disputes.row_for(item, photos.rows[item].digest, question) for question in questions]
-        for item, questions in zip(drawn.images.items, each, strict=True)
-    ]
+    photos, pictures = _read_photos(drawn.images, for_page=True)
+    asked = [[disputes.row_for(photo, one) for one in own] for photo, own in zip(photos, each, strict=True)]
     rows = {row.item: replace(row, sample=str(drawn.samples[0])) for own in asked for row in own}
     filled = with_answers(list(rows.values()), answers, rows.get, str(page.earlier))
     write_labelling_page(page, filled, pictures, Spelling.yes_or_no(), each)
@@ -187,43 +190,15 @@ def _write_questions(
     return drawn, sum(all(row.item in done for row in own) for own in asked)
 
 
-class _Photos:
-    """Reads each photo once, and holds only one at a time."""
-
-    def __init__(self, images: Images) -> None:
-        self.rows: dict[str, Row] = {}  # the name and digest of those that were read
-        self._images = images
-        self._items = images.items
-        self._find = Finder(self._items)
-
-    def read(self, drawn: Images, for_page: bool) -> list[Picture]:
-        pictures = []
-        with progress.bar("Reading photos", len(drawn)) as advance:
-            for position, item in enumerate(drawn.items):
-                photo = self._open(drawn, position, item)
-                if for_page:
-                    pictures.append(Picture.of(photo, len(drawn)))
-                advance()
-        return pictures
-
-    def identify(self, name: str) -> Row | None:
-        found = self._find(name)
-        if len(found) != 1:
-            return None
-        item = self._items[found[0]]
-        if item not in self.rows:
-            self._open(self._images, found[0], item)
-        return self.rows[item]
-
-    def _open(self, images: Images, position: int, item: str) -> Tensor:
-        photo = images.photo(position).cpu()
-        self.rows[item] = Row(item, digest=digest_of(photo))
-        return photo
-
-
-def _note_reduced(pictures: Sequence[Picture]) -> None:
-    if reduced := sum(picture.size != picture.own_size for picture in pictures):
-        progress.note(
-            f"{reduced:,} photos were reduced, as a page holds {MAX_PICTURE_BYTES // 10**6} MB of them. "
-            "A lower --count shows more detail."
-        )
+def _read_photos(images: Images, for_page: bool) -> tuple[list[Row], list[Picture]]:
+    """Return each photo's name and digest, and for a page its picture. Only one photo is held at a time."""
+    rows = []
+    pictures = []
+    with progress.bar("Reading photos", len(images)) as advance:
+        for position, item in enumerate(images.items):
+            photo = images.photo(position).cpu()
+            rows.append(Row(item, digest=digest_of(photo)))
+            if for_page:
+                pictures.append(Picture.of(photo, len(images)))
+            advance()
+    return rows, pictures

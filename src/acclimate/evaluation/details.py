@@ -2,8 +2,8 @@
 
 import datetime
 from collections.abc import Mapping
-from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,32 +23,13 @@ from acclimate.tasks.records import Drawing
 
 CLASSES, LAYERS = 12, 5  # the most that a report shows
 
-
-@dataclass(frozen=True)
-class Galleries:
-    """Named drawings, grouped by gallery title."""
-
-    images: dict[str, list[tuple[str, Drawing]]]
-
-    def legend_of(self, title: str) -> dict[str, str]:
-        """The colour of each class that this gallery's drawings show."""
-        return {name: colour for _, drawing in self.images[title] for name, colour in drawing.legend.items()}
-
-
-@dataclass(frozen=True)
-class Details:
-    """What the report of one `adapt` run shows beside its result."""
-
-    identity: dict[str, str]
-    per_class: PerClass
-    mix: list[tuple[str, float, float]]  # the commonest classes, each with its share before and after
-    layers: list[tuple[str, float]]  # those that changed most
-    galleries: Galleries
+Galleries = dict[str, list[tuple[str, Drawing]]]  # named drawings, by the gallery's title
 
 
 def details_of(
     model: Adaptable, domain: str, images: Images, before: Observation, after: Observation, runtime: Runtime, seed: int
-) -> Details:
+) -> dict[str, Any]:
+    """Return what the report of one `adapt` run shows beside its result, by the names that its template uses."""
     task = model.task
     identity = identity_of(model, images) | {"adapter": f"{domain}, digest {model.digest(domain)[:12]}"}
     classes: PerClass = {}
@@ -65,8 +46,13 @@ def details_of(
                 cases = {"Same-class": same[: 2 * task.defaults.drawn].tolist(), **cases}
     # Cross-validated outputs are not the final adapter's, so they are shown as they are where they can be.
     known = None if images.windowed else (before.outputs, after.outputs)
-    pictures = galleries(Baseline(model), model, domain, images, cases, runtime, seed, known)
-    return Details(identity, classes, _mix(model, before, after), _layer_changes(model, domain)[:LAYERS], pictures)
+    return {
+        "identity": identity,
+        "per_class": classes,
+        "mix": _mix(model, before, after),
+        "layers": _layer_changes(model, domain)[:LAYERS],
+        "galleries": galleries(Baseline(model), model, domain, images, cases, runtime, seed, known),
+    }
 
 
 def identity_of(model: Adaptable, images: Images) -> dict[str, str]:
@@ -107,9 +93,8 @@ def galleries(
     known: tuple[Outputs, Outputs] | None = None,
 ) -> Galleries:
     """Draw the images at the `chosen` positions, before and after. They run again unless outputs are `known`."""
-    task = model.task
     if model.preprocessing is None:
-        return Galleries({})
+        return {}
     wanted = {position for positions in chosen.values() for position in positions}
     old, new = predictor(baseline.model, baseline.domain, runtime), predictor(model, domain, runtime)
     # In their own order, which gives each the noise that it was scored with.
@@ -126,12 +111,10 @@ def galleries(
                 own = next(baseline.images[position : position + 1].full_images(1, runtime.device, seed))
                 results = [old(own.images)[0], new(image[None])[0]]
             sides = dict(zip(("Before", "After"), results, strict=True))
-            drawings[position] = task.display.draw(
-                image.cpu().clone(), sides, label if has_label else None, model.classes
-            )
+            truth = label if has_label else None
+            drawings[position] = model.task.display.draw(image.cpu().clone(), sides, truth, model.classes)
     items = images.items
-    named = {title: [(items[position], drawings[position]) for position in chosen[title]] for title in chosen}
-    return Galleries(named)
+    return {title: [(items[position], drawings[position]) for position in chosen[title]] for title in chosen}
 
 
 def _largest(values: Tensor, most: int) -> Tensor:
@@ -139,6 +122,7 @@ def _largest(values: Tensor, most: int) -> Tensor:
 
 
 def _mix(model: Adaptable, before: Observation, after: Observation) -> list[tuple[str, float, float]]:
+    """Return the commonest classes, each with its share before and after."""
     old, new = (model.task.display.shares(seen.outputs.logits) for seen in (before, after))
     if old is None or new is None:
         return []

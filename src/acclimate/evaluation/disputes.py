@@ -35,8 +35,8 @@ class Answered(NamedTuple):
     claims: Claims
 
 
-def row_for(item: str, photo_digest: str, question: Question) -> Row:
-    return Row(f"{item} @ {question.name}", digest=digest_of(f"{photo_digest} {question.name}"))
+def row_for(photo: Row, question: Question) -> Row:
+    return Row(f"{photo.item} @ {question.name}", digest=digest_of(f"{photo.digest} {question.name}"))
 
 
 def disputes_for(

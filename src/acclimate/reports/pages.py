@@ -3,9 +3,11 @@
 import base64
 import io
 import re
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+import torch
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from PIL import Image
@@ -14,15 +16,15 @@ from torch import Tensor
 from acclimate.data.preprocessing import displayable
 from acclimate.evaluation.adaptation import Adaptation
 from acclimate.evaluation.comparison import Comparison
-from acclimate.evaluation.details import Details, Galleries
+from acclimate.evaluation.details import Galleries
 from acclimate.reports import advice, words
 from acclimate.support.files import PathLike, write_text
 
 JOINTS = re.compile(r"(?<=[_/;])|(?<=[a-z])(?=[A-Z])")  # between the words of a name
 
 
-def write_adaptation(path: PathLike, result: Adaptation, details: Details) -> None:
-    write_page(path, "adaptation.html", r=result, recommendation=advice.advise(result), **vars(details))
+def write_adaptation(path: PathLike, result: Adaptation, details: Mapping[str, Any]) -> None:
+    write_page(path, "adaptation.html", r=result, recommendation=advice.advise(result), **details)
 
 
 def write_comparison(path: PathLike, result: Comparison, galleries: Galleries, made: Adaptation | None) -> None:
@@ -42,7 +44,7 @@ def write_page(path: PathLike, template: str, **values: Any) -> None:
     templates.filters["plain"] = words.plain
     templates.filters["with_code"] = with_code
     templates.filters["teacher"] = lambda trial: words.teacher_in_words(asdict(trial))
-    templates.filters["url"] = as_url
+    templates.filters["url"] = thumbnail_url
     templates.globals |= {"title": words.title, "figure": words.figure, "change": words.change, "metric": words.metric}
     write_text(path, templates.get_template(template).render(**values))
 
@@ -58,10 +60,19 @@ def with_code(sentence: str) -> Markup:
     return Markup().join(Markup("<code>%s</code>") % part if row % 2 else part for row, part in enumerate(parts))
 
 
-def as_url(image: Tensor, side: int) -> str:
-    """A data URL of the image, at most `side` pixels wide."""
-    picture = Image.fromarray((displayable(image).permute(1, 2, 0) * 255).round().byte().numpy())
+def thumbnail_url(image: Tensor, side: int) -> str:
+    """Return a data URL of the image, at most `side` pixels wide."""
+    picture = to_pil(image)
     picture.thumbnail((side, side))
-    kind = "png" if max(picture.size) <= 96 else "jpeg"
-    picture.save(buffer := io.BytesIO(), kind, quality=90)
+    return data_url(picture, "png" if max(picture.size) <= 96 else "jpeg", quality=90)
+
+
+def to_pil(pixels: Tensor) -> Image.Image:
+    if pixels.dtype != torch.uint8:
+        pixels = (255 * displayable(pixels)).round().byte()
+    return Image.fromarray(pixels.expand(3, -1, -1).permute(1, 2, 0).contiguous().numpy())
+
+
+def data_url(picture: Image.Image, kind: str, quality: int = 85) -> str:
+    picture.save(buffer := io.BytesIO(), kind, quality=quality)
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"

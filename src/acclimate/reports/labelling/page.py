@@ -1,22 +1,20 @@
 """The page on which images are labelled. It works offline, and shows nothing that a model said."""
 
-import base64
 import hashlib
-import io
 import math
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 from torch import Tensor
 
-from acclimate.data.preprocessing import displayable
 from acclimate.data.sheets import Row
 from acclimate.reports.labelling.spelling import Spelling
+from acclimate.reports.pages import data_url, to_pil
+from acclimate.support import progress
 from acclimate.support.files import PathLike, atomic
 from acclimate.tasks.questions import Question
 
@@ -45,22 +43,22 @@ class Picture(NamedTuple):
     @classmethod
     def of(cls, pixels: Tensor, count: int) -> "Picture":
         """Encode a photo at full resolution, or reduced to fit its share of a page of `count` photos."""
-        photo = _as_photo(pixels)
+        photo = to_pil(pixels)
         thumbnail = ""
         if max(photo.size) > THUMBNAIL:
-            thumbnail = _url(_scaled(photo, THUMBNAIL / max(photo.size)), "jpeg")
+            thumbnail = data_url(_scaled(photo, THUMBNAIL / max(photo.size)), "jpeg")
         room = MAX_PICTURE_BYTES // count - len(thumbnail)
-        if max(photo.size) <= MAX_LOSSLESS and len(url := _url(photo, "png")) <= room:
+        if max(photo.size) <= MAX_LOSSLESS and len(url := data_url(photo, "png")) <= room:
             return cls(url, thumbnail, photo.size, photo.size)
         scale = min(1, MAX_SIDE / max(photo.size))
         shown = _scaled(photo, scale)
-        url = _url(shown, "jpeg")
+        url = data_url(shown, "jpeg")
         if len(url) > room:
-            url = _url(shown, "jpeg", LOWER_QUALITY)
+            url = data_url(shown, "jpeg", LOWER_QUALITY)
         while len(url) > room:
             scale *= 0.9 * math.sqrt(room / len(url))
             shown = _scaled(photo, scale)
-            url = _url(shown, "jpeg", LOWER_QUALITY)
+            url = data_url(shown, "jpeg", LOWER_QUALITY)
         return cls(url, thumbnail, shown.size, photo.size)
 
     @property
@@ -69,22 +67,11 @@ class Picture(NamedTuple):
         return shown if shown == own else f"{shown}, reduced from {own}"
 
 
-def _as_photo(pixels: Tensor) -> Image.Image:
-    if pixels.dtype != torch.uint8:
-        pixels = (255 * displayable(pixels)).round().byte()
-    return Image.fromarray(pixels.expand(3, -1, -1).permute(1, 2, 0).contiguous().numpy())
-
-
 def _scaled(photo: Image.Image, scale: float) -> Image.Image:
     if scale == 1:
         return photo
     width, height = (max(1, round(side * scale)) for side in photo.size)
     return photo.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=1.5)
-
-
-def _url(picture: Image.Image, kind: str, quality: int = 85) -> str:
-    picture.save(buffer := io.BytesIO(), kind, quality=quality)
-    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
 def write_labelling_page(
@@ -120,6 +107,11 @@ def write_labelling_page(
     }
     with atomic(page.path) as partial:
         TEMPLATES.get_template("page.html").stream(job=job, pictures=pictures).dump(str(partial), "utf-8")
+    if reduced := sum(picture.size != picture.own_size for picture in pictures):
+        progress.note(
+            f"{reduced:,} photos were reduced, as a page holds {MAX_PICTURE_BYTES // 10**6} MB of them. "
+            "A lower --count shows more detail."
+        )
 
 
 def _answer(row: Row) -> dict[str, Any]:
