@@ -21,7 +21,7 @@ from acclimate.evaluation.details import galleries, identity_of, informative_cas
 from acclimate.evaluation.falls import clear_falls
 from acclimate.evaluation.gain import LOW_ALPHA, Gain, Trial, measure_gain
 from acclimate.evaluation.intervals import ALPHA
-from acclimate.evaluation.measurements import Judged, Measurements, Selection
+from acclimate.evaluation.measurements import Measurements, Selection, SiteTrial
 from acclimate.evaluation.misreadings import stop_if_misread
 from acclimate.evaluation.sampling import RESERVED, draw_digest
 from acclimate.evaluation.scores import Scores, confused_classes, per_class
@@ -94,24 +94,23 @@ def compare(
     stop_if_misread(model, images, runtime)
     if random and images.drawn.kind != "random":
         raise InputError("`label` chose these images, and `compare` knows how. Leave out --random.")
-    measured = Measurements.of(model, names, baseline, images, answers, Selection(random, group, seed), runtime)
-    result, trial = judge(measured, names, gate)
+    measured = Measurements(model, names, baseline, images, answers, Selection(random, group, seed), runtime)
+    result = judge(measured, gate)
     if report is not None:
-        write_report(report, measured, result, trial, runtime, seed)
+        write_report(report, measured, result)
     return result
 
 
-def judge(measured: Measurements, names: Sequence[str], gate: Gate) -> tuple[Comparison, Trial]:
-    """Return the comparison, and the trial of the adapter that it recommends."""
+def judge(measured: Measurements, gate: Gate) -> Comparison:
+    """Return every adapter's gain and scores, and the gate's decision on the best of them."""
     model, images, task = measured.model, measured.images, measured.model.task
     known = images.known.numpy()
     shown = confused_classes(task, list(measured.results.stats.values())) if known.any() else []
-    judged = {name: measured.judged(name) for name in names}
-    adapters = [_compared(measured, name, judged[name], gate, shown, len(names)) for name in names]
+    adapters = [_compared(measured, name, gate, shown) for name in measured.trials]
     best = leading(adapters, gate, task.gain_scale.unit)
 
     truthful = known & ~measured.predicted & measured.for_measuring
-    labelled = np.any([own.trial.trusted for own in judged.values()], 0) if measured.answered else truthful
+    labelled = np.any([trial.trusted for trial in measured.trials.values()], 0) if measured.answered else truthful
     base = select(measured.results.stats[SOURCE], torch.from_numpy(np.flatnonzero(truthful[known])))
     sample = "random" if images.drawn.kind == "two-part" else images.drawn.kind
     if sample == "random" and not measured.selection.random and any(adapter.stray for adapter in adapters):
@@ -134,27 +133,19 @@ def judge(measured: Measurements, names: Sequence[str], gate: Gate) -> tuple[Com
         recommended=best.domain,
         met=best.passes(gate.require, gate.margin, task.gain_scale.unit) if gate.decides else None,
     )
-    return replace(result, recommendation=advice.recommend(result, task.gain_scale.labels)), judged[best.domain].trial
+    return replace(result, recommendation=advice.recommend(result, task.gain_scale.labels))
 
 
-def write_report(
-    path: PathLike,
-    measured: Measurements,
-    result: Comparison,
-    trial: Trial,
-    runtime: Runtime,
-    seed: int,
-    made: Adaptation | None = None,
-) -> None:
+def write_report(path: PathLike, measured: Measurements, result: Comparison, made: Adaptation | None = None) -> None:
     """Write the comparison's HTML report. With `made`, it also shows how `adapt` chose the adapter."""
     from acclimate.reports.pages import write_comparison
 
-    model = measured.model
+    model, name, seed = measured.model, result.recommended, measured.selection.seed
     cases = {}
     if result.best.scores:
-        positions = trial.order.images[trial.trusted[trial.order.images]]
-        cases = informative_cases(model.task, *trial.stats(positions), torch.from_numpy(positions))
-    pictures = galleries(measured.baseline, model, result.recommended, measured.images, cases, runtime, seed)
+        trial = measured.trials[name]
+        cases = informative_cases(model.task, *trial.stats(trial.labelled), torch.from_numpy(trial.labelled))
+    pictures = galleries(measured.baseline, model, name, measured.images, cases, measured.runtime, seed)
     write_comparison(path, result, pictures, made)
 
 
@@ -164,16 +155,17 @@ def _sheet_of_answers(model: Adaptable, data: Any) -> Path | None:
     return Path(labels) if labels and Path(labels).suffix.lower() in (".csv", ".tsv") else None
 
 
-def _compared(measured: Measurements, name: str, judged: Judged, gate: Gate, shown: list[int], rivals: int) -> Compared:
-    model, trial = measured.model, judged.trial
+def _compared(measured: Measurements, name: str, gate: Gate, shown: list[int]) -> Compared:
+    model, trial = measured.model, measured.trials[name]
     number = _number_of_try(measured, name)
     # The best of several is recommended. So the chances that their intervals lie too high must add up to α at most.
-    gain = measure_gain(trial, alpha_of_try(number) if number else ALPHA * min(1, 1 / (LOW_ALPHA * rivals)))
+    alpha = alpha_of_try(number) if number else ALPHA * min(1, 1 / (LOW_ALPHA * len(measured.trials)))
+    gain = measure_gain(trial, alpha)
     if gain.verdict == "no-change" and _is_the_baseline(measured, name):
         gain = replace(gain, interval=(0.0, 0.0))
-    falls = [replace(fall, accepted=gate.accepts(fall)) for fall in clear_falls(trial, judged.claims, model.classes)]
+    falls = clear_falls(trial, trial.predictions, model.classes)
     confidences = measured.results.confidences
-    warnings = _warnings(measured, name, judged, gain)
+    warnings = _warnings(measured, name, trial, gain)
     if number > 1:
         warnings.append(
             f"This is adapter number {number} to be measured on these labels. The best of many looks better than it "
@@ -184,9 +176,9 @@ def _compared(measured: Measurements, name: str, judged: Judged, gate: Gate, sho
         **_scores(measured, trial, gate, shown),
         domain=name,
         digest=model.digest(name)[:12],
-        left_out=int(judged.left_out.sum()),
+        left_out=int(trial.left_out.sum()),
         confidence=tuple(float(confidences[side].mean()) for side in (SOURCE, name) if confidences),
-        falls=falls,
+        falls=[replace(fall, accepted=gate.accepts(fall)) for fall in falls],
         warnings=warnings,
     )
 
@@ -202,14 +194,14 @@ def _number_of_try(measured: Measurements, name: str) -> int:
     images = measured.images
     if not images.measuring and RESERVED not in measured.model.domain(name).training:
         return 0
-    top = Order.of(images.items, measured.units, measured.for_measuring, measured.selection.seed).images
+    top = Order.of(images.items, measured.units, measured.for_measuring, measured.order_seed).images
     return number_of_try(images[torch.from_numpy(top)], measured.model.digest(name))
 
 
-def _warnings(measured: Measurements, name: str, judged: Judged, gain: Gain) -> list[str]:
+def _warnings(measured: Measurements, name: str, trial: SiteTrial, gain: Gain) -> list[str]:
     model, images = measured.model, measured.images
     warnings = []
-    learnt = int((judged.left_out & images.known.numpy() & measured.for_measuring).sum())
+    learnt = int((trial.left_out & images.known.numpy() & measured.for_measuring).sum())
     if learnt and not (gain.labelled and RESERVED in model.domain(name).training):
         warnings.append(
             f"Left out {learnt:,} labelled images: the adapter was trained on these labels, or on images that cannot "
@@ -231,7 +223,6 @@ def _warnings(measured: Measurements, name: str, judged: Judged, gain: Gain) -> 
         )
     if warnings and gain.verdict == "unsure":
         warnings[-1] += f" {model.task.gain_scale.remedy}"
-    trial = judged.trial
     if gain.verdict == "unsure" and trial.by_cluster and len(trial.by_cluster[0].order) < 0.8 * len(trial.order):
         warnings.append(
             f"The images come from only {len(trial.by_cluster[0].order):,} videos or scenes that did not train the "

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -80,14 +81,11 @@ class Measuring:
         seed = self.selection.seed if drawn.kind == "random" else drawn.seed
         training = {**model.domain(name).training, RESERVED: seed}
         model.update(name, training=training)
-        measured = Measurements.of(model, [name], self.baseline, self.images, None, self.selection, runtime)
-        comparison, trial = judge(measured, [name], self.gate)
+        measured = Measurements(model, [name], self.baseline, self.images, None, self.selection, runtime)
+        comparison = judge(measured, self.gate)
         best = comparison.best
         result = replace(
             result, comparison=comparison, met=comparison.met, verdict=best.verdict, expected_gain=best.interval
         )
-
-        def write(path: PathLike) -> None:
-            write_report(path, measured, comparison, trial, runtime, self.selection.seed, result)
-
+        write = partial(write_report, measured=measured, result=comparison, made=result)
         return replace(model.domain(name), training=training | {"verdict": best.verdict}), result, write

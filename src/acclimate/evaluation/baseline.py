@@ -21,13 +21,12 @@ from acclimate.support.files import PathLike
 from acclimate.support.rows import Joined, Rows, Stats
 
 Against = PathLike | Adaptable | None
-BASE = "the base"
 
 
 class Baseline(NamedTuple):
     model: Adaptable
     domain: str = SOURCE
-    name: str = BASE  # in sentences
+    name: str = "the base"  # in sentences
     images: Images | None = None  # the site's, if this model reads them in another way
 
     @classmethod
@@ -52,9 +51,9 @@ class Baseline(NamedTuple):
             return cls(other, name=name)
         return cls(other, name=name, images=load_inputs(other, data, labelled=False, seed=seed, split=split))
 
-    @property
-    def memories(self) -> list[Memory]:
-        return memories_in(self.model.domain(self.domain).training)
+    def memories_with(self, model: Adaptable, name: str) -> list[Memory]:
+        """Return the hashes of the labelled images that shaped either this baseline or the adapter `name`."""
+        return memories_in(model.domain(name).training) + memories_in(self.model.domain(self.domain).training)
 
 
 def _made_by(path: str, factory: str | None) -> bool:

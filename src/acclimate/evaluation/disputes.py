@@ -15,7 +15,7 @@ from acclimate.data.lists import Finder
 from acclimate.data.sheets import Row, digest_of, outdated
 from acclimate.engine.runtime import Runtime
 from acclimate.evaluation.baseline import Baseline, paired_results
-from acclimate.evaluation.falls import Claims
+from acclimate.evaluation.falls import ClassPredictions
 from acclimate.model import Adaptable
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
@@ -32,7 +32,7 @@ class Answered(NamedTuple):
 
     gains: np.ndarray  # the fall in its errors
     unanswered: np.ndarray  # its questions that have no answer
-    claims: Claims
+    predictions: ClassPredictions
 
 
 def row_for(photo: Row, question: Question) -> Row:
@@ -98,4 +98,5 @@ def answered(disputes: Sequence[Disputes], given: Given) -> Answered:
     agreed = torch.cat([own.agreed for own in disputes]).numpy()
     share = len(rows) / max(counts_of(disputes).sum(), 1)
     photos, classes, before, after, true = np.array(rows, int).reshape(-1, 5).T
-    return Answered(gains, unanswered, Claims(photos, classes, before, after, true, share * np.bincount(agreed)))
+    predictions = ClassPredictions(photos, classes, before, after, true, share * np.bincount(agreed))
+    return Answered(gains, unanswered, predictions)

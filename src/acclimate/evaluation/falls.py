@@ -35,7 +35,7 @@ class Fall:
     accepted: bool = False
 
 
-class Claims(NamedTuple):
+class ClassPredictions(NamedTuple):
     """A row for each (image, class) pair that the labels can judge: which models predict it, and if it is true."""
 
     images: np.ndarray
@@ -46,8 +46,10 @@ class Claims(NamedTuple):
     agreed: np.ndarray  # by class: unlabelled predictions of both models, scaled to the sample. They count as right.
 
     @classmethod
-    def of_classes(cls, before: np.ndarray, after: np.ndarray, labels: np.ndarray, trusted: np.ndarray) -> "Claims":
-        """Build the claims from each image's predicted class before and after, and the `trusted` labels."""
+    def of_classes(
+        cls, before: np.ndarray, after: np.ndarray, labels: np.ndarray, trusted: np.ndarray
+    ) -> "ClassPredictions":
+        """Build the rows from each image's predicted class before and after, and the `trusted` labels."""
         rows = np.flatnonzero(trusted)
         named = np.stack([before[rows], after[rows], labels[rows]])
         images, classes = np.unique(np.stack([np.tile(rows, 3), named.ravel()]), axis=1)
@@ -59,7 +61,7 @@ class Claims(NamedTuple):
         return cls(images, classes, old, new, true, agreed)
 
     def f1(self, positions: np.ndarray, count: int) -> np.ndarray:
-        """Return 2×`count` values of F1 = 2·hits / (claims + truths), on these images."""
+        """Return 2×`count` values of F1 = 2·hits / (predicted + true), on these images."""
         kept = np.isin(self.images, positions)
         agreed = np.pad(self.agreed, (0, count - len(self.agreed))) * kept.sum() / max(len(kept), 1)
 
@@ -70,10 +72,10 @@ class Claims(NamedTuple):
         return np.stack([2 * total(side & self.true) / (total(side) + truths) for side in (self.before, self.after)])
 
 
-def clear_falls(trial: Trial, claims: Claims | None, classes: Sequence[str]) -> list[Fall]:
-    """Return the scores that the labels show to be worse, worst first. Without `claims`, the task scores each class."""
+def clear_falls(trial: Trial, predictions: ClassPredictions | None, classes: Sequence[str]) -> list[Fall]:
+    """Return the scores that the labels show to be worse, worst first. Without `predictions`, the task scores each class."""
     task = trial.task
-    positions = trial.order.images[trial.trusted[trial.order.images]]
+    positions = trial.labelled
     if len(positions) < LEAST_WORSE:
         return []
     if trial.answered is None:
@@ -83,8 +85,8 @@ def clear_falls(trial: Trial, claims: Claims | None, classes: Sequence[str]) -> 
         leading, sign = F1, 1
 
     def by_class(rows: np.ndarray) -> np.ndarray:
-        if claims is not None:
-            return claims.f1(rows, len(classes))
+        if predictions is not None:
+            return predictions.f1(rows, len(classes))
         sides = map(task.scoring.per_class, trial.stats(rows))
         return np.array([[side.get(number, math.nan) for number in range(len(classes))] for side in sides])
 
@@ -95,7 +97,7 @@ def clear_falls(trial: Trial, claims: Claims | None, classes: Sequence[str]) -> 
     if trial.answered is None and not task.gain_scale.of_metric:
         falls += [Fall(leading, None, *values) for _, values in _fallen(overall, positions, sign)]
     if len(classes) > 1 or not task.gain_scale.of_metric:  # otherwise the gain says the same
-        metric = leading if claims is None else F1
+        metric = leading if predictions is None else F1
         falls += [Fall(metric, classes[number], *values) for number, values in _fallen(by_class, positions, sign)]
     return falls
 

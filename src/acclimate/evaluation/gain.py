@@ -75,6 +75,11 @@ class Trial:
         """The most by which each image's true gain can differ from `gains`."""
         return np.where(self.trusted, 0.0 if self.unanswered is None else self.unanswered, self.bounds)
 
+    @property
+    def labelled(self) -> np.ndarray:
+        """The positions of the images whose label counts, in the random order."""
+        return self.order.images[self.trusted[self.order.images]]
+
     @cached_property
     def by_cluster(self) -> "tuple[Trial, float] | None":
         """A trial of one image from each cluster unseen in training, and the factor by which its margins widen.

@@ -13,13 +13,13 @@ from acclimate.data.sheets import Row
 from acclimate.engine.runtime import Runtime
 from acclimate.evaluation import disputes
 from acclimate.evaluation.baseline import Baseline, SideBySide, side_by_side
-from acclimate.evaluation.falls import Claims
+from acclimate.evaluation.falls import ClassPredictions
 from acclimate.evaluation.gain import Trial
 from acclimate.evaluation.misreadings import stop_if_mispaired
 from acclimate.evaluation.sampling import informative, order_seed
 from acclimate.evaluation.units import Order, clusters_of, units_of
 from acclimate.model import Adaptable
-from acclimate.summaries.memory import memories_in, recognise
+from acclimate.summaries.memory import recognise
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
 
@@ -34,29 +34,19 @@ class Selection(NamedTuple):
     seed: int
 
 
-class Judged(NamedTuple):
-    """One adapter's trial, with its per-class predictions and the images that were left out."""
+@dataclass(frozen=True, kw_only=True)
+class SiteTrial(Trial):
+    """A trial on a site's real labels, with its per-class predictions and the images that were left out."""
 
-    trial: Trial
-    claims: Claims | None
+    predictions: ClassPredictions | None
     left_out: np.ndarray  # which images its training rules out
 
 
-@dataclass(frozen=True)
 class Measurements:
-    model: Adaptable
-    baseline: Baseline
-    images: Images
-    selection: Selection  # with the seed of the order
-    results: SideBySide
-    units: np.ndarray  # each image's group
-    clusters: np.ndarray  # each image's video, scene or group
-    predicted: np.ndarray  # which labels are acclimate's own predictions
-    answered: dict[str, disputes.Answered]  # by adapter, if the labels are answers about disputed boxes
+    """Runs the baseline and the adapters, and refuses labels that cannot judge them. `trials` are by adapter."""
 
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         model: Adaptable,
         names: Sequence[str],
         baseline: Baseline,
@@ -64,34 +54,38 @@ class Measurements:
         answers: Sequence[Row] | None,
         selection: Selection,
         runtime: Runtime,
-    ) -> "Measurements":
-        """Run the baseline and the adapters, and refuse labels that cannot judge them."""
+    ) -> None:
+        self.model = model
+        self.baseline = baseline
+        self.images = images
+        self.selection = selection
+        self.runtime = runtime
         random, group, seed = selection
-        units = units_of(images, group)
+        self.units = units_of(images, group)
+        self.answered: dict[str, disputes.Answered] = {}  # by adapter, if the labels are answers about disputed boxes
         known = images.known.numpy()
-        answered = {}
         if answers is None:
-            results = side_by_side(baseline, model, names, images, runtime, seed)
-            if not known.any() and any(bound.any() for bound in results.bounds.values()):
+            self.results = side_by_side(baseline, model, names, images, runtime, seed)
+            if not known.any() and any(bound.any() for bound in self.results.bounds.values()):
                 raise InputError(f"{images.name} has no labels. {model.task.gain_scale.remedy}")
         else:
             given = disputes.answers_about(images, answers, Path(images.label_file or ""))
             found = disputes.disputes_for(baseline, model, names, images, runtime, seed)
-            answered = {name: disputes.answered(found[name], given) for name in names}
+            self.answered = {name: disputes.answered(found[name], given) for name in names}
             bounds = {name: torch.from_numpy(disputes.counts_of(found[name])) for name in names}
-            results = SideBySide({name: {} for name in (SOURCE, *names)}, bounds, {}, {})
+            self.results = SideBySide({name: {} for name in (SOURCE, *names)}, bounds, {}, {})
         if known.all() or random:  # otherwise the labels may be of the base's mistakes only
-            stop_if_mispaired(model, images, results.stats[SOURCE])
+            stop_if_mispaired(model, images, self.results.stats[SOURCE])
 
-        predicted = images.among(images.predicted).numpy()
-        for stats in filter(None, results.stats.values()):
+        self.predicted = images.among(images.predicted).numpy()  # which labels are acclimate's own predictions
+        for stats in filter(None, self.results.stats.values()):
             model.task.check_errors(stats)
-            predicted[known] |= model.task.scoring.echoes(stats).numpy()
-        predicted &= known & ~images.among(images.confirmed).numpy()
-        changes = torch.stack(list(results.bounds.values())).double().sum(0).numpy()
-        clusters = units if group else clusters_of(images, model.preprocessing is not None, changes)
-        selection = selection._replace(seed=order_seed(baseline, model, names, images.drawn, seed))
-        return cls(model, baseline, images, selection, results, units, clusters, predicted, answered)
+            self.predicted[known] |= model.task.scoring.echoes(stats).numpy()
+        self.predicted &= known & ~images.among(images.confirmed).numpy()
+        changes = torch.stack(list(self.results.bounds.values())).double().sum(0).numpy()
+        self.clusters = self.units if group else clusters_of(images, model.preprocessing is not None, changes)
+        self.order_seed = order_seed(baseline, model, names, images.drawn, seed)
+        self.trials = {name: self._trial(name) for name in names}
 
     @property
     def for_measuring(self) -> np.ndarray:
@@ -99,35 +93,35 @@ class Measurements:
         images = self.images
         return images.among(images.measuring).numpy() if images.measuring else np.ones(len(images), bool)
 
-    def judged(self, name: str) -> Judged:
-        random, group, seed = self.selection
+    def _trial(self, name: str) -> SiteTrial:
+        random, group, _ = self.selection
         images, stats, answered = self.images, self.results.stats, self.answered.get(name)
         known = images.known.numpy()
         changes = self.results.bounds[name].double().numpy()
         labelled = self.for_measuring & (known if answered is None else answered.unanswered < changes)
-        memories = [*memories_in(self.model.domain(name).training), *self.baseline.memories]
-        learnt, reveals_others = recognise(memories, images)
+        learnt, reveals_others = recognise(self.baseline.memories_with(self.model, name), images)
         left_out = np.isin(self.units, self.units[learnt])
         if (reveals_others & labelled).any():
             left_out |= labelled
         trusted = labelled & ~self.predicted & ~left_out
         needed = informative(self.model.task, changes) & ~left_out
         whole = group is not None and (random or (trusted & needed).sum() >= NEARLY_ALL * needed.sum())
-        trial = Trial(
+        predictions = answered and answered.predictions
+        if answers := self.results.answers:
+            before, after, labels = (side.numpy() for side in (answers[SOURCE], answers[name], images.labels))
+            predictions = ClassPredictions.of_classes(before, after, labels, trusted)
+        return SiteTrial(
             task=self.model.task,
             before=stats[SOURCE],
             after=stats[name],
             scored=known,
             trusted=trusted,
             bounds=changes,
-            order=Order.of(images.items, self.units, ~left_out & (known | (not random)), seed, whole),
+            order=Order.of(images.items, self.units, ~left_out & (known | (not random)), self.order_seed, whole),
             answered=answered and answered.gains,
             unanswered=answered and answered.unanswered,
             clusters=None if group else self.clusters,
             familiar=np.isin(self.clusters, self.clusters[learnt]),
+            predictions=predictions,
+            left_out=left_out,
         )
-        claims = answered and answered.claims
-        if answers := self.results.answers:
-            before, after, labels = (side.numpy() for side in (answers[SOURCE], answers[name], images.labels))
-            claims = Claims.of_classes(before, after, labels, trusted)
-        return Judged(trial, claims, left_out)

@@ -20,7 +20,7 @@ from acclimate.evaluation.baseline import Baseline, side_by_side
 from acclimate.evaluation.intervals import LEAST_JACKKNIFED
 from acclimate.evaluation.units import Order, clusters_of, run_length, units_of
 from acclimate.model import Adaptable
-from acclimate.summaries.memory import memories_in, recognise
+from acclimate.summaries.memory import recognise
 from acclimate.support import SOURCE
 from acclimate.support.seeds import derive
 from acclimate.tasks import Task
@@ -89,7 +89,7 @@ def draw_to_compare(
     wanted = np.zeros(len(images), bool)
     urgent = np.zeros(len(images), bool)
     for name in names:
-        learnt = recognise([*memories_in(model.domain(name).training), *baseline.memories], images).learnt
+        learnt = recognise(baseline.memories_with(model, name), images).learnt
         useful = True if random or bounds is None else informative(model.task, np.asarray(bounds[name]))
         wanted |= useful & ~np.isin(units, units[learnt])
         urgent |= False if bounds is None else decisive(np.asarray(bounds[name]))
@@ -154,7 +154,7 @@ def order_seed(baseline: Baseline, model: Adaptable, names: Sequence[str], drawn
     reserved = {training[RESERVED] for training in trainings if RESERVED in training}
     if len(reserved) == 1:
         return int(reserved.pop())
-    memories = {memory for training in trainings for memory in memories_in(training)} | set(baseline.memories)
+    memories = {memory for name in names for memory in baseline.memories_with(model, name)}
     if not memories:
         return seed
     return derive("order", seed, sorted(memory.looks + memory.digests for memory in memories)) % 10**6
