@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from acclimate.evaluation.gain import Trial
-from acclimate.evaluation.intervals import ALPHA, MOST_LEFT_OUT, spread
+from acclimate.evaluation.intervals import ALPHA, MOST_LEFT_OUT, jackknife_std
 from acclimate.evaluation.scores import metric_of
 from acclimate.tasks import scores
 
@@ -73,7 +73,7 @@ class ClassPredictions(NamedTuple):
 
 
 def clear_falls(trial: Trial, predictions: ClassPredictions | None, classes: Sequence[str]) -> list[Fall]:
-    """Return the scores that the labels show to be worse, worst first. Without `predictions`, the task scores each class."""
+    """Return the scores that clearly fell, worst first. Without `predictions`, the task scores each class."""
     task = trial.task
     positions = trial.labelled
     if len(positions) < LEAST_WORSE:
@@ -87,8 +87,7 @@ def clear_falls(trial: Trial, predictions: ClassPredictions | None, classes: Seq
     def by_class(rows: np.ndarray) -> np.ndarray:
         if predictions is not None:
             return predictions.f1(rows, len(classes))
-        sides = map(task.scoring.per_class, trial.stats(rows))
-        return np.array([[side.get(number, math.nan) for number in range(len(classes))] for side in sides])
+        return trial.per_class(rows, range(len(classes)), missing=math.nan)
 
     def overall(rows: np.ndarray) -> np.ndarray:
         return np.array([[task.scoring.leading_metric(side)] for side in trial.stats(rows)])
@@ -120,7 +119,7 @@ def _fallen(sides: Sides, positions: np.ndarray, sign: int) -> list[tuple[int, t
         return []
     parts = min(len(positions), MOST_LEFT_OUT)
     worse = np.sum([loss(positions[part::parts]) > 0 for part in range(parts)], 0)
-    errors = spread(lambda kept: loss(positions[kept]), np.arange(len(positions))) / math.sqrt(len(positions))
+    errors = jackknife_std(lambda kept: loss(positions[kept]), np.arange(len(positions))) / math.sqrt(len(positions))
     least = losses - t.ppf(1 - ALPHA / np.count_nonzero(losses), parts - 1) * errors
     clear = notable & (worse >= LEAST_WORSE) & (least > 0)
     return [(int(k), (float(before[k]), float(after[k]), float(least[k]))) for k in np.argsort(-losses) if clear[k]]

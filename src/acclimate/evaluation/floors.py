@@ -4,16 +4,15 @@ A gate needs all of its floors to be shown, so each may take the whole α (Berge
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from acclimate.data.images import Images
 from acclimate.evaluation.gain import Trial
-from acclimate.evaluation.intervals import ALPHA, LEAST_JACKKNIFED, lowest_mean, spread, with_gaps
+from acclimate.evaluation.intervals import ALPHA, LEAST_JACKKNIFED, jackknife_std, mean_lower_bound, t_lower_bound
 from acclimate.evaluation.scores import metric_of
-from acclimate.evaluation.units import Order
 from acclimate.support.errors import InputError, listing
 from acclimate.support.rows import Stats
 from acclimate.tasks import Task, scores
@@ -103,12 +102,12 @@ def metric_floor(trial: Trial, name: str, required: float) -> Floor:
         right = np.zeros(len(trial.scored))
         right[trial.scored] = (task.scoring.errors_in(trial.after) == 0).numpy()
         lows = 2 * trial.order.means(right * trial.trusted) - 1
-        worst = min(value, (1 + lowest_mean(lows, ALPHA / 2)) / 2)
+        worst = min(value, (1 + mean_lower_bound(lows, ALPHA / 2)) / 2)
     else:
-        deviation = float(spread(level, run.places))
+        deviation = float(jackknife_std(level, run.places))
         if 0 <= sign * value <= 1 and sign > 0 and not task.gain_scale.pooled:
             deviation = max(deviation, 1 / math.sqrt(len(run)))  # a flawless sample may hide one miss
-        worst = with_gaps(value, deviation, len(run), gaps, value - 3 * deviation, ALPHA)
+        worst = t_lower_bound(value, deviation, len(run), gaps, value - 3 * deviation, ALPHA)
     quoted = _finite(sign * value) if site_stats(trial) else None
     is_open = quoted is None or value > sign * required
     return Floor(name, None, required, quoted, _finite(sign * worst), worst >= sign * required, is_open)
@@ -124,15 +123,19 @@ def class_floors(trial: Trial, labels: np.ndarray | None, classes: tuple[str, ..
     if not present:
         raise InputError(f"The task '{task.name}' has no figure for each class. Set a floor with --min.")
     run, gaps = trial.run
+
+    def change(rows: np.ndarray) -> np.ndarray:
+        before, after = trial.per_class(run.images[rows], present, missing=0.0)
+        return metric_of(task, name).sign * (after - before)
+
     changes = deviations = np.full(len(present), math.nan)
     if len(run) >= LEAST_JACKKNIFED:
-        change = _class_changes(trial, run, present)
         changes = change(np.ones(len(run.images), bool))
-        deviations = spread(change, run.places) if labels is None else deviations
+        deviations = jackknife_std(change, run.places) if labels is None else deviations
     floors = []
     for position, value, deviation in zip(present, changes.tolist(), deviations.tolist(), strict=True):
         if labels is None:
-            lowest = with_gaps(value, deviation, len(run), gaps, -abs(value) - 2 * deviation, ALPHA)
+            lowest = t_lower_bound(value, deviation, len(run), gaps, -abs(value) - 2 * deviation, ALPHA)
         else:
             lowest = _lowest_recall_change(trial, trial.trusted & (labels == position))
         loss = _finite(-value) if site_stats(trial) else None
@@ -151,19 +154,7 @@ def _lowest_recall_change(trial: Trial, own: np.ndarray) -> float:
     unknown = ~trial.trusted & (trial.bounds > 0)
     shares = order.means(own | unknown)
     lows = order.means(trial.gains * own - unknown)[shares > 0] / shares[shares > 0]
-    return min(0.0, lowest_mean(lows, ALPHA / 2))
-
-
-def _class_changes(trial: Trial, units: Order, present: list[int]) -> Callable[[np.ndarray], np.ndarray]:
-    """Return a function from a mask over the units' images to each class's improvement."""
-    task = trial.task
-    sign = metric_of(task, next(iter(scores(task, trial.after)))).sign
-
-    def change(rows: np.ndarray) -> np.ndarray:
-        old, new = map(task.scoring.per_class, trial.stats(units.images[rows]))
-        return np.array([sign * (new.get(position, 0.0) - old.get(position, 0.0)) for position in present])
-
-    return change
+    return min(0.0, mean_lower_bound(lows, ALPHA / 2))
 
 
 def _finite(value: float) -> float | None:

@@ -8,6 +8,7 @@ from each cluster.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -19,13 +20,13 @@ from acclimate.evaluation.intervals import (
     ALPHA,
     LEAST_JACKKNIFED,
     Interval,
+    confidence_sequence,
     jackknife,
-    lowest_mean,
+    jackknife_std,
     paired_mean,
     share_sequence,
-    spread,
+    t_lower_bound,
     t_sequence,
-    with_gaps,
 )
 from acclimate.evaluation.sampling import informative, usual_bound
 from acclimate.evaluation.units import Order, run_length
@@ -95,7 +96,7 @@ class Trial:
             return None
         shares = sizes / max(len(fresh), 1)
         factor = math.sqrt(max(1.0, len(shares) * np.square(shares[shares <= 0.5]).sum()))
-        return replace(self, order=Order.one_by_one(fresh[np.sort(firsts)]), clusters=None), factor
+        return replace(self, order=Order(fresh[np.sort(firsts)], np.arange(len(firsts))), clusters=None), factor
 
     def lowered(self, value: float, low: float, once: float, once_low: float) -> float:
         """Return `low`, widened to the margin of the `by_cluster` trial: its value `once` less its `once_low`."""
@@ -111,11 +112,10 @@ class Trial:
         if self.answered is not None:
             return np.where(self.trusted, self.answered, 0.0)
         gains = np.zeros(len(self.scored))
+        scoring = self.task.scoring
         if self.trusted.any():
-            gains[self.scored] = (
-                (self.task.scoring.errors_in(self.before) - self.task.scoring.errors_in(self.after)).double().numpy()
-            )
-        if not self.task.gain_scale.pooled and self.task.scoring.is_bounded:
+            gains[self.scored] = (scoring.errors_in(self.before) - scoring.errors_in(self.after)).double().numpy()
+        if not self.task.gain_scale.pooled and scoring.is_bounded:
             gains = gains.clip(-self.bounds, self.bounds)  # only a detector's can lie beyond, by its boxes' drift
         return gains * self.trusted
 
@@ -123,6 +123,11 @@ class Trial:
         """Return the stats before and after, for the labelled images at `positions`."""
         rows = torch.from_numpy(self.scored.cumsum()[positions] - 1)
         return select(self.before, rows), select(self.after, rows)
+
+    def per_class(self, positions: np.ndarray, classes: Sequence[int], missing: float) -> np.ndarray:
+        """Return 2×K scores of the `classes` on these images, before and after. One without a score gets `missing`."""
+        sides = map(self.task.scoring.per_class, self.stats(positions))
+        return np.array([[side.get(number, missing) for number in classes] for side in sides])
 
     @cached_property
     def run(self) -> tuple[Order, int]:
@@ -143,8 +148,9 @@ def measure_gain(trial: Trial, alpha: float = ALPHA, most_labels: int = MOST_LAB
     labelled = order.all(trial.trusted | ~open_images)[differs]
     run = run_length(labelled)
     gains = order.means(trial.gains)[differs][:run][labelled[:run]]
+    unlabelled = int((~labelled).sum())
     measure = _pooled_gain if trial.task.gain_scale.pooled else _mean_gain
-    gain, (low, high), more = measure(trial, gains, alpha, min(most_labels, int((~labelled).sum())))
+    gain, (low, high), more = measure(trial, gains, alpha, min(most_labels, unlabelled))
 
     # Labels beyond the run count for the interval, and can move it off the estimate.
     gain = min(max(gain, low), high) if low <= high else gain
@@ -157,7 +163,7 @@ def measure_gain(trial: Trial, alpha: float = ALPHA, most_labels: int = MOST_LAB
         if once.more_labels is None or more is None:
             more = None
         else:  # some of the labels go to clusters that have one
-            more = min(max(more, 2 * once.more_labels), int((~labelled).sum())) or None
+            more = min(max(more, 2 * once.more_labels), unlabelled) or None
 
     verdict: Verdict = "unsure"
     if low > 0:
@@ -201,7 +207,8 @@ def _mean_gain(trial: Trial, gains: np.ndarray, alpha: float, left: int) -> tupl
         bound = usual_bound(largest[differs])
     known, unknown = (order.means(values)[differs] / bound for values in (trial.gains, trial.unknown))
     lows, highs = known - unknown, known + unknown
-    low, high = _mean_interval(lows.clip(-1, 1), highs.clip(-1, 1), alpha)
+    alphas = LOW_ALPHA * alpha, HIGH_ALPHA * alpha
+    low, high = confidence_sequence(lows.clip(-1, 1), highs.clip(-1, 1), alphas)
     low -= _excess(-lows)
     high += _excess(highs)
     mean = float(gains.mean()) / bound if len(gains) else 0.0
@@ -210,7 +217,7 @@ def _mean_gain(trial: Trial, gains: np.ndarray, alpha: float, left: int) -> tupl
         high = max(high, mean)
     shares = share_sequence(int(differs.sum()), len(differs), SHARE_ALPHA * alpha)
     interval = bound * min(low * share for share in shares), bound * max(high * share for share in shares)
-    more = _more_labels(gains / bound, left, alpha) if low <= 0 <= high else 0
+    more = _more_labels(gains / bound, left, alphas) if low <= 0 <= high else 0
     return bound * mean * int(differs.sum()) / max(len(differs), 1), interval, more
 
 
@@ -233,17 +240,13 @@ def _excess(values: np.ndarray) -> float:
     return float(parts.sum() + np.linalg.norm(parts)) / max(len(values), 1)
 
 
-def _mean_interval(lows: np.ndarray, highs: np.ndarray, alpha: float) -> Interval:
-    return lowest_mean(lows, LOW_ALPHA * alpha), -lowest_mean(-highs, HIGH_ALPHA * alpha)
-
-
-def _more_labels(values: np.ndarray, left: int, alpha: float) -> int | None:
+def _more_labels(values: np.ndarray, left: int, alphas: tuple[float, float]) -> int | None:
     """Estimate how many more labelled disagreements would settle the sign, or return None if `left` are too few."""
     more = 0
     while len(values) and more < left:
         more = min(left, max(5, math.ceil(1.25 * more)))
         longer = np.resize(values.clip(-1, 1), len(values) + more)
-        low, high = _mean_interval(longer, longer, alpha)
+        low, high = confidence_sequence(longer, longer, alphas)
         if low > 0 or high < 0:
             return more
     return None
@@ -272,12 +275,12 @@ def _pooled_gain(trial: Trial, gains: np.ndarray, alpha: float, left: int) -> tu
     changes = trial.order.means(trial.bounds)
     seen = float(run.means(trial.bounds).mean())
     if seen:
-        deviation = max(float(spread(gain_of, run.places)), abs(gain) * float(changes.std()) / seen)
+        deviation = max(float(jackknife_std(gain_of, run.places)), abs(gain) * float(changes.std()) / seen)
     else:  # no labelled unit changed, which says little of the others
         deviation = limit / math.sqrt(len(run))
     worst = -abs(gain) - 2 * deviation
-    low = with_gaps(gain, deviation, len(run), gaps, worst, alpha)
-    high = -with_gaps(-gain, deviation, len(run), gaps, worst, alpha)
+    low = t_lower_bound(gain, deviation, len(run), gaps, worst, alpha)
+    high = -t_lower_bound(-gain, deviation, len(run), gaps, worst, alpha)
     counts = range(len(run) + 1, len(run) + left + 1)
     enough = next((count for count in counts if t_sequence(count, alpha) * deviation < abs(gain)), None)
     return gain, (max(low, -limit), min(high, limit)), enough and enough - len(run)

@@ -15,7 +15,7 @@ STAKES = np.array([0.02, 0.05, 0.1, 0.17, 0.27, 0.4, 0.6, 0.8, 0.95])
 STAKE_WEIGHTS = np.array([1, 1, 1, 2, 2, 3, 5, 6, 3]) / 24  # most adapters worth shipping fix far more than they break
 LEAST_JACKKNIFED = 4
 MOST_GROUPS, MOST_ROWS = 100, 2000  # of a jackknife
-MOST_LEFT_OUT = 30  # groups, for a `spread`
+MOST_LEFT_OUT = 30  # groups, for a `jackknife_std`
 EFFECT_PRECISION = 0.25  # so that `t_sequence` is tightest on a handful of draws
 
 Interval = tuple[float, float]
@@ -29,18 +29,20 @@ def wilson(right: int, count: int) -> Interval:
     return float(low), float(high)
 
 
-def confidence_sequence(lows: np.ndarray, highs: np.ndarray, alpha: float = ALPHA) -> Interval:
+def confidence_sequence(
+    lows: np.ndarray, highs: np.ndarray, alphas: tuple[float, float] = (ALPHA / 2, ALPHA / 2)
+) -> Interval:
     """Return an anytime-valid interval for the mean of independent x_i in [−1, 1], given lows_i ≤ x_i ≤ highs_i.
 
     A gambler bets that the mean lies above μ, and has the wealth W_t = Π_{i≤t} (1 + λ(x_i − μ)) after t draws. If μ is
-    right the game is fair, so W_t ever reaches 2/α with probability α/2 at most (Ville's inequality; Waudby-Smith and
+    right the game is fair, so W_t ever reaches 1/α with probability α at most (Ville's inequality; Waudby-Smith and
     Ramdas 2024). Putting lows_i for x_i only lowers each W_t. So it does not matter which draws were revealed, or why,
-    or how often one looks: μ is refuted if the lowered wealth reaches 2/α at any t.
+    or how often one looks: μ is refuted if the lowered wealth reaches 1/α at any t. `alphas` has the α of each end.
     """
-    return lowest_mean(lows, alpha / 2), -lowest_mean(-highs, alpha / 2)
+    return mean_lower_bound(lows, alphas[0]), -mean_lower_bound(-highs, alphas[1])
 
 
-def lowest_mean(values: np.ndarray, alpha: float) -> float:
+def mean_lower_bound(values: np.ndarray, alpha: float) -> float:
     """Return the lower end of `confidence_sequence`. The chance that it is ever too high is at most `alpha`."""
     values = np.trim_zeros(1 + values, "b") - 1  # the wealth only falls over these
 
@@ -93,7 +95,7 @@ def t_sequence(count: int, alpha: float = ALPHA) -> float:
     return math.sqrt(total * (1 - q) / (q * total - EFFECT_PRECISION) * (count - 1) / count)
 
 
-def spread(statistic: Callable[[np.ndarray], Any], places: np.ndarray) -> np.ndarray:
+def jackknife_std(statistic: Callable[[np.ndarray], Any], places: np.ndarray) -> np.ndarray:
     """Return the jackknife standard deviation of one unit's contribution to a statistic, or to each of several.
 
     `places` has each row's unit, and `statistic` takes a mask of the rows.
@@ -108,7 +110,7 @@ def _jackknife_variance(statistic: Callable[[np.ndarray], Any], units: np.ndarra
     return (groups - 1) * np.var([statistic(units % groups != number) for number in range(groups)], axis=0)
 
 
-def with_gaps(value: float, deviation: float, count: int, gaps: int, worst: float, alpha: float) -> float:
+def t_lower_bound(value: float, deviation: float, count: int, gaps: int, worst: float, alpha: float) -> float:
     """Return the `t_sequence` lower bound for `count` draws of mean `value`, plus `gaps` draws at `worst`."""
     total = count + gaps
     margin = t_sequence(total, alpha)

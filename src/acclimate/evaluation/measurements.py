@@ -61,7 +61,7 @@ class Measurements:
         self.selection = selection
         self.runtime = runtime
         random, group, seed = selection
-        self.units = units_of(images, group)
+        self.units = units_of(images, group)  # each image's group
         self.answered: dict[str, disputes.Answered] = {}  # by adapter, if the labels are answers about disputed boxes
         known = images.known.numpy()
         if answers is None:
@@ -83,6 +83,7 @@ class Measurements:
             self.predicted[known] |= model.task.scoring.echoes(stats).numpy()
         self.predicted &= known & ~images.among(images.confirmed).numpy()
         changes = torch.stack(list(self.results.bounds.values())).double().sum(0).numpy()
+        # Each image's video, scene or group.
         self.clusters = self.units if group else clusters_of(images, model.preprocessing is not None, changes)
         self.order_seed = order_seed(baseline, model, names, images.drawn, seed)
         self.trials = {name: self._trial(name) for name in names}

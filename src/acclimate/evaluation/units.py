@@ -32,10 +32,24 @@ HASHES = 2.0**56  # the number of values that `derive` can give
 
 
 def units_of(images: Images, group: str | None) -> np.ndarray:
-    """Return each image's unit index: that of its group, or its own if there is no `group` pattern."""
+    """Return each image's unit index: its own, or that of its group if there is a `group` pattern.
+
+    A group's key is what the pattern's parentheses capture in the image's name, or else the whole match.
+    """
     if group is None:
         return np.arange(len(images))
-    return np.unique(groups(images.items, group), return_inverse=True)[1]
+    example = r"Give a regular expression, such as 'patient\d+', or '^[^/]+' for the first folder."
+    try:
+        expression = re.compile(group)
+    except re.error as error:
+        raise InputError(f"Cannot read the group '{group}': {error}. {example}") from None
+    keys = []
+    for item in images.items:
+        match = expression.search(item)
+        if not match or not match[0]:
+            raise InputError(f"The group '{group}' matches nothing in the name '{item}'. {example}")
+        keys.append(repr(match.groups() or match[0]))
+    return np.unique(keys, return_inverse=True)[1]
 
 
 def clusters_of(images: Images, are_pictures: bool, changes: np.ndarray | None = None) -> np.ndarray:
@@ -44,13 +58,13 @@ def clusters_of(images: Images, are_pictures: bool, changes: np.ndarray | None =
     `changes` is how much two networks differ on each image. With it, a fixed camera's view is not taken for a scene.
     """
     files = np.array([item.rpartition("/")[0] for item in images.items])
-    filmed = np.array([is_video(Path(file)) for file in files], bool)
+    in_video = np.array([is_video(Path(file)) for file in files], bool)
     numbers = -1 - np.unique(files, return_inverse=True)[1]
-    if not filmed.all():
-        stills = images[torch.from_numpy(~filmed)]
+    if not in_video.all():
+        stills = images[torch.from_numpy(~in_video)]
         found = scenes(thumbnails(stills).flatten(1)) if are_pictures else digests(stills)
-        separate = changes is not None and shows_separate_items(found, changes[~filmed])
-        numbers[~filmed] = np.arange(len(found)) if separate else found
+        separate = changes is not None and shows_separate_items(found, changes[~in_video])
+        numbers[~in_video] = np.arange(len(found)) if separate else found
     return np.unique(numbers, return_inverse=True)[1]
 
 
@@ -62,22 +76,6 @@ def shows_separate_items(scenes: np.ndarray, changes: np.ndarray) -> bool:
         return False
     within = (changes - (np.bincount(members, changes) / sizes)[members])[shared].var()
     return bool(within > max(changes[shared].var() / 2, (VARIED * changes[shared].mean()) ** 2))
-
-
-def groups(items: Sequence[str], pattern: str) -> list[str]:
-    """Return each name's group key: what the pattern's parentheses capture, or else the whole match."""
-    example = r"Give a regular expression, such as 'patient\d+', or '^[^/]+' for the first folder."
-    try:
-        expression = re.compile(pattern)
-    except re.error as error:
-        raise InputError(f"Cannot read the group '{pattern}': {error}. {example}") from None
-    found = []
-    for item in items:
-        match = expression.search(item)
-        if not match or not match[0]:
-            raise InputError(f"The group '{pattern}' matches nothing in the name '{item}'. {example}")
-        found.append(repr(match.groups() or match[0]))
-    return found
 
 
 def scenes(small: Tensor) -> np.ndarray:
@@ -142,10 +140,6 @@ class Order:
         chosen = np.arange(len(positions)) if whole else firsts
         chosen = chosen[places[chosen].argsort(kind="stable")]
         return cls(positions[chosen], places[chosen])
-
-    @classmethod
-    def one_by_one(cls, positions: np.ndarray) -> "Order":
-        return cls(positions, np.arange(len(positions)))
 
     def __len__(self) -> int:
         return int(self.places.max(initial=-1)) + 1
