@@ -16,6 +16,7 @@ from acclimate.data.images import Images
 from acclimate.model import Adaptable, Domain
 from acclimate.summaries.appearance import Appearance
 from acclimate.summaries.content import AXES, sketch
+from acclimate.summaries.signature import SAMPLE
 from acclimate.summaries.traits import TRAITS, traits
 from acclimate.tasks import Task
 
@@ -26,20 +27,23 @@ TURNED = 2.5  # standard errors; 95 % of the draws of upright photos stayed belo
 FROZEN = 0.05  # of the usual variety; live images of one class had eight times that
 MOST_FROZEN = 10  # the score of images that are all the same
 MIX_CHANGE, CHANCE = 0.15, 0.001  # a share of the images; a p-value that a scheduled job will rarely meet by luck
-SIGNED_IMAGES = 1024
 
 
 class Sample(NamedTuple):
     """The traits, predicted groups and feature sketches of N images, from which drift is measured."""
 
     traits: Tensor
-    groups: Tensor
+    groups: Tensor  # each image's class, or else one group for all
     sketches: Tensor | None  # of their features
 
     @classmethod
     def of(cls, task: Task, values: Tensor, seen: Outputs) -> "Sample":
+        decisions = task.label_free.decisions(seen)
+        groups = torch.zeros(len(seen.logits), dtype=torch.long)
+        if decisions is not None and decisions.per_image == 1:
+            groups = decisions.classes
         has_features = len(seen.features) == len(values)
-        return cls(values, groups_of(task, seen), sketch(seen.features) if has_features else None)
+        return cls(values, groups, sketch(seen.features) if has_features else None)
 
     def rows(self) -> list[bytes]:
         """Return each image's values as float32 bytes, compact enough to keep many."""
@@ -54,14 +58,6 @@ class Sample(NamedTuple):
         table = table.view(-1, TRAITS + 1 + AXES)
         values, groups, sketches = table[table[:, :TRAITS].isfinite().all(1)].split([TRAITS, 1, AXES], dim=1)
         return cls(values, groups[:, 0].long(), sketches if sketches.isfinite().all() else None)
-
-
-def groups_of(task: Task, seen: Outputs) -> Tensor:
-    """Each image's class, or else one group for all."""
-    decisions = task.label_free.decisions(seen)
-    if decisions is None or decisions.per_image > 1:
-        return torch.zeros(len(seen.logits), dtype=torch.long)
-    return decisions.classes
 
 
 def traits_of(images: Images, seed: int = 0) -> Tensor:
@@ -81,7 +77,7 @@ def appearance_of(model: Adaptable, images: Images, seen: Outputs) -> Appearance
 def known_appearance(domain: Domain) -> Appearance | None:
     if domain.appearance or not domain.signature:
         return domain.appearance
-    return Appearance.from_signature(domain.signature, min(SIGNED_IMAGES, domain.training.get("images", SIGNED_IMAGES)))
+    return Appearance.from_signature(domain.signature, min(SAMPLE, domain.training.get("images", SAMPLE)))
 
 
 def departure(model: Adaptable, domain: Domain, sample: Sample) -> dict[str, float]:

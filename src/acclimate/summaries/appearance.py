@@ -8,10 +8,10 @@ import torch
 from pydantic import PositiveInt, model_validator
 from torch import Tensor
 
+from acclimate.summaries import gaussian
 from acclimate.summaries.content import Content
-from acclimate.summaries.gaussian import from_base64, group_means, shortest_mix, to_base64, whitened, within_covariance
 from acclimate.summaries.signature import Signature
-from acclimate.summaries.traits import FLOOR, TRAITS, TRIANGLE, packed_factor, unpacked_factor
+from acclimate.summaries.traits import FLOOR, TRAITS, TRIANGLE, packed_factor
 from acclimate.support.schema import Schema
 
 MAX_GROUPS, GROUP_IMAGES = 32, 4
@@ -30,7 +30,8 @@ class Appearance(Schema):
 
     @model_validator(mode="after")
     def _sizes(self) -> Self:
-        if len(self.counts) != len(self.classes) or len(self._numbers) != TRAITS * len(self.classes) + len(TRIANGLE[0]):
+        stored = len(gaussian.from_base64(self.values, "<f2"))
+        if len(self.counts) != len(self.classes) or stored != TRAITS * len(self.classes) + len(TRIANGLE[0]):
             raise ValueError("the appearance has the wrong size")
         if self.content and self.content.groups != len(self.classes):
             raise ValueError("the content has the wrong size")
@@ -42,8 +43,8 @@ class Appearance(Schema):
         commonest = counts.argsort(descending=True, stable=True)[: MAX_GROUPS - 1]
         own = torch.isin(predicted, present[commonest][counts[commonest] >= GROUP_IMAGES])
         classes, groups, counts = predicted.where(own, REST).unique(return_inverse=True, return_counts=True)
-        factor = packed_factor(within_covariance(traits, groups), len(traits), least_ridge=0.05)
-        return cls._packed(classes.tolist(), counts.tolist(), group_means(traits, groups), factor)
+        factor = packed_factor(gaussian.within_covariance(traits, groups), len(traits), least_ridge=0.05)
+        return cls._packed(classes.tolist(), counts.tolist(), gaussian.group_means(traits, groups), factor)
 
     def with_content(self, sketches: Tensor, predicted: Tensor, layer: str | None) -> "Appearance":
         """Return a copy with the `Content` of these feature sketches, which must be of the same images."""
@@ -60,9 +61,9 @@ class Appearance(Schema):
         It is min over π of ‖L⁻¹(Σ π_k m_k − mean)‖, less what sampling on both sides explains. No prediction for the
         new images enters it, so a network that a shift has broken cannot hide that shift.
         """
-        means, triangle = self._numbers.split([TRAITS * len(self.classes), len(TRIANGLE[0])])
-        offsets = whitened(means.view(-1, TRAITS) - traits.mean(0), unpacked_factor(triangle)).numpy()
-        shares = shortest_mix(offsets)
+        means, factor = self._arrays()
+        offsets = gaussian.whitened(means - traits.mean(0), factor).numpy()
+        shares = gaussian.shortest_mix(offsets)
         noise = TRAITS * (1 / len(traits) + float(shares**2 @ (1 / np.array(self.counts))))
         return math.sqrt(max(0.0, float(np.square(offsets @ shares).sum()) - noise))
 
@@ -71,7 +72,7 @@ class Appearance(Schema):
 
         It uses the median absolute deviation, so a camera that froze for over half of the images gives 0.
         """
-        variances = unpacked_factor(self._numbers[TRAITS * len(self.classes) :]).square().sum(1)
+        variances = self._arrays()[1].square().sum(1)
         deviations = (variances - FLOOR**2).clamp(min=0).sqrt()
         varying = deviations > VARYING
         if not varying.any():
@@ -89,10 +90,8 @@ class Appearance(Schema):
         """Return the total variation distance between the old and new class mix, and its chi-squared p-value."""
         from scipy.stats import chi2_contingency
 
-        classes = sorted({*self.classes, REST})
-        groups = predicted.where(torch.isin(predicted, torch.tensor(classes)), REST)
-        old = [dict(zip(self.classes, self.counts, strict=True)).get(group, 0) for group in classes]
-        table = np.array([old, [int((groups == group).sum()) for group in classes]])
+        new = (self.groups(predicted) + 1).bincount(minlength=len(self.counts) + 1)
+        table = np.array([[0, *self.counts], new.tolist()])  # the first column is for classes that the domain lacked
         table = table[:, table.sum(0) > 0]
         shares = table / table.sum(1, keepdims=True)
         return float(np.abs(shares[0] - shares[1]).sum() / 2), float(chi2_contingency(table).pvalue)
@@ -100,8 +99,8 @@ class Appearance(Schema):
     @classmethod
     def _packed(cls, classes: list[int], counts: list[int], means: Tensor, factor: Tensor) -> "Appearance":
         numbers = torch.cat([means.flatten(), factor]).clamp(-6e4, 6e4)
-        return cls(classes=tuple(classes), counts=tuple(counts), values=to_base64(numbers, "<f2"))
+        return cls(classes=tuple(classes), counts=tuple(counts), values=gaussian.to_base64(numbers, "<f2"))
 
-    @property
-    def _numbers(self) -> Tensor:
-        return from_base64(self.values, "<f2")
+    def _arrays(self) -> tuple[Tensor, Tensor]:
+        means, triangle = gaussian.from_base64(self.values, "<f2").split([TRAITS * len(self.classes), len(TRIANGLE[0])])
+        return means.view(-1, TRAITS), gaussian.unpacked_factor(triangle, TRAITS)

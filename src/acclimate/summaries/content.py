@@ -9,7 +9,8 @@ from pydantic import model_validator
 from torch import Tensor
 
 from acclimate.backbones.outputs import pooled
-from acclimate.summaries.gaussian import from_base64, group_means, random_signs, to_base64, whitened, within_covariance
+from acclimate.summaries import gaussian
+from acclimate.summaries.gaussian import from_base64, to_base64
 from acclimate.support.schema import Schema
 
 AXES = 32
@@ -29,7 +30,7 @@ def sketch(features: Tensor) -> Tensor:
 @cache
 @torch.inference_mode(False)
 def _directions(width: int) -> Tensor:
-    return random_signs(b"content", width, AXES) / math.sqrt(width)
+    return gaussian.random_signs(b"content", width, AXES) / math.sqrt(width)
 
 
 class Content(Schema):
@@ -53,7 +54,7 @@ class Content(Schema):
     @classmethod
     def of(cls, sketches: Tensor, groups: Tensor, layer: str | None) -> "Content":
         """Return the content of N×AXES `sketches`. The `groups` count from 0, and none is empty."""
-        covariance = within_covariance(sketches, groups)
+        covariance = gaussian.within_covariance(sketches, groups)
         least = (ROUNDING**2 * sketches.square().mean()).clamp(min=1e-20)
         centre = sketches.mean(0)
         deviation = covariance.diagonal().maximum(least).sqrt()
@@ -63,7 +64,7 @@ class Content(Schema):
         return cls(
             layer=layer,
             units=to_base64(torch.stack([centre, deviation]), "<f4"),
-            means=to_base64((group_means(sketches, groups) - centre) / deviation, "<f2"),
+            means=to_base64((gaussian.group_means(sketches, groups) - centre) / deviation, "<f2"),
             factor=to_base64((LEVELS * torch.linalg.cholesky(correlation)[TRIANGLE]).round(), "i1"),
         )
 
@@ -96,9 +97,8 @@ class Content(Schema):
     def offsets(self, sketches: Tensor, groups: Tensor) -> Tensor:
         """N×AXES: L⁻¹(x − m_k) for each image x of the group k. It means nothing where that is −1."""
         (centre, deviation), means, factor = self._arrays()
-        return whitened((sketches - centre) / deviation - means[groups], factor).T
+        return gaussian.whitened((sketches - centre) / deviation - means[groups], factor).T
 
     def _arrays(self) -> tuple[Tensor, Tensor, Tensor]:
-        factor = torch.zeros(AXES, AXES, dtype=torch.float64)
-        factor[TRIANGLE] = from_base64(self.factor, "i1") / LEVELS
+        factor = gaussian.unpacked_factor(from_base64(self.factor, "i1") / LEVELS, AXES)
         return from_base64(self.units, "<f4").view(2, AXES), from_base64(self.means, "<f2").view(-1, AXES), factor

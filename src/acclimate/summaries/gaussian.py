@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 
-def group_means(values: Tensor, groups: Tensor) -> Tensor:
-    """Return the G×D means of N×D `values`. The `groups` count from 0."""
-    counts = groups.bincount()
+def group_means(values: Tensor, groups: Tensor, least: int = 0) -> Tensor:
+    """Return the G×D means of N×D `values`, for at `least` that many `groups`, which count from 0."""
+    counts = groups.bincount(minlength=least)
     return values.new_zeros(len(counts), values.shape[1]).index_add_(0, groups, values) / counts.clamp(min=1)[:, None]
 
 
@@ -25,6 +25,14 @@ def rank_in_group(groups: Tensor) -> Tensor:
     """Return, for each row, how many rows of its group come before it."""
     order = groups.argsort(stable=True)
     return (torch.arange(len(groups)) - torch.searchsorted(groups[order], groups[order]))[order.argsort()]
+
+
+def unpacked_factor(triangle: Tensor, size: int) -> Tensor:
+    """Return the `size`×`size` Cholesky factor from its lower triangle, or one for each of several rows."""
+    factor = triangle.new_zeros(*triangle.shape[:-1], size, size)
+    rows, columns = torch.tril_indices(size, size)
+    factor[..., rows, columns] = triangle
+    return factor
 
 
 def whitened(offsets: Tensor, factor: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from acclimate.backbones.moments import Moments
+from acclimate.summaries.gaussian import group_means
 from acclimate.support.errors import InputError
 from acclimate.support.schema import Schema
 
@@ -71,7 +72,7 @@ class Profile:
         points = self.whitened(features)
         nearest = torch.cdist(points, self.centres).argmin(1)
         counts = nearest.bincount(minlength=len(self.centres))
-        means = torch.zeros_like(self.centres).index_add_(0, nearest, points) / counts.clamp(min=1)[:, None]
+        means = group_means(points, nearest, len(self.centres))
         deviations = torch.linalg.svdvals(points - means[nearest]) / len(points) ** 0.5
         return float((means - self.centres).square().sum(1) @ (counts / len(points)) + (deviations - 1).square().sum())
 

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from pydantic import PositiveFloat, model_validator
 from torch import Tensor
 
-from acclimate.summaries.traits import TRAITS, TRIANGLE, packed_factor, traits, unpacked_factor
+from acclimate.summaries.gaussian import unpacked_factor
+from acclimate.summaries.traits import TRAITS, TRIANGLE, packed_factor, traits
 from acclimate.support.schema import Schema
 
 SAMPLE = 1024
@@ -40,7 +41,7 @@ class Signature(Schema):
         return cls(**fields, reach=round(REACH * max(float(distances.quantile(0.99)), 2 * TRAITS), 1))
 
     def triangle(self) -> Tensor:
-        return unpacked_factor(torch.tensor(self.factor, dtype=torch.float64))
+        return unpacked_factor(torch.tensor(self.factor, dtype=torch.float64), TRAITS)
 
 
 class Router:
@@ -52,8 +53,7 @@ class Router:
             return torch.from_numpy(np.array(rows, np.float64).reshape(len(rows), width))
 
         self._names = [fallback, *signatures]
-        factors = torch.zeros(len(signatures), TRAITS, TRAITS, dtype=torch.float64)
-        factors[:, TRIANGLE[0], TRIANGLE[1]] = stacked("factor", len(TRIANGLE[0]))
+        factors = unpacked_factor(stacked("factor", len(TRIANGLE[0])), TRAITS)
         inverses = torch.linalg.solve_triangular(factors, torch.eye(TRAITS, dtype=torch.float64), upper=False)
         self._whitening = inverses.reshape(-1, TRAITS)
         self._centres = inverses @ stacked("mean", TRAITS)[:, :, None]

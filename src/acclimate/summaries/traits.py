@@ -55,7 +55,3 @@ def packed_factor(covariance: Tensor, images: int, least_ridge: float = 0.0) -> 
     first pulled towards its diagonal."""
     ridge = max(least_ridge, TRAITS / (TRAITS + images))
     return torch.linalg.cholesky(covariance + torch.diag(ridge * covariance.diagonal() + FLOOR**2))[TRIANGLE]
-
-
-def unpacked_factor(triangle: Tensor) -> Tensor:
-    return triangle.new_zeros(TRAITS, TRAITS).index_put_(TRIANGLE, triangle)
