@@ -43,9 +43,11 @@ class Baseline(NamedTuple):
         else:
             path = os.fspath(against)
             name = f"'{os.path.basename(path)}'"  # noqa: PTH119 (it may be a net's name)
-            if os.path.isfile(path) and isinstance(formats.read_any(path)[0], formats.AdapterHeader):  # noqa: PTH113
+            header = formats.read_any(path)[0] if os.path.isfile(path) else None  # noqa: PTH113
+            if isinstance(header, formats.AdapterHeader):
                 return cls(own, own.load_adapter(path, f"against {path}"), name)
-            other = load(path, model.origin.factory if _made_by(path, model.origin.factory) else None)
+            factory = model.origin.factory  # the user has already named this one, for the base
+            other = load(path, factory if getattr(header, "factory", None) == factory else None)
         _check_alike(model, other, name)
         if other.preprocessing == model.preprocessing:
             return cls(other, name=name)
@@ -54,11 +56,6 @@ class Baseline(NamedTuple):
     def memories_with(self, model: Adaptable, name: str) -> list[Memory]:
         """Return the hashes of the labelled images that shaped either this baseline or the adapter `name`."""
         return memories_in(model.domain(name).training) + memories_in(self.model.domain(self.domain).training)
-
-
-def _made_by(path: str, factory: str | None) -> bool:
-    """Whether the model file was built by `factory`, which the user has already named for the base."""
-    return factory is not None and getattr(formats.read_any(path)[0], "factory", None) == factory
 
 
 def _check_alike(model: Adaptable, other: Adaptable, name: str) -> None:

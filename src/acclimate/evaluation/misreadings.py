@@ -87,7 +87,9 @@ def misread_inputs(model: Adaptable, images: Images, runtime: Runtime) -> str | 
     if wanted is None or len(images.take_windows(LEAST_IMAGES)) < LEAST_IMAGES:
         return None
     model = model.on(runtime.device)
-    batch = to_unit(_sample(model, images).stored(slice(None))).to(runtime.device)
+    fitting = max(LEAST_IMAGES, SAMPLE_VALUES // images.stored(slice(1)).numel())
+    sample = images.shuffled("misreadings").take_windows(min(fitting, model.budget.images(*SAMPLE)))
+    batch = to_unit(sample.stored(slice(None))).to(runtime.device)
     others = list(rereadings(batch, wanted))
     appearance = model.domain(SOURCE).appearance if model.has_traits else None
     if appearance is not None:
@@ -198,11 +200,6 @@ def untested(model: Adaptable, images: Images) -> list[str]:
     if len(labelled) and not (shows and type(model.task.scoring).confusion is not Scoring.confusion):
         gaps.append("The labels were not tested for swapped classes, as they are too few or of another kind.")
     return gaps
-
-
-def _sample(model: Adaptable, images: Images) -> Images:
-    fitting = max(LEAST_IMAGES, SAMPLE_VALUES // images.stored(slice(1)).numel())
-    return images.shuffled("misreadings").take_windows(min(fitting, model.budget.images(*SAMPLE)))
 
 
 def _beyond_example(model: Adaptable, images: Images, batch: Tensor) -> str | None:
