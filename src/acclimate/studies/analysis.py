@@ -21,30 +21,38 @@ class Correlation(NamedTuple):
     spearman: float
 
 
+class Runs(list[Record]):
+    """One cell's records, one for each seed. It is empty if the cell was not run."""
+
+    @property
+    def accuracy(self) -> float:
+        """The mean accuracy in percent, or NaN."""
+        return _mean([100 * record.accuracy for record in self])
+
+    @property
+    def text(self) -> str:
+        """The mean accuracy, with the sample standard deviation if there are several seeds."""
+        spread = f" ± {np.std([100 * record.accuracy for record in self], ddof=1):.1f}" if len(self) > 1 else ""
+        return f"{self.accuracy:.1f}{spread}" if self else "–"
+
+
 class Results:
-    """One grid's cells, averaged over seeds. Rows are the adapted domain, columns the tested one."""
+    """One grid of a matrix study. Rows are the adapted domain, columns the tested one."""
 
     def __init__(self, grid: Grid, records: Sequence[Record]) -> None:
         self.grid = grid
-        self._cells: dict[tuple[str, str, str, str], list[Record]] = defaultdict(list)
+        self._cells: dict[tuple[str, str, str, str], Runs] = defaultdict(Runs)
         for r in records:
             if r.grid == grid.name:
                 self._cells[r.adapted, r.tested, r.method, r.statistics].append(r)
         self.parts = list(dict.fromkeys(p for cell in self._cells.values() for p in cell[0].angles))
 
-    def find(self, adapted: str, tested: str, method: str = SUPERVISED, statistics: str = "stored") -> list[Record]:
-        return self._cells.get((adapted, tested, method, statistics), [])
-
-    def accuracy(self, adapted: str, tested: str, method: str = SUPERVISED, statistics: str = "stored") -> float:
-        """Return a cell's mean accuracy in percent, or NaN if it was not run."""
-        return _mean([100 * r.accuracy for r in self.find(adapted, tested, method, statistics)])
-
-    def text(self, adapted: str, tested: str, method: str = SUPERVISED) -> str:
-        return mean_and_spread(self.find(adapted, tested, method))
+    def find(self, adapted: str, tested: str, method: str = SUPERVISED, statistics: str = "stored") -> Runs:
+        return self._cells[adapted, tested, method, statistics]
 
     def accuracies(self, statistics: str = "stored") -> np.ndarray:
         names = self.grid.domains
-        return np.array([[self.accuracy(i, j, statistics=statistics) for j in names] for i in names])
+        return np.array([[self.find(i, j, statistics=statistics).accuracy for j in names] for i in names])
 
     def angles(self, part: str) -> np.ndarray:
         names = self.grid.domains
@@ -66,8 +74,8 @@ class Results:
         return Correlation(x, y, float(stats.pearsonr(x, y).statistic), float(stats.spearmanr(x, y).statistic))
 
 
-class Runs:
-    """The records of one task, found by method, backbone, kind and variant."""
+class TaskResults:
+    """The records of one task of a trial study, found by method, backbone, kind and variant."""
 
     def __init__(self, grid: Grid, records: Sequence[Record]) -> None:
         self.grid = grid
@@ -76,30 +84,17 @@ class Runs:
         self.records.sort(key=lambda r: (ORDER.index(r.method), r.backbone != "joint", r.kind, r.bytes, r.seed))
         self.methods = list(dict.fromkeys(record.method for record in self.records))
 
-    def find(self, method: str, backbone: str = "frozen", kind: str = "norm", variant: str = "") -> list[Record]:
+    def find(self, method: str, backbone: str = "frozen", kind: str = "norm", variant: str = "") -> Runs:
         key = (method, backbone, kind, variant)
-        return [r for r in self.records if (r.method, r.backbone, r.kind, r.variant) == key]
-
-    def accuracy(self, *key: str) -> float:
-        return _mean([100 * record.accuracy for record in self.find(*key)])
-
-    def text(self, *key: str) -> str:
-        return mean_and_spread(self.find(*key))
+        return Runs(r for r in self.records if (r.method, r.backbone, r.kind, r.variant) == key)
 
 
 def matrices(manifest: Manifest, records: Sequence[Record]) -> tuple[list[Results], dict[str, float]]:
     """The study's own grids, and the adapted accuracy on each target of the reference grid."""
     every = {grid.name: Results(grid, records) for grid in manifest.grids}
     reference = every.pop(REFERENCE, None)
-    scores = {name: reference.accuracy(name, name) for name in reference.grid.targets} if reference else {}
+    scores = {name: reference.find(name, name).accuracy for name in reference.grid.targets} if reference else {}
     return list(every.values()), scores
-
-
-def mean_and_spread(records: Sequence[Record]) -> str:
-    """The mean, with the sample standard deviation if there are several seeds."""
-    values = [100 * record.accuracy for record in records]
-    spread = f" ± {np.std(values, ddof=1):.1f}" if len(values) > 1 else ""
-    return f"{np.mean(values):.1f}{spread}" if values else "–"
 
 
 def paired_lead(first: Sequence[float], second: Sequence[float]) -> str:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
+from functools import cache
 from itertools import groupby
 from typing import Any, ClassVar
 
-from acclimate.studies.analysis import mean_and_spread
+from acclimate.studies.analysis import Runs
 from acclimate.studies.config import Config, Domain, Profiles
 from acclimate.studies.jobs import Job, run_all
 from acclimate.studies.records import ELSEWHERE, Cell, Folder, Grid, Manifest, Record
@@ -48,10 +49,10 @@ class Study(ABC):
     ) -> Report:
         """Run the missing cells that match `patterns`, and write the report. A later run may add other cells."""
         stored = folder.resumed(asked)
-        manifest = stored or asked.model_copy(update={"grids": self.layout(asked.config)[1], "seconds": 0.0})
-        todo = self._left(self._matching(self._planned(manifest, seeds), patterns), folder.records())
+        manifest = stored or asked.model_copy(update={"grids": self.layout(asked.config)[1]})
+        todo = self._missing(manifest, seeds, folder.records(), patterns)
         if todo or not stored:  # so a finished study's report can be rebuilt without its data
-            run_all(self._prepared(folder, manifest, todo, run), folder)
+            run_all(self._list_jobs(folder, manifest, todo, run), folder)
 
         manifest = folder.manifest()
         records = folder.records()
@@ -62,7 +63,7 @@ class Study(ABC):
 
     def report(self, manifest: Manifest, records: Sequence[Record], seeds: Iterable[int]) -> Report:
         """The study's own report of as much as it can judge, then a table of the other cells."""
-        left = self._left(self._planned(manifest, seeds), records)
+        left = self._missing(manifest, seeds, records)
         waiting = {cell.grid for cell in left}
         if left and self.compares_grids:
             waiting |= {record.grid for record in records}
@@ -74,48 +75,51 @@ class Study(ABC):
             report = replace(report, claims=claims)
         return replace(report, sections=[*report.sections, self._finished_cells(rest, len(left))]) if left else report
 
-    def _prepared(self, folder: Folder, manifest: Manifest, todo: list[Cell], run: dict[str, Any]) -> Iterator[Job]:
+    def _list_jobs(self, folder: Folder, manifest: Manifest, todo: list[Cell], run: dict[str, Any]) -> Iterator[Job]:
         """Load the data and save the manifest, then list the jobs that give the records of `todo`."""
-        domains, _ = self.layout(manifest.config)
-        space = Workspace(folder.path, manifest.config, domains, run)
-        facts = space.load(manifest.grids[0].source)
+        config = manifest.config
+        domains, _ = self.layout(config)
+        first = manifest.grids[0].source
+
+        @cache
+        def workspace(net: str) -> Workspace:
+            return Workspace(folder.path, config.model_copy(update={"net": net}), domains, first, run)
+
+        summaries = {name: workspace(config.net).summary(name) for name in domains}
         began_with = {name: domain.digest for name, domain in manifest.domains.items()}
         if not began_with:
-            folder.save(manifest.model_copy(update={"domains": facts}))
-        elif began_with != {name: domain.digest for name, domain in facts.items()}:
+            folder.save(manifest.model_copy(update={"domains": summaries}))
+        elif began_with != {name: domain.digest for name, domain in summaries.items()}:
             raise InputError(f"The data has changed since the study in {folder.path} began. {ELSEWHERE}")
         grids = {grid.name: grid for grid in manifest.grids}
-        groups = groupby(todo, lambda cell: (cell.seed, cell.grid))
-        return (job for (seed, name), cells in groups for job in self.jobs(space, grids[name], seed, list(cells)))
+        groups = groupby(todo, lambda cell: (cell.seed, grids[cell.grid]))
+        return (
+            job
+            for (seed, grid), cells in groups
+            for job in self.jobs(workspace(grid.net or config.net), grid, seed, list(cells))
+        )
 
-    def _planned(self, manifest: Manifest, seeds: Iterable[int]) -> list[Cell]:
-        return [cell for seed in seeds for cell in self.cells(manifest, seed)]
-
-    def _left(self, cells: Sequence[Cell], records: Sequence[Record]) -> list[Cell]:
-        done = {record.cell for record in records}
-        return [cell for cell in cells if cell not in done]
-
-    def _matching(self, cells: list[Cell], patterns: Sequence[str]) -> list[Cell]:
-        """Return the cells that match a pattern, in their own order, or all of them if there is no pattern."""
-        if not patterns:
-            return cells
+    def _missing(
+        self, manifest: Manifest, seeds: Iterable[int], records: Sequence[Record], patterns: Sequence[str] = ()
+    ) -> list[Cell]:
+        """Return the planned cells that have no record, in order. If there are `patterns`, they must match one."""
+        cells = [cell for seed in seeds for cell in self.cells(manifest, seed)]
         names = {self.name_of(cell) for cell in cells}
-        chosen: set[str] = set()
+        chosen = set() if patterns else names
         for pattern in patterns:
             found = {name for name in names if name == pattern or fnmatchcase(name, pattern)}
             if not found:
                 nearest = get_close_matches(pattern, names, cutoff=0)
                 raise InputError(f"No cell matches '{pattern}'. The nearest are: {listing(nearest)}.")
             chosen |= found
-        return [cell for cell in cells if self.name_of(cell) in chosen]
+        done = {record.cell for record in records}
+        return [cell for cell in cells if self.name_of(cell) in chosen and cell not in done]
 
     def _finished_cells(self, records: Sequence[Record], left: int) -> Section:
-        cells = defaultdict(list)
+        cells: dict[str, Runs] = defaultdict(Runs)
         for record in records:
             cells[self.name_of(record)].append(record)
-        rows = [
-            [name, mean_and_spread(runs), str(len(runs)), f"{runs[0].images:,}"] for name, runs in sorted(cells.items())
-        ]
+        rows = [[name, runs.text, str(len(runs)), f"{runs[0].images:,}"] for name, runs in sorted(cells.items())]
         table = Table("The finished cells.", ["Cell", "Accuracy", "Seeds", "Test images"], rows)
         text = f"Cells left: {left:,}. Run the study without --cells to finish it, for all its figures and claims."
         return Section("Cells", text, tables=[table] if rows else [])

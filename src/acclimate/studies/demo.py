@@ -38,9 +38,7 @@ def run_demo(out: PathLike = "acclimate-demo", *, steps: int = 600, seed: int = 
     """
     out = Path(out)
     picture = check_writable(out / "demo.png")
-    run: dict[str, Any] = {name: settings[name] for name in ("device", "precision") if name in settings} | {
-        "seed": seed
-    }
+    run: dict[str, Any] = {name: settings[name] for name in ("device", "precision") if name in settings}
     rendered, rendered_test = render(min(12_000, 64 * steps), ("demo", seed)), render(1000, "demo test")
     model = train(rendered, NET, steps=steps, seed=seed, **settings)
     model.save(out / "model.safetensors")
@@ -58,12 +56,12 @@ def run_demo(out: PathLike = "acclimate-demo", *, steps: int = 600, seed: int = 
         path = out / f"{name}.safetensors"
         model.save_adapter(name, path)
         tests[name] = load_inputs(model, test, labelled=True, seed=seed)
-        before, after = (evaluate(model, tests[name], domain, **run).accuracy for domain in (SOURCE, name))
+        before, after = (evaluate(model, tests[name], domain, seed=seed, **run).accuracy for domain in (SOURCE, name))
         rows.append({"domain": name, "before": before, "after": after, "bytes": path.stat().st_size})
 
     result = {
         "net": NET,
-        "accuracy": evaluate(model, rendered_test, **run).accuracy,
+        "accuracy": evaluate(model, rendered_test, seed=seed, **run).accuracy,
         "bytes": (out / "model.safetensors").stat().st_size,
         "domains": rows,
         "picture": str(picture),

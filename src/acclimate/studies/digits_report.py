@@ -28,7 +28,7 @@ def describe(manifest: Manifest, records: Sequence[Record]) -> Report:
     standard = not manifest.config.domains
     pairs = [(r, name) for r in grids for name in r.grid.targets]
 
-    from_svhn = {name: r.accuracy(name, name) for r, name in pairs if r.grid.source == "svhn"}
+    from_svhn = {name: r.find(name, name).accuracy for r, name in pairs if r.grid.source == "svhn"}
     plain = [r for r in grids if r.grid.source in PLAIN]
     ranked = [(rich, other) for rich in grids if rich not in plain for other in plain] if standard else []
     judged = [claims.harder(noise, from_svhn), claims.predictive(grids, BOTH), claims.richer(ranked)]
@@ -79,10 +79,11 @@ def _transfer(grids: Sequence[Results], beside_paper: bool) -> Figure:
 
 def _matrix_table(grids: Sequence[Results], beside_paper: bool) -> Table:
     def cell(results: Results, name: str) -> str:
+        ours = results.find(name, name).text
         row, column = results.grid.source.upper(), name.upper()
         if beside_paper and row in PAPER_DOMAINS and column in PAPER_DOMAINS:
-            return f"{results.text(name, name)} ({PAPER_FIG_2[PAPER_DOMAINS.index(row), PAPER_DOMAINS.index(column)]})"
-        return results.text(name, name)
+            return f"{ours} ({PAPER_FIG_2[PAPER_DOMAINS.index(row), PAPER_DOMAINS.index(column)]})"
+        return ours
 
     names = grids[0].grid.domains
     rows = [[r.grid.source, *(cell(r, name) for name in names)] for r in grids]
@@ -103,8 +104,8 @@ def _all_cells(grids: Sequence[Results]) -> Figure:
 
 
 def _comparable(pairs: Sequence[tuple[Results, str]]) -> claims.Claim:
-    gaps = [r.accuracy(name, name, FINE_TUNE) - r.accuracy(name, name) for r, name in pairs]
-    leads = [r.accuracy(name, name) - r.accuracy(name, name, LAST_LAYER) for r, name in pairs]
+    gaps = [r.find(name, name, FINE_TUNE).accuracy - r.find(name, name).accuracy for r, name in pairs]
+    leads = [r.find(name, name).accuracy - r.find(name, name, LAST_LAYER).accuracy for r, name in pairs]
     return claims.judge(
         COMPARABLE,
         [gap <= CLOSE for gap in gaps],
@@ -122,9 +123,10 @@ def _comparison(pairs: Sequence[tuple[Results, str]]) -> Section:
     def draw() -> Figure:
         figure, [[axes]] = panels(1, 1, 8.5, 1.2 + 0.3 * len(pairs))
         rows = range(len(pairs))
-        axes.plot([r.accuracy(r.grid.source, name) for r, name in pairs], rows, "x", color="grey", label="unadapted")
+        unadapted = [r.find(r.grid.source, name).accuracy for r, name in pairs]
+        axes.plot(unadapted, rows, "x", color="grey", label="unadapted")
         for (method, label), marker, colour in zip(sizes.items(), "so|", (1, 0, 2), strict=True):
-            values = [r.accuracy(name, name, method) for r, name in pairs]
+            values = [r.find(name, name, method).accuracy for r, name in pairs]
             axes.plot(values, rows, marker, color=COLOURS[colour], label=label, ms=12 if marker == "|" else 6, mew=2)
         axes.set_yticks(rows, titles)
         axes.set(xlabel="accuracy (%)", ylim=(len(pairs) - 0.5, -0.5))
@@ -133,7 +135,7 @@ def _comparison(pairs: Sequence[tuple[Results, str]]) -> Section:
         return figure
 
     rows = [
-        [title, r.text(r.grid.source, name), *(r.text(name, name, method) for method in METHODS)]
+        [title, r.find(r.grid.source, name).text, *(r.find(name, name, method).text for method in METHODS)]
         for title, (r, name) in zip(titles, pairs, strict=True)
     ]
     return Section(

@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -18,7 +19,7 @@ class Job:
 
     title: str
     run: Callable[[], Iterable[Record] | None]
-    seconds: float | None = None  # an estimate
+    seconds: float  # an estimate
     stage: int = 0  # a job needs files from earlier stages only
     file: Path | None = None
 
@@ -28,28 +29,28 @@ def run_all(listed: Iterable[Job], folder: Folder) -> None:
     with parallel.alone():  # listing them times the network
         jobs = _needed(listed)
     # The mean gives every process the same order, and holds each back until all have planned from the same files.
-    lengths = parallel.mean(torch.tensor([job.seconds or 1.0 for job in jobs])).tolist()
-    stages = [list(zip(jobs, lengths, strict=True))]
+    estimates = parallel.mean(torch.tensor([job.seconds for job in jobs])).tolist()
+    jobs = [replace(job, seconds=seconds) for job, seconds in zip(jobs, estimates, strict=True)]
+    stages = [jobs]
     if parallel.size() > 1:
-        ordered = sorted(stages[0], key=lambda pair: -pair[1])
-        numbers = sorted({job.stage for job in jobs})
-        stages = [[(job, length) for job, length in ordered if job.stage == number] for number in numbers]
+        ordered = sorted(jobs, key=lambda job: (job.stage, -job.seconds))
+        stages = [list(stage) for _, stage in groupby(ordered, lambda job: job.stage)]
 
-    total = sum(_wall_time([length for _, length in stage], parallel.size()) for stage in stages)
-    if any(job.seconds for job in jobs):
+    total = sum(_wall_time([job.seconds for job in stage], parallel.size()) for stage in stages)
+    if jobs:
         count = len(folder.records())
         finished = f"; {count} cells are already finished" if count else ""
         progress.note(f"Estimated time: {duration(total)} for {len(jobs)} jobs{finished}.")
     with progress.bar("Study", round(total), counted=False) as advance:
         for stage in stages:
-            for job, length in parallel.share(stage):
+            for job in parallel.share(stage):
                 advance(0, job.title)
                 start = time.monotonic()
                 with parallel.alone(), discarding_last():
                     for record in job.run() or ():
                         folder.add(record)
-                folder.spend(time.monotonic() - start)
-                advance(length)
+                folder.add_seconds(time.monotonic() - start)
+                advance(job.seconds)
 
 
 def duration(seconds: float) -> str:

@@ -5,7 +5,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from acclimate.studies.records import VERSION, Folder, read_records
+from pydantic import ConfigDict
+
+from acclimate.studies.records import Folder, read_records
 from acclimate.studies.report import Report, Section, Table, write_report
 from acclimate.support.errors import InputError
 from acclimate.support.schema import Schema
@@ -14,21 +16,18 @@ NAME = "label-free"
 
 
 class SiteRecord(Schema):
-    version: int = VERSION
+    """The reported fields of a stored record."""
+
+    model_config = ConfigDict(extra="ignore")
+
     site: str
     half: str
-    net: str
-    mix: str
-    shifted: bool
-    images: int
     method: str
     seed: int
     accuracy: float
     verdict: str | None = None
     chosen: str | None = None
     seconds: float = 0.0
-    expected_gain: tuple[float, float] | None = None
-    candidates: tuple[dict[str, Any], ...] = ()
 
 
 def report_stored(out: Path) -> dict[str, Any]:

@@ -5,26 +5,20 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 from acclimate.api.adapting import adapt
 from acclimate.api.inspecting import angles_between
-from acclimate.api.scoring import evaluate
 from acclimate.api.training import train
 from acclimate.api.untrained import untrained
 from acclimate.engine.loop import fit
-from acclimate.engine.settings import Settings
-from acclimate.model import Adaptable
 from acclimate.objectives import Supervised
 from acclimate.studies.base import Study
 from acclimate.studies.jobs import Job
 from acclimate.studies.records import FINE_TUNE, LAST_LAYER, REFERENCE, SUPERVISED, Cell, Grid, Manifest, Record
-from acclimate.studies.workspace import ADAPTER, FORWARD, FULL, Workspace
+from acclimate.studies.workspace import ADAPTER, FORWARD, FULL, Workspace, images_seen
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
 
-# The paper's code normalised test batches of this size by their own statistics.
-BATCH_STATISTICS_SIZE = 128
 OVERHEAD_IMAGES = 4000  # that `adapt` passes forward, for statistics and its summary
 
 
@@ -66,15 +60,14 @@ class GridRun:
         config = self.space.config
         unit = self.space.pass_seconds
         source = self.grid.source
-        training = _images_seen(config.train)
-        tuning = _images_seen(config.adapt)
+        tuning = images_seen(config.adapt)
         scored = [cell for cell in todo if cell.method == SUPERVISED]
 
         if config.joint:
-            seconds = unit * training * (FULL + ADAPTER * len(self.grid.targets))
+            seconds = unit * images_seen(config.train) * (FULL + ADAPTER * len(self.grid.targets))
             yield Job(f"train on {source}", self._train_jointly, seconds, file=self._file())
         else:
-            yield Job(f"train on {source}", self._train, unit * training * FULL, file=self._file())
+            yield self.space.source_job(source, config.train, self.seed, self._file())
             seconds = unit * (tuning * ADAPTER + OVERHEAD_IMAGES)
             for name in self.grid.targets:
                 if name in _domains_of(scored):
@@ -93,9 +86,6 @@ class GridRun:
         # A joint run makes a grid's backbone and adapters together, so grids cannot share them.
         owner = [self.grid.name] if self.space.config.joint else []
         return self.space.file(self.seed, *owner, self.grid.source, *(f"to {name}" for name in target))
-
-    def _train(self) -> None:
-        self.space.train_source(self.grid.source, self.space.config.train, self.seed, self._file())
 
     def _train_jointly(self) -> None:
         """Train the backbone and all adapters together: the paper's Eq. 1, with plain cross-entropy and no hold-out."""
@@ -132,7 +122,8 @@ class GridRun:
             i = names.index(cell.adapted)
             j = names.index(cell.tested)
             size = sum(tensor.numel() for tensor in adapters[i].values())
-            yield self._record(cell, model, str(i), size, {part: matrix[i][j] for part, matrix in angles.items()})
+            between = {part: matrix[i][j] for part, matrix in angles.items()}
+            yield self.space.score(cell, model, str(i), parameters=size, angles=between)
 
     def _tune(self, cell: Cell) -> Iterator[Record]:
         base = self.space.open(self._file())
@@ -141,22 +132,9 @@ class GridRun:
         model = train(self.space.train[cell.adapted], base, head_only=head_only, **options)
         changed = model.net.get_submodule(model.backbone.head or "") if head_only else model.net
         size = sum(tensor.numel() for tensor in changed.state_dict().values() if tensor.is_floating_point())
-        yield self._record(cell, model, SOURCE, size, {})
-
-    def _record(self, cell: Cell, model: Adaptable, domain: str, size: int, angles: dict[str, Any]) -> Record:
-        options: dict[str, Any] = {"statistics": cell.statistics, **self.space.run}
-        if cell.statistics == "batch":
-            options["batch_size"] = BATCH_STATISTICS_SIZE
-        # The default seed fixes the test noise once for all runs.
-        score = evaluate(model, self.space.test[cell.tested], domain, **options)
-        return Record(**dict(cell), accuracy=score.accuracy, images=score.images, parameters=size, angles=angles)
+        yield self.space.score(cell, model, SOURCE, parameters=size)
 
 
 def _domains_of(cells: Sequence[Cell]) -> list[str]:
     """Return the cells' adapted and tested domains. Both adapters are needed, for the angle between them."""
     return list(dict.fromkeys(name for cell in cells for name in (cell.adapted, cell.tested)))
-
-
-def _images_seen(table: dict[str, Any]) -> int:
-    settings = Settings.parse(table, "Settings")
-    return settings.steps * settings.batch_size

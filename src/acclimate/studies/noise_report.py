@@ -34,7 +34,7 @@ def describe(manifest: Manifest, records: Sequence[Record]) -> Report:
     low, high = grids[0::2], grids[1::2]
     standard = not manifest.config.domains
 
-    strongest = {n: r.accuracy(n, n) for r in low for n in r.grid.domains[-1:]}
+    strongest = {n: r.find(n, n).accuracy for r in low for n in r.grid.domains[-1:]}
     judged = [
         claims.harder(strongest, digits),
         claims.predictive(low, ABOVE),
@@ -140,7 +140,7 @@ def _level_9(grids: Sequence[Results], beside_paper: bool) -> Table:
     for results in grids:
         first, last = results.grid.domains[0], results.grid.domains[-1]
         paper = [str(PAPER_LEVEL_9[results.grid.name])] if beside_paper else []
-        rows.append([results.grid.name, results.text(first, last), results.text(last, last), *paper])
+        rows.append([results.grid.name, results.find(first, last).text, results.find(last, last).text, *paper])
     caption = "Tested at level 9, with stored statistics."
     headings = ["Grid", "Level 1 adapter", "Level 9 adapter"]
     if beside_paper:

@@ -64,7 +64,7 @@ class Grid(Schema):
         return [name for name in self.domains if name != self.source]
 
 
-class DomainFacts(Schema):
+class DomainSummary(Schema):
     train_images: int
     test_images: int
     digest: str
@@ -79,9 +79,9 @@ class Manifest(Schema):
     profile: str
     config: Config
     grids: tuple[Grid, ...] = ()
-    domains: dict[str, DomainFacts] = Field(default_factory=dict)
+    domains: dict[str, DomainSummary] = Field(default_factory=dict)
     machine: str
-    seconds: float | None = None
+    seconds: float = 0.0
 
 
 S = TypeVar("S", bound=Schema)
@@ -93,7 +93,7 @@ class Folder:
         self.results = path / "results.jsonl"
         self._reference = path / "reference.jsonl"
         self._manifest = path / "study.json"
-        self._turn = FileLock(path / ".records.lock")  # several processes may add to the files
+        self._lock = FileLock(path / ".records.lock")  # several processes may add to the files
 
     def manifest(self) -> Manifest:
         return _parse(Manifest, _text(self._manifest), str(self._manifest))
@@ -110,13 +110,12 @@ class Folder:
         return old
 
     def save(self, manifest: Manifest) -> None:
-        write_text(self._manifest, manifest.model_dump_json(indent=1, include={"version", *manifest.model_fields_set}))
+        write_text(self._manifest, manifest.model_dump_json(indent=1))
 
-    def spend(self, seconds: float) -> None:
-        with self._turn:
+    def add_seconds(self, seconds: float) -> None:
+        with self._lock:
             manifest = self.manifest()
-            if manifest.seconds is not None:
-                self.save(manifest.model_copy(update={"seconds": manifest.seconds + seconds}))
+            self.save(manifest.model_copy(update={"seconds": manifest.seconds + seconds}))
 
     def records(self) -> list[Record]:
         return read_records(Record, self.results) + read_records(Record, self._reference)
@@ -124,7 +123,7 @@ class Folder:
     def add(self, record: Record) -> None:
         """Append a record. The file is replaced atomically, so a kill can never leave half a line."""
         file = self._reference if record.grid == REFERENCE else self.results
-        with self._turn:
+        with self._lock:
             write_text(file, f"{_text(file).strip()}\n{record.model_dump_json()}\n".lstrip())
 
 

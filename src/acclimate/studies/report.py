@@ -12,7 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
 from acclimate.studies import figures
-from acclimate.studies.analysis import ABOVE, BELOW, Results, Runs, coefficient
+from acclimate.studies.analysis import ABOVE, BELOW, Results, TaskResults, coefficient
 from acclimate.studies.claims import Claim
 from acclimate.studies.config import Config
 from acclimate.studies.jobs import duration
@@ -86,7 +86,7 @@ def angle_section(grids: Sequence[Results], text: str, short: Callable[[str], st
     return Section("Parameter angles", lead + text, pictures, [table])
 
 
-def troubles(tasks: Sequence[Runs]) -> list[Table]:
+def failed_runs(tasks: Sequence[TaskResults]) -> list[Table]:
     rows = [
         [f"{r.grid}: {r.method}, {r.backbone}, {r.kind}", str(r.seed), warning]
         for task in tasks

@@ -7,10 +7,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from acclimate.studies import claims
-from acclimate.studies.analysis import Runs, paired_lead
+from acclimate.studies.analysis import Runs, TaskResults, paired_lead
 from acclimate.studies.figures import COLOURS, panels
-from acclimate.studies.records import SOURCE_ONLY, Manifest, Record
-from acclimate.studies.report import Picture, Report, Section, Table, troubles
+from acclimate.studies.records import SOURCE_ONLY, SUPERVISED, Manifest, Record
+from acclimate.studies.report import Picture, Report, Section, Table, failed_runs
 
 UNPRUNED = "unpruned"
 PAPER = "Rozantsev, Salzmann and Fua (2018), “Residual Parameter Transfer for Deep Domain Adaptation”"
@@ -22,7 +22,7 @@ SMALLER = "The ranks shrink at little cost."
 
 
 def describe(manifest: Manifest, records: Sequence[Record]) -> Report:
-    tasks = [Runs(grid, records) for grid in manifest.grids]
+    tasks = [TaskResults(grid, records) for grid in manifest.grids]
     tasks = [task for task in tasks if len(task.methods) > 1]
     pairs = [task for task in tasks if task.grid.net]
     sizes = [task for task in tasks if not task.grid.net]
@@ -40,23 +40,24 @@ def describe(manifest: Manifest, records: Sequence[Record]) -> Report:
     return Report("Residual parameter transfer", _claims(pairs), sections, departures, PAPER)
 
 
-def _keys(task: Runs) -> list[tuple[str, ...]]:
-    method = task.methods[-1]
-    return [(SOURCE_ONLY,), (method, "joint"), (method, "joint", "transfer"), (method, "joint", "transfer", UNPRUNED)]
+def _runs(task: TaskResults) -> tuple[Runs, Runs, Runs]:
+    """Return the runs with shared weights, with transfer, and with unpruned transfer."""
+    find = partial(task.find, task.methods[-1], "joint")
+    return find(), find("transfer"), find("transfer", UNPRUNED)
 
 
-def _rank_sum(records: Sequence[Record]) -> float:
-    return float(np.mean([sum(map(sum, record.ranks.values())) for record in records]))
+def _rank_sum(runs: Runs) -> float:
+    return float(np.mean([sum(map(sum, record.ranks.values())) for record in runs]))
 
 
-def _claims(tasks: Sequence[Runs]) -> list[claims.Claim]:
+def _claims(tasks: Sequence[TaskResults]) -> list[claims.Claim]:
     leads, kept, costs = {}, {}, {}
     for task in tasks:
         name = task.grid.name
-        _, shared, pruned, whole = _keys(task)
-        leads[name] = task.accuracy(*pruned) - task.accuracy(*shared)
-        costs[name] = task.accuracy(*whole) - task.accuracy(*pruned)
-        kept[name] = _rank_sum(task.find(*pruned)) / max(1, _rank_sum(task.find(*whole)))
+        shared, pruned, unpruned = _runs(task)
+        leads[name] = pruned.accuracy - shared.accuracy
+        costs[name] = unpruned.accuracy - pruned.accuracy
+        kept[name] = _rank_sum(pruned) / max(1, _rank_sum(unpruned))
     gains = "; ".join(f"{name}: {lead:+.1f}" for name, lead in leads.items())
     shrunk = "; ".join(f"{name} keeps {kept[name]:.0%} of its ranks and gives up {costs[name]:+.1f}" for name in kept)
     return [
@@ -69,16 +70,16 @@ def _claims(tasks: Sequence[Runs]) -> list[claims.Claim]:
     ]
 
 
-def _lead(task: Runs) -> str:
-    shared, transfer = ({r.seed: 100 * r.accuracy for r in task.find(*key)} for key in _keys(task)[1:3])
+def _lead(task: TaskResults) -> str:
+    shared, transfer = ({r.seed: 100 * r.accuracy for r in runs} for runs in _runs(task)[:2])
     seeds = shared.keys() & transfer.keys()
     return paired_lead([transfer[seed] for seed in seeds], [shared[seed] for seed in seeds])
 
 
-def _pairs(tasks: Sequence[Runs]) -> Section:
+def _pairs(tasks: Sequence[TaskResults]) -> Section:
     rows = []
     for task in tasks:
-        scores = [task.text(*key) for key in _keys(task)]
+        scores = [runs.text for runs in (task.find(SOURCE_ONLY), *_runs(task))]
         rows.append([f"{task.grid.name} with {task.methods[-1]}", *scores, _lead(task)])
         rows.append(["published", *PUBLISHED[task.grid.name], "–", "–"])
     headings = ["Net and loss", "Source only", "Shared weights", "Transfer", "Transfer, unpruned", LEAD]
@@ -86,14 +87,14 @@ def _pairs(tasks: Sequence[Runs]) -> Section:
         "SVHN to MNIST without target labels",
         "Both streams train together, and the target's weights are a function of the source's.",
         [Picture("ranks", "Each layer's ranks, as in the supplement's Fig. 1.", partial(_ranks, tasks))],
-        [Table("As in the supplement's Table 2.", headings, rows), *troubles(tasks)],
+        [Table("As in the supplement's Table 2.", headings, rows), *failed_runs(tasks)],
     )
 
 
-def _ranks(tasks: Sequence[Runs]) -> Figure:
+def _ranks(tasks: Sequence[TaskResults]) -> Figure:
     figure, [axes] = panels(1, len(tasks), 5, 3.2)
     for axis, task in zip(axes, tasks, strict=True):
-        after, before = ([r.ranks for r in task.find(*key) if r.ranks] for key in _keys(task)[2:])
+        after, before = ([r.ranks for r in runs if r.ranks] for runs in _runs(task)[1:])
         layers = list(before[0]) if after and before else []
         for side, name in enumerate(("rows, l", "columns, r")):
             x = np.arange(len(layers)) + 0.4 * side - 0.2
@@ -107,25 +108,25 @@ def _ranks(tasks: Sequence[Runs]) -> Figure:
     return figure
 
 
-def _sizes(tasks: Sequence[Runs], net: str) -> Section:
-    keys = list(dict.fromkeys((r.kind, r.variant) for r in tasks[0].records if r.method != SOURCE_ONLY))
+def _kilobytes(runs: Runs) -> float:
+    return float(np.mean([record.bytes for record in runs])) / 1000
 
-    def size(task: Runs, key: tuple[str, str]) -> float:
-        return float(np.mean([r.bytes for r in task.find("supervised", "frozen", *key)])) / 1000
+
+def _sizes(tasks: Sequence[TaskResults], net: str) -> Section:
+    keys = list(dict.fromkeys((r.kind, r.variant) for r in tasks[0].records if r.method != SOURCE_ONLY))
+    adapters = [{key: task.find(SUPERVISED, "frozen", *key) for key in keys} for task in tasks]
 
     def draw() -> Figure:
         figure, [axes] = panels(1, len(tasks), 5, 3.5)
-        for axis, task in zip(axes, tasks, strict=True):
+        for axis, task, own in zip(axes, tasks, adapters, strict=True):
             for kind, colour, style in zip(("norm", "residual", "transfer"), COLOURS, ("o", "s", "^-"), strict=False):
-                points = {
-                    k[1]: (size(task, k), task.accuracy("supervised", "frozen", *k)) for k in keys if k[0] == kind
-                }
+                points = {key[1]: (_kilobytes(runs), runs.accuracy) for key, runs in own.items() if key[0] == kind}
                 axis.plot(*zip(*points.values(), strict=True), style, color=colour, label=kind)
                 # The kinds' points lie close together, so their names go to opposite sides.
                 offset, side = ((-2, 6), "right") if kind == "residual" else ((4, -10), "left")
                 for variant, point in points.items():
                     axis.annotate(variant, point, offset, textcoords="offset points", ha=side, size=8, color=colour)
-            title = f"{task.grid.domains[-1]} (unadapted: {task.text(SOURCE_ONLY)})"
+            title = f"{task.grid.domains[-1]} (unadapted: {task.find(SOURCE_ONLY).text})"
             axis.set(title=title, xscale="log", xlabel="adapter file (KB)", ylabel="accuracy (%)")
             axis.xaxis.set_major_formatter("{x:g}")  # the default needs mathtext, which is off
             axis.xaxis.set_minor_formatter("")
@@ -135,11 +136,11 @@ def _sizes(tasks: Sequence[Runs], net: str) -> Section:
 
     headings = ["Adapter"]
     rows = [["none"], *([" ".join(key).strip()] for key in keys)]
-    for task in tasks:
+    for task, own in zip(tasks, adapters, strict=True):
         headings += [task.grid.domains[-1], "KB"]
-        rows[0] += [task.text(SOURCE_ONLY), "–"]
-        for row, key in zip(rows[1:], keys, strict=True):
-            row += [task.text("supervised", "frozen", *key), f"{size(task, key):.0f}"]
+        rows[0] += [task.find(SOURCE_ONLY).text, "–"]
+        for row, runs in zip(rows[1:], own.values(), strict=True):
+            row += [runs.text, f"{_kilobytes(runs):.0f}"]
     return Section(
         "Accuracy against size",
         f"Each adapter is fitted with labels, over one frozen {net} from SVHN.",

@@ -12,7 +12,6 @@ from sklearn.manifold import TSNE
 
 from acclimate.api.adapting import adapt, adapter_for
 from acclimate.api.scoring import evaluate
-from acclimate.api.training import STEPS
 from acclimate.engine.inference import all_outputs
 from acclimate.engine.loop import LOG_EVERY
 from acclimate.engine.runtime import Runtime
@@ -24,7 +23,7 @@ from acclimate.studies.base import Study
 from acclimate.studies.config import Config
 from acclimate.studies.jobs import Job
 from acclimate.studies.records import SOURCE_ONLY, SUPERVISED, Cell, Grid, Manifest, Record
-from acclimate.studies.workspace import ADAPTER, BATCH_SIZE, FULL, Workspace
+from acclimate.studies.workspace import ADAPTER, BATCH_SIZE, FULL, Workspace, images_seen
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError, TrainingError, listing
 
@@ -76,16 +75,13 @@ class TrialStudy(Study):
         return "/".join(filter(None, (cell.grid, cell.method, *how)))
 
     def jobs(self, space: Workspace, grid: Grid, seed: int, todo: Sequence[Cell]) -> Iterator[Job]:
-        space = space.with_net(grid.net)
         source = space.file(0, space.config.net, grid.source)
         table = {**self.training.get(space.config.net, {}), **space.config.train}
-        train = partial(space.train_source, grid.source, table, 0, source)
-        seconds = table.get("steps", STEPS) * table.get("batch_size", BATCH_SIZE) * FULL * space.pass_seconds
-        yield Job(f"train {space.config.net} on {grid.source}", train, seconds, file=source)
+        yield space.source_job(grid.source, table, 0, source)
         for trial in self.trials(grid):
             if (cell := trial.cell(grid, seed)) in todo:
                 run = partial(_run, space, trial, cell, source)
-                yield Job(self.name_of(cell), run, _work(space, trial, cell) * space.pass_seconds, stage=1)
+                yield Job(self.name_of(cell), run, _cost(space, trial, cell) * space.pass_seconds, stage=1)
 
 
 def selected(config: Config, grids: Sequence[Grid]) -> tuple[Grid, ...]:
@@ -102,29 +98,27 @@ def _settings(space: Workspace, trial: Trial) -> dict[str, Any]:
     return {"batch_size": BATCH_SIZE, **usual, **trial.settings, **space.config.adapt}
 
 
-def _work(space: Workspace, trial: Trial, cell: Cell) -> float:
+def _cost(space: Workspace, trial: Trial, cell: Cell) -> float:
     scoring = len(space.test[cell.tested])
     if trial.method == SOURCE_ONLY:
         return scoring
-    settings = _settings(space, trial)
-    images = settings["steps"] * settings["batch_size"] * PASSES.get(trial.method, 2)
+    images = images_seen(_settings(space, trial)) * PASSES.get(trial.method, 2)
     training = images * (ADAPTER if (trial.backbone, trial.kind) == ("frozen", "norm") else FULL)
     return scoring + training + min(12_000, 4 * len(space.train[cell.source]))
 
 
 def _run(space: Workspace, trial: Trial, cell: Cell, source: Path) -> Iterator[Record]:
     model = space.open(source)
-    facts: dict[str, Any] = {"parameters": 0}
+    fields: dict[str, Any] = {"parameters": 0}
     if trial.method != SOURCE_ONLY:
         try:
-            facts = _adapt(space, model, trial, cell)
+            fields = _adapt(space, model, trial, cell)
         except TrainingError as error:
-            facts["warnings"] = [str(error)]
+            fields["warnings"] = [str(error)]
     domain = TARGET if TARGET in model else SOURCE
-    score = evaluate(model, space.test[cell.tested], domain, **space.run)
     if cell.seed == 0 and trial.method != SUPERVISED:
-        facts["points"] = _points(space, model, cell, domain)
-    yield Record(**dict(cell), accuracy=score.accuracy, images=score.images, **facts)
+        fields["points"] = _tsne(space, model, cell, domain)
+    yield space.score(cell, model, domain, **fields)
 
 
 def _adapt(space: Workspace, model: Adaptable, trial: Trial, cell: Cell) -> dict[str, Any]:
@@ -161,7 +155,7 @@ def _adapt(space: Workspace, model: Adaptable, trial: Trial, cell: Cell) -> dict
     }
 
 
-def _points(space: Workspace, model: Adaptable, cell: Cell, domain: str) -> list[tuple[float, float, int, int]]:
+def _tsne(space: Workspace, model: Adaptable, cell: Cell, domain: str) -> list[tuple[float, float, int, int]]:
     """One t-SNE map of both domains' test features: (x, y, class, 1 for the target)."""
     runtime = Runtime.choose(**space.run)
     features = []

@@ -7,10 +7,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from acclimate.studies import claims
-from acclimate.studies.analysis import Runs
+from acclimate.studies.analysis import TaskResults
 from acclimate.studies.figures import COLOURS, panels
 from acclimate.studies.records import SOURCE_ONLY, Manifest, Record
-from acclimate.studies.report import Picture, Report, Section, Table, troubles
+from acclimate.studies.report import Picture, Report, Section, Table, failed_runs
 from acclimate.studies.trials import CURVE_IMAGES
 
 # The first row is from each method's own paper, with its own network; the rest are from Schneider et al. 2018.
@@ -26,7 +26,7 @@ CONSISTENCY = "Under noise, self-ensembling and VADA beat associative adaptation
 
 
 def describe(manifest: Manifest, records: Sequence[Record]) -> Report:
-    tasks = [Runs(grid, records) for grid in manifest.grids]
+    tasks = [TaskResults(grid, records) for grid in manifest.grids]
     tasks = [task for task in tasks if task.records]
     standard = not manifest.config.domains
     sections = [_section(number, task, standard) for number, task in enumerate(tasks, start=1)]
@@ -42,9 +42,9 @@ def describe(manifest: Manifest, records: Sequence[Record]) -> Report:
     return Report("Adaptation without target labels", judged, sections, departures)
 
 
-def _helps(tasks: Sequence[Runs]) -> claims.Claim:
+def _helps(tasks: Sequence[TaskResults]) -> claims.Claim:
     gains = {
-        f"{method} ({task.grid.name})": task.accuracy(method, "joint") - task.accuracy(SOURCE_ONLY)
+        f"{method} ({task.grid.name})": task.find(method, "joint").accuracy - task.find(SOURCE_ONLY).accuracy
         for task in tasks
         for method in task.methods
         if task.find(method, "joint")
@@ -54,10 +54,10 @@ def _helps(tasks: Sequence[Runs]) -> claims.Claim:
     return claims.judge(HELPS, [gain > 0 for gain in gains.values()], evidence)
 
 
-def _consistency(tasks: Sequence[Runs]) -> claims.Claim:
+def _consistency(tasks: Sequence[TaskResults]) -> claims.Claim:
     leads = {}
     for task in tasks:
-        scores = np.array([task.accuracy(m, "joint") for m in ("self-ensembling", "vada", "associative", "coral")])
+        scores = np.array([task.find(m, "joint").accuracy for m in ("self-ensembling", "vada", "associative", "coral")])
         if np.isfinite(scores).all():
             leads[task.grid.name] = scores[:2].min() - scores[2:].max()
     figures = "; ".join(f"{name}: {lead:+.1f}" for name, lead in leads.items()) or "no noisy task ran all four"
@@ -65,13 +65,13 @@ def _consistency(tasks: Sequence[Runs]) -> claims.Claim:
     return claims.judge(CONSISTENCY, [lead > 0 for lead in leads.values()], evidence)
 
 
-def _section(number: int, task: Runs, standard: bool) -> Section:
+def _section(number: int, task: TaskResults, standard: bool) -> Section:
     published = PUBLISHED.get(task.grid.name, {}) if standard else {}
     rows = []
     for method in task.methods:
         runs = [task.find(method, backbone) for backbone in FORMS]
         times = [f"{np.mean([r.seconds for r in rs]):.0f}" if rs and rs[0].seconds else "–" for rs in runs]
-        scores = [task.text(method, backbone) for backbone in FORMS]
+        scores = [own.text for own in runs]
         rows.append([method, *scores, str(published.get(method, "–")), str(max(map(len, runs))), " / ".join(times)])
     headings = ["Method", "All weights (joint)", "Adapter only (frozen)", "Published", "Seeds", "Seconds"]
     pictures = []
@@ -86,16 +86,16 @@ def _section(number: int, task: Runs, standard: bool) -> Section:
         pictures.append(Picture(f"features-{number}", caption, partial(_features, task)))
     text = f"The source is {task.grid.source}. No label of {task.grid.domains[-1]} reaches a run."
     return Section(
-        task.grid.name, text, pictures, [Table("Accuracy on the target.", headings, rows), *troubles([task])]
+        task.grid.name, text, pictures, [Table("Accuracy on the target.", headings, rows), *failed_runs([task])]
     )
 
 
-def _curves(task: Runs) -> Figure:
+def _curves(task: TaskResults) -> Figure:
     forms = {form: title for form, title in FORMS.items() if any(r.curve and r.backbone == form for r in task.records)}
     figure, axes = panels(2, len(forms), 10 / len(forms), 2.9)
     methods = [method for method in task.methods if any(r.curve for r in task.records if r.method == method)]
     for (top, bottom), (backbone, title) in zip(axes.T, forms.items(), strict=True):
-        top.axhline(task.accuracy(SOURCE_ONLY), color="grey", ls="--", lw=1)
+        top.axhline(task.find(SOURCE_ONLY).accuracy, color="grey", ls="--", lw=1)
         for method, colour in zip(methods, COLOURS, strict=False):
             for record in task.find(method, backbone):
                 steps = [entry["step"] for entry in record.curve]
@@ -112,7 +112,7 @@ def _curves(task: Runs) -> Figure:
     return figure
 
 
-def _features(task: Runs) -> Figure:
+def _features(task: TaskResults) -> Figure:
     shown = [record for record in task.records if record.points]
     figure, axes = panels((len(shown) + 3) // 4, 4, 2.5, 2.2)
     for axis in axes.flat:
