@@ -69,16 +69,19 @@ def fit(
     }
 
     history: History = []
-    changing: list[nn.Module] = [model.adapter(domain) for domain in data if domain != SOURCE]
+    targets = [domain for domain in data if domain != SOURCE]
+    trained = targets if backbone == "frozen" else list(data)
+    optimises = bool(objectives and chosen.steps)
+    changing: list[nn.Module] = [model.adapter(domain) for domain in targets]
     if backbone != "frozen":
         changing.append(model.net)
     with runtime.holding(model), rolled_back_on_failure(nn.ModuleList(changing)):
-        if objectives and chosen.steps and (targets := [domain for domain in data if domain != SOURCE]):
+        if optimises and targets:
             _check_gradients(model, targets[0])
         # Before the step draws an adapter's random start, which differs between devices.
         starts = [formats.digest(model.domain(domain).tensors()) for domain in images] if checkpoint else []
         step = Step(model, images, objectives, backbone, chosen, runtime)
-        if objectives and chosen.steps:
+        if optimises:
             run = _identity(model, images, objectives, backbone) | {"starting adapters": starts} if checkpoint else {}
             history = _train(step, chosen, runtime, checkpoint, run, list(data), monitor)
             if chosen.statistics == "batch":
@@ -86,25 +89,23 @@ def fit(
         if chosen.statistics == "batch" and chosen.calibration:
             # Running averages lag behind the weights and include dropout's variance. The source goes
             # first, since targets may share some of its statistics.
-            for domain in sorted(data, key=lambda domain: domain != SOURCE):
-                if domain != SOURCE or backbone != "frozen":
-                    sample = images[domain].shuffled(chosen.seed).take_windows(chosen.calibration)
-                    calibrate(model, domain, sample, runtime, chosen.batch_size, prior=chosen.prior, frozen_too=False)
+            for domain in sorted(trained, key=lambda domain: domain != SOURCE):
+                sample = images[domain].shuffled(chosen.seed).take_windows(chosen.calibration)
+                calibrate(model, domain, sample, runtime, chosen.batch_size, prior=chosen.prior, frozen_too=False)
         parallel.follow_leader(step.state_dict().values())
         if not all(tensor.isfinite().all() for tensor in step.state_dict().values()):
             raise TrainingError("The run ended with non-finite weights and was undone. Lower the rates.")
 
-    for domain in data:
-        if domain != SOURCE or backbone != "frozen":
-            used = chosen.model_dump(mode="json", exclude={"device"})
-            training = {"backbone": backbone, "images": len(images[domain]), "settings": used}
-            stamp = None
-            if domain != SOURCE:
-                stamp = stamp_of(model, images[domain])
-                learnt = [memory_of(model, domain, images[name]) for name in _teachers(domain, objectives, backbone)]
-                training = remembering(training, [*memories_in(model.domain(domain).training), *learnt])
-            looks = {"signature": signature_of(model, images[domain]), "appearance": None}
-            model.update(domain, training=training, stamp=stamp, **looks)
+    for domain in trained:
+        used = chosen.model_dump(mode="json", exclude={"device"})
+        training = {"backbone": backbone, "images": len(images[domain]), "settings": used}
+        stamp = None
+        if domain != SOURCE:
+            stamp = stamp_of(model, images[domain])
+            learnt = [memory_of(model, domain, images[name]) for name in _label_sources(domain, objectives, backbone)]
+            training = remembering(training, [*memories_in(model.domain(domain).training), *learnt])
+        signature = signature_of(model, images[domain])
+        model.update(domain, training=training, stamp=stamp, signature=signature, appearance=None)
     if backbone != "frozen":
         model.update(SOURCE, profile=None)  # it was measured through other weights
     if checkpoint and parallel.rank() == 0:
@@ -112,7 +113,7 @@ def fit(
     return history
 
 
-def _teachers(domain: str, objectives: Sequence[Objective], backbone: str) -> list[str]:
+def _label_sources(domain: str, objectives: Sequence[Objective], backbone: str) -> list[str]:
     """Return the domains whose labels train this one, except the source, whose labels the base has learnt too."""
     reaching = [objective for objective in objectives if backbone == "joint" or domain in objective.domains]
     return sorted({name for objective in reaching for name in objective.labelled} - {SOURCE})

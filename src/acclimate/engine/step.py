@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from acclimate.data.images import Images
 from acclimate.engine.average import Average
-from acclimate.engine.branch import DomainBranch, Feed
+from acclimate.engine.branch import Branch, Feed
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import BackboneMode, Settings
 from acclimate.model import Adaptable
@@ -35,7 +35,7 @@ class Step(nn.Module):
         runtime: Runtime,
     ) -> None:
         super().__init__()
-        self._settings, self._device, self._shield = settings, runtime.device, backbone == "source"
+        self._settings, self._device, self._detach_source = settings, runtime.device, backbone == "source"
         targets = [domain for domain in data if domain != SOURCE]
         self._roles = {domain: role for role, domain in enumerate([SOURCE, *targets])}
         self._shared = {} if backbone == "frozen" else _select(model.net, settings.layers)
@@ -61,7 +61,7 @@ class Step(nn.Module):
         for domain, images in data.items():
             shared = self._shared if domain == SOURCE or backbone == "joint" else ()
             role = self._roles[domain]
-            self._branches[domain] = DomainBranch(model, domain, images, role, shared, self.average, settings, runtime)
+            self._branches[domain] = Branch(model, domain, images, role, shared, self.average, settings, runtime)
 
     def forward(self, step: int) -> dict[str, Tensor]:
         """Every loss of the step, keyed "domain/name" by the last domain that its objective reads."""
@@ -77,7 +77,7 @@ class Step(nn.Module):
         model, steps = self._model, self._settings.steps
         for objective in self._objectives:
             branches = {domain: self._branches[domain] for domain in objective.domains}
-            passes = Passes(branches, objective.labelled, self._shield, step, steps, model.task, model.inputs)
+            passes = Passes(branches, objective.labelled, self._detach_source, step, steps, model.task, model.inputs)
             with seeded(self._device, "objective", *self._seed(objective), step, own=True):
                 for name, loss in objective(passes).items():
                     key = f"{objective.domains[-1]}/{name}"

@@ -20,31 +20,31 @@ from torch import Tensor, nn
 # Measured against oneDNN with AVX2: with fewer channels the transforms cost what the products save, and with fewer
 # tiles in a batch the kernel's own transform does.
 MIN_CHANNELS, MIN_TILES = 128, 128
-MOST_WASTE = 1.4  # outputs computed for each one kept, where 4 does not divide the sides
-MOST_THREADS = 2  # on `digit`, the gain falls from 1.55 with one thread to 1.35 with two; more are unmeasured
+MAX_WASTE = 1.4  # outputs computed for each one kept, where 4 does not divide the sides
+MAX_THREADS = 2  # on `digit`, the gain falls from 1.55 with one thread to 1.35 with two; more are unmeasured
 CHUNK = 256  # tiles at a time, so that the temporaries stay in the cache
 
 
-def _both_ways(rows: list[list[float]]) -> Tensor:
+def _kronecker(rows: list[list[float]]) -> Tensor:
     """The matrix that gives M X Mᵀ from X, both flattened."""
     matrix = torch.tensor(rows, dtype=torch.float32, device="cpu")
     return torch.kron(matrix, matrix)
 
 
 # fmt: off
-INPUT = _both_ways([[4,  0, -5,  0, 1, 0],
+INPUT = _kronecker([[4,  0, -5,  0, 1, 0],
                     [0, -4, -4,  1, 1, 0],
                     [0,  4, -4, -1, 1, 0],
                     [0, -2, -1,  2, 1, 0],
                     [0,  2, -1, -2, 1, 0],
                     [0,  4,  0, -5, 0, 1]])
-KERNEL = _both_ways([[ 1 / 4,       0,      0],
+KERNEL = _kronecker([[ 1 / 4,       0,      0],
                      [-1 / 6,  -1 / 6, -1 / 6],
                      [-1 / 6,   1 / 6, -1 / 6],
                      [1 / 24,  1 / 12,  1 / 6],
                      [1 / 24, -1 / 12,  1 / 6],
                      [     0,       0,      1]])
-OUTPUT = _both_ways([[1, 1,  1, 1,  1, 0],
+OUTPUT = _kronecker([[1, 1,  1, 1,  1, 0],
                      [0, 1, -1, 2, -2, 0],
                      [0, 1,  1, 4,  4, 0],
                      [0, 1, -1, 8, -8, 1]])
@@ -54,11 +54,11 @@ OUTPUT = _both_ways([[1, 1,  1, 1,  1, 0],
 def accelerate(view: nn.Module) -> None:
     """Make the suitable convolutions of a private view use the Winograd algorithm."""
     for layer in view.modules():
-        if isinstance(layer, nn.Conv2d) and type(layer)._conv_forward is nn.Conv2d._conv_forward and _suits(layer):
+        if isinstance(layer, nn.Conv2d) and type(layer)._conv_forward is nn.Conv2d._conv_forward and _supports(layer):
             vars(layer)["_conv_forward"] = partial(_forward, int(layer.padding[0]))
 
 
-def _suits(layer: nn.Conv2d) -> bool:
+def _supports(layer: nn.Conv2d) -> bool:
     plain = (layer.kernel_size, layer.stride, layer.dilation, layer.groups) == ((3, 3), (1, 1), (1, 1), 1)
     padded = layer.padding_mode == "zeros" and layer.padding in ((0, 0), (1, 1))
     return plain and padded and min(layer.in_channels, layer.out_channels) >= MIN_CHANNELS
@@ -67,10 +67,10 @@ def _suits(layer: nn.Conv2d) -> bool:
 def _forward(padding: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # The result is channels-last. Other networks may count on the default layout, with `view`.
     fits = x.ndim == 4 and x.is_cpu and x.dtype == torch.float32 and x.stride(1) == 1
-    if fits and not torch.is_autocast_enabled("cpu") and torch.get_num_threads() <= MOST_THREADS:
+    if fits and not torch.is_autocast_enabled("cpu") and torch.get_num_threads() <= MAX_THREADS:
         height, width = (side + 2 * padding - 2 for side in x.shape[2:])
         tiles = math.ceil(height / 4) * math.ceil(width / 4)
-        if len(x) * tiles >= MIN_TILES and 16 * tiles <= MOST_WASTE * height * width:
+        if len(x) * tiles >= MIN_TILES and 16 * tiles <= MAX_WASTE * height * width:
             y: Tensor = Convolution.apply(x, weight, bias, padding)
             return y
     return F.conv2d(x, weight, bias, padding=padding)
@@ -105,7 +105,7 @@ def _convolve(x: Tensor, weight: Tensor, padding: int) -> Tensor:
     rows, columns = math.ceil(height / 4), math.ceil(width / 4)
     kernels = (KERNEL @ weight.permute(2, 3, 1, 0).reshape(9, -1)).view(36, inputs, outputs)
     y = torch.empty(len(x), outputs, 4 * rows, 4 * columns, dtype=x.dtype, memory_format=torch.channels_last)
-    for part in _parts(len(x), rows * columns):
+    for part in _chunks(len(x), rows * columns):
         products = _transformed(x[part], padding, rows, columns) @ kernels
         tiles = (OUTPUT @ products.view(36, -1)).view(4, 4, -1, rows, columns, outputs)
         y[part].view(-1, outputs, rows, 4, columns, 4).copy_(tiles.permute(2, 5, 3, 0, 4, 1))
@@ -119,7 +119,7 @@ def _weight_gradient(x: Tensor, dy: Tensor, padding: int) -> Tensor:
     inputs, outputs = x.shape[1], dy.shape[1]
     rows, columns = (math.ceil(side / 4) for side in dy.shape[2:])
     total = x.new_zeros(36, outputs, inputs)
-    for part in _parts(len(x), rows * columns):
+    for part in _chunks(len(x), rows * columns):
         slopes = (OUTPUT.T @ _tiles(dy[part], 0, rows, columns, 4)).view(36, -1, outputs)
         total.baddbmm_(slopes.mT, _transformed(x[part], padding, rows, columns))
     return (KERNEL.T @ total.view(36, -1)).view(3, 3, outputs, inputs).permute(2, 3, 0, 1)
@@ -139,6 +139,6 @@ def _tiles(x: Tensor, padding: int, rows: int, columns: int, side: int) -> Tenso
     return pixels.unfold(1, side, 4).unfold(2, side, 4).permute(4, 5, 0, 1, 2, 3).reshape(side * side, -1)
 
 
-def _parts(images: int, tiles: int) -> list[slice]:
+def _chunks(images: int, tiles: int) -> list[slice]:
     step = max(1, CHUNK // tiles)
     return [slice(start, start + step) for start in range(0, images, step)]

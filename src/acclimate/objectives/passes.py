@@ -1,7 +1,7 @@
 """What an objective may read during one training step."""
 
 from collections.abc import Collection, Mapping
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -12,22 +12,8 @@ from acclimate.support.errors import InputError
 from acclimate.tasks import Inputs, Task
 from acclimate.tasks.base import Run
 
-
-class Branch(Protocol):
-    """One domain's batch and networks for the current step."""
-
-    images: Tensor
-    labels: Tensor
-
-    def outputs(self) -> Outputs: ...
-
-    def rerun(self, images: Tensor, frozen: bool) -> Outputs: ...
-
-    def recorded(self) -> tuple[Outputs, dict[str, Moments]]: ...
-
-    def teacher(self, images: Tensor) -> Outputs: ...
-
-    def own_loss(self, images: Tensor | None, frozen: bool, labels: Tensor) -> Tensor: ...
+if TYPE_CHECKING:
+    from acclimate.engine.branch import Branch
 
 
 class Passes:
@@ -38,7 +24,7 @@ class Passes:
 
     def __init__(
         self,
-        branches: Mapping[str, Branch],
+        branches: Mapping[str, "Branch"],
         labelled: Collection[str],
         shield: bool,
         step: int,
@@ -51,14 +37,14 @@ class Passes:
         self._branches = branches
         self._labelled = labelled
         # A loss that reads a target would carry it into the backbone along the source's outputs.
-        self._shielded = SOURCE if shield and set(branches) != {SOURCE} else None
+        self._detached = SOURCE if shield and set(branches) != {SOURCE} else None
         self.step = step
         self.progress = step / steps
 
     def __getitem__(self, domain: str) -> Outputs:
         """Logits and features. They are computed once a step, however many objectives ask."""
         outputs = self._branch(domain).outputs()
-        return outputs.detach() if domain == self._shielded else outputs
+        return outputs.detach() if domain == self._detached else outputs
 
     def loss(self, domain: str, labels: Tensor, images: Tensor | None = None, smoothing: float = 0.0) -> Tensor:
         """The task's loss on the domain's batch, or on other `images`."""
@@ -67,7 +53,7 @@ class Passes:
             return (self[domain] if images is None else self.rerun(domain, images)).logits
 
         def own_loss(labels: Tensor) -> Tensor:
-            return self._branch(domain).own_loss(images, domain == self._shielded, labels)
+            return self._branch(domain).own_loss(images, domain == self._detached, labels)
 
         return self.task.batch_loss(Run(outputs, own_loss), labels, smoothing)
 
@@ -89,7 +75,7 @@ class Passes:
 
     def rerun(self, domain: str, images: Tensor, *, frozen: bool = False) -> Outputs:
         """Outputs for other images, leaving statistics alone. With `frozen`, only `images` can get gradients."""
-        return self._branch(domain).rerun(images, frozen or domain == self._shielded)
+        return self._branch(domain).rerun(images, frozen or domain == self._detached)
 
     def recorded(self, domain: str) -> tuple[Outputs, dict[str, Moments]]:
         """Run an extra pass, and return the task's summary and each image's moments after each normalisation layer."""
@@ -99,7 +85,7 @@ class Passes:
         """Outputs under the run's averaged weights, without gradients."""
         return self._branch(domain).teacher(images)
 
-    def _branch(self, domain: str) -> Branch:
+    def _branch(self, domain: str) -> "Branch":
         if domain not in self._branches:
             raise InputError(f"The objective reads the domain '{domain}' without declaring it.")
         return self._branches[domain]

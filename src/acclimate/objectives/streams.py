@@ -16,7 +16,7 @@ TEMPERATURE, MEMORY, PULL = 1 / 3, 0.9, 0.01  # ROID's, as published
 RADIUS = 0.05  # of SAR's ascent
 
 
-class OnParameters(Objective):
+class OnlineObjective(Objective):
     def __init__(self, domain: str, parameters: Sequence[nn.Parameter]) -> None:
         super().__init__(domain)
         self.domain, self.trained = domain, tuple(parameters)  # a tuple, so that they stay the adapter's alone
@@ -26,7 +26,7 @@ class OnParameters(Objective):
         return torch.autograd.grad(loss, self.trained, retain_graph=retain_graph, materialize_grads=True)
 
 
-class Eata(OnParameters):
+class Eata(OnlineObjective):
     """EATA (Niu et al. 2022): mean[sg(e^(E₀−H))·H] over reliable images unlike the recent ones, + Σ F ⊙ (φ − φ₀)².
 
     The Fisher weights F come from the first block, as there is no source data here.
@@ -54,7 +54,7 @@ class Eata(OnParameters):
         return {"eata": ((limit - entropies.detach()).exp() * entropies)[kept].mean() + drift}
 
 
-class Roid(OnParameters):
+class Roid(OnlineObjective):
     """ROID (Marsden et al. 2024): learn most from images that are certain, and unlike the recent predictions p̄.
 
     With u = 1 − cos(p, p̄) and c = −H(p), each scaled to 0..1 over the block, w = 1[u ≥ mean u]·e^(u·c/τ). The loss is
@@ -85,7 +85,7 @@ def _scaled(values: Tensor) -> Tensor:
     return (values - values.min()) / (values.max() - values.min()).clamp(min=1e-12)
 
 
-class Sar(OnParameters):
+class Sar(OnlineObjective):
     """SAR (Niu et al. 2023): the gradient g of the reliable images' entropy, taken a small step uphill.
 
     The loss is ⟨sg(g), φ⟩, which has that gradient once the parameters φ are back in their place.

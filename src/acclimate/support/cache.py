@@ -25,7 +25,7 @@ def cache(clear: bool = False) -> dict[str, Any]:
     Example:
         >>> acclimate.cache(clear=True)["freed"]
     """
-    before, allowed = _bytes(cache_folder()), limit()
+    before, allowed = _total_size(), limit()
     if clear:
         for part in PARTS:
             for entry in (cache_folder() / part).glob("*"):
@@ -59,8 +59,8 @@ def make_room(needed: int) -> None:
     for entry in folder.glob("*"):
         if _is_partial(entry) and _is_stale(entry):
             _remove(entry)
-    excess = _bytes(cache_folder()) + needed - limit()
-    for entry in sorted([*folder.glob("*.uint8"), *cache_folder().glob("teachers/*.sqlite")], key=_used):
+    excess = _total_size() + needed - limit()
+    for entry in sorted([*folder.glob("*.uint8"), *cache_folder().glob("teachers/*.sqlite")], key=_last_used):
         if excess <= 0:
             break
         excess -= _size(entry)
@@ -68,8 +68,8 @@ def make_room(needed: int) -> None:
         _remove(entry.with_suffix(".json"))
 
 
-def _bytes(folder: Path) -> int:
-    return sum(_size(folder / part) for part in PARTS)
+def _total_size() -> int:
+    return sum(_size(cache_folder() / part) for part in PARTS)
 
 
 def _is_partial(path: Path) -> bool:
@@ -77,10 +77,10 @@ def _is_partial(path: Path) -> bool:
 
 
 def _is_stale(path: Path) -> bool:
-    return time.time() - _used(path) > STALE_SECONDS
+    return time.time() - _last_used(path) > STALE_SECONDS
 
 
-def _used(path: Path) -> float:
+def _last_used(path: Path) -> float:
     with contextlib.suppress(OSError):  # another run may have removed it
         return path.stat().st_mtime
     return 0.0

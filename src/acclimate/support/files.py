@@ -17,7 +17,7 @@ from acclimate.support.errors import InputError
 PathLike = str | os.PathLike[str]
 UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 PARTIAL_NAME = ".{}.{}.partial"
-_spent: ContextVar[list[Path] | None] = ContextVar("spent", default=None)
+_deferred: ContextVar[list[Path] | None] = ContextVar("deferred", default=None)
 
 
 def cache_folder() -> Path:
@@ -32,7 +32,7 @@ def parse_size(text: str) -> int:
 
 
 def check_writable(path: PathLike) -> Path:
-    """Refuse an output that cannot be written, before any time is spent on its contents."""
+    """Refuse an output that cannot be written, before any time is deferred on its contents."""
     path = Path(path)
     if path.is_dir():
         raise InputError(f"{path} is a folder; give a file name.")
@@ -79,20 +79,20 @@ def write_text(path: PathLike, text: str) -> None:
 
 def discard(path: PathLike) -> None:
     """Remove a file that has served its purpose: now, or when `discarding_last` ends."""
-    if (spent := _spent.get()) is None:
+    if (deferred := _deferred.get()) is None:
         Path(path).unlink(missing_ok=True)
     else:
-        spent.append(Path(path))
+        deferred.append(Path(path))
 
 
 @contextmanager
 def discarding_last() -> Iterator[None]:
     """Keep discarded files until the block succeeds, so that a checkpoint outlives a failure to save the result."""
-    spent: list[Path] = []
-    token = _spent.set(spent)
+    deferred: list[Path] = []
+    token = _deferred.set(deferred)
     try:
         yield
     finally:
-        _spent.reset(token)
-    for path in spent:
+        _deferred.reset(token)
+    for path in deferred:
         discard(path)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 STORE = "ACCLIMATE_STORE"  # names the file through which the processes of `--devices` find each other
-PATIENCE = timedelta(days=7)  # a study's process may wait for a long job
+TIMEOUT = timedelta(days=7)  # a study's process may wait for a long job
 
 T = TypeVar("T")
 _alone = ContextVar("alone", default=False)
@@ -43,7 +43,7 @@ def join() -> None:
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
         store = dist.FileStore(os.environ[STORE], size()) if STORE in os.environ else None
         with _without_stdout():  # torch 2.9's gloo prints to stdout, which would spoil --json
-            dist.init_process_group(backend, store=store, rank=rank(), world_size=size(), timeout=PATIENCE)
+            dist.init_process_group(backend, store=store, rank=rank(), world_size=size(), timeout=TIMEOUT)
         atexit.register(dist.destroy_process_group)
 
 
@@ -51,13 +51,13 @@ def group_for(device: torch.device) -> dist.ProcessGroup | None:
     """Return a process group for `device`, or None for the default. The user's may be NCCL, which lacks the CPU."""
     join()
     devices = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
-    return None if device.type in devices else _gloo_beside(dist.group.WORLD)
+    return None if device.type in devices else _gloo_group(dist.group.WORLD)
 
 
 @cache
-def _gloo_beside(world: dist.ProcessGroup | None) -> Any:
+def _gloo_group(world: dist.ProcessGroup | None) -> Any:
     with _without_stdout():
-        return dist.new_group(backend="gloo", timeout=PATIENCE)
+        return dist.new_group(backend="gloo", timeout=TIMEOUT)
 
 
 @contextmanager
