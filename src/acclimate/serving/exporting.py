@@ -10,6 +10,7 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,70 +33,60 @@ AXES = "NCHW"
 GRAPH = Output("exists, and is not one of acclimate's exports", holding(b"domains", b"preprocessing"))  # its metadata
 SUFFIXES = (".onnx", ".safetensors", ".pt2")
 
+Inputs = dict[str, Tensor]  # "image", and for several domains "domain"
+Run = Callable[[Inputs], Tensor]
 
-class Normalise(nn.Module):
-    """Input normalisation. It uses buffers, as a constant made in `forward` would tie the export to one device."""
+
+class Exported(nn.Module):
+    """The exported module for one domain: from images in 0 to 1 to raw outputs, or to a detector's boxes."""
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, model: Adaptable) -> None:
-        super().__init__()
-        wanted, self._copies = model.preprocessing, model.backbone.edits_input
-        self._bgr, self._scales = bool(wanted and wanted.bgr), wanted is not None
-        for name in ("mean", "std") if wanted else ():
-            self.register_buffer(name, torch.tensor(getattr(wanted, name)).view(-1, 1, 1))
-
-    def forward(self, image: Tensor) -> Tensor:
-        if not self._scales:
-            return image.clone() if self._copies else image
-        return ((image.flip(1) if self._bgr else image) - self.mean) / self.std
-
-
-class Served(nn.Module):
-    """The exported module for one domain: from images in 0 to 1 to raw outputs, or to a detector's boxes."""
-
     def __init__(self, net: nn.Module, model: Adaptable) -> None:
         super().__init__()
         self.net = net
-        self.normalise = Normalise(model)
         self._backbone = model.backbone
         self._task = model.task
+        self._preprocessing = model.preprocessing
+        # Buffers, as a constant made in `forward` would tie the export to one device.
+        for name in ("mean", "std") if model.preprocessing else ():
+            self.register_buffer(name, torch.tensor(getattr(model.preprocessing, name)).view(-1, 1, 1))
 
     def forward(self, image: Tensor) -> Tensor:
+        return self._outputs(partial(self._backbone.run, self.net), image)
+
+    def _outputs(self, net: Callable[[Tensor], Tensor], image: Tensor) -> Tensor:
         def one_pass(images: Tensor) -> Tensor:
-            return self._task.inference.forward(
-                lambda inputs: self._backbone.run(self.net, inputs), self.normalise(images)
-            )
+            return self._task.inference.forward(net, self._normalised(images))
 
         return self._task.export.exported(one_pass, image)
 
+    def _normalised(self, image: Tensor) -> Tensor:
+        if self._preprocessing is None:
+            return image.clone() if self._backbone.edits_input else image
+        return ((image.flip(1) if self._preprocessing.bgr else image) - self.mean) / self.std
 
-class ServedMixed(nn.Module):
-    """Like `Served`, for several domains. It also takes each image's domain index."""
+
+class ExportedMixed(Exported):
+    """The exported module for several domains. It also takes each image's domain index."""
 
     def __init__(self, model: Adaptable, names: list[str], plan: Plan) -> None:
-        super().__init__()
-        self.net = Mixed(model.net, model.backbone, plan)
-        self.normalise = Normalise(model)
+        mixed = Mixed(model.net, model.backbone, plan)
+        super().__init__(mixed, model)
         self._count = len(names)
-        self._task = model.task
-        tables = self.net.tables([model.domain(name).tensors() for name in names])
+        tables = mixed.tables([model.domain(name).tensors() for name in names])
         self._places = [(path, name) for path, table in tables.items() for name in table]
         for number, (path, name) in enumerate(self._places):
             self.register_buffer(f"table{number}", tables[path][name])
 
-    def forward(self, image: Tensor, domain: Tensor) -> Tensor:
+    def forward(self, image: Tensor, domain: Tensor) -> Tensor:  # type: ignore[override]
         tables: dict[str, dict[str, Tensor]] = {path: {} for path, _ in self._places}
         for number, (path, name) in enumerate(self._places):
             tables[path][name] = getattr(self, f"table{number}")
         # ONNX counts a negative index from the end. One past the end is an error on a CPU, as it should be.
         rows = torch.where(domain < 0, self._count, domain)
-
-        def one_pass(images: Tensor) -> Tensor:
-            return self._task.inference.forward(lambda inputs: self.net(inputs, rows, tables), self.normalise(images))
-
-        logits = self._task.export.exported(one_pass, image)
+        logits = self._outputs(lambda inputs: self.net(inputs, rows, tables), image)
         # On a GPU, such a lookup gives zeros, from which the network would compute a plausible answer.
         return logits.masked_fill((rows >= self._count).view(-1, *[1] * (logits.ndim - 1)), torch.nan)
 
@@ -128,25 +119,24 @@ def export(model: Adaptable, path: PathLike, domains: Sequence[str] | str | None
     model.check_trained()
     model.check_base(names, thorough=True)
     model = model.on(torch.device("cpu"))
-    served: nn.Module
     if len(names) == 1:
-        served = Served(model.folded(names[0]), model)
+        module = Exported(model.folded(names[0]), model)
     elif (mixed := model.mixed(names)) is not None:
-        served = ServedMixed(model, names, mixed.plan)
+        module = ExportedMixed(model, names, mixed.plan)
     else:
         raise InputError(
             "One graph serves only norm adapters, of the usual normalisation layers and of a linear head. "
             "Export each adapter by itself."
         )
-    served.eval()
+    module.eval()
 
     free = _free_axes(model)
     try:
-        difference = _write(model, served, names, path, free)
+        difference = _write(model, module, names, path, free)
     except InputError as error:
         if free == [0] or not model.task.export.graph().may_fix_size or suffix == ".safetensors":
             raise
-        difference = _write(model, served, names, path, [0])
+        difference = _write(model, module, names, path, [0])
         size = "×".join(map(str, model.inputs.shape[1:]))
         progress.note(f"Note: the file takes images of {size} only. For others: {error}")
     return {"file": str(path), "domains": names, "bytes": path.stat().st_size, "difference": difference}
@@ -159,7 +149,7 @@ def _free_axes(model: Adaptable) -> list[int]:
     return batch + [axis for axis, side in enumerate(sides, 1) if side < 0]
 
 
-def _write(model: Adaptable, served: Any, names: list[str], path: Path, free: list[int]) -> float | None:
+def _write(model: Adaptable, module: Exported, names: list[str], path: Path, free: list[int]) -> float | None:
     """Export, and return the largest difference from the model on test inputs, or None if all outputs are zero.
 
     The file is kept only if it matches. Dynamic axes are tested at two sizes, neither of which was traced.
@@ -168,7 +158,7 @@ def _write(model: Adaptable, served: Any, names: list[str], path: Path, free: li
     count = max(3, len(names))
     channels, *sides = model.inputs.shape
 
-    def inputs_for(rows: range, size: Sequence[int]) -> dict[str, Tensor]:
+    def inputs_for(rows: range, size: Sequence[int]) -> Inputs:
         image = torch.rand(len(rows), channels, *(size if 2 in free else sides), generator=generator)
         return {"image": image} | ({"domain": torch.tensor(rows) % len(names)} if len(names) > 1 else {})
 
@@ -176,15 +166,15 @@ def _write(model: Adaptable, served: Any, names: list[str], path: Path, free: li
     small = [max(1, side * eighths // 8) for side, eighths in zip(sides, (4, 5), strict=False)]
     traced = inputs_for(range(count if 0 in free else 1), odd)
     others = [range(1, count)] if 0 in free else [range(row, row + 1) for row in range(1, max(2, len(names)))]
-    about = _about(model, names)
+    metadata = _metadata(model, names)
     with ExitStack() as files, torch.no_grad():
-        partial = files.enter_context(atomic(path))
+        temporary = files.enter_context(atomic(path))
         if path.suffix.lower() == ".safetensors":
-            run = _weights(model, served.net, about, partial)
+            run = _weights(model, module.net, metadata, temporary)
         elif path.suffix.lower() == ".pt2":
-            run = _program(served, traced, free, about, partial)
+            run = _program(module, traced, free, metadata, temporary)
         else:
-            run = _onnx(model, served, traced, free, about, partial, path, files)
+            run = _onnx(model, module, traced, free, metadata, temporary, path, files)
         differences = []
         for rows, size in [(range(1), sides), *((rows, small) for rows in others)]:
             inputs = inputs_for(rows, size)
@@ -200,48 +190,45 @@ def _write(model: Adaptable, served: Any, names: list[str], path: Path, free: li
     return max(differences, default=None)
 
 
-Run = Callable[[dict[str, Tensor]], Tensor]
-
-
-def _about(model: Adaptable, names: list[str]) -> dict[str, str]:
+def _metadata(model: Adaptable, names: list[str]) -> dict[str, str]:
     wanted = model.preprocessing and model.preprocessing.model_dump(exclude={"mean", "std", "bgr"})
-    about: dict[str, Any] = {
+    metadata: dict[str, Any] = {
         "classes": model.classes,
         "domains": names,
         "preprocessing": wanted,
         "task": model.task.name,
     }
-    about |= {"threshold": model.readings["threshold"].value} if "threshold" in model.readings else {}
-    about |= {"base": formats.fingerprint(model.net), "meaning": model.meaning.model_dump()}
-    about |= {"adapters": {name: model.digest(name) for name in names if name != SOURCE}}
-    return {key: json.dumps(value) for key, value in about.items()}
+    metadata |= {"threshold": model.readings["threshold"].value} if "threshold" in model.readings else {}
+    metadata |= {"base": formats.fingerprint(model.net), "meaning": model.meaning.model_dump()}
+    metadata |= {"adapters": {name: model.digest(name) for name in names if name != SOURCE}}
+    return {key: json.dumps(value) for key, value in metadata.items()}
 
 
-def _weights(model: Adaptable, plain: nn.Module, about: dict[str, str], path: Path) -> Run:
+def _weights(model: Adaptable, plain: nn.Module, metadata: dict[str, str], path: Path) -> Run:
     folded = copy.copy(model)
     folded.net = plain
-    origin = {key: json.loads(about[key]) for key in ("base", "adapters")}
+    origin = {key: json.loads(metadata[key]) for key in ("base", "adapters")}
     folded.put(SOURCE, Domain(training={"folded": origin}))
     folded.save(path)
     reopened = load(path, copied(plain), task=model.task)
-    return lambda inputs: Served(reopened[SOURCE], model)(**inputs)
+    return lambda inputs: Exported(reopened[SOURCE], model)(**inputs)
 
 
-def _traced(served: nn.Module, inputs: dict[str, Tensor], free: list[int]) -> torch.export.ExportedProgram:
+def _traced(module: Exported, inputs: Inputs, free: list[int]) -> torch.export.ExportedProgram:
     shapes = {
         name: {axis: torch.export.Dim.DYNAMIC for axis in free if axis < own.ndim} for name, own in inputs.items()
     }
-    return torch.export.export(served, tuple(inputs.values()), dynamic_shapes=shapes, strict=False)
+    return torch.export.export(module, tuple(inputs.values()), dynamic_shapes=shapes, strict=False)
 
 
-def _program(served: nn.Module, inputs: dict[str, Tensor], free: list[int], about: dict[str, str], path: Path) -> Run:
+def _program(module: Exported, inputs: Inputs, free: list[int], metadata: dict[str, str], path: Path) -> Run:
     with _exporting():
         buffer = io.BytesIO()
-        program = _traced(served, inputs, free)
+        program = _traced(module, inputs, free)
         free_of_device(program)
         for node in program.graph.nodes:
             node.meta.pop("stack_trace", None)  # it holds local file paths
-        torch.export.save(program, buffer, extra_files=about)
+        torch.export.save(program, buffer, extra_files=metadata)
         path.write_bytes(buffer.getvalue())
         reopened = torch.export.load(io.BytesIO(buffer.getvalue())).module()
     return lambda inputs: reopened(*inputs.values())
@@ -249,10 +236,10 @@ def _program(served: nn.Module, inputs: dict[str, Tensor], free: list[int], abou
 
 def _onnx(
     model: Adaptable,
-    served: nn.Module,
-    inputs: dict[str, Tensor],
+    module: Exported,
+    inputs: Inputs,
     free: list[int],
-    about: dict[str, str],
+    metadata: dict[str, str],
     path: Path,
     final: Path,
     files: ExitStack,
@@ -260,15 +247,15 @@ def _onnx(
     """Write the ONNX file, and return a function that runs it. Oversized weights go beside it, in `final`.data."""
     runtime, _ = (require(name, "onnx") for name in ("onnxruntime", "onnxscript"))
     with _exporting():
-        program = _onnx_program(model, served, inputs, free)
+        program = _onnx_program(model, module, inputs, free)
         graph: Any = program.model.graph
         for value in (*graph.inputs, *graph.outputs):
             named = free if len(value.shape) == inputs["image"].ndim else set(free) & {0}
             value.shape = type(value.shape)([AXES[n] if n in named else side for n, side in enumerate(value.shape)])
         for node in graph.all_nodes():
             node.metadata_props.clear()  # stack traces, with local file paths
-        program.model.metadata_props.update(about)
-        if sum(tensor.nbytes for tensor in served.state_dict().values()) < ONNX_BYTES:
+        program.model.metadata_props.update(metadata)
+        if sum(tensor.nbytes for tensor in module.state_dict().values()) < ONNX_BYTES:
             path.write_bytes(program.model_proto.SerializeToString())
         else:
             whole = Path(files.enter_context(tempfile.TemporaryDirectory(dir=path.parent)), final.name)
@@ -280,14 +267,14 @@ def _onnx(
     return lambda inputs: torch.from_numpy(session.run(None, {k: v.numpy() for k, v in inputs.items()})[0])
 
 
-def _onnx_program(model: Adaptable, served: nn.Module, inputs: dict[str, Tensor], free: list[int]) -> Any:
+def _onnx_program(model: Adaptable, module: Exported, inputs: Inputs, free: list[int]) -> Any:
     graph = model.task.export.graph()
     names: dict[str, Any] = {"input_names": list(inputs), "output_names": [graph.output]}
     if not graph.needs_tracing:
-        return torch.onnx.export(_traced(served, inputs, free), **names)
+        return torch.onnx.export(_traced(module, inputs, free), **names)
     file: Any = io.BytesIO()
     axes = {"image": {axis: AXES[axis] for axis in free}}
-    torch.onnx.export(served, tuple(inputs.values()), file, dynamo=False, dynamic_axes=axes, **names)
+    torch.onnx.export(module, tuple(inputs.values()), file, dynamo=False, dynamic_axes=axes, **names)
     proto = require("onnx", "onnx").load_from_string(file.getvalue())
     return torch.onnx.ONNXProgram(require("onnxscript", "onnx").ir.from_proto(proto), None)
 
