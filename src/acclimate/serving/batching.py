@@ -97,7 +97,7 @@ class Batcher:
         jobs, futures = zip(*(self._waiting.popleft() for _ in range(min(self._size, len(self._waiting)))), strict=True)
         results: Sequence[Reply | Exception] = [AbandonedError()] * len(jobs)  # if the server stops meanwhile
         try:
-            results = await asyncio.get_running_loop().run_in_executor(self._thread, self._tried, jobs)
+            results = await asyncio.get_running_loop().run_in_executor(self._thread, self._run_or_retry, jobs)
         finally:
             self.batches += 1
             for future, result in zip(futures, results, strict=True):
@@ -108,14 +108,14 @@ class Batcher:
                 else:
                     future.set_result(result)
 
-    def _tried(self, jobs: Sequence[Job]) -> Sequence[Reply | Exception]:
+    def _run_or_retry(self, jobs: Sequence[Job]) -> Sequence[Reply | Exception]:
         """Run a batch. If it fails, retry each job alone, so that a bad job or low memory does not fail them all."""
         try:
             return self._run(jobs)
         except Exception as error:
             if len(jobs) == 1:
                 return [_without_frames(error)]
-        return [self._tried([job])[0] for job in jobs]
+        return [self._run_or_retry([job])[0] for job in jobs]
 
     @torch.no_grad()
     def _run(self, jobs: Sequence[Job]) -> list[Reply]:
@@ -149,11 +149,11 @@ class Batcher:
         results = infer_mixed(model, [names[job.deployed] for job in jobs], images, self._runtime)
         answers = model.task.display.answers(results, model.classes)
         if model.has_traits:
-            looks = traits(to_unit(model.task.inference.window(images)))
+            pixel_traits = traits(to_unit(model.task.inference.window(images)))
             groups = torch.tensor([answer.group for answer in answers])
-            sample = Sample(looks, groups, sketches[0] if len(sketches) == 1 else None)
+            sample = Sample(pixel_traits, groups, sketches[0] if len(sketches) == 1 else None)
             for job, row in zip(jobs, sample.rows(), strict=True):
-                job.deployed.window.add(row)
+                job.deployed.window.rows.append(row)
         replies = dict(zip(order, map(Reply, (job.deployed for job in jobs), answers), strict=True))
         return [replies[position] for position in range(len(jobs))]
 

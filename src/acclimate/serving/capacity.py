@@ -1,13 +1,9 @@
-"""Sharing out memory and threads, so that neither is held for a client that has gone."""
+"""Sharing out memory among requests."""
 
 import asyncio
 import contextlib
 from collections import deque
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Executor
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
 class Allowance:
@@ -46,18 +42,3 @@ class Allowance:
             amount, granted = self._waiting.popleft()
             self._free -= amount
             granted.set()
-
-
-async def in_thread(threads: Executor, work: Callable[[], T]) -> T:
-    """Run `work` in a thread. Cancelling drops queued work, but awaits running work, whose memory is still in use."""
-    future = threads.submit(work)
-    result = asyncio.wrap_future(future)
-    try:
-        await asyncio.wait([result])
-        return result.result()
-    except asyncio.CancelledError:
-        if not future.cancel():
-            await asyncio.gather(result, return_exceptions=True)
-        raise
-    finally:
-        del future, result  # or a failure's traceback would hold them in a cycle, and with them an image

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import io
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from starlette.exceptions import HTTPException
@@ -15,7 +15,7 @@ from acclimate.serving import connections
 from acclimate.serving.capacity import Allowance
 from acclimate.serving.requests import MAX_BODY
 
-PIECE = 2**18  # bytes
+CHUNK = 2**18  # bytes
 FREE_BYTES = 2**20  # a body or response up to this size needs no share of the byte limits below
 BODY_BYTES = 64 * 2**20  # of all longer bodies together
 ANSWER_BYTES = 32 * 2**20
@@ -34,23 +34,8 @@ class Queue:
     def __init__(self, places: int) -> None:
         self.bodies = Allowance(BODY_BYTES)
         self.answers = Allowance(ANSWER_BYTES)
-        self.all = _Places(places)
-        self.large = _Places(places - int(RESERVED * places))
-
-
-class _Places:
-    def __init__(self, count: int) -> None:
-        self._free = count
-
-    @contextlib.contextmanager
-    def one(self) -> Iterator[None]:
-        if self._free < 1:
-            raise unavailable("The queue is full.")
-        self._free -= 1
-        try:
-            yield
-        finally:
-            self._free += 1
+        self.places = asyncio.Semaphore(places)
+        self.large_places = asyncio.Semaphore(places - int(RESERVED * places))
 
 
 class Exchange(contextlib.AsyncExitStack):
@@ -62,12 +47,15 @@ class Exchange(contextlib.AsyncExitStack):
         self._queue = queue
         self._is_large = False
 
-    def take_place(self) -> None:
-        self.enter_context(self._queue.all.one())
+    async def take_place(self, places: asyncio.Semaphore) -> None:
+        """Take one of the places, or raise at once if none is free."""
+        if places.locked():
+            raise unavailable("The queue is full.")
+        await self.enter_async_context(places)
 
-    def count_as_large(self) -> None:
+    async def count_as_large(self) -> None:
         if not self._is_large:
-            self.enter_context(self._queue.large.one())
+            await self.take_place(self._queue.large_places)
         self._is_large = True
 
     async def body(self) -> bytes:
@@ -90,7 +78,7 @@ class Exchange(contextlib.AsyncExitStack):
                         raise HTTPException(413, too_large)
                     if body.tell() > FREE_BYTES and keep is None:
                         deadline.reschedule(None)
-                        self.count_as_large()
+                        await self.count_as_large()
                         keep = await self.enter_async_context(self._queue.bodies.share(length))
                         deadline.reschedule(clock() + connections.STALL_SECONDS)
         except TimeoutError:
@@ -100,10 +88,10 @@ class Exchange(contextlib.AsyncExitStack):
             keep(body.tell())
         return body.getvalue()
 
-    async def while_wanted(self, work: Coroutine[Any, Any, T]) -> T:
+    async def until_disconnect(self, work: Coroutine[Any, Any, T]) -> T:
         """Await `work`, and cancel it if the client disconnects. The body must have been read."""
         working = asyncio.create_task(work)
-        leaving = asyncio.ensure_future(self._departure())
+        leaving = asyncio.ensure_future(self.request.receive())  # after the body, only a disconnect can arrive
         try:
             await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
             if working.done():
@@ -119,15 +107,11 @@ class Exchange(contextlib.AsyncExitStack):
         if self._is_large and len(response.body) > FREE_BYTES:
             await self.enter_async_context(self._queue.answers.share(len(response.body)))
 
-    async def _departure(self) -> None:
-        while (await self.request.receive())["type"] != "http.disconnect":
-            pass
-
 
 async def deliver(response: Response, send: Send) -> None:
     """Send the response in chunks, at the client's pace. The connection would otherwise buffer a full copy."""
     await send({"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers})
-    for start in range(0, len(response.body), PIECE):
-        end = start + PIECE
-        piece = bytes(response.body[start:end])
-        await send({"type": "http.response.body", "body": piece, "more_body": end < len(response.body)})
+    for start in range(0, len(response.body), CHUNK):
+        end = start + CHUNK
+        chunk = bytes(response.body[start:end])
+        await send({"type": "http.response.body", "body": chunk, "more_body": end < len(response.body)})

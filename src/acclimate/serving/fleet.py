@@ -6,35 +6,31 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
-
-from torch import Tensor
 
 from acclimate.data.raw import file_version
 from acclimate.model import AUTO, Adaptable, Domain, formats
 from acclimate.model.saving import read_adapter
-from acclimate.serving.records import Tally, Window
+from acclimate.serving.records import Counters, Window
 from acclimate.summaries.signature import Router
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError, lacks_memory, one_line
 
 POLL_SECONDS = 1.0
-MOST_POLLS = 60  # between two tries of a file whose contents were refused
+MAX_POLLS = 60  # between two tries of a file whose contents were refused
 log = logging.getLogger("acclimate.serve")
 
 
-class _OneLine(logging.Filter):
-    """Keeps each log message on one line, so that a name from a file or a client cannot forge further entries."""
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        record.msg = one_line(record.getMessage())
-        record.args = ()
-        return True
+def _on_one_line(record: logging.LogRecord) -> bool:
+    """Keep a log message on one line, so that a name from a file or a client cannot forge further entries."""
+    record.msg = one_line(record.getMessage())
+    record.args = ()
+    return True
 
 
-log.addFilter(_OneLine())
+log.addFilter(_on_one_line)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,27 +41,27 @@ class Deployed:
     domain: Domain
     digest: str  # of the adapter's tensors; for the source, of the model's
     window: Window = field(default_factory=Window)
-    tally: Tally = field(default_factory=Tally)
+    counters: Counters = field(default_factory=Counters)
 
 
-class Served(NamedTuple):
+class Snapshot(NamedTuple):
     """The state of the fleet at one moment."""
 
     deployed: Mapping[str, Deployed]
     router: Router
     unreadable: frozenset[str]  # names without an adapter, whose files may be sound: the fault is the machine's
 
-    def routed(self, images: Tensor) -> list[Deployed]:
-        return [self.deployed[name] for name in self.router(images)]
+
+Target = Deployed | Snapshot  # what a request names: one domain, or for "auto" all of them
 
 
 @dataclass(frozen=True)
-class _Try:
+class _Attempt:
     """The last attempt at a file."""
 
     version: object
     problem: str | None = None
-    passing: bool = False  # whether the fault was transient: an OS error or a lack of memory
+    transient: bool = False  # whether the fault was an OS error or a lack of memory
     pause: int = 0  # in polls
     due: float = float("inf")  # the poll at which to try again
 
@@ -84,8 +80,8 @@ class Fleet:
         self._own = {
             name: Deployed(name, model.domain(name), self._digest(model.domain(name))) for name in model.domains
         }
-        self.now = _served(self._own, frozenset())
-        self._tries: dict[str, _Try] = {}
+        self.now = _snapshot(self._own, frozenset())
+        self._attempts: dict[str, _Attempt] = {}
         self._missing: set[str] = set()
         self._polls = 0
         self.stopping = threading.Event()
@@ -107,30 +103,30 @@ class Fleet:
             return
         self._polls += 1
         deployed = dict(self.now.deployed)
-        tries = {name: last for name, last in self._tries.items() if name in found}
+        attempts = {name: last for name, last in self._attempts.items() if name in found}
         for name, path in found.items():
             if self.stopping.is_set():
                 return
             version = file_version(path)
-            last = tries.get(name)
+            last = attempts.get(name)
             if last is None or last.version != version or last.due <= self._polls:
-                tries[name] = self._try(path, version, last, deployed)
+                attempts[name] = self._deploy(path, version, last, deployed)
         # A file that is deleted and copied anew is away for a moment, so it has to be missed twice.
         missing = deployed.keys() - self._own.keys() - found.keys()
         for name in missing & self._missing:
             del deployed[name]
             log.info("No longer serving '%s'.", name)
-        unreadable = frozenset(name for name, last in tries.items() if last.passing and name not in deployed)
+        unreadable = frozenset(name for name, last in attempts.items() if last.transient and name not in deployed)
         if (deployed, unreadable) != (self.now.deployed, self.now.unreadable):
-            self.now = _served(deployed, unreadable)
-        self._tries = tries
+            self.now = _snapshot(deployed, unreadable)
+        self._attempts = attempts
         self._missing = missing
         self.ready = self.ready or not unreadable
 
     @property
     def failing(self) -> int:
         """The number of files in the folder whose current version was refused."""
-        return sum(last.problem is not None for last in self._tries.values())
+        return sum(last.problem is not None for last in self._attempts.values())
 
     def _files(self) -> dict[str, Path]:
         """Return the adapter files by stem. They are not stat-ed, as a failed stat does not mean that one is gone."""
@@ -139,7 +135,7 @@ class Fleet:
         paths = (self._folder / name for name in sorted(os.listdir(self._folder)))  # noqa: PTH208
         return {path.stem: path for path in paths if path.suffix.lower() == ".safetensors" and path.name[0] != "."}
 
-    def _try(self, path: Path, version: object, last: _Try | None, deployed: dict[str, Deployed]) -> _Try:
+    def _deploy(self, path: Path, version: object, last: _Attempt | None, deployed: dict[str, Deployed]) -> _Attempt:
         """Try to deploy a file into `deployed`. A refused file is retried, as a failing disk may return wrong bytes."""
         name = path.stem
         try:
@@ -151,19 +147,19 @@ class Fleet:
                 self.refused += 1
                 kept = " The old adapter keeps serving." * (name in deployed)
                 log.warning("Refused %s: %s.%s", path.name, problem.rstrip("."), kept)
-            passing = isinstance(error, OSError) or lacks_memory(error)
-            pause = min(2 * last.pause, MOST_POLLS) if last and again and not passing else 1
-            return _Try(version, problem, passing, pause, self._polls + pause)
+            transient = isinstance(error, OSError) or lacks_memory(error)
+            pause = min(2 * last.pause, MAX_POLLS) if last and again and not transient else 1
+            return _Attempt(version, problem, transient, pause, self._polls + pause)
         digest = self._digest(domain)
         old = deployed.get(name)
         if old is None:
             deployed[name] = Deployed(name, domain, digest)
         elif old.digest == digest:  # same weights: keep the drift window and counts, but take the new metadata
-            deployed[name] = Deployed(name, domain, digest, old.window, old.tally)
+            deployed[name] = replace(old, domain=domain)
         else:
-            deployed[name] = Deployed(name, domain, digest, tally=old.tally.without_labels())
+            deployed[name] = Deployed(name, domain, digest, counters=old.counters)
         log.info("Serving '%s' with the adapter %s.", name, digest[:12])
-        return _Try(version)
+        return _Attempt(version)
 
     def _read(self, path: Path) -> Domain:
         if path.stem == AUTO or path.stem in self._own:
@@ -183,6 +179,6 @@ class Fleet:
         return formats.digest(self.model.net.state_dict() if domain.adapter is None else domain.adapter.saved())
 
 
-def _served(deployed: Mapping[str, Deployed], unreadable: frozenset[str]) -> Served:
+def _snapshot(deployed: Mapping[str, Deployed], unreadable: frozenset[str]) -> Snapshot:
     signatures = {name: one.domain.signature for name, one in deployed.items() if one.domain.signature}
-    return Served(deployed, Router(signatures, SOURCE), unreadable)
+    return Snapshot(deployed, Router(signatures, SOURCE), unreadable)

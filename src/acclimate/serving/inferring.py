@@ -3,7 +3,7 @@
 import asyncio
 import re
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -16,10 +16,10 @@ from acclimate.model import AUTO
 from acclimate.serving import protocol, requests
 from acclimate.serving.batching import Reply
 from acclimate.serving.exchange import FREE_BYTES, Exchange, Queue, deliver, unavailable
-from acclimate.serving.fleet import Deployed, Fleet, Served, log
+from acclimate.serving.fleet import Deployed, Fleet, Target, log
 from acclimate.serving.lanes import Lanes
 from acclimate.serving.metrics import Metrics
-from acclimate.serving.records import Tally
+from acclimate.serving.records import Counters
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError, lacks_memory, listing
 
@@ -27,26 +27,15 @@ GONE = 499  # nginx's status for a client that left. It is only ever counted.
 PARSED_PIXELS = 8  # a byte of JSON takes the memory of this many pixels while it is parsed
 
 
-class Asked(NamedTuple):
+class Parsed(NamedTuple):
     given: requests.Given
-    sizes: list[int]
+    sizes: list[int]  # in pixels
     respond: Callable[[list[Reply]], Response]
 
 
-Reader = Callable[[Exchange, bytes], Awaitable[Asked]]
-
-
-class Answering(Response):
-    """A response that is computed as it is sent, so that the request keeps its resources until it is delivered."""
-
-    def __init__(self, answer: Callable[[Send], Awaitable[None]]) -> None:
-        self._answer = answer
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._answer(send)
-
-
 class Inference:
+    """An ASGI app, and not an endpoint, so that a request keeps its resources until its response is delivered."""
+
     def __init__(self, fleet: Fleet, lanes: Lanes, metrics: Metrics, places: int) -> None:
         self._fleet = fleet
         self._model = fleet.model
@@ -54,71 +43,70 @@ class Inference:
         self._metrics = metrics
         self._queue = Queue(places)
 
-    async def predict(self, request: Request) -> Response:
-        return Answering(partial(self._answer, request, self._read_file))
-
-    async def infer(self, request: Request) -> Response:
-        return Answering(partial(self._answer, request, self._read_v2))
-
-    async def _answer(self, request: Request, read: Reader, send: Send) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began = time.perf_counter()
-        tally = self._metrics.unnamed
+        request = Request(scope, receive)
+        counters = self._metrics.unnamed
         async with Exchange(request, self._queue) as exchange:
             try:
-                domain = asked_for(self._fleet, request)
-                tally = domain.tally if isinstance(domain, Deployed) else self._metrics.routed
-                exchange.take_place()
-                work = self._respond(exchange, read, await exchange.body(), domain)
-                response, only = await exchange.while_wanted(work)
-                tally = only or tally
-                tally.latencies.add(time.perf_counter() - began)
+                domain = domain_of(self._fleet, request)
+                counters = domain.counters if isinstance(domain, Deployed) else self._metrics.routed
+                await exchange.take_place(self._queue.places)
+                work = self._respond(exchange, await exchange.body(), domain)
+                response, only = await exchange.until_disconnect(work)
+                counters = only or counters
+                counters.add_latency(time.perf_counter() - began)
             except asyncio.CancelledError:
-                response = refusal(request, unavailable("The server is stopping."))
+                response = await error_response(request, unavailable("The server is stopping."))
             except Exception as error:
-                response = refusal(request, error)
-            tally.statuses[response.status_code] += 1
+                response = await error_response(request, error)
+            counters.statuses[response.status_code] += 1
             await deliver(response, send)
 
-    async def _respond(
-        self, exchange: Exchange, read: Reader, body: bytes, domain: Deployed | Served
-    ) -> tuple[Response, Tally | None]:
-        """Run the request. Return the response, and for a single image the tally of its domain."""
-        asked = await read(exchange, body)
-        lane = self._lanes.lane_for(asked.sizes)
+    async def _respond(self, exchange: Exchange, body: bytes, domain: Target) -> tuple[Response, Counters | None]:
+        """Run the request. Return the response, and for a single image the counters of its domain."""
+        parse = self._parse_v2 if "name" in exchange.request.path_params else self._parse_file
+        given, sizes, respond = await parse(exchange.request, body)
+        lane = self._lanes.lane_for(sizes)
         if lane is self._lanes.large:
-            exchange.count_as_large()
-        async with lane.replies(asked.given, asked.sizes, domain) as replies:
-            response = await lane.aside(partial(asked.respond, replies))
+            await exchange.count_as_large()
+        async with lane.replies(given, sizes, domain) as replies:
+            response = await lane.in_thread(partial(respond, replies))
             await exchange.make_room_for(response)
         for deployed, answer in replies:
             if answer.is_class:
-                deployed.tally.add_label(answer.label)
-        return response, replies[0].deployed.tally if len(replies) == 1 else None
+                deployed.window.add_label(answer.label)
+        return response, replies[0].deployed.counters if len(replies) == 1 else None
 
-    async def _read_file(self, exchange: Exchange, body: bytes) -> Asked:
-        threshold = _threshold_in(exchange.request)
+    async def _parse_file(self, request: Request, body: bytes) -> Parsed:
+        text = request.query_params.get("threshold")
+        if text is not None and not re.fullmatch(r"0?\.\d+|0|1(\.0*)?", text):
+            raise InputError("The threshold is a score from 0 to 1.")
+        threshold = None if text is None else float(text)
 
         def respond(replies: list[Reply]) -> Response:
             ((deployed, answer),) = replies
             return JSONResponse(answer.fields(threshold) | {"domain": deployed.name, "adapter": deployed.digest})
 
-        return Asked([body], await self._lanes.small.aside(lambda: requests.sizes_of(self._model, [body])), respond)
+        return Parsed(
+            [body], await self._lanes.small.in_thread(lambda: requests.sizes_of(self._model, [body])), respond
+        )
 
-    async def _read_v2(self, exchange: Exchange, body: bytes) -> Asked:
-        json_length = protocol.json_length(body, exchange.request.headers.get(protocol.JSON_LENGTH))
+    async def _parse_v2(self, request: Request, body: bytes) -> Parsed:
+        json_length = protocol.json_length(body, request.headers.get(protocol.JSON_LENGTH))
 
-        def read() -> Asked:
-            asked, given = protocol.parse(body, json_length, self._model.inputs.shape)
-            respond = partial(protocol.respond, asked, exchange.request.path_params["name"], self._model)
-            return Asked(given, requests.sizes_of(self._model, given), respond)
+        def read() -> Parsed:
+            header, given = protocol.parse(body, json_length, self._model.inputs.shape)
+            respond = partial(protocol.respond, header, request.path_params["name"], self._model)
+            return Parsed(given, requests.sizes_of(self._model, given), respond)
 
         if json_length <= FREE_BYTES:
-            return await self._lanes.small.aside(read)
+            return await self._lanes.small.in_thread(read)
         async with self._lanes.large.pixels.share(PARSED_PIXELS * json_length):
-            return await self._lanes.large.aside(read)
+            return await self._lanes.large.in_thread(read)
 
 
-def asked_for(fleet: Fleet, request: Request) -> Deployed | Served:
+def domain_of(fleet: Fleet, request: Request) -> Target:
     """Return the domain that the request names, or the whole fleet for "auto". Raise if it is not served."""
     served = fleet.now
     name = request.path_params.get("name") or request.query_params.get("domain")
@@ -135,7 +123,7 @@ def asked_for(fleet: Fleet, request: Request) -> Deployed | Served:
     return found
 
 
-def refusal(request: Request, error: Exception) -> Response:
+async def error_response(request: Request, error: Exception) -> Response:
     if lacks_memory(error):
         log.warning("There was not enough memory for a request to %s.", request.url.path)
         error = unavailable("The server is short of memory.")
@@ -147,10 +135,3 @@ def refusal(request: Request, error: Exception) -> Response:
         return JSONResponse({"error": "The client has gone."}, GONE)
     log.error("A request to %s failed.", request.url.path, exc_info=error)
     return JSONResponse({"error": "The server failed; its log has the cause."}, 500)
-
-
-def _threshold_in(request: Request) -> float | None:
-    text = request.query_params.get("threshold")
-    if text is not None and not re.fullmatch(r"0?\.\d+|0|1(\.0*)?", text):
-        raise InputError("The threshold is a score from 0 to 1.")
-    return None if text is None else float(text)

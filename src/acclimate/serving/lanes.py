@@ -1,5 +1,6 @@
 """Two lanes, each with its own threads and memory, so that a large image never stands in the way of a small one."""
 
+import asyncio
 import contextlib
 import math
 from collections.abc import AsyncIterator, Callable
@@ -13,8 +14,8 @@ from acclimate.engine.runtime import Runtime
 from acclimate.model import Adaptable
 from acclimate.serving import requests
 from acclimate.serving.batching import Batcher, Reply
-from acclimate.serving.capacity import Allowance, in_thread
-from acclimate.serving.fleet import Deployed, Served
+from acclimate.serving.capacity import Allowance
+from acclimate.serving.fleet import Deployed, Target
 from acclimate.support.errors import InputError
 from acclimate.support.heap import release_freed
 
@@ -33,17 +34,26 @@ class Lane:
         self._model = model
         self._threads = ThreadPoolExecutor(DECODERS, "decoder")
 
-    async def aside(self, work: Callable[[], T]) -> T:
-        return await in_thread(self._threads, work)
+    async def in_thread(self, work: Callable[[], T]) -> T:
+        """Run `work` in a decoder thread. Cancelling drops queued work, but awaits running work, which holds memory."""
+        future = self._threads.submit(work)
+        result = asyncio.wrap_future(future)
+        try:
+            await asyncio.wait([result])
+            return result.result()
+        except asyncio.CancelledError:
+            if not future.cancel():
+                await asyncio.gather(result, return_exceptions=True)
+            raise
+        finally:
+            del future, result  # or a failure's traceback would hold them in a cycle, and with them an image
 
     @contextlib.asynccontextmanager
-    async def replies(
-        self, given: requests.Given, sizes: list[int], domain: Deployed | Served
-    ) -> AsyncIterator[list[Reply]]:
+    async def replies(self, given: requests.Given, sizes: list[int], domain: Target) -> AsyncIterator[list[Reply]]:
         """Decode and run the images, and yield the replies. Their pixels stay reserved, as answers may be as large."""
         kept = kept_pixels(self._model, sizes)
         async with self.pixels.share(max(sum(sizes), kept)) as keep:
-            images, domains = await self.aside(lambda: self._prepared(given, sizes, domain))
+            images, domains = await self.in_thread(lambda: self._prepared(given, sizes, domain))
             keep(kept)
             try:
                 replies = await self.batcher.replies(images, domains)
@@ -55,9 +65,7 @@ class Lane:
         self._threads.shutdown()
         self.batcher.close()
 
-    def _prepared(
-        self, given: requests.Given, sizes: list[int], domain: Deployed | Served
-    ) -> tuple[list[Tensor], list[Deployed]]:
+    def _prepared(self, given: requests.Given, sizes: list[int], domain: Target) -> tuple[list[Tensor], list[Deployed]]:
         if sum(sizes) > HUGE_PIXELS:
             release_freed()  # of the last huge image
         images = requests.images_of(self._model, given, sizes)
@@ -67,19 +75,20 @@ class Lane:
             return images, [domain] * len(images)
         if not self._model.has_traits:
             raise InputError("This model's inputs are not images, so they cannot be routed. Name a domain.")
-        return images, [domain.routed(to_unit(self._model.task.inference.window(image[None])))[0] for image in images]
+        windows = (to_unit(self._model.task.inference.window(image[None])) for image in images)
+        return images, [domain.deployed[domain.router(window)[0]] for window in windows]
 
 
 class Lanes:
     def __init__(self, model: Adaptable, runtime: Runtime, batch_size: int) -> None:
         self._model = model
         # Enough to decode a few images while one batch runs and the next fills.
-        self.small = Lane(model, runtime, batch_size, 3 * SMALL_PIXELS + 2 * batch_size * _own_pixels(model))
+        self.small = Lane(model, runtime, batch_size, 3 * SMALL_PIXELS + 2 * batch_size * _input_pixels(model))
         self.large = Lane(model, runtime, batch_size, requests.MAX_PIXELS)
         self.both = (self.small, self.large)
 
     def lane_for(self, sizes: list[int]) -> Lane:
-        own = _own_pixels(self._model)
+        own = _input_pixels(self._model)
         is_small = sum(sizes) <= max(SMALL_PIXELS, own) and kept_pixels(self._model, sizes) <= SMALL_PASSES * own
         return self.small if is_small else self.large
 
@@ -91,8 +100,8 @@ class Lanes:
 def kept_pixels(model: Adaptable, sizes: list[int]) -> int:
     """Return the pixels that reach the network: all if the task takes any size, or else its input size per image."""
     any_size = -1 in model.task.export.tensors(model.inputs.shape, model.classes).input_shape
-    return sum(sizes) if any_size else len(sizes) * _own_pixels(model)
+    return sum(sizes) if any_size else len(sizes) * _input_pixels(model)
 
 
-def _own_pixels(model: Adaptable) -> int:
+def _input_pixels(model: Adaptable) -> int:
     return math.prod(model.inputs.shape[1:] if model.preprocessing else model.inputs.shape)

@@ -21,6 +21,8 @@ JSON_LENGTH = "Inference-Header-Content-Length"
 SLICE = 2**14  # values
 DTYPES = {"UINT8": "u1", "FP16": "<f2", "FP32": "<f4", "FP64": "<f8"}
 
+Chunks = list[bytes | memoryview]
+
 
 class Input(BaseModel):
     shape: list[NonNegativeInt] = Field(min_length=1)
@@ -33,7 +35,7 @@ class Output(BaseModel):
     parameters: dict[str, Any] = {}
 
 
-class Inference(BaseModel):
+class InferRequest(BaseModel):
     id: str | None = None
     parameters: dict[str, Any] = {}
     inputs: list[Input] = Field(min_length=1, max_length=1)
@@ -64,13 +66,13 @@ def json_length(body: bytes, header: str | None) -> int:
     return int(header)
 
 
-def parse(body: bytes, cut: int, shape: Sequence[int]) -> tuple[Inference, Given]:
+def parse(body: bytes, cut: int, shape: Sequence[int]) -> tuple[InferRequest, Given]:
     """Return the request without its data, and its tensor or files. A body without JSON is one FP32 input."""
     try:
         raw = Input(shape=[1, *shape], datatype="FP32")
-        request = Inference(inputs=[raw], parameters={"binary_data_output": True})
+        request = InferRequest(inputs=[raw], parameters={"binary_data_output": True})
         if cut or not body:
-            request = Inference.model_validate_json(body[:cut])
+            request = InferRequest.model_validate_json(body[:cut])
         (given,) = request.inputs
         if given.datatype not in (*DTYPES, "BYTES"):
             raise ValueError(f"the datatype is one of {listing([*DTYPES, 'BYTES'])}")
@@ -112,12 +114,13 @@ def _files(given: Input, binary: memoryview, count: int) -> list[bytes]:
     return files
 
 
-def respond(request: Inference, name: str, model: Adaptable, replies: Sequence[Reply]) -> Response:
+def respond(request: InferRequest, name: str, model: Adaptable, replies: Sequence[Reply]) -> Response:
     tensors = _outputs(model, replies)
-    outputs: list[list[bytes | memoryview]] = []
-    binary: list[bytes | memoryview] = []
+    outputs: list[Chunks] = []
+    binary: Chunks = []
+    requested = request.outputs or [Output(name=output) for output in tensors]
     # Each output is sent once, or a short request could ask for gigabytes.
-    for wanted in {output.name: output for output in request.outputs or map(_named, tensors)}.values():
+    for wanted in {output.name: output for output in requested}.values():
         if (tensor := tensors.get(wanted.name)) is None:
             raise InputError(f"Unknown output {wanted.name!r:.80}. The outputs are {listing(tensors)}.")
         datatype = {"O": "BYTES", "u": "UINT8", "f": "FP32"}[tensor.dtype.kind]
@@ -144,10 +147,6 @@ def respond(request: Inference, name: str, model: Adaptable, replies: Sequence[R
     return Response(b"".join(head + binary), headers=headers, media_type="application/octet-stream")
 
 
-def _named(name: str) -> Output:
-    return Output(name=name)
-
-
 def _outputs(model: Adaptable, replies: Sequence[Reply]) -> dict[str, np.ndarray]:
     answers = [reply.answer for reply in replies]
     if len({answer.prediction.shape for answer in answers}) > 1:
@@ -166,20 +165,18 @@ def _binary(tensor: np.ndarray) -> bytes | memoryview:
     return b"".join(len(text).to_bytes(4, "little") + text for text in map(str.encode, tensor))
 
 
-def _slices(values: np.ndarray) -> Iterator[list[bytes | memoryview]]:
+def _slices(values: np.ndarray) -> Iterator[Chunks]:
     """Yield the values as JSON, in slices. A whole mask as a list takes 8 times the memory and blocks other threads."""
     for start in range(0, len(values), SLICE):
         yield [json.dumps(values[start : start + SLICE].tolist(), separators=(",", ":"))[1:-1].encode()]
 
 
-def _with_list(
-    fields: Mapping[str, Any], key: str, items: Iterable[list[bytes | memoryview]]
-) -> list[bytes | memoryview]:
+def _with_list(fields: Mapping[str, Any], key: str, items: Iterable[Chunks]) -> Chunks:
     """Return the byte chunks of a JSON object with `fields`, and last the list of `items` under `key`."""
-    pieces: list[bytes | memoryview] = [json.dumps({**fields, key: []}).encode().removesuffix(b"]}")]
+    chunks: Chunks = [json.dumps({**fields, key: []}).encode().removesuffix(b"]}")]
     for number, item in enumerate(items):
-        pieces += [b",", *item] if number else item
-    return [*pieces, b"]}"]
+        chunks += [b",", *item] if number else item
+    return [*chunks, b"]}"]
 
 
 def _strings(binary: memoryview, count: int) -> list[bytes]:

@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import hmac
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from importlib.metadata import version
 from typing import Any
 
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -20,38 +20,36 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from acclimate.model import AUTO
 from acclimate.serving import protocol
 from acclimate.serving.fleet import Deployed, Fleet
-from acclimate.serving.inferring import Inference, asked_for, refusal
+from acclimate.serving.inferring import Inference, domain_of, error_response
 from acclimate.serving.lanes import Lanes
 from acclimate.serving.metrics import Metrics
 
 DISK_SECONDS = 2  # how long shutdown waits for a read of the folder
-
-Handler = Callable[[Request], Awaitable[Response]]
 
 
 class Service:
     def __init__(self, fleet: Fleet, lanes: Lanes, token: str | None, queue: int) -> None:
         self._fleet = fleet
         self._lanes = lanes
-        self._token = token
+        self._guards = [Middleware(_authorised, token)] if token else []
         self._metrics = Metrics(fleet, [lane.batcher for lane in lanes.both])
         self._inference = Inference(fleet, lanes, self._metrics, queue)
 
     def app(self) -> Starlette:
-        private: list[tuple[str, str, Handler]] = [
-            ("/predict", "POST", self._inference.predict),
+        private: list[tuple[str, str, Callable[..., Any]]] = [
+            ("/predict", "POST", self._inference),
             ("/metrics", "GET", self._scrape),
             ("/v2", "GET", self._server),
             ("/v2/repository/index", "POST", self._index),
         ]
         for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
             private += [(model, "GET", self._metadata), (f"{model}/ready", "GET", self._metadata)]
-            private += [(f"{model}/infer", "POST", self._inference.infer)]
-        routes = [Route(path, self._guarded(handler), methods=[method]) for path, method, handler in private]
+            private += [(f"{model}/infer", "POST", self._inference)]
+        routes = [Route(path, handler, methods=[verb], middleware=self._guards) for path, verb, handler in private]
         # An orchestrator's probes carry no token.
         routes += [Route(path, self._live) for path in ("/health", "/v2/health/live")]
         routes.append(Route("/v2/health/ready", self._ready))
-        handlers: dict[Any, Any] = {HTTPException: _refused, MemoryError: _refused}
+        handlers: dict[Any, Any] = {HTTPException: error_response, MemoryError: error_response}
         return Starlette(
             routes=routes, middleware=[Middleware(_stoppable)], exception_handlers=handlers, lifespan=self._lifespan
         )
@@ -70,17 +68,6 @@ class Service:
             for worker in workers:
                 worker.cancel()
 
-    def _guarded(self, handler: Handler) -> Handler:
-        async def guarded(request: Request) -> Response:
-            scheme, _, given = request.headers.get("authorization", "").partition(" ")
-            if self._token and not (
-                scheme.lower() == "bearer" and hmac.compare_digest(given.encode(), self._token.encode())
-            ):
-                raise HTTPException(401, "Send the header Authorization: Bearer TOKEN.", {"WWW-Authenticate": "Bearer"})
-            return await handler(request)
-
-        return guarded
-
     async def _live(self, request: Request) -> Response:
         return JSONResponse({"live": True, "ready": self._fleet.ready})
 
@@ -88,7 +75,7 @@ class Service:
         return JSONResponse({"live": True, "ready": self._fleet.ready}, 200 if self._fleet.ready else 503)
 
     async def _metadata(self, request: Request) -> Response:
-        domain = asked_for(self._fleet, request)
+        domain = domain_of(self._fleet, request)
         digest = domain.digest if isinstance(domain, Deployed) else AUTO
         return JSONResponse(protocol.metadata(self._fleet.model, request.path_params["name"], digest) | {"ready": True})
 
@@ -103,7 +90,19 @@ class Service:
         )
 
     async def _scrape(self, request: Request) -> Response:
-        return Response(await asyncio.to_thread(self._metrics.text), media_type=CONTENT_TYPE_LATEST)
+        return Response(await asyncio.to_thread(generate_latest, self._metrics), media_type=CONTENT_TYPE_LATEST)
+
+
+def _authorised(app: ASGIApp, token: str) -> ASGIApp:
+    """Wrap the app so that it refuses a request without the bearer token."""
+
+    async def authorised(scope: Scope, receive: Receive, send: Send) -> None:
+        scheme, _, given = Request(scope).headers.get("authorization", "").partition(" ")
+        if not (scheme.lower() == "bearer" and hmac.compare_digest(given.encode(), token.encode())):
+            raise HTTPException(401, "Send the header Authorization: Bearer TOKEN.", {"WWW-Authenticate": "Bearer"})
+        await app(scope, receive, send)
+
+    return authorised
 
 
 def _stoppable(app: ASGIApp) -> ASGIApp:
@@ -114,7 +113,3 @@ def _stoppable(app: ASGIApp) -> ASGIApp:
             await app(scope, receive, send)
 
     return stoppable
-
-
-async def _refused(request: Request, error: Exception) -> Response:
-    return refusal(request, error)
