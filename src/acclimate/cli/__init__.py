@@ -4,11 +4,13 @@ import ctypes
 import io
 import os
 import platform
+import signal
 import sys
+import time
 import traceback
 
 from acclimate.cli.commands import app
-from acclimate.cli.processes import let_leader_speak, stop_on_sigterm
+from acclimate.cli.processes import leads
 from acclimate.support.errors import InputError, TrainingError, printable
 
 # From glibc's malloc.h.
@@ -18,7 +20,7 @@ M_MMAP_MAX = -4
 
 def main() -> None:
     _keep_freed_memory()
-    stop_on_sigterm()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # schedulers send it, and it must clean up like Ctrl-C
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a Windows pipe cannot hold every class name
@@ -27,7 +29,9 @@ def main() -> None:
     try:
         app(words, prog_name="acclimate", windows_expand_args=False)  # globs are ours to expand
     except (InputError, TrainingError, OSError) as error:
-        let_leader_speak()
+        if not leads():  # wait to be terminated, so that only rank 0 prints an error that all ranks hit
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            time.sleep(10)
         if "--traceback" in sys.argv or os.environ.get("ACCLIMATE_TRACEBACK"):
             traceback.print_exception(error)
         print(f"Error: {printable(str(error))}", file=sys.stderr)

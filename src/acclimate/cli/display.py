@@ -60,6 +60,10 @@ def train(r: Result) -> Lines:
 
 
 def adapt(r: Result) -> Lines:
+    return _sites(r) if "sites" in r else _adaptation(r)
+
+
+def _adaptation(r: Result) -> Lines:
     yield f"Adapted to '{r['domain']}' ({r['method']}, {r['images']:,} images, {r['seconds']:.0f} s)."
     if r["chosen"]:
         yield f"Chosen: {r['chosen']}."
@@ -235,7 +239,7 @@ def inspect(r: Result) -> Lines:
         yield r["note"]
 
 
-def sites(r: Result) -> Lines:
+def _sites(r: Result) -> Lines:
     def score(value: float | None) -> str:
         return "" if value is None else f"{value:.3g}"
 

@@ -7,8 +7,9 @@ import typer
 from typer import Argument, Option
 
 import acclimate
-from acclimate.cli import display, outputs
 from acclimate.cli import options as o
+from acclimate.cli import outputs
+from acclimate.cli.display import Result
 from acclimate.support.errors import InputError
 
 
@@ -18,20 +19,15 @@ def export(
     out: Annotated[Path, Option(metavar="FILE", help="Ends with .onnx, .safetensors or .pt2.")],
     network: o.ModelNetwork,
     adapter: Annotated[list[Path] | None, Option(metavar="ADAPTER", help="Repeatable for .onnx.")] = None,
-    json: o.Json = False,
-) -> None:
+) -> Result:
     """Write a file that runs without acclimate, and check it."""
-    outputs.claim(context, [out])
+    outputs.claim(context, out)
     opened = network.open(model)
     domains = o.load_adapters(opened, adapter)
-    result = acclimate.export(opened, out, domains)
-    display.show(result, json, display.export)
+    return acclimate.export(opened, out, domains)
 
 
-def inspect(
-    files: Annotated[list[Path], Argument(metavar="FILE...", help="Models and adapters.")],
-    json: o.Json = False,
-) -> None:
+def inspect(files: Annotated[list[Path], Argument(metavar="FILE...", help="Models and adapters.")]) -> Result:
     """Describe saved files, and the angles between adapters of one model."""
     result: dict[str, object] = {"files": [acclimate.inspect(path) for path in files]}
     if len(files) > 1:
@@ -40,4 +36,4 @@ def inspect(
         except InputError as error:
             # Listing unrelated files is fine; they merely have no angles.
             result["note"] = str(error)
-    display.show(result, json, display.inspect)
+    return result

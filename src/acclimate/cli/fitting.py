@@ -9,8 +9,9 @@ import typer
 from typer import Option
 
 import acclimate
-from acclimate.cli import display, outputs, processes
 from acclimate.cli import options as o
+from acclimate.cli import outputs, processes
+from acclimate.cli.display import Result
 from acclimate.cli.next_commands import NextCommands
 from acclimate.support.errors import InputError
 
@@ -34,16 +35,13 @@ def train(
         list[str] | None,
         Option(metavar="ADAPTER=DATA", help="Also train this adapter on labelled DATA in the same run. Repeatable."),
     ] = None,
-    json: o.Json = False,
-) -> None:
+) -> Result | None:
     """Train a network on labelled images."""
     start = time.perf_counter()
     targets = _targets(target or [])
     processes.launch(run.devices)
-    outputs.claim(context, [out, *targets])
-    outputs.check_kind("model", out)
-    outputs.check_kind("adapter", *targets)
-    checkpoint = context.with_resource(processes.training(out, run.resume))
+    outputs.claim(context, model=out, adapters=list(targets))
+    checkpoint = context.with_resource(outputs.checkpoint_of(out, run.resume))
     settings = run.settings()
     from acclimate.model.opening import names_model
 
@@ -57,12 +55,12 @@ def train(
     target_data = {path.stem: target_reading.data(source) for path, source in targets.items()}
     model = acclimate.train(images, base, targets=target_data, head_only=head_only, checkpoint=checkpoint, **settings)
     if not processes.leads():
-        return
+        return None
     model.save(out)
     for path in targets:
         model.save_adapter(path.stem, path)
     about = acclimate.inspect(out)
-    result = {
+    return {
         "model": str(out),
         **{name: about[name] for name in ("net", "classes", "parameters", "bytes")},
         "images": about["training"]["images"],
@@ -71,7 +69,6 @@ def train(
         "adapters": [str(path) for path in targets],
         "seconds": time.perf_counter() - start,
     }
-    display.show(result, json, display.train)
 
 
 def _targets(pairs: list[str]) -> dict[Path, str]:
@@ -88,32 +85,23 @@ def _targets(pairs: list[str]) -> dict[Path, str]:
 
 def profile(
     context: typer.Context,
-    model: o.ModelFile,
-    data: o.DataSpec,
+    inputs: o.LabelledInputs,
     out: Annotated[Path, Option(metavar="MODEL", help="The model with its profile. It may be MODEL itself.")],
-    reading: o.LabelledReading,
-    network: o.ModelNetwork,
     run: o.Run,
-    json: o.Json = False,
-) -> None:
+) -> Result:
     """Let a model remember its own domain, from labelled or unlabelled images. Its adapters keep working."""
     # Adding to a model in place loses nothing of it.
-    outputs.claim(context, [out], may_replace="model")
-    outputs.check_kind("model", out)
-    images = reading.data(data)
-    opened = network.open(model, images)
-    result = acclimate.profile(opened, images, **run.keywords())
-    opened.save(out)
-    display.show({"model": str(out), "bytes": out.stat().st_size, **result}, json, display.profile)
+    outputs.claim(context, model=out, may_replace="model")
+    model, images = inputs.open()
+    result = acclimate.profile(model, images, **run.keywords())
+    model.save(out)
+    return {"model": str(out), "bytes": out.stat().st_size, **result}
 
 
 def adapt(
     context: typer.Context,
-    model: o.ModelFile,
-    data: o.DataSpec,
+    inputs: o.LabelledInputs,
     out: Annotated[Path, Option(metavar="ADAPTER", help="The safetensors file to write; its stem names the domain.")],
-    reading: o.LabelledReading,
-    network: o.ModelNetwork,
     run: o.TrainingRun,
     gate: o.Gate,
     unlabelled: Annotated[bool, Option("--unlabelled", "--unlabeled", help="Never read DATA's labels.")] = False,
@@ -158,36 +146,33 @@ def adapt(
         list[Path] | None, Option("--from", metavar="ADAPTER", help="For infer to mix. Repeatable.")
     ] = None,
     report: Annotated[Path | None, Option(metavar="FILE.html", help="Write a page on what changed.")] = None,
-    json: o.Json = False,
-) -> None:
+) -> Result | None:
     """Fit an adapter for a new domain."""
     if (backbone in ("source", "joint")) != (out_model is not None):
         raise InputError("--out-model is needed with --backbone source or joint, and only then.")
     processes.launch(run.devices)
     checkpoint = None
     if not sites:
-        outputs.claim(context, [out, out_model, report])
-        outputs.check_kind("adapter", out)
-        outputs.check_kind("model", out_model)
-        checkpoint = context.with_resource(processes.training(out, run.resume))
+        outputs.claim(context, report, model=out_model, adapters=[out])
+        checkpoint = context.with_resource(outputs.checkpoint_of(out, run.resume))
     from acclimate.api.adapting import adapter_for
     from acclimate.backbones import hubs
 
     settings = run.settings("adapter")
     adapter_options = settings.pop("adapter", {}) | o.given(budget=budget)
     adapter = adapter_for(kind, adapter_options, method, backbone)
-    images = reading.data(data)
+    network = inputs.network
     if teacher and network.prompt:  # it is the teacher's, and MODEL's too only if that is a CLIP or SigLIP
         settings["prompt"] = network.prompt
-        if not (network.classes and not network.weights and hubs.reads_text(model)):
-            network = replace(network, prompt=None)
-    opened = network.open(model, images)
+        if not (network.classes and not network.weights and hubs.reads_text(inputs.model)):
+            inputs.network = replace(network, prompt=None)
+    model, images = inputs.open()
+    source_reading = replace(inputs.reading, noise=None, limit=None, labels=None, masks=None, mask_values=None)
     options: dict[str, Any] = {
         "unlabelled": unlabelled,
         "kind": adapter,
-        "bank": o.load_adapters(opened, bank),
-        "source": source
-        and replace(reading, noise=None, limit=None, labels=None, masks=None, mask_values=None).data(source),
+        "bank": o.load_adapters(model, bank),
+        "source": source and source_reading.data(source),
         **o.given(
             method=method, report=report, backbone=backbone, effort=effort, mix=mix, start=start, teacher=teacher
         ),
@@ -195,25 +180,16 @@ def adapt(
         **settings,
     }
     if sites:
-        rows = acclimate.adapt_sites(opened, images, out, **options)
-        if processes.leads():
-            display.show({"table": str(out / "verdicts.csv"), "sites": rows}, json, display.sites)
-            if any(row["status"] == "failed" for row in rows):
-                raise typer.Exit(1)
-            if any(row.get("met") is False for row in rows):
-                raise typer.Exit(o.NOT_SHOWN)
-        return
-    adaptation = acclimate.adapt(opened, images, out.stem, checkpoint=checkpoint, **options)
+        rows = acclimate.adapt_sites(model, images, out, **options)
+        return {"table": str(out / "verdicts.csv"), "sites": rows} if processes.leads() else None
+    adaptation = acclimate.adapt(model, images, out.stem, checkpoint=checkpoint, **options)
     if not processes.leads():
-        return
+        return None
     if out_model:
-        opened.save(out_model)
-    opened.save_adapter(out.stem, out)
+        model.save(out_model)
+    model.save_adapter(out.stem, out)
     result = {"adapter": str(out), "bytes": out.stat().st_size, **asdict(adaptation)}
     del result["history"]
     result["model"] = out_model and str(out_model)
-    commands = NextCommands(opened, model, data, reading, network, gate, run.seed)
-    result["next"] = commands.after_adapting(adaptation, out)
-    display.show(result, json, display.adapt)
-    if adaptation.met is False:
-        raise typer.Exit(o.NOT_SHOWN)
+    result["next"] = NextCommands(model, inputs, gate, run.seed).after_adapting(adaptation, out)
+    return result

@@ -13,6 +13,7 @@ from typer import Option
 import acclimate
 from acclimate.cli import display
 from acclimate.cli import options as o
+from acclimate.cli.display import Result
 from acclimate.support.errors import InputError
 
 # The causes of drift under which each requirement still holds.
@@ -49,10 +50,7 @@ def serve(
 
 def drift(
     context: typer.Context,
-    model: o.ModelFile,
-    data: o.DataSpec,
-    reading: o.Reading,
-    network: o.ModelNetwork,
+    inputs: o.Inputs,
     run: o.Run,
     adapter: o.Adapters = None,
     domain: Annotated[
@@ -61,21 +59,17 @@ def drift(
     require: Annotated[
         str | None, Option(metavar="no-drift|same-appearance", help="Exit with 3 unless this holds.")
     ] = None,
-    json: o.Json = False,
-) -> None:
+) -> Result:
     """Tell whether new images still look like those that a domain was fitted on."""
     if require is not None and require not in ALLOWED_CAUSES:
         raise InputError(f"Unknown requirement '{require}'. Use no-drift or same-appearance.")
-    images = reading.data(data)
-    opened = network.open(model, images)
-    o.load_adapters(opened, [*(adapter or []), *map(Path, context.args)])
-    result = acclimate.drift(opened, images, domain, **run.keywords())
+    model, images = inputs.open()
+    o.load_adapters(model, [*(adapter or []), *map(Path, context.args)])
+    result = acclimate.drift(model, images, domain, **run.keywords())
     met = None if require is None else result.cause in ALLOWED_CAUSES[require]
-    display.show({**asdict(result), "require": require, "met": met}, json, display.drift)
-    if met is False:
-        raise typer.Exit(o.NOT_SHOWN)
+    return {**asdict(result), "require": require, "met": met}
 
 
-def cache(clear: Annotated[bool, Option("--clear", help="Empty it.")] = False, json: o.Json = False) -> None:
+def cache(clear: Annotated[bool, Option("--clear", help="Empty it.")] = False) -> Result:
     """List the cache of decoded images and downloads, or clear it."""
-    display.show(acclimate.cache(clear), json, display.cache)
+    return acclimate.cache(clear)

@@ -10,16 +10,14 @@ from acclimate.cli import options as o
 if TYPE_CHECKING:
     from acclimate import Adaptable, Adaptation, Comparison
 
-FIRST_COUNT, MOST_COUNT = 60, 2000
+FIRST_COUNT = 60
+MAX_COUNT = 2000
 
 
 @dataclass
 class NextCommands:
-    opened: "Adaptable"
-    model: str
-    data: str
-    reading: o.LabelledReading
-    network: o.ModelNetwork
+    model: "Adaptable"
+    inputs: o.LabelledInputs
     gate: o.Gate
     seed: int | None
 
@@ -44,16 +42,15 @@ class NextCommands:
         if result.met or best.verdict == "hurt" or best.objections() or not all(floor.is_open for floor in short):
             return []
         if short and result.labelled < result.images - best.left_out:
-            wanted = ["--random", "--count", min(MOST_COUNT, max(100, 3 * result.labelled))]
+            wanted = ["--random", "--count", min(MAX_COUNT, max(100, 3 * result.labelled))]
         elif best.verdict == "unsure" and best.labelled < best.disagreements:
-            more = max(
-                20, 2 * (best.more_labels or best.labelled)
-            )  # ask for extra: the user may stop early, and a third round is costly
-            wanted = ["--count", min(MOST_COUNT, best.labelled + best.skipped + more)]
+            # Ask for extra: the user may stop early, and a third round is costly.
+            more = max(20, 2 * (best.more_labels or best.labelled))
+            wanted = ["--count", min(MAX_COUNT, best.labelled + best.skipped + more)]
         else:
             return []
         sheet, answers = self._files(asks=not short and not best.scores)
-        earlier = self.reading.labels
+        earlier = self.inputs.reading.labels
         if earlier and earlier.suffix.lower() in (".csv", ".tsv") and answers[-1] == "labels.csv":
             wanted += ["--labels", earlier]
             sheet, answers = ("more.csv", ["--labels", "more.csv"]) if sheet == "labels.csv" else (sheet, answers)
@@ -68,17 +65,19 @@ class NextCommands:
 
     def _files(self, asks: bool) -> tuple[str, list[str]]:
         """Return the file for `label` to write, and the flags that give its labels. `asks` allows a page on boxes."""
-        task = self.opened.task
+        task = self.model.task
         if task.annotations.labelling and not asks:
             return "to-label.zip", ["--labels", "export"]
-        if task.annotations.labelling or (task.codec.form and self.opened.preprocessing):
+        if task.annotations.labelling or (task.codec.form and self.model.preprocessing):
             return "label.html", ["--labels", "labels.csv"]
         if task.codec.form:
             return "labels.csv", ["--labels", "labels.csv"]
-        return "to-label.csv", ["--masks", self.reading.masks] if self.reading.masks else list(task.annotations.example)
+        masks = self.inputs.reading.masks
+        return "to-label.csv", ["--masks", masks] if masks else list(task.annotations.example)
 
     def _line(self, command: str, *words: object) -> str:
-        reading = replace(self.reading, masks=None) if "--masks" in words else self.reading
-        flags = [*o.flags(reading, o.Reading), *o.flags(self.network, o.ModelNetwork)]
+        inputs = self.inputs
+        reading = replace(inputs.reading, masks=None) if "--masks" in words else inputs.reading
+        flags = [*o.flags(reading, o.Reading), *o.flags(inputs.network, o.ModelNetwork)]
         seed = ["--seed", str(self.seed)] if self.seed else []
-        return shlex.join(["acclimate", command, self.model, self.data, *flags, *seed, *map(str, words)])
+        return shlex.join(["acclimate", command, inputs.model, inputs.data, *flags, *seed, *map(str, words)])

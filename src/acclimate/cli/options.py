@@ -17,10 +17,8 @@ if TYPE_CHECKING:
 DataOption = partial(Option, rich_help_panel="Data")
 NetworkOption = partial(Option, rich_help_panel="Your own network")
 RunOption = partial(Option, rich_help_panel="Run")
-
 GateOption = partial(Option, rich_help_panel="Gate")
 
-NOT_SHOWN = 3  # the exit status when a requirement is not met
 TASKS = "classification, binary, multi-label, regression, segmentation, detection or module:Class"
 
 ModelFile = Annotated[str, Argument(metavar="MODEL", help="A file from train, or a NET that has weights.")]
@@ -77,7 +75,7 @@ class LabelledReading(Reading):
 
 @dataclass
 class Network:
-    """What the user says about a network of their own."""
+    """What the user says about a network of their own. Each field is a keyword of `load`."""
 
     weights: Annotated[Path | None, NetworkOption(metavar="FILE", help="Safetensors or a state dict for NET.")] = None
     weights_key: Annotated[
@@ -112,28 +110,17 @@ class Network:
         from acclimate.model.opening import open_model
         from acclimate.support.schema import read_toml
 
-        said = Given(
-            weights=self.weights,
-            weights_key=self.weights_key,
-            classes=read_classes(self.classes) if self.classes else None,
-            preprocessing=read_toml(self.preprocessing) if self.preprocessing else None,
-            size=self.size,
-            task=self.task,
-            inputs=self.inputs,
-            features=self.features,
-            output=self.output,
-            prompt=self.prompt,
-            threshold=self.threshold,
-        )
-        if said.preprocessing is not None:
+        options = asdict(self)
+        factory = options.pop("net", None)  # of a `ModelNetwork`
+        if self.classes:
+            options["classes"] = read_classes(self.classes)
+        if self.preprocessing:
+            options["preprocessing"] = read_toml(self.preprocessing)
             # So that a misspelt key is named with its file, and before any download. The size may be the net's.
-            fields = {"size": 1, "order": "resize", **said.preprocessing}
+            fields = {"size": 1, "order": "resize", **options["preprocessing"]}
             acclimate.Preprocessing.parse(fields, str(self.preprocessing))
         shape = partial(first_shape, like) if like else None
-        return open_model(name, self.factory_for(name), said, shape)
-
-    def factory_for(self, name: str) -> str | None:
-        return None
+        return open_model(name, None if factory == name else factory, Given(**options), shape)
 
 
 @dataclass
@@ -142,8 +129,24 @@ class ModelNetwork(Network):
 
     net: Annotated[str | None, NetworkOption(metavar="MODULE:FACTORY", help="The code for MODEL's file.")] = None
 
-    def factory_for(self, name: str) -> str | None:
-        return None if self.net == name else self.net
+
+@dataclass
+class Inputs:
+    """MODEL and DATA, with the flags that say how to read them."""
+
+    model: ModelFile
+    data: DataSpec
+    reading: Reading
+    network: ModelNetwork
+
+    def open(self) -> tuple["Adaptable", "Data"]:
+        images = self.reading.data(self.data)
+        return self.network.open(self.model, images), images
+
+
+@dataclass
+class LabelledInputs(Inputs):
+    reading: LabelledReading
 
 
 @dataclass
@@ -238,8 +241,4 @@ def flags(values: object, group: type) -> list[str]:
 def load_adapters(model: "Adaptable", paths: list[Path] | None) -> list[str]:
     """Load the adapters and return their names: each file's stem, or its whole path if two share a stem."""
     stems = [path.stem for path in paths or []]
-    names = []
-    for path in paths or []:
-        ambiguous = stems.count(path.stem) > 1
-        names.append(model.load_adapter(path, str(path) if ambiguous else None))
-    return names
+    return [model.load_adapter(path, str(path) if stems.count(path.stem) > 1 else None) for path in paths or []]

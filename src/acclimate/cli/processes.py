@@ -1,20 +1,15 @@
-"""Process handling for commands: a copy for each device, checkpoints, and stopping on signals."""
+"""Process handling for commands: a copy for each device, and stopping them."""
 
 import contextlib
-import glob
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import typer
-
-from acclimate.support.errors import InputError
-from acclimate.support.files import discarding_last
 
 STOP_SECONDS = 20
 
@@ -68,36 +63,3 @@ def _stop(copies: list[subprocess.Popen[bytes]]) -> None:
             copy.wait(max(0, deadline - time.monotonic()))
         copy.kill()
         copy.wait()
-
-
-def let_leader_speak() -> None:
-    """On ranks other than 0, wait to be terminated, so that only rank 0 prints an error that all of them hit."""
-    if not leads():
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        time.sleep(10)
-
-
-@contextlib.contextmanager
-def training(out: Path, resume: bool) -> Iterator[Path]:
-    """Yield the run's checkpoint path. Raise if an interrupted run left a checkpoint and `resume` is false."""
-    checkpoint = out.with_name(f"{out.name}.checkpoint")
-    name = glob.escape(out.name)
-
-    def saved() -> list[Path]:
-        """Return the existing checkpoints, including the numbered ones of `auto`'s candidates."""
-        return [*out.parent.glob(f"{name}.checkpoint"), *out.parent.glob(f"{name}.[0-9].checkpoint")]
-
-    if saved() and not resume:
-        raise InputError(f"{saved()[0]} holds an interrupted run. Add --resume to continue it, or delete the file.")
-    try:
-        with discarding_last():
-            yield checkpoint
-    except KeyboardInterrupt:
-        if leads():
-            print("Stopped. Add --resume to continue." if saved() else "Stopped.", file=sys.stderr)
-        raise
-
-
-def stop_on_sigterm() -> None:
-    """Make SIGTERM, which schedulers send, raise `KeyboardInterrupt`, so that it cleans up like Ctrl-C."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)

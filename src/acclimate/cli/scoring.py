@@ -10,10 +10,24 @@ from typer import Option
 from typer.core import TyperCommand
 
 import acclimate
-from acclimate.cli import display, outputs
 from acclimate.cli import options as o
+from acclimate.cli import outputs
+from acclimate.cli.display import Result
 from acclimate.cli.next_commands import NextCommands
 from acclimate.support.errors import InputError
+
+
+def check(
+    context: typer.Context,
+    inputs: o.LabelledInputs,
+    run: o.Run,
+    report: Annotated[Path | None, Option(metavar="FILE.html", help="Write a page with the images as read.")] = None,
+) -> Result:
+    """Show how a model and its data are read, and test that they fit. Run it first."""
+    outputs.claim(context, report)
+    result = acclimate.check(*inputs.open(), report=report, **run.keywords())
+    readings = [found.model_dump() for found in result.readings]
+    return asdict(result) | {"readings": readings}
 
 
 class NoFlagTwice(TyperCommand):
@@ -28,33 +42,24 @@ class NoFlagTwice(TyperCommand):
 
 
 def evaluate(
-    model: o.ModelFile,
-    data: o.DataSpec,
-    reading: o.LabelledReading,
-    network: o.ModelNetwork,
+    inputs: o.LabelledInputs,
     run: o.BatchedRun,
     adapter: Annotated[Path | None, Option(metavar="ADAPTER", help="Default: the model alone.")] = None,
     statistics: Annotated[str, Option(help="stored, or batch for each shuffled batch's own.")] = "stored",
-    json: o.Json = False,
-) -> None:
+) -> Result:
     """Score a model or an adapter on labelled images."""
-    images = reading.data(data)
-    opened = network.open(model, images)
-    domain = opened.load_adapter(adapter) if adapter else opened.domains[0]
-    score = acclimate.evaluate(opened, images, domain, **o.given(statistics=statistics), **run.keywords())
-    result = {**asdict(score), "task": opened.task.name, "domain": domain, "statistics": statistics}
-    display.show(result, json, display.evaluate)
+    model, images = inputs.open()
+    domain = model.load_adapter(adapter) if adapter else model.domains[0]
+    score = acclimate.evaluate(model, images, domain, **o.given(statistics=statistics), **run.keywords())
+    return {**asdict(score), "task": model.task.name, "domain": domain, "statistics": statistics}
 
 
 def predict(
     context: typer.Context,
-    model: o.ModelFile,
-    data: o.DataSpec,
+    inputs: o.Inputs,
     out: Annotated[
         Path, Option(metavar="FILE.csv", help="For masks, a folder. For boxes, FILE.json (COCO) or a folder (YOLO).")
     ],
-    reading: o.Reading,
-    network: o.ModelNetwork,
     run: o.BatchedRun,
     adapter: o.Adapters = None,
     domain: Annotated[
@@ -63,36 +68,31 @@ def predict(
     online: Annotated[
         str | None, Option(metavar="tent|eata|sar|roid", help="Adapt to the images as they come.")
     ] = None,
-    json: o.Json = False,
-) -> None:
+) -> Result:
     """Write predictions for images into a CSV file, or their masks or boxes."""
     if existed := out.is_file():  # otherwise only the model can tell whether it is to be a file or a folder
-        outputs.claim(context, [out])
-    images = reading.data(data)
-    opened = network.open(model, images)
-    opened.task.predictions_type.check_destination(out)
+        outputs.claim(context, out)
+    model, images = inputs.open()
+    model.task.predictions_type.check_destination(out)
     if not existed:
         outputs.lock(context, out)
-    names = o.load_adapters(opened, adapter)
+    names = o.load_adapters(model, adapter)
     if domain is None and len(names) > 1:
-        raise InputError(f"Several adapters are loaded; choose with --domain: auto, {', '.join(opened.domains)}.")
-    domain = opened.domains[-1] if domain is None else domain
-    predictions = acclimate.predict(opened, images, domain, **o.given(online=online), **run.keywords())
+        raise InputError(f"Several adapters are loaded; choose with --domain: auto, {', '.join(model.domains)}.")
+    domain = model.domains[-1] if domain is None else domain
+    predictions = acclimate.predict(model, images, domain, **o.given(online=online), **run.keywords())
     predictions.save(out)
     result = {"predictions": str(out), "images": len(predictions.items), "domain": domain}
-    display.show(result | {"domains": Counter(predictions.domains)}, json, display.predict)
+    return result | {"domains": Counter(predictions.domains)}
 
 
 def label(
     context: typer.Context,
-    model: o.ModelFile,
-    data: o.DataSpec,
+    inputs: o.Inputs,
     out: Annotated[
         Path,
         Option(metavar="FILE.csv|FILE.html", help="A table to fill in, a page to click through, or for boxes a .zip."),
     ],
-    reading: o.Reading,
-    network: o.ModelNetwork,
     run: o.Run,
     adapter: Annotated[list[Path] | None, Option(metavar="ADAPTER", help="To be compared later. Repeatable.")] = None,
     count: Annotated[int, Option(min=1, help="The most images to choose.")] = 100,
@@ -100,40 +100,30 @@ def label(
     against: o.Against = None,
     random: Annotated[bool, Option("--random", help="Draw among all images, as floors need.")] = False,
     group: o.Group = None,
-    json: o.Json = False,
-) -> None:
+) -> Result:
     """Choose images to label: some to train on and some to measure with, or where an adapter and the base disagree."""
-    outputs.claim(context, [out])
-    images = reading.data(data)
-    opened = network.open(model, images)
-    domains = o.load_adapters(opened, adapter)
+    outputs.claim(context, out)
+    model, images = inputs.open()
+    domains = o.load_adapters(model, adapter)
     choice: dict[str, Any] = {"count": count, "labels": labels, "against": against, "random": random, "group": group}
-    result = acclimate.label(opened, images, out, domains, **choice, **run.keywords())
-    display.show(result, json, display.label)
+    return acclimate.label(model, images, out, domains, **choice, **run.keywords())
 
 
 def compare(
     context: typer.Context,
-    model: o.ModelFile,
-    data: o.DataSpec,
+    inputs: o.LabelledInputs,
     adapter: Annotated[list[Path], Option(metavar="ADAPTER", help="Repeatable.")],
-    reading: o.LabelledReading,
-    network: o.ModelNetwork,
     run: o.Run,
     gate: o.Gate,
     report: Annotated[Path | None, Option(metavar="FILE.html", help="Write a page for the approver.")] = None,
-    json: o.Json = False,
-) -> None:
+) -> Result:
     """Measure each adapter's gain over the base, with an interval, from a few labels."""
     required = gate.keywords()
-    outputs.claim(context, [report])
-    images = reading.data(data)
-    opened = network.open(model, images)
+    outputs.claim(context, report)
+    model, images = inputs.open()
     paths = [*adapter, *map(Path, context.args)]
-    domains = o.load_adapters(opened, paths)
-    result = acclimate.compare(opened, images, domains, report=report, **required, **run.keywords())
+    domains = o.load_adapters(model, paths)
+    result = acclimate.compare(model, images, domains, report=report, **required, **run.keywords())
     best = paths[domains.index(result.recommended)]
-    commands = NextCommands(opened, model, data, reading, network, gate, run.seed).to_settle(result, best)
-    display.show({**asdict(result), "next": commands}, json, display.compare)
-    if result.met is False:
-        raise typer.Exit(o.NOT_SHOWN)
+    commands = NextCommands(model, inputs, gate, run.seed).to_settle(result, best)
+    return {**asdict(result), "next": commands}

@@ -6,19 +6,18 @@ from typing import Annotated
 from typer import Argument, Option
 
 import acclimate
-from acclimate.cli import display, processes
 from acclimate.cli import options as o
+from acclimate.cli import processes
+from acclimate.cli.display import Result
 
 
 def demo(
     run: o.Run,
     out: Annotated[Path, Option(metavar="DIR", help="Folder for the files and picture.")] = Path("acclimate-demo"),
-    json: o.Json = False,
     steps: o.Steps = None,
-) -> None:
+) -> Result:
     """Train on rendered digits, then adapt to handwriting and to noise. Needs no data."""
-    result = acclimate.run_demo(out, **o.given(steps=steps), **run.keywords())
-    display.show(result, json, display.demo)
+    return acclimate.run_demo(out, **o.given(steps=steps), **run.keywords())
 
 
 def study(
@@ -31,12 +30,10 @@ def study(
     cells: Annotated[
         list[str] | None, Option(metavar="PATTERN", help="Run only the cells that match. May be repeated.")
     ] = None,
-    json: o.Json = False,
     devices: o.Devices = 1,
-) -> None:
+) -> Result | None:
     """Reproduce a study and write its report. Run it again to continue after an interruption."""
     processes.launch(devices)
     flags = o.given(cells=cells) | run.keywords()
     result = acclimate.study(name, out, profile=profile, seeds=seeds, config=config, **flags)
-    if processes.leads():
-        display.show(result, json, display.study)
+    return result if processes.leads() else None
