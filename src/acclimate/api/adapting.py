@@ -107,10 +107,9 @@ def adapt(
     model.check_free(name, replace)
     if bank and name in bank:
         raise InputError(f"'{name}' is being fitted, so it cannot be in the bank.")
-    if effort not in get_args(Effort):
-        raise InputError(f"Unknown effort '{effort}'. Use {listing(get_args(Effort))}.")
-    if mix not in get_args(Mix):
-        raise InputError(f"Unknown mix '{mix}'. Use {listing(get_args(Mix))}.")
+    for option, value, choices in (("effort", effort, get_args(Effort)), ("mix", mix, get_args(Mix))):
+        if value not in choices:
+            raise InputError(f"Unknown {option} '{value}'. Use {listing(choices)}.")
     check_adaptable(model)
     if report is not None:
         PAGE.check(report)
@@ -123,7 +122,7 @@ def adapt(
     if measuring and backbone != "frozen":
         raise InputError("A backbone that trains leaves no base to measure against. Use `compare --against` later.")
     method, images = _method_for(images, method, backbone)
-    _check(model, method, source is not None, backbone, bool(bank))
+    _check_method(model, method, source is not None, backbone, bool(bank))
     if effort == "quick" and method not in ("auto", "adabn", "infer"):
         raise InputError(f"{method} takes gradient steps, which --effort quick rules out. Use auto.")
     if teacher is not None and method != "auto":
@@ -140,24 +139,25 @@ def adapt(
         taught_by = teacher_for(model, open_teacher(teacher, model, prompt), data, source, runtime, given.seed)
 
     snapshot = model.on(runtime.device) if backbone == "frozen" else copy.copy(model)
-    old = None if start is None else _earlier(snapshot, start, method)
+    old = None if start is None else _starting_domain(snapshot, start, method)
     if old is not None and old.adapter is not None:
         kind = make_adapter(old.adapter.kind, old.adapter.options())
     adapter = snapshot.built(adapter_for(kind, {}, method, backbone) if isinstance(kind, str) else kind)
     snapshot.put(name, Domain(adapter))
     images, held_out = chosen.split(model, images, given.seed)
+    source_labels = None if chosen.source == "optional" else True
     site = Site(
         model=snapshot,
         name=name,
         adapter=adapter,
         images=images,
-        checked=_own_sample(model, images, given.seed) if held_out is None else held_out,
+        checked=_training_sample(model, images, given.seed) if held_out is None else held_out,
         settings=settings,
-        source=_source_images(model, source, method, given.seed),
+        source=None if source is None else load_inputs(model, source, labelled=source_labels, seed=given.seed),
         backbone=backbone,
         bank=[other for other in model.domains[1:] if other != name] if bank is None else bank,
         checkpoint=checkpoint,
-        monitor=monitor and _showing(monitor, model, snapshot, name),
+        monitor=monitor and _exposing_domain(monitor, model, snapshot, name),
         held_out=held_out is not None,
         effort=effort,
         mix=mix,
@@ -239,7 +239,7 @@ def _method_for(images: Images, method: str | None, backbone: str) -> tuple[str,
     return method or "auto", images if len(known) else images.without_labels()
 
 
-def _earlier(model: Adaptable, start: PathLike, method: str) -> Domain:
+def _starting_domain(model: Adaptable, start: PathLike, method: str) -> Domain:
     if method in ("adabn", "infer"):
         raise InputError(f"{method} trains nothing, so it has no use for --start.")
     if isinstance(start, str) and start in model:
@@ -247,14 +247,14 @@ def _earlier(model: Adaptable, start: PathLike, method: str) -> Domain:
     return read_adapter(model, start, any_base=True)
 
 
-def _own_sample(model: Adaptable, images: Images, seed: int) -> Images:
+def _training_sample(model: Adaptable, images: Images, seed: int) -> Images:
     """Return the images to check when none are held out: the labelled ones, or else a random sample."""
     if images.known.any():
         return images.labelled().shuffled(seed)
     return images.shuffled(seed)[: model.budget.images(*CHECKED)]
 
 
-def _check(model: Adaptable, name: str, has_source: bool, backbone: str, has_bank: bool) -> None:
+def _check_method(model: Adaptable, name: str, has_source: bool, backbone: str, has_bank: bool) -> None:
     method = METHODS[name]
     if not method.suits(model.task):
         lacks = NEEDS[method.needs or ""]
@@ -271,12 +271,7 @@ def _check(model: Adaptable, name: str, has_source: bool, backbone: str, has_ban
         raise InputError(f"Only infer starts from other adapters; {name} does not.")
 
 
-def _source_images(model: Adaptable, source: Any, method: str, seed: int) -> Images | None:
-    labelled = None if METHODS[method].source == "optional" else True
-    return None if source is None else load_inputs(model, source, labelled=labelled, seed=seed)
-
-
-def _showing(monitor: Monitor, model: Adaptable, snapshot: Adaptable, name: str) -> Monitor:
+def _exposing_domain(monitor: Monitor, model: Adaptable, snapshot: Adaptable, name: str) -> Monitor:
     """Wrap `monitor` so that the user's model holds the unfinished domain during each call, and can score it."""
 
     def watch(step: int) -> Mapping[str, float]:

@@ -32,7 +32,7 @@ RECORDS = ".sites"
 Row = dict[str, Any]
 
 
-class Made(BaseModel):
+class AdapterRecord(BaseModel):
     """What is known of an adapter that this command has written."""
 
     recipe: str | None  # None if an earlier release made it
@@ -44,7 +44,7 @@ class Record(BaseModel):
     """A site's last table row, and its adapters by file digest. Each is recorded before its file is in place."""
 
     last: Row = {}
-    made: dict[str, Made] = {}
+    made: dict[str, AdapterRecord] = {}
     seconds: float | None = None  # earlier releases stored the row alone, which has this if they made the adapter
 
 
@@ -84,13 +84,12 @@ def adapt_sites(model: Adaptable, sites: PathLike | Data, out: PathLike, **optio
         options["teacher"] = open_teacher(options["teacher"], model, options.pop("prompt", None))
     shared = shared_digest(model, replace(data, labels=None), options)
 
-    with _claimed(out):
+    with _locked(out):
         _check_one_base(model, out)
         for folder in parallel.share(folders):
+            site = replace(data, source=folder, labels=_labels_of(folder, data.labels))
             with parallel.alone():
-                _update(
-                    model, replace(data, source=folder, labels=_labels_of(folder, data.labels)), out, options, shared
-                )
+                _update(model, site, out, options, shared)
         rows = [_read(_record_of(out, folder)).last for folder in folders]
         if parallel.rank() == 0:
             write_table(out / TABLE, COLUMNS, ([_cell(row.get(column)) for column in COLUMNS] for row in rows))
@@ -99,7 +98,7 @@ def adapt_sites(model: Adaptable, sites: PathLike | Data, out: PathLike, **optio
 
 
 @contextlib.contextmanager
-def _claimed(out: Path) -> Iterator[None]:
+def _locked(out: Path) -> Iterator[None]:
     """Lock the output folder, or raise if another run has it. Rank 0 holds the lock for all processes."""
     with contextlib.ExitStack() as stack:
         taken = torch.zeros(1)
@@ -147,20 +146,20 @@ def _current_row(model: Adaptable, data: Data, file: Path, record: Record, optio
     present = file_digest(file)
     if present and record.seconds is not None:
         read_adapter(model, file)
-        record.made[present] = Made(recipe=None, row={})
+        record.made[present] = AdapterRecord(recipe=None, row={})
     record.seconds = None
 
     start = _file_for(file, options.get("start"))
-    goes_on = start is not None and start.resolve() == file.resolve()
+    continues = start is not None and start.resolve() == file.resolve()
     # A site's own adapter changes with every run, so its digest would make each rerun adapt again.
-    origin = "itself" if goes_on else start and file_digest(start)
+    origin = "itself" if continues else start and file_digest(start)
     against = _file_for(file, options.get("against"))
     others = [path_digest(Path(path)) for path in (data.labels, against) if path]
     recipe = digest_of([shared, folder_digest(data.source, data.skip_unreadable), origin, *others])
     made = record.made.get(present or "")
     if made and made.recipe == recipe and (made.labels is None or made.labels == labels_digest(model, data, options)):
         return made.row | {"status": "kept"}
-    if present and not made and not goes_on:
+    if present and not made and not continues:
         raise InputError(
             f"This command did not make {file}, so it may not fit the site's images. "
             f"Remove it, or go on from it with --start {file.parent}."
@@ -187,7 +186,7 @@ def _current_row(model: Adaptable, data: Data, file: Path, record: Record, optio
         before, after = (side and next(iter(side.metrics.values()), None) for side in sides)
         row |= {"site": name, "status": "adapted", "before": before, "after": after, "note": " ".join(notes)}
         record.made = {present: made} if present and made else {}
-        record.made[file_digest(work / "adapter") or ""] = Made(recipe=recipe, row=row, labels=labels)
+        record.made[file_digest(work / "adapter") or ""] = AdapterRecord(recipe=recipe, row=row, labels=labels)
         _write(_record_of(file.parent, data.source), record)
         with atomic(file) as partial:
             shutil.copyfile(work / "adapter", partial)

@@ -79,6 +79,7 @@ def train(
         >>> model = acclimate.train("photos/lab", "timm:resnet18.a1_in1k", head_only=True)
     """
     given = Settings.parse(settings, "Settings")
+    run = given.model_dump(include={"seed", "device", "precision"})
     if isinstance(net, str) and names_model(net):
         net = load(net, task=task, inputs=inputs, size=size)
     elif isinstance(net, Adaptable) and (task or inputs or size):
@@ -88,7 +89,7 @@ def train(
         raise InputError("Training only the head needs a trained model, and no targets.")
     if isinstance(net, Adaptable) and net.backbone.rivals:
         data = load_under(net, data, None, labelled=True, seed=given.seed)
-        net = _answering(net, data)
+        net = _with_fitting_output(net, data)
     model, images = untrained(data, net, given.seed, head_only, task, inputs, size)
     model.remember(images.readings)
     if isinstance(net, Adaptable):
@@ -105,26 +106,25 @@ def train(
         else:
             if isinstance(net, Adaptable) and net.origin.generic and not _has_new_decoder(net):
                 # The gradients from an untrained head would undo the pretraining.
-                run = given.model_dump(include={"seed", "device", "precision"})
                 _fit_head(model, domains[SOURCE], HEAD_ONLY | run)
             for name in targets or {}:
                 model.add(name)
             augment = model.inputs.perturb if model.pretrained or model.task.defaults.augment_source else None
             objectives = [Supervised(SOURCE, smoothing=SMOOTHING, augment=augment)]
             objectives += [Supervised(name) for name in targets or {}]
-            settings = _recipe(net, model, images) | (JOINT if targets else {}) | settings
+            settings = _default_settings(net, model, images) | (JOINT if targets else {}) | settings
             fit(model, domains, objectives, backbone="source", checkpoint=checkpoint, **settings)
 
     if len(images) >= profiling.MIN_IMAGES:
-        profiling.profile(model, images, seed=given.seed, device=given.device, precision=given.precision)
+        profiling.profile(model, images, **run)
     if held_out is not None:
-        score = evaluate(model, held_out, seed=given.seed, device=given.device, precision=given.precision)
+        score = evaluate(model, held_out, **run)
         scored = {"accuracy": score.accuracy, "images": score.images, "metrics": score.metrics}
         model.update(SOURCE, training={**model.domain(SOURCE).training, "held_out": scored})
     return model
 
 
-def _answering(net: Adaptable, images: Images) -> Adaptable:
+def _with_fitting_output(net: Adaptable, images: Images) -> Adaptable:
     """Return the model with the output selected that has one value for each of the data's classes."""
     key = next((key for key, width in net.backbone.rivals.items() if width == len(images.classes)), None)
     if key is None:
@@ -132,7 +132,7 @@ def _answering(net: Adaptable, images: Images) -> Adaptable:
     return with_output(net, key, "the only one as wide as the training data's classes")
 
 
-def _recipe(net: str | Adaptable, model: Adaptable, images: Images) -> dict[str, Any]:
+def _default_settings(net: str | Adaptable, model: Adaptable, images: Images) -> dict[str, Any]:
     """Return the default training settings. New layers get the long schedule, however costly the network is."""
     new_layers = {**length_for(model, images, STEPS, LONG), **model.task.defaults.from_scratch}
     if isinstance(net, str):
