@@ -33,6 +33,7 @@ import acclimate
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.serving import connections, exchange, requests, server
 from acclimate.serving.capacity import Allowance
+from acclimate.serving.lanes import Lanes
 from acclimate.serving.protocol import JSON_LENGTH
 from acclimate.shift.drift import Sample, departure
 from acclimate.summaries.signature import Signature
@@ -339,6 +340,13 @@ def test_a_detector_answers_with_boxes_and_has_drift_scores(serve):
     boxes = served.ask("/v2/models/site/infer", tensor(images, "UINT8"))[1]["outputs"][0]
     assert (boxes["name"], boxes["shape"][::2]) == ("boxes", [16, 6])
     assert max(served.drift("site", cause) for cause in ("frozen", "appearance", "content")) < 1
+
+
+def test_a_photo_is_small_unless_it_takes_many_passes(segmenter):
+    for model, is_small in ((own_detector(), True), (segmenter, False)):
+        with contextlib.closing(Lanes(model, Runtime.choose("cpu", "fp32"), 16)) as lanes:
+            assert (lanes.lane_for([640 * 480]) is lanes.small) == is_small
+            assert lanes.lane_for([4000 * 3000]) is lanes.large
 
 
 def test_large_images_wait_by_their_pixels_and_go_with_their_clients(segmenter, serve, monkeypatch, request):

@@ -89,7 +89,8 @@ class Lanes:
 
     def lane_for(self, sizes: list[int]) -> Lane:
         own = _input_pixels(self._model)
-        is_small = sum(sizes) <= max(SMALL_PIXELS, own) and kept_pixels(self._model, sizes) <= SMALL_PASSES * own
+        passes = sum(sizes) / own if self._model.task.inference.tiles else len(sizes)
+        is_small = sum(sizes) <= max(SMALL_PIXELS, own) and passes <= SMALL_PASSES
         return self.small if is_small else self.large
 
     def close(self) -> None:
@@ -98,7 +99,7 @@ class Lanes:
 
 
 def kept_pixels(model: Adaptable, sizes: list[int]) -> int:
-    """Return the pixels that reach the network: all if the task takes any size, or else its input size per image."""
+    """Return the pixels that wait for the network: all if the task takes any size, or else its input size per image."""
     any_size = -1 in model.task.export.tensors(model.inputs.shape, model.classes).input_shape
     return sum(sizes) if any_size else len(sizes) * _input_pixels(model)
 

@@ -113,6 +113,8 @@ class LogitWrapping(Wrapping):
 class Inference(Part):
     """How images pass through the network. Training sees windows of one size, and `infer` whole images."""
 
+    tiles = False  # whether `infer` takes more passes for a larger image
+
     def conform(self, images: Tensor, wanted: Preprocessing, crop: bool) -> Tensor:
         """Convert whole images to the form that `infer` takes."""
         return conform(images, wanted, crop)

@@ -63,6 +63,8 @@ class MaskWrapping(ClassWrapping):
 
 
 class MaskInference(parts.Inference):
+    tiles = True
+
     def conform(self, images: Tensor, wanted: Preprocessing, crop: bool) -> Tensor:
         return at_own_size(images, wanted)
 
