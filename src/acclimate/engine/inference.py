@@ -36,12 +36,23 @@ def predictor(model: Adaptable, domain: str, runtime: Runtime, own_statistics: b
     return partial(_infer, model.task, Network(view, model, runtime).outputs, [domain])
 
 
-def infer_mixed(model: Adaptable, names: Sequence[str], images: Tensor, runtime: Runtime) -> Rows:
-    """The results of whole images, each under its own domain. `model` is on the runtime's device."""
+def infer_mixed(
+    model: Adaptable,
+    names: Sequence[str],
+    images: Tensor,
+    runtime: Runtime,
+    after_pass: Callable[[Tensor], None] = lambda _: None,
+) -> Rows:
+    """The results of whole images, each under its own domain. `model` is on the runtime's device.
+
+    `after_pass` gets the outputs of each forward pass, and may raise to stop the remaining ones.
+    """
 
     def net(batch: Tensor) -> Tensor:
         with runtime.autocast(model.backbone):
-            return model.run(names, batch)
+            outputs = model.run(names, batch)
+        after_pass(outputs)
+        return outputs
 
     return _infer(model.task, net, names, images)
 

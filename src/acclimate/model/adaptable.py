@@ -214,9 +214,14 @@ class Adaptable(Base):
 
     def bare(self) -> Self:
         """An independent copy of the shared weights, without adapters or any record of their training."""
-        twin = copy.copy(self)
-        twin.net = copied(self.net)
+        twin = self.with_net(copied(self.net))
         twin._domains = {SOURCE: Domain()}
+        return twin
+
+    def with_net(self, net: nn.Module) -> Self:
+        """A snapshot that runs `net`, which is a copy or a view of this model's network."""
+        twin = copy.copy(self)
+        twin.net = net
         twin._views = Views()
         return twin
 

@@ -20,7 +20,6 @@ from acclimate.data.preprocessing import to_unit
 from acclimate.engine.inference import infer_mixed
 from acclimate.engine.runtime import Runtime
 from acclimate.model import Adaptable
-from acclimate.model.caches import Views
 from acclimate.serving.fleet import Deployed
 from acclimate.shift.drift import Sample
 from acclimate.summaries.content import sketch
@@ -48,8 +47,7 @@ class Batcher:
 
     def __init__(self, model: Adaptable, runtime: Runtime, size: int) -> None:
         # A private module tree over the same weights. The views of its domains inherit the hook that keeps features.
-        self._model = copy.copy(model)
-        vars(self._model).update(net=make_view(model.net, {}), _views=Views())
+        self._model = model.with_net(make_view(model.net, {}))
         self._tap = _SharedTap(self._model.net, replace(model.backbone, heads=()))
         self._runtime = runtime
         self._size = min(size, model.task.defaults.at_once or size)
@@ -133,20 +131,15 @@ class Batcher:
         # Tiles and other sizes than that of training give other features than the domain's record knows.
         comparable = model.has_traits and images.shape[1:] == model.inputs.shape
         sketches: list[Tensor] = []
-        twin = copy.copy(model)
 
-        def one_pass(names: Sequence[str], batch: Tensor) -> Tensor:
+        def after_pass(outputs: Tensor) -> None:
+            activations = self._tap.all_activations(outputs)
             if all(job.abandoned.is_set() for job in jobs):
                 raise AbandonedError
-            outputs = twin.run(names, batch)
-            activations = self._tap.all_activations(outputs)
             if comparable:
-                with torch.autocast(outputs.device.type, enabled=False):
-                    sketches.append(sketch(twin.task.inference.summary(outputs, activations).features))
-            return outputs
+                sketches.append(sketch(model.task.inference.summary(outputs, activations).features))
 
-        vars(model)["run"] = one_pass
-        results = infer_mixed(model, [names[job.deployed] for job in jobs], images, self._runtime)
+        results = infer_mixed(model, [names[job.deployed] for job in jobs], images, self._runtime, after_pass)
         answers = model.task.display.answers(results, model.classes)
         if model.has_traits:
             pixel_traits = traits(to_unit(model.task.inference.window(images)))
