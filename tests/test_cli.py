@@ -89,6 +89,20 @@ def test_resume(cli, monkeypatch):
 
 
 @pytest.mark.usefixtures("files")
+def test_a_failed_gate_leaves_no_checkpoint(cli, monkeypatch):
+    monkeypatch.setattr(checkpoint, "INTERVAL", 0)
+    cli("label base.safetensors train.npz --count 20 --out sheet.csv")
+    rows = list(csv.DictReader(Path("sheet.csv").read_text().splitlines()))
+    with Path("sheet.csv").open("w", newline="") as file:
+        writer = csv.DictWriter(file, rows[0])
+        writer.writeheader()
+        writer.writerows(row | {"label": 0} for row in rows)
+    line = "adapt base.safetensors train.npz --labels sheet.csv --method supervised --steps 3 --require helped --out a"
+    cli(line, code=3)
+    assert not list(Path().glob("*.checkpoint"))
+
+
+@pytest.mark.usefixtures("files")
 @pytest.mark.parametrize(
     ("line", "message"),
     [
