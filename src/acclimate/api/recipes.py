@@ -10,7 +10,7 @@ from typing import Any
 
 from acclimate.api.adapting import adapt, adapter_for
 from acclimate.data.loading import Data
-from acclimate.data.walking import _walk
+from acclimate.data.walking import walk_folders
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.settings import Settings
 from acclimate.methods import METHODS
@@ -56,7 +56,7 @@ def shared_digest(model: Adaptable, data: Data, options: Mapping[str, Any]) -> s
 
 def folder_digest(folder: Path, skip_unreadable: bool) -> str:
     """Return a digest of the names and bytes of a site's images, labels and masks. File times are ignored."""
-    files = {path.relative_to(folder).as_posix(): path for path in _walk([folder], skip_unreadable)}
+    files = {path.relative_to(folder).as_posix(): path for path in walk_folders([folder], skip_unreadable)}
     real = folder.resolve()
     files["../labels"] = real.with_name(f"{real.name}_labels.txt")
     return digest_of({name: _if_readable(path) for name, path in files.items()})

@@ -17,11 +17,11 @@ JUNK = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", 
 
 def find_images(paths: list[Path], skip_unreadable: bool) -> list[Path]:
     files = [path for path in paths if not path.is_dir()]
-    files += _walk([path for path in paths if path.is_dir()], skip_unreadable)
+    files += walk_folders([path for path in paths if path.is_dir()], skip_unreadable)
     return sorted({file for file in files if file.suffix.lower() in SUFFIXES or is_dicom(file)})
 
 
-def _walk(roots: list[Path], skip: bool) -> Iterator[Path]:
+def walk_folders(roots: list[Path], skip: bool) -> Iterator[Path]:
     """Yield the files under `roots`, visiting each folder once. Symlinks come last, so real paths are preferred."""
     links, entered = deque(root for root in roots if root.is_symlink()), set[Path]()
     folders, given = [root for root in roots if not root.is_symlink()], set(roots)

@@ -16,6 +16,10 @@ def check_adaptable(model: Adaptable) -> None:
         raise InputError(fault)
 
 
+def trained_layers(adapter: Adapter) -> set[str]:
+    return {name.rpartition(".")[0] for name, tensor in adapter.tensors().items() if tensor.requires_grad}
+
+
 def unreachable_layers(model: Adaptable, adapter: Adapter) -> list[str]:
     """The layers that shape the outputs, but whose scales and offsets no gradient reaches.
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from acclimate.data.images import Images
 from acclimate.engine.checkpoint import Checkpoint
-from acclimate.engine.checks import check_adaptable, unreachable_layers
+from acclimate.engine.checks import check_adaptable, trained_layers, unreachable_layers
 from acclimate.engine.inputs import load_inputs, memory_of, signature_of, stamp_of
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import LOG_EVERY, BackboneMode, Settings
@@ -194,7 +194,7 @@ def _check_gradients(model: Adaptable, domain: str) -> None:
     adapter = model.adapter(domain)
     if layers := unreachable_layers(model, adapter):
         cause = f"No gradient reaches {listing(layers, most=3)}: the network's forward uses no_grad or detach there."
-        if set(layers) >= {key.rpartition(".")[0] for key, tensor in adapter.tensors().items() if tensor.requires_grad}:
+        if set(layers) >= trained_layers(adapter):
             raise InputError(f"{cause} Remove that, or adapt without gradients: --method adabn, or auto.")
         progress.note(f"Note: {cause} Those layers get new statistics only.")
 

@@ -83,4 +83,4 @@ def zoomed(images: Tensor, zoom: float, generator: torch.Generator | None = None
         return images
     matrix = torch.eye(2, device=images.device).expand(len(images), 2, 2) / zoom
     shift = (1 - 1 / zoom) * (2 * torch.rand(len(images), 2, 1, generator=generator, device=images.device) - 1)
-    return warps._resampled(images, matrix, shift, "bilinear")
+    return warps.resampled(images, matrix, shift, "bilinear")

@@ -36,7 +36,7 @@ def photos(images: Tensor) -> Tensor:
     sides = 0.6 + 0.4 * torch.rand(count, 2, device=device)
     shift = (1 - sides) * (2 * torch.rand(count, 2, device=device) - 1)
     sides[:, 0] *= torch.randint(2, (count,), device=device) * 2 - 1
-    cropped = _resampled(images, sides.diag_embed(), shift[..., None], "bilinear")
+    cropped = resampled(images, sides.diag_embed(), shift[..., None], "bilinear")
     gain, contrast = 0.7 + 0.6 * torch.rand(2, count, 1, 1, 1, device=device)
     changed = gain * cropped.mean(IMAGE, keepdim=True).lerp(cropped, contrast)
     in_unit_range = (images.amin(IMAGE, keepdim=True) >= 0) & (images.amax(IMAGE, keepdim=True) <= 1)
@@ -48,7 +48,7 @@ def mirrored_and_shifted(images: Tensor) -> Tensor:
     count, device = len(images), images.device
     mirror = sent(torch.tensor([-1.0, 1.0]), device).diag().expand(count, 2, 2)
     shift = (2 * torch.rand(count, 2, 1, device=device) - 1) / 4  # coordinates span 2
-    return _resampled(images, mirror, shift, "nearest", "reflection")
+    return resampled(images, mirror, shift, "nearest", "reflection")
 
 
 def glyphs(images: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ def spectrograms(batch: Tensor) -> Tensor:
     stretch, delay = 0.1 * (2 * torch.rand(2, len(images), device=images.device) - 1)
     matrix = torch.stack([1 + stretch, torch.ones_like(stretch)], dim=1).diag_embed()
     shift = torch.stack([2 * delay, torch.zeros_like(delay)], dim=1)
-    return noisy(_resampled(images, matrix, shift[..., None], "bilinear")).view_as(batch)
+    return noisy(resampled(images, matrix, shift[..., None], "bilinear")).view_as(batch)
 
 
 def signals(batch: Tensor) -> Tensor:
@@ -75,7 +75,7 @@ def affine(images: Tensor, strength: float, mode: str) -> Tensor:
     count, device = len(images), images.device
     matrix = torch.eye(2, device=device) + 0.1 * strength * torch.randn(count, 2, 2, device=device)
     shift = strength * (2 * torch.rand(count, 2, 1, device=device) - 1) / 8  # coordinates span 2
-    return _resampled(images, matrix, shift, mode)
+    return resampled(images, matrix, shift, mode)
 
 
 def inverted(images: Tensor, originals: Tensor) -> Tensor:
@@ -91,7 +91,7 @@ def noisy(images: Tensor, level: float | Tensor = 0.1) -> Tensor:
     return images + level * images.std(IMAGE, keepdim=True) * torch.randn_like(images)
 
 
-def _resampled(images: Tensor, matrix: Tensor, shift: Tensor, mode: str, padding: str = "border") -> Tensor:
+def resampled(images: Tensor, matrix: Tensor, shift: Tensor, mode: str, padding: str = "border") -> Tensor:
     move = torch.cat([matrix, shift], dim=2)
     if (moves := _moves.get()) is not None:
         moves.append(move)

@@ -15,7 +15,7 @@ from acclimate.backbones.layers import has_statistics
 from acclimate.backbones.moments import Moments
 from acclimate.backbones.outputs import Outputs
 from acclimate.data.images import Images
-from acclimate.engine.checks import unreachable_layers
+from acclimate.engine.checks import trained_layers, unreachable_layers
 from acclimate.engine.inference import all_outputs
 from acclimate.engine.rebasing import owns_batch_norms, rebased
 from acclimate.engine.runtime import Network
@@ -153,7 +153,7 @@ class Search:
     def is_blocked(self) -> bool:
         """Whether the network's `forward` keeps the gradient from every layer that the adapter would train."""
         adapter = self.site.adapter
-        trained = {name.rpartition(".")[0] for name, tensor in adapter.tensors().items() if tensor.requires_grad}
+        trained = trained_layers(adapter)
         return bool(trained) and set(unreachable_layers(self.model, adapter)) >= trained
 
     def can_train(self) -> bool:
