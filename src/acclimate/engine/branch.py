@@ -37,7 +37,7 @@ class BatchRecorder(Recorder):
         super()._begin(view, args)
 
 
-class Branch:
+class DomainBranch:
     """Draws the domain's batches and runs them through its views.
 
     `shared` names the backbone's parameters that this domain may train; with none, it cannot change any

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from acclimate.data.images import Images
 from acclimate.engine.average import Average
-from acclimate.engine.branch import Branch, Feed
+from acclimate.engine.branch import DomainBranch, Feed
 from acclimate.engine.runtime import Runtime
 from acclimate.engine.settings import BackboneMode, Settings
 from acclimate.model import Adaptable
@@ -61,7 +61,7 @@ class Step(nn.Module):
         for domain, images in data.items():
             shared = self._shared if domain == SOURCE or backbone == "joint" else ()
             role = self._roles[domain]
-            self._branches[domain] = Branch(model, domain, images, role, shared, self.average, settings, runtime)
+            self._branches[domain] = DomainBranch(model, domain, images, role, shared, self.average, settings, runtime)
 
     def forward(self, step: int) -> dict[str, Tensor]:
         """Every loss of the step, keyed "domain/name" by the last domain that its objective reads."""

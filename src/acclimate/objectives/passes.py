@@ -1,7 +1,7 @@
 """What an objective may read during one training step."""
 
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from torch import Tensor
 
@@ -12,8 +12,22 @@ from acclimate.support.errors import InputError
 from acclimate.tasks import Inputs, Task
 from acclimate.tasks.base import Run
 
-if TYPE_CHECKING:
-    from acclimate.engine.branch import Branch
+
+class Branch(Protocol):
+    """One domain's batch and networks for the current step."""
+
+    images: Tensor
+    labels: Tensor
+
+    def outputs(self) -> Outputs: ...
+
+    def rerun(self, images: Tensor, frozen: bool) -> Outputs: ...
+
+    def recorded(self) -> tuple[Outputs, dict[str, Moments]]: ...
+
+    def teacher(self, images: Tensor) -> Outputs: ...
+
+    def own_loss(self, images: Tensor | None, frozen: bool, labels: Tensor) -> Tensor: ...
 
 
 class Passes:
@@ -24,7 +38,7 @@ class Passes:
 
     def __init__(
         self,
-        branches: Mapping[str, "Branch"],
+        branches: Mapping[str, Branch],
         labelled: Collection[str],
         shield: bool,
         step: int,
@@ -85,7 +99,7 @@ class Passes:
         """Outputs under the run's averaged weights, without gradients."""
         return self._branch(domain).teacher(images)
 
-    def _branch(self, domain: str) -> "Branch":
+    def _branch(self, domain: str) -> Branch:
         if domain not in self._branches:
             raise InputError(f"The objective reads the domain '{domain}' without declaring it.")
         return self._branches[domain]
