@@ -106,7 +106,8 @@ def model(monkeypatch):
 def pen(monkeypatch):
     """A plain network with its profile, and real handwriting that it has not seen."""
     monkeypatch.setattr("acclimate.engine.runtime._native_bf16", lambda device: False)
-    model, x, y = pen_model()
+    with torch.random.fork_rng(devices=[]):  # or the first test to train it would draw other numbers
+        model, x, y = pen_model()
     return model.on(model.device), x, y
 
 
