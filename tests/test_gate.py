@@ -5,6 +5,7 @@ import io
 import math
 import shutil
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,9 +19,9 @@ from acclimate import Adaptable, Data, InputError
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.evaluation.baseline import Baseline
-from acclimate.evaluation.gain import Trial, measure_gain
+from acclimate.evaluation.gain import Trial, _assumed_bounds, measure_gain
 from acclimate.evaluation.intervals import EFFECT_PRECISION, share_sequence, t_sequence
-from acclimate.evaluation.sampling import draw_to_compare
+from acclimate.evaluation.sampling import draw_to_compare, usual_bound
 from acclimate.evaluation.units import Order, clusters_of, run_length
 from acclimate.summaries.gaussian import to_base64
 from acclimate.summaries.memory import Memory, digests, memories_in, recognise, sketches
@@ -186,6 +187,14 @@ def test_an_outlier_that_could_hide_the_gain_is_labelled_first(tmp_path):
     saved(tmp_path / "sheet.csv", ["item", "label", "sample"], filled)
     assert rows[0][0] == "57"
     assert acclimate.compare(model, Data(images, labels=tmp_path / "sheet.csv", check=False)).meets("helped")
+
+
+def test_an_outlier_widens_the_bound_of_no_other_image():
+    assert usual_bound(np.array([2.0] * 19 + [2.5, 40])) == 2.5
+    bounds, gains = np.array([4.0] * 18 + [1, 80]), np.array([1.0] * 19 + [20])
+    trial = SimpleNamespace(bounds=bounds, gains=gains, trusted=np.ones(20, bool))
+    # The steepest slope is 1, and the last image is as large as 20 usual ones, each of which may change by 2.
+    assert _assumed_bounds(trial).tolist() == [2] * 18 + [1, 40]
 
 
 def test_scenes_are_found_among_many_images():

@@ -225,13 +225,15 @@ def _assumed_bounds(trial: Trial) -> np.ndarray:
     """Return bounds for an unbounded loss: each image's change in outputs, times the steepest slope seen on labels.
 
     A loss with steps has no slope, so twice the largest change that was seen limits the bound of the usual image.
+    An image whose outputs change by more than usual counts as that many images, so a crowded photo widens no other.
     """
     seen = trial.trusted & (trial.bounds > 0)
     changes = np.abs(trial.gains[seen])
     if not changes.any():
         return trial.bounds
     by_slope = (changes / trial.bounds[seen]).max() * trial.bounds
-    return np.minimum(by_slope, 2 * changes.max() * np.maximum(1, trial.bounds / np.quantile(trial.bounds[seen], 0.9)))
+    sizes = np.maximum(1, trial.bounds / np.quantile(trial.bounds[seen], 0.9))
+    return np.minimum(by_slope, 2 * (changes / sizes[seen]).max() * sizes)
 
 
 def _excess(values: np.ndarray) -> float:

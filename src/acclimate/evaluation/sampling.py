@@ -29,7 +29,7 @@ ENOUGH_OBJECTS = 10  # of one class, after which `varied` no longer favours it
 MANY_CLUSTERS = 10  # with this many clusters or more, every second one is kept out of training
 MOST_MEASURED = 1000  # images, of a set that is labelled throughout
 OUTLIER = 1.5  # a bound above this multiple of the 90th percentile is an outlier
-DECISIVE = 0.02  # share of the sum of all bounds, by which a decisive outlier exceeds the usual bound
+DECISIVE = 0.005  # share of the sum of all bounds, by which a decisive outlier exceeds the usual bound
 RESERVED = "measuring seed"  # key in a domain's `training`: the seed of the order whose top was held out
 
 
@@ -133,7 +133,7 @@ def informative(task: Task, bounds: np.ndarray) -> np.ndarray:
 
 def usual_bound(bounds: np.ndarray) -> float:
     """Return the largest of these positive bounds, short of outliers such as a crowded photo's."""
-    return float(min(bounds.max(), OUTLIER * np.quantile(bounds, 0.9)))
+    return float(bounds[bounds <= OUTLIER * np.quantile(bounds, 0.9)].max())
 
 
 def decisive(bounds: np.ndarray) -> np.ndarray:
