@@ -69,6 +69,7 @@ class Defaults:
     # For `auto`: how many images it samples, and how many get warped copies, each as (cheap, costly) network.
     sample: tuple[int, int] | None = None
     warped: tuple[int, int] | None = None
+    rehearse: bool = True  # whether a rehearsal is a candidate
     doubt_teacher: bool = False  # whether a teacher-trained candidate must also compete on the label-free score
     at_once: int | None = None  # the most whole images in a pass
     drawn: int = 14  # images in a gallery

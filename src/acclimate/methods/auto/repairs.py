@@ -36,7 +36,9 @@ def repairs(search: Search) -> Iterator[Candidate]:
     if 2 * int(search.images.known.sum()) < len(search.images) and search.can_train():
         yield from (rehearsals := list(_rehearsal(search)))
         yield from _matching(search)
-        yield from _entropy(search, has_labels=bool(rehearsals or len(search.labelled)))
+        # Beside a rehearsal, only labels or a known mix can show an entropy method to be better.
+        if not rehearsals or len(search.labelled) or search.site.mix == "source":
+            yield from _entropy(search, has_labels=bool(rehearsals or len(search.labelled)))
     if Step.ALL_LAYERS in depths:
         yield search.aligned(Step.ALL_LAYERS, unchanged, depths[Step.ALL_LAYERS])
 
@@ -48,7 +50,8 @@ def _depths(search: Search) -> dict[Step, list[str]]:
     if not layers or (search.has_batch_norm and search.site.given.statistics == "stored"):
         return {}
     if search.model.pretrained and not search.has_batch_norm:
-        return {Step.FIRST_LAYER: layers[:1]}  # the residual stream bypasses the deeper layer norms
+        # The residual stream bypasses the deeper layer norms, and the first seldom repays a pass of a quick run.
+        return {} if search.site.effort == "quick" else {Step.FIRST_LAYER: layers[:1]}
     if search.site.effort == "quick" and search.site.mix == "source":
         return {Step.ALL_LAYERS: layers}
     if search.site.effort == "quick":
@@ -59,7 +62,7 @@ def _depths(search: Search) -> dict[Step, list[str]]:
 
 def _rehearsal(search: Search) -> Iterator[Candidate]:
     """Yield a rehearsal candidate if a fitted camera explains the shift. If not, it would only relearn the source."""
-    if not rehearse.can_rehearse(search.site):
+    if not search.model.task.defaults.rehearse or not rehearse.can_rehearse(search.site):
         return
     site = _unlabelled(search)
     simulation = rehearse.simulate(site)

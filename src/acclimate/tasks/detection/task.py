@@ -319,6 +319,7 @@ class Detection(Task):
         augment_source=True,  # or it memorises where the objects lie
         sample=(512, 192),
         warped=(256, 24),
+        rehearse=False,  # new statistics or matching do as well, in a fraction of the time
         doubt_teacher=True,
         at_once=8,
         drawn=3,
