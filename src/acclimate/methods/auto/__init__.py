@@ -68,7 +68,8 @@ def _taught(search: Search, teaching: Teaching) -> tuple[Candidate | None, Teach
     if disagreement(taught) >= disagreement(leader):
         return None, trial.unless(trials.NOT_LEARNT)
     # A teacher that only spreads the model's own answers is no witness to a narrower class mix.
-    if evidence.falls_behind(search, taught, leader) or (teaching.echoes and evidence.collapses(search, taught)):
+    narrows = trials.only_echoes(search) and evidence.collapses(search, taught)
+    if narrows or evidence.falls_behind(search, taught, leader):
         return None, trial.unless(trials.LOSES_ANSWERS)
     taught = replace(taught, seen=replace(taught.seen, taught=True))
     search.candidates.append(taught)

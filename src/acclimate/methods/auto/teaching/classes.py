@@ -43,7 +43,6 @@ class ClassTeaching:
         probed = max(PROBED, PROBED_A_CLASS * len(search.model.classes))
         self._source = trials.labelled_source(search, probed if teacher.classes is None else TESTED)
         self.name = teacher.name
-        self.echoes = teacher.classes is None and self._source is None  # it has only the model's answers to go by
 
     @cached_property
     def voter(self) -> Voter:
@@ -61,7 +60,7 @@ class ClassTeaching:
         """The sample with its pseudo-labels, and whether they should be trained on."""
         voter = self.voter
         classes = voter.probabilities.argmax(1)
-        if self.echoes:
+        if trials.only_echoes(self._search):
             trial = TeacherTrial(self.name, None if self._has_useful_features() else trials.POOR_FEATURES)
         else:
             trial = TeacherTrial(self.name) if self._source is None else self._on_source(self._source, classes)

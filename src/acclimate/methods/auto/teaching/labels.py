@@ -30,7 +30,6 @@ class LabelTeaching:
         self._source = trials.labelled_source(search, PROBED + TESTED if teacher.classes is None else TESTED)
         self._images = search.images[: len(search.sample)]
         self.name = teacher.name
-        self.echoes = teacher.classes is None and self._source is None  # it has only the model's answers to go by
 
     def without_labels(self) -> tuple[Images, TeacherTrial]:
         """The sample's images with their pseudo-labels, and whether those should be trained on."""

@@ -35,6 +35,12 @@ def labelled_source(search: Search, most: int) -> Images | None:
     return source.labelled().shuffled("teacher", search.site.given.seed)[:most]
 
 
+def only_echoes(search: Search) -> bool:
+    """Return whether the teacher has only the model's answers to go by: it knows no classes, and has no source."""
+    teacher = search.site.teacher
+    return teacher is not None and teacher.classes is None and labelled_source(search, LEAST_SOURCE) is None
+
+
 def scored(search: Search, name: str, tested_on: str, stats: Stats, base: Stats) -> TeacherTrial:
     task = search.model.task
     metric, score = next(iter(scores(task, stats).items()))
