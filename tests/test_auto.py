@@ -51,6 +51,15 @@ def test_a_photos_copy_for_steadiness_keeps_its_pixels():
     assert len(copies[:, 0, 0, 48].unique()) > 1
 
 
+@pytest.mark.parametrize("statistics", ["stored", "batch"])
+def test_tuning_shows_half_of_the_photos_with_their_own_noise(statistics):
+    torch.manual_seed(0)
+    noise = torch.randint(2, (8, 1, 96, 96)).float()
+    model = SimpleNamespace(inputs=Inputs.of((1, 96, 96)), pretrained=True)
+    shown = tuning._augment(SimpleNamespace(model=model, classifies=True), statistics)(noise)
+    assert torch.isin(shown, noise).flatten(1).all(1).tolist() == [False, True] * 4
+
+
 @pytest.mark.parametrize(
     ("mix", "step", "rise", "steadiness", "wins"),
     [

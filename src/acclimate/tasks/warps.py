@@ -51,6 +51,12 @@ def mirrored_and_shifted(images: Tensor) -> Tensor:
     return resampled(images, mirror, shift, "nearest", "reflection")
 
 
+def shifted(images: Tensor) -> Tensor:
+    """`mirrored_and_shifted`, but a random half of the images are mirrored back."""
+    moved = mirrored_and_shifted(images)
+    return torch.where(torch.rand(len(images), 1, 1, 1, device=images.device) < 0.5, moved, moved.flip(3))
+
+
 def glyphs(images: Tensor) -> Tensor:
     """A small affine warp, and noise of a tenth of the image's deviation."""
     return noisy(affine(images, 1.0, "bilinear"))

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from acclimate.adapters import Adapter
 from acclimate.data.images import Images
@@ -22,6 +22,9 @@ from acclimate.methods.auto.search import Search
 from acclimate.methods.defaults import learning_rate_for, length_for, shortened
 from acclimate.methods.site import Fitted
 from acclimate.objectives import Supervised
+from acclimate.tasks import warps
+
+Augment = Callable[[Tensor], Tensor]
 
 BATCH, LEAST_BATCH = 32, 16
 STEPS = 8  # times the root of the number of labels
@@ -133,17 +136,23 @@ def _has_short_runs(search: Search) -> bool:
     return search.classifies and search.model.pretrained and not search.has_batch_norm and may_own_head(search)
 
 
-def _augment(search: Search, statistics: Statistics) -> Callable[[Tensor], Tensor] | None:
+def _augment(search: Search, statistics: Statistics) -> Augment | None:
     """Return the augmentation to tune with, or None. A warp keeps a class, but may invalidate other labels."""
-    perturb = search.model.inputs.perturb
+    inputs = search.model.inputs
     if not search.classifies:
-        return perturb if search.model.task.defaults.augment else None
+        return inputs.perturb if search.model.task.defaults.augment else None
     if not search.model.pretrained and search.sample.known.all():
         return None  # a small adapter cannot memorise a whole site
-    # Stored statistics cannot follow the warps, so half of the images stay as the site shows them.
-    return perturb if statistics == "batch" else partial(_half, perturb)
+    if statistics == "stored":
+        # Stored statistics cannot follow the warps, so half of the images stay as the site shows them.
+        return partial(_half, inputs.perturb, nn.Identity())
+    if search.model.pretrained and inputs.kind == "photos":
+        # A crop enlarges and smooths a photo, so half of the photos keep the site's own scale and grain.
+        return partial(_half, inputs.perturb, warps.shifted)
+    return inputs.perturb
 
 
-def _half(perturb: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+def _half(first: Augment, second: Augment, images: Tensor) -> Tensor:
+    """Augment half of the images in one way, and the rest in the other."""
     chosen = torch.arange(len(images), device=images.device) % 2 == 0
-    return torch.where(chosen.view(-1, *[1] * (images.ndim - 1)), perturb(images), images)
+    return torch.where(chosen.view(-1, *[1] * (images.ndim - 1)), first(images), second(images))
