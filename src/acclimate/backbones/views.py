@@ -5,6 +5,7 @@ never edited, and threads share no state.
 """
 
 import copy
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -59,15 +60,13 @@ def accepts(net: nn.Module, shape: tuple[int, ...]) -> bool:
 
 def copied(net: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
     """Return a deep copy in which each object whose id is in `memo` is replaced by its entry there."""
+    values = [value for layer in net.modules() for value in list(vars(layer).values())]
     # Pruning and weight norm leave computed tensors on a layer, which deepcopy refuses. Each pass makes them anew.
-    computed = {
-        id(value): value.detach()
-        for layer in net.modules()
-        for value in list(vars(layer).values())
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
+    computed = {id(value): value.detach() for value in values if isinstance(value, Tensor) and not value.is_leaf}
+    # Each layer has a dozen empty tables of hooks, on which deepcopy would spend most of its time.
+    empty = {id(value): type(value)() for value in values if type(value) in (OrderedDict, set) and not value}
     try:
-        return copy.deepcopy(net, computed | (memo or {}))
+        return copy.deepcopy(net, computed | empty | (memo or {}))
     except (RuntimeError, TypeError) as error:
         raise InputError(f"The network cannot be copied with copy.deepcopy: {brief(error)}") from error
 
