@@ -319,7 +319,8 @@ def test_convex_weights_by_hand():
 def test_infer_mixes_the_neighbouring_noise_levels(cli, model, printed):
     model.save("base.safetensors")
     for level in (0.1, 0.3):
-        acclimate.adapt(model, Data(printed, noise=f"gaussian:{level}"), str(level), steps=60, batch_size=32)
+        noisy = Data(printed, noise=f"gaussian:{level}")
+        acclimate.adapt(model, noisy, str(level), method="supervised", steps=60, batch_size=32)
         model.save_adapter(str(level), f"{level}.safetensors")
     np.savez("new.npz", images=printed[0][:64])
     line = "adapt base.safetensors new.npz --noise gaussian:0.2 --method infer --out new.safetensors --json"

@@ -166,6 +166,16 @@ def test_a_segmenter_learns_negatives_from_a_teacher(kind, labels):
     assert acclimate.evaluate(model, (255 - images, masks), "target").metrics["mean_iou"] > 0.9
 
 
+@pytest.mark.parametrize("blind", [False, True])
+def test_without_a_source_a_segmenters_own_masks_test_a_feature_extractor(blind):
+    model = segmentation.by_colour(classes=segmentation.CLASSES)
+    net = nn.Sequential(nn.BatchNorm2d(3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2))
+    net[0].weight.data.fill_(not blind)
+    teacher = Adaptable(net, preprocessing=Preprocessing(size=(12, 16)))
+    result = acclimate.adapt(model, segmentation.scenes(16)[0], teacher=teacher, steps=2)
+    assert (result.teacher.objection == trials.BY_CHANCE) == blind
+
+
 def test_a_detector_learns_a_teachers_boxes():
     images, targets = detection.scenes(24)
     images[:, 1] //= 2

@@ -259,5 +259,7 @@ def test_the_two_stream_method_prunes_and_helps_with_its_defaults(real_data):
 def test_they_beat_normalisation_under_heavy_noise(model, handwriting, kind):
     train, test = (acclimate.Data(part, noise="salt-pepper:0.6") for part in (handwriting.train, handwriting.test))
     for name, adapter in (("norm", "norm"), ("more", kind)):
-        acclimate.adapt(model, train, name, kind=adapter, steps=60, batch_size=32, adapter_rate=0.02)
+        acclimate.adapt(
+            model, train, name, method="supervised", kind=adapter, steps=60, batch_size=32, adapter_rate=0.02
+        )
     assert acclimate.evaluate(model, test, "more").accuracy > acclimate.evaluate(model, test, "norm").accuracy
