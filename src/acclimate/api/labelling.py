@@ -19,13 +19,12 @@ from acclimate.model import Adaptable, formats
 from acclimate.reports.labelling.page import Page, Picture, write_labelling_page
 from acclimate.reports.labelling.sheet import BLANK_SHEET, read_answers, with_answers, write_sheet
 from acclimate.reports.labelling.spelling import Spelling
-from acclimate.support import progress
+from acclimate.support import MAX_COUNT, progress
 from acclimate.support.errors import InputError
 from acclimate.support.files import PathLike
 from acclimate.support.outputs import PAGE, Output
 from acclimate.tasks.questions import Disputes, Question
 
-MAX_COUNT = 2000
 ARCHIVE = ".zip"
 OUTPUTS = {".csv": BLANK_SHEET, ".html": PAGE, ARCHIVE: Output("may be an export with labels", lambda path: False)}
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from acclimate.cli import options as o
+from acclimate.support import MAX_COUNT
 
 if TYPE_CHECKING:
     from acclimate import Adaptable, Adaptation, Comparison
 
 FIRST_COUNT = 60
-MAX_COUNT = 2000
 
 
 @dataclass

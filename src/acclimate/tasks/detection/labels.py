@@ -14,24 +14,13 @@ from acclimate.data.batches import WHERE, as_array
 from acclimate.data.labels import UNLABELLED, Remembered, UnknownClassError, check_known, classes_of, positions
 from acclimate.data.matching import NAME_THE_OUTPUTS, is_nameless
 from acclimate.data.originals import Size
-from acclimate.data.readers.decode import open_image, tagged_turn
+from acclimate.data.readers.decode import AXES, open_image, tagged_turn
 from acclimate.support import progress
 from acclimate.support.errors import InputError, listing
 from acclimate.support.readings import ambiguous, settle
 from acclimate.tasks.detection.formats import Box, Category, PhotoLabels
 from acclimate.tasks.detection.writing import BACKGROUNDS
 
-Turn = Image.Transpose
-# Whether x and y are exchanged, and then whether each is reversed.
-TURNS = {
-    Turn.FLIP_LEFT_RIGHT: (False, True, False),
-    Turn.ROTATE_180: (False, True, True),
-    Turn.FLIP_TOP_BOTTOM: (False, False, True),
-    Turn.TRANSPOSE: (True, False, False),
-    Turn.ROTATE_270: (True, True, False),
-    Turn.TRANSVERSE: (True, True, True),
-    Turn.ROTATE_90: (True, False, True),
-}
 ASPECT = 0.02  # by which rounding may change the proportions of a photo that was resized
 INSIDE = 0.5  # the share of a box that must lie within its photo
 MOST_OUTSIDE = 0.2  # the share of invalid boxes above which the labels are for other photos, or in other units
@@ -40,11 +29,11 @@ MOST_OUTSIDE = 0.2  # the share of invalid boxes above which the labels are for 
 class Photo(NamedTuple):
     item: str
     size: Size  # upright
-    turn: Turn | None  # the EXIF rotation or flip that made it upright
+    turn: Image.Transpose | None  # the EXIF rotation or flip that made it upright
     labels: PhotoLabels
 
 
-def turn_in(path: Path) -> Turn | None:
+def turn_in(path: Path) -> Image.Transpose | None:
     with suppress(OSError, ValueError), open_image(path) as image:  # only Pillow's formats turn
         return tagged_turn(image)
     return None
@@ -166,10 +155,10 @@ def _described(photo: Photo, box: Box) -> str:
 def _fractions(photo: Photo, turns: bool) -> Tensor:
     """Return M×4 corners as fractions of the upright photo. Labels may be for a resized copy of equal aspect."""
     corners = torch.tensor([box.corners for box in photo.labels.boxes]).float().view(-1, 4)
-    exchanged, *reversed_axes = TURNS[photo.turn] if turns and photo.turn is not None else (False, False, False)
+    exchanged, down, across = AXES[photo.turn if turns else None]
     size = photo.size[::-1] if exchanged else photo.size
     stated = photo.labels.size or size
-    if photo.turn is not None and not turns and TURNS[photo.turn][0] and not _alike(stated, size):
+    if not turns and AXES[photo.turn][0] and not _alike(stated, size):
         stated = stated[::-1]  # Label Studio states the stored size, and has its boxes on the upright photo
     if len(corners) and not _alike(stated, size):
         raise InputError(
@@ -179,7 +168,7 @@ def _fractions(photo: Photo, turns: bool) -> Tensor:
     if not photo.labels.fractions:
         corners = corners / scale_of(corners, *stated)
     spans = [corners[:, 1::2], corners[:, ::2]] if exchanged else [corners[:, ::2], corners[:, 1::2]]
-    spans = [1 - span.flip(1) if reverse else span for span, reverse in zip(spans, reversed_axes, strict=True)]
+    spans = [1 - span.flip(1) if step < 0 else span for span, step in zip(spans, (across, down), strict=True)]
     return torch.stack(spans, dim=2).flatten(1)
 
 
@@ -215,6 +204,6 @@ def _drawn_on_stored(photo: Photo) -> bool | None:
         return None
     if photo.labels.upright:
         return False
-    if photo.labels.size is None or not TURNS[photo.turn][0] or _alike(photo.size, photo.size[::-1]):
+    if photo.labels.size is None or not AXES[photo.turn][0] or _alike(photo.size, photo.size[::-1]):
         return None
     return not _alike(photo.labels.size, photo.size)
