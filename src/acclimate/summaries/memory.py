@@ -97,7 +97,7 @@ class Memory(Schema):
             found = sketches(images if count <= MOST_LOOKS else images.shuffled("memory")[:SAMPLED])
             own = perceptual_hashes(found)[:, 0]
             # A fixed camera's images may differ by less than saving them changes them.
-            matches = [np.isin(own, probes).sum() for probes in perceptual_hashes(found, PROBED)]
+            matches = [_among(own, probes).sum() for probes in perceptual_hashes(found, PROBED)]
             looks = _packed(own) if np.median(matches) <= max(1, len(own) / 10) else ""
         bits = min(DIGEST_BITS, max(count, MOST_LOOKS).bit_length() + SPARE_BITS)
         return cls(images=count, looks=looks, digests=_packed(digests(images) >> DIGEST_BITS - bits), bits=bits)
@@ -136,7 +136,7 @@ def _copies(known: np.ndarray, found: Tensor) -> np.ndarray:
 
     def matches(probed: int) -> np.ndarray:
         each = (perceptual_hashes(part, probed) for part in found.split(256))
-        return np.concatenate([np.where(np.isin(probes, known), probes, -1).max(1) for probes in each])
+        return np.concatenate([np.where(_among(probes, known), probes, -1).max(1) for probes in each])
 
     hits = matches(PROBED)
     if len(np.unique(hits[hits >= 0])) > MANY * min(len(known), len(found)):
@@ -147,6 +147,12 @@ def _copies(known: np.ndarray, found: Tensor) -> np.ndarray:
         near = (directions - directions[row]).norm(dim=1).numpy() < ALIKE
         close[row] = near.sum() <= MOST_COPIES and (hits[near] == hits[row]).all()
     return close & (close.sum() > CHANCE * len(known))
+
+
+def _among(hashes: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """`np.isin` by binary search. That function first removes repeated values, which takes far longer."""
+    known = np.sort(known)
+    return known.take(known.searchsorted(hashes), mode="clip") == hashes
 
 
 def _packed(numbers: np.ndarray) -> str:
