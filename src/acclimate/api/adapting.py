@@ -29,7 +29,7 @@ from acclimate.methods.folds import MIN_FOR_FOLDS
 from acclimate.methods.site import Effort, Mix, Site
 from acclimate.methods.summary import Conclusion, conclude
 from acclimate.methods.teacher.opening import open_teacher, teacher_for
-from acclimate.methods.warm_start import PASSED_OVER, warmed
+from acclimate.methods.warm_start import PASSED_OVER, warm_started
 from acclimate.model import Adaptable, Domain
 from acclimate.model.saving import read_adapter
 from acclimate.support import SOURCE, parallel
@@ -167,7 +167,7 @@ def adapt(
     with contextlib.nullcontext() if backbone == "frozen" else rolled_back_on_failure(model.net):
         if backbone != "frozen":
             site.before  # noqa: B018  # cache it now, as the backbone is about to train
-        site = site if old is None else warmed(site, old)
+        site = site if old is None else warm_started(site, old)
         conclusion = conclude(site, method, chosen, chosen.run(site), began)
         domain, result = conclusion.domain, conclusion.result
         if old is not None and site.start is None:

@@ -24,11 +24,11 @@ def adabn(site: Site) -> Fitted:
     if not isinstance(site.adapter, Norm):
         raise InputError("adabn trains nothing, so it gives a norm adapter only.")
     if any(is_frozen(site.model.net.get_submodule(path)) for path in owned_layers(site.model, site.name)):
-        return _relative(site)
+        return _shifted_statistics(site)
     return STATISTICS(site)
 
 
-def _relative(site: Site) -> Fitted:
+def _shifted_statistics(site: Site) -> Fitted:
     """Shift the statistics by the site's difference from the profile, since frozen ones are not the source's."""
     stored = site.model.domain(SOURCE).profile
     if stored is None:

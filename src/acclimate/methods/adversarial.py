@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from acclimate.methods.base import Method
-from acclimate.methods.defaults import GENTLE_RATE, is_delicate
+from acclimate.methods.defaults import GENTLE_RATE, needs_low_rate
 from acclimate.methods.site import Site
 from acclimate.methods.solver import ADVERSARIAL, solver
 from acclimate.objectives import Dann, Objective, Rman, Supervised
@@ -24,7 +24,7 @@ def adversarial(game: Callable[[str], Dann], needs: Need | None, rate: float = G
 
     def objectives(site: Site) -> list[Objective]:
         played = game(site.name)
-        unnormalised = is_delicate(site.model) and not site.model.pretrained
+        unnormalised = needs_low_rate(site.model) and not site.model.pretrained
         if site.backbone == "joint" and unnormalised and not played.logits and "objective_rate" not in site.settings:
             raise InputError(NO_SAFE_RATE)
         return [Supervised(SOURCE), played]

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal
 
 from acclimate.data.images import Images
-from acclimate.methods.defaults import GENTLE_RATE, is_delicate, learning_rate_for, length_for, shortened
+from acclimate.methods.defaults import GENTLE_RATE, learning_rate_for, length_for, needs_low_rate, shortened
 from acclimate.methods.site import Fitted, Site
 from acclimate.model import Adaptable
 from acclimate.objectives import Objective, Supervised
@@ -73,6 +73,6 @@ class Recipe:
         counted = site.source if site.backbone == "source" and site.source is not None else site.images
         usual = {"adapter_rate": learning_rate_for(site.adapter, self.rate_share), **self.settings}
         usual |= length_for(site.model, counted, self.steps)
-        if site.backbone != "frozen" and is_delicate(site.model):
+        if site.backbone != "frozen" and needs_low_rate(site.model):
             usual["backbone_rate"] = GENTLE_RATE if site.model.pretrained else self.unnormalised_rate
         return usual

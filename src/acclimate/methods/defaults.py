@@ -34,7 +34,7 @@ def learning_rate_for(adapter: Adapter, share: float) -> float:
     return share * Settings().adapter_rate_for(count)
 
 
-def is_delicate(model: Adaptable) -> bool:
+def needs_low_rate(model: Adaptable) -> bool:
     """Return whether the backbone needs a low learning rate: it is pretrained, or has no batch norm."""
     return model.pretrained or not owned_layers(model, SOURCE)
 

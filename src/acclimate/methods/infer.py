@@ -10,9 +10,7 @@ from acclimate.backbones.layers import all_tensors
 from acclimate.engine.inputs import signature_of
 from acclimate.methods.base import SAME_CLASSES, Method, Recipe
 from acclimate.methods.site import Fitted, Site
-from acclimate.summaries.gaussian import (
-    shortest_mix,
-)
+from acclimate.summaries.gaussian import shortest_mix
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
 

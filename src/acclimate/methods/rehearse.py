@@ -31,7 +31,7 @@ LEAST_STEPS = 150, 20
 MOST_STEPS = 1000, 300
 BATCH = 32, 16
 STATISTICS = 512, 96  # images
-LESSONS = 4096  # images, at least, that are drawn under the mix
+RESAMPLED = 4096  # images, at least, that are drawn under the mix
 SHOWN = 6
 CAUTION = "This method does harm where a class that the site lacks looks like a change of camera."
 RESIZE = (
@@ -60,7 +60,7 @@ class CameraTransform(Noise):
 class Simulation:
     source: Images  # as the site's camera would show them
     camera_transform: CameraTransform
-    lessons: Images  # the plain source, drawn under the mix of classes to train on
+    resampled: Images  # the plain source, drawn under the mix of classes to train on
     rehearsal: Rehearsal
 
 
@@ -78,36 +78,36 @@ def simulate(site: Site) -> Simulation:
     # A label such as a count does not survive a crop.
     fit = fit_camera(source, site.images, seed, zoom, may_zoom=site.model.task.defaults.augment or source.by_class)
     camera_transform = CameraTransform("camera", 0.0, camera=fit.camera, zoom=fit.enlargement)
-    filmed = replace(source, noise=replace(camera_transform, earlier=source.noise))
+    simulated = replace(source, noise=replace(camera_transform, earlier=source.noise))
     if fit.enlargement != 1 and not source.by_class:
-        filmed = filmed.without_labels()  # a zoom moves the objects away from their labels
+        simulated = simulated.without_labels()  # a zoom moves the objects away from their labels
 
     words = differences(fit)
     explained = max(0.0, 1 - fit.after / fit.before) if fit.before else 0.0
-    lessons = _drawn(source, fit.mix, seed)
-    sides = {"Source": lessons, "Simulated": replace(lessons, noise=filmed.noise), "Site": site.images}
+    resampled = _resample(source, fit.mix, seed)
+    sides = {"Source": resampled, "Simulated": replace(resampled, noise=simulated.noise), "Site": site.images}
     shown = {name: next(images.shuffled("shown", seed)[:SHOWN].batches(SHOWN, CPU)) for name, images in sides.items()}
     return Simulation(
-        filmed,
+        simulated,
         camera_transform,
-        lessons,
+        resampled,
         Rehearsal(words, in_a_sentence(words), fit.before, explained, fit.zoom, shown),
     )
 
 
 def train_on(site: Site, simulation: Simulation) -> Fitted:
     model = site.model
-    source = simulation.lessons
+    source = simulation.resampled
     settings = _length(site) | dict(site.settings)
     seed = site.given.seed
     count = settings.get("calibration", model.budget.images(*STATISTICS))
     clean = source.shuffled("statistics", seed).take_windows(count)
-    filmed = replace(clean, noise=simulation.source.noise)
+    simulated = replace(clean, noise=simulation.source.noise)
     estimates = bool(count) and site.given.statistics == "batch"
 
     def estimate(frozen_too: bool) -> None:
         size = settings["batch_size"]
-        calibrate(model, site.name, filmed, site.runtime, size, prior=site.given.prior, frozen_too=frozen_too)
+        calibrate(model, site.name, simulated, site.runtime, size, prior=site.given.prior, frozen_too=frozen_too)
 
     start = site.adapter if site.start is None else site.start
     if estimates and site.start is None:
@@ -116,11 +116,11 @@ def train_on(site: Site, simulation: Simulation) -> Fitted:
     if estimates and not all(trainable(model.net.get_submodule(path)) for path in owned_layers(model, site.name)):
         estimate(frozen_too=True)  # now, as training will leave those layers' statistics alone
 
-    def film(images: Tensor) -> Tensor:
+    def through_camera(images: Tensor) -> Tensor:
         return simulation.camera_transform(model.inputs.perturb(images) if model.task.defaults.augment else images)
 
     start = model.adapter(site.name)
-    objectives = [Supervised(site.name, augment=film)] if [*start.parameters()] else []
+    objectives = [Supervised(site.name, augment=through_camera)] if [*start.parameters()] else []
     fitted = replace(site, backbone="frozen").fit(start, objectives, settings | {"calibration": 0}, source)
     if estimates:
         estimate(frozen_too=False)
@@ -137,14 +137,14 @@ def rehearse(site: Site) -> Fitted:
     return replace(train_on(site, simulation), notes=(RESIZE.format(zoom),) if zoom != 1 else ())
 
 
-def _drawn(source: Images, mix: Tensor, seed: int) -> Images:
+def _resample(source: Images, mix: Tensor, seed: int) -> Images:
     """Resample the source: half by the site's fitted class mix, which is a rough estimate, and half evenly."""
     if len(mix) == 1:
         return source
     groups = source.labels.unique(return_inverse=True)[1]
     weights = (mix + 1 / len(mix)) / groups.bincount()
     generator = torch.Generator().manual_seed(derive("lessons", seed))
-    return source[torch.multinomial(weights[groups], max(len(source), LESSONS), True, generator=generator)]
+    return source[torch.multinomial(weights[groups], max(len(source), RESAMPLED), True, generator=generator)]
 
 
 def _length(site: Site) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from acclimate.methods.base import Method, Objectives, Recipe
-from acclimate.methods.defaults import GENTLE_RATE, is_delicate
+from acclimate.methods.defaults import GENTLE_RATE, needs_low_rate
 from acclimate.methods.site import Site
 from acclimate.objectives import Dann, Objective
 from acclimate.shift.alignment import align, as_stored, mean_shift
@@ -17,7 +17,7 @@ FOREIGN = 0.15  # deviations between the source's statistics and the stored ones
 class Solver(Recipe):
     def usual(self, site: Site, objectives: list[Objective]) -> dict[str, Any]:
         usual = super().usual(site, objectives)
-        if site.backbone != "frozen" and is_delicate(site.model) and _discriminates_features(objectives):
+        if site.backbone != "frozen" and needs_low_rate(site.model) and _discriminates_features(objectives):
             # A discriminator that learns faster than the features wins, and its loss then outweighs the source's:
             # the network gives up its classes to hide the domain.
             usual["objective_rate"] = usual["backbone_rate"]

@@ -15,7 +15,7 @@ STATISTICS = {"steps": 0, "calibration": max(SAMPLE)}
 PASSED_OVER = "The earlier adapter does no better on this base than new statistics alone, so this run started afresh."
 
 
-def warmed(site: Site, earlier: Domain) -> Site:
+def warm_started(site: Site, earlier: Domain) -> Site:
     """Return the site with `earlier` as its start, if that beats the base. Each is also tried with new statistics.
 
     A retrained base may have reordered its channels, and then the old tensors are worse than none.
@@ -27,22 +27,22 @@ def warmed(site: Site, earlier: Domain) -> Site:
     sample = sample[: site.model.budget.images(*SAMPLE)]
     if not known.any() and not site.before.decides:
         return site  # without labels or classes, the two cannot be compared
-    quiet = replace(site, backbone="frozen", monitor=None, source=None)
+    trial = replace(site, backbone="frozen", monitor=None, source=None)
 
-    def forms(adapter: Adapter) -> list[tuple[Adapter, Observation]]:
+    def variants(adapter: Adapter) -> list[tuple[Adapter, Observation]]:
         domains = [Domain(adapter)]
         site.model.put(site.name, domains[0])
         if owned_layers(site.model, site.name):
-            domains.append(quiet.fit(adapter, [], STATISTICS, sample).domain)
-        return [(domain.adapter or adapter, quiet.observe(domain, sample)) for domain in domains]
+            domains.append(trial.fit(adapter, [], STATISTICS, sample).domain)
+        return [(domain.adapter or adapter, trial.observe(domain, sample)) for domain in domains]
 
-    cold = forms(site.unchanged())
-    warm = forms(old)
+    cold = variants(site.unchanged())
+    warm = variants(old)
 
-    def score(form: tuple[Adapter, Observation]) -> float:
-        if stats := form[1].stats:
+    def score(variant: tuple[Adapter, Observation]) -> float:
+        if stats := variant[1].stats:
             return -float(site.model.task.scoring.errors_in(stats).mean())
-        return separation_gain(cold[0][1], form[1])
+        return separation_gain(cold[0][1], variant[1])
 
     best = max(warm, key=score)
     site.model.put(site.name, Domain(site.adapter))

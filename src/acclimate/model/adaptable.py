@@ -75,7 +75,15 @@ class Adaptable(Base):
         return tuple(self._domains)
 
     def add(self, name: str, adapter: Adapter | None = None) -> None:
-        """Add a domain that starts out equal to the source. The default adapter is `Norm()`."""
+        """Add a domain that starts out equal to the source.
+
+        Args:
+            name: A name that is not taken, and is neither "source" nor "auto".
+            adapter: The kind of adapter, by default `Norm()`.
+
+        Example:
+            >>> model.add("field", acclimate.Transfer(rank=4))
+        """
         self.put(name, Domain(self.built(Norm() if adapter is None else adapter)), new=True)
 
     def remove(self, name: str) -> None:
@@ -93,9 +101,14 @@ class Adaptable(Base):
 
     @torch.no_grad()
     def predict(self, images: Tensor | np.ndarray, domain: str | Sequence[str] = SOURCE) -> Any:
-        """The task's predictions for a batch of uint8 or 0..1 images, with one domain, one an image, or "auto".
+        """Return the task's predictions, such as class probabilities. A detector gives a dictionary for each image.
 
-        A detector gives a dictionary for each image, and also takes a list of images of any sizes.
+        Args:
+            images: A batch, as uint8 or from 0 to 1. A detector also takes a list of images of any sizes.
+            domain: One name, a name for each image, or "auto" to `route` each image.
+
+        Example:
+            >>> classes = model.predict(images, "field").argmax(1)
         """
         now = copy.copy(self)
         if self.task.inference.one_by_one(images):
@@ -108,11 +121,15 @@ class Adaptable(Base):
         return self.task.inference.returned(self.task.predict(check_outputs(outputs, names)))
 
     def route(self, images: Tensor | np.ndarray) -> list[str]:
-        """The domain that each image looks most like, or "source" if it looks like none."""
+        """Return the domain that each of a batch of `images` looks most like, or "source" if it looks like none."""
         return self.names_for(self.batch(images), AUTO)
 
     def fold(self, name: str) -> nn.Module:
-        """An independent copy of `net`, in evaluation mode, with the domain's tensors written into it."""
+        """Return an independent copy of `net`, in evaluation mode, with the adapter of the domain `name` merged in.
+
+        Example:
+            >>> torch.save(model.fold("field").state_dict(), "field.pth")
+        """
         return self.as_given(self.folded(name))
 
     def to(self, device: torch.device | str) -> Self:
@@ -134,7 +151,15 @@ class Adaptable(Base):
         saving.save_adapter(now, now.domain(name), now.adapter(name), path)
 
     def load_adapter(self, path: PathLike, name: str | None = None) -> str:
-        """Add a saved adapter as the domain `name`, by default the file's stem, and return that name."""
+        """Add a saved adapter as a domain, and return the domain's name.
+
+        Args:
+            path: A file from `save_adapter` or `adapt`, made for these weights.
+            name: The domain's name, by default the file's stem.
+
+        Example:
+            >>> model.predict(images, model.load_adapter("field.safetensors"))
+        """
         name = Path(path).stem if name is None else name
         self.put(name, saving.read_adapter(self, path), new=True)
         return name

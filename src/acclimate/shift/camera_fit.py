@@ -14,11 +14,7 @@ from acclimate.data.images import CPU, Images
 from acclimate.shift.camera import Camera, positions
 from acclimate.shift.camera_scale import zoomed
 from acclimate.shift.camera_traits import camera_traits
-from acclimate.summaries.gaussian import (
-    group_means,
-    rank_in_group,
-    shortest_mix,
-)
+from acclimate.summaries.gaussian import group_means, rank_in_group, shortest_mix
 from acclimate.support import parallel, progress
 from acclimate.support.seeds import seeded
 
@@ -182,7 +178,7 @@ def _descend(camera: Camera, source: Patches, wanted: Tensor, size: int) -> None
                 shown = source.traits(camera)
             target = Target(wanted, shown, source)
             shares = target.mix(shown)
-            if turn == 0:  # until the camera is roughly right, the best mix would stand in for it
+            if turn == 0:  # until the camera is roughly right, a wrong class mix could explain its effects
                 shares = torch.full_like(shares, 1 / len(shares))
             # What no camera can explain must not drown out the penalty.
             unit = min(1.0, target.distance(shown) ** 2) + TOLERANCE

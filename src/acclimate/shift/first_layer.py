@@ -22,7 +22,7 @@ def expectation(model: Adaptable) -> Reference:
     if stored := model.domain(SOURCE).profile:
         profile = Profile.restored(stored)
         return under_mix(profile, profile.shares)
-    # An untrained layer expects nothing.
+    # An untrained layer's running mean is still zero.
     return {path: layer for path, layer in as_stored(model.net).items() if layer.mean.any()}
 
 

@@ -9,10 +9,7 @@ from acclimate.data.images import Images
 from acclimate.engine.inference import all_outputs, summarise
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.model import Adaptable
-from acclimate.summaries.gaussian import (
-    rank_in_group,
-    within_covariance,
-)
+from acclimate.summaries.gaussian import rank_in_group, within_covariance
 from acclimate.summaries.profile import LayerProfile, Profile
 from acclimate.support import SOURCE, parallel
 
@@ -100,7 +97,7 @@ def _averaging(groups: Tensor, count: int) -> Tensor:
 
 
 def _feature_space(features: Tensor, groups: Tensor, averaging: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """A profile's centre, projection and centres."""
+    """Return the features' mean, their whitening projection, and each group's centroid under it."""
     centre = features.mean(0)
     projection = _whitening(features - centre, groups, averaging)
     return centre, projection, averaging @ (features - centre) @ projection

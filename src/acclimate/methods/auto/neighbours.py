@@ -27,17 +27,17 @@ AGREEMENT = 0.85  # below it, looking alike says too little about the class
 def relabel(model: Adaptable, domain: str, images: Images, layer: str, runtime: Runtime) -> Images | None:
     """Return up to `MOST` images with pseudo-labels propagated at `layer`, or None if neighbours agree too seldom."""
     images = images[:MOST]
-    looks, probabilities = _describe(model, domain, images, layer, runtime)
-    near, predicted = nearest(looks, NEIGHBOURS), probabilities.argmax(1)
+    features, probabilities = _describe(model, domain, images, layer, runtime)
+    near, predicted = nearest(features, NEIGHBOURS), probabilities.argmax(1)
     labels = propagate(probabilities, near).argmax(1)
     agreement = neighbour_agreement(predicted, near)
     parallel.follow_leader([labels, agreement])
     return replace(images, labels=labels) if agreement >= AGREEMENT else None
 
 
-def nearest(looks: Tensor, count: int) -> Tensor:
+def nearest(features: Tensor, count: int) -> Tensor:
     """For each of N rows, the `count` others with the largest cosine about the mean: N×count."""
-    unit = F.normalize(looks - looks.mean(0))
+    unit = F.normalize(features - features.mean(0))
     # Both are allocated once: small results kept between large temporaries fragment the heap, by gigabytes.
     near, cosines = unit.new_empty(len(unit), count, dtype=torch.long), unit.new_empty(BLOCK, len(unit))
     for rows, found in zip(unit.split(BLOCK), near.split(BLOCK), strict=True):

@@ -68,7 +68,7 @@ def _rehearsal(search: Search) -> Iterator[Candidate]:
     simulation = rehearse.simulate(site)
     if simulation.rehearsal.explained >= LEAST_EXPLAINED:
         candidate = search.evaluated(Step.REHEARSAL, search.base, rehearse.train_on(site, simulation))
-        yield replace(candidate, simulated=replace(simulation.lessons[-SIMULATED:], noise=simulation.source.noise))
+        yield replace(candidate, simulated=replace(simulation.resampled[-SIMULATED:], noise=simulation.source.noise))
 
 
 def _matching(search: Search) -> Iterator[Candidate]:
