@@ -1,4 +1,3 @@
-import gc
 import json
 import os
 import sys
@@ -33,12 +32,6 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """The longest tests go first, or one worker would still be on them when the other has run out."""
     items.sort(key=lambda item: "quick_profile" not in item.name)
-
-
-def pytest_collection_finish():
-    """The imported libraries hold a million objects, which every full collection would scan again."""
-    gc.freeze()
-    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session", autouse=True)
