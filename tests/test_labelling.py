@@ -203,6 +203,14 @@ class Browser:
 
     def open(self, path="page.html"):
         self.driver.get(Path(path).resolve().as_uri())
+        self.wait_for_photos()
+
+    def reload(self):
+        self.driver.refresh()
+        self.wait_for_photos()
+
+    def wait_for_photos(self):
+        self.wait(lambda: "Loading" not in self.text("#count"))
 
     def make(self, model, path="page.html", data="site", **options):
         acclimate.label(model, data, path, **options)
@@ -276,7 +284,7 @@ def browser(request, tmp_path_factory):
 def test_labelling_skipping_and_reviewing(browser):
     browser.make(model_of([str(number) for number in range(10)]), count=4)
     browser.press("7", "3", Keys.LEFT, Keys.RIGHT, "0")
-    browser.driver.refresh()
+    browser.reload()
     assert browser.text("#count") == "2 of 4 labelled"
     assert browser.text("#recent").split() == ["0", "Skipped", "7"]
     browser.press("5")
@@ -288,6 +296,22 @@ def test_labelling_skipping_and_reviewing(browser):
     assert browser.text("#answer") == "Recorded: 7"
     browser.press("1")
     assert browser.save() == ["1", "2", "0", "5"]
+
+
+def test_the_page_leaves_the_storage_alone_until_the_browser_has_replied(browser):
+    acclimate.label(model_of(PETS), "site", "page.html")
+    spy = """<script>
+        var touched = false;
+        Storage.prototype.getItem = Storage.prototype.setItem = () => ((touched = true), null);
+        var {promise, resolve: reply} = Promise.withResolvers();
+        IDBFactory.prototype.databases = () => promise;
+    </script>"""
+    Path("spied.html").write_text(Path("page.html").read_text("utf-8").replace("<body>", f"<body>{spy}"), "utf-8")
+    browser.driver.get(Path("spied.html").resolve().as_uri())
+    assert not browser.driver.execute_script("return touched || Boolean(window.onstorage)")
+    browser.driver.execute_script("reply()")
+    browser.wait_for_photos()
+    assert browser.driver.execute_script("return touched")
 
 
 def test_answers_stay_with_their_photos_when_the_page_is_made_again(browser):
@@ -358,7 +382,7 @@ def test_an_answer_that_was_taken_back_stays_away(browser):
     browser.press("2", Keys.LEFT, "3")
     browser.click("#recent button")
     browser.click("#clear")
-    browser.driver.refresh()
+    browser.reload()
     assert browser.save() == ["cat", "cat", "", "", "", ""]
     rows = rows_in("labels.csv")
     rows[0]["label"] = ""
@@ -404,7 +428,7 @@ def test_a_new_page_goes_on_from_a_sheet_of_the_last_release(browser, by):
     browser.make(model, count=3, labels="old.csv" if by == "command" else None)
     if by == "page":
         browser.load("old.csv")
-    browser.driver.refresh()
+    browser.reload()
     browser.press("1")
     browser.save()
     assert answers_in("labels.csv") == answers_in("old.csv") | {rows[1]["item"]: "cat"}
@@ -505,7 +529,7 @@ def test_a_phone_shows_the_whole_photo_and_every_control(browser):
     acclimate.label(model_of([f"class {number} with a long name" for number in range(1000)]), "large", "page.html")
     # No desktop browser makes a window this narrow.
     Path("phone.html").write_text('<iframe src="page.html" width="360" height="600"></iframe>')
-    browser.open("phone.html")
+    browser.driver.get(Path("phone.html").resolve().as_uri())
     browser.driver.switch_to.frame(0)
     assert browser.wait(lambda: browser.find("#photo").get_property("naturalWidth")) == 900
     for name in ("photo", "search", "skip", "undo", "save", "recent"):

@@ -31,6 +31,18 @@ class Store {
   }
 }
 
+/**
+ * Chromium silently cuts a page off from a storage that it opens too early, and then keeps none of its answers.
+ * IndexedDB replies only once the browser has registered the page, and its reply is all that is needed.
+ */
+async function storageIsReady() {
+  try {
+    await indexedDB.databases();
+  } catch {
+    // Storage is turned off, which `Store` reports.
+  }
+}
+
 const stored = new Store("localStorage", job.question);
 const thisTab = new Store("sessionStorage", job.page);
 const positions = [...job.images.keys()];

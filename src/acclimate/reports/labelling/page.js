@@ -264,16 +264,19 @@ document.ondrop = async event => {
   for (const file of [...event.dataTransfer.files]) await openFile(file);
 };
 
-// Another tab's answers show at once, but the image in view stays, since a key may be on its way.
-window.onstorage = () => (current === null ? review() : drawProgress());
 window.onbeforeunload = event => {
   if (stored.failed) event.preventDefault();
 };
 
-for (const [position, image] of job.images.entries()) {
-  const label = image.label && cellOf(valuesOf(image.label));
-  if (label || image.time) mergeAnswer(position, {...image, label, saved: job.saved});
-}
-carry(job.carried.map(answer => ({...answer, saved: job.saved})));
-if (!inState("labelled").length) say("Skip as few as you can. To go on from earlier answers, open their CSV.");
-start();
+// Listening to the storage opens it, so that waits too.
+storageIsReady().then(() => {
+  // Another tab's answers show at once, but the image in view stays, since a key may be on its way.
+  window.onstorage = () => (current === null ? review() : drawProgress());
+  for (const [position, image] of job.images.entries()) {
+    const label = image.label && cellOf(valuesOf(image.label));
+    if (label || image.time) mergeAnswer(position, {...image, label, saved: job.saved});
+  }
+  carry(job.carried.map(answer => ({...answer, saved: job.saved})));
+  if (!inState("labelled").length) say("Skip as few as you can. To go on from earlier answers, open their CSV.");
+  start();
+});
