@@ -52,7 +52,7 @@ COMMANDS = {name: f"python -m benchmarks.{folder}.{name}" for folder, names in S
     "solvers": 'acclimate study unsupervised --cells "svhn to mnist/*" --cells "rendered to noisy rendered/*"',
     "solvers-noisy": "acclimate study unsupervised --config benchmarks/papers/noisy.toml",
     "solvers-longer": "acclimate study unsupervised --config benchmarks/papers/solvers.toml"
-    ' --cells "*to mnist/associative/*" --cells "*to mnist/dirt-t/*" --cells "*noisy svhn/self-ensembling/*"',
+    ' --cells "*to mnist/dirt-t/*" --cells "*noisy svhn/self-ensembling/*"',
     "study-transfer": 'acclimate study transfer --seeds 3 --cells "svhnet/*"',
     "study-lenet": 'acclimate study transfer --seeds 3 --cells "lenet/*"',
     "study-sizes": "acclimate study transfer --config benchmarks/papers/sizes.toml",

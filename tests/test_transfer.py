@@ -91,6 +91,19 @@ def test_diagonalising_keeps_the_residual_and_shows_its_rank(activation):
     torch.testing.assert_close(transform.inner(*theta), expected, atol=1e-4, rtol=1e-4)
 
 
+def test_diagonalising_does_not_amplify_the_steps_of_the_shared_weights():
+    """Δ = 0.1 · relu(2 · Θ · 3) · 0.2 at Θ = 5, so dΔ/dΘ is 0.12, and the target's weight moves 1.12 times as far."""
+    factors = [torch.tensor([[value]]) for value in (2.0, 3.0, 0.1, 0.2, 0.0)]
+    kept = torch.ones(1, dtype=torch.bool)
+    transform = lowrank.Transform(*factors, kept, kept, torch.relu, detach=False)
+    weight = torch.tensor([[5.0]], requires_grad=True)
+    with torch.no_grad():
+        lowrank.diagonalise([(transform, (weight, None))])
+    target = transform.weight(weight, None)
+    assert target.item() == pytest.approx(5.6)
+    assert torch.autograd.grad(target.sum(), weight)[0].item() == pytest.approx(1.12)
+
+
 @pytest.mark.parametrize(("layer", "rank"), [(2, 2), (3, 4)])
 def test_a_planted_change_is_found_with_its_rank(monkeypatch, layer, rank):
     monkeypatch.syspath_prepend(Path(__file__).parents[1])

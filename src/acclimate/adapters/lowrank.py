@@ -128,8 +128,11 @@ def diagonalise(layers: Sequence[tuple[Transform, Layer]]) -> None:
     unit = max(1e-12, *(float(sizes[0]) for _, sizes, _ in found)) / STRONGEST
     for (t, theta), (u, sizes, v) in zip(layers, found, strict=True):
         i, j = (mask.nonzero()[: len(sizes), 0] for mask in (t.rows, t.columns))
-        t.b1[:, i] = u * unit**0.5
-        t.b2[:, j] = v * unit**0.5
+        for a, b, columns, vectors in ((t.a1, t.b1, i, u), (t.a2, t.b2, j, v)):
+            before = b[:, columns].norm()
+            b[:, columns] = vectors * unit**0.5
+            # A shrinks as B grows. Otherwise a step of Θ would move Δ many times as far, and joint training diverges.
+            a[:, columns] *= before / b[:, columns].norm()
         core = torch.zeros_like(t.d)
         core[i, j] = (sizes / unit).atanh() if t.activation is torch.tanh else sizes / unit
         t.d.add_(core - t.core(*theta))
