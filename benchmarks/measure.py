@@ -24,7 +24,7 @@ ROOT = Path(__file__).resolve().parents[1]
 RECORDS = ROOT / "docs" / "records"
 SCRIPTS = {
     "methods": ("infer", "mnist", "rehearse", "streams"),
-    "papers": ("planted",),
+    "papers": ("office_transfer", "planted"),
     "serving": ("drift", "routing", "serve", "soak", "start"),
     "shipping": ("gate", "misreadings"),
     "speed": ("main_job", "photos", "race", "startup"),
@@ -39,8 +39,6 @@ COMMANDS = {name: f"python -m benchmarks.{folder}.{name}" for folder, names in S
     "teachers": "python benchmarks/league/teachers.py",
     "league-teachers": "python benchmarks/league reported --teachers",
     "league-sheets": "python benchmarks/league reported --sheets",
-    "office_transfer": "python -m benchmarks.papers.office_transfer frozen",
-    "office_transfer-joint": "python -m benchmarks.papers.office_transfer joint",
     "transfer-lenet": "python -m benchmarks.papers.transfer lenet",
     "transfer-svhnet": "python -m benchmarks.papers.transfer svhnet",
     "match": "python -m benchmarks.methods.rehearse match",

@@ -50,9 +50,9 @@ def accuracy(net, steps, transfers, seed):
     return 100 * acclimate.evaluate(model, decoded(net, "mnist:test"), "target").accuracy
 
 
-def row(steps, shared, transfer):
+def compared(shared, transfer):
     means = [f"{scores.mean():.1f} ± {scores.std(ddof=1):.1f}" for scores in (shared, transfer)]
-    return [f"{steps:,} steps", *means, paired_lead(transfer, shared)]
+    return [*means, paired_lead(transfer, shared)]
 
 
 def main(net, lengths, seeds, processes):
@@ -62,7 +62,7 @@ def main(net, lengths, seeds, processes):
         pool([delayed(train)(net)])  # a process that has used CUDA cannot fork
         scores = pool(delayed(remembered)(net, *run) for run in product(lengths, (False, True), range(seeds)))
     pairs = np.reshape(scores, (len(lengths), 2, seeds))
-    rows = [row(steps, *pair) for steps, pair in zip(lengths, pairs, strict=True)]
+    rows = [[f"{steps:,} steps", *compared(*pair)] for steps, pair in zip(lengths, pairs, strict=True)]
     print(*markdown([f"`{net}`, {seeds} seeds", "Shared weights", "Transfer", LEAD], rows), sep="\n")
 
 
