@@ -23,8 +23,9 @@ from acclimate.evaluation.gain import Trial, _assumed_bounds, measure_gain
 from acclimate.evaluation.intervals import EFFECT_PRECISION, share_sequence, t_sequence
 from acclimate.evaluation.sampling import draw_to_compare, usual_bound
 from acclimate.evaluation.units import Order, clusters_of, run_length
+from acclimate.summaries.duplicates import digests, sketches
 from acclimate.summaries.gaussian import to_base64
-from acclimate.summaries.memory import Memory, digests, memories_in, recognise, sketches
+from acclimate.summaries.memory import Memory, memories_in, recognise
 from acclimate.tasks.segmentation.task import Segmentation
 
 CLASSES = ["Pneumothorax_with_mediastinal_shift", "no finding of any clinical relevance"]

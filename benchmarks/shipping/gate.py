@@ -19,7 +19,8 @@ from acclimate.evaluation.gain import gain_at_one_look
 from acclimate.evaluation.intervals import STAKE_WEIGHTS, STAKES
 from acclimate.evaluation.sampling import informative
 from acclimate.evaluation.tries import alpha_of_try
-from acclimate.evaluation.units import scenes, shows_separate_items
+from acclimate.evaluation.units import shows_separate_items
+from acclimate.summaries.duplicates import scenes
 from acclimate.summaries.memory import Memory
 from benchmarks.shipping.pools import every_pool, order_of
 

@@ -19,7 +19,7 @@ from acclimate.evaluation.gain import Trial, measure_gain
 from acclimate.evaluation.intervals import ALPHA
 from acclimate.evaluation.sampling import decisive, informative
 from acclimate.evaluation.units import Order
-from acclimate.summaries.memory import thumbnails
+from acclimate.summaries.duplicates import thumbnails
 from acclimate.support.rows import select
 from benchmarks.league.sites import cell_photos
 

@@ -16,7 +16,7 @@ from acclimate.engine.settings import Settings
 from acclimate.methods import METHODS
 from acclimate.methods.teacher.running import digest_of_teacher
 from acclimate.model import Adaptable, formats
-from acclimate.summaries.memory import digests
+from acclimate.summaries.duplicates import digests
 from acclimate.support import SOURCE
 
 WITHOUT_EFFECT = ("model", "data", "name", "report", "checkpoint", "monitor", "start", "replace", "settings")

@@ -7,7 +7,7 @@ from filelock import FileLock
 from acclimate.data.images import Images
 from acclimate.evaluation.gain import LOW_ALPHA
 from acclimate.evaluation.intervals import ALPHA
-from acclimate.summaries.memory import digests
+from acclimate.summaries.duplicates import digests
 from acclimate.support.files import cache_folder, write_text
 
 FIRST = 4  # the first images identify a measuring set, as they stay the same when more are labelled

@@ -4,30 +4,21 @@ A unit is an image, or a group that the user names, such as a patient. Each unit
 cluster is a video or a scene of near-identical images. Clusters leave the weights alone, and widen the interval.
 """
 
-import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from acclimate.data.images import Images
 from acclimate.data.readers.video import is_video
-from acclimate.summaries.memory import digests, thumbnails
+from acclimate.summaries.duplicates import digests, scenes, thumbnails
 from acclimate.support.errors import InputError
 from acclimate.support.seeds import derive
 
-# Distances between thumbnails, as shares of their contrast.
-SAME = 0.03
-ALIKE = 0.35  # images this near make a scene too, if a gap sets them apart
-GAP = 3.0  # how many times as far the next image lies
-CROWD = 5  # from this many neighbours on, the narrower CROWD_GAP is enough
-CROWD_GAP = 1.4
 VARIED = 0.1  # the deviation within scenes, as a share of the mean, that noise alone does not cause
-BLOCK = 2048  # images that are all compared with each other
 HASHES = 2.0**56  # the number of values that `derive` can give
 
 
@@ -76,44 +67,6 @@ def shows_separate_items(scenes: np.ndarray, changes: np.ndarray) -> bool:
         return False
     within = (changes - (np.bincount(members, changes) / sizes)[members])[shared].var()
     return bool(within > max(changes[shared].var() / 2, (VARIED * changes[shared].mean()) ** 2))
-
-
-def scenes(small: Tensor) -> np.ndarray:
-    """Return a scene index for each of N×D thumbnails: the connected components of near-identical rows.
-
-    Frames of one scene lie much nearer to each other than to anything else. Distinct images that happen to be alike,
-    such as handwritten ones, have no such gap around them.
-    """
-    from scipy.sparse import csr_array
-    from scipy.sparse.csgraph import connected_components
-
-    numbers = np.zeros(len(small), np.int64)
-    for rows in _blocks(small, torch.arange(len(small))):
-        part = small[rows].double()
-        contrast = (part - part.mean(1, keepdim=True)).norm(dim=1, keepdim=True).clamp(min=1e-3)
-        distances = (torch.cdist(part, part) / contrast).float().numpy()
-        ascending = np.sort(distances)
-        following = np.pad(ascending[:, 1:], ((0, 0), (0, 1)), constant_values=math.sqrt(2))  # as unrelated images do
-        gaps = np.where(np.arange(len(rows)) < CROWD, GAP, CROWD_GAP)
-        before_gap = (ascending <= ALIKE) & (following >= gaps * ascending)
-        radius = (ascending * before_gap).max(1).clip(min=SAME)
-        near = distances <= radius[:, None]
-        numbers[rows] = rows[connected_components(csr_array(near & near.T), directed=False)[1]]
-    return numbers
-
-
-def _blocks(small: Tensor, rows: Tensor) -> Iterator[Tensor]:
-    """Yield blocks of similar rows, so that time grows as N log N. Each cut is at the widest gap near the middle."""
-    if len(rows) <= BLOCK:
-        yield rows
-        return
-    sample = small[rows[:: len(rows) // BLOCK]]
-    direction = torch.linalg.svd(sample - sample.mean(0), full_matrices=False).Vh[0]
-    positions, order = (small[rows] @ direction).sort(stable=True)
-    third = len(rows) // 3
-    cut = third + 1 + int(positions[third:-third].diff().argmax())
-    yield from _blocks(small, rows[order[:cut]])
-    yield from _blocks(small, rows[order[cut:]])
 
 
 @dataclass(frozen=True)
