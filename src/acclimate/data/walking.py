@@ -1,24 +1,30 @@
-"""Finding the image files under a folder. An unreadable folder is reported, since it may hold a whole class."""
+"""Finding the images and label files under a folder. An unreadable folder is reported: it may hold a whole class."""
 
 import glob
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from acclimate.data.raw import skip_or_raise
 from acclimate.data.readers.decode import SUFFIXES
 from acclimate.data.readers.dicom import is_dicom
-from acclimate.support.errors import InputError
 
 JUNK = (".", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 
 
 def find_images(paths: list[Path], skip_unreadable: bool) -> list[Path]:
+    return list(filter(is_image, _files_under(paths, skip_unreadable)))
+
+
+def is_image(file: Path) -> bool:
+    return file.suffix.lower() in SUFFIXES or is_dicom(file)
+
+
+def _files_under(paths: list[Path], skip: bool) -> list[Path]:
     files = [path for path in paths if not path.is_dir()]
-    files += walk_folders([path for path in paths if path.is_dir()], skip_unreadable)
-    return sorted({file for file in files if file.suffix.lower() in SUFFIXES or is_dicom(file)})
+    return sorted({*files, *walk_folders([path for path in paths if path.is_dir()], skip)})
 
 
 def walk_folders(roots: list[Path], skip: bool) -> Iterator[Path]:
@@ -54,12 +60,9 @@ class Files(NamedTuple):
     files: list[Path]
 
 
-def mask_files(spec: str | os.PathLike[str], skip: bool) -> Files:
-    """Return the image files that `--masks` names, as a folder or a glob, with their root folder."""
+def label_files(spec: str | os.PathLike[str], skip: bool, wanted: Callable[[Path], bool]) -> Files:
+    """Return the `wanted` files that `--labels` or `--masks` names, as a file, a folder or a glob, with their root."""
     path = Path(spec).expanduser()
-    if os.path.isdir(path):  # noqa: PTH112 (it never raises)
-        return Files(path, find_images([path], skip))
-    matches = [path] if os.path.isfile(path) else glob.glob(str(path), recursive=True)  # noqa: PTH113, PTH207
-    if not (files := find_images(list(map(Path, matches)), skip)):
-        raise InputError(f"--masks {spec} is no folder, and matches no image file.")
-    return Files(next(parent for parent in path.parents if os.path.isdir(parent)), files)  # noqa: PTH112
+    matches = [path] if os.path.exists(path) else glob.glob(str(path), recursive=True)  # noqa: PTH110, PTH207
+    root = next(folder for folder in (path, *path.parents) if os.path.isdir(folder))  # noqa: PTH112 (it never raises)
+    return Files(root, list(filter(wanted, _files_under(list(map(Path, matches)), skip))))

@@ -1,6 +1,5 @@
 """Finding each photo's label files. `coverage` decides which photos count as labelled."""
 
-import glob
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from acclimate.data.raw import Raw
-from acclimate.data.walking import JUNK
+from acclimate.data.walking import JUNK, label_files
 from acclimate.support import progress
 from acclimate.support.errors import InputError, listing
 from acclimate.support.readings import ambiguous, settle
@@ -58,8 +57,7 @@ def _given(spec: str, raw: Raw, config: Path | None) -> list[LabelSet]:
         )
     if path.suffix.lower() == ".zip":
         raise InputError(f"{path} is an archive. Unpack it, and give its folder.")
-    matches = path.rglob("*") if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
-    files = [path] if path.is_file() else sorted(file for file in matches if not file.name.startswith(JUNK))
+    files = label_files(spec, skip=False, wanted=lambda file: not file.name.startswith(JUNK)).files
     if not files:
         raise InputError(f"--labels {spec} does not exist, or holds no files.")
     find_photo = PhotoFinder(raw.items)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from acclimate.data.masks import FOLDERS, TOKEN, WORDS, masks_among
 from acclimate.data.raw import skip_or_raise
-from acclimate.data.walking import Files, mask_files
+from acclimate.data.walking import Files, is_image, label_files
 from acclimate.support import progress
 from acclimate.support.errors import InputError, listing
 from acclimate.support.readings import ambiguous
@@ -21,8 +21,10 @@ def split_files(found: Files, spec: str | os.PathLike[str] | None, labelled: boo
     """Split DATA's files into photos and masks. Masks never count as photos, even when no labels are read."""
     root = next(iter(_children(found.root, IMAGES)), found.root)
     files = [file for file in found.files if file.is_relative_to(root)]
-    masks = mask_files(spec, skip) if spec else None
+    masks = label_files(spec, skip, is_image) if spec else None
     if masks is not None:
+        if not masks.files:
+            raise InputError(f"--masks {spec} does not exist, or holds no image files.")
         real = {file.resolve() for file in masks.files}
         if others := [file for file in files if file.resolve() not in real]:
             files = others
@@ -45,7 +47,7 @@ def _children(folder: Path, names: Sequence[str]) -> list[Path]:
 def _folder_beside(images: Path, skip: bool) -> Files | None:
     if images.absolute().name.lower() not in IMAGES:
         return None
-    folders = [mask_files(folder, skip) for folder in _children(images.absolute().parent, FOLDERS)]
+    folders = [label_files(folder, skip, is_image) for folder in _children(images.absolute().parent, FOLDERS)]
     folders = [folder for folder in folders if folder.files]
     if len(folders) > 1:
         first, second = (f"in {folder.root}" for folder in folders[:2])
