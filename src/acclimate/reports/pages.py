@@ -36,8 +36,13 @@ def write_comparison(path: PathLike, result: Comparison, galleries: Galleries, m
     write_page(path, "comparison.html", r=result, galleries=galleries, made=made, **values)
 
 
+def templates_in(package: str) -> Environment:
+    """Return a package's templates. They escape every value, so that users' text stays text."""
+    return Environment(loader=PackageLoader(package, ""), autoescape=True, undefined=StrictUndefined)
+
+
 def write_page(path: PathLike, template: str, **values: Any) -> None:
-    templates = Environment(loader=PackageLoader("acclimate.reports", ""), autoescape=True, undefined=StrictUndefined)
+    templates = templates_in("acclimate.reports")
     templates.filters["percent"] = lambda share: f"{100 * share:.1f} %"
     templates.filters["breakable"] = breakable
     templates.filters["words"] = lambda text: JOINTS.sub(" ", text).split()

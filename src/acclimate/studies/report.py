@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import matplotlib
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
+from acclimate.reports.pages import templates_in
 from acclimate.studies import figures
 from acclimate.studies.analysis import ABOVE, BELOW, Results, TaskResults, coefficient
 from acclimate.studies.claims import Claim
@@ -98,13 +98,16 @@ def failed_runs(tasks: Sequence[TaskResults]) -> list[Table]:
 
 def write_report(out: Path, manifest: Manifest, records: Sequence[Any], report: Report) -> None:
     pictures = {p.name: _save(p, out / "figures") for section in report.sections for p in section.pictures}
-    templates = Environment(loader=PackageLoader("acclimate.studies", ""), autoescape=True, undefined=StrictUndefined)
-    page = templates.get_template("report.html").render(
-        report=report,
-        manifest=manifest,
-        pictures=pictures,
-        seeds=sorted({record.seed for record in records}),
-        time=duration(manifest.seconds or sum(record.seconds for record in records)),
+    page = (
+        templates_in("acclimate.studies")
+        .get_template("report.html")
+        .render(
+            report=report,
+            manifest=manifest,
+            pictures=pictures,
+            seeds=sorted({record.seed for record in records}),
+            time=duration(manifest.seconds or sum(record.seconds for record in records)),
+        )
     )
     write_text(out / "report.html", page)
 

@@ -36,9 +36,7 @@ def repairs(search: Search) -> Iterator[Candidate]:
     if 2 * int(search.images.known.sum()) < len(search.images) and search.can_train():
         yield from (rehearsals := list(_rehearsal(search)))
         yield from _matching(search)
-        # Beside a rehearsal, only labels or a known mix can show an entropy method to be better.
-        if not rehearsals or len(search.labelled) or search.site.mix == "source":
-            yield from _entropy(search, has_labels=bool(rehearsals or len(search.labelled)))
+        yield from _entropy(search, rehearsed=bool(rehearsals))
     if Step.ALL_LAYERS in depths:
         yield search.aligned(Step.ALL_LAYERS, unchanged, depths[Step.ALL_LAYERS])
 
@@ -81,7 +79,7 @@ def _matching(search: Search) -> Iterator[Candidate]:
     yield search.evaluated(Step.MATCHING, search.base, match.match(site, search.profile))
 
 
-def _entropy(search: Search, has_labels: bool) -> Iterator[Candidate]:
+def _entropy(search: Search, rehearsed: bool) -> Iterator[Candidate]:
     """Yield TENT and InfoMax candidates, for a classifier without batch norm.
 
     TENT suits a network that is mostly right, under any class mix. InfoMax also repairs one that has lost classes.
@@ -89,6 +87,8 @@ def _entropy(search: Search, has_labels: bool) -> Iterator[Candidate]:
     site = search.site
     if not search.classifies or search.has_batch_norm:
         return
+    if rehearsed and not len(search.labelled) and site.mix != "source":
+        return  # only labels or a known mix can show an entropy method to beat a rehearsal
     least, most = ENTROPY_STEPS
     steps = min(most, max(least, math.ceil(ENTROPY_EPOCHS * len(site.images) / ENTROPY_BATCH)))
     settings: dict[str, Any] = {
@@ -99,7 +99,7 @@ def _entropy(search: Search, has_labels: bool) -> Iterator[Candidate]:
         **site.settings,
     }
     # Labels, the site's or a rehearsal's, correct a network that is mostly right better than TENT does.
-    objectives: dict[Step, Objective] = {} if has_labels else {Step.TENT: Entropy(site.name)}
+    objectives: dict[Step, Objective] = {} if rehearsed or len(search.labelled) else {Step.TENT: Entropy(site.name)}
     objectives[Step.INFOMAX] = InfoMax(site.name, mix=search.source_mix)
     for step, objective in objectives.items():
         fitted = search.fit(site.adapter, objective, settings, search.images.without_labels())

@@ -7,13 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 from torch import Tensor
 
 from acclimate.data.sheets import Row
 from acclimate.reports.labelling.spelling import Spelling
-from acclimate.reports.pages import data_url, to_pil
+from acclimate.reports.pages import data_url, templates_in, to_pil
 from acclimate.support import progress
 from acclimate.support.files import PathLike, atomic
 from acclimate.tasks.questions import Question
@@ -23,9 +22,7 @@ LOWER_QUALITY = 65  # of JPEG, which costs less detail than fewer pixels do
 THUMBNAIL = 160  # pixels
 MAX_LOSSLESS = 512  # pixels on the longer side
 MAX_SIDE = 16_000  # browsers and JPEG draw nothing much larger
-TEMPLATES = Environment(
-    loader=PackageLoader("acclimate.reports.labelling", ""), autoescape=True, undefined=StrictUndefined
-)
+TEMPLATES = templates_in("acclimate.reports.labelling")
 
 
 class Page(NamedTuple):
