@@ -24,7 +24,7 @@ ROOT = Path(__file__).resolve().parents[1]
 RECORDS = ROOT / "docs" / "records"
 SCRIPTS = {
     "methods": ("infer", "mnist", "rehearse", "streams"),
-    "papers": ("office_transfer", "planted"),
+    "papers": ("filters", "office_transfer", "planted"),
     "serving": ("drift", "routing", "serve", "soak", "start"),
     "shipping": ("gate", "misreadings"),
     "speed": ("main_job", "photos", "race", "startup"),
@@ -44,9 +44,7 @@ COMMANDS = {name: f"python -m benchmarks.{folder}.{name}" for folder, names in S
     "match": "python -m benchmarks.methods.rehearse match",
     "segmentation-memory": "python -m benchmarks.tasks.segmentation",
     "study-digits": "acclimate study digits",
-    "study-digits-paper": "acclimate study digits --profile paper",
     "study-noise": "acclimate study noise",
-    "study-unsupervised": "acclimate study unsupervised --seeds 3",
     "solvers": 'acclimate study unsupervised --cells "svhn to mnist/*" --cells "rendered to noisy rendered/*"',
     "solvers-noisy": "acclimate study unsupervised --config benchmarks/papers/noisy.toml",
     "solvers-longer": "acclimate study unsupervised --config benchmarks/papers/solvers.toml"
@@ -63,6 +61,7 @@ COMMANDS = {name: f"python -m benchmarks.{folder}.{name}" for folder, names in S
 PICTURES = {
     "teachers": ("teacher.png", "docs/teacher.png"),
     "study-transfer": ("ranks.png", "runs/study/figures/ranks.png"),
+    "study-sizes": ("sizes.png", "runs/study/figures/sizes.png"),
     "study-digits": ("transfer-matrix.png", "runs/study/figures/transfer-matrix.png"),
     "study-noise": ("noise.png", "runs/study/figures/low-to-high.png"),
 }

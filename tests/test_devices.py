@@ -1,6 +1,7 @@
 """Steps on a device other than the CPU. The meta device holds no values, so any attempt to read one fails."""
 
 import contextlib
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -66,8 +67,10 @@ def two_steps(model, images, objectives, backbone, settings, monkeypatch):
     return losses
 
 
-@pytest.mark.parametrize("kind", ["norm", "residual", "transfer"])
-@pytest.mark.parametrize("method", [name for name, method in METHODS.items() if isinstance(method.run, Recipe)])
+RECIPES = [name for name, method in METHODS.items() if isinstance(method.run, Recipe)]
+
+
+@pytest.mark.parametrize(("method", "kind"), [*product(RECIPES, ["norm", "residual", "transfer"]), ("tent", "filter")])
 def test_a_step_never_waits_for_the_device(method, kind, monkeypatch):
     model, recipe = Adaptable(small_net(), preprocessing=Preprocessing(size=8, mean=(0.5,))), METHODS[method].run
     model.add("a", make_adapter(kind, {}))

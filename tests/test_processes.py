@@ -36,16 +36,17 @@ for free in range(2):  # while one process stays on its first job, the other tak
     assert not list(jobs)
 
 results = {}
-for kind in ("norm", acclimate.Transfer(rank=4, every=2, budget=6000), acclimate.Residual(form="series")):
-    for method, recipe in METHODS.items():
-        if method != "infer" and (kind == "norm" or method in ("supervised", "auto", "dann", "dirt-t")):
-            model = small_model()
-            options = {"source": toy_data(), "backbone": "joint", "calibration": 0}
-            options = options if recipe.source == "required" else {}
-            options = {"source": toy_data()} if method in ("match", "rehearse") else options
-            options |= {"steps": 4, "batch_size": 8, "device": "cpu"}
-            acclimate.adapt(model, toy_data(64, 1), method=method, kind=kind, **options)
-            results |= {f"{len(results)} {name}": t for name, t in model.fold("target").state_dict().items()}
+kinds = acclimate.Transfer(rank=4, every=2, budget=6000), acclimate.Residual(form="series")
+runs = [(method, "filter" if method == "denoise" else "norm") for method in METHODS if method != "infer"]
+runs += [(method, kind) for method in ("supervised", "auto", "dann", "dirt-t") for kind in kinds]
+for method, kind in runs:
+    model = small_model()
+    options = {"source": toy_data(), "backbone": "joint", "calibration": 0}
+    options = options if METHODS[method].source == "required" else {}
+    options = {"source": toy_data()} if method in ("match", "rehearse") else options
+    options |= {"steps": 4, "batch_size": 8, "device": "cpu"}
+    acclimate.adapt(model, toy_data(64, 1), method=method, kind=kind, **options)
+    results |= {f"{len(results)} {name}": t for name, t in model.fold("target").state_dict().items()}
 
 # As in a user's own NCCL group, nothing here takes tensors on the CPU.
 torch.distributed.destroy_process_group()

@@ -202,7 +202,7 @@ def test_a_tensor_is_taken_as_it_is_declared_or_not_at_all(serve):
         assert raw.getresponse().status == 200
 
 
-@pytest.mark.parametrize("kind", ["norm", "residual"])
+@pytest.mark.parametrize("kind", ["norm", "residual", "filter"])
 def test_the_server_measures_the_drift_that_the_command_does(kind, serve):
     """In batches of two domains, which take one pass or two."""
     model = small_model()

@@ -237,14 +237,14 @@ def test_synth_replaces_rendered_when_present(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("profile", ["quick", "cpu", "paper"])
 def test_every_profile_has_every_cell(profile):
-    for module, count in ((digits, 64 + 24), (noise, 4 * 81 * 2), (unsupervised, 4 * 16), (transfer, 2 * 4 + 2 * 7)):
+    for module, count in ((digits, 64 + 24), (noise, 4 * 81 * 2), (unsupervised, 4 * 16), (transfer, 2 * 4 + 2 * 8)):
         config = resolve(module.STUDY.profiles, profile, None)
         manifest = Manifest(study="any", profile=profile, config=config, grids=module.layout(config)[1][:4], machine="")
         assert len(set(module.STUDY.cells(manifest, 0))) == count
 
 
 @pytest.mark.usefixtures("unsaved_figures")
-@pytest.mark.parametrize(("name", "count"), [("digits", 88), ("noise", 648), ("transfer", 22)])
+@pytest.mark.parametrize(("name", "count"), [("digits", 88), ("noise", 648), ("transfer", 24)])
 def test_quick_profile_on_real_data(cli, real_data, monkeypatch, name, count):
     # A random subset of all the rendered digits would draw nearly every block of them.
     monkeypatch.setattr("acclimate.data.readers.rendered.SPLITS", {"train": 500, "test": 500})

@@ -1,6 +1,7 @@
 # The public names. Type checkers read this file, and so does __init__.py.
 
 from . import objectives as objectives
+from .adapters import Filter as Filter
 from .adapters import Norm as Norm
 from .adapters import Residual as Residual
 from .adapters import Transfer as Transfer

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from acclimate.adapters.base import Adapter
+from acclimate.adapters.filter import Filter
 from acclimate.adapters.norm import Norm
 from acclimate.adapters.residual import Residual
 from acclimate.adapters.transfer import Transfer
 from acclimate.support.errors import InputError, listing
 
-KINDS: dict[str, type[Adapter]] = {kind.kind: kind for kind in (Norm, Transfer, Residual)}
+KINDS: dict[str, type[Adapter]] = {kind.kind: kind for kind in (Norm, Transfer, Residual, Filter)}
 
 
 def make_adapter(kind: str, options: Mapping[str, Any]) -> Adapter:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from acclimate.adapters.temperature import temperatures
+from acclimate.data.preprocessing import Preprocessing
 from acclimate.support.errors import InputError, listing
 
 
@@ -16,10 +17,18 @@ class Adapter(nn.Module):
     """The tensors that one domain owns. An instance serves one domain of one model."""
 
     kind: ClassVar[str]
+    factor_rate: ClassVar[float] = 3e-3  # the default learning rate of its `factors`, unless the backbone is joint
 
     def build(self, net: nn.Module, head: str | None) -> None:
         """Allocate tensors such that the adapted network starts out equal to `net`, whose last layer is `head`."""
         raise NotImplementedError
+
+    def build_front(self, net: nn.Module, shape: Sequence[int], preprocessing: Preprocessing | None) -> None:
+        """Allocate the `front`, if this kind has one, for inputs of this shape and normalisation."""
+
+    def front(self) -> nn.Module | None:
+        """The module that the inputs pass through before the network. `fold` cannot merge it into any weight."""
+        return None
 
     def options(self) -> dict[str, Any]:
         """Return the constructor's arguments, as JSON values, that rebuild an adapter with the shapes of `saved`."""
@@ -40,7 +49,7 @@ class Adapter(nn.Module):
         """Attach the adapter's additions to a view, using `own`: its `tensors`, or detached or averaged copies."""
 
     def fold(self, plain: nn.Module) -> None:
-        """Write into a copy of the network whatever `bind` would add to it."""
+        """Write into a copy of the network whatever `bind` would add to it, except the `front`."""
 
     def scale_temperature(self, head: str, factor: Tensor) -> None:
         """Divide the outputs of the layer `head` by `factor`, on top of any earlier temperature."""

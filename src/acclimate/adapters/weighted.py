@@ -1,4 +1,4 @@
-"""Shared code for the adapters that change convolutional or linear weights."""
+"""Shared code for the adapters that add weights to a `Norm`."""
 
 import functools
 from collections import Counter

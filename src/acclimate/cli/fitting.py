@@ -133,7 +133,7 @@ def adapt(
     sites: Annotated[
         bool, Option("--sites", help="DATA holds a folder for each site. Each other file is a folder too.")
     ] = False,
-    kind: Annotated[str, Option(help="The kind of adapter: norm, transfer or residual.")] = "norm",
+    kind: Annotated[str, Option(help="The kind of adapter: norm, transfer, residual or filter.")] = "norm",
     budget: Annotated[
         str | None, Option(metavar="SIZE", help="The most that a transfer adapter may take: 200KB.")
     ] = None,

@@ -19,7 +19,7 @@ from acclimate.support import SOURCE, parallel
 from acclimate.support.errors import InputError, listing
 from acclimate.support.seeds import seeded
 
-FACTOR_RATE, JOINT_FACTOR_RATE = 3e-3, 3e-4
+JOINT_FACTOR_RATE = 3e-4
 
 
 class Step(nn.Module):
@@ -41,7 +41,7 @@ class Step(nn.Module):
         self._shared = {} if backbone == "frozen" else _select(model.net, settings.layers)
 
         self._model, self._targets = model, targets
-        self._factor_rate = settings.factor_rate or (JOINT_FACTOR_RATE if backbone == "joint" else FACTOR_RATE)
+        self._factor_rate = settings.factor_rate or (JOINT_FACTOR_RATE if backbone == "joint" else None)
         for domain in targets if objectives and settings.steps else ():
             with seeded(runtime.device, "adapter", settings.seed, self._roles[domain]):
                 model.adapter(domain).start(model.net, backbone == "joint")
@@ -105,7 +105,8 @@ class Step(nn.Module):
         for adapter in map(self._model.adapter, self._targets):
             affine = adapter.scales_and_offsets()
             groups.append((affine, settings.adapter_rate_for(sum(p.numel() for p in affine)), 0.0))
-            groups.append(([p for p in adapter.factors() if p.numel()], self._factor_rate, 0.0))
+            factors = [p for p in adapter.factors() if p.numel()]
+            groups.append((factors, self._factor_rate or adapter.factor_rate, 0.0))
         if not any(parameters for parameters, _, _ in groups):
             raise InputError("There is nothing to train: the backbone is frozen and no adapter has parameters.")
         return torch.optim.AdamW(

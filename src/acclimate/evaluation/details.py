@@ -134,7 +134,7 @@ def _layer_changes(model: Adaptable, domain: str) -> list[tuple[str, float]]:
     """For each layer, ‖new − old‖ / ‖old‖ over its tensors, largest first. Variances count as deviations."""
     shared = all_tensors(model.net)
     layers: dict[str, list[Tensor]] = {}
-    for key, new in all_tensors(model.fold(domain)).items():
+    for key, new in all_tensors(model.folded(domain)[1]).items():
         if key in shared and new.is_floating_point():
             pair = torch.stack([shared[key].detach().flatten(), new.detach().flatten()])
             layers.setdefault(key.rpartition(".")[0], []).append(pair.sqrt() if key.endswith("_var") else pair)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from acclimate.adapters import Adapter, Filter
 from acclimate.data.images import CPU, Images
 from acclimate.data.noise import Noise
 from acclimate.engine.inputs import signature_of
@@ -15,6 +16,7 @@ from acclimate.engine.rebasing import rebased
 from acclimate.engine.statistics import calibrate, owned_layers, trainable
 from acclimate.evaluation.rehearsal import Rehearsal, in_a_sentence
 from acclimate.methods.base import Method
+from acclimate.methods.denoise import restore
 from acclimate.methods.site import Fitted, Site
 from acclimate.model import Domain
 from acclimate.objectives import Supervised
@@ -112,6 +114,8 @@ def train_on(site: Site, simulation: Simulation) -> Fitted:
     start = site.adapter if site.start is None else site.start
     if estimates and site.start is None:
         start = rebased(model, start, clean, site.runtime, seed)
+    if isinstance(start, Filter):
+        start = _undoing(site, start, simulation)
     model.put(site.name, Domain(model.built(start)))
     if estimates and not all(trainable(model.net.get_submodule(path)) for path in owned_layers(model, site.name)):
         estimate(frozen_too=True)  # now, as training will leave those layers' statistics alone
@@ -129,6 +133,14 @@ def train_on(site: Site, simulation: Simulation) -> Fitted:
     training = {"backbone": "frozen", "images": len(site.images), "settings": used}
     domain = Domain(fitted.domain.adapter, training, signature_of(model, site.images))
     return Fitted(domain, fitted.history, rehearsal=simulation.rehearsal)
+
+
+def _undoing(site: Site, start: Adapter, simulation: Simulation) -> Adapter:
+    """Return `start` with its filter fitted to undo the camera. A zoom is left out, since it moves the pixels."""
+    camera = replace(simulation.camera_transform, zoom=1.0)
+    fitted = restore(replace(site, checkpoint=None), start, simulation.resampled, lambda images: (camera(images), 1.0))
+    assert fitted.domain.adapter is not None
+    return fitted.domain.adapter
 
 
 def rehearse(site: Site) -> Fitted:

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from collections import OrderedDict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -127,10 +128,14 @@ class Adaptable(Base):
     def fold(self, name: str) -> nn.Module:
         """Return an independent copy of `net`, in evaluation mode, with the adapter of the domain `name` merged in.
 
+        No weight can hold a `Filter`, so for that kind the result is `nn.Sequential(filter, net)`.
+
         Example:
             >>> torch.save(model.fold("field").state_dict(), "field.pth")
         """
-        return self.as_given(self.folded(name))
+        front, plain = self.folded(name)
+        plain = self.as_given(plain)
+        return plain if front is None else nn.Sequential(OrderedDict(filter=front, net=plain)).eval()
 
     def to(self, device: torch.device | str) -> Self:
         """Move the network and all adapters, in place."""
@@ -182,8 +187,8 @@ class Adaptable(Base):
         return adapter
 
     @torch.no_grad()
-    def folded(self, name: str) -> nn.Module:
-        """As `fold`, but in float32 whatever the network was given in."""
+    def folded(self, name: str) -> tuple[nn.Module | None, nn.Module]:
+        """Return copies of the adapter's `front`, and of the network in float32 with the rest of it merged in."""
         self.check_base([name])
         domain = self.domain(name)
         plain = copied(self.net)
@@ -192,10 +197,11 @@ class Adaptable(Base):
         for key, tensor in all_tensors(plain).items():
             # The default layout, which every serialiser takes.
             tensor.data = own.get(key, tensor).detach().clone(memory_format=torch.contiguous_format)
-        if domain.adapter is not None:
-            domain.adapter.fold(plain)
-            temperature.fold(plain, own)
-        return plain
+        if domain.adapter is None:
+            return None, plain
+        domain.adapter.fold(plain)
+        temperature.fold(plain, own)
+        return copy.deepcopy(domain.adapter.front()), plain
 
     def digest(self, name: str) -> str:
         """Return the hash of a domain's adapter tensors."""

@@ -125,6 +125,7 @@ class Base:
         adapter = copy.deepcopy(adapter)
         if not adapter.tensors():
             adapter.build(self.net, self.backbone.last_linear)
+            adapter.build_front(self.net, self.inputs.shape, self.preprocessing)
         return adapter
 
     def remember(self, readings: Mapping[str, Reading]) -> None:

@@ -43,8 +43,9 @@ class Exported(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, net: nn.Module, model: Adaptable) -> None:
+    def __init__(self, net: nn.Module, model: Adaptable, front: nn.Module | None = None) -> None:
         super().__init__()
+        self.front = nn.Identity() if front is None else front
         self.net = net
         self._backbone = model.backbone
         self._task = model.task
@@ -58,7 +59,7 @@ class Exported(nn.Module):
 
     def _outputs(self, net: Callable[[Tensor], Tensor], image: Tensor) -> Tensor:
         def one_pass(images: Tensor) -> Tensor:
-            return self._task.inference.forward(net, self._normalised(images))
+            return self._task.inference.forward(net, self.front(self._normalised(images)))
 
         return self._task.export.exported(one_pass, image)
 
@@ -120,7 +121,10 @@ def export(model: Adaptable, path: PathLike, domains: Sequence[str] | str | None
     model.check_base(names, thorough=True)
     model = model.on(torch.device("cpu"))
     if len(names) == 1:
-        module = Exported(model.folded(names[0]), model)
+        front, plain = model.folded(names[0])
+        if front is not None and suffix == ".safetensors":
+            raise InputError("A filter cannot be merged into the network's weights. Export to .onnx or .pt2.")
+        module = Exported(plain, model, front)
     elif (mixed := model.mixed(names)) is not None:
         module = ExportedMixed(model, names, mixed.plan)
     else:

@@ -28,6 +28,7 @@ def trials(grid: Grid) -> list[Trial]:
         return [
             Trial(SOURCE_ONLY),
             Trial("supervised", settings=short),
+            Trial("supervised", "frozen", "filter", settings=short),
             *(Trial("supervised", "frozen", "residual", f, {"form": f}, short) for f in ("parallel", "series")),
             *(Trial("supervised", "frozen", "transfer", f"rank {r}", {"rank": r}, short) for r in RANKS),
         ]

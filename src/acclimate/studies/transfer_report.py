@@ -17,6 +17,7 @@ PAPER = "Rozantsev, Salzmann and Fua (2018), “Residual Parameter Transfer for 
 # Source only, shared weights, transfer. The second row is known to us only from a summary of the paper.
 PUBLISHED = {"svhnet": ("–", "81.0 ± 0.77", "84.6 ± 1.26"), "lenet": ("60.1", "80.7 ± 1.58", "84.7 ± 0.17")}
 LEAD = "Transfer's lead (95 % interval)"
+MARKERS = {"norm": "o", "residual": "s", "transfer": "^-", "filter": "D"}
 BETTER = "Transferring parameters beats sharing them."
 SMALLER = "The ranks shrink at little cost."
 
@@ -119,9 +120,9 @@ def _sizes(tasks: Sequence[TaskResults], net: str) -> Section:
     def draw() -> Figure:
         figure, [axes] = panels(1, len(tasks), 5, 3.5)
         for axis, task, own in zip(axes, tasks, adapters, strict=True):
-            for kind, colour, style in zip(("norm", "residual", "transfer"), COLOURS, ("o", "s", "^-"), strict=False):
+            for kind, colour in zip(dict.fromkeys(kind for kind, _ in keys), COLOURS, strict=False):
                 points = {key[1]: (_kilobytes(runs), runs.accuracy) for key, runs in own.items() if key[0] == kind}
-                axis.plot(*zip(*points.values(), strict=True), style, color=colour, label=kind)
+                axis.plot(*zip(*points.values(), strict=True), MARKERS[kind], color=colour, label=kind)
                 # The kinds' points lie close together, so their names go to opposite sides.
                 offset, side = ((-2, 6), "right") if kind == "residual" else ((4, -10), "left")
                 for variant, point in points.items():

@@ -94,7 +94,7 @@ class Yolo(Family):
             "bboxes": to_centres(torch.cat([own["boxes"] for own in targets])),
         }
         with _running:
-            return view.loss(batch)[0].sum() / len(inputs)
+            return view.loss(batch, view(inputs))[0].sum() / len(inputs)  # its own pass would skip the hooks
 
 
 def _suppressed(anchors: Tensor, side: int) -> Boxes:

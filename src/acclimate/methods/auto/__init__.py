@@ -10,7 +10,7 @@ from acclimate.evaluation.adaptation import Snapshot
 from acclimate.evaluation.observation import Observation
 from acclimate.evaluation.teacher import TeacherTrial
 from acclimate.evaluation.verdict import verdict_of
-from acclimate.methods.auto import evidence, labels, pseudo_labels, tuning
+from acclimate.methods.auto import denoising, evidence, labels, pseudo_labels, tuning
 from acclimate.methods.auto.advice import advice
 from acclimate.methods.auto.candidate import Candidate, Step
 from acclimate.methods.auto.confidence import calibrated, like_the_base
@@ -28,6 +28,11 @@ from acclimate.support.files import discarding_last
 
 @discarding_last()
 def auto(site: Site) -> Fitted:
+    denoiser = denoising.filter_for(site)
+    return _best(site) if denoiser is None else denoising.behind(denoiser, site, _best)
+
+
+def _best(site: Site) -> Fitted:
     search = Search(site)
     search.candidates += repairs(search)
     search.candidates += self_trained(search)

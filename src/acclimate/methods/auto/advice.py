@@ -8,6 +8,7 @@ from acclimate.shift.camera_scale import estimate_zoom
 NO_SHIFT = "No shift was seen, so this adapter changes nothing. The base will do for this site."
 NO_NORMS = "The network has no normalisation layers, so this adapter changes nothing. Try --kind transfer."
 NO_EVIDENCE = "Without labels, no candidate was shown to be safe, so this adapter changes nothing."
+UNCHANGED = (NO_SHIFT, NO_NORMS, NO_EVIDENCE)
 ONE_CLASS = (
     "The base gives {:.0%} of the images the class '{}'. Without labels, a site of one class and a broken network "
     "look alike. --report shows those images."

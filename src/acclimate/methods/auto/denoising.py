@@ -1,0 +1,113 @@
+"""A denoising filter comes before all of `auto`'s candidates, which then see the site's images through it.
+
+It is no candidate itself: candidates are judged by their neighbours, and noisy images have misleading ones.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from acclimate.adapters import Filter
+from acclimate.data.images import CPU, Images
+from acclimate.data.noise import Noise
+from acclimate.data.preprocessing import to_unit
+from acclimate.engine.inputs import signature_of
+from acclimate.evaluation.observation import observe
+from acclimate.methods.auto.advice import UNCHANGED
+from acclimate.methods.auto.candidate import Step
+from acclimate.methods.denoise import denoise
+from acclimate.methods.site import Fitted, Site
+from acclimate.shift.alignment import align, as_stored, mean_shift, under_mix
+from acclimate.summaries.profile import Profile
+from acclimate.support import SOURCE
+
+SAMPLE = 64  # images
+GRAINY = 0.65  # clean photos have about 0.45, and faint noise gives 0.7
+NEARER = 0.9  # the most that a filter may leave of the layers' distance to the source
+NAME = "denoising"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Denoised(Noise):
+    """Applies a fitted filter. It is a `Noise`, so that any `Images` can be read through it."""
+
+    adapter: Filter
+    earlier: Noise | None  # the site's own
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        if images.ndim == 3:
+            return self(images[None], generator)[0]
+        images = self.earlier(images, generator) if self.earlier else images
+        front = self.adapter.front()
+        return front.on_pixels(images.to(front.grey.device)).to(images.device)
+
+
+def graininess(images: Tensor) -> float:
+    """Return the mean squared difference between adjacent pixels, over that between pixels two apart.
+
+    It is 1 for white noise, 0.5 for sharp edges and 0.25 for smooth shading, whatever their contrast.
+    """
+
+    def squares(gap: int) -> float:
+        down = images[:, :, gap:] - images[:, :, :-gap]
+        across = images[..., gap:] - images[..., :-gap]
+        return float(down.square().mean() + across.square().mean())
+
+    return squares(1) / max(squares(2), 1e-12)
+
+
+def filter_for(site: Site) -> Filter | None:
+    """Return a denoising filter, if the images are grainy and it brings them nearer to the source's."""
+    if not isinstance(site.adapter, Filter) or site.start is not None or not site.model.has_traits:
+        return None
+    sample = site.images.shuffled("grain", site.given.seed).take_windows(SAMPLE).without_labels()
+    if graininess(to_unit(next(sample.batches(SAMPLE, CPU)))) < GRAINY:
+        return None
+    adapter = denoise(replace(site, monitor=None, checkpoint=None)).domain.adapter
+    assert isinstance(adapter, Filter)
+
+    # The filter has never seen the network, so it cannot fake this by changing the class mix.
+    stored = site.model.domain(SOURCE).profile
+    profile = stored and Profile.restored(stored)
+    reference = under_mix(profile, profile.shares) if profile else as_stored(site.model.net)
+    before, after = (
+        mean_shift(align(site.model, own, sample, {}, (), site.runtime).moments, reference)
+        for own in (site.unchanged(), adapter)
+    )
+    return adapter if after <= NEARER * before else None
+
+
+def behind(denoiser: Filter, site: Site, search: Callable[[Site], Fitted]) -> Fitted:
+    """Run `search` on the denoised images, and return its adapter with the filter in front of it."""
+    noise = site.images.noise
+    denoised = Denoised(NAME, 0.0, adapter=denoiser, earlier=noise)
+    images, checked = (replace(own, noise=denoised) for own in (site.images, site.checked))
+    fitted = search(replace(site, adapter=site.unchanged(), images=images, checked=checked))
+    assert fitted.domain.adapter is not None
+    assert fitted.checked is not None
+    assert fitted.sampled is not None
+
+    def raw(images: Images) -> Images:
+        return replace(images, noise=noise)
+
+    adapter = site.model.built(Filter(**denoiser.options() | fitted.domain.adapter.options()))
+    adapter.restore(denoiser.tensors() | fitted.domain.adapter.tensors())
+    checked = raw(fitted.checked[0])
+    return replace(
+        fitted,
+        domain=replace(fitted.domain, adapter=adapter, signature=signature_of(site.model, site.images)),
+        checked=(checked, observe(site.model, SOURCE, checked, site.runtime, site.given.seed, site.warp)),
+        sampled=(raw(fitted.sampled[0]), fitted.sampled[1]),
+        chosen=_named(fitted.chosen),
+        candidates={_named(name): verdict for name, verdict in fitted.candidates.items()},
+        scores={_named(name): score for name, score in fitted.scores.items()},
+        notes=tuple(note for note in fitted.notes if note not in UNCHANGED),
+        rehearsal=None,  # its camera describes the denoised images
+    )
+
+
+def _named(candidate: str | None) -> str:
+    return NAME if candidate == Step.UNCHANGED.value else f"{NAME}, then {candidate}"
