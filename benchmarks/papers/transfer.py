@@ -69,7 +69,7 @@ def main(net, lengths, seeds, processes):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("net", choices=LOSSES)
-    parser.add_argument("--steps", dest="lengths", type=int, nargs="+", default=[400, 800])
+    parser.add_argument("--steps", dest="lengths", type=int, nargs="+", default=[100, 200, 400])
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--processes", type=int, default=1)
     main(**vars(parser.parse_args()))
