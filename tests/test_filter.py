@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import identical, small_model, small_net, state, toy_data
+from helpers import identical, segmentation, small_model, small_net, state, toy_data
 from helpers.detection import own_detector, scenes
 from torch import nn
 
@@ -93,6 +93,14 @@ def test_an_export_holds_the_filter(filtered, tmp_path, suffix):
     if suffix == ".onnx":
         pytest.importorskip("onnxruntime")
     assert acclimate.export(filtered[0], tmp_path / f"site{suffix}", "site")["difference"] < 1e-4
+
+
+def test_a_segmenter_with_a_filter_exports_for_any_size(tmp_path, capsys):
+    pytest.importorskip("onnxruntime")
+    model = acclimate.train(segmentation.scenes(4), "unet", steps=1)
+    acclimate.adapt(model, segmentation.scenes(4), method="supervised", kind="filter", steps=3, calibration=4)
+    assert acclimate.export(model, tmp_path / "site.onnx")["difference"] < 1e-4
+    assert "takes images of" not in capsys.readouterr().err
 
 
 def test_a_view_filters_a_keyword_and_a_list(filtered):

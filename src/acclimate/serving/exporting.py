@@ -45,8 +45,11 @@ class Exported(nn.Module):
 
     def __init__(self, net: nn.Module, model: Adaptable, front: nn.Module | None = None) -> None:
         super().__init__()
-        self.front = nn.Identity() if front is None else front
+        self.front = front
         self.net = net
+        if front is not None:
+            # As in the model, it comes after any padding that the task adds.
+            net.register_forward_pre_hook(lambda _, args: (front(args[0]), *args[1:]))
         self._backbone = model.backbone
         self._task = model.task
         self._preprocessing = model.preprocessing
@@ -59,7 +62,7 @@ class Exported(nn.Module):
 
     def _outputs(self, net: Callable[[Tensor], Tensor], image: Tensor) -> Tensor:
         def one_pass(images: Tensor) -> Tensor:
-            return self._task.inference.forward(net, self.front(self._normalised(images)))
+            return self._task.inference.forward(net, self._normalised(images))
 
         return self._task.export.exported(one_pass, image)
 
