@@ -24,7 +24,7 @@ ROOT = Path(__file__).resolve().parents[1]
 RECORDS = ROOT / "docs" / "records"
 SCRIPTS = {
     "methods": ("infer", "mnist", "rehearse", "streams"),
-    "papers": ("filters", "office_transfer", "planted"),
+    "papers": ("enrich", "filters", "office_transfer", "planted"),
     "serving": ("drift", "routing", "serve", "soak", "start"),
     "shipping": ("gate", "misreadings"),
     "speed": ("main_job", "photos", "race", "startup"),

@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import identical, small_model, state, toy_data
+from helpers import identical, small_model, small_net, state, toy_data
 from torch import nn
 
 import acclimate
 from acclimate import Adaptable, InputError
 from acclimate.adapters import Norm
 from acclimate.data.images import Images
+from acclimate.engine.inputs import load_inputs
 from acclimate.engine.rebasing import rebased
 from acclimate.engine.runtime import Runtime
 from acclimate.model import Domain
@@ -23,6 +24,7 @@ from acclimate.shift.camera import Camera
 from acclimate.shift.camera_fit import fit_camera
 from acclimate.shift.camera_scale import estimate_zoom, zoomed
 from acclimate.shift.camera_words import differences
+from acclimate.shift.enrichment import enriched
 from acclimate.tasks.segmentation.task import Segmentation
 
 
@@ -208,3 +210,24 @@ def test_inputs_that_are_no_images_are_refused():
     data = toy_data(shape=(4,))
     with pytest.raises(InputError, match="takes images"):
         acclimate.adapt(model, data, method="rehearse", source=data)
+
+
+def test_enriching_changes_three_quarters_of_a_batch_and_repeats_under_a_seed():
+    images = 5 * torch.rand(16, 3, 8, 8) - 1
+    rich = enriched(load_inputs(Adaptable(small_net(), example=images), images, labelled=False, seed=0))
+    first, second = (rich.noise(images, torch.Generator().manual_seed(0)) for _ in range(2))
+    assert torch.equal(first, second)
+    assert (first != images).flatten(1).any(1).tolist() == 4 * [False] + 12 * [True]
+    assert first[4:].min() < 0 < 1 < first[4:].max() <= images.max() + 1e-5  # the data's own range, and not 0 to 1
+
+
+def test_an_enriched_network_withstands_noise_and_remembers_its_true_source(cli, handwriting):
+    np.savez("pen.npz", images=handwriting.train[0], labels=handwriting.train[1])
+    models = []
+    for flag in ("", "--enrich"):
+        cli(f"train pen.npz --net digit-8 --size 16 --steps 120 --precision fp32 --out base{flag} {flag}")
+        models.append(acclimate.load(f"base{flag}"))
+    noisy = acclimate.Data(handwriting.test, noise="salt-pepper:0.1")
+    plain, rich = (acclimate.evaluate(model, noisy).accuracy for model in models)
+    assert rich > plain + 0.1
+    assert models[0].domain("source").signature == models[1].domain("source").signature

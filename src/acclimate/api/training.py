@@ -27,6 +27,7 @@ from acclimate.model.budget import LONG
 from acclimate.model.description import Size
 from acclimate.model.opening import load, names_model, with_output
 from acclimate.objectives import Supervised
+from acclimate.shift.enrichment import enriched
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
 from acclimate.support.files import PathLike
@@ -55,6 +56,7 @@ def train(
     *,
     targets: Mapping[str, Any] | None = None,
     head_only: bool = False,
+    enrich: bool = False,
     checkpoint: PathLike | None = None,
     task: str | Task | None = None,
     inputs: str | None = None,
@@ -72,6 +74,7 @@ def train(
         targets: Labelled data by domain name. Those adapters train in the same run, without changing the shared
             weights.
         head_only: Whether to train only the last linear layer.
+        enrich: Whether to show the images through random cameras, with other blur, colour, tone and noise.
         checkpoint: A file from which an interrupted run continues.
         **settings: Training settings, such as `steps` and `seed`.
 
@@ -96,7 +99,9 @@ def train(
         stop_if_misread(net, images, runtime)
     images, held_out = hold_out(images, given.seed)
 
-    domains = {SOURCE: images}
+    if enrich and not model.has_traits:
+        raise InputError("Only images can be enriched with random cameras.")
+    domains = {SOURCE: enriched(images) if enrich else images}
     for name, target in (targets or {}).items():
         model.check_free(name)
         domains[name] = load_inputs(model, target, labelled=True, seed=given.seed)
@@ -115,6 +120,8 @@ def train(
             settings = _default_settings(net, model, images) | (JOINT if targets else {}) | settings
             fit(model, domains, objectives, backbone="source", checkpoint=checkpoint, **settings)
 
+    if enrich:
+        model.update(SOURCE, signature=signature_of(model, images))  # routing must know the source as it really is
     if len(images) >= profiling.MIN_IMAGES:
         profiling.profile(model, images, **run)
     if held_out is not None:

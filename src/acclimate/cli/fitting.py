@@ -31,6 +31,7 @@ def train(
         ),
     ] = "digit-32",
     head_only: Annotated[bool, Option("--head-only", help="Train only the last layer.")] = False,
+    enrich: Annotated[bool, Option("--enrich", help="Show the images through random cameras.")] = False,
     target: Annotated[
         list[str] | None,
         Option(metavar="ADAPTER=DATA", help="Also train this adapter on labelled DATA in the same run. Repeatable."),
@@ -53,7 +54,9 @@ def train(
         settings |= o.given(task=network.task, inputs=network.inputs, size=network.size)
     target_reading = replace(reading, noise=None, labels=None, masks=None)  # these describe DATA alone
     target_data = {path.stem: target_reading.data(source) for path, source in targets.items()}
-    model = acclimate.train(images, base, targets=target_data, head_only=head_only, checkpoint=checkpoint, **settings)
+    model = acclimate.train(
+        images, base, targets=target_data, head_only=head_only, enrich=enrich, checkpoint=checkpoint, **settings
+    )
     if not processes.leads():
         return None
     model.save(out)
