@@ -74,6 +74,11 @@ def test_a_discriminator_of_features_does_not_outrun_a_pretrained_backbone(monke
     assert (used["backbone_rate"], used["objective_rate"]) == (1e-4, rate)
 
 
+def test_low_rank_residuals_do_not_outrun_a_discriminator(monkeypatch):
+    monkeypatch.setattr(Adaptable, "pretrained", True)
+    assert without_batch_norm("dann", kind="transfer")["objective_rate"] == 3e-3
+
+
 @pytest.mark.parametrize("method", ["dann", "rman"])
 def test_a_discriminator_of_features_has_no_default_without_batch_norm(method):
     with pytest.raises(InputError, match="Use --method dann-logits"):
@@ -81,7 +86,7 @@ def test_a_discriminator_of_features_has_no_default_without_batch_norm(method):
     assert without_batch_norm(method, objective_rate=2e-3)["objective_rate"] == 2e-3
 
 
-def test_the_kind_of_adapter_changes_no_setting():
+def test_the_kind_of_adapter_changes_no_setting_of_dann_logits():
     shared, transferred = (without_batch_norm("dann-logits", kind=kind) for kind in ("norm", "transfer"))
     assert shared == transferred
     assert shared["backbone_rate"] == 5e-4

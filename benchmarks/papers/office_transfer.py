@@ -26,10 +26,11 @@ BASE = FOLDER / "base"
 SEEDS = 3
 
 
-def accuracy(transfers, seed):
+def accuracy(transfers, seed, **settings):
     model = acclimate.load(BASE)
     kind = Transfer(affine=False) if transfers else Norm(affine=False)
-    acclimate.adapt(model, SITE, unlabelled=True, method="dann", kind=kind, source=SOURCE, backbone="joint", seed=seed)
+    options = {"unlabelled": True, "method": "dann", "source": SOURCE, "backbone": "joint"}
+    acclimate.adapt(model, SITE, kind=kind, seed=seed, **options, **settings)
     return 100 * acclimate.evaluate(model, SITE, "target").accuracy
 
 
@@ -39,9 +40,15 @@ def main():
         acclimate.train(SOURCE, acclimate.load("timm:resnet18.tv_in1k", size=128), head_only=True).save(BASE)
     before = 100 * acclimate.evaluate(acclimate.load(BASE), SITE).accuracy
     remembered = Memory(FOLDER, verbose=0).cache(accuracy)
-    scores = np.array([[remembered(transfers, seed) for transfers in (False, True)] for seed in range(SEEDS)])
+
+    def scores(transfers, **settings):
+        return np.array([remembered(transfers, seed, **settings) for seed in range(SEEDS)])
+
+    # A transfer adapter's discriminator has this rate by default, and that of shared weights a lower one.
+    shared = {"`dann`, defaults": scores(False), "`dann`, discriminators at 0.003": scores(False, objective_rate=3e-3)}
+    rows = [[title, f"{before:.1f}", *compared(own, scores(True))] for title, own in shared.items()]
     headings = [f"ResNet-18, {SEEDS} seeds", "Source only", "Shared weights", "Transfer", LEAD]
-    print(*markdown(headings, [["`dann`", f"{before:.1f}", *compared(*scores.T)]]), sep="\n")
+    print(*markdown(headings, rows), sep="\n")
 
 
 if __name__ == "__main__":

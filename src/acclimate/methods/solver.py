@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from acclimate.adapters import Transfer
 from acclimate.methods.base import Method, Objectives, Recipe
 from acclimate.methods.defaults import GENTLE_RATE, needs_low_rate
 from acclimate.methods.site import Site
@@ -17,9 +18,11 @@ FOREIGN = 0.15  # deviations between the source's statistics and the stored ones
 class Solver(Recipe):
     def usual(self, site: Site, objectives: list[Objective]) -> dict[str, Any]:
         usual = super().usual(site, objectives)
-        if site.backbone != "frozen" and needs_low_rate(site.model) and _discriminates_features(objectives):
+        is_slow = site.backbone != "frozen" and needs_low_rate(site.model) and not isinstance(site.adapter, Transfer)
+        if is_slow and _discriminates_features(objectives):
             # A discriminator that learns faster than the features wins, and its loss then outweighs the source's:
-            # the network gives up its classes to hide the domain.
+            # the network gives up its classes to hide the domain. But low-rank residuals learn fast, and no source loss
+            # holds them: against a slow discriminator, they map all of the site's images to one point that fools it.
             usual["objective_rate"] = usual["backbone_rate"]
         if site.model.pretrained and _has_foreign_statistics(site):
             # The head has learnt to read features under the statistics of the pretraining data. Those of a batch
