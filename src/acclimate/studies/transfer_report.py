@@ -109,8 +109,9 @@ def _ranks(tasks: Sequence[TaskResults]) -> Figure:
     return figure
 
 
-def _kilobytes(runs: Runs) -> float:
-    return float(np.mean([record.bytes for record in runs])) / 1000
+def _values(runs: Runs) -> float:
+    """Return the adapter's size in values. Its file also grows with the number of labels, whose hashes it holds."""
+    return float(np.mean([record.parameters for record in runs]))
 
 
 def _sizes(tasks: Sequence[TaskResults], net: str) -> Section:
@@ -121,15 +122,15 @@ def _sizes(tasks: Sequence[TaskResults], net: str) -> Section:
         figure, [axes] = panels(1, len(tasks), 5, 3.5)
         for axis, task, own in zip(axes, tasks, adapters, strict=True):
             for kind, colour in zip(dict.fromkeys(kind for kind, _ in keys), COLOURS, strict=False):
-                points = {key[1]: (_kilobytes(runs), runs.accuracy) for key, runs in own.items() if key[0] == kind}
+                points = {key[1]: (_values(runs), runs.accuracy) for key, runs in own.items() if key[0] == kind}
                 axis.plot(*zip(*points.values(), strict=True), MARKERS[kind], color=colour, label=kind)
                 # The kinds' points lie close together, so their names go to opposite sides.
                 offset, side = ((-2, 6), "right") if kind == "residual" else ((4, -10), "left")
                 for variant, point in points.items():
                     axis.annotate(variant, point, offset, textcoords="offset points", ha=side, size=8, color=colour)
             title = f"{task.grid.domains[-1]} (unadapted: {task.find(SOURCE_ONLY).text})"
-            axis.set(title=title, xscale="log", xlabel="adapter file (KB)", ylabel="accuracy (%)")
-            axis.xaxis.set_major_formatter("{x:g}")  # the default needs mathtext, which is off
+            axis.set(title=title, xscale="log", xlabel="values in the adapter", ylabel="accuracy (%)")
+            axis.xaxis.set_major_formatter("{x:,.0f}")  # the default needs mathtext, which is off
             axis.xaxis.set_minor_formatter("")
             axis.margins(0.15)
         axes[0].legend(frameon=False)
@@ -138,13 +139,13 @@ def _sizes(tasks: Sequence[TaskResults], net: str) -> Section:
     headings = ["Adapter"]
     rows = [["none"], *([" ".join(key).strip()] for key in keys)]
     for task, own in zip(tasks, adapters, strict=True):
-        headings += [task.grid.domains[-1], "KB"]
+        headings += [task.grid.domains[-1], "Values"]
         rows[0] += [task.find(SOURCE_ONLY).text, "–"]
         for row, runs in zip(rows[1:], own.values(), strict=True):
-            row += [runs.text, f"{_kilobytes(runs):.0f}"]
+            row += [runs.text, f"{_values(runs):,.0f}"]
     return Section(
         "Accuracy against size",
         f"Each adapter is fitted with labels, over one frozen {net} from SVHN.",
-        [Picture("sizes", "Accuracy against the size of the adapter's file.", draw)],
+        [Picture("sizes", "Accuracy against the number of values in the adapter.", draw)],
         [Table("Accuracy and size.", headings, rows)],
     )
