@@ -12,7 +12,7 @@ from acclimate import Adaptable, Filter, InputError, Preprocessing
 from acclimate.adapters.filter import GAIN, InputFilter
 from acclimate.data.noise import salt_pepper
 from acclimate.data.preprocessing import normalise
-from acclimate.methods.auto.denoising import graininess
+from acclimate.methods.auto.denoising import GRAINY, graininess
 from acclimate.objectives.restoration import HIDDEN, blind_spots
 
 RUN = {"steps": 20, "batch_size": 8, "device": "cpu", "precision": "fp32"}
@@ -138,6 +138,14 @@ def test_auto_tunes_behind_the_filter_and_measures_against_the_plain_base(model,
     assert result.before.accuracy == pytest.approx(acclimate.evaluate(model, (noisy, labels)).accuracy)
     model.save_adapter("site", tmp_path / "again")
     assert acclimate.evaluate(model, (noisy, labels), model.load_adapter(tmp_path / "again")).accuracy > 0.7
+
+
+def test_auto_denoises_stuck_pixels_that_resizing_has_enlarged(model, printed):
+    clean = model.batch(torch.as_tensor(np.asarray(printed[0][:200]))) / 255
+    smaller = salt_pepper(nn.functional.interpolate(clean, scale_factor=0.75, mode="area"), 0.15)
+    noisy = nn.functional.interpolate(smaller, clean.shape[2:], mode="bilinear")
+    assert graininess(noisy) < GRAINY
+    assert "denoising" in acclimate.adapt(model, noisy, kind="filter", effort="quick", steps=150).chosen
 
 
 def test_auto_leaves_clean_images_unfiltered(model, printed):

@@ -60,19 +60,22 @@ def graininess(images: Tensor) -> float:
 
 
 def filter_for(site: Site) -> Filter | None:
-    """Return a denoising filter, if the images are grainy and it brings them nearer to the source's."""
+    """Return a denoising filter, if it brings the layers' moments nearer to the source's.
+
+    Where those are unknown, the images must be grainy. That test is weaker, as it misses noise that was enlarged.
+    """
     if not isinstance(site.adapter, Filter) or site.start is not None or not site.model.has_traits:
         return None
     sample = site.images.shuffled("grain", site.given.seed).take_windows(SAMPLE).without_labels()
-    if graininess(to_unit(next(sample.batches(SAMPLE, CPU)))) < GRAINY:
+    stored = site.model.domain(SOURCE).profile
+    profile = stored and Profile.restored(stored)
+    reference = under_mix(profile, profile.shares) if profile else as_stored(site.model.net)
+    if not reference and graininess(to_unit(next(sample.batches(SAMPLE, CPU)))) < GRAINY:
         return None
     adapter = denoise(replace(site, monitor=None, checkpoint=None)).domain.adapter
     assert isinstance(adapter, Filter)
 
     # The filter has never seen the network, so it cannot fake this by changing the class mix.
-    stored = site.model.domain(SOURCE).profile
-    profile = stored and Profile.restored(stored)
-    reference = under_mix(profile, profile.shares) if profile else as_stored(site.model.net)
     before, after = (
         mean_shift(align(site.model, own, sample, {}, (), site.runtime).moments, reference)
         for own in (site.unchanged(), adapter)
