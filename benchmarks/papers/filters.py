@@ -6,7 +6,7 @@ Prints two tables in docs/papers.md. Finished runs are kept in runs/filters, and
 """
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from joblib import Memory
 
 import acclimate
 from acclimate import Data, cli
-from acclimate.data.noise import Noise
+from acclimate.data.noise import Effect
 from acclimate.engine.inputs import load_inputs
 from benchmarks.formatting import markdown
 from benchmarks.league.sites import corrupted
@@ -47,14 +47,10 @@ TABLES = {
 TITLES = {"digits": "SVHN", "photos": "Photos"}
 
 
-@dataclass(frozen=True)
-class Median(Noise):
+class Median(Effect):
     """A 3×3 median filter after the images' own noise."""
 
-    earlier: Noise | None = None
-
-    def __call__(self, images, generator=None):
-        images = self.earlier(images, generator) if self.earlier else images
+    def apply(self, images, generator):
         windows = F.pad(images, [1, 1, 1, 1], mode="reflect").unfold(-2, 3, 1).unfold(-2, 3, 1)
         return windows.flatten(-2).median(-1).values
 
@@ -83,7 +79,7 @@ def accuracy(table, noise, way, seed):
     options, median = WAYS[way]
     site, test = site_and_test(table, noise)
     if median:
-        site, test = (replace(own, noise=Median("median", 0.0, own.noise)) for own in (site, test))
+        site, test = (replace(own, noise=Median("median", 0.0, earlier=own.noise)) for own in (site, test))
     model = base(table)
     if options:
         acclimate.adapt(model, site, seed=seed, **options)

@@ -118,9 +118,6 @@ class Filter(Weighted):
     def front(self) -> InputFilter:
         return cast(InputFilter, self._layers[0])
 
-    def factors(self) -> list[nn.Parameter]:
-        return [*super().factors(), *self._norm.factors()]
-
     def bind(self, view: nn.Module, own: Mapping[str, Tensor]) -> None:
         [path] = self._paths
         view.get_submodule(path).add_module(self.kind, make_view(self.front(), self._of(path, own)))

@@ -39,7 +39,7 @@ class Weighted(Adapter):
         }
 
     def factors(self) -> list[nn.Parameter]:
-        return list(self._layers.parameters())
+        return [*self._layers.parameters(), *self._norm.factors()]
 
     def _key(self, path: str, name: str) -> str:
         return key(path, f"{self.kind}.{name}")

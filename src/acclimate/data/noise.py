@@ -48,3 +48,18 @@ class Noise:
 
     def __str__(self) -> str:
         return f"{self.family}:{self.level:g}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Effect(Noise):
+    """A change of images after their own, `earlier` noise. It is a `Noise`, so any `Images` can be read through it."""
+
+    earlier: Noise | None = None
+
+    def __call__(self, images: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        if images.ndim == 3:
+            return self(images[None], generator)[0]
+        return self.apply(self.earlier(images, generator) if self.earlier else images, generator)
+
+    def apply(self, images: Tensor, generator: torch.Generator | None) -> Tensor:
+        raise NotImplementedError

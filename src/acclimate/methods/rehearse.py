@@ -10,7 +10,7 @@ from torch import Tensor
 
 from acclimate.adapters import Adapter, Filter
 from acclimate.data.images import CPU, Images
-from acclimate.data.noise import Noise
+from acclimate.data.noise import Effect
 from acclimate.engine.inputs import signature_of
 from acclimate.engine.rebasing import rebased
 from acclimate.engine.statistics import calibrate, owned_layers, trainable
@@ -43,17 +43,13 @@ RESIZE = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class CameraTransform(Noise):
-    """Applies a fitted camera and zoom. It is a `Noise`, so that any `Images` can be read through it."""
+class CameraTransform(Effect):
+    """Applies a fitted camera and zoom."""
 
     camera: Camera
     zoom: float
-    earlier: Noise | None = None  # the source's own
 
-    def __call__(self, images: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        if images.ndim == 3:
-            return self(images[None], generator)[0]
-        images = self.earlier(images, generator) if self.earlier else images
+    def apply(self, images: Tensor, generator: torch.Generator | None) -> Tensor:
         camera = self.camera if images.is_cpu else copy.deepcopy(self.camera).to(images.device)
         return camera(zoomed(images, self.zoom, generator), generator)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from acclimate.objectives.base import Objective
 from acclimate.objectives.passes import Passes
+from acclimate.tasks.warps import cropped
 
 CROP = 32  # pixels; a filter sees only a few around each one
 HIDDEN = 0.15  # the share of the pixels that a blind-spot loss hides
@@ -24,10 +25,7 @@ class Restoration(Objective):
         self.corrupt = corrupt
 
     def forward(self, passes: Passes) -> dict[str, Tensor]:
-        crops = passes.images(self.domains[0])
-        for axis in (2, 3):
-            side = min(CROP, crops.shape[axis])
-            crops = crops.narrow(axis, int(torch.randint(crops.shape[axis] - side + 1, ())), side)
+        crops = cropped(passes.images(self.domains[0]), CROP)
         corrupted, weights = self.corrupt(crops)
         return {"restoration": (weights * (self.filtered(corrupted) - crops).abs()).mean()}
 

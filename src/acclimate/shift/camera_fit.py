@@ -17,6 +17,7 @@ from acclimate.shift.camera_traits import camera_traits
 from acclimate.summaries.gaussian import group_means, rank_in_group, shortest_mix
 from acclimate.support import parallel, progress
 from acclimate.support.seeds import seeded
+from acclimate.tasks.warps import cropped
 
 PATCH = 48  # the side that is cut out of a larger image
 PIXELS = 32 * 32 * 32  # of a step's patches
@@ -54,7 +55,8 @@ class Patches:
         for batch in sample.batches(16, CPU, seed):
             frame = positions(*batch.shape[2:])
             each = min(math.ceil(least / len(sample)), math.ceil(frame[0].numel() / PATCH**2))
-            cuts += [_cut(torch.cat([image, frame])) for image in zoomed(batch, zoom) for _ in range(each)]
+            framed = (torch.cat([image, frame]) for image in zoomed(batch, zoom))
+            cuts += [cropped(image, PATCH).clone() for image in framed for _ in range(each)]
         both = torch.stack(cuts)
         return cls(
             both[:, :-2], both[:, -2:], groups.repeat_interleave(len(both) // len(groups)), counts / counts.sum()
@@ -221,13 +223,6 @@ def _identity(source: Tensor, site: Tensor) -> Camera:
     white = max(1.0, float(source.max()))
     low, high = ((float(end) - black) / (white - black) for end in site.aminmax())
     return Camera(source.shape[1], black, white, (min(0.0, low), max(1.0, high)))
-
-
-def _cut(image: Tensor) -> Tensor:
-    for axis in (1, 2):
-        side = min(PATCH, image.shape[axis])
-        image = image.narrow(axis, int(torch.randint(image.shape[axis] - side + 1, ())), side)
-    return image.clone()
 
 
 def _covariance(rows: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from acclimate.data.images import CPU, Images
-from acclimate.data.noise import Noise
+from acclimate.data.noise import Effect
 from acclimate.data.preprocessing import to_unit
 from acclimate.shift.camera import Camera
 
@@ -17,16 +17,14 @@ SAMPLE = 64  # images, from which the range is taken
 
 
 @dataclass(frozen=True, kw_only=True)
-class RandomCameras(Noise):
-    """Shows each part of a batch through another camera. It is a `Noise`, so any `Images` can be read through it."""
+class RandomCameras(Effect):
+    """Shows each part of a batch through another camera."""
 
     black: float
     white: float
-    earlier: Noise | None  # the source's own
 
     @torch.no_grad()
-    def __call__(self, images: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        images = self.earlier(images, generator) if self.earlier else images
+    def apply(self, images: Tensor, generator: torch.Generator | None) -> Tensor:
         # With one camera for a whole batch, batch norm would undo it, and the network would learn nothing from it.
         plain, *others = images.chunk(1 + CAMERAS)
         return torch.cat([plain, *(self._drawn(part, generator)(part, generator) for part in others)])

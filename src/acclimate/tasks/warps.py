@@ -57,6 +57,14 @@ def shifted(images: Tensor) -> Tensor:
     return torch.where(torch.rand(len(images), 1, 1, 1, device=images.device) < 0.5, moved, moved.flip(3))
 
 
+def cropped(images: Tensor, most: int) -> Tensor:
+    """Return a view of one random window of at most `most` pixels a side. It is the same for all of the images."""
+    for axis in (-2, -1):
+        side = min(most, images.shape[axis])
+        images = images.narrow(axis, int(torch.randint(images.shape[axis] - side + 1, ())), side)
+    return images
+
+
 def glyphs(images: Tensor) -> Tensor:
     """A small affine warp, and noise of a tenth of the image's deviation."""
     return noisy(affine(images, 1.0, "bilinear"))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from acclimate.adapters import Filter
 from acclimate.data.images import CPU, Images
-from acclimate.data.noise import Noise
+from acclimate.data.noise import Effect
 from acclimate.data.preprocessing import to_unit
 from acclimate.engine.inputs import signature_of
 from acclimate.evaluation.observation import observe
@@ -30,17 +30,13 @@ NAME = "denoising"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Denoised(Noise):
-    """Applies a fitted filter. It is a `Noise`, so that any `Images` can be read through it."""
+class Denoised(Effect):
+    """Applies a fitted filter."""
 
     adapter: Filter
-    earlier: Noise | None  # the site's own
 
     @torch.no_grad()
-    def __call__(self, images: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        if images.ndim == 3:
-            return self(images[None], generator)[0]
-        images = self.earlier(images, generator) if self.earlier else images
+    def apply(self, images: Tensor, generator: torch.Generator | None) -> Tensor:
         front = self.adapter.front()
         return front.on_pixels(images.to(front.grey.device)).to(images.device)
 
