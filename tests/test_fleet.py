@@ -249,7 +249,7 @@ def test_a_site_is_kept_only_while_its_files_and_the_options_stay_the_same(build
     photo = tmp_path / "sites/a/0.png"
     assert build() == ["adapted"] * 2
     photo.write_bytes(photo.read_bytes())
-    assert build(seed=0, device="cpu", kind=acclimate.Norm()) == ["kept"] * 2
+    assert build(seed=0, device="cpu", kind=None) == ["kept"] * 2
     times = photo.stat()
     shutil.copy(tmp_path / "sites/a/1.png", photo)
     os.utime(photo, ns=(times.st_atime_ns, times.st_mtime_ns))
