@@ -133,11 +133,19 @@ def test_a_filter_undoes_stuck_pixels_without_labels(model, printed, method):
 def test_auto_tunes_behind_the_filter_and_measures_against_the_plain_base(model, printed, tmp_path):
     images, labels = (torch.as_tensor(np.asarray(part[:200])) for part in printed)
     noisy = salt_pepper(model.batch(images) / 255, 0.2)
-    result = acclimate.adapt(model, (noisy, labels), "site", kind="filter", steps=60)
+    result = acclimate.adapt(model, (noisy, labels), "site", steps=60)
     assert result.chosen.startswith("denoising")
+    assert any("--kind norm" in warning for warning in result.warnings)
     assert result.before.accuracy == pytest.approx(acclimate.evaluate(model, (noisy, labels)).accuracy)
     model.save_adapter("site", tmp_path / "again")
     assert acclimate.evaluate(model, (noisy, labels), model.load_adapter(tmp_path / "again")).accuracy > 0.7
+
+
+@pytest.mark.parametrize("options", [{"kind": "norm"}, {"effort": "quick"}])
+def test_auto_adds_no_filter_to_a_named_kind_or_a_quick_run(model, printed, options):
+    noisy = salt_pepper(model.batch(torch.as_tensor(np.asarray(printed[0][:32]))) / 255, 0.2)
+    acclimate.adapt(model, noisy, "site", steps=60, **options)
+    assert model.adapter("site").kind == "norm"
 
 
 def test_auto_denoises_stuck_pixels_that_resizing_has_enlarged(model, printed):

@@ -37,8 +37,8 @@ WAYS = {
     "Labels: `norm`": (LABELS, False),
     "Labels: median, `norm`": (LABELS, True),
     "Labels: `filter`": (LABELS | FILTER, False),
+    "`auto --kind norm`": ({"unlabelled": True, "kind": "norm"}, False),
     "`auto`": ({"unlabelled": True}, False),
-    "`auto --kind filter`": (FILTER | {"unlabelled": True}, False),
 }
 TABLES = {
     "digits": (("salt-pepper:0.36", "salt-pepper:0.15", "gaussian:0.3"), list(WAYS)[:7]),

@@ -50,7 +50,7 @@ def adapt(
     *,
     method: str | None = None,
     unlabelled: bool = False,
-    kind: str | Adapter = "norm",
+    kind: str | Adapter | None = None,
     source: Any = None,
     backbone: BackboneMode = "frozen",
     bank: Sequence[str] | None = None,
@@ -83,7 +83,7 @@ def adapt(
         name: The new domain's name.
         method: The default, "auto", makes a few candidates and chooses among them.
         unlabelled: Whether to ignore the labels that `data` has.
-        kind: "norm", another kind's name, or an adapter with its options.
+        kind: A kind's name, or an adapter with its options. The default is "norm", or "filter" for grainy images.
         source: Images of the model's own domain.
         backbone: Unless it is "frozen", the shared weights train too, in place. See `fit`.
         bank: The domains that the method "infer" mixes. The default is all of them.
@@ -142,7 +142,7 @@ def adapt(
     old = None if start is None else _starting_domain(snapshot, start, method)
     if old is not None and old.adapter is not None:
         kind = make_adapter(old.adapter.kind, old.adapter.options())
-    adapter = snapshot.built(adapter_for(kind, {}, method, backbone) if isinstance(kind, str) else kind)
+    adapter = snapshot.built(kind if isinstance(kind, Adapter) else adapter_for(kind, {}, method, backbone))
     snapshot.put(name, Domain(adapter))
     images, held_out = chosen.split(model, images, given.seed)
     source_labels = None if chosen.source == "optional" else True
@@ -163,6 +163,7 @@ def adapt(
         mix=mix,
         warp=chosen.labels != "required",
         teacher=taught_by,
+        free_kind=kind is None,
     )
     with contextlib.nullcontext() if backbone == "frozen" else rolled_back_on_failure(model.net):
         if backbone != "frozen":
@@ -188,10 +189,10 @@ def adapt(
     return result
 
 
-def adapter_for(kind: str, options: Mapping[str, Any], method: str | None, backbone: str) -> Adapter:
+def adapter_for(kind: str | None, options: Mapping[str, Any], method: str | None, backbone: str) -> Adapter:
     # As published, methods that train jointly on source and target share the norm layers' scales and offsets.
     published = backbone == "joint" and method in METHODS and METHODS[method].source == "required"
-    return make_adapter(kind, {"affine": not published, **options})
+    return make_adapter("norm" if kind is None else kind, {"affine": not published, **options})
 
 
 def _split(

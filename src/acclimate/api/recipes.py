@@ -8,6 +8,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from acclimate.adapters import Adapter, Norm
 from acclimate.api.adapting import adapt, adapter_for
 from acclimate.data.loading import Data
 from acclimate.data.walking import walk_folders
@@ -32,8 +33,9 @@ def shared_digest(model: Adaptable, data: Data, options: Mapping[str, Any]) -> s
     named = (settings.model_fields_set | {"seed", "precision"}) - {"device"}
 
     kind = given["kind"]
-    adapter = adapter_for(kind, {}, given["method"], given["backbone"]) if isinstance(kind, str) else kind
+    adapter = kind if isinstance(kind, Adapter) else adapter_for(kind, {}, given["method"], given["backbone"])
     given["kind"] = [adapter.kind, adapter.options(), formats.digest(adapter.tensors())]
+    given["kind"] += ["never a filter"] * (kind is not None and isinstance(adapter, Norm))
     mixes = given["method"] == "infer" or given["bank"]
     given["bank"] = [model.digest(name) for name in model.adapted(given["bank"]) if mixes]
     if given["source"] is not None:

@@ -136,7 +136,9 @@ def adapt(
     sites: Annotated[
         bool, Option("--sites", help="DATA holds a folder for each site. Each other file is a folder too.")
     ] = False,
-    kind: Annotated[str, Option(help="The kind of adapter: norm, transfer, residual or filter.")] = "norm",
+    kind: Annotated[
+        str | None, Option(help="The kind of adapter: norm, transfer, residual or filter. Default: norm or filter.")
+    ] = None,
     budget: Annotated[
         str | None, Option(metavar="SIZE", help="The most that a transfer adapter may take: 200KB.")
     ] = None,
@@ -173,7 +175,7 @@ def adapt(
     source_reading = replace(inputs.reading, noise=None, limit=None, labels=None, masks=None, mask_values=None)
     options: dict[str, Any] = {
         "unlabelled": unlabelled,
-        "kind": adapter,
+        "kind": adapter if kind or adapter_options else None,
         "bank": o.load_adapters(model, bank),
         "source": source and source_reading.data(source),
         **o.given(

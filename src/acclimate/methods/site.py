@@ -65,6 +65,7 @@ class Site:
     start: Adapter | None = None  # an earlier adapter to go on from, in a shorter run
     inherited: Sequence[Memory] = ()  # hashes of the labelled images that shaped `start`
     teacher: Teacher | None = None
+    free_kind: bool = False  # whether the user named no kind, so that `auto` may add a filter
 
     @cached_property
     def given(self) -> Settings:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from acclimate.adapters import Filter
+from acclimate.adapters import Adapter, Filter
 from acclimate.data.images import CPU, Images
 from acclimate.data.noise import Effect
 from acclimate.data.preprocessing import to_unit
@@ -17,6 +17,7 @@ from acclimate.engine.inputs import signature_of
 from acclimate.evaluation.observation import observe
 from acclimate.methods.auto.advice import UNCHANGED
 from acclimate.methods.auto.candidate import Step
+from acclimate.methods.auto.search import SHIFTED, agreed
 from acclimate.methods.denoise import denoise
 from acclimate.methods.site import Fitted, Site
 from acclimate.shift.alignment import align, as_stored, mean_shift, under_mix
@@ -27,6 +28,10 @@ SAMPLE = 64  # images
 GRAINY = 0.65  # clean photos have about 0.45, and faint noise gives 0.7
 NEARER = 0.9  # the most that a filter may leave of the layers' distance to the source
 NAME = "denoising"
+ADDED = (
+    "The images are grainy, so the adapter has a denoising filter, which cannot be merged into the network's weights. "
+    "For an adapter without a filter, add --kind norm."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,27 +61,36 @@ def graininess(images: Tensor) -> float:
 
 
 def filter_for(site: Site) -> Filter | None:
-    """Return a denoising filter, if it brings the layers' moments nearer to the source's.
+    """Return a denoising filter, if the images are grainy and it brings the layers' moments nearer to the source's.
 
-    Where those are unknown, the images must be grainy. That test is weaker, as it misses noise that was enlarged.
+    Under `--kind filter`, the moments alone decide where they are known, since resizing can hide the grain.
     """
-    if not isinstance(site.adapter, Filter) or site.start is not None or not site.model.has_traits:
+    asked = isinstance(site.adapter, Filter)
+    allowed = asked or (site.free_kind and site.effort == "full")
+    if not allowed or site.start is not None or not site.model.has_traits:
         return None
     sample = site.images.shuffled("grain", site.given.seed).take_windows(SAMPLE).without_labels()
     stored = site.model.domain(SOURCE).profile
     profile = stored and Profile.restored(stored)
     reference = under_mix(profile, profile.shares) if profile else as_stored(site.model.net)
-    if not reference and graininess(to_unit(next(sample.batches(SAMPLE, CPU)))) < GRAINY:
+    grainy = graininess(to_unit(next(sample.batches(SAMPLE, CPU)))) >= GRAINY
+    if not (grainy or (asked and reference)):
         return None
-    adapter = denoise(replace(site, monitor=None, checkpoint=None)).domain.adapter
-    assert isinstance(adapter, Filter)
+    if not (reference or asked):
+        return None  # the grain may be a texture that the source has too
 
+    def shift(adapter: Adapter) -> float:
+        moments = align(site.model, adapter, sample, {}, (), site.runtime).moments
+        return float(agreed(torch.tensor(mean_shift(moments, reference))))
+
+    before = shift(site.unchanged())
+    if reference and before <= SHIFTED:
+        return None
+    untrained = site.adapter if asked else site.model.built(Filter())
+    adapter = denoise(replace(site, adapter=untrained, monitor=None, checkpoint=None)).domain.adapter
+    assert isinstance(adapter, Filter)
     # The filter has never seen the network, so it cannot fake this by changing the class mix.
-    before, after = (
-        mean_shift(align(site.model, own, sample, {}, (), site.runtime).moments, reference)
-        for own in (site.unchanged(), adapter)
-    )
-    return adapter if after <= NEARER * before else None
+    return adapter if shift(adapter) <= NEARER * before else None
 
 
 def behind(denoiser: Filter, site: Site, search: Callable[[Site], Fitted]) -> Fitted:
@@ -103,7 +117,7 @@ def behind(denoiser: Filter, site: Site, search: Callable[[Site], Fitted]) -> Fi
         chosen=_named(fitted.chosen),
         candidates={_named(name): verdict for name, verdict in fitted.candidates.items()},
         scores={_named(name): score for name, score in fitted.scores.items()},
-        notes=tuple(note for note in fitted.notes if note not in UNCHANGED),
+        notes=(*[ADDED] * site.free_kind, *(note for note in fitted.notes if note not in UNCHANGED)),
         rehearsal=None,  # its camera describes the denoised images
     )
 

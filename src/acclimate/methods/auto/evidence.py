@@ -11,6 +11,7 @@ from torch import Tensor
 
 from acclimate.evaluation.verdict import loses_classes, reliability, separation
 from acclimate.methods.auto.candidate import Candidate, Step
+from acclimate.methods.auto.denoising import Denoised
 from acclimate.methods.auto.neighbours import neighbour_agreement
 from acclimate.methods.auto.search import Search
 from acclimate.tasks.records import Decisions, entropy
@@ -59,11 +60,17 @@ class Consistency(NamedTuple):
 
 
 def leader(search: Search) -> Candidate:
-    best = search.base
-    for candidate in search.candidates[1:]:
+    best = _first_leader(search)
+    for candidate in search.candidates[search.candidates.index(best) + 1 :]:
         if not collapses(search, candidate) and _beats(search, candidate, best):
             best = candidate
     return best
+
+
+def _first_leader(search: Search) -> Candidate:
+    """Return the base. A filter also smooths real detail, so behind one the early layers need new statistics anyway."""
+    smoothed = isinstance(search.sample.noise, Denoised) and search.model.pretrained and search.classifies
+    return next((own for own in eligible(search) if smoothed and own.step is Step.EARLY_LAYERS), search.base)
 
 
 def proven_rehearsal(search: Search) -> Candidate | None:
