@@ -1,0 +1,148 @@
+"""Each command against the bare work of decoding its images and running the network. Needs Linux and $ACCLIMATE_DATA.
+
+    python -m benchmarks.speed.commands [--workloads PATTERN] [--commands NAME ...] [--usual-only] [--profile]
+
+Every cell is a process of its own with an empty cache. It first runs the command on a few other images, so start-up
+is left out. Times are CPU seconds of all threads. The inputs are kept in runs/commands.
+"""
+
+import argparse
+import contextlib
+import cProfile
+import io
+import multiprocessing
+import os
+import pstats
+import tempfile
+import threading
+import time
+from fnmatch import fnmatch
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+import acclimate
+from acclimate import cli
+from acclimate.engine.runtime import Runtime
+from benchmarks.formatting import markdown
+from benchmarks.speed.photos import anonymous_bytes
+from benchmarks.speed.workloads import WORKLOADS, pictures_in
+
+PASSES = {"predict": 1, "eval": 1, "label": 2, "compare": 2}  # the base, and the adapter where there are two
+WARM_UP, BATCH = 24, 16  # images
+
+
+@torch.inference_mode()
+def bare(model, folder, passes):
+    """Decode once, and run the plain network at the command's precision."""
+    runtime = Runtime.choose()
+    net = model.net.to(runtime.device, memory_format=torch.channels_last)
+    whole = model.task.name == "segmentation"
+    size = model.inputs.shape[:0:-1]
+    arrays = (np.asarray(picture if whole else picture.resize(size, Image.BILINEAR)) for picture in pictures_in(folder))
+    while batch := list(islice(arrays, BATCH)):
+        images = torch.from_numpy(np.stack(batch)).to(runtime.device).permute(0, 3, 1, 2) / 255
+        with runtime.autocast(model.backbone):
+            for _ in range(passes):
+                net(images)
+
+
+def in_python(workload, model, command, count, scratch):
+    folder = workload.folder(count)
+    labelled = acclimate.Data(folder, labels=workload.sheet(count))
+    if command == "predict":
+        acclimate.predict(model, folder, "site")
+    elif command == "eval":
+        acclimate.evaluate(model, labelled, "site")
+    elif command == "label":
+        acclimate.label(model, folder, scratch / f"{count}.html", count=WARM_UP)
+    else:
+        acclimate.compare(model, labelled)
+
+
+def on_command_line(workload, model, command, count, scratch):
+    """Unlike the call in Python, this also opens the model and writes the predictions."""
+    sheet = ["--labels", workload.sheet(count)] if workload.sheet(count) else []
+    predictions = scratch / f"{count}{'.csv' if sheet else ''}"
+    flags = {"predict": ["--out", predictions], "label": ["--out", scratch / f"{count}.html", "--count", WARM_UP]}
+    words = [command, workload.base, workload.folder(count), "--adapter", workload.adapter, *flags.get(command, sheet)]
+    with contextlib.redirect_stdout(io.StringIO()):
+        cli.app(list(map(str, words)), standalone_mode=False)
+
+
+INTERFACES = {"Python": in_python, "Command line": on_command_line}
+
+
+@contextlib.contextmanager
+def peak_memory():
+    """Yield a list whose one value rises to the most anonymous memory seen. That leaves out the file cache."""
+    peak, done = [0], threading.Event()
+
+    def watch():
+        while not done.wait(0.02):
+            peak[0] = max(peak[0], anonymous_bytes(os.getpid()))
+
+    threading.Thread(target=watch, daemon=True).start()
+    yield peak
+    done.set()
+
+
+def cpu_seconds(job, *arguments):
+    start = time.process_time()
+    job(*arguments)
+    return time.process_time() - start
+
+
+def cell(number, interface, command, count, profiled):
+    """Return the command's seconds, those of the bare work, and the command's peak memory."""
+    workload, run = WORKLOADS[number], INTERFACES[interface]
+    cli._keep_freed_memory()
+    model = acclimate.load(workload.base)
+    model.load_adapter(workload.adapter)
+    profile = cProfile.Profile()
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
+        os.environ["ACCLIMATE_CACHE"] = scratch
+        run(workload, model, command, WARM_UP, Path(scratch))
+        with peak_memory() as peak, profile if profiled else contextlib.nullcontext():
+            ours = cpu_seconds(run, workload, model, command, count, Path(scratch))
+    if profiled:
+        pstats.Stats(profile).sort_stats("cumulative").print_stats("acclimate", 30)
+    bare(model, workload.folder(WARM_UP), 1)
+    return ours, cpu_seconds(bare, model, workload.folder(count), PASSES[command]), peak[0]
+
+
+def main(workloads, commands, interfaces, usual_only, profile):
+    factors = (1,) if usual_only else (1, 10)
+    headings = ["Over the bare work", "Command", *interfaces]
+    headings += [] if usual_only else ["Ten times the images", "Their time", "Their further MB"]
+    print(*markdown(headings, []), sep="\n", flush=True)
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        for number, workload in enumerate(WORKLOADS):
+            if not fnmatch(str(workload), workloads):
+                continue
+            workload.prepare([WARM_UP, *(factor * workload.usual for factor in factors)])
+            for command in commands:
+                usual = [pool.apply(cell, (number, way, command, workload.usual, profile)) for way in interfaces]
+                cells = [f"{ours / theirs:.2f}" for ours, theirs, _ in usual]
+                if not usual_only:
+                    ours, theirs, peak = pool.apply(cell, (number, interfaces[-1], command, 10 * workload.usual, False))
+                    cells += [
+                        f"{ours / theirs:.2f}",
+                        f"{ours / usual[-1][0]:.1f}",
+                        f"{(peak - usual[-1][2]) / 1e6:.0f}",
+                    ]
+                row = [f"{workload}: {workload.usual:,}", f"`{command}`", *cells]
+                print(markdown(headings, [row])[-1], flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--workloads", default="*", help='A pattern, such as "*video*".')
+    parser.add_argument("--commands", nargs="+", choices=PASSES, default=list(PASSES))
+    parser.add_argument("--interfaces", nargs="+", choices=INTERFACES, default=list(INTERFACES))
+    parser.add_argument("--usual-only", action="store_true", help="Leave out the runs on ten times the images.")
+    parser.add_argument("--profile", action="store_true", help="Print where each command's time goes.")
+    main(**vars(parser.parse_args()))
