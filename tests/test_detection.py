@@ -17,12 +17,13 @@ from pycocotools.cocoeval import COCOeval
 import acclimate
 from acclimate import Data, InputError
 from acclimate.backbones.detectors import centernet
-from acclimate.backbones.detectors.boxes import iou
+from acclimate.backbones.detectors.boxes import CROWD, DIFFICULT, iou
 from acclimate.evaluation.gain import Trial, measure_gain
 from acclimate.evaluation.sampling import varied
 from acclimate.evaluation.units import Order
 from acclimate.methods.auto.evidence import steady_boxes
 from acclimate.tasks import warps
+from acclimate.tasks.detection import precision
 from acclimate.tasks.detection.task import Detections
 
 
@@ -146,6 +147,38 @@ def test_adapting_repairs_a_dim_camera(trained, method):
     before, after = (acclimate.evaluate(model, trained / "dim", name).metrics["map_50"] for name in ("source", "dim"))
     assert after > max(0.8, before + 0.2)
     assert "After</figcaption>" in report.read_text()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_average_precision_is_that_of_pycocotools_under_ties_crowds_and_too_many_boxes(seed):
+    torch.manual_seed(seed)
+    photos = []
+    for count in (0, 5, 20, 350):
+        starts = torch.randint(8, (12, 2))
+        kinds = torch.tensor([1, 1, 1, CROWD, DIFFICULT])[torch.randint(5, (12, 1))]
+        labels = torch.cat([starts, starts + torch.randint(4, 9, (12, 2)), kinds, torch.randint(3, (12, 1))], 1)
+        found = labels[torch.randint(12, (count,))]
+        found[:, :4] += torch.randint(-1, 2, (count, 4))
+        found[:, 4] = torch.randint(1, 9, (count,)) / 8
+        photos.append([side / torch.tensor([32, 32, 32, 32, 1, 1]) for side in (found, labels)])
+
+    def in_coco(side):
+        rows = [(photo, *box) for photo, sides in enumerate(photos) for box in sides[side].tolist()]
+        index = COCO()
+        index.dataset = {"images": [{"id": n} for n in range(4)], "categories": [{"id": n} for n in range(3)]}
+        index.dataset["annotations"] = [
+            {"id": row, "image_id": photo, "category_id": int(number), "bbox": [x, y, right - x, bottom - y]}
+            | {"score": score, "iscrowd": score == CROWD, "area": -1 if score == DIFFICULT else 1}
+            for row, (photo, x, y, right, bottom, score, number) in enumerate(rows, 1)
+        ]
+        index.createIndex()
+        return index
+
+    evaluator = COCOeval(in_coco(1), in_coco(0), "bbox")
+    evaluator.evaluate()
+    evaluator.accumulate()
+    ours = precision.average_precisions([precision.matches(*photo) for photo in photos])
+    assert np.stack(list(ours.values())) == pytest.approx(evaluator.eval["precision"][..., 0, -1].mean(1).T)
 
 
 def test_predictions_score_in_pycocotools_as_eval_does(trained, cli):

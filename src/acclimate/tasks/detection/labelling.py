@@ -3,11 +3,13 @@
 import io
 import zipfile
 from collections.abc import Callable, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any
 from xml.sax.saxutils import quoteattr
 
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
@@ -40,11 +42,13 @@ class BoxLabelling(Labelling):
         agreed = sides[0][paired(*sides, least=AGREED)[0]]
         questions = []
         for side, boxes in zip((-1, 1), unpaired(*sides, least=AGREED), strict=True):
-            for row, box in enumerate(boxes):
-                settled = torch.cat([agreed, boxes[:row][iou(boxes[:row], box) >= SAME]])
-                corners = settled[settled[:, CLASS] == box[CLASS]][:, CORNERS].tolist()
+            others = torch.cat([agreed, boxes])
+            repeats = (iou(boxes[:, None], boxes) >= SAME).tril(-1)
+            settles = F.pad(repeats, (len(agreed), 0), value=True) & (boxes[:, None, CLASS] == others[:, CLASS])
+            corners = others[:, CORNERS].tolist()
+            for box, row in zip(boxes.tolist(), settles.tolist(), strict=True):
                 number = int(box[CLASS])
-                questions.append(Question(box[CORNERS].tolist(), number, classes[number], side, corners))
+                questions.append(Question(box[CORNERS], number, classes[number], side, list(compress(corners, row))))
         return Disputes(sorted(questions), agreed[:, CLASS].long())
 
     def write_archive(self, path: Path, images: Images, classes: Sequence[str]) -> None:
