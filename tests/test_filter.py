@@ -148,6 +148,13 @@ def test_auto_adds_no_filter_to_a_named_kind_or_a_quick_run(model, printed, opti
     assert model.adapter("site").kind == "norm"
 
 
+def test_auto_adds_no_filter_where_a_site_may_have_one_class(model, printed):
+    one_image = model.batch(torch.as_tensor(np.asarray(printed[0][:1]))).expand(32, -1, -1, -1) / 255
+    noisy = salt_pepper(one_image[:1], 0.2) + 0.01 * torch.rand_like(one_image)
+    assert "denoising" not in acclimate.adapt(model, noisy.clamp(0, 1), "unknown", steps=60).chosen
+    assert "denoising" in acclimate.adapt(model, noisy.clamp(0, 1), "vouched", steps=60, mix="source").chosen
+
+
 def test_auto_denoises_stuck_pixels_that_resizing_has_enlarged(model, printed):
     clean = model.batch(torch.as_tensor(np.asarray(printed[0][:200]))) / 255
     smaller = salt_pepper(nn.functional.interpolate(clean, scale_factor=0.75, mode="area"), 0.15)

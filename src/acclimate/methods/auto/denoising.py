@@ -10,15 +10,17 @@ import torch
 from torch import Tensor
 
 from acclimate.adapters import Adapter, Filter
+from acclimate.backbones.outputs import Outputs
 from acclimate.data.images import CPU, Images
 from acclimate.data.noise import Effect
 from acclimate.data.preprocessing import to_unit
 from acclimate.engine.inputs import signature_of
-from acclimate.evaluation.observation import observe
-from acclimate.methods.auto.advice import UNCHANGED
+from acclimate.evaluation.observation import Observation, observe
+from acclimate.methods.auto.advice import MOSTLY, UNCHANGED
 from acclimate.methods.auto.candidate import Step
 from acclimate.methods.auto.search import SHIFTED, agreed
 from acclimate.methods.denoise import denoise
+from acclimate.methods.folds import MIN_FOR_FOLDS
 from acclimate.methods.site import Fitted, Site
 from acclimate.shift.alignment import align, as_stored, mean_shift, under_mix
 from acclimate.summaries.profile import Profile
@@ -79,18 +81,30 @@ def filter_for(site: Site) -> Filter | None:
     if not (reference or asked):
         return None  # the grain may be a texture that the source has too
 
-    def shift(adapter: Adapter) -> float:
-        moments = align(site.model, adapter, sample, {}, (), site.runtime).moments
-        return float(agreed(torch.tensor(mean_shift(moments, reference))))
+    def run(adapter: Adapter) -> tuple[Outputs, float]:
+        _, outputs, moments = align(site.model, adapter, sample, {}, (), site.runtime)
+        return outputs, float(agreed(torch.tensor(mean_shift(moments, reference))))
 
-    before = shift(site.unchanged())
+    outputs, before = run(site.unchanged())
     if reference and before <= SHIFTED:
+        return None
+    if not asked and _may_be_one_class(site, Observation.of(site.model.task, outputs, sample)):
         return None
     untrained = site.adapter if asked else site.model.built(Filter())
     adapter = denoise(replace(site, adapter=untrained, monitor=None, checkpoint=None)).domain.adapter
     assert isinstance(adapter, Filter)
     # The filter has never seen the network, so it cannot fake this by changing the class mix.
-    return adapter if shift(adapter) <= NEARER * before else None
+    return adapter if run(adapter)[1] <= NEARER * before else None
+
+
+def _may_be_one_class(site: Site, base: Observation) -> bool:
+    """Return whether the base gives most images one class, and neither labels nor `--mix` can show that to be wrong.
+
+    Noise can push a network towards the very class that a site has, and the denoised answers are then worse.
+    """
+    unchecked = site.mix != "source" and int(site.images.known.sum()) < MIN_FOR_FOLDS
+    classifies = base.decides and base.decisions.per_image == 1
+    return unchecked and classifies and float(agreed(base.decisions.mix.max())) >= MOSTLY
 
 
 def behind(denoiser: Filter, site: Site, search: Callable[[Site], Fitted]) -> Fitted:
