@@ -43,10 +43,10 @@ def matches(found: Tensor, labels: Tensor) -> Matches:
 
     outcomes = np.full((len(boxes), len(OVERLAPS)), FALSE, np.uint8)
     free = np.ones((len(OVERLAPS), len(labels)), bool)
-    for row in (overlaps >= OVERLAPS[0]).any(1).nonzero()[0]:
+    for row in np.flatnonzero((overlaps >= OVERLAPS[0]).any(1)):
         # A crowd or a difficult object takes a box only if no required object does.
         merits = np.where(free & (overlaps[row] >= OVERLAPS[:, None]), overlaps[row] + required, 0)
-        levels = merits.any(1).nonzero()[0]
+        levels = np.flatnonzero(merits.any(1))
         best = merits[levels].argmax(1)
         outcomes[row, levels] = np.where(required[best], TRUE, IGNORED)
         free[levels, best] = crowds[best]
