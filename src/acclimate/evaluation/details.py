@@ -40,7 +40,7 @@ def details_of(
         images = images.without_labels()
         changes = 1 - task.agreement(before.predictions, after.predictions)
         cases = {"Changed": _largest(changes, task.defaults.drawn).tolist()}
-        if before.decides and before.decisions.per_image == 1:
+        if before.classifies:
             same = (before.decisions.classes == before.decisions.mix.argmax()).nonzero()[:, 0]
             if len(same) >= len(before) / 2 or not cases["Changed"]:
                 cases = {"Same-class": same[: 2 * task.defaults.drawn].tolist(), **cases}

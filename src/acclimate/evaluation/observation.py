@@ -63,6 +63,11 @@ class Observation:
         assert self._decisions is not None
         return self._decisions
 
+    @property
+    def classifies(self) -> bool:
+        """Whether each image gets one class."""
+        return self.decides and self.decisions.per_image == 1
+
     def changed_from(self, other: "Observation") -> float:
         return 1 - float(self.task.agreement(self.predictions, other.predictions).mean())
 

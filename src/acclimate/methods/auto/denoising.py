@@ -103,8 +103,7 @@ def _may_be_one_class(site: Site, base: Observation) -> bool:
     Noise can push a network towards the very class that a site has, and the denoised answers are then worse.
     """
     unchecked = site.mix != "source" and int(site.images.known.sum()) < MIN_FOR_FOLDS
-    classifies = base.decides and base.decisions.per_image == 1
-    return unchecked and classifies and float(agreed(base.decisions.mix.max())) >= MOSTLY
+    return unchecked and base.classifies and float(agreed(base.decisions.mix.max())) >= MOSTLY
 
 
 def behind(denoiser: Filter, site: Site, search: Callable[[Site], Fitted]) -> Fitted:

@@ -64,8 +64,7 @@ class Search:
 
     @property
     def classifies(self) -> bool:
-        """Whether each image gets one class."""
-        return self.base.seen.decides and self.base.seen.decisions.per_image == 1
+        return self.base.seen.classifies
 
     @property
     def has_batch_norm(self) -> bool:
