@@ -11,19 +11,23 @@ import pytest
 import torch
 from helpers.detection import CLASSES, Threshold, decode, own_detector, save_coco, save_photos, scenes, with_gain
 from helpers.server import png, tensor
+from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import acclimate
 from acclimate import Data, InputError
-from acclimate.backbones.detectors import centernet
+from acclimate.backbones.detectors import centernet, family
 from acclimate.backbones.detectors.boxes import CROWD, DIFFICULT, iou
+from acclimate.data import originals
+from acclimate.data.preprocessing import to_unit
 from acclimate.evaluation.gain import Trial, measure_gain
 from acclimate.evaluation.sampling import varied
 from acclimate.evaluation.units import Order
 from acclimate.methods.auto.evidence import steady_boxes
 from acclimate.tasks import warps
 from acclimate.tasks.detection import precision
+from acclimate.tasks.detection.photos import Photos
 from acclimate.tasks.detection.task import Detections
 
 
@@ -382,3 +386,28 @@ def test_auto_says_when_the_objects_have_another_size(trained):
     small = torch.nn.functional.pad(images[:, :, ::2, ::2], (0, 16, 0, 16))
     result = acclimate.adapt(model, (small, halved), effort="quick")
     assert any("about 0.5 times as large" in warning for warning in result.warnings)
+
+
+def test_resizing_in_strips_changes_no_value(monkeypatch):
+    photos = torch.randint(256, (2, 3, 45, 61), dtype=torch.uint8)
+    monkeypatch.setattr(family, "STRIP", 3 * 61 * 4)
+    wanted = torch.nn.functional.interpolate(photos / 255, (17, 23), mode="bilinear")
+    torch.testing.assert_close(family.bilinear(photos, (17, 23), to_unit), wanted)
+
+
+def test_a_photo_over_the_limit_is_refused_from_its_header(tmp_path):
+    Image.new("1", (10_000, 9_000)).save(tmp_path / "wide.png")
+    (tmp_path / "wide.png").write_bytes((tmp_path / "wide.png").read_bytes()[:100])  # no pixels are left to decode
+    with pytest.raises(InputError, match="10000×9000 is over the limit of 80,000,000 pixels"):
+        acclimate.predict(own_detector(), tmp_path)
+
+
+def test_scoring_decodes_each_photo_once_after_a_look_at_a_few(tmp_path, monkeypatch):
+    images, targets = scenes(6)
+    save_coco(save_photos(tmp_path, images) / "labels.json", images, targets)
+    decoded = []
+    real = originals._read
+    monkeypatch.setattr(originals, "_read", lambda raw, rows, **more: decoded.append(rows) or real(raw, rows, **more))
+    monkeypatch.setattr(Photos, "range_sample", 1)
+    assert acclimate.evaluate(own_detector(), tmp_path).images == 6
+    assert [rows for rows in decoded if rows] == [[0], [0, 1, 2, 3, 4, 5]]

@@ -21,6 +21,7 @@ import scipy.io
 import tifffile
 import torch
 from helpers import as_served, small_model, write_images
+from helpers.segmentation import by_colour
 from PIL import Image, ImageOps
 
 import acclimate
@@ -73,7 +74,7 @@ def test_a_narrow_band_survives_resizing_and_the_cache(tmp_path):
         close(values(images)[0], 0.2)
         close(values(images)[1, 1:-1, 1:-1] * 65535, 30_000 + RAMP[1:-1, 1:-1], 0.02)
         assert reading(images) == ([0, 65535], "proven")
-    assert images.photo(1).shape == (1, 16, 16)
+    assert dict(images.photos())[1].shape == (1, 16, 16)
 
 
 def test_twelve_bits_in_sixteen_are_refused_even_with_a_hot_pixel(tmp_path):
@@ -281,7 +282,7 @@ def test_a_video_gives_frames(tmp_path, name, monkeypatch):
     assert images.items == [f"cat/{name}/{number:06}" for number in (0, 11, 22)]
     assert names(images) == ["cat"] * 3
     close(values(images)[:, 0, 0], np.array([0, 88, 176]) / 255, 0.012)
-    close(images.photo(2).numpy(), np.full((3, 32, 32), 176), 3)
+    close(dict(images.photos())[2].numpy(), np.full((3, 32, 32), 176), 3)
 
 
 def test_a_thermal_video_keeps_its_depth(tmp_path):
@@ -444,9 +445,9 @@ def test_a_photo_is_read_again_at_its_own_size(tmp_path):
     Image.new("RGB", (30, 20), (9, 9, 9)).save(tmp_path / "b.png")
     write_images(tmp_path, ["a.png"])
     images = read(tmp_path)[1:]
-    assert torch.equal(images.photo(0), torch.full((3, 20, 30), 9, dtype=torch.uint8))
+    assert torch.equal(dict(images.photos())[0], torch.full((3, 20, 30), 9, dtype=torch.uint8))
     (tmp_path / "b.png").unlink()
-    assert images.photo(0).shape == (1, 8, 8)
+    assert dict(images.photos())[0].shape == (1, 8, 8)
 
 
 def test_sixteen_bits_of_dicom_are_shown_through_their_window_unless_a_range_is_known(tmp_path):
@@ -488,3 +489,30 @@ def test_a_video_is_shown_as_its_display_matrix_and_its_pixels_say(tmp_path, deg
     wanted = np.rot90(frame.repeat(2, 1), degrees // 90)[:, :: -1 if mirrored else 1]
     found = next(decode.stored(tmp_path / "a.mp4", "a", [0]))[0, 0].numpy()
     assert np.array_equal(found > 127, wanted > 127)
+
+
+def test_photos_come_in_the_order_of_their_files_with_their_positions(tmp_path):
+    for level in range(4):
+        Image.new("L", (30, 20), level).save(tmp_path / f"{level}.png")
+    images = read(tmp_path)[torch.tensor([3, 0, 3, 1])]
+    assert [(position, int(photo.max())) for position, photo in images.photos()] == [(1, 0), (3, 1), (0, 3), (2, 3)]
+
+
+def test_threads_keep_the_order_of_photos_and_name_a_broken_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr("acclimate.data.readers.folders.WORTH_A_THREAD", 0)
+    for level in range(10):
+        Image.new("L", (400 - 40 * level, 300), level).save(tmp_path / f"{level}.png")
+    assert [int(image.max()) for image in read(tmp_path).stored(slice(None))] == list(range(10))
+    (tmp_path / "6.png").write_bytes(b"broken")
+    with pytest.raises(InputError, match=r"6\.png is not a readable image"):
+        read(tmp_path)
+
+
+def test_a_segmenter_opens_a_video_a_few_times_and_not_for_each_frame(tmp_path, monkeypatch):
+    write_video(tmp_path / "a.avi")
+    opened = []
+    real = video.frames_of
+    monkeypatch.setattr(video, "frames_of", lambda *arguments: opened.append(1) or real(*arguments))
+    assert len(acclimate.predict(by_colour(), tmp_path).masks) == 30
+    assert len(opened) == 3  # for the sizes, the range and the pass

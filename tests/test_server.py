@@ -382,19 +382,20 @@ def test_large_images_wait_by_their_pixels_and_go_with_their_clients(segmenter, 
     until(lambda: [image() is None for image in held] == [True] * 3)
 
 
-def test_long_bodies_take_turns_and_all_arrive(serve, monkeypatch):
+def test_stalled_uploads_hold_up_no_other_long_body(serve, monkeypatch):
     monkeypatch.setattr(exchange, "FREE_BYTES", 100)
     monkeypatch.setattr(exchange, "BODY_BYTES", 1000)
     served = serve(small_model())
-    long = png(np.random.default_rng(0).integers(0, 256, (16, 16, 3), np.uint8))
-    first = served.begin("/predict", len(long))
-    first.send(long[:200])
-    assert served.ask("/predict", blank(8, 8))[0] == 200
-    second = served.send("/predict", long)
-    assert served.ask("/predict", blank(8, 8))[0] == 200
-    assert not select.select([second.sock], [], [], 0.1)[0]
-    first.send(long[200:])
-    assert [connection.getresponse().status for connection in (first, second)] == [200, 200]
+    pixels = np.random.default_rng(0).integers(0, 256, (16, 16, 3), np.uint8)
+    long = png(pixels)
+    stalled = [served.begin("/predict", len(long)) for _ in range(3)]
+    for connection in stalled:
+        connection.send(long[:200])
+    assert served.ask("/predict", long)[0] == 200
+    assert served.ask("/v2/models/source/infer", tensor(torch.from_numpy(pixels)[None], "UINT8"))[0] == 200
+    for connection in stalled:
+        connection.send(long[200:])
+    assert [connection.getresponse().status for connection in stalled] == [200] * 3
 
 
 def test_a_lack_of_memory_is_a_503(segmenter, serve, monkeypatch):

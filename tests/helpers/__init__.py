@@ -1,5 +1,6 @@
 """What tests share. No test imports another."""
 
+import io
 from pathlib import Path
 
 import numpy as np
@@ -61,4 +62,5 @@ def as_served(model, given):
     """The images that the server makes of a request's array, or of its files' bytes."""
     from acclimate.serving.requests import images_of, sizes_of
 
+    given = list(map(io.BytesIO, given)) if isinstance(given, list) else given
     return torch.stack(images_of(model, given, sizes_of(model, given)))

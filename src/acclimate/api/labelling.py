@@ -7,7 +7,7 @@ from typing import Any
 
 from acclimate.data.images import Images
 from acclimate.data.lists import Finder
-from acclimate.data.sheets import MEASURE, Row, digest_of, sample_in
+from acclimate.data.sheets import MEASURE, Row, digest_of, photo_digests, sample_in
 from acclimate.data.text import write_table
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
@@ -147,20 +147,13 @@ def _check_request(model: Adaptable, out: Path, count: int, labels: PathLike | N
 def _write_images(page: Page, images: Images, drawn: Draw, spelling: Spelling, answers: list[Row]) -> int:
     """Write a sheet or a page with a row for each image, and return how many have an answer already."""
     photos, pictures = _read_photos(drawn.images, for_page=_is_page(page.path))
-    read = {photo.item: photo for photo in photos}
     items = images.items
     find = Finder(items)
-
-    def identify(name: str) -> Row | None:
-        if len(found := find(name)) != 1:
-            return None
-        item = items[found[0]]
-        if item not in read:
-            read[item] = Row(item, digest=digest_of(images.photo(found[0])))
-        return read[item]
-
+    positions = {row.item: found[0] for row in answers if row.item and len(found := find(row.item)) == 1}
+    digests = photo_digests(images, positions.values())
+    earlier = {name: Row(items[position], digest=digests[position]) for name, position in positions.items()}
     rows = [replace(photo, sample=str(sample)) for photo, sample in zip(photos, drawn.samples, strict=True)]
-    rows = with_answers(rows, answers, identify, str(page.earlier))
+    rows = with_answers(rows, answers, earlier.get, str(page.earlier))
     if _is_page(page.path):
         write_labelling_page(page, rows, pictures, spelling)
     else:
@@ -191,13 +184,13 @@ def _write_questions(
 
 def _read_photos(images: Images, for_page: bool) -> tuple[list[Row], list[Picture]]:
     """Return each photo's name and digest, and for a page its picture. Only one photo is held at a time."""
-    rows = []
-    pictures = []
+    items = images.items
+    rows = {}
+    pictures = {}
     with progress.bar("Reading photos", len(images)) as advance:
-        for position, item in enumerate(images.items):
-            photo = images.photo(position).cpu()
-            rows.append(Row(item, digest=digest_of(photo)))
+        for position, photo in images.photos():
+            rows[position] = Row(items[position], digest=digest_of(photo))
             if for_page:
-                pictures.append(Picture.of(photo, len(images)))
+                pictures[position] = Picture.of(photo.cpu(), len(images))
             advance()
-    return rows, pictures
+    return [rows[position] for position in sorted(rows)], [pictures[position] for position in sorted(pictures)]

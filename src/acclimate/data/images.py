@@ -1,10 +1,11 @@
 """A decoded data set, ready to be cut into batches."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -69,7 +70,8 @@ class Images:
     measuring: frozenset[str] = frozenset()  # the items whose labels are held out for evaluation, if any
     readings: Mapping[str, Reading] = field(default_factory=dict)  # how the data was interpreted while loading
     problems: tuple[str, ...] = ()  # messages about labels that had to be left out
-    reread: Callable[[int], Tensor | None] | None = None  # decodes a row again from its file; gives None if that fails
+    # Decodes ascending rows again from their files. It gives None for one that fails.
+    reread: Callable[[Sequence[int]], Iterator[Tensor | None]] | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -124,10 +126,18 @@ class Images:
         """One image, without noise."""
         return self.pixels[self.rows[position]]
 
-    def photo(self, position: int) -> Tensor:
-        """One image to look at, C×H×W: at its own resolution if it has a file, and otherwise as it is stored."""
-        photo = self.reread(int(self.rows[position])) if self.reread else None
-        return self.original(position) if photo is None else photo
+    def photos(self) -> Iterator[tuple[int, Tensor]]:
+        """Yield each position with its image, C×H×W: at its own resolution if it has a file, and otherwise as stored.
+
+        They come in the order of their files, so that a video is read once.
+        """
+        positions: dict[int, list[int]] = {}
+        for position, row in enumerate(self.rows.tolist()):
+            positions.setdefault(row % len(self.names), []).append(position)
+        rows = sorted(positions)
+        for row, photo in zip(rows, self.reread(rows) if self.reread else [None] * len(rows), strict=True):
+            for position in positions[row]:
+                yield position, self.original(position) if photo is None else photo
 
     def originals(self) -> Iterator[Tensor]:
         """Every whole image without noise, in batches."""
@@ -193,12 +203,38 @@ class WholeImages(Images):
     batch_pixels: ClassVar[int] = 2**20  # of the windows in one batch
 
     window: tuple[int, int]
+    reread: Callable[[Sequence[int]], Iterator[Tensor]] = field()  # uint8 or float32; raises if an image fails
+    looks: dict[int, Any] = field(default_factory=dict)  # what `duplicates` keeps of each row; subsets share it
 
     def batches(self, size: int, device: torch.device = CPU, seed: int = 0) -> Iterator[Tensor]:
         return super().batches(min(size, self._block_size), device, seed)
 
+    def full_images(self, size: int, device: torch.device = CPU, seed: int = 0) -> Iterator[Batch]:
+        """Only consecutive images of one size share a batch, so none is padded. They stay on the CPU."""
+        rows = self.rows.tolist()
+        noisy = (self.with_noise(image[0], row, seed) for image, row in zip(self.originals(), rows, strict=True))
+        entries = zip(rows, self.known.tolist(), noisy, strict=True)
+        for shape, alike in itertools.groupby(entries, lambda entry: entry[2].shape):
+            while batch := list(itertools.islice(alike, max(1, min(size, self.most_at_once(math.prod(shape[1:])))))):
+                labels = [self.whole_label(row) if known else None for row, known, _ in batch]
+                _, known, images = zip(*batch, strict=True)
+                yield Batch(stacked(list(images)), labels, torch.tensor(known))
+
+    def most_at_once(self, pixels: int) -> int:
+        """Return how many whole images of this many pixels may share a batch."""
+        raise NotImplementedError
+
+    def whole_label(self, row: int) -> Tensor:
+        raise NotImplementedError
+
+    def original(self, position: int) -> Tensor:
+        return next(self.reread([int(self.rows[position]) % len(self.names)]))
+
     def originals(self) -> Iterator[Tensor]:
-        return (self.original(position)[None] for position in range(len(self)))
+        """Yield each image as a batch. Ascending rows are read in one call, as a video's frames must be."""
+        rows = (self.rows % len(self.names)).tolist()
+        runs = [rows] if rows == sorted(set(rows)) else [[row] for row in rows]
+        return (image[None] for run in runs for image in self.reread(run))
 
     def with_noise(self, image: Tensor, row: int, seed: int) -> Tensor:
         if self.noise is None:

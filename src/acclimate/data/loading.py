@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -188,12 +189,14 @@ def list_images(data: Data, request: Request, codec: Codec = ONE_CLASS) -> Listi
     return Listing(listed.known, decode, f"{data.name} has no labels. {remedy}")
 
 
-def _reread(raw: Raw, rows: Tensor, row: int) -> Tensor | None:
-    try:
-        image = raw.image(int(rows[row]))
-    except InputError:
-        return None
-    return image[0] if isinstance(image, Tensor) else None
+def _reread(raw: Raw, chosen: Tensor, rows: Sequence[int]) -> Iterator[Tensor | None]:
+    done = 0
+    with suppress(InputError):
+        for batch in raw.read(chosen[list(rows)].numpy()):
+            for image in batch if isinstance(batch, Tensor) else [None]:
+                yield image
+                done += 1
+    yield from [None] * (len(rows) - done)
 
 
 def load_images(

@@ -1,9 +1,8 @@
 """Images at their original sizes, for tasks with spatial labels such as masks and boxes."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from acclimate.data.batches import WHERE, as_array, as_inputs, check_finite
 from acclimate.data.loading import Data, Request, scaled_array
 from acclimate.data.preprocessing import Preprocessing, at_own_size
 from acclimate.data.raw import Raw, Unreadable, row_numbers, skip_or_raise
-from acclimate.data.readers.decode import REDUCED_PIXELS, from_pil, open_image
+from acclimate.data.readers.decode import AXES, REDUCED_PIXELS, from_pil, open_image, tagged_turn
 from acclimate.data.readers.memory import samples_of
 from acclimate.data.store import ArrayFile
 from acclimate.support import progress
@@ -25,17 +24,37 @@ from acclimate.support.errors import InputError
 Size = tuple[int, int]  # a height and a width
 
 
+class Header(NamedTuple):
+    """What an image file says of its pixels. It is empty for a format that Pillow cannot open."""
+
+    stored_size: Size | None = None  # None for a TIFF, whose pages may differ
+    turn: Image.Transpose | None = None  # by its EXIF tag
+
+    @classmethod
+    def of(cls, file: Path) -> "Header":
+        with suppress(Exception), open_image(file, REDUCED_PIXELS) as image:  # decoding will name any fault
+            return cls(None if image.format == "TIFF" else image.size[::-1], tagged_turn(image))
+        return cls()
+
+    @property
+    def size(self) -> Size | None:
+        """The size of the upright image."""
+        return self.stored_size and (self.stored_size[::-1] if AXES[self.turn][0] else self.stored_size)
+
+
 class Originals(NamedTuple):
     """The names of a DATA argument's images, and a function that reads them at full size."""
 
     items: Sequence[str]
     read: Callable[[Sequence[int]], Iterator[Tensor | Unreadable]]  # C×H×W for each of some ascending rows
     files: Sequence[Path] = ()
+    header: Callable[[int], Header] = lambda row: Header()
 
     @classmethod
     def of_files(cls, raw: Raw, request: Request) -> "Originals":
         assert request.wanted is not None
-        return cls(raw.items, partial(_read, raw, wanted=request.wanted), raw.files)
+        header = cache(Header.of)
+        return cls(raw.items, partial(_read, raw, wanted=request.wanted), raw.files, lambda row: header(raw.files[row]))
 
     @classmethod
     def from_memory(cls, data: Data, request: Request, noun: str, take_label: Callable[[Any], None]) -> "Originals":
@@ -57,11 +76,16 @@ class Originals(NamedTuple):
             count += 1
         return cls(row_numbers(count), lambda rows: (torch.from_numpy(images[row]) for row in rows))
 
-    def sizes(self, rows: Sequence[int], data: Data) -> dict[int, Size]:
-        """Decode these rows, so that no run fails halfway, and return the size of each readable image."""
-        sizes = {}
-        with progress.bar("Reading images", len(rows)) as advance:
-            for row, image in zip(rows, self.read(rows), strict=True):
+    def sizes(self, rows: Sequence[int], data: Data, request: Request) -> dict[int, Size]:
+        """Return the size of each readable image among these rows.
+
+        Images for training are decoded, so that no long run fails halfway. For a single pass, a header will do.
+        """
+        trusts_headers = request.split == "test" and not data.skip_unreadable
+        sizes = {row: size for row in rows if trusts_headers and (size := self.header(row).size)}
+        rest = [row for row in rows if row not in sizes]
+        with progress.bar("Reading images", len(rest)) as advance:
+            for row, image in zip(rest, self.read(rest), strict=True):
                 if isinstance(image, Unreadable):
                     skip_or_raise(image, data.skip_unreadable)
                 else:
@@ -70,7 +94,7 @@ class Originals(NamedTuple):
                 advance()
         if not sizes:
             raise InputError(f"{data.name} holds no readable images.")
-        return sizes
+        return dict(sorted(sizes.items()))
 
     def images(self, rows: Sequence[int]) -> Iterator[Tensor]:
         for image in self.read(rows):
@@ -81,12 +105,7 @@ class Originals(NamedTuple):
 
 
 def _read(raw: Raw, rows: Sequence[int], wanted: Preprocessing) -> Iterator[Tensor | Unreadable]:
-    """Yield C×H×W for each ascending row. An image that decoding would shrink is `Unreadable`: labels would not fit."""
-    for row, pixels in zip(rows, raw.read(np.array(rows, np.int64)), strict=True):
-        if isinstance(pixels, Tensor) and math.prod(pixels.shape[2:]) > REDUCED_PIXELS // 4:
-            with suppress(Image.UnidentifiedImageError), open_image(raw.files[row]) as file:
-                if file.width * file.height > REDUCED_PIXELS:
-                    pixels = Unreadable(f"{raw.files[row]} is over this task's limit of {REDUCED_PIXELS:,} pixels")
+    for pixels in raw.read(np.array(rows, np.int64)):
         assert isinstance(pixels, Tensor | Unreadable)
         yield pixels if isinstance(pixels, Unreadable) else at_own_size(pixels, wanted)[0]
 

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from datetime import datetime
 from pathlib import Path
@@ -106,18 +106,19 @@ def sample_in(rows: Sequence[Row]) -> Sample:
     return Sample(kind, int(seed), tuple(adapters.replace("of-", "").split()))
 
 
-def outdated(rows: Sequence[Row], digest_now: Callable[[Row], str | None], where: Path) -> list[Row]:
-    """Return the answered rows whose photo has changed since, and refuse a sheet that fits no photo.
-
-    `digest_now` gives a row's digest from today's pixels, or None if the data lacks its image.
-    """
-    checked = [row for row in rows if row.label and row.item and row.digest]
-    with progress.bar("Checking the labelled photos", len(checked)) as advance:
-        found = {}
-        for row in checked:
-            if (digest := digest_now(row)) is not None:
-                found[row] = digest
+def photo_digests(images: Images, positions: Iterable[int]) -> dict[int, str]:
+    """Return the digest of the photo at each of these positions."""
+    wanted = list(set(positions))
+    digests = {}
+    with progress.bar("Checking the labelled photos", len(wanted)) as advance:
+        for number, photo in images[torch.tensor(wanted, dtype=torch.long)].photos():
+            digests[wanted[number]] = digest_of(photo)
             advance()
+    return digests
+
+
+def outdated(found: Mapping[Row, str], where: Path) -> list[Row]:
+    """Return the rows whose digest is not the one `found` from today's pixels. Refuse a sheet that fits no photo."""
     changed = [row for row, digest in found.items() if digest != row.digest]
     if changed and len(changed) == len(found):
         raise InputError(
@@ -136,11 +137,9 @@ def apply_sheet(images: Images, rows: Sequence[Row]) -> Images:
     items = images.items
     find = Finder(items)
     positions = {row: found[0] for row in rows if row.item and len(found := find(row.item)) == 1}
-
-    def digest_now(row: Row) -> str | None:
-        return digest_of(images.photo(positions[row])) if row in positions else None
-
-    changed = outdated(rows, digest_now, images.label_file)
+    answered = {row: position for row, position in positions.items() if row.label and row.digest}
+    digests = photo_digests(images, answered.values())
+    changed = outdated({row: digests[position] for row, position in answered.items()}, images.label_file)
     labels = images.labels.clone()
     labels[[positions[row] for row in changed]] = images.blank
     measured = (MEASURE, DISAGREEMENTS) if any(row.part == MEASURE for row in rows) else ()

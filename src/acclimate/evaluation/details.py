@@ -2,7 +2,6 @@
 
 import datetime
 from collections.abc import Mapping
-from itertools import islice
 from typing import Any
 
 import torch
@@ -97,11 +96,12 @@ def galleries(
         return {}
     wanted = {position for positions in chosen.values() for position in positions}
     old, new = predictor(baseline.model, baseline.domain, runtime), predictor(model, domain, runtime)
-    # In their own order, which gives each the noise that it was scored with.
-    batches = images.full_images(BATCH_SIZE, runtime.device, seed)
-    one_by_one = islice((entry for batch in batches for entry in zip(*batch, strict=True)), max(wanted, default=-1) + 1)
+    # Each must get the noise that it was scored with. Unless images are read one by one, that depends on their order.
+    read = torch.tensor(sorted(wanted), dtype=torch.long) if images.windowed else torch.arange(len(images))
+    batches = images[read].full_images(BATCH_SIZE, runtime.device, seed)
+    one_by_one = (entry for batch in batches for entry in zip(*batch, strict=True))
     drawings = {}
-    for position, (image, label, has_label) in enumerate(one_by_one):
+    for position, (image, label, has_label) in zip(read.tolist(), one_by_one, strict=True):
         if position in wanted:
             if known:
                 results = [side.logits[position] for side in known]

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ import torch
 
 from acclimate.data.images import Images
 from acclimate.data.lists import Finder
-from acclimate.data.sheets import Row, digest_of, outdated
+from acclimate.data.sheets import Row, digest_of, outdated, photo_digests
 from acclimate.engine.runtime import Runtime
 from acclimate.evaluation.baseline import Baseline, paired_results
 from acclimate.evaluation.falls import ClassPredictions
@@ -69,13 +68,9 @@ def answers_about(images: Images, rows: Sequence[Row], where: Path) -> Given:
     present = {row: (found[0], question) for row, (found, question) in about.items() if len(found) == 1}
     if about and not present:
         raise InputError(f"None of the answers in {where} is for one of these images. Is it of another site?")
-    photo_digest = lru_cache(None)(lambda position: digest_of(images.photo(position)))
-
-    def digest_now(row: Row) -> str:
-        position, question = present[row]
-        return digest_of(f"{photo_digest(position)} {question}")
-
-    changed = set(outdated(list(present), digest_now, where))
+    photos = photo_digests(images, (position for position, _ in present.values()))
+    now = {row: digest_of(f"{photos[position]} {asked}") for row, (position, asked) in present.items() if row.digest}
+    changed = set(outdated(now, where))
     given: Given = defaultdict(dict)
     for row, (position, question) in present.items():
         if row not in changed:

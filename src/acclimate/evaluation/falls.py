@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from acclimate.evaluation.gain import Trial
-from acclimate.evaluation.intervals import ALPHA, MOST_LEFT_OUT, jackknife_std
+from acclimate.evaluation.intervals import ALPHA, MOST_GROUPS, jackknife_std
 from acclimate.evaluation.scores import metric_of
 from acclimate.tasks import scores
 
@@ -117,7 +117,7 @@ def _fallen(sides: Sides, positions: np.ndarray, sign: int) -> list[tuple[int, t
     notable = losses > NOTABLE * np.abs(np.nan_to_num(before))
     if not notable.any():
         return []
-    parts = min(len(positions), MOST_LEFT_OUT)
+    parts = min(len(positions), MOST_GROUPS)
     worse = np.sum([loss(positions[part::parts]) > 0 for part in range(parts)], 0)
     errors = jackknife_std(lambda kept: loss(positions[kept]), np.arange(len(positions))) / math.sqrt(len(positions))
     least = losses - t.ppf(1 - ALPHA / np.count_nonzero(losses), parts - 1) * errors

@@ -14,8 +14,7 @@ Z = 1.96
 STAKES = np.array([0.02, 0.05, 0.1, 0.17, 0.27, 0.4, 0.6, 0.8, 0.95])
 STAKE_WEIGHTS = np.array([1, 1, 1, 2, 2, 3, 5, 6, 3]) / 24  # most adapters worth shipping fix far more than they break
 LEAST_JACKKNIFED = 4
-MOST_GROUPS, MOST_ROWS = 100, 2000  # of a jackknife
-MOST_LEFT_OUT = 30  # groups, for a `jackknife_std`
+MOST_GROUPS, MOST_ROWS = 30, 2000  # of a jackknife. Each group costs one scoring of the other rows.
 EFFECT_PRECISION = 0.25  # so that `t_sequence` is tightest on a handful of draws
 
 Interval = tuple[float, float]
@@ -102,7 +101,7 @@ def jackknife_std(statistic: Callable[[np.ndarray], Any], places: np.ndarray) ->
     """
     units = np.unique(places, return_inverse=True)[1]
     count = int(units.max()) + 1
-    return np.sqrt(count * _jackknife_variance(statistic, units, min(count, MOST_LEFT_OUT)))
+    return np.sqrt(count * _jackknife_variance(statistic, units, min(count, MOST_GROUPS)))
 
 
 def _jackknife_variance(statistic: Callable[[np.ndarray], Any], units: np.ndarray, groups: int) -> np.ndarray:

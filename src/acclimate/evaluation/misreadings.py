@@ -4,7 +4,7 @@ A misreading looks like a domain shift, but differs in one way: undoing it leave
 may bring a really shifted domain nearer to the source, but not all the way.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -30,6 +30,7 @@ SAMPLE = 64, 32  # images, for a cheap and for a costly network
 PAIRED = 400, 128  # labelled images for the check of the class order, likewise
 SAMPLE_VALUES = 32 * 3 * 256 * 256
 LEAST_IMAGES = 8
+SMALL, STRIDE = 64 * 64, 5  # of an image with more pixels, every fifth row and column shows its range well enough
 NOTICED = 0.04  # deviations at the first layer: the least misfit that could matter
 # Stored statistics are of augmented images, or of other ones, so no reading fits them exactly. No real shift changes
 # the sign of an image's values, so a reading that does need only come near. Any other must come very near.
@@ -46,9 +47,9 @@ OVERRULE = "If the data is right as it is, add --no-check."
 
 
 class Rereading(NamedTuple):
-    """The images with one possible preprocessing mistake undone, ready to be given to the model."""
+    """One possible preprocessing mistake, and how to undo it in a batch."""
 
-    images: Tensor
+    undo: Callable[[Tensor], Tensor]
     how: str
     cause: str  # with the remedy
     changes_sign: bool  # whether the network gets negative values under just one of the two readings
@@ -95,7 +96,7 @@ def misread_inputs(model: Adaptable, images: Images, runtime: Runtime) -> str | 
     if appearance is not None:
         drift = appearance.distance(traits(batch))
         most = min(DISTANCE, drift / BETTER)
-        others = [other for other in others if drift > DISTANCE and appearance.distance(traits(other.images)) <= most]
+        others = [one for one in others if drift > DISTANCE and appearance.distance(traits(one.undo(batch))) <= most]
     if not others:
         return None
     reference = expectation(model)
@@ -104,10 +105,12 @@ def misread_inputs(model: Adaptable, images: Images, runtime: Runtime) -> str | 
     if not reference:
         return f"{others[0].cause} {images.name} looks like the model's own images only {others[0].how}."
 
-    now = misfit(model, batch, reference, runtime)
-    if now < NOTICED:
+    few = batch[:LEAST_IMAGES]  # enough to rule out the readings that fit no better, as most do
+    now = misfit(model, few, reference, runtime)
+    others = [other for other in others if misfit(model, other.undo(few), reference, runtime) < now]
+    if not others or (now := misfit(model, batch, reference, runtime)) < NOTICED:
         return None
-    misfits = [misfit(model, other.images, reference, runtime) for other in others]
+    misfits = [misfit(model, other.undo(batch), reference, runtime) for other in others]
     for then, other in sorted(zip(misfits, others, strict=True), key=lambda pair: pair[0]):
         bound = now
         if appearance is None:
@@ -132,14 +135,19 @@ def better_by_labels(model: Adaptable, images: Images, runtime: Runtime) -> str 
     errors = errors_on(as_read)
     gains = []
     for other in rereadings(as_read, model.preprocessing):
-        gain, (low, _) = paired_mean(errors, errors_on(other.images))
+        gain, (low, _) = paired_mean(errors, errors_on(other.undo(as_read)))
         if low > FAR_HIGHER:
             gains.append((gain, f"{other.cause} {images.name} scores {100 * gain:.0f} points higher {other.how}."))
     return max(gains)[1] if gains else None
 
 
 def rereadings(images: Tensor, wanted: Preprocessing) -> Iterator[Rereading]:
-    """Yield the images with each common mistake undone. `images` are N×C×H×W, before the model's normalisation."""
+    """Yield the common mistakes that these images may have. They are N×C×H×W, before the model's normalisation."""
+    low, high = images.aminmax()
+    images = images[:, :, ::STRIDE, ::STRIDE] if images[0, 0].numel() > SMALL else images
+
+    def affine(scale: Tensor, offset: Tensor) -> Callable[[Tensor], Tensor]:
+        return lambda batch: torch.addcmul(offset, batch, scale)
 
     def by_channel(values: tuple[float, ...]) -> Tensor:
         column = images.new_tensor(values).view(-1, 1, 1)
@@ -150,18 +158,20 @@ def rereadings(images: Tensor, wanted: Preprocessing) -> Iterator[Rereading]:
 
     if images.shape[1] == 3 and not torch.equal(images[:, 0], images[:, 2]):
         remedy = f"Give RGB images, or set bgr = {str(not wanted.bgr).lower()} in --preprocessing."
-        yield Rereading(images.flip(1), "with red and blue swapped", f"The channel order is wrong. {remedy}", False)
+        yield Rereading(
+            lambda x: x.flip(1), "with red and blue swapped", f"The channel order is wrong. {remedy}", False
+        )
     usual = {name: tuple(map(by_channel, constants)) for name, constants in USUAL.items()}
     own_mean, own_std = by_channel(wanted.mean), by_channel(wanted.std)
     normalises = (wanted.mean, wanted.std) != ((0.0,), (1.0,))
-    if images.min() < 0 or images.max() > 1:
+    if low < 0 or high > 1:
         negative = is_normalised(images)  # noise, too, takes a few values out of range
         if normalises:
             usual = {"the model's own mean and std": (own_mean, own_std)} | usual
         for name, (mean, std) in usual.items():
-            yield Rereading(images * std + mean, f"with a normalisation by {name} undone", ONCE_LESS, negative)
-        spread = images.max() - images.min()
-        yield Rereading((images - images.min()) / spread, "when not normalised, but from 0 to 1", ONCE_LESS, negative)
+            yield Rereading(affine(std, mean), f"with a normalisation by {name} undone", ONCE_LESS, negative)
+        stretch = affine(1 / (high - low), -low / (high - low))
+        yield Rereading(stretch, "when not normalised, but from 0 to 1", ONCE_LESS, negative)
         return
 
     options: dict[str, tuple[Tensor, ...]] = {}
@@ -178,7 +188,8 @@ def rereadings(images: Tensor, wanted: Preprocessing) -> Iterator[Rereading]:
         if not torch.allclose(values, as_read, atol=0.05):
             centres, spreads = ([float(f"{value:.4g}") for value in own.flatten().tolist()] for own in (mean, std))
             cause = f"The normalisation is wrong. Give mean = {centres} and std = {spreads} in --preprocessing."
-            yield Rereading(values * own_std + own_mean, how, cause, is_normalised(values) != is_normalised(as_read))
+            undo = affine(own_std / std, own_mean - mean * own_std / std)
+            yield Rereading(undo, how, cause, is_normalised(values) != is_normalised(as_read))
 
 
 def untested(model: Adaptable, images: Images) -> list[str]:

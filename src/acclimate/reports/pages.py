@@ -79,5 +79,5 @@ def to_pil(pixels: Tensor) -> Image.Image:
 
 
 def data_url(picture: Image.Image, kind: str, quality: int = 85) -> str:
-    picture.save(buffer := io.BytesIO(), kind, quality=quality)
+    picture.save(buffer := io.BytesIO(), kind, quality=quality, compress_level=1)  # photos hardly shrink further
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"

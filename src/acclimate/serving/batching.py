@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from acclimate.backbones.backbone import Tap
 from acclimate.backbones.views import make_view
+from acclimate.data.images import stacked
 from acclimate.data.preprocessing import to_unit
 from acclimate.engine.inference import infer_mixed
 from acclimate.engine.runtime import Runtime
@@ -25,6 +27,8 @@ from acclimate.shift.drift import Sample
 from acclimate.summaries.content import sketch
 from acclimate.summaries.traits import traits
 from acclimate.tasks.answers import Answer
+
+BATCH_VALUES = 2**24  # of the images in one batch, which for a detector are still at their full size
 
 
 class Job(NamedTuple):
@@ -92,7 +96,10 @@ class Batcher:
         self._thread.shutdown()
 
     async def _next_batch(self) -> None:
-        jobs, futures = zip(*(self._waiting.popleft() for _ in range(min(self._size, len(self._waiting)))), strict=True)
+        shape = self._waiting[0][0].image.shape
+        most = max(1, min(self._size, BATCH_VALUES // shape.numel()))
+        count = len(list(takewhile(lambda entry: entry[0].image.shape == shape, islice(self._waiting, most))))
+        jobs, futures = zip(*(self._waiting.popleft() for _ in range(count)), strict=True)
         results: Sequence[Reply | Exception] = [AbandonedError()] * len(jobs)  # if the server stops meanwhile
         try:
             results = await asyncio.get_running_loop().run_in_executor(self._thread, self._run_or_retry, jobs)
@@ -126,8 +133,8 @@ class Batcher:
         # Sorted by domain, so that the features come in this order even if each domain takes a pass of its own.
         order = sorted(range(len(jobs)), key=lambda position: numbers[jobs[position].deployed])
         jobs = [jobs[position] for position in order]
-        # A lone image stays in bytes, as it may be large.
-        images = jobs[0].image[None] if len(jobs) == 1 else torch.stack([to_unit(job.image) for job in jobs])
+        # A lone image is not copied, as it may be large.
+        images = jobs[0].image[None] if len(jobs) == 1 else stacked([job.image for job in jobs])
         # Tiles and other sizes than that of training give other features than the domain's record knows.
         comparable = model.has_traits and images.shape[1:] == model.inputs.shape
         sketches: list[Tensor] = []

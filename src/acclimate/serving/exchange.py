@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import io
-from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+import tempfile
+from collections.abc import Coroutine
+from typing import Any, BinaryIO, TypeVar, cast
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -17,7 +18,7 @@ from acclimate.serving.requests import MAX_BODY
 
 CHUNK = 2**18  # bytes
 FREE_BYTES = 2**20  # a body or response up to this size needs no share of the byte limits below
-BODY_BYTES = 64 * 2**20  # of all longer bodies together
+BODY_BYTES = 64 * 2**20  # of all longer bodies in memory together
 ANSWER_BYTES = 32 * 2**20
 RESERVED = 0.25  # of the places, for small requests
 
@@ -58,35 +59,34 @@ class Exchange(contextlib.AsyncExitStack):
             await self.take_place(self._queue.large_places)
         self._is_large = True
 
-    async def body(self) -> bytes:
-        """Read the body. A large one waits for memory partway, which does not count against the client's timeout."""
+    async def body(self) -> BinaryIO:
+        """Receive the body. A long one goes to an unnamed temporary file, so a slow upload holds no memory."""
         headers = self.request.headers
         too_large = f"The body is over the limit of {MAX_BODY // 2**20} MiB."
-        length = int(headers.get("content-length", MAX_BODY))
-        if length > MAX_BODY:
+        if int(headers.get("content-length", 0)) > MAX_BODY:
             raise HTTPException(413, too_large)
         if headers.get("content-encoding", "identity") != "identity":
             raise HTTPException(415, "Send the body without compression.")
-        body = io.BytesIO()
-        keep: Callable[[int], None] | None = None
-        clock = asyncio.get_running_loop().time
+        body = self.enter_context(tempfile.SpooledTemporaryFile(FREE_BYTES))  # noqa: SIM115
         try:
-            async with asyncio.timeout(connections.STALL_SECONDS) as deadline:
+            async with asyncio.timeout(connections.STALL_SECONDS):
                 async for chunk in self.request.stream():
-                    body.write(chunk)
-                    if body.tell() > MAX_BODY:
+                    if body.tell() + len(chunk) > MAX_BODY:
                         raise HTTPException(413, too_large)
-                    if body.tell() > FREE_BYTES and keep is None:
-                        deadline.reschedule(None)
+                    if body.tell() + len(chunk) > FREE_BYTES:
                         await self.count_as_large()
-                        keep = await self.enter_async_context(self._queue.bodies.share(length))
-                        deadline.reschedule(clock() + connections.STALL_SECONDS)
+                    body.write(chunk)
         except TimeoutError:
             late = f"The body did not arrive within {connections.STALL_SECONDS:g} seconds."
             raise HTTPException(408, late, {"Connection": "close"}) from None
-        if keep:
-            keep(body.tell())
-        return body.getvalue()
+        return cast(BinaryIO, body)
+
+    async def in_memory(self, body: BinaryIO) -> bytes:
+        """Return the body's bytes. A long one first waits for room."""
+        if (length := body.seek(0, io.SEEK_END)) > FREE_BYTES:
+            await self.enter_async_context(self._queue.bodies.share(length))
+        body.seek(0)
+        return body.read()
 
     async def until_disconnect(self, work: Coroutine[Any, Any, T]) -> T:
         """Await `work`, and cancel it if the client disconnects. The body must have been read."""

@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -63,10 +63,10 @@ class Inference:
             counters.statuses[response.status_code] += 1
             await deliver(response, send)
 
-    async def _respond(self, exchange: Exchange, body: bytes, domain: Target) -> tuple[Response, Counters | None]:
+    async def _respond(self, exchange: Exchange, body: BinaryIO, domain: Target) -> tuple[Response, Counters | None]:
         """Run the request. Return the response, and for a single image the counters of its domain."""
         parse = self._parse_v2 if "name" in exchange.request.path_params else self._parse_file
-        given, sizes, respond = await parse(exchange.request, body)
+        given, sizes, respond = await parse(exchange, body)
         lane = self._lanes.lane_for(sizes)
         if lane is self._lanes.large:
             await exchange.count_as_large()
@@ -78,8 +78,8 @@ class Inference:
                 deployed.window.add_label(answer.label)
         return response, replies[0].deployed.counters if len(replies) == 1 else None
 
-    async def _parse_file(self, request: Request, body: bytes) -> Parsed:
-        text = request.query_params.get("threshold")
+    async def _parse_file(self, exchange: Exchange, body: BinaryIO) -> Parsed:
+        text = exchange.request.query_params.get("threshold")
         if text is not None and not re.fullmatch(r"0?\.\d+|0|1(\.0*)?", text):
             raise InputError("The threshold is a score from 0 to 1.")
         threshold = None if text is None else float(text)
@@ -92,7 +92,9 @@ class Inference:
             [body], await self._lanes.small.in_thread(lambda: requests.sizes_of(self._model, [body])), respond
         )
 
-    async def _parse_v2(self, request: Request, body: bytes) -> Parsed:
+    async def _parse_v2(self, exchange: Exchange, file: BinaryIO) -> Parsed:
+        request = exchange.request
+        body = await exchange.in_memory(file)
         json_length = protocol.json_length(body, request.headers.get(protocol.JSON_LENGTH))
 
         def read() -> Parsed:

@@ -1,10 +1,11 @@
 """The Open Inference Protocol (KServe v2) over HTTP, with Triton's extension for binary tensors."""
 
 import base64
+import io
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -104,14 +105,14 @@ def _tensor(given: Input, binary: memoryview) -> np.ndarray:
     return values.astype(np.uint8)
 
 
-def _files(given: Input, binary: memoryview, count: int) -> list[bytes]:
+def _files(given: Input, binary: memoryview, count: int) -> list[BinaryIO]:
     if given.data is None:
         files = _strings(binary, count)
     else:
         files = [base64.b64decode(text) for text in np.ravel(np.array(given.data, object))[: count + 1]]
     if len(files) != count:
         raise ValueError(f"it has {'more' if len(files) > count else len(files)} files for the shape {given.shape}")
-    return files
+    return list(map(io.BytesIO, files))
 
 
 def respond(request: InferRequest, name: str, model: Adaptable, replies: Sequence[Reply]) -> Response:

@@ -1,7 +1,7 @@
 """Limits on requests, and their decoding into the model's inputs."""
 
-import io
 import math
+from typing import BinaryIO
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ MAX_PIXELS = 50_000_000  # in one request
 MAX_IMAGES = 256
 STRAY = 3  # how far noise may take a single pixel beyond 0 to 1
 
-Given = np.ndarray | list[bytes]  # a tensor, or image files
+Given = np.ndarray | list[BinaryIO]  # a tensor, or image files
 
 
 def sizes_of(model: Adaptable, given: Given) -> list[int]:
@@ -39,14 +39,14 @@ def sizes_of(model: Adaptable, given: Given) -> list[int]:
     return sizes
 
 
-def _stated_pixels(file: bytes) -> int:
+def _stated_pixels(stream: BinaryIO) -> int:
     """Return the pixel count in a file's header, or 0 if it is unreadable, which decoding will then report."""
-    stream = io.BytesIO(file)
+    start = _start_of(stream)
     try:
-        if dicom.has_signature(file):
+        if dicom.has_signature(start):
             header = dicom.header_of(stream, "The body")
             return int(header.Rows * header.Columns)
-        if file.startswith(tiff.SIGNATURES):
+        if start.startswith(tiff.SIGNATURES):
             with tiff.opened(stream) as opened:
                 page, *_ = tiff.pages_of(opened)
                 return int(page.imagewidth * page.imagelength * math.ceil(page.samplesperpixel / 4))
@@ -58,6 +58,13 @@ def _stated_pixels(file: bytes) -> int:
         return 0
 
 
+def _start_of(file: BinaryIO) -> bytes:
+    file.seek(0)
+    start = file.read(dicom.PREAMBLE + 4)
+    file.seek(0)
+    return start
+
+
 def images_of(model: Adaptable, given: Given, sizes: list[int]) -> list[Tensor]:
     """Return each image as a C×H×W tensor, prepared as `predict` would."""
     if isinstance(given, np.ndarray):
@@ -65,11 +72,11 @@ def images_of(model: Adaptable, given: Given, sizes: list[int]) -> list[Tensor]:
     return [_from_file(model, file, size)[0] for file, size in zip(given, sizes, strict=True)]
 
 
-def _from_file(model: Adaptable, file: bytes, admitted: int) -> Tensor:
+def _from_file(model: Adaptable, file: BinaryIO, admitted: int) -> Tensor:
     assert model.preprocessing is not None
-    if file.startswith(b"--"):
+    if _start_of(file).startswith(b"--"):
         raise InputError("The body is a form. Send the file itself: curl --data-binary @FILE.")
-    pixels = decode(io.BytesIO(file), "The body", Scale(remembered=model.readings), max(1, admitted))
+    pixels = decode(file, "The body", Scale(remembered=model.readings), max(1, admitted))
     if isinstance(pixels, NoRoom):
         raise MemoryError
     if isinstance(pixels, Oversized):

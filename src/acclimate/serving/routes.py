@@ -1,4 +1,4 @@
-"""The server's routes. None writes a file or fetches anything."""
+"""The server's routes. None keeps a file or fetches anything."""
 
 import asyncio
 import contextlib

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acclimate.data.images import Images
+from acclimate.data.images import Images, WholeImages
 from acclimate.data.preprocessing import to_unit
 from acclimate.summaries.gaussian import random_signs
 
@@ -38,13 +38,32 @@ CROWD_GAP = 1.4
 
 def thumbnails(images: Images) -> Tensor:
     """N×C×SIDE×SIDE of the whole images, without noise."""
-    return torch.cat([F.adaptive_avg_pool2d(to_unit(batch.cpu()), SIDE) for batch in images.originals()])
+    if isinstance(images, WholeImages):
+        return torch.tensor(np.array([thumbnail for thumbnail, _ in _looks(images)]))
+    return torch.cat(list(map(_thumbnail, images.originals())))
 
 
 def digests(images: Images) -> np.ndarray:
     """Return a hash of each image's exact values."""
-    pixels = (image.numpy(force=True).tobytes() for batch in images.originals() for image in batch)
-    return np.array([int.from_bytes(hashlib.sha256(image).digest()[: DIGEST_BITS // 8]) for image in pixels], np.int64)
+    if isinstance(images, WholeImages):
+        return np.array([digest for _, digest in _looks(images)], np.int64)
+    return np.array([_digest(image) for batch in images.originals() for image in batch], np.int64)
+
+
+def _looks(images: WholeImages) -> list[tuple[np.ndarray, int]]:
+    """Return each image's thumbnail and digest. Both are kept, so that the image is decoded for them only once."""
+    unseen = images[torch.tensor([row not in images.looks for row in images.rows.tolist()], dtype=torch.bool)]
+    for position, photo in unseen.photos():
+        images.looks[int(unseen.rows[position])] = _thumbnail(photo[None])[0].numpy().copy(), _digest(photo)
+    return [images.looks[row] for row in images.rows.tolist()]
+
+
+def _thumbnail(batch: Tensor) -> Tensor:
+    return F.adaptive_avg_pool2d(to_unit(batch.cpu()), SIDE)
+
+
+def _digest(image: Tensor) -> int:
+    return int.from_bytes(hashlib.sha256(image.contiguous().numpy(force=True).data).digest()[: DIGEST_BITS // 8])
 
 
 def sketches(images: Images) -> Tensor:

@@ -1,15 +1,17 @@
 """What every family of detectors provides. The defaults suit a network that takes photos stretched to one size."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from acclimate.backbones.detectors.boxes import OBJECT, SAME, SCORE, excused, filled, iou
 from acclimate.data.preprocessing import Preprocessing, conform, in_graph, to_unit
 
 MAX_ASPECT = 4.0  # of the network's input, where the publisher sets no limit
+STRIP = 2**22  # values
 
 Side = Any  # a length in a graph: a symbol, or under TorchScript's tracer a tensor
 
@@ -108,6 +110,14 @@ def sides_of(wanted: Preprocessing) -> tuple[int, int]:
     """Return the target length of the shorter side, and the limit on the longer side."""
     shorter = min(wanted.size)
     return shorter, round(shorter * (wanted.longest or MAX_ASPECT))
+
+
+def bilinear(images: Tensor, size: Sequence[Side], as_floats: Callable[[Tensor], Tensor]) -> Tensor:
+    """Resize without antialiasing. A large photo is first narrowed in strips, so that it is never whole in floats."""
+    if not is_traced() and images[0].numel() > STRIP:
+        strips = images.split(max(1, STRIP // images[0, :, 0].numel()), dim=2)
+        images = torch.cat([F.interpolate(as_floats(x), (x.shape[2], size[1]), mode="bilinear") for x in strips], dim=2)
+    return F.interpolate(as_floats(images), size, mode="bilinear")
 
 
 def as_bytes(images: Tensor) -> Tensor:

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from acclimate.backbones.detectors.boxes import packed, targets_of
-from acclimate.backbones.detectors.family import Border, Family, Side, least, set_mode, sides_of
+from acclimate.backbones.detectors.family import Border, Family, Side, bilinear, least, set_mode, sides_of
 from acclimate.data.preprocessing import Preprocessing, to_unit
 
 
@@ -52,7 +51,7 @@ class Torchvision(Family):
         return [least(side * shorter // short, side * longest // (height + width - short)) for side in (height, width)]
 
     def resized(self, images: Tensor, size: Sequence[int], wanted: Preprocessing) -> Tensor:
-        return F.interpolate(to_unit(images), size, mode="bilinear")
+        return bilinear(images, size, to_unit)
 
     graph_resized = resized
 

@@ -6,11 +6,10 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from acclimate.backbones.detectors.boxes import Boxes, from_centres, packed, targets_of, to_centres
-from acclimate.backbones.detectors.family import Border, Family, as_bytes, centred, is_traced, set_mode
+from acclimate.backbones.detectors.family import Border, Family, as_bytes, bilinear, centred, is_traced, set_mode
 from acclimate.data.labels import distinct, numerals
 from acclimate.data.preprocessing import Preprocessing
 from acclimate.support.errors import InputError, require
@@ -57,7 +56,7 @@ class Yolo(Family):
     def resized(self, images: Tensor, size: Sequence[int], wanted: Preprocessing) -> Tensor:
         """Resize bilinearly without antialiasing, as OpenCV does."""
         images = as_bytes(images)
-        small = F.interpolate(images.float(), size, mode="bilinear")
+        small = bilinear(images, size, Tensor.float)
         return small.round().byte() if images.dtype == torch.uint8 else small
 
     graph_resized = resized

@@ -47,6 +47,7 @@ AXES: dict[Image.Transpose | None, tuple[bool, int, int]] = {
 ORIENTATIONS: dict[object, Image.Transpose | None] = dict(enumerate(AXES, start=1))  # `AXES` is in EXIF's order
 _limits: list[int | None] = []
 _limit_lock = threading.Lock()
+_warnings_lock = threading.Lock()  # threads that overlap in `catch_warnings` leave its filter behind
 
 
 class TooLargeError(ValueError):
@@ -124,7 +125,8 @@ def _open_frames(file: Path | BinaryIO, where: str, most: int | None, stack: Exi
     if start.startswith(tiff.SIGNATURES):
         opened = stack.enter_context(tiff.opened(stream))
         if (series := tiff.Stack.of(opened)) is not None:
-            check(series.width * (series.count if most else 1), series.height)
+            uploaded = most and not isinstance(file, Path)  # then the limit is for the whole stack
+            check(series.width * (series.count if uploaded else 1), series.height)
             return series.count, series.values_of
         pages = tiff.pages_of(opened)
         picture = cache(lambda: stack.enter_context(open_image(stream, most)))
@@ -147,11 +149,11 @@ def _picture(stream: BinaryIO, most: int | None, number: int, where: str) -> Ten
     with open_image(stream, most, where) as image:
         if (values := deep.from_file(image, stream, where)) is not None:
             return _turned_values(values, turn_of(image))
-        turn = turn_of(image)
         factor = _reduction(*image.size)
         if factor > 1:
             image.draft(None, (image.width // factor, image.height // factor))
-        return _from_eight_bits(image, turn)
+        image.load()  # a PNG's tag may follow its pixels, which must not be decoded under the lock of `tagged_turn`
+        return _from_eight_bits(image, turn_of(image))
 
 
 def _checked_and_reduced(image: Deep) -> Tensor | Deep:
@@ -230,7 +232,8 @@ def turn_of(image: Image.Image) -> Image.Transpose | None:
 
 def tagged_turn(image: Image.Image) -> Image.Transpose | None:
     """Return the transpose for the EXIF orientation, or None. No other tag is read, so a broken one does no harm."""
-    with warnings.catch_warnings(action="ignore"), suppress(SyntaxError, TypeError, ValueError, struct.error):
+    broken = suppress(SyntaxError, TypeError, ValueError, struct.error)
+    with _warnings_lock, warnings.catch_warnings(action="ignore"), broken:
         return ORIENTATIONS.get(image.getexif().get(ExifTags.Base.Orientation))
     return None
 

@@ -1,10 +1,15 @@
 """Image files, with their pages and frames. An image's class is the name of a folder that it lies in."""
 
 import itertools
+from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from acclimate.data.labels import NO_CLASS, Cell
@@ -16,6 +21,11 @@ from acclimate.support.readings import ambiguous, settle
 
 WRAPPERS = {"images", "image", "imgs", "img", "jpegimages", "photos", "data"}  # as in amazon/images/CLASS
 SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+PHOTOS = {".jpg", ".jpeg", ".png", ".webp", ".heic"}  # each holds one image, and is decoded without the GIL
+WORTH_A_THREAD = 30_000  # bytes; a smaller file's time goes into Python
+MOST_THREADS = 8  # each holds a decoded photo
+
+T = TypeVar("T")
 
 
 def read_images(found: Found, every: float | None, classes: Sequence[str] | None) -> Raw:
@@ -32,18 +42,41 @@ def read_images(found: Found, every: float | None, classes: Sequence[str] | None
             numbers.append(number)
             items.append(name if number is None else f"{name}/{number:06}")
     _settle_frames(found, every)
+    are_photos = all(file.suffix.lower() in PHOTOS for file in files) and _typical_bytes(files) >= WORTH_A_THREAD
 
     def labels() -> list[Cell]:
         cells = found.listed or _labels(relative, found.root, _class_depth(found, relative, classes))
         return [cells[position] for position in owners]
 
     def read(rows: np.ndarray) -> Iterator[Tensor | Deep | Unreadable]:
-        for position, own in itertools.groupby(rows.tolist(), owners.__getitem__):
-            yield from stored(files[position], str(files[position]), [numbers[row] for row in own])
+        each = (
+            stored(files[position], str(files[position]), [numbers[row] for row in own], found.most_pixels)
+            for position, own in itertools.groupby(rows.tolist(), owners.__getitem__)
+        )
+        return _read_ahead(each) if are_photos and len(rows) > 1 else itertools.chain.from_iterable(each)
 
     # The cache key includes the frame numbers, since a file that briefly failed to open is listed as one image.
     version = [file_version(file) for file in files], numbers
     return Raw(items, labels, read, version, [files[position] for position in owners])
+
+
+def _typical_bytes(files: Sequence[Path]) -> int:
+    with suppress(OSError):  # decoding will name the fault
+        return files[len(files) // 2].stat().st_size
+    return 0
+
+
+def _read_ahead(files: Iterator[Iterator[T]]) -> Iterator[T]:
+    """Yield each file's images in order, while threads decode the next few files."""
+    if (threads := min(torch.get_num_threads(), MOST_THREADS)) == 1:
+        yield from itertools.chain.from_iterable(files)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        started = (pool.submit(list, file) for file in files)
+        waiting = deque(itertools.islice(started, threads))
+        while waiting:
+            waiting.extend(itertools.islice(started, 1))
+            yield from waiting.popleft().result()
 
 
 def _settle_frames(found: Found, every: float | None) -> None:

@@ -70,11 +70,18 @@ def read_export(path: Path) -> LabelSet | None:
     """Read a COCO JSON or CVAT XML file. Return None for JSON or XML that holds something else."""
     if path.suffix.lower() == ".json":
         with _reading(path):
-            content = json.loads(_bytes(path))
+            content = json.loads(_bytes(path), object_hook=_without_outline)
         is_coco = isinstance(content, dict) and content.keys() >= {"images", "annotations", "categories"}
         return _coco(content, path) if is_coco else None
     root = _xml(path)
     return _cvat(root, path) if root.tag == "annotations" else None
+
+
+def _without_outline(entry: dict[str, Any]) -> dict[str, Any]:
+    """Drop the polygons of an object that has a box. They are most of a COCO file, and take ten times its bytes."""
+    if entry.get("bbox"):
+        entry.pop("segmentation", None)
+    return entry
 
 
 def _coco(content: dict[str, Any], path: Path) -> LabelSet:

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from acclimate.backbones.detectors.boxes import CLASS, CORNERS, iou
 from acclimate.data.images import Images
+from acclimate.data.originals import Header
 from acclimate.support.files import atomic
 from acclimate.tasks.answers import with_ending
-from acclimate.tasks.detection.labels import turn_in
 from acclimate.tasks.detection.matching import SAME, paired, unpaired
 from acclimate.tasks.detection.photos import Photos
 from acclimate.tasks.detection.writing import BACKGROUNDS, categories_of, coco_text, image_entry
@@ -53,16 +53,17 @@ class BoxLabelling(Labelling):
 
     def write_archive(self, path: Path, images: Images, classes: Sequence[str]) -> None:
         """Write a COCO .zip for CVAT, with a Label Studio config. It has no boxes, which would bias the labeller."""
-        entries = []
+        items = images.items
+        entries = {}
         with atomic(path) as partial, zipfile.ZipFile(partial, "w") as archive:
-            for position, item in enumerate(images.items):
-                photo = images.original(position)
-                name, content = _as_file(images, position, item, photo)
+            for position, photo in images.photos():
+                name, content = _as_file(images, position, items[position], photo)
                 archive.writestr(f"images/default/{name}", content)
-                entries.append(image_entry(position + 1, name, photo.shape[1:]))
+                entries[position] = image_entry(position + 1, name, photo.shape[1:])
+            in_order = [entries[position] for position in range(len(items))]
             archive.writestr(
                 "annotations/instances_default.json",
-                "".join(coco_text({"to label": True}, categories_of(classes, {}), entries, ())),
+                "".join(coco_text({"to label": True}, categories_of(classes, {}), in_order, ())),
             )
             archive.writestr("label-studio.xml", _label_studio_config(classes))
 
@@ -71,7 +72,7 @@ def _as_file(images: Images, position: int, item: str, photo: Tensor) -> tuple[s
     """Return a name and bytes: the original file, or a PNG if a tool might show it unlike the detector's input."""
     if isinstance(images, Photos) and images.files and photo.dtype == torch.uint8:
         file = images.files[int(images.rows[position])]
-        if file.suffix.lower() in AS_IT_IS and turn_in(file) is None:
+        if file.suffix.lower() in AS_IT_IS and Header.of(file).turn is None:
             return item, file.read_bytes()
     Image.fromarray(as_bytes(photo).permute(1, 2, 0).contiguous().numpy()).save(buffer := io.BytesIO(), "png")
     return with_ending(item, ".png"), buffer.getvalue()

@@ -1,8 +1,6 @@
 """Converting parsed label files to boxes on the upright photo, with the model's class indices."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +12,7 @@ from acclimate.data.batches import WHERE, as_array
 from acclimate.data.labels import UNLABELLED, Remembered, UnknownClassError, check_known, classes_of, positions
 from acclimate.data.matching import NAME_THE_OUTPUTS, is_nameless
 from acclimate.data.originals import Size
-from acclimate.data.readers.decode import AXES, open_image, tagged_turn
+from acclimate.data.readers.decode import AXES
 from acclimate.support import progress
 from acclimate.support.errors import InputError, listing
 from acclimate.support.readings import ambiguous, settle
@@ -31,12 +29,6 @@ class Photo(NamedTuple):
     size: Size  # upright
     turn: Image.Transpose | None  # the EXIF rotation or flip that made it upright
     labels: PhotoLabels
-
-
-def turn_in(path: Path) -> Image.Transpose | None:
-    with suppress(OSError, ValueError), open_image(path) as image:  # only Pillow's formats turn
-        return tagged_turn(image)
-    return None
 
 
 def from_memory(target: Any, row: int) -> PhotoLabels | None:

@@ -14,6 +14,7 @@ from acclimate.data.images import Images
 from acclimate.data.labels import UNLABELLED
 from acclimate.data.loading import Data, Listing, Request, read_files
 from acclimate.data.originals import Originals
+from acclimate.data.readers.decode import REDUCED_PIXELS
 from acclimate.support import progress
 from acclimate.support.errors import InputError
 from acclimate.tasks.detection import labels
@@ -47,7 +48,7 @@ def list_photos(data: Data, request: Request, framing: Framing) -> Listing:
 
 def _from_files(data: Data, request: Request) -> Listed:
     found, named = find_photos(data.name, request.split, data.skip_unreadable)
-    raw = read_files(found, data, request)
+    raw = read_files(replace(found, most_pixels=REDUCED_PIXELS), data, request)
     given = None if data.labels is None else str(data.labels)
     sources = find_labels(raw, found.root, given, named, data.empty) if request.reads_labels else []
     if sources and named is None and Path(data.name).is_dir():
@@ -81,19 +82,19 @@ def _from_memory(data: Data, request: Request) -> Listed:
 def _photos(listed: Listed, data: Data, request: Request, framing: Framing, chosen: Tensor) -> Images:
     """Return the `chosen` rows as `Photos`.
 
-    A run that reads labels or skips unreadable files tries every photo first, so that none fails halfway. Others,
-    such as `predict`, try only a sample, to avoid decoding each photo twice.
+    Labels need every photo's size, and unreadable photos must be known to be skipped. Other runs, such as `predict`,
+    open only a sample at first.
     """
     rows = chosen.tolist()
     tries_all = request.reads_labels or data.skip_unreadable
-    sizes = listed.originals.sizes(rows if tries_all else rows[:: math.ceil(len(rows) / SIZED)], data)
+    sizes = listed.originals.sizes(rows if tries_all else rows[:: math.ceil(len(rows) / SIZED)], data, request)
     rows = list(sizes) if tries_all else rows
     # The window must not depend on whether labels were read.
     window = framing.window_for([sizes[row] for row in rows[:: math.ceil(len(rows) / SIZED)]])
 
     items, files = listed.originals.items, listed.originals.files
     labelled = {
-        position: labels.Photo(items[row], sizes[row], labels.turn_in(files[row]) if files else None, own)
+        position: labels.Photo(items[row], sizes[row], listed.originals.header(row).turn, own)
         for position, row in enumerate(rows)
         if (own := listed.labels.get(row))
     }
@@ -118,7 +119,7 @@ def _photos(listed: Listed, data: Data, request: Request, framing: Framing, chos
         predicted=frozenset(photo.item for photo in photos if photo.labels.predicted),
         problems=tuple(problems),
         window=window,
-        read=lambda positions: listed.originals.images([rows[position] for position in positions]),
+        reread=lambda positions: listed.originals.images([rows[position] for position in positions]),
         framing=framing,
         files=[files[row] for row in rows] if files else (),
         ids=listed.ids,

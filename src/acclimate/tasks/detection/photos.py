@@ -1,17 +1,15 @@
 """Photos of any sizes with their boxes. Training and statistics see them through windows of one size."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from acclimate.backbones.detectors.boxes import filled
-from acclimate.data.images import CPU, Batch, Images, WholeImages, stacked
+from acclimate.data.images import Images, WholeImages, stacked
 from acclimate.data.store import ArrayFile
 from acclimate.tasks.detection.formats import Ids
 from acclimate.tasks.detection.framing import Framing, Size
@@ -26,26 +24,20 @@ class Photos(WholeImages):
 
     batch_pixels = 2 * BATCH_PIXELS
 
-    read: Callable[[Sequence[int]], Iterator[Tensor]]  # C×H×W for each of some ascending rows
     framing: Framing
     files: Sequence[Path]  # by row, unless they came from memory
     ids: Ids | None  # if a COCO file named them
     boxes: Mapping[int, Tensor] = field(default_factory=dict)  # of each labelled whole photo, by row
     # Subsets share these caches. A window is cut when it is first needed, and then kept in a temporary file.
-    sizes: dict[int, Size]  # of the photos that have been decoded, by row
+    sizes: dict[int, Size]  # of the photos that have been opened, by row
     cuts: ArrayFile = field(default_factory=ArrayFile)
     places: dict[int, int] = field(default_factory=dict)  # of each row's window in `cuts`
 
-    def full_images(self, size: int, device: torch.device = CPU, seed: int = 0) -> Iterator[Batch]:
-        """Yield batches of whole photos. Only consecutive photos of one size share a batch, so none is padded."""
-        noisy = map(partial(self.with_noise, seed=seed), self._each(), self.rows.tolist())
-        entries = zip(self.rows.tolist(), self.known.tolist(), noisy, strict=True)
-        for shape, alike in itertools.groupby(entries, lambda entry: entry[2].shape):
-            most = max(1, min(size, BATCH_PIXELS // math.prod(self.window), HELD_PIXELS // math.prod(shape[1:])))
-            while batch := list(itertools.islice(alike, most)):
-                rows, known, photos = zip(*batch, strict=True)
-                labels = [self.boxes[row] if has else None for row, has in zip(rows, known, strict=True)]
-                yield Batch(stacked(list(photos)), labels, torch.tensor(known))
+    def most_at_once(self, pixels: int) -> int:
+        return min(BATCH_PIXELS // math.prod(self.window), HELD_PIXELS // pixels)
+
+    def whole_label(self, row: int) -> Tensor:
+        return self.boxes[row]
 
     def relabelled(self, labels: Iterable[Tensor]) -> Images:
         return self.with_boxes(dict(zip(self.rows.tolist(), labels, strict=True)))
@@ -53,22 +45,15 @@ class Photos(WholeImages):
     def with_boxes(self, boxes: Mapping[int, Tensor]) -> Images:
         """Return a copy with these boxes of whole photos, by row. Other photos are unlabelled."""
         labels = torch.full((len(self), max([1, *map(len, boxes.values())]), 6), math.nan)
+        self._cut(sorted((boxes.keys() & self.rows.tolist()) - self.sizes.keys()))
         for position, row in enumerate(self.rows.tolist()):
             if row in boxes:
-                if row not in self.sizes:
-                    self._cut([row])
                 inside = self.framing.cut_labels(boxes[row], self.sizes[row], self.window, row)
                 labels[position] = filled([inside], labels.shape[1])
         return replace(self, boxes=boxes, labels=labels, blank=math.nan)
 
-    def _each(self) -> Iterator[Tensor]:
-        """Yield each whole photo. Ascending rows are read in one call, as a video's frames must be."""
-        rows = self.rows.tolist()
-        runs = [rows] if rows == sorted(set(rows)) else [[row] for row in rows]
-        return itertools.chain.from_iterable(map(self.read, runs))
-
     def _cut(self, rows: list[int]) -> None:
-        for row, photo in zip(rows, self.read(rows), strict=True):
+        for row, photo in zip(rows, self.reread(rows), strict=True):
             self.cuts.add(self.framing.cut(photo, self.window, row).contiguous().numpy())
             self.places[row] = len(self.places)
             self.sizes[row] = photo.shape[1], photo.shape[2]
@@ -77,12 +62,6 @@ class Photos(WholeImages):
         rows = self.rows[which].tolist()
         self._cut(sorted(set(rows) - self.places.keys()))
         return stacked([torch.from_numpy(self.cuts[self.places[row]]) for row in rows])
-
-    def original(self, position: int) -> Tensor:
-        return next(self.read([int(self.rows[position])]))
-
-    def originals(self) -> Iterator[Tensor]:
-        return (photo[None] for photo in self._each())
 
     def with_pixels(self, pixels: Tensor) -> Images:
         """Return plain `Images` of these pixels, which are windows that then count as whole photos."""

@@ -1,8 +1,9 @@
 """Images with masks. Each pair is checked when it is listed, and read again whenever it is needed."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from acclimate.data.images import Images
 from acclimate.data.loading import Data, Listing, Request, read_files
 from acclimate.data.originals import Originals, Size
 from acclimate.data.preprocessing import Preprocessing
+from acclimate.data.readers.decode import REDUCED_PIXELS
 from acclimate.data.store import ArrayFile
 from acclimate.support.errors import InputError
 from acclimate.tasks.segmentation import pairing, reading
@@ -44,7 +46,7 @@ def list_pairs(data: Data, request: Request, window: Size) -> Listing:
     pairs = _from_files(data, request) if data.in_files else _from_memory(data, request, given)
 
     def decode(chosen: Tensor) -> Images:
-        sizes = pairs.originals.sizes(chosen.tolist(), data)
+        sizes = pairs.originals.sizes(chosen.tolist(), data, request)
         if not (masked := [row for row in sizes if pairs.has_mask[row]]):
             return _windows(data.name, pairs, sizes, Legend(tuple(request.classes or ()), {}), request.wanted, window)
         stats = MaskStats()
@@ -63,11 +65,16 @@ def _windows(
 ) -> Images:
     """Return the rows in `sizes` as `Windows`. Unless images are resized, the window is at most their median size."""
     rows = list(sizes)
-    kept = lru_cache(KEPT if len(rows) <= KEPT else 0)
+    few = len(rows) <= KEPT
+    kept = lru_cache(KEPT if few else 0)
 
     def raw_mask(position: int) -> RawMask:
         return pairs.mask(rows[position], sizes[rows[position]])
 
+    def read(positions: Sequence[int]) -> Iterator[Tensor]:
+        return pairs.originals.images([rows[position] for position in positions])
+
+    padded_pixels = math.prod(window)
     sides = torch.tensor(list(sizes.values()))
     usual = sides.median(0).values.tolist()
     shrink = wanted if wanted and not wanted.tile else None
@@ -84,11 +91,12 @@ def _windows(
         labels=torch.full((len(rows), GRID, GRID), VOID, dtype=torch.uint8),
         classes=legend.classes,
         blank=VOID,
-        read_image=kept(lambda position: next(pairs.originals.images([rows[position]]))),
+        reread=partial(map, kept(lambda position: next(read([position])))) if few else read,
         read_mask=kept(lambda position: torch.from_numpy(legend.read(raw_mask(position)))),
         sizes=sides,
         masked=torch.tensor([pairs.has_mask[row] for row in rows]),
         window=window,
+        padded_pixels=padded_pixels,
         shrink=shrink,
     )
     if not windows.masked.any():
@@ -113,16 +121,18 @@ def _from_files(data: Data, request: Request) -> Pairs:
         raise InputError(f"Segmentation reads image files, and {data.source} has none. From Python, arrays work too.")
     files = pairing.Files(found.root, list(found.images))
     photos, masks = pairing.split_files(files, data.masks, request.reads_labels, data.skip_unreadable)
-    raw = read_files(replace(found, root=photos.root, images=tuple(photos.files), listed=None), data, request)
+    found = replace(found, root=photos.root, images=tuple(photos.files), listed=None, most_pixels=REDUCED_PIXELS)
+    raw = read_files(found, data, request)
+    originals = Originals.of_files(raw, request)
     pages = reading.pages_of(masks.files)
     items = pairing.Files(photos.root, [photos.root / item for item in raw.items])
     paths = pairing.paired(items, pairing.Files(masks.root, list(pages)), data.skip_unreadable)
 
     def mask(row: int, size: Size) -> RawMask:
         file, page = pages[paths[row] or Path()]
-        return reading.read_mask(file, page, raw.files[row], size)
+        return reading.read_mask(file, page, originals.header(row), size)
 
-    return Pairs(Originals.of_files(raw, request), [path is not None for path in paths], mask, masks.root)
+    return Pairs(originals, [path is not None for path in paths], mask, masks.root)
 
 
 def _from_memory(data: Data, request: Request, given: Names | None) -> Pairs:

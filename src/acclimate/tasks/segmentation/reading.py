@@ -1,14 +1,13 @@
 """Decoding a mask without changing a value."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 
 from acclimate.data.masks import LOSSY
-from acclimate.data.originals import Size
+from acclimate.data.originals import Header, Size
 from acclimate.data.readers import tiff
 from acclimate.data.readers.decode import open_image, part_numbers, turn_of, turned
 from acclimate.support.errors import InputError, brief
@@ -30,16 +29,15 @@ def pages_of(files: Sequence[Path]) -> dict[Path, tuple[Path, int | None]]:
     return pages
 
 
-def read_mask(path: Path, page: int | None, image: Path, size: Size) -> RawMask:
+def read_mask(path: Path, page: int | None, image: Header, size: Size) -> RawMask:
     """Read a mask, turned upright by its EXIF tag, or else by its image's tag if their stored sizes match."""
     try:
         with open_image(path) as file:
             if page:
                 file.seek(page)
             turn = turn_of(file)
-            if turn is None:
-                with suppress(UnidentifiedImageError), open_image(image) as other:  # only Pillow's formats turn
-                    turn = turn_of(other) if other.size == file.size else None
+            if turn is None and image.stored_size == file.size[::-1]:
+                turn = image.turn
             lossy = file.format in LOSSY
             predicted = is_predicted(file)
             mask = turned(file, turn)

@@ -1,19 +1,19 @@
 """Images of any sizes, with a label for each pixel. Training and statistics see them through windows of one size."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acclimate.data.images import CPU, Batch, Images, WholeImages, stacked
+from acclimate.data.images import Images, WholeImages, stacked
 from acclimate.data.preprocessing import Preprocessing, conform, to_unit
 from acclimate.data.store import ArrayFile
 from acclimate.support.devices import sent
 from acclimate.support.seeds import derive
-from acclimate.tasks.segmentation.tiling import shown_part
+from acclimate.tasks.segmentation.tiling import TILE, shown_part
 
 VOID = 255
 GRID = 32  # a window's outputs and labels are sampled at GRID×GRID points, for summaries and scoring
@@ -32,10 +32,10 @@ class Windows(WholeImages):
     A row of `len(names)` or more is a further window of the image `row % len(names)`.
     """
 
-    read_image: Callable[[int], Tensor]  # C×H×W, uint8 or float32, for each of `names`
-    read_mask: Callable[[int], Tensor]  # H×W uint8
+    read_mask: Callable[[int], Tensor]  # H×W uint8, for each of `names`
     sizes: Tensor  # a height and a width for each of `names`
     masked: Tensor  # whether each has a mask
+    padded_pixels: int  # of the network's own input size, to which a smaller image may be padded or resized
     shrink: Preprocessing | None = None  # if a window is the whole image, resized
 
     @property
@@ -46,11 +46,11 @@ class Windows(WholeImages):
     def known(self) -> Tensor:
         return self.masked[self.rows % len(self.names)] & (self.labels.ndim > 1)
 
-    def full_images(self, size: int, device: torch.device = CPU, seed: int = 0) -> Iterator[Batch]:
-        """One image at a time, at its own size. It stays on the CPU, as only a tile of it may fit the device."""
-        for position, (row, known) in enumerate(zip(self.rows.tolist(), self.known.tolist(), strict=True)):
-            image = self.with_noise(self.original(position), row, seed)
-            yield Batch(image[None], [self.read_mask(row % len(self.names)) if known else None], torch.tensor([known]))
+    def most_at_once(self, pixels: int) -> int:
+        return TILE**2 // max(pixels, self.padded_pixels)  # no more memory than one tile of a large image takes
+
+    def whole_label(self, row: int) -> Tensor:
+        return self.read_mask(row % len(self.names))
 
     def relabelled(self, labels: Iterable[Tensor]) -> Images:
         """Return a copy with these masks, each resized to its image. They are kept in a temporary file."""
@@ -77,20 +77,15 @@ class Windows(WholeImages):
         return self[:count] if len(rows) == len(self) else replace(self, rows=rows[:count]).without_labels()
 
     def stored(self, which: Tensor | slice) -> Tensor:
-        return stacked([self._cut_image(row, self._region(row)) for row in self.rows[which].tolist()])
-
-    def original(self, position: int) -> Tensor:
-        return self.read_image(int(self.rows[position]) % len(self.names))
+        return self._cut_images(which, [self._region(row) for row in self.rows[which].tolist()])
 
     def examples(self, which: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
-        cuts = []
+        rows = self.rows[which].tolist()
+        regions = [self._region(row, random=True) for row in rows]
         masks = torch.full((len(which), *self.window), VOID, dtype=torch.uint8)
-        for row, known, mask in zip(self.rows[which].tolist(), self.known[which].tolist(), masks, strict=True):
-            region = self._region(row, random=True)
-            cuts.append(self._cut_image(row, region))
-            if known:
-                mask[:] = self._cut_mask(self.read_mask(row % len(self.names)), region)
-        images = to_unit(sent(stacked(cuts), device))
+        for position in self.known[which].nonzero()[:, 0].tolist():
+            masks[position] = self._cut_mask(self.whole_label(rows[position]), regions[position])
+        images = to_unit(sent(self._cut_images(which, regions), device))
         return self.noise(images) if self.noise else images, sent(masks, device).long()
 
     def _region(self, row: int, random: bool = False) -> tuple[slice, slice]:
@@ -114,13 +109,17 @@ class Windows(WholeImages):
             return F.interpolate(inside[None, None], self.window, mode="nearest-exact")[0, 0]
         return F.pad(inside, (0, self.window[1] - inside.shape[1], 0, self.window[0] - inside.shape[0]), value=VOID)
 
-    def _cut_image(self, row: int, region: tuple[slice, slice]) -> Tensor:
+    def _cut_images(self, which: Tensor | slice, regions: list[tuple[slice, slice]]) -> Tensor:
+        cuts = {position: self._cut_image(image, regions[position]) for position, image in self[which].photos()}
+        return stacked([cuts[position] for position in range(len(regions))])
+
+    def _cut_image(self, image: Tensor, region: tuple[slice, slice]) -> Tensor:
         """Return the image's window, padded by reflection beyond the image's edges."""
-        inside = self.read_image(row % len(self.names))[:, region[0], region[1]]
+        inside = image[:, region[0], region[1]]
         if self.shrink:
             return conform(inside[None], self.shrink)[0]
         for axis, side in zip((-2, -1), self.window, strict=True):
             if (length := inside.shape[axis]) < side:
                 positions = torch.arange(side) % (2 * length)
                 inside = inside.index_select(axis, positions.minimum(2 * length - 1 - positions))
-        return inside
+        return inside.clone()  # a view would keep the whole image in memory
