@@ -27,7 +27,7 @@ SCRIPTS = {
     "papers": ("enrich", "filters", "office_transfer", "planted"),
     "serving": ("drift", "routing", "serve", "soak", "start"),
     "shipping": ("gate", "misreadings"),
-    "speed": ("main_job", "photos", "race", "startup"),
+    "speed": ("commands", "main_job", "photos", "race", "startup"),
 }
 COMMANDS = {name: f"python -m benchmarks.{folder}.{name}" for folder, names in SCRIPTS.items() for name in names} | {
     "speed": "python -m benchmarks.speed.step",

@@ -2,7 +2,7 @@
 and the disk fails now and then. Then the cost of routing among 1,000 adapters.
 
 Prints the tables in docs/results-serving.md. Needs Linux, timm, the extra `serve` and $ACCLIMATE_DATA.
-Quiet and bad spells take turns, so that other work on the machine falls on both alike. It takes about five minutes.
+Quiet and bad spells take turns, so that other work on the machine falls on both alike. It takes about ten minutes.
 """
 
 import base64
@@ -103,6 +103,7 @@ class Day:
         self.huge = encoded(Image.new("RGB", (HUGE_SIDE, HUGE_SIDE), "teal"), "png")
         self.counts = Counter()
         self.wanted = {}
+        self.long_waits = []
         (folder / "images").mkdir()
         (folder / "adapters").mkdir()
         for number, file in enumerate(files):
@@ -132,7 +133,7 @@ class Day:
         else:
             wanted = self.wanted[answer["adapter"]]
             right = answer["label"] == wanted.labels[number]
-            right &= abs(answer["confidence"] - wanted.confidences[number]) < 1e-3
+            right &= np.isclose(answer["confidence"] or np.nan, wanted.confidences[number], atol=1e-3, equal_nan=True)
             if wanted.masks:
                 pair = (base64.b64decode(answer["mask"]), wanted.masks[number])
                 found, mask = (np.array(Image.open(io.BytesIO(file))) for file in pair)
@@ -170,6 +171,17 @@ class Day:
                 over.wait(seconds / 20)
                 connection.send(piece.tobytes())
             self.check(connection, 0)
+
+    def stalled(self, server, over):
+        """Three uploads stop after 2 MB of 30. A valid upload of 2 MB must not wait for them."""
+        with contextlib.ExitStack() as stack:
+            for _ in range(3):
+                connection = stack.enter_context(contextlib.closing(server.connect()))
+                connection.request("POST", "/predict?domain=site", bytes(2**21), {"Content-Length": 30 * 2**20})
+            start = time.perf_counter()
+            self.check(stack.enter_context(contextlib.closing(server.send(self.files[0] + bytes(2**21)))), 0)
+            self.long_waits.append(time.perf_counter() - start)
+            over.wait()
 
     def operator(self, server, over):
         for name in itertools.cycle(("second", "first")):
@@ -230,12 +242,12 @@ def soak(title, model, files):
                 quiet += day.spell(server, QUIET_SECONDS)
                 # Slow clients end at different times. A burst of valid requests is load, which no quiet spell has.
                 slow = [partial(day.slow, seconds=BAD_SECONDS * share) for share in (0.2, 0.4, 0.6, 0.8)]
-                troubles = [day.vanishing, day.operator, *slow, *[day.patient] * (number == 1)]
+                troubles = [day.vanishing, day.stalled, day.operator, *slow, *[day.patient] * (number == 1)]
                 bad += day.spell(server, BAD_SECONDS, troubles)
             peak = server.megabytes("VmHWM")
             seconds = day.stop(server)
         log = (day.folder / "log").read_text()
-    calm, worst = (1000 * np.percentile(waits, 99) for waits in (quiet, bad))
+    calm, worst = (1000 * np.percentile(waits, 99) for waits in (quiet, bad + day.long_waits))
     counts = f"{day.counts['requests']:,} | {day.counts['wrong']} | {day.counts['lost']} | {day.counts['vanished']}"
     waits = f"{calm:.0f} | {worst:.0f} ({worst / calm:.1f}×)"
     print(f"| {title} | {counts} | {idle:.0f} | +{peak - idle:.0f} | {waits} | {seconds:.0f} |", flush=True)
@@ -284,6 +296,13 @@ def main(*parts):
         streets = root / "camvid/day/train"
         model = acclimate.train(acclimate.Data(streets / "images", masks=streets / "masks", limit=16), "unet", steps=10)
         soak("`unet`", model, [photo.read_bytes() for photo in sorted((streets / "images").iterdir())[:16]])
+    if "detector" in parts or not parts:
+        cells = root / "detection/cells/pbc/train"
+        model = acclimate.train(cells, "centernet", steps=100)
+        soak("`centernet`", model, [photo.read_bytes() for photo in sorted((cells / "images").iterdir())[:16]])
+    if "large-detector" in parts or not parts:
+        frames = [encoded(Image.open(io.BytesIO(photo)).convert("RGB").resize((640, 480)), "jpeg") for photo in photos]
+        soak("DETR, 640×480 photos", acclimate.load("hf:facebook/detr-resnet-50", size=256), frames)
     if "routing" in parts or not parts:
         routing()
     print(f"\nThe machine's load at the end: {os.getloadavg()[1]:.1f}, on {os.cpu_count()} cores.")

@@ -26,7 +26,9 @@ from PIL import Image
 
 import acclimate
 from acclimate import cli
+from acclimate.backbones.weights import load_weights
 from acclimate.engine.runtime import Runtime
+from acclimate.model import formats, model_file
 from benchmarks.formatting import markdown
 from benchmarks.speed.photos import anonymous_bytes
 from benchmarks.speed.workloads import WORKLOADS, pictures_in
@@ -36,18 +38,34 @@ WARM_UP, BATCH = 24, 16  # images
 
 
 @torch.inference_mode()
-def bare(model, folder, passes):
-    """Decode once, and run the plain network at the command's precision."""
+def bare(model, folder, command):
+    """Decode once, and run the plain network at the command's precision, as far as its classes or boxes."""
     runtime = Runtime.choose()
     net = model.net.to(runtime.device, memory_format=torch.channels_last)
-    whole = model.task.name == "segmentation"
-    size = model.inputs.shape[:0:-1]
-    arrays = (np.asarray(picture if whole else picture.resize(size, Image.BILINEAR)) for picture in pictures_in(folder))
+    detector = model.backbone.detector
+
+    def resized(picture):
+        size = model.task.framing.size_for(picture.size[::-1]) if detector else model.inputs.shape[1:]
+        return picture if model.task.name == "segmentation" else picture.resize(size[::-1], Image.BILINEAR)
+
+    arrays = map(np.asarray, map(resized, pictures_in(folder)))
     while batch := list(islice(arrays, BATCH)):
         images = torch.from_numpy(np.stack(batch)).to(runtime.device).permute(0, 3, 1, 2) / 255
         with runtime.autocast(model.backbone):
-            for _ in range(passes):
-                net(images)
+            for _ in range(PASSES[command]):
+                detector.detect(net, images) if detector else net(images).max(1)
+    for mask in folder.glob("masks/*") if command in ("eval", "compare") else ():
+        Image.open(mask).load()
+
+
+def bare_opening(path):
+    """Build the network and load its weights, as a script must before its first image."""
+    header, tensors = formats.read(path, formats.ModelHeader)
+    load_weights(model_file._rebuilt(header, path), tensors, path, resize=True)
+
+
+def label_file(model, count, scratch):
+    return scratch / f"{count}{'.csv' if model.task.name == 'segmentation' else '.html'}"
 
 
 def in_python(workload, model, command, count, scratch):
@@ -58,7 +76,7 @@ def in_python(workload, model, command, count, scratch):
     elif command == "eval":
         acclimate.evaluate(model, labelled, "site")
     elif command == "label":
-        acclimate.label(model, folder, scratch / f"{count}.html", count=WARM_UP)
+        acclimate.label(model, folder, label_file(model, count, scratch), count=WARM_UP)
     else:
         acclimate.compare(model, labelled)
 
@@ -67,7 +85,10 @@ def on_command_line(workload, model, command, count, scratch):
     """Unlike the call in Python, this also opens the model and writes the predictions."""
     sheet = ["--labels", workload.sheet(count)] if workload.sheet(count) else []
     predictions = scratch / f"{count}{'.csv' if sheet else ''}"
-    flags = {"predict": ["--out", predictions], "label": ["--out", scratch / f"{count}.html", "--count", WARM_UP]}
+    flags = {
+        "predict": ["--out", predictions],
+        "label": ["--out", label_file(model, count, scratch), "--count", WARM_UP],
+    }
     words = [command, workload.base, workload.folder(count), "--adapter", workload.adapter, *flags.get(command, sheet)]
     with contextlib.redirect_stdout(io.StringIO()):
         cli.app(list(map(str, words)), standalone_mode=False)
@@ -97,27 +118,39 @@ def cpu_seconds(job, *arguments):
 
 
 def cell(number, interface, command, count, profiled):
-    """Return the command's seconds, those of the bare work, and the command's peak memory."""
+    """Return the command's seconds, those of the bare work at the usual size, and the command's peak memory."""
     workload, run = WORKLOADS[number], INTERFACES[interface]
     cli._keep_freed_memory()
     model = acclimate.load(workload.base)
     model.load_adapter(workload.adapter)
+    plain = acclimate.load(workload.base)  # its own copy, as `bare` changes the weights' layout
     profile = cProfile.Profile()
-    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
-        os.environ["ACCLIMATE_CACHE"] = scratch
-        run(workload, model, command, WARM_UP, Path(scratch))
-        with peak_memory() as peak, profile if profiled else contextlib.nullcontext():
-            ours = cpu_seconds(run, workload, model, command, count, Path(scratch))
+
+    def ours(count):
+        with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
+            os.environ["ACCLIMATE_CACHE"] = scratch
+            return cpu_seconds(run, workload, model, command, count, Path(scratch))
+
+    def theirs(count):
+        opening = cpu_seconds(bare_opening, workload.base) if run is on_command_line else 0
+        return opening + cpu_seconds(bare, plain, workload.folder(count), command)
+
+    ours(WARM_UP)
+    with peak_memory() as peak, profile if profiled else contextlib.nullcontext():
+        first = ours(count)
     if profiled:
-        pstats.Stats(profile).sort_stats("cumulative").print_stats("acclimate", 30)
-    bare(model, workload.folder(WARM_UP), 1)
-    return ours, cpu_seconds(bare, model, workload.folder(count), PASSES[command]), peak[0]
+        pstats.Stats(profile).sort_stats("cumulative").print_stats("acclimate", 40)
+    if count != workload.usual:
+        return first, None, peak[0]
+    # They take turns, and the faster run of each counts, since other work on the machine only ever slows one.
+    before, second, after = theirs(count), ours(count), theirs(count)
+    return min(first, second), min(before, after), peak[0]
 
 
 def main(workloads, commands, interfaces, usual_only, profile):
     factors = (1,) if usual_only else (1, 10)
     headings = ["Over the bare work", "Command", *interfaces]
-    headings += [] if usual_only else ["Ten times the images", "Their time", "Their further MB"]
+    headings += [] if usual_only else ["Ten times the images: time", "Further MB"]
     print(*markdown(headings, []), sep="\n", flush=True)
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for number, workload in enumerate(WORKLOADS):
@@ -128,12 +161,8 @@ def main(workloads, commands, interfaces, usual_only, profile):
                 usual = [pool.apply(cell, (number, way, command, workload.usual, profile)) for way in interfaces]
                 cells = [f"{ours / theirs:.2f}" for ours, theirs, _ in usual]
                 if not usual_only:
-                    ours, theirs, peak = pool.apply(cell, (number, interfaces[-1], command, 10 * workload.usual, False))
-                    cells += [
-                        f"{ours / theirs:.2f}",
-                        f"{ours / usual[-1][0]:.1f}",
-                        f"{(peak - usual[-1][2]) / 1e6:.0f}",
-                    ]
+                    ours, _, peak = pool.apply(cell, (number, interfaces[-1], command, 10 * workload.usual, False))
+                    cells += [f"{ours / usual[-1][0]:.1f}", f"{(peak - usual[-1][2]) / 1e6:.0f}"]
                 row = [f"{workload}: {workload.usual:,}", f"`{command}`", *cells]
                 print(markdown(headings, [row])[-1], flush=True)
 

@@ -17,7 +17,7 @@ RATE = 0.05
 
 
 def norms(net):
-    return {path: layer for path, layer in net.named_modules() if isinstance(layer, nn.BatchNorm2d)}
+    return {path: layer for path, layer in net.named_modules() if isinstance(layer, nn.BatchNorm2d | nn.LayerNorm)}
 
 
 def _supervised(net, parameters, by_hand=False):

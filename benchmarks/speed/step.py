@@ -29,8 +29,8 @@ from acclimate.objectives import Dann, Objective, Rman, Supervised
 from benchmarks.speed import peers
 
 GPU = torch.cuda.is_available()
-NETS = ("digit-32", "digit", "torchvision:resnet18")
-NETS = (*NETS[:2], "digit@1024", NETS[2], f"{NETS[2]}@256") if GPU else NETS
+NETS = ("digit-32", "digit", "torchvision:resnet18", "timm:vit_small_patch16_224")
+NETS = (*NETS, "digit@1024", f"{NETS[2]}@256") if GPU else NETS
 BATCH, PHOTO_BATCH = 64, 16
 LEAST_CALLS, LEAST_SECONDS, ROUNDS = 3, 0.2 if GPU else 4.0, 2
 AS_IT_COMES = "Norms: plain loop"  # the one case that runs without the commands' allocator setting

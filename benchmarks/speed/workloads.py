@@ -1,6 +1,7 @@
 """What benchmarks/speed/commands.py runs on: a model, an adapter, and any number of labelled files of one kind."""
 
 import csv
+import json
 import os
 import shutil
 from collections.abc import Callable
@@ -11,13 +12,16 @@ from typing import NamedTuple
 import av
 import numpy as np
 import pydicom
+import torch
 from PIL import Image, ImageEnhance
 
 import acclimate
 
 ROOT = Path(os.environ["ACCLIMATE_DATA"]).resolve()
 FOLDER = Path("runs/commands").resolve()
-PHONE = 4000, 3000
+RESNET = "timm:resnet18.a1_in1k"
+VGA, PHONE = (640, 480), (4000, 3000)
+LABELS = 8  # behind each adapter
 CELLS, STREETS = ROOT / "detection/cells", ROOT / "camvid"
 
 
@@ -41,7 +45,7 @@ def thumbnails(folder, count):
 
 
 def photos(folder, count):
-    for number, picture in enumerate(everyday(count, (640, 480))):
+    for number, picture in enumerate(everyday(count, VGA)):
         picture.save(folder / f"{number}.jpg", quality=90)
 
 
@@ -68,17 +72,47 @@ def dicom(folder, count):
         file.save_as(folder / f"{number}.dcm", enforce_file_format=True)
 
 
-def annotated(source, kind, suffix):
-    """Return a writer of the images in `source`, with their label files from its folder `kind`."""
+def annotated(source, kind, suffix, size=None):
+    """Return a writer of the images in `source`, with their label files from its folder `kind`. `size` needs masks."""
 
     def write(folder, count):
         (folder / "images").mkdir()
         (folder / kind).mkdir()
-        for number, (file, picture) in enumerate(varied((source / "images").iterdir(), count)):
+        for number, (file, picture) in enumerate(varied((source / "images").iterdir(), count, size)):
             picture.save(folder / "images" / f"{number}.jpg", quality=90)
-            shutil.copy(source / kind / f"{file.stem}{suffix}", folder / kind / f"{number}{suffix}")
+            label = shutil.copy(source / kind / f"{file.stem}{suffix}", folder / kind / f"{number}{suffix}")
+            if size:
+                Image.open(label).resize(size, Image.NEAREST).save(label)
 
     return write
+
+
+def outlined(names, each):
+    """Return a writer of photos with a COCO file. Like COCO's own, it has a polygon for each of its random boxes."""
+
+    def write(folder, count):
+        generator = np.random.default_rng(0)
+        photos(folder, count)
+        images = [{"id": row, "file_name": f"{row}.jpg", "width": 640, "height": 480} for row in range(count)]
+        boxes = [
+            {
+                "image_id": row // each,
+                "category_id": row % len(names),
+                "bbox": generator.uniform(20, 240, 4).round(2).tolist(),
+                "segmentation": generator.uniform(20, 240, (1, 72)).round(2).tolist(),
+            }
+            for row in range(each * count)
+        ]
+        categories = [{"id": number, "name": name} for number, name in enumerate(names)]
+        (folder / "labels.json").write_text(
+            json.dumps({"images": images, "annotations": boxes, "categories": categories})
+        )
+
+    return write
+
+
+def with_head(task, labels):
+    return acclimate.train((torch.rand(len(labels), 3, 224, 224), labels), RESNET, task=task, head_only=True, steps=2)
 
 
 def pictures_in(folder):
@@ -95,9 +129,20 @@ def pictures_in(folder):
 
 MODELS = {
     "`digit-32`": lambda: acclimate.train(ROOT / "blood/pbc/train", "digit-32", steps=200),
-    "ResNet-18": lambda: acclimate.load("timm:resnet18.a1_in1k"),
+    "ResNet-18": lambda: acclimate.load(RESNET),
     "`centernet`": lambda: acclimate.train(CELLS / "pbc/train", "centernet", size=128, steps=500),
     "`unet`": lambda: acclimate.train(STREETS / "day/train", "unet", task="segmentation"),
+    "Binary ResNet-18": lambda: with_head("binary", torch.arange(8) % 2),
+    "Multi-label ResNet-18": lambda: with_head("multi-label", torch.eye(8)),
+    "Regression ResNet-18": lambda: with_head("regression", torch.rand(8)),
+    "ResNet-18 segmenter": lambda: acclimate.train(STREETS / "day/train", RESNET, task="segmentation", steps=20),
+    "DETR": lambda: acclimate.load("hf:facebook/detr-resnet-50", size=256),
+}
+# A random label for each task that takes a list of them.
+RANDOM_LABELS = {
+    "binary": lambda generator: generator.integers(2),
+    "multi-label": lambda generator: ";".join(map(str, generator.choice(8, 2, replace=False))),
+    "regression": lambda generator: generator.normal(),
 }
 
 
@@ -115,18 +160,22 @@ class Workload(NamedTuple):
         return FOLDER / f"{self.network.strip('`')}.safetensors"
 
     @property
+    def home(self):
+        return self.base.with_suffix("") / self.inputs
+
+    @property
     def adapter(self):
-        return FOLDER / self.inputs / "site.safetensors"
+        return self.home / "site.safetensors"
 
     def folder(self, count):
-        return FOLDER / self.inputs / str(count)
+        return self.home / str(count)
 
     def sheet(self, count):
         """Return the list of labels, or None if the folder has its own."""
         return sheet if (sheet := self.folder(count).with_suffix(".csv")).exists() else None
 
     def prepare(self, counts):
-        """Write whatever is missing. A classifier's images are labelled by the base itself."""
+        """Write whatever is missing."""
         FOLDER.mkdir(parents=True, exist_ok=True)
         if not self.base.exists():
             MODELS[self.network]().save(self.base)
@@ -137,18 +186,24 @@ class Workload(NamedTuple):
             shutil.rmtree(self.folder(count), ignore_errors=True)
             self.folder(count).mkdir(parents=True)
             self.write(self.folder(count), count)
-            if model.task.name == "classification":
+            if model.task.name in ("classification", *RANDOM_LABELS):
                 _label(model, self.folder(count))
             done.touch()
         if not self.adapter.exists():
-            acclimate.adapt(model, self.folder(self.usual), "site", method="adabn", unlabelled=True)
+            # It has learnt from labels, so `label` and `compare` must also look for the images that it has seen.
+            few = acclimate.Data(self.folder(self.usual), labels=self.sheet(self.usual), limit=LABELS)
+            acclimate.adapt(model, few, "site", method="supervised", steps=5, batch_size=4)
             model.save_adapter("site", self.adapter)
 
 
 def _label(model, folder):
+    """A classifier's images are labelled by the base itself."""
     found = acclimate.predict(model, folder)
+    generator = np.random.default_rng(0)
+    draw = RANDOM_LABELS.get(model.task.name)
+    labels = [draw(generator) for _ in found.items] if draw else found.labels
     with folder.with_suffix(".csv").open("w", newline="") as file:
-        csv.writer(file).writerows([("file", "label"), *zip(found.items, found.labels, strict=True)])
+        csv.writer(file).writerows([("file", "label"), *zip(found.items, labels, strict=True)])
 
 
 WORKLOADS = [
@@ -157,6 +212,12 @@ WORKLOADS = [
     Workload("ResNet-18", "12-megapixel photos", phone_photos, 30),
     Workload("ResNet-18", "video", video, 120),
     Workload("ResNet-18", "DICOM", dicom, 100),
-    Workload("`centernet`", "photos with boxes", annotated(CELLS / "raabin/train", "labels", ".txt"), 200),
-    Workload("`unet`", "photos with masks", annotated(STREETS / "dusk/train", "masks", ".png"), 100),
+    Workload("Binary ResNet-18", "photos", photos, 200),
+    Workload("Multi-label ResNet-18", "photos", photos, 200),
+    Workload("Regression ResNet-18", "photos", photos, 200),
+    Workload("`centernet`", "photos with boxes", annotated(CELLS / "raabin/train", "labels", ".txt"), 600),
+    Workload("`unet`", "photos with masks", annotated(STREETS / "dusk/train", "masks", ".png"), 300),
+    Workload("`centernet`", "photos with 20 outlined boxes", outlined(["WBC", "RBC"], 20), 600),
+    Workload("DETR", "photos with 7 outlined boxes", outlined(["person", "car", "dog"], 7), 40),
+    Workload("ResNet-18 segmenter", "photos with masks", annotated(STREETS / "dusk/train", "masks", ".png", VGA), 50),
 ]

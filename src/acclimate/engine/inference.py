@@ -61,7 +61,8 @@ def infer_mixed(
 def _infer(task: Task, net: Net, names: Sequence[str], images: Tensor) -> Rows:
     def checked(batch: Tensor) -> Tensor:
         outputs = net(batch)
-        if not outputs.isfinite().all():  # a logit of −∞ rules a class out, and does no harm
+        # The sum is the quickest test. A logit of −∞ rules a class out and does no harm, so predictions decide.
+        if not outputs.sum().isfinite():
             check_outputs(task.predict(outputs), names)
         return outputs
 

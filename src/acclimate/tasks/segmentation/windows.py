@@ -13,7 +13,7 @@ from acclimate.data.preprocessing import Preprocessing, conform, to_unit
 from acclimate.data.store import ArrayFile
 from acclimate.support.devices import sent
 from acclimate.support.seeds import derive
-from acclimate.tasks.segmentation.tiling import TILE, shown_part
+from acclimate.tasks.segmentation.tiling import shown_part
 
 VOID = 255
 GRID = 32  # a window's outputs and labels are sampled at GRID×GRID points, for summaries and scoring
@@ -47,7 +47,7 @@ class Windows(WholeImages):
         return self.masked[self.rows % len(self.names)] & (self.labels.ndim > 1)
 
     def most_at_once(self, pixels: int) -> int:
-        return TILE**2 // max(pixels, self.padded_pixels)  # no more memory than one tile of a large image takes
+        return self.batch_pixels // max(pixels, self.padded_pixels)
 
     def whole_label(self, row: int) -> Tensor:
         return self.read_mask(row % len(self.names))
