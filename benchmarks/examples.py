@@ -4,13 +4,14 @@
 
 In a `console` block, a line that starts with $ is a command, and the lines after it are its output. A `python` block
 runs too, and a `text` block straight after it is its output. The guides run in order in runs/examples, so each finds
-the files of those before it. The last three need $ACCLIMATE_DATA. The PAGE `picture` draws the README's picture from
-the adapter that `adapting` made.
+the files of those before it. The last three need $ACCLIMATE_DATA, and so does the PAGE `picture`, which draws the
+README's picture.
 """
 
 import csv
 import io
 import os
+import random
 import re
 import shlex
 import subprocess
@@ -25,7 +26,6 @@ from PIL import Image
 
 import acclimate
 from acclimate import cli
-from acclimate.datasets.rendered import render
 from acclimate.studies.demo import RIGHT, WRONG
 from acclimate.support.files import write_text
 
@@ -36,7 +36,7 @@ BLOCK = re.compile(r"^```(console|python)\n(.*?)^```\n(\n```text\n.*?^```\n)?", 
 COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*)\n", re.MULTILINE)
 WIDTH = 100
 ADDRESS = "127.0.0.1:8000"
-SHOWN = 16  # digits in the picture
+SHOWN = 11  # images in the picture
 
 
 class Session(ExitStack):
@@ -99,31 +99,39 @@ def tidied(printed):
 
 
 def picture():
-    """The site's first images, with the answers before and after. The accuracies are over all of them."""
-    model = acclimate.load("base.safetensors")
-    model.load_adapter("pen.safetensors")
-    truth = dict(csv.reader(Path("truth.csv").read_text().splitlines()))
-    shown = list(truth)[:SHOWN]
-    figure = Figure(figsize=(10, 2.3), layout="constrained")
-    rows = figure.subplots(4, SHOWN, height_ratios=[2, 2, 1, 1])
+    """The README's commands on a reported pair of the league. The accuracies are over all test images."""
+    blood = Path(os.environ["ACCLIMATE_DATA"], "blood")
+    source, site, test = blood / "bccd/train", blood / "raabin/train", blood / "raabin/test"
+    model = acclimate.train(acclimate.Data(source, limit=800), "timm:resnet18.a1_in1k", head_only=True, size=96)
+    Path("cells.csv").unlink(missing_ok=True)
+    acclimate.label(model, acclimate.Data(site, limit=600), "cells.csv", count=60)
+    heading, *rows = csv.reader(Path("cells.csv").read_text().splitlines())
+    with Path("cells.csv").open("w", newline="") as sheet:
+        csv.writer(sheet).writerows([heading, *((item, Path(item).parent, sample) for item, _, sample in rows)])
+    print(acclimate.adapt(model, acclimate.Data(site, limit=600, labels="cells.csv"), "site"))
+
+    figure = Figure(figsize=(10, 2.7), layout="constrained")
+    grid = figure.subplots(4, SHOWN, height_ratios=[3, 3, 1, 1])
 
     def fill(row, caption):
-        row[0].text(-0.25, 0.5, caption, transform=row[0].transAxes, ha="right", va="center", size=11)
+        row[0].text(-0.15, 0.5, caption, transform=row[0].transAxes, ha="right", va="center", size=11)
         for axis in row:
             axis.set_axis_off()
         return row
 
-    for axis, image in zip(fill(rows[0], "Trained on print"), render(SHOWN, "picture")[0], strict=True):
-        axis.imshow(image.permute(1, 2, 0))
-    for axis, item in zip(fill(rows[1], "New site: handwriting"), shown, strict=True):
-        axis.imshow(Image.open(f"site/{item}").resize((32, 32), Image.Resampling.BILINEAR), cmap="gray")
-    for row, (domain, when) in zip(rows[2:], {"source": "Before", "pen": "After"}.items(), strict=True):
-        predictions = acclimate.predict(model, "site", domain)
-        answers = dict(zip(predictions.items, predictions.labels, strict=True))
-        accuracy = sum(answers[item] == label for item, label in truth.items()) / len(truth)
-        for axis, item in zip(fill(row, f"{when}: {100 * accuracy:.0f} % right"), shown, strict=True):
-            text, colour = (answers[item], RIGHT) if answers[item] == truth[item] else (f"{answers[item]}✗", WRONG)
-            axis.text(0.5, 0.4, text, color=colour, ha="center", va="center", size=15, weight="bold")
+    for row, folder, caption in zip(grid, (source, test), ("Training images", "New laboratory"), strict=False):
+        shown = random.Random(0).sample(sorted(folder.glob("*/*")), SHOWN)
+        for axis, file in zip(fill(row, caption), shown, strict=True):
+            axis.imshow(Image.open(file), interpolation="bicubic")
+    for row, (domain, when) in zip(grid[2:], {"source": "Before", "site": "After"}.items(), strict=True):
+        predictions = acclimate.predict(model, test, domain)
+        answers = {test / item: label for item, label in zip(predictions.items, predictions.labels, strict=True)}
+        accuracy = sum(file.parent.name == label for file, label in answers.items()) / len(answers)
+        for axis, file in zip(fill(row, f"{when}: {100 * accuracy:.0f} % right"), shown, strict=True):
+            text, colour = (
+                (answers[file], RIGHT) if answers[file] == file.parent.name else (f"{answers[file]} ✗", WRONG)
+            )
+            axis.text(0.5, 0.4, text, color=colour, ha="center", va="center", size=9, weight="bold")
     figure.savefig(ROOT / "docs" / "before-after.png", dpi=110)
 
 

@@ -23,16 +23,15 @@ from acclimate.support.files import write_text
 ROOT = Path(__file__).resolve().parents[1]
 RECORDS = ROOT / "docs" / "records"
 SCRIPTS = {
-    "methods": ("infer", "mnist", "rehearse", "streams"),
+    "methods": ("infer", "mnist", "streams"),
     "papers": ("enrich", "filters", "office_transfer", "planted"),
     "serving": ("drift", "routing", "serve", "soak", "start"),
     "shipping": ("gate", "misreadings"),
-    "speed": ("commands", "main_job", "photos", "race", "startup"),
+    "speed": ("commands", "startup"),
 }
 COMMANDS = {name: f"python -m benchmarks.{folder}.{name}" for folder, names in SCRIPTS.items() for name in names} | {
     "speed": "python -m benchmarks.speed.step",
     "tasks": "python -m benchmarks.tasks.others",
-    "detection-detr": "python -m benchmarks.tasks.detection speed detr",
     "drift-cameras": "python -m benchmarks.serving.drift cameras",
     "league": "python benchmarks/league reported --ways 10,30,100",
     "league-unlabelled": "python benchmarks/league unlabelled --ways default,bare,source,quick,mix",
@@ -41,8 +40,6 @@ COMMANDS = {name: f"python -m benchmarks.{folder}.{name}" for folder, names in S
     "league-sheets": "python benchmarks/league reported --sheets",
     "transfer-lenet": "python -m benchmarks.papers.transfer lenet",
     "transfer-svhnet": "python -m benchmarks.papers.transfer svhnet",
-    "match": "python -m benchmarks.methods.rehearse match",
-    "segmentation-memory": "python -m benchmarks.tasks.segmentation",
     "study-digits": "acclimate study digits",
     "study-noise": "acclimate study noise",
     "solvers": 'acclimate study unsupervised --cells "svhn to mnist/*" --cells "rendered to noisy rendered/*"',
@@ -52,8 +49,6 @@ COMMANDS = {name: f"python -m benchmarks.{folder}.{name}" for folder, names in S
     "study-transfer": 'acclimate study transfer --seeds 3 --cells "svhnet/*"',
     "study-lenet": 'acclimate study transfer --seeds 3 --cells "lenet/*"',
     "study-sizes": "acclimate study transfer --config benchmarks/papers/sizes.toml",
-    "wide-low": 'acclimate study noise --config benchmarks/papers/wide.toml --cells "*low/*:0.001/*:0.3*"'
-    ' --cells "*low/*:0.3*/*:0.3*"',
     "wide-high": 'acclimate study noise --config benchmarks/papers/wide.toml --cells "*high/*:0.3*/*:0.3*"',
     "longer": 'acclimate study noise --config benchmarks/papers/longer.toml --cells "*high/*:0.3*/*:0.3*"',
 }

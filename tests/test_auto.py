@@ -454,7 +454,9 @@ def test_when_nothing_changes_the_next_commands_run_and_the_report_shows_the_cla
     cli("", *shlex.split(label.replace("label.html", "labels.csv"))[1:])
     head, *rows = (tmp_path / "labels.csv").read_text(encoding="utf-8").splitlines()
     (tmp_path / "labels.csv").write_text("\n".join([head, *(row.replace(",,", ",4,", 1) for row in rows)]))
-    assert "on 40 images kept for measuring" in cli("", *shlex.split(adapt)[1:], "--steps", "4", code=3).out
+    assert (
+        "on 40 labelled images that were not trained on" in cli("", *shlex.split(adapt)[1:], "--steps", "4", code=3).out
+    )
 
 
 def test_a_few_labels_do_not_spoil_the_head_of_a_small_network(model, handwriting):

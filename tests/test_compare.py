@@ -92,7 +92,7 @@ def test_label_compare_and_gate(cli, site, model, handwriting):
 
     # The labels speak neither for the whole, nor for another adapter.
     assert cli("eval base site.npz --labels few.csv --json").json["interval"] is None
-    assert "not the score on all" in cli("eval base site.npz --labels few.csv").out
+    assert "may not represent the site" in cli("eval base site.npz --labels few.csv").out
     assert (
         "drawn for other adapters"
         in cli("compare base site.npz --adapter bad --labels few.csv --require no-harm", code=3).out

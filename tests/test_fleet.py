@@ -107,7 +107,7 @@ def test_drift_tells_its_causes_apart(model, handwriting, cli, tmp_path):
     for name in ("pen", "dim"):
         model.save_adapter(name, f"{name}.safetensors")
     line = f"drift {PRINTED} today --adapter pen.safetensors"
-    assert "Required no-drift: not shown" in cli(f"{line} --require no-drift", code=3).out
+    assert "Gate (--require no-drift): not passed" in cli(f"{line} --require no-drift", code=3).out
     result = cli(f"{line} dim.safetensors --domain pen --json").json
     assert (result["cause"], result["nearest"]) == ("appearance", "dim")
 
@@ -202,7 +202,7 @@ def test_an_earlier_adapter_saves_steps_or_is_passed_over(model, handwriting, tm
     pen = tuple(part[:48] for part in pen)
     acclimate.adapt(unrelated, pen, "cold", steps=4, **brief)
     result = acclimate.adapt(unrelated, pen, "warm", start=tmp_path / "old", steps=4, **brief)
-    assert "started afresh" in result.warnings[-1]
+    assert "started from the base" in result.warnings[-1]
     assert unrelated.digest("warm") == unrelated.digest("cold")
     with pytest.raises(InputError, match="do not fit the network"):
         acclimate.adapt(small_model(), toy_data(), start=tmp_path / "old")

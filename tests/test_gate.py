@@ -99,7 +99,7 @@ def test_sequences_by_hand():
 def test_no_choice_of_rows_passes_a_harmful_adapter(pick, tmp_path):
     result = on_sheet(shifted(), *site(60, 90), tmp_path / "sheet.csv", pick)
     assert result.adapters[0].interval[0] < -30 / 250
-    assert "gaps in the random order" in result.adapters[0].warnings[0]
+    assert "skip some images of the random sample" in result.adapters[0].warnings[0]
 
 
 def test_a_few_skips_cost_little_and_the_rows_may_be_sorted(tmp_path):
@@ -394,7 +394,7 @@ def test_the_recommendation_says_how_far_the_site_is_behind():
 
 def test_a_large_change_in_calibration_is_named(tmp_path):
     acclimate.compare(shifted(), site(80, 20), report=tmp_path / "page.html")
-    assert "moved by +30 points, and the mean confidence by +0, to 100 %" in (tmp_path / "page.html").read_text()
+    assert "moved by +30 points, and the mean confidence from 100 % to 100 %" in (tmp_path / "page.html").read_text()
 
 
 def test_a_floor_alone_is_a_gate(cli, model, handwriting):
@@ -403,8 +403,8 @@ def test_a_floor_alone_is_a_gate(cli, model, handwriting):
     model.save_adapter("idle", "idle")
     np.savez("all.npz", images=handwriting.test[0][:200], labels=handwriting.test[1][:200])
     line = "compare base all.npz --adapter idle --min"
-    assert "Required floors: shown" in cli(line, "accuracy=0.2").out
-    assert "at least 99.0 % is not shown" in cli(line, "accuracy=0.99", code=3).out
+    assert "Gate (the floors): passed" in cli(line, "accuracy=0.2").out
+    assert "at least 99.0 % is not met" in cli(line, "accuracy=0.99", code=3).out
     assert "such as accuracy=0.9" in cli(line, "accuracy", code=2).err
 
 

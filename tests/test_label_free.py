@@ -112,7 +112,7 @@ def test_auto_repairs_haze_under_any_mix_without_gradients(pen, classes, profile
     result = acclimate.adapt(model, hazy(x), effort="quick")
     assert score(model, hazy(x), y, "source") < 0.6 < score(model, x, y, "source") - 0.04 < score(model, hazy(x), y)
     assert (result.verdict, result.expected_gain) == ("unsure", None)
-    assert any("no profile" in warning for warning in result.warnings) != profiled
+    assert any("Run `profile`" in warning for warning in result.warnings) != profiled
 
 
 def test_a_repair_by_adabn_is_neither_praised_nor_blamed(pen):
@@ -125,7 +125,7 @@ def test_another_class_mix_is_no_shift_and_ends_after_one_pass(pen):
     model, x, y = pen
     result = acclimate.adapt(model, x[y < 2])
     assert (list(result.candidates), result.verdict) == (["unchanged"], "no-change")
-    assert result.warnings[0].startswith("No shift was seen")
+    assert result.warnings[0].startswith("These images look like the source's")
     assert identical(state(model.fold("target")), state(model.net))
 
 
@@ -152,7 +152,7 @@ def test_a_profile_travels_in_the_header_and_leaves_the_fingerprint(cli, pen):
     assert "tensors" not in acclimate.inspect("new")["profile"]
     cli(f"predict new site.npz --adapter old --out a.csv {net}")
     for flags in ("new site.npz", "base site.npz --source source.npz"):
-        assert "No shift was seen" in cli(f"adapt {flags} --out a {net}").out
+        assert "These images look like the source's" in cli(f"adapt {flags} --out a {net}").out
     stored = acclimate.load("new", ten_outputs()).domain("source").profile
     layer = Profile.restored(stored).layers["1"]
     torch.testing.assert_close(

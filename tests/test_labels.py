@@ -275,7 +275,7 @@ def test_numbers_of_rows_do_not_pass_for_files(tmp_path):
     data.labels.write_text(",image,label\n0,2,cat\n1,2,cat\n2,0,dog")
     assert read(data, PETS).labels.tolist() == [1, -1, 0]
     data.labels.write_text("0,2,cat\n1,1,cat\n2,0,dog")
-    with pytest.raises(InputError, match="Head the right one 'file'"):
+    with pytest.raises(InputError, match="the heading 'file'"):
         read(data, PETS)
 
 
@@ -352,7 +352,7 @@ def test_names_in_a_class_list_stay_whole(tmp_path, names):
 @pytest.mark.parametrize("text", ["id,name\n1,cat\n3,dog", "0,cat,red\n1,dog,blue", "cat,255,0\ndog,7,9", "\n"])
 def test_unclear_class_lists_are_refused(tmp_path, text):
     (tmp_path / "a.csv").write_text(text)
-    with pytest.raises(InputError, match="a line"):
+    with pytest.raises(InputError, match="per line"):
         read_classes(tmp_path / "a.csv")
 
 

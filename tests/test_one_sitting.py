@@ -66,7 +66,7 @@ def test_sixty_labels_train_and_measure(cli, truth):
 
     Path("site").unlink()
     shut = cli(f"{line} --min accuracy=0.99", code=3)
-    assert "Required helped and floors: not shown" in shut.out
+    assert "Gate (--require helped and the floors): not passed" in shut.out
     assert Path("site").exists()
 
 
@@ -92,7 +92,7 @@ def test_an_open_case_prints_the_commands_that_settle_it(cli, truth, monkeypatch
     assert asked
     assert not asked & {row["item"] for row in first if row["label"] != ""}
     fill("labels.csv", right(truth))
-    assert "Required helped: shown" in cli(*measure).out
+    assert "Gate (--require helped): passed" in cli(*measure).out
 
 
 def test_a_floor_asks_for_a_random_sample(cli, truth):
@@ -103,7 +103,7 @@ def test_a_floor_asks_for_a_random_sample(cli, truth):
     cli(*ask[:-1], "labels.csv")
     fill("labels.csv", right(truth))
     assert "--random" in ask
-    assert "Required floors: shown" in cli(*measure).out
+    assert "Gate (the floors): passed" in cli(*measure).out
 
 
 def test_each_further_adapter_on_one_measuring_part_gets_a_wider_interval(cli, truth):

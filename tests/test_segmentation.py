@@ -273,7 +273,7 @@ def test_a_few_masks_among_other_images(segmenter):
 
 @pytest.mark.parametrize("method", ["shot", "vada", "dann-logits", "self-ensembling"])
 def test_methods_for_whole_images_say_why_not(segmenter, method):
-    with pytest.raises(InputError, match="an image, so it makes no sense for the task 'segmentation'"):
+    with pytest.raises(InputError, match="per image, so it makes no sense for the task 'segmentation'"):
         acclimate.adapt(segmenter, scenes()[0], method=method, source=scenes())
 
 

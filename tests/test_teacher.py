@@ -232,14 +232,14 @@ def test_on_the_command_line_a_clip_takes_the_models_names_and_the_prompt(cli, p
     model.save("base")
     assert "needs class names in words" in cli(line, clip, code=2).err
     Path("words.txt").write_text("\n".join(WORDS))
-    assert "was passed over" in cli(line, clip, "--classes", "words.txt", "--prompt", "the digit {}").out
+    assert "was not used" in cli(line, clip, "--classes", "words.txt", "--prompt", "the digit {}").out
     assert model.load_adapter("a") == "a"
     model.classes = tuple(WORDS)
     model.save("base")
     assert "names its classes already" in cli(line, clip, "--classes", "words.txt", code=2).err
     assert "has no {}" in cli(line, clip, "--prompt", "a digit", code=2).err
-    assert "was passed over" in cli(line, clip, "--prompt", "the digit {}").out
-    assert "was passed over" in Path("a.html").read_text(encoding="utf-8")
+    assert "was not used" in cli(line, clip, "--prompt", "the digit {}").out
+    assert "was not used" in Path("a.html").read_text(encoding="utf-8")
     assert "also an input" in cli(line, "a", code=2).err
 
 

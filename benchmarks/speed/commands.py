@@ -3,16 +3,20 @@
     python -m benchmarks.speed.commands [--workloads PATTERN] [--commands NAME ...] [--usual-only] [--profile]
 
 Every cell is a process of its own with an empty cache. It first runs the command on a few other images, so start-up
-is left out. Times are CPU seconds of all threads. The inputs are kept in runs/commands.
+is left out. Times are CPU seconds of all threads. The inputs are kept in runs/commands. So are the finished cells
+of this code, so a stopped run continues.
 """
 
 import argparse
 import contextlib
 import cProfile
+import hashlib
 import io
+import json
 import multiprocessing
 import os
 import pstats
+import re
 import tempfile
 import threading
 import time
@@ -29,9 +33,9 @@ from acclimate import cli
 from acclimate.backbones.weights import load_weights
 from acclimate.engine.runtime import Runtime
 from acclimate.model import formats, model_file
+from acclimate.support.files import write_text
 from benchmarks.formatting import markdown
-from benchmarks.speed.photos import anonymous_bytes
-from benchmarks.speed.workloads import WORKLOADS, pictures_in
+from benchmarks.speed.workloads import FOLDER, WORKLOADS, pictures_in
 
 PASSES = {"predict": 1, "eval": 1, "label": 2, "compare": 2}  # the base, and the adapter where there are two
 WARM_UP, BATCH = 24, 16  # images
@@ -104,7 +108,7 @@ def peak_memory():
 
     def watch():
         while not done.wait(0.02):
-            peak[0] = max(peak[0], anonymous_bytes(os.getpid()))
+            peak[0] = max(peak[0], 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]))
 
     threading.Thread(target=watch, daemon=True).start()
     yield peak
@@ -148,20 +152,29 @@ def cell(number, interface, command, count, profiled):
 
 
 def main(workloads, commands, interfaces, usual_only, profile):
+    files = [*Path(acclimate.__file__).parent.rglob("*.py"), *Path(__file__).parent.glob("*.py")]
+    code = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
     factors = (1,) if usual_only else (1, 10)
     headings = ["Over the bare work", "Command", *interfaces]
     headings += [] if usual_only else ["Ten times the images: time", "Further MB"]
     print(*markdown(headings, []), sep="\n", flush=True)
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+
+        def measured(*arguments):
+            file = FOLDER / "cells" / hashlib.sha256(repr((code, profile, arguments)).encode()).hexdigest()[:16]
+            if profile or not file.exists():
+                write_text(file, json.dumps(pool.apply(cell, (*arguments, profile))))
+            return json.loads(file.read_text())
+
         for number, workload in enumerate(WORKLOADS):
             if not fnmatch(str(workload), workloads):
                 continue
             workload.prepare([WARM_UP, *(factor * workload.usual for factor in factors)])
             for command in commands:
-                usual = [pool.apply(cell, (number, way, command, workload.usual, profile)) for way in interfaces]
+                usual = [measured(number, way, command, workload.usual) for way in interfaces]
                 cells = [f"{ours / theirs:.2f}" for ours, theirs, _ in usual]
                 if not usual_only:
-                    ours, _, peak = pool.apply(cell, (number, interfaces[-1], command, 10 * workload.usual, False))
+                    ours, _, peak = measured(number, interfaces[-1], command, 10 * workload.usual)
                     cells += [f"{ours / usual[-1][0]:.1f}", f"{(peak - usual[-1][2]) / 1e6:.0f}"]
                 row = [f"{workload}: {workload.usual:,}", f"`{command}`", *cells]
                 print(markdown(headings, [row])[-1], flush=True)

@@ -49,7 +49,9 @@ class Norm(Adapter):
             self._layers.append(mine)
         if self._head:
             if not head:
-                raise InputError("The network has no linear layer for the adapter to own.")
+                raise InputError(
+                    "The adapter cannot hold its own head, because the network does not end in a linear layer."
+                )
             tensors = own_tensors(net.get_submodule(head))
             if self._head == "bias":
                 tensors = {name: tensor for name, tensor in tensors.items() if name == "bias"}

@@ -120,7 +120,7 @@ def adapt(
     gate = Gate(require, margin, minimum or {}, max_class_loss, accept_loss)
     images, measuring = _split(model, data, method, unlabelled, gate, against, Selection(random, group, given.seed))
     if measuring and backbone != "frozen":
-        raise InputError("A backbone that trains leaves no base to measure against. Use `compare --against` later.")
+        raise InputError("A run that trains the backbone cannot measure its gain. Run `compare --against` later.")
     method, images = _method_for(images, method, backbone)
     _check_method(model, method, source is not None, backbone, bool(bank))
     if effort == "quick" and method not in ("auto", "adabn", "infer"):
@@ -128,7 +128,7 @@ def adapt(
     if teacher is not None and method != "auto":
         raise InputError(f"Only auto learns from a teacher; {method} does not.")
     if teacher is None and prompt is not None:
-        raise InputError("A prompt goes with a CLIP or SigLIP as the teacher.")
+        raise InputError("A prompt needs a CLIP or SigLIP as the teacher.")
     stop_if_misread(model, images, runtime)
     try_labels(model, images, runtime, given.seed)
     if measuring:
@@ -171,6 +171,9 @@ def adapt(
         site = site if old is None else warm_started(site, old)
         conclusion = conclude(site, method, chosen, chosen.run(site), began)
         domain, result = conclusion.domain, conclusion.result
+        if method == "auto" and site.monitor:  # the chosen candidate may have taken no step, or not the last ones
+            snapshot.put(name, domain)
+            result.history.append({"step": domain.training["settings"]["steps"], **site.monitor(1)})
         if old is not None and site.start is None:
             result.warnings.append(PASSED_OVER)
         write: Callable[[PathLike], None] = partial(_write_report, site, conclusion)
@@ -273,13 +276,20 @@ def _check_method(model: Adaptable, name: str, has_source: bool, backbone: str, 
 
 
 def _exposing_domain(monitor: Monitor, model: Adaptable, snapshot: Adaptable, name: str) -> Monitor:
-    """Wrap `monitor` so that the user's model holds the unfinished domain during each call, and can score it."""
+    """Wrap `monitor` so that the user's model holds the unfinished domain during each call, and can score it.
+
+    Each of `auto`'s runs counts its steps from zero. The monitor gets their total, as trackers need a rising step.
+    """
+    earlier_runs = latest = 0
 
     def watch(step: int) -> Mapping[str, float]:
+        nonlocal earlier_runs, latest
+        earlier_runs += latest if step <= latest else 0
+        latest = step
         old = model.domain(name) if name in model else None
         model.put(name, Domain(model.built(snapshot.adapter(name)).to(model.device)))
         try:
-            return monitor(step)
+            return monitor(earlier_runs + step)
         finally:
             if old is None:
                 model.remove(name)

@@ -93,7 +93,7 @@ def compare(
         images = replace(images, label_file=sheet, drawn=sample_in(answers))
     stop_if_misread(model, images, runtime)
     if random and images.drawn.kind != "random":
-        raise InputError("`label` chose these images, and `compare` knows how. Leave out --random.")
+        raise InputError("These images were chosen by `label`, not by you at random. Leave out --random.")
     measured = Measurements(model, names, baseline, images, answers, Selection(random, group, seed), runtime)
     result = judge(measured, gate)
     if report is not None:
@@ -168,8 +168,8 @@ def _compared(measured: Measurements, name: str, gate: Gate, shown: list[int]) -
     warnings = _warnings(measured, name, trial, gain)
     if number > 1:
         warnings.append(
-            f"This is adapter number {number} to be measured on these labels. The best of many looks better than it "
-            "is, so its interval is wider."
+            f"This is adapter number {number} to be measured on these labels. Its interval is wider, because the "
+            "best of many adapters looks better than it is."
         )
     return Compared(
         **asdict(gain),
@@ -204,8 +204,8 @@ def _warnings(measured: Measurements, name: str, trial: SiteTrial, gain: Gain) -
     learnt = int((trial.left_out & images.known.numpy() & measured.for_measuring).sum())
     if learnt and not (gain.labelled and RESERVED in model.domain(name).training):
         warnings.append(
-            f"Left out {learnt:,} labelled images: the adapter was trained on these labels, or on images that cannot "
-            "be told from them."
+            f"Left out {learnt:,} labelled images: the adapter was trained on these labels, or on images that look "
+            "the same."
         )
     if predicted := int(measured.predicted.sum()):
         warnings.append(f"{predicted:,} labels are acclimate's own predictions, and do not count. {HOW_TO_CONFIRM}")
@@ -218,7 +218,7 @@ def _warnings(measured: Measurements, name: str, trial: SiteTrial, gain: Gain) -
         elif images.drawn.adapters and draw_digest(model, name, images.items) not in images.drawn.adapters:
             cause = "These were drawn for other adapters or images."
         warnings.append(
-            f"The {gain.stray + gain.labelled:,} labels leave gaps in the random order. Images without a label count "
+            f"The {gain.stray + gain.labelled:,} labels skip some images of the random sample. Skipped images count "
             f"as worst cases, which widens the interval. {cause}"
         )
     if warnings and gain.verdict == "unsure":
@@ -229,7 +229,7 @@ def _warnings(measured: Measurements, name: str, trial: SiteTrial, gain: Gain) -
             "adapter, which widens the interval. If each image shows a separate item, say so with --group '.+'."
         )
     if measured.answered:
-        warnings.append("The answers cover only disputed boxes from the threshold up, so mAP was not measured.")
+        warnings.append("mAP was not measured, because only the disputed boxes were labelled.")
     return warnings
 
 

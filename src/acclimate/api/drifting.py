@@ -15,14 +15,15 @@ from acclimate.model import Adaptable
 from acclimate.shift.drift import DISTANCE, LEAST_IMAGES, Sample, departure, known_appearance, traits_of, upside_down
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
+from acclimate.support.results import Summarised
 
 MOST = 1000  # images
 
 Cause = Literal["frozen", "appearance", "content", "class-mix"]
 
 
-@dataclass(frozen=True)
-class Drift:
+@dataclass(frozen=True, repr=False)
+class Drift(Summarised):
     """What `drift` returns: a score for each cause, and an appearance distance to each domain. Above 1 is drift."""
 
     drifted: bool
@@ -33,6 +34,10 @@ class Drift:
     distances: dict[str, float]
     images: int
     advice: str
+
+    def _rows(self) -> dict[str, object]:
+        scores = ", ".join(f"{cause} {score:.2f}" for cause, score in self.scores.items())
+        return {"Images": f"{self.images:,}", "Scores (above 1 is drift)": scores, "Advice": self.advice}
 
 
 def drift(
@@ -61,7 +66,7 @@ def drift(
     if domain is not None and model.domain(domain) and domain not in known:
         remedy = "Run `profile` on its own images" if domain == SOURCE else "Fit it with `adapt`"
         raise InputError(
-            f"Nothing is known of the images of '{domain}', so there is nothing to compare with. {remedy}."
+            f"Drift cannot be measured, because no summary is stored of the images of '{domain}'. {remedy}."
         )
     images = (
         load_inputs(model, data, labelled=False, seed=seed, split="test").shuffled("drift", seed).take_windows(MOST)
@@ -87,7 +92,7 @@ def drift(
     cause = next((cause for cause in get_args(Cause) if scores.get(cause, 0) > 1), None)
     advice = _advice(cause, domain, nearest if distances[nearest] <= 1 else None, is_turned, "content" in scores)
     if model.domain(domain).appearance is None and model.task.label_free.decisions(seen) is not None:
-        advice += f" '{domain}' has no record of its classes, so a change of class mix may pass for one of appearance."
+        advice += f" '{domain}' has no record of its classes, so a new class mix may look like a new appearance."
     return Drift(cause is not None, cause, domain, nearest, scores, distances, len(images), advice)
 
 
@@ -111,13 +116,15 @@ def _advice(cause: Cause | None, domain: str, fitting: str | None, is_turned: bo
         mixed = f"The images look like those of '{domain}', but the class mix has changed."
         if saw_content:
             return f"{mixed} No new adapter is needed."
-        return f"{mixed} Look at some: '{domain}' has no record of its features, so new content would pass for that."
+        return f"{mixed} Look at some: '{domain}' has no record of its features, so new content would look the same."
     if is_turned:
         return f"The images are upside down: turned over, they fit '{domain}'. Check the camera."
     changed = f"The images no longer look like those of '{domain}'"
     if cause == "content":
-        changed = f"The light and sharpness are those of '{domain}', but the network sees other things in the images"
+        changed = (
+            f"The light and sharpness match the images of '{domain}', but the network sees other things in the images"
+        )
     elif fitting:
         return f"{changed}, but like those of '{fitting}'. Use that, once `compare` confirms it."
     start = "" if domain == SOURCE else ", with this adapter as --start"
-    return f"{changed}. Check the camera. If the change is here to stay, adapt to them{start}."
+    return f"{changed}. Check the camera. If the change is permanent, run `adapt` on these images{start}."

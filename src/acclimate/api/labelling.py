@@ -131,7 +131,7 @@ def _check_request(model: Adaptable, out: Path, count: int, labels: PathLike | N
         raise InputError(f"The count must lie between 1 and {MAX_COUNT:,}, not {count}.")
     if model.task.annotations.labelling and not asks and (_is_page(out) or labels is not None):
         raise InputError(
-            "The page and its --labels are about what an adapter and the base dispute, so give --adapter and an .html. "
+            "A detector's page asks about boxes that an adapter and the base dispute, so give --adapter and an .html. "
             f"For labels to train on, write a {ARCHIVE} and import it into your labelling tool."
         )
     if model.task.codec.form is None and not asks and (_is_page(out) or labels is not None):

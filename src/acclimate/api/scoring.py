@@ -14,17 +14,19 @@ from acclimate.engine.settings import Precision, Statistics
 from acclimate.evaluation.misreadings import stop_if_mispaired, stop_if_misread, try_labels
 from acclimate.evaluation.pairing import mispairing
 from acclimate.evaluation.scores import leading_interval
+from acclimate.evaluation.words import figure, in_sentence, metric_rows
 from acclimate.methods import online as streams
 from acclimate.model import AUTO, Adaptable
 from acclimate.support import SOURCE, progress
 from acclimate.support.errors import InputError
+from acclimate.support.results import Summarised
 from acclimate.support.rows import Rows
 from acclimate.tasks import scores
 from acclimate.tasks.answers import Predictions
 
 
-@dataclass(frozen=True)
-class Evaluation:
+@dataclass(frozen=True, repr=False)
+class Evaluation(Summarised):
     """The task's `metrics` over the labelled `images`. `per_class` has the first of them for each class that occurs.
 
     Shares run from 0 to 1. `accuracy` is None for a task without one, and so is a metric that the labels leave
@@ -39,6 +41,14 @@ class Evaluation:
     metrics: dict[str, float | None] = field(default_factory=dict)
     interval: tuple[float, float] | None = None
     sample: str = "random"
+
+    def _rows(self) -> dict[str, object]:
+        first = next(iter(self.metrics), "")
+        return {
+            "Images": f"{self.images:,}" + ("" if self.sample == "random" else ", which are no random sample"),
+            **metric_rows(self.metrics),
+            f"95 % interval of {in_sentence(first)}": " to ".join(figure(first, end) for end in self.interval or ()),
+        }
 
 
 def evaluate(
@@ -77,7 +87,9 @@ def evaluate(
         images = images[~predicted]
     by_batch = statistics == "batch"
     if by_batch and (images.windowed or min(batch_size, len(images)) < 2):
-        raise InputError("These images run one at a time, so there are no batch statistics. Adapt with adabn.")
+        raise InputError(
+            "--statistics batch does not work for segmenters or detectors. Run `adapt --method adabn` instead."
+        )
     if by_batch:
         images = images.shuffled(seed)  # folders come sorted by class, and one class's statistics are not the domain's
     stats = measure(model, domain, images, runtime, seed, batch_size, by_batch)
@@ -117,7 +129,7 @@ def predict(
     single = isinstance(domain, str) and domain != AUTO
     model.check_base(model.domains if isinstance(domain, str) and not single else named)
     if online and not single:
-        raise InputError("Adapting online follows one domain. Name it.")
+        raise InputError("--online adapts one domain. Name it with --domain.")
     stream = streams.Online(model, named[0], method=online, device=device, precision=precision) if online else None
     images = load_inputs(model, data, labelled=False, seed=seed, split="test")
     if not isinstance(domain, str) and len(domain) != len(images):

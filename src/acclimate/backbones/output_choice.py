@@ -56,7 +56,7 @@ def given_key(found: Mapping[Key, Tensor], key: Key) -> Key:
     if str(key).removeprefix("-").isdecimal() and -len(found) <= int(str(key)) < len(found):
         return list(found)[int(str(key))]
     has = "one tensor" if list(found) == [None] else listing(keys)
-    raise InputError(f"The network has no output '{key}' with a row an image. It returns {has}.")
+    raise InputError(f"The network has no output '{key}' with one row per image. It returns {has}.")
 
 
 def candidates(found: Mapping[Key, Tensor], wanted: Wanted, lineage: Lineage) -> list[Key]:

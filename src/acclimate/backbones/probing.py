@@ -49,7 +49,7 @@ def probe(net: nn.Module, example: Tensor, feature_layer: str | None, parts: Par
         raise InputError(f"The layer '{feature_layer}' never runs, so it gives no features. Name one that does.")
 
     if parts:
-        widths = {settle("output", parts.output, "declared", "the publisher"): 0}
+        widths = {settle("output", parts.output, "declared", "the known architecture"): 0}
     else:
         widths = {key: as_rows(found[key]).shape[1] for key in _outputs(found, len(batch), wanted, calls, lineage)}
     if len(set(widths.values())) < len(widths):  # no labels could tell them apart later
@@ -59,17 +59,17 @@ def probe(net: nn.Module, example: Tensor, feature_layer: str | None, parts: Par
     if stated := [call for call in calls if parts and call.path in parts.heads]:
         head: Call | None = stated[-1]
         heads = tuple(dict.fromkeys(call.path for call in stated))
-        settle("head", list(heads), "declared", "the publisher")
+        settle("head", list(heads), "declared", "the known architecture")
     else:
         last = _last_calls(calls, lineage.of(found[key]), outputs.shape[1], wanted)
         head = _head(outputs, last)
         heads = _heads(outputs, head, last)
         settle("head", list(heads), "proven", "tracing the output back")
     if parts:
-        activation = settle("activation", None, "declared", "the publisher's networks return logits")
+        activation = settle("activation", None, "declared", "the known architecture")
     else:
         activation = activation_of(net, batch, key, outputs)
-        settle("activation", activation, "proven", "pushing the network's layers to their limits")
+        settle("activation", activation, "proven", "running the network on extreme values")
     watched = [] if parts else [path for path, _ in norm_layers(net)]
     watched += [] if feature_layer is None else [feature_layer]
     backbone = Backbone(
@@ -157,7 +157,7 @@ def _outputs(found: dict[Key, Tensor], images: int, wanted: Wanted, calls: list[
     """Return the key of the prediction among the outputs, or every candidate if it is ambiguous."""
     floats = {key: t for key, t in found.items() if t.ndim and len(t) == images and t.is_floating_point() and t.numel()}
     if not floats:
-        raise InputError("The network must return a float tensor with a row of outputs, such as logits, an image.")
+        raise InputError("The network must return a float tensor with one row of outputs, such as logits, per image.")
     if wanted.key is not None:
         return [settle("output", given_key(floats, wanted.key), "given", "--output")]
     if not wanted.old_format:

@@ -10,13 +10,20 @@ from rich import box
 from rich.console import Console, JustifyMethod
 from rich.table import Table
 
+from acclimate.evaluation.words import before_and_after, change, figure, gain_in_words, metric, teacher_in_words, title
 from acclimate.reports.advice import notes_on
-from acclimate.reports.words import change, figure, gain_in_words, metric, plain, teacher_in_words, title
+from acclimate.reports.readings import reading_in_words
 from acclimate.support.errors import listing, printable
 
 Result = Mapping[str, Any]
 Lines = Iterator[str | Table]
 MOST_CLASSES = 15  # in a comparison, worst first
+DRIFT_CAUSES = {
+    "frozen": "Frozen camera (repeated images)",
+    "appearance": "Appearance (light, colour, sharpness)",
+    "content": "Content (the network's features)",
+    "class-mix": "Class mix (predicted shares)",
+}
 
 
 def show(result: Result, as_json: bool, lines: Callable[[Result], Lines]) -> None:
@@ -30,19 +37,22 @@ def show(result: Result, as_json: bool, lines: Callable[[Result], Lines]) -> Non
 
 
 def demo(r: Result) -> Lines:
-    yield f"Trained {r['net']} on rendered digits: {_percent(r['accuracy'])} on unseen ones, {_size(r['bytes'])}."
-    rows = [(d["domain"], _percent(d["before"]), _percent(d["after"]), _size(d["bytes"])) for d in r["domains"]]
-    yield _table(["New domain", "Before", "After", "Adapter"], rows)
-    yield f"Accuracies are on test images. See {r['picture']}; the model and adapters lie beside it."
+    yield f"Trained {r['net']} on printed digits ({_size(r['bytes'])}). Its accuracy is {_percent(r['accuracy'])}."
+    yield f"At each new site, `label` chose {r['labels']} images, and `adapt` trained and measured with their labels."
+    rows = [
+        (site["domain"], site["verdict"], _percent(site["before"]), _percent(site["after"]), _size(site["bytes"]))
+        for site in r["domains"]
+    ]
+    yield _table(["New site", "Verdict", "Accuracy before", "Accuracy after", "Adapter"], rows)
+    yield f"The accuracies are on separate test images. See {r['picture']}; its folder also has the model and adapters."
 
 
 def check(r: Result) -> Lines:
-    rows = [(f["name"], plain(f["value"]), ": ".join(filter(None, (f["origin"], f["basis"])))) for f in r["readings"]]
-    yield _table(["Reading", "Value", "Origin"], rows, "left")
+    yield _table(["Reading", "Value", "How acclimate knows"], map(reading_in_words, r["readings"]), "left")
     if r["images"]:
         yield f"There are {r['images']:,} images, of which {r['labelled']:,} have labels."
     for name, value in list(r["metrics"].items())[:1]:
-        yield f"{title(name)} on a sample of those: {figure(name, value)}"
+        yield f"{title(name)} on a sample of the labelled images: {figure(name, value)}"
     yield from (f"Problem: {problem}" for problem in r["problems"])
     yield from r["untested"]
     if not r["problems"]:
@@ -55,7 +65,7 @@ def train(r: Result) -> Lines:
     if held := r["held_out"]:
         name, value = next(iter(held["metrics"].items()))
         yield f"{title(name)} on {held['images']:,} held-out images: {figure(name, value)}"
-    yield f"Saved {r['model']} ({len(r['classes'])} classes, {r['parameters']:,} values, {_size(r['bytes'])})."
+    yield f"Saved {r['model']} ({len(r['classes'])} classes, {r['parameters']:,} parameters, {_size(r['bytes'])})."
     yield from (f"Saved {path}." for path in r["adapters"])
 
 
@@ -64,19 +74,19 @@ def adapt(r: Result) -> Lines:
 
 
 def _adaptation(r: Result) -> Lines:
-    yield f"Adapted to '{r['domain']}' ({r['method']}, {r['images']:,} images, {r['seconds']:.0f} s)."
+    yield f"Fitted the adapter '{r['domain']}' to {r['images']:,} images in {r['seconds']:.0f} s with {r['method']}."
     if r["chosen"]:
-        yield f"Chosen: {r['chosen']}."
+        yield f"The best candidate was: {r['chosen']}."
     if camera := r["rehearsal"]:
-        yield f"{camera['summary']} The camera explains {_percent(camera['explained'], 0)} of how they differ."
+        yield f"{camera['summary']} A simulated camera reproduces {_percent(camera['explained'], 0)} of the difference."
     if r["teacher"]:
         yield teacher_in_words(r["teacher"])
     if r["weights"]:
         yield f"Mixed from: {listing(f'{name} {_percent(w, 0)}' for name, w in r['weights'].items())}."
     for name, value in list(r["after"]["metrics"].items())[: 0 if r["comparison"] else 1]:
         scope = "held-out images" if r["held_out"] else "labelled images, cross-validated"
-        old = figure(name, r["before"]["metrics"][name])
-        yield f"{title(name)} on {r['checked']:,} {scope}: {old} before, {figure(name, value)} after."
+        scores = before_and_after(name, r["before"]["metrics"][name], value)
+        yield f"{title(name)} on {r['checked']:,} {scope}: {scores}."
     evidence = r["evidence"]
     if r["comparison"]:
         yield from _measured(r["comparison"])
@@ -85,31 +95,35 @@ def _adaptation(r: Result) -> Lines:
         yield f"Verdict: {r['verdict']}. The adapter {gain}."
     elif evidence:
         changed = f"The adapter changes {_percent(evidence['changed'])} of the predictions"
-        unknown = ", and only labels can show whether for the better" if r["verdict"] == "unsure" else ""
+        unknown = ". Without labels, it is unknown whether they improve" if r["verdict"] == "unsure" else ""
         yield f"Verdict: {r['verdict']}. {changed}{unknown}."
     elif r["interval"]:
         name = next(iter(r["after"]["metrics"]))
-        yield f"{title(name)} after adapting, at 95 %: {' to '.join(figure(name, end) for end in r['interval'])}."
+        yield f"95 % interval after adapting: {' to '.join(figure(name, end) for end in r['interval'])}."
     if r["ranks"]:
         yield _table(
             ["Layer", "Ranks"], [(k, "{} × {}".format(*v) if v[0] else "shared") for k, v in r["ranks"].items()]
         )
     yield from (f"Note: {warning}" for warning in r["warnings"])
-    yield f"Saved {r['adapter']} ({r['parameters']:,} values, {_size(r['bytes'])})."
+    yield f"Saved {r['adapter']} ({r['parameters']:,} parameters, {_size(r['bytes'])})."
     if r["model"]:
         yield f"Saved {r['model']}. The adapter belongs to this new model."
     if r["comparison"]:
         yield from _decision(r["comparison"] | {"next": r["next"]})
     elif r["next"]:
-        yield "To measure the gain:" if r["verdict"] == "unsure" else "To adapt with a few labels:"
+        yield (
+            "To measure the gain, label some images and compare:"
+            if r["verdict"] == "unsure"
+            else "To adapt with a few labels:"
+        )
         yield from (f"  {command}" for command in r["next"])
 
 
 def _measured(r: Result) -> Lines:
     (adapter,) = r["adapters"]
     for name, value in list(adapter["scores"]["metrics"].items())[:1] if adapter["at_site"] else ():
-        old, new = figure(name, adapter["base"]["metrics"][name]), figure(name, value)
-        yield f"{title(name)} on {adapter['scores']['images']:,} images kept for measuring: {old} before, {new} after."
+        scores = before_and_after(name, adapter["base"]["metrics"][name], value)
+        yield f"{title(name)} on {adapter['scores']['images']:,} labelled images that were not trained on: {scores}."
     yield f"Verdict: {adapter['verdict']}."
 
 
@@ -120,11 +134,11 @@ def evaluate(r: Result) -> Lines:
     if r["interval"]:
         yield f"95 % interval: {' to '.join(figure(first, end) for end in r['interval'])}."
     if r["sample"] == "predicted":
-        yield "Note: the labels are acclimate's own predictions, so this is agreement with them, and no measurement."
+        yield "Note: the labels are acclimate's own predictions, so this figure only shows agreement with them."
     elif r["sample"] == "confirmed":
-        yield "Note: only the confirmed labels were scored, so this is not the score on all. The rest are predictions."
+        yield "Note: only the confirmed labels were scored, and they may not represent the site."
     elif r["sample"] != "random":
-        yield f"Note: `label` chose these images ({r['sample']}), so this is not the score on all. Use compare."
+        yield f"Note: `label` chose these images ({r['sample']}), so they may not represent the site. Run `compare`."
     yield from (f"{title(name)}: {figure(name, value, 2)}" for name, value in others)
     if r["per_class"]:
         rows = [(name, figure(first, value)) for name, value in r["per_class"].items()]
@@ -133,30 +147,31 @@ def evaluate(r: Result) -> Lines:
 
 def profile(r: Result) -> Lines:
     yield f"Profiled {r['images']:,} images in {r['groups']} {'classes' if r['by_class'] else 'clusters'}."
-    yield f"Saved {r['model']} ({_size(r['bytes'])}). Its adapters keep working."
+    yield f"Saved {r['model']} ({_size(r['bytes'])}). The weights are unchanged, so existing adapters still fit."
 
 
 def label(r: Result) -> Lines:
     command = "adapt" if r["sample"] == "two-part" else "compare"
     if not r["chosen"]:
-        yield f"The two give the same answers on all {r['images']:,} images that can measure, so no file was written."
-        yield "Keep what you have. To adapt with labels, run `label` without --adapter."
+        yield f"The adapter changes no prediction among the {r['images']:,} images, except any that it was trained on."
+        yield "So no file was written. For labels to train on, run `label` without --adapter."
         return
     if r["sample"] == "two-part":
         parts = f"{r['chosen'] - r['measuring']:,} varied ones to train on, and {r['measuring']:,} random ones"
         yield f"Chose {r['chosen']:,} of {r['images']:,} images: {parts} to measure with."
     elif r["typed"] and r["sample"] == "disagreements":
-        yield f"They disagree on {r['disagreements']:,} of {r['images']:,} images; {r['chosen']:,} were drawn."
+        yield f"The adapter changes the prediction for {r['disagreements']:,} of {r['images']:,} images."
+        yield f"Chose {r['chosen']:,} of those at random."
     else:
-        yield f"Drew {r['chosen']:,} of {r['images']:,} images."
+        yield f"Chose {r['chosen']:,} of {r['images']:,} images to label."
     if r["answered"]:
         yield f"{r['answered']:,} of them have an answer already."
     if not r["typed"]:
-        yield f"Label the images in {r['file']} in your tool, from the top, then give its export to {command}."
+        yield f"Label the images in {r['file']} in your labelling tool, in order. Then give its export to `{command}`."
     elif r["file"].lower().endswith(".html"):
-        yield f"Open {r['file']} in a browser and save the CSV, then give that to {command} as --labels."
+        yield f"Open {r['file']} in a browser, label the images, and save the CSV. Give it to `{command}` as --labels."
     else:
-        yield f"Fill in {r['file']} from the top, then give that to {command} as --labels."
+        yield f"Fill in the column 'label' of {r['file']}, in order. Then give the file to `{command}` as --labels."
 
 
 def compare(r: Result) -> Lines:
@@ -167,10 +182,10 @@ def compare(r: Result) -> Lines:
         if a["skipped"]:
             labelled += f", {a['skipped']:,} skipped"
         rows.append([a["domain"], change(a["gain"], r["unit"]), interval, labelled, a["verdict"]])
-    gain = "Gain" if r["unit"] == "points" else r["unit"].capitalize()
-    yield _table([f"From {r['images']:,} images", gain, "95 % interval", "Labelled disagreements", "Verdict"], rows)
+    gain = "Gain (points)" if r["unit"] == "points" else r["unit"].capitalize()
+    yield _table([f"On all {r['images']:,} images", gain, "95 % interval", "Labelled disagreements", "Verdict"], rows)
     if r["units"] < r["images"]:
-        yield f"The images form {r['units']:,} videos, scenes or groups, and the interval allows for that."
+        yield f"The images form {r['units']:,} videos, scenes or groups. The interval is wider to allow for that."
     scored = [a for a in r["adapters"] if a["scores"]]
     # Adapters that learnt from some of the labels are scored on the rest, and so is the base beside them.
     for _, alike in groupby(scored, lambda a: a["base"]):
@@ -184,13 +199,17 @@ def _decision(r: Result) -> Lines:
         yield from (f"Note on '{a['domain']}': {note}" for note in notes_on(a) if note not in said)
     yield r["recommendation"]
     if r["met"] is not None:
-        required = [r["require"]] if r["require"] else []
+        required = [f"--require {r['require']}"] if r["require"] else []
         if r["adapters"][0]["floors"]:
-            required.append("floors")
-        yield f"Required {' and '.join(required)}: {'shown' if r['met'] else 'not shown'}."
+            required.append("the floors")
+        yield _gate(" and ".join(required), r["met"])
     if r["next"]:
-        yield "To ask for the most useful further labels, and to measure again:"
+        yield "To label more images and measure again:"
         yield from (f"  {command}" for command in r["next"])
+
+
+def _gate(required: str, met: bool) -> str:
+    return f"Gate ({required}): {'passed' if met else 'not passed, so the exit status is 3'}."
 
 
 def _scores(adapters: list[Result], sample: str, against: str) -> Table:
@@ -207,7 +226,9 @@ def _scores(adapters: list[Result], sample: str, against: str) -> Table:
     for name in classes[: MOST_CLASSES if adapters[0]["at_site"] else 0]:  # otherwise they would pass for the site's
         values = [tables[0][name]["before"], *(table[name]["after"] for table in tables)]
         rows.append([f"  {name}", *(figure(first, value) for value in values)])
-    kind = {"random": "labelled images", "disagreements": "disagreements only"}.get(sample, "chosen images only")
+    kind = {"random": "labelled images", "disagreements": "labelled disagreements only"}.get(
+        sample, "chosen images only"
+    )
     names = ["Base" if against == "the base" else against, *(a["domain"] for a in adapters)]
     return _table([f"On {base['images']:,} {kind}", *names], rows)
 
@@ -224,7 +245,7 @@ def export(r: Result) -> Lines:
     if r["difference"] is None:
         yield "Not checked: the detector finds no box in the test images. Compare a few of your photos yourself."
     else:
-        yield f"Checked: its logits are within {r['difference']:.1e} of the model's."
+        yield f"Checked the export: its outputs are within {r['difference']:.1e} of the model's."
 
 
 def inspect(r: Result) -> Lines:
@@ -246,13 +267,13 @@ def _sites(r: Result) -> Lines:
     rows = []
     for s in r["sites"]:
         words = [s[name] or "" for name in ("site", "status", "verdict", "method")]
-        met = {True: "shown", False: "not shown", None: ""}[s.get("met")]
+        met = {True: "passed", False: "not passed", None: ""}[s.get("met")]
         rows.append([*words, score(s["before"]), score(s["after"]), met])
     width = 7 if any(row[6] for row in rows) else 6 if any(row[5] for row in rows) else 4
-    headings = ["Site", "Status", "Verdict", "Method", "Before", "After", "Required"]
+    headings = ["Site", "Status", "Verdict", "Method", "Before", "After", "Gate"]
     yield _table(headings[:width], [row[:width] for row in rows])
     yield from (f"'{site['site']}' failed: {site['note']}" for site in r["sites"] if site["status"] == "failed")
-    yield f"The adapters lie beside {r['table']}, which has each site's notes."
+    yield f"The adapters are in the same folder as {r['table']}, which has each site's notes."
 
 
 def serve(r: Result) -> Lines:
@@ -262,11 +283,11 @@ def serve(r: Result) -> Lines:
 def drift(r: Result) -> Lines:
     yield _table(
         [f"On {r['images']:,} images, against '{r['domain']}'", "Score (drift above 1)"],
-        [(c.replace("-", " ").capitalize(), f"{s:.2f}") for c, s in r["scores"].items()],
+        [(DRIFT_CAUSES[cause], f"{score:.2f}") for cause, score in r["scores"].items()],
     )
     yield r["advice"]
     if r["require"]:
-        yield f"Required {r['require']}: {'shown' if r['met'] else 'not shown'}."
+        yield _gate(f"--require {r['require']}", r["met"])
 
 
 def cache(r: Result) -> Lines:

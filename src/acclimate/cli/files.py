@@ -16,11 +16,13 @@ from acclimate.support.errors import InputError
 def export(
     context: typer.Context,
     model: o.ModelFile,
-    out: Annotated[Path, Option(metavar="FILE", help="Ends with .onnx, .safetensors or .pt2.")],
+    out: Annotated[Path, Option(metavar="FILE", help="The file to write: .onnx, .safetensors or .pt2.")],
     network: o.ModelNetwork,
-    adapter: Annotated[list[Path] | None, Option(metavar="ADAPTER", help="Repeatable for .onnx.")] = None,
+    adapter: Annotated[
+        list[Path] | None, Option(metavar="ADAPTER", help="The adapter to merge in. Repeatable for .onnx.")
+    ] = None,
 ) -> Result:
-    """Write a file that runs without acclimate, and check it."""
+    """Export a model and its adapter to a file that runs without acclimate."""
     outputs.claim(context, out)
     opened = network.open(model)
     domains = o.load_adapters(opened, adapter)

@@ -31,7 +31,7 @@ def train(
         ),
     ] = "digit-32",
     head_only: Annotated[bool, Option("--head-only", help="Train only the last layer.")] = False,
-    enrich: Annotated[bool, Option("--enrich", help="Show the images through random cameras.")] = False,
+    enrich: Annotated[bool, Option("--enrich", help="Augment the images with simulated cameras.")] = False,
     target: Annotated[
         list[str] | None,
         Option(metavar="ADAPTER=DATA", help="Also train this adapter on labelled DATA in the same run. Repeatable."),
@@ -89,10 +89,10 @@ def _targets(pairs: list[str]) -> dict[Path, str]:
 def profile(
     context: typer.Context,
     inputs: o.LabelledInputs,
-    out: Annotated[Path, Option(metavar="MODEL", help="The model with its profile. It may be MODEL itself.")],
+    out: Annotated[Path, Option(metavar="MODEL", help="The model file to write. It may be MODEL itself.")],
     run: o.Run,
 ) -> Result:
-    """Let a model remember its own domain, from labelled or unlabelled images. Its adapters keep working."""
+    """Store a summary of the network's training images in the model, which lets `adapt` try more."""
     # Adding to a model in place loses nothing of it.
     outputs.claim(context, model=out, may_replace="model")
     model, images = inputs.open()
@@ -116,43 +116,48 @@ def adapt(
             "or dirt-t."
         ),
     ] = None,
-    effort: Annotated[str, Option(metavar="quick|full", help="For auto. quick takes no gradient steps.")] = "full",
+    effort: Annotated[
+        str, Option(metavar="quick|full", help="With quick, the method auto takes no gradient steps.")
+    ] = "full",
     mix: Annotated[
         str,
         Option(
             metavar="unknown|source",
-            help="For auto. source says that the site has all of the source's classes, in roughly similar shares.",
+            help="source states that the site has all of the source's classes, in similar shares.",
         ),
     ] = "unknown",
     teacher: Annotated[
         str | None,
-        Option(
-            metavar="NET", help="For auto. A stronger network or a MODEL, which labels DATA while the adapter trains."
-        ),
+        Option(metavar="NET", help="A stronger network or model file, whose pseudo-labels train the adapter."),
     ] = None,
     start: Annotated[
-        Path | None, Option(metavar="ADAPTER", help="Go on from this one, which may be of an earlier base.")
+        Path | None, Option(metavar="ADAPTER", help="Start from this adapter, which may belong to an earlier base.")
     ] = None,
     sites: Annotated[
-        bool, Option("--sites", help="DATA holds a folder for each site. Each other file is a folder too.")
+        bool, Option("--sites", help="Adapt to each subfolder of DATA. --out is then a folder too.")
     ] = False,
     kind: Annotated[
         str | None, Option(help="The kind of adapter: norm, transfer, residual or filter. Default: norm or filter.")
     ] = None,
     budget: Annotated[
-        str | None, Option(metavar="SIZE", help="The most that a transfer adapter may take: 200KB.")
+        str | None, Option(metavar="SIZE", help="The size limit of a transfer adapter, such as 200KB.")
     ] = None,
-    source: Annotated[str | None, Option(metavar="DATA", help="Images of the model's own domain.")] = None,
+    source: Annotated[
+        str | None, Option(metavar="DATA", help="Labelled images that the network was trained on.")
+    ] = None,
     backbone: Annotated[
-        str, Option(help="The shared weights stay frozen, train on source data alone, or joint on every loss.")
+        str, Option(help="Whether the shared weights stay frozen, or train on the source, or on every loss.")
     ] = "frozen",
-    out_model: Annotated[Path | None, Option(metavar="MODEL", help="Where to save a backbone that trains.")] = None,
-    bank: Annotated[
-        list[Path] | None, Option("--from", metavar="ADAPTER", help="For infer to mix. Repeatable.")
+    out_model: Annotated[
+        Path | None, Option(metavar="MODEL", help="The model file to write, if the backbone trains.")
     ] = None,
-    report: Annotated[Path | None, Option(metavar="FILE.html", help="Write a page on what changed.")] = None,
+    bank: Annotated[
+        list[Path] | None,
+        Option("--from", metavar="ADAPTER", help="An adapter for the method infer to mix. Repeatable."),
+    ] = None,
+    report: Annotated[Path | None, Option(metavar="FILE.html", help="Write an HTML report on what changed.")] = None,
 ) -> Result | None:
-    """Fit an adapter for a new domain."""
+    """Fit an adapter to a new site's images, with or without labels."""
     if (backbone in ("source", "joint")) != (out_model is not None):
         raise InputError("--out-model is needed with --backbone source or joint, and only then.")
     processes.launch(run.devices)

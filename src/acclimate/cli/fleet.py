@@ -25,17 +25,19 @@ def serve(
     network: o.ModelNetwork,
     hardware: o.Hardware,
     adapters: Annotated[
-        Path | None, Option(metavar="DIR", help="Each file in it is a domain, while it lies there.")
+        Path | None, Option(metavar="DIR", help="A folder of adapters. The server follows its changes.")
     ] = None,
-    host: Annotated[str, Option(help="Any but loopback needs a token.")] = "127.0.0.1",
-    port: Annotated[int, Option(help="0 takes a free one.")] = 8000,
-    token: Annotated[str | None, Option(envvar="ACCLIMATE_TOKEN", help="Clients send it as a bearer token.")] = None,
+    host: Annotated[str, Option(help="The address to listen on. Any but loopback needs a token.")] = "127.0.0.1",
+    port: Annotated[int, Option(help="The port. 0 takes a free one.")] = 8000,
+    token: Annotated[
+        str | None, Option(envvar="ACCLIMATE_TOKEN", help="The bearer token that clients must send.")
+    ] = None,
     no_token: Annotated[bool, Option("--no-token", help="Let anyone who can reach the address use it.")] = False,
     queue: Annotated[int, Option(min=1, help="The most requests at a time; further ones get 503.")] = 128,
     batch_size: Annotated[int, Option(min=1, help="The most images in one pass.")] = 16,
     json: o.Json = False,
 ) -> None:
-    """Answer over HTTP for a folder of adapters, from one copy of the network."""
+    """Serve a folder of adapters over HTTP, from one copy of the network."""
 
     def announce(result: dict[str, Any]) -> None:
         display.show(result, json, display.serve)
@@ -54,10 +56,11 @@ def drift(
     run: o.Run,
     adapter: o.Adapters = None,
     domain: Annotated[
-        str | None, Option(metavar="NAME", help="The one to ask about. Default: the one adapter, or else the nearest.")
+        str | None,
+        Option(metavar="NAME", help="The domain to compare with. Default: the only adapter, or the nearest."),
     ] = None,
     require: Annotated[
-        str | None, Option(metavar="no-drift|same-appearance", help="Exit with 3 unless this holds.")
+        str | None, Option(metavar="no-drift|same-appearance", help="Exit with status 3 on this kind of drift.")
     ] = None,
 ) -> Result:
     """Tell whether new images still look like those that a domain was fitted on."""
@@ -70,6 +73,6 @@ def drift(
     return {**asdict(result), "require": require, "met": met}
 
 
-def cache(clear: Annotated[bool, Option("--clear", help="Empty it.")] = False) -> Result:
+def cache(clear: Annotated[bool, Option("--clear", help="Empty the cache.")] = False) -> Result:
     """List the cache of decoded images and downloads, or clear it."""
     return acclimate.cache(clear)

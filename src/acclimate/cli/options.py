@@ -21,16 +21,20 @@ GateOption = partial(Option, rich_help_panel="Gate")
 
 TASKS = "classification, binary, multi-label, regression, segmentation, detection or module:Class"
 
-ModelFile = Annotated[str, Argument(metavar="MODEL", help="A file from train, or a NET that has weights.")]
-DataSpec = Annotated[
-    str, Argument(metavar="DATA", help="A file, a folder, a quoted glob, or NAME:SPLIT under $ACCLIMATE_DATA.")
+ModelFile = Annotated[
+    str, Argument(metavar="MODEL", help="A model file from `train` or `profile`, or the name of a pretrained network.")
 ]
-Adapters = Annotated[list[Path] | None, Option(metavar="ADAPTER", help="Repeatable.")]
+DataSpec = Annotated[
+    str,
+    Argument(metavar="DATA", help="The images: a folder, a file, a quoted glob, or NAME:SPLIT under $ACCLIMATE_DATA."),
+]
+Adapters = Annotated[list[Path] | None, Option(metavar="ADAPTER", help="An adapter's file. Repeatable.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Steps = Annotated[int | None, RunOption(min=1, help="Training steps.")]
-Devices = Annotated[int, RunOption(min=1, max=64, help="Run this many processes.")]
+Devices = Annotated[int, RunOption(min=1, max=64, help="Run this many processes, one per GPU.")]
 Group = Annotated[
-    str | None, GateOption(metavar="PATTERN", help="A regular expression for the patient or camera in each name.")
+    str | None,
+    GateOption(metavar="PATTERN", help="A regular expression that finds the patient or camera in each file name."),
 ]
 Against = Annotated[
     Path | None, GateOption(metavar="FILE", help="Measure the gain over this adapter or model, and not over the base.")
@@ -41,18 +45,22 @@ Against = Annotated[
 class Reading:
     """How DATA is read. Each field is a keyword of `Data`."""
 
-    noise: Annotated[str | None, DataOption(help="Add gaussian:0.3 or salt-pepper:0.15 to DATA.")] = None
-    limit: Annotated[int | None, DataOption(min=1, help="Use a seeded random subset.")] = None
-    skip_unreadable: Annotated[bool, DataOption("--skip-unreadable", help="Name unreadable images and go on.")] = False
+    noise: Annotated[str | None, DataOption(help="Add noise to DATA, such as gaussian:0.3 or salt-pepper:0.15.")] = None
+    limit: Annotated[int | None, DataOption(min=1, help="Use only this many images, chosen at random.")] = None
+    skip_unreadable: Annotated[bool, DataOption("--skip-unreadable", help="Skip unreadable images, and list them.")] = (
+        False
+    )
     range: Annotated[
         tuple[float, float] | None,
-        DataOption(metavar="LOW HIGH", help="The stored values that stand for 0 and 1, above 8 bits."),
+        DataOption(metavar="LOW HIGH", help="The pixel values of black and white, in images of over 8 bits."),
     ] = None
-    every: Annotated[float | None, DataOption(metavar="SECONDS", help="Between the frames taken from a video.")] = None
+    every: Annotated[
+        float | None, DataOption(metavar="SECONDS", help="The seconds between the frames taken from a video.")
+    ] = None
     masks: Annotated[
         str | None, DataOption(metavar="DIR|GLOB", help="DATA's masks, if not in a folder beside its images.")
     ] = None
-    no_check: Annotated[bool, DataOption("--no-check", help="Go on where DATA seems misread.")] = False
+    no_check: Annotated[bool, DataOption("--no-check", help="Continue even if DATA seems to be misread.")] = False
 
     def data(self, source: str) -> "Data":
         keywords = given(**asdict(self))
@@ -66,10 +74,12 @@ class LabelledReading(Reading):
         str | None, DataOption(metavar="0=NAME,...", help="What each value of a mask means; void is no class.")
     ] = None
     boxes: Annotated[
-        str | None, DataOption(metavar="upright|stored", help="The photo that boxes were drawn on, if EXIF turns it.")
+        str | None,
+        DataOption(metavar="upright|stored", help="Whether boxes were drawn after or before the EXIF rotation."),
     ] = None
     empty: Annotated[
-        str | None, DataOption(metavar="none|unlabelled", help="What a photo without boxes, or a blank cell, means.")
+        str | None,
+        DataOption(metavar="none|unlabelled", help="Whether an empty label means no objects, or not labelled."),
     ] = None
 
 
@@ -79,27 +89,35 @@ class Network:
 
     weights: Annotated[Path | None, NetworkOption(metavar="FILE", help="Safetensors or a state dict for NET.")] = None
     weights_key: Annotated[
-        str | None, NetworkOption(metavar="KEY", help="Which copy of the weights, if the file has several.")
+        str | None, NetworkOption(metavar="KEY", help="The key of the weights, if the checkpoint holds several copies.")
     ] = None
-    classes: Annotated[Path | None, NetworkOption(metavar="FILE", help="NET's classes in order, one a line.")] = None
+    classes: Annotated[
+        Path | None, NetworkOption(metavar="FILE", help="A file with the network's class names in order, one per line.")
+    ] = None
     prompt: Annotated[
-        str | None, NetworkOption(metavar="TEXT", help="For CLIP or SigLIP. Default: 'a photo of a {}'.")
+        str | None,
+        NetworkOption(metavar="TEXT", help="The text prompt for CLIP or SigLIP. Default: 'a photo of a {}'."),
     ] = None
     preprocessing: Annotated[
-        Path | None, NetworkOption(metavar="FILE.toml", help="NET's size, channels, mean, std.")
+        Path | None,
+        NetworkOption(metavar="FILE.toml", help="A file with the network's input size, channels, mean and std."),
     ] = None
     size: Annotated[int | None, NetworkOption(metavar="N", min=1, help="Change the input size, and nothing else.")] = (
         None
     )
     task: Annotated[str | None, NetworkOption(help=f"{TASKS}. Default: the file's.")] = None
-    inputs: Annotated[str | None, NetworkOption(help="photos, glyphs, spectrograms or signals.")] = None
-    features: Annotated[str | None, NetworkOption(metavar="LAYER", help="The layer that describes an image.")] = None
+    inputs: Annotated[str | None, NetworkOption(help="The kind of input: photos, glyphs, spectrograms or signals.")] = (
+        None
+    )
+    features: Annotated[
+        str | None, NetworkOption(metavar="LAYER", help="The layer whose output is an image's features.")
+    ] = None
     output: Annotated[
         str | None, NetworkOption(metavar="KEY", help="Which of several outputs is the answer: a key or a position.")
     ] = None
     threshold: Annotated[
         float | None,
-        NetworkOption(metavar="SCORE", help="From which a detector's box counts. Default: its publisher's."),
+        NetworkOption(metavar="SCORE", help="A detector's least score for a box. Default: its publisher's."),
     ] = None
 
     def open(self, name: str, like: "Data | None" = None) -> "Adaptable":
@@ -127,7 +145,10 @@ class Network:
 class ModelNetwork(Network):
     """For the commands that take a MODEL. `train` has a --net of its own."""
 
-    net: Annotated[str | None, NetworkOption(metavar="MODULE:FACTORY", help="The code for MODEL's file.")] = None
+    net: Annotated[
+        str | None,
+        NetworkOption(metavar="MODULE:FACTORY", help="The factory that builds MODEL's network, if it is your own."),
+    ] = None
 
 
 @dataclass
@@ -153,21 +174,29 @@ class LabelledInputs(Inputs):
 class Gate:
     """What must be shown of an adapter. Each field is a keyword of `compare` and of `adapt`."""
 
-    require: Annotated[str | None, GateOption(metavar="helped|no-harm", help="Exit with 3 unless it is shown.")] = None
+    require: Annotated[
+        str | None,
+        GateOption(metavar="helped|no-harm", help="Exit with status 3 unless the labels show a gain, or no harm."),
+    ] = None
     margin: Annotated[float | None, GateOption(min=0, help="The loss that no-harm allows; 0.01 is one point.")] = None
     min: Annotated[
         list[str] | None,
-        GateOption(metavar="METRIC=VALUE", help="Exit with 3 unless this is shown: mean_iou=0.7. Repeatable."),
+        GateOption(
+            metavar="METRIC=VALUE", help="A floor, such as mean_iou=0.7. Below it, exit with status 3. Repeatable."
+        ),
     ] = None
     max_class_loss: Annotated[
-        float | None, GateOption(metavar="X", help="Exit with 3 unless each class is shown to lose at most this.")
+        float | None, GateOption(metavar="X", help="Exit with status 3 if any class may lose more than this.")
     ] = None
     accept_loss: Annotated[
-        list[str] | None, GateOption(metavar="NAME", help="A class or metric that may clearly fall. Repeatable.")
+        list[str] | None,
+        GateOption(metavar="NAME", help="Pass the gate even if this class or metric got worse. Repeatable."),
     ] = None
     against: Against = None
     group: Group = None
-    random: Annotated[bool, GateOption("--random", help="You drew the labelled images at random yourself.")] = False
+    random: Annotated[
+        bool, GateOption("--random", help="State that you chose the labelled images at random yourself.")
+    ] = False
 
     def keywords(self) -> dict[str, Any]:
         keywords = given(**asdict(self))
@@ -195,19 +224,21 @@ class Hardware:
 
 @dataclass
 class Run(Hardware):
-    seed: Annotated[int | None, RunOption(min=0, help="Default: 0.")] = None
+    seed: Annotated[int | None, RunOption(min=0, help="The random seed. Default: 0.")] = None
 
 
 @dataclass
 class BatchedRun(Run):
-    batch_size: Annotated[int | None, RunOption(min=1, help="Default: 64.")] = None
+    batch_size: Annotated[int | None, RunOption(min=1, help="Images per batch. Default: 64.")] = None
 
 
 @dataclass
 class TrainingRun(BatchedRun):
     steps: Steps = None
     devices: Devices = 1
-    config: Annotated[Path | None, RunOption(metavar="FILE.toml", help="Settings; flags override them.")] = None
+    config: Annotated[
+        Path | None, RunOption(metavar="FILE.toml", help="A file of training settings. Flags override them.")
+    ] = None
     resume: Annotated[bool, RunOption("--resume", help="Continue an interrupted run.")] = False
 
     def settings(self, *tables: str) -> dict[str, Any]:

@@ -21,7 +21,9 @@ def check(
     context: typer.Context,
     inputs: o.LabelledInputs,
     run: o.Run,
-    report: Annotated[Path | None, Option(metavar="FILE.html", help="Write a page with the images as read.")] = None,
+    report: Annotated[
+        Path | None, Option(metavar="FILE.html", help="Write an HTML report with the images as the network sees them.")
+    ] = None,
 ) -> Result:
     """Show how a model and its data are read, and test that they fit. Run it first."""
     outputs.claim(context, report)
@@ -44,8 +46,10 @@ class NoFlagTwice(TyperCommand):
 def evaluate(
     inputs: o.LabelledInputs,
     run: o.BatchedRun,
-    adapter: Annotated[Path | None, Option(metavar="ADAPTER", help="Default: the model alone.")] = None,
-    statistics: Annotated[str, Option(help="stored, or batch for each shuffled batch's own.")] = "stored",
+    adapter: Annotated[
+        Path | None, Option(metavar="ADAPTER", help="The adapter to score. Default: the base alone.")
+    ] = None,
+    statistics: Annotated[str, Option(help="Use the stored batch norm statistics, or each batch's own.")] = "stored",
 ) -> Result:
     """Score a model or an adapter on labelled images."""
     model, images = inputs.open()
@@ -58,7 +62,10 @@ def predict(
     context: typer.Context,
     inputs: o.Inputs,
     out: Annotated[
-        Path, Option(metavar="FILE.csv", help="For masks, a folder. For boxes, FILE.json (COCO) or a folder (YOLO).")
+        Path,
+        Option(
+            metavar="FILE.csv", help="A CSV file. For masks, a folder. For boxes, FILE.json (COCO) or a folder (YOLO)."
+        ),
     ],
     run: o.BatchedRun,
     adapter: o.Adapters = None,
@@ -66,7 +73,7 @@ def predict(
         str | None, Option(metavar="NAME", help="An adapter's file stem, source, or auto. Default: the one adapter.")
     ] = None,
     online: Annotated[
-        str | None, Option(metavar="tent|eata|sar|roid", help="Adapt to the images as they come.")
+        str | None, Option(metavar="tent|eata|sar|roid", help="Keep adapting while predicting, with this method.")
     ] = None,
 ) -> Result:
     """Write predictions for images into a CSV file, or their masks or boxes."""
@@ -91,14 +98,21 @@ def label(
     inputs: o.Inputs,
     out: Annotated[
         Path,
-        Option(metavar="FILE.csv|FILE.html", help="A table to fill in, a page to click through, or for boxes a .zip."),
+        Option(
+            metavar="FILE.csv|FILE.html", help="A CSV to fill in, an HTML page to click through, or for boxes a .zip."
+        ),
     ],
     run: o.Run,
-    adapter: Annotated[list[Path] | None, Option(metavar="ADAPTER", help="To be compared later. Repeatable.")] = None,
+    adapter: Annotated[
+        list[Path] | None,
+        Option(metavar="ADAPTER", help="Choose images on which this adapter and the base disagree. Repeatable."),
+    ] = None,
     count: Annotated[int, Option(min=1, help="The most images to choose.")] = 100,
-    labels: Annotated[Path | None, Option(metavar="FILE", help="Go on from these answers, saved earlier.")] = None,
+    labels: Annotated[Path | None, Option(metavar="FILE", help="Keep the answers of this earlier CSV.")] = None,
     against: o.Against = None,
-    random: Annotated[bool, Option("--random", help="Draw among all images, as floors need.")] = False,
+    random: Annotated[
+        bool, Option("--random", help="Choose among all images, as --min and --max-class-loss need.")
+    ] = False,
     group: o.Group = None,
 ) -> Result:
     """Choose images to label: some to train on and some to measure with, or where an adapter and the base disagree."""
@@ -112,10 +126,12 @@ def label(
 def compare(
     context: typer.Context,
     inputs: o.LabelledInputs,
-    adapter: Annotated[list[Path], Option(metavar="ADAPTER", help="Repeatable.")],
+    adapter: Annotated[list[Path], Option(metavar="ADAPTER", help="An adapter's file. Repeatable.")],
     run: o.Run,
     gate: o.Gate,
-    report: Annotated[Path | None, Option(metavar="FILE.html", help="Write a page for the approver.")] = None,
+    report: Annotated[
+        Path | None, Option(metavar="FILE.html", help="Write an HTML report for whoever approves the release.")
+    ] = None,
 ) -> Result:
     """Measure each adapter's gain over the base, with an interval, from a few labels."""
     required = gate.keywords()

@@ -16,7 +16,7 @@ def demo(
     out: Annotated[Path, Option(metavar="DIR", help="Folder for the files and picture.")] = Path("acclimate-demo"),
     steps: o.Steps = None,
 ) -> Result:
-    """Train on rendered digits, then adapt to handwriting and to noise. Needs no data."""
+    """Train on printed digits, then adapt to handwriting and to noise from 60 labels. Needs no data."""
     return acclimate.run_demo(out, **o.given(steps=steps), **run.keywords())
 
 

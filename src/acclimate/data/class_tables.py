@@ -28,7 +28,7 @@ HEADINGS = {
 }
 CHANNELS = ("red", "green", "blue")
 LABELME_FIRST = {"__ignore__": -1, "_background_": 0}  # labelme's lists start with one of these, at that number
-ONE_A_LINE = "Give one name a line, in the classes' order."
+ONE_A_LINE = "Give one name per line, in the classes' order."
 
 GAP = r'[\s,;:"|=()\[\]]'
 WHOLE = r"-?\d{1,5}(?:[.,]0+)?"
@@ -141,7 +141,9 @@ def _from_text(text: str, path: Path) -> ClassTable:
         if len(filled) > 1 and (number == 0 or (not _trimmed(lines[number - 1]) and all(lines[number : number + 2]))):
             return ClassTable(path, _named([line for line in lines[number:] if line != lines[number]]))
     if filled and _heading(filled[0]) in HEADINGS["number"] and all(map(_is_number, filled[1:])):
-        raise InputError(f"{path} has the heading '{filled[0]}', and no column of names. Head that 'name'.")
+        raise InputError(
+            f"{path} has the heading '{filled[0]}', and no column of names. Give that column the heading 'name'."
+        )
     return ClassTable(path, _named(filled))
 
 

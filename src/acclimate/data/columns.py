@@ -45,7 +45,7 @@ def label_heading(columns: Columns, where: str) -> str | None:
         headings = [heading for heading in columns if folded(heading) in rank and folded(heading) != ignored]
         for other in headings[1:]:
             if not _map_one_to_one(columns[headings[0]], columns[other]):
-                remedy = "Head the right one 'label'."
+                remedy = "Give the right column the heading 'label'."
                 raise ambiguous(f"{where}: the label", f"under '{headings[0]}'", f"under '{other}'", remedy)
         if headings:
             return min(headings, key=lambda heading: rank.index(folded(heading)))

@@ -91,7 +91,7 @@ def as_label(value: object, where: str) -> Label:
         return Written(str(flags.index(True)), "position")
     if isinstance(value, list | dict):
         raise InputError(
-            f"{where}: cannot tell which column of {value!r:.60} holds the class. Head it 'label', or set the task."
+            f"{where}: cannot tell which column of {value!r:.60} holds the class. Name it 'label', or set the task."
         )
     if isinstance(value, Written | Numbered):
         return value

@@ -166,7 +166,7 @@ def _layout(text: str, find: Finder, path: Path) -> Layout | None:
     for other in layouts:
         if other.score == best.score and other.images != best.images:
             first, second = (f"the column that starts with '{layout.example}'" for layout in (best, other))
-            raise ambiguous(f"{path}: the images' names", first, second, "Head the right one 'file'.")
+            raise ambiguous(f"{path}: the images' names", first, second, "Give the right column the heading 'file'.")
     settle("file column", best.files + 1, "proven", f"it names the images in {path.name}")
     return best
 
@@ -277,7 +277,7 @@ def _in_order(path: Path, count: int) -> list[Cell]:
     if heading:
         lines = lines[len(headings) :]
     if len(lines) != count:
-        raise InputError(f"{path} has {len(lines)} lines for {count} images. Give one label a line.")
+        raise InputError(f"{path} has {len(lines)} lines for {count} images. Give one label per line.")
     return list(map(cache(partial(_parse_cell, heading=heading)), lines))
 
 

@@ -138,7 +138,7 @@ def _read_memory(data: Data, request: Request) -> Raw:
 def list_images(data: Data, request: Request, codec: Codec = ONE_CLASS) -> Listing:
     """List a data set whose images are all resized to one size, with one label for each image."""
     if data.masks or data.mask_values:
-        raise InputError("Masks go with the task 'segmentation', and the model has another.")
+        raise InputError("Masks need the task 'segmentation', and the model has another task.")
     found = without_masks(find(data.name, data.skip_unreadable)) if data.in_files else None
     raw = read_files(found, data, request) if found else _read_memory(data, request)
     count = len(raw.items)

@@ -147,7 +147,7 @@ def _are_positions(
         label = min(clashes, key=numbers.__getitem__)
         remedy = "Give the labels as text, which is always a name, or rename the classes with --classes."
         if in_a_list:
-            remedy = "Head its column 'class name' or 'class index', or rename the classes with --classes."
+            remedy = "Give its column the heading 'class name' or 'class index', or rename the classes with --classes."
         raise ambiguous(
             f"{where}: the label {label}",
             f"the class named '{classes[named[label]]}'",

@@ -44,7 +44,7 @@ class OneClass(Codec):
             are_positions = all(isinstance(label, Written) and label.means == "position" for label in labels - missing)
             return numerals(int(classes[-1]) + 1) if are_positions else classes
         if missing and len(classes) > 1:
-            remedy = "Empty those cells. If it is a class, head its column 'class name', or rename it."
+            remedy = "Empty those cells. If it is a class, give its column the heading 'class name', or rename it."
             raise ambiguous(f"{where}: '{min(map(str, missing))}'", "a class", "an image without a label", remedy)
         return classes_of(labels)  # with under two other classes, "NA" and the like count as a class
 
@@ -94,7 +94,7 @@ def _label_column(columns: Columns, classes: Sequence[str], where: str) -> Seque
     if len(flags) < 2:
         raise InputError(
             f"{where}: cannot tell which column of {listing(map(repr, headings))} holds the class. "
-            "Head it 'label', or set the task."
+            "Name it 'label', or set the task."
         )
     return _one_hot(columns, named if len(named) > 1 and max(_counts(columns, flags)) > 1 else flags, where)
 
@@ -132,7 +132,7 @@ def _one_hot(columns: Columns, headings: Sequence[str], where: str) -> list[Labe
             both = listing(repr(headings[position]) for position in row)
             raise InputError(
                 f"{where}: an image has the classes {both}, which is not one-hot. Is the task multi-label? "
-                "If one column holds the class, head it 'label'."
+                "If one column holds the class, give it the heading 'label'."
             )
         labels.append(names[row[0]] if row else None)
     return labels

@@ -54,7 +54,7 @@ class Preprocessing(Schema):
     @model_validator(mode="after")
     def _one_value_a_channel(self) -> Self:
         if not {len(self.mean), len(self.std)} <= {1, self.channels}:
-            raise ValueError("mean and std take one value, or one a channel")
+            raise ValueError("mean and std take one value, or one per channel")
         if self.order == "crop" and (self.crop or 1) > 1:
             raise ValueError("crop is at most 1")
         return self

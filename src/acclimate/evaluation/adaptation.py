@@ -11,6 +11,8 @@ from acclimate.evaluation.observation import Observation
 from acclimate.evaluation.rehearsal import Rehearsal
 from acclimate.evaluation.teacher import TeacherTrial
 from acclimate.evaluation.verdict import Evidence
+from acclimate.evaluation.words import before_and_after, title
+from acclimate.support.results import Summarised
 from acclimate.tasks import scores
 
 
@@ -34,8 +36,8 @@ class Snapshot:
         return cls(metrics.get("accuracy"), confidence, commonest, metrics)
 
 
-@dataclass(frozen=True)
-class Adaptation:
+@dataclass(frozen=True, repr=False)
+class Adaptation(Summarised):
     """What `adapt` did. `before`, `after` and the `evidence` describe a sample of `checked` images.
 
     If `held_out`, training never saw the sample. If `cross_validated`, each image was scored by a run that left it
@@ -72,3 +74,14 @@ class Adaptation:
     scores: dict[str, float | None] = field(default_factory=dict)
     comparison: Comparison | None = None
     met: bool | None = None
+
+    def _rows(self) -> dict[str, object]:
+        before, after = self.before.metrics, self.after.metrics
+        first = {title(name): before_and_after(name, before[name], after[name]) for name in list(after)[:1]}
+        return {
+            "Domain": self.domain,
+            "Method": self.method + (f", which chose {self.chosen}" if self.chosen else ""),
+            "Images": f"{self.images:,}",
+            **(self.comparison.gain_rows() if self.comparison else first | {"Verdict": self.verdict}),
+            "Notes": " ".join(self.warnings),
+        }

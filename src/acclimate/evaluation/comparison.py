@@ -9,8 +9,10 @@ from acclimate.evaluation.falls import Fall
 from acclimate.evaluation.floors import Floor, check_floors
 from acclimate.evaluation.gain import Gain
 from acclimate.evaluation.scores import PerClass, Scores
+from acclimate.evaluation.words import gain_in_words
 from acclimate.model import Adaptable
 from acclimate.support.errors import InputError, listing
+from acclimate.support.results import Summarised
 
 Requirement = Literal["helped", "no-harm"]
 
@@ -71,8 +73,8 @@ class Compared(Gain):
         return shown and all(floor.met for floor in self.floors) and not self.objections(margin * (unit == "points"))
 
 
-@dataclass(frozen=True)
-class Comparison:
+@dataclass(frozen=True, repr=False)
+class Comparison(Summarised):
     """What `compare` measured. Each of the `adapters` has its `gain`, an `interval` and a `verdict`.
 
     `met` says whether the `recommended` adapter passes the gate, and is None if nothing was required.
@@ -95,6 +97,19 @@ class Comparison:
     recommended: str
     met: bool | None
     recommendation: str = ""
+
+    def _rows(self) -> dict[str, object]:
+        return {"Images": f"{self.images:,}, of which {self.labelled:,} have labels", **self.gain_rows()}
+
+    def gain_rows(self) -> dict[str, object]:
+        rows: dict[str, object] = {
+            f"Adapter '{one.domain}'": f"{one.verdict}: it {gain_in_words(one.gain, one.interval, self.unit)}"
+            for one in self.adapters
+        }
+        return rows | {
+            "Gate": {True: "passed", False: "not passed", None: None}[self.met],
+            "Advice": self.recommendation,
+        }
 
     @property
     def best(self) -> Compared:

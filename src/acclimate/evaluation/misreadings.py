@@ -200,16 +200,16 @@ def untested(model: Adaptable, images: Images) -> list[str]:
     real_example = DUMMY in model.readings and not model.readings[DUMMY].value
     gaps = []
     if model.preprocessing is None:
-        gaps.append("The inputs were not tested, since they are no images.")
+        gaps.append("The inputs were not tested, since they are not images.")
     elif len(images.take_windows(LEAST_IMAGES)) < LEAST_IMAGES:
-        gaps.append(f"The inputs were not tested, which takes {LEAST_IMAGES} images.")
+        gaps.append(f"The inputs were not tested, since the test needs {LEAST_IMAGES} images.")
     elif not (known or real_example or expectation(model) or (shows and labelled.by_class)):
         gaps.append(
             "The normalisation and the channel order were not tested, since the model has neither batch norm nor a "
             "profile. Run `profile` once, or give labelled images."
         )
     if len(labelled) and not (shows and type(model.task.scoring).confusion is not Scoring.confusion):
-        gaps.append("The labels were not tested for swapped classes, as they are too few or of another kind.")
+        gaps.append("The labels were not tested for swapped classes, as they are too few or are not classes.")
     return gaps
 
 

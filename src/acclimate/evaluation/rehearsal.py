@@ -24,4 +24,4 @@ def in_a_sentence(differences: tuple[str, ...]) -> str:
         return "The fitted camera shows no clear difference from the source's."
     *others, last = differences
     listed = f"{', '.join(others)} and {last}" if others else last
-    return f"Beside the source's, the site's images are {listed}."
+    return f"Compared with the source's, the site's images are {listed}."

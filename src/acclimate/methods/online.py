@@ -81,7 +81,9 @@ class Online:
         self._model = model.on(self._runtime.device)
         self._start = self._model.built(self._model.domain(domain).adapter or Norm())
         if not self._start.scales_and_offsets():
-            raise InputError("Adapting online needs normalisation layers with scales and offsets of the domain's own.")
+            raise InputError(
+                "Adapting online needs an adapter that holds the scales and offsets of normalisation layers."
+            )
         settings = {"adapter_rate": rate, "schedule": "constant", "betas": (0.9, 0.999)}
         self._method = method
         self._settings = Settings.parse(settings, "Online")

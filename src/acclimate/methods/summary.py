@@ -40,7 +40,9 @@ def conclude(site: Site, name: str, method: Method, fitted: Fitted, began: float
     collapse = not supervised and fitted.chosen is None and collapsed(before, after)
     if collapse:
         old, new = (side.decisions.mix.max() for side in (before, after))
-        warnings.append(f"The run collapsed: one class grew from {old:.0%} to {new:.0%}.")
+        warnings.append(
+            f"The run collapsed: the commonest class's share of the predictions grew from {old:.0%} to {new:.0%}."
+        )
         if site.backbone == "frozen":
             domain = replace(domain, adapter=site.unchanged())
             after = before
@@ -53,7 +55,7 @@ def conclude(site: Site, name: str, method: Method, fitted: Fitted, began: float
     verdict = "hurt" if collapse else verdict
     if before.stats and after.stats:
         if gain_at_one_look(task, before.stats, after.stats)[0] < 0:
-            warnings.append("The adapter scores below the base on the checked images.")
+            warnings.append("The adapter scores below the base on the labelled images that it was checked on.")
     elif not supervised and after is not before and method.caution:
         warnings.append(method.caution)
     training = remembering({**domain.training, "method": name, "verdict": verdict}, _memories(site, fitted))

@@ -12,7 +12,9 @@ from acclimate.summaries.memory import memories_in
 
 SAMPLE = 512, 96  # images, for a cheap and for a costly network
 STATISTICS = {"steps": 0, "calibration": max(SAMPLE)}
-PASSED_OVER = "The earlier adapter does no better on this base than new statistics alone, so this run started afresh."
+PASSED_OVER = (
+    "The adapter from --start does no better on this base than new statistics, so this run started from the base."
+)
 
 
 def warm_started(site: Site, earlier: Domain) -> Site:

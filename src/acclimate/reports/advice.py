@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from acclimate.reports.words import figure, gain_in_words, in_sentence, metric, title
+from acclimate.evaluation.words import figure, gain_in_words, in_sentence, metric, title
 
 if TYPE_CHECKING:
     from acclimate.evaluation.adaptation import Adaptation
@@ -18,8 +18,8 @@ LABELS_A_CLASS = 10  # the mean number of labels per class that quoting a class'
 RECALIBRATED = 0.15  # the change in the gap between confidence and accuracy that is named
 WITHOUT_LABELS = {
     "unsure": "Do not ship yet: without labels, there is no telling whether the adapter is better than the base.",
-    "hurt": "Do not ship: the run collapsed onto fewer classes.",
-    "no-change": "Keep the base: the adapter changes next to no answer. If the base is wrong here, label a few images.",
+    "hurt": "Do not ship: the run collapsed, so the adapter predicts fewer classes than the base.",
+    "no-change": "Keep the base: the adapter changes almost no predictions. If those are wrong, label a few images.",
 }
 
 
@@ -68,13 +68,15 @@ def _decision(result: "Comparison", labels: str) -> str:
     if best.verdict == "no-change" and not (unmet and result.met is False):
         return f"Keep {result.against}: {name} gives the same answers on these images."
     if ships(result) and best.verdict == "helped":
-        return f"Ship {name}{', if you accept what follows' if best.concerns or best.falls else ''}: {gain}."
+        return (
+            f"Ship {name}{', if you accept the weaknesses that follow' if best.concerns or best.falls else ''}: {gain}."
+        )
     if ships(result):
         return f"{name} meets what you required, but is not shown to be better: {gain}."
     if best.verdict == "hurt":
         return f"Do not ship {name}: {gain}."
     if best.objections():
-        return f"Do not ship {name}: {gain}, but a part of it is worse."
+        return f"Do not ship {name}: {gain}, but a class or the metric got worse."
     if unmet and (best.verdict == "helped" or result.require is None):
         return f"Do not ship {name} yet: {gain}. {floors_in_words(unmet)[0]}"
     if best.warnings and best.stray + best.skipped >= best.labelled:
@@ -117,8 +119,8 @@ def calibration_in_words(adapter: Mapping[str, Any]) -> list[str]:
     if abs(new - old - adapter["gain"]) < RECALIBRATED:
         return []
     return [
-        f"Calibration changed: accuracy moved by {100 * adapter['gain']:+.0f} points, and the mean confidence by "
-        f"{round(100 * (new - old)):+}, to {100 * new:.0f} %. Check any threshold that you apply to the confidence."
+        f"Calibration changed: accuracy moved by {100 * adapter['gain']:+.0f} points, and the mean confidence from "
+        f"{100 * old:.0f} % to {100 * new:.0f} %. If you apply a threshold to the confidence, set it again."
     ]
 
 
@@ -133,11 +135,11 @@ def _floor_in_words(floor: Mapping[str, Any]) -> str:
     else:
         wanted = "A limit on each class's loss"
     if floor["met"]:
-        return f"{wanted} is shown."
+        return f"{wanted} is met."
     if floor["value"] is None:
         return f"{wanted} could not be measured. It needs labels for a random sample of all images: `label --random`."
     worst = "anything" if floor["worst"] is None else figure(name, floor["worst"])
-    return f"{wanted} is not shown: the labels give {figure(name, floor['value'])}, and allow {worst}."
+    return f"{wanted} is not met: the estimate is {figure(name, floor['value'])}, and its interval reaches {worst}."
 
 
 def floors_in_words(floors: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -147,10 +149,10 @@ def floors_in_words(floors: Sequence[Mapping[str, Any]]) -> list[str]:
     missed = sorted((floor for floor in classes if not floor["met"]), key=lambda floor: -(floor["value"] or 0))
     sentences += map(_floor_in_words, missed[:MOST_NAMED])
     if len(missed) > MOST_NAMED:
-        sentences.append(f"Nor is it shown for {len(missed) - MOST_NAMED:,} more classes.")
+        sentences.append(f"Nor is it met for {len(missed) - MOST_NAMED:,} more classes.")
     if classes and not missed:
         limit = figure(classes[0]["metric"], classes[0]["required"])
-        sentences.append(f"A loss of at most {limit} is shown for each labelled class.")
+        sentences.append(f"A loss of at most {limit} is met for each labelled class.")
     return sentences
 
 

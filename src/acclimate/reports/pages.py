@@ -14,10 +14,12 @@ from PIL import Image
 from torch import Tensor
 
 from acclimate.data.preprocessing import displayable
+from acclimate.evaluation import words
 from acclimate.evaluation.adaptation import Adaptation
 from acclimate.evaluation.comparison import Comparison
 from acclimate.evaluation.details import Galleries
-from acclimate.reports import advice, words
+from acclimate.reports import advice
+from acclimate.reports.readings import reading_in_words
 from acclimate.support.files import PathLike, write_text
 
 JOINTS = re.compile(r"(?<=[_/;])|(?<=[a-z])(?=[A-Z])")  # between the words of a name
@@ -46,7 +48,7 @@ def write_page(path: PathLike, template: str, **values: Any) -> None:
     templates.filters["percent"] = lambda share: f"{100 * share:.1f} %"
     templates.filters["breakable"] = breakable
     templates.filters["words"] = lambda text: JOINTS.sub(" ", text).split()
-    templates.filters["plain"] = words.plain
+    templates.filters["reading"] = lambda reading: reading_in_words(reading.model_dump())
     templates.filters["with_code"] = with_code
     templates.filters["teacher"] = lambda trial: words.teacher_in_words(asdict(trial))
     templates.filters["url"] = thumbnail_url

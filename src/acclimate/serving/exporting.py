@@ -132,7 +132,7 @@ def export(model: Adaptable, path: PathLike, domains: Sequence[str] | str | None
         module = ExportedMixed(model, names, mixed.plan)
     else:
         raise InputError(
-            "One graph serves only norm adapters, of the usual normalisation layers and of a linear head. "
+            "Several adapters share one ONNX graph only if they are `norm` adapters of standard layers. "
             "Export each adapter by itself."
         )
     module.eval()

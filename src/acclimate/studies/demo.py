@@ -1,5 +1,7 @@
-"""The whole job in about a minute, on data that needs no download."""
+"""The whole job on data that needs no download: train, choose images to label, adapt, and measure."""
 
+import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,25 +11,28 @@ from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
 
 from acclimate.api.adapting import adapt
+from acclimate.api.labelling import label
 from acclimate.api.scoring import evaluate
 from acclimate.api.training import train
 from acclimate.data.images import CPU, Images
 from acclimate.data.loading import Data
+from acclimate.data.sheets import read_sheet
 from acclimate.datasets.rendered import render
 from acclimate.engine.inputs import load_inputs
 from acclimate.model import Adaptable
+from acclimate.reports.labelling.sheet import write_sheet
 from acclimate.support import SOURCE
 from acclimate.support.files import PathLike, atomic, check_writable
 
 NET = "digit-16"
 NOISE = "salt-pepper:0.15"
-LABELS = 1200  # of each site
+IMAGES, LABELS = 600, 60  # of each site
 SHOWN = 10
 RIGHT, WRONG = "#1a7f37", "#cf222e"
 
 
 def run_demo(out: PathLike = "acclimate-demo", *, steps: int = 600, seed: int = 0, **settings: Any) -> dict[str, Any]:
-    """Train on rendered digits, then adapt to handwriting and to noise.
+    """Train on rendered digits, then adapt to handwriting and to noise from a few labels each.
 
     Args:
         out: The folder for the model, the adapters and a picture.
@@ -47,20 +52,29 @@ def run_demo(out: PathLike = "acclimate-demo", *, steps: int = 600, seed: int = 
     digits = load_digits()
     x, y = (digits.images / 16).astype(np.float32), digits.target
     sites = {
-        "handwriting": ((x[:LABELS], y[:LABELS]), (x[LABELS:], y[LABELS:])),
-        "noise": (Data(rendered, noise=NOISE, limit=LABELS), Data(rendered_test, noise=NOISE)),
+        "handwriting": (Data(x[:IMAGES]), y, (x[IMAGES:], y[IMAGES:])),
+        "noise": (Data(rendered[0][:IMAGES], noise=NOISE), rendered[1], Data(rendered_test, noise=NOISE)),
     }
     rows, tests = [], {}
-    for name, (data, test) in sites.items():
-        adapt(model, data, name, method="supervised", steps=max(1, steps // 3), seed=seed, **settings)
+    for name, (site, truth, test) in sites.items():
+        with tempfile.TemporaryDirectory() as folder:
+            sheet = Path(folder, "labels.csv")
+            label(model, site, sheet, [], count=LABELS, seed=seed, **run)
+            answers = [replace(row, label=str(int(truth[int(row.item)]))) for row in read_sheet(sheet) or ()]
+            write_sheet(sheet, answers)  # in place of a person
+            labelled = replace(site, labels=sheet)
+            verdict = adapt(model, labelled, name, steps=max(1, steps // 4), seed=seed, **settings).verdict
         path = out / f"{name}.safetensors"
         model.save_adapter(name, path)
         tests[name] = load_inputs(model, test, labelled=True, seed=seed)
         before, after = (evaluate(model, tests[name], domain, seed=seed, **run).accuracy for domain in (SOURCE, name))
-        rows.append({"domain": name, "before": before, "after": after, "bytes": path.stat().st_size})
+        rows.append(
+            {"domain": name, "verdict": verdict, "before": before, "after": after, "bytes": path.stat().st_size}
+        )
 
     result = {
         "net": NET,
+        "labels": LABELS,
         "accuracy": evaluate(model, rendered_test, seed=seed, **run).accuracy,
         "bytes": (out / "model.safetensors").stat().st_size,
         "domains": rows,
@@ -74,9 +88,9 @@ def run_demo(out: PathLike = "acclimate-demo", *, steps: int = 600, seed: int = 
 def _draw(model: Adaptable, source: torch.Tensor, tests: dict[str, Images], result: dict[str, Any]) -> Figure:
     """The first test images of each domain, with the digit that was read before and after adapting."""
     figure = Figure(figsize=(9, 4.9), layout="constrained")
-    titles = [f"Trained on rendered digits: {100 * result['accuracy']:.1f} %"] + [
+    titles = [f"Trained on printed digits: {100 * result['accuracy']:.1f} %"] + [
         f"{row['domain'].capitalize()}: {100 * row['before']:.1f} % → {100 * row['after']:.1f} % "
-        f"with an adapter of {row['bytes'] / 1024:.1f} KiB"
+        f"with {LABELS} labels, and an adapter of {row['bytes'] / 1024:.1f} KiB"
         for row in result["domains"]
     ]
     panels = figure.subfigures(len(titles), 1, height_ratios=[1] + [1.2] * len(tests), squeeze=False).ravel()
@@ -91,9 +105,9 @@ def _draw(model: Adaptable, source: torch.Tensor, tests: dict[str, Images], resu
             continue
         for x, domain in ((0.22, SOURCE), (0.78, name)):
             guesses = model.predict(images, domain).argmax(1).tolist()
-            for axis, guess, label in zip(axes, guesses, tests[name].labels.tolist(), strict=False):
+            for axis, guess, true in zip(axes, guesses, tests[name].labels.tolist(), strict=False):
                 style: dict[str, Any] = {"transform": axis.transAxes, "ha": "center", "va": "top", "size": 13}
-                axis.text(x, -0.06, str(guess), color=RIGHT if guess == label else WRONG, weight="bold", **style)
+                axis.text(x, -0.06, str(guess), color=RIGHT if guess == true else WRONG, weight="bold", **style)
                 if domain == SOURCE:
                     axis.text(0.5, -0.06, "→", color="grey", **style)
     return figure

@@ -5,6 +5,7 @@ import csv
 import hashlib
 import math
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -13,9 +14,10 @@ from torch import Tensor
 
 from acclimate.data.images import Images
 from acclimate.data.text import write_table
-from acclimate.support.errors import InputError
+from acclimate.support.errors import InputError, listing
 from acclimate.support.files import PathLike, cache_folder, write_text
 from acclimate.support.outputs import Output
+from acclimate.support.results import Summarised
 
 COLUMNS = ["item", "domain", "label", "confidence"]
 
@@ -58,8 +60,8 @@ class Answer:
         return {"label": self.label, "confidence": self.confidence, **values}
 
 
-@dataclass(frozen=True)
-class Predictions:
+@dataclass(frozen=True, repr=False)
+class Predictions(Summarised):
     """One entry an image in each list, in input order.
 
     Where the answer is not one class, `values` has each output's probabilities or numbers. Only tasks with
@@ -73,13 +75,21 @@ class Predictions:
     labels: list[str] = field(default_factory=list)
     confidences: list[float] = field(default_factory=list)
     values: dict[str, list[float]] = field(default_factory=dict)
-    masks: list[bytes] = field(default_factory=list, repr=False)
-    boxes: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    masks: list[bytes] = field(default_factory=list)
+    boxes: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
     def about(cls, images: Images) -> Self:
         """Return empty predictions for these images."""
         return cls(images.items)
+
+    def _rows(self) -> dict[str, object]:
+        commonest = Counter(filter(None, self.labels)).most_common(5)
+        return {
+            "Images": f"{len(self.items):,}",
+            "Domains": listing(dict.fromkeys(self.domains)),
+            "Commonest labels": ", ".join(f"{label} ({count:,})" for label, count in commonest),
+        }
 
     def append(self, domain: str, answer: Answer) -> None:
         self.domains.append(domain)

@@ -57,7 +57,7 @@ class Numbers(Codec):
 
     def renumber(self, labels: Tensor, old: Sequence[str], new: Sequence[str], where: str) -> Tensor | None:
         if are_numbers(old) and len(old) != len(new):
-            raise UnknownClassError(f"{where} has {len(old)} values an image, for {len(new)} outputs.")
+            raise UnknownClassError(f"{where} has {len(old)} values per image, for {len(new)} outputs.")
         if are_numbers(old):
             return None
         outputs = positions(old, new, where)

@@ -77,7 +77,7 @@ class Wrapping(Part):
         """Return the `Setup` for a network, or refuse it."""
         if backbone.maps and self.takes_maps is False:
             raise InputError(
-                f"The task '{self.task.name}' needs a row of outputs an image, and the network gives maps. "
+                f"The task '{self.task.name}' needs one row of outputs per image, and the network gives maps. "
                 "Is its task segmentation?"
             )
         return self.task, backbone if self.takes_logits else replace(backbone, activation=None), preprocessing

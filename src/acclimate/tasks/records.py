@@ -14,9 +14,9 @@ from acclimate.backbones.hubs import Role
 # What a method may require of a task, and how the error message words each requirement.
 Need = Literal["classes", "choices", "rows", "uncertainty"]
 NEEDS = {
-    "classes": "one class an image",
-    "choices": "one class an image or a pixel",
-    "rows": "one row of outputs an image",
+    "classes": "one class per image",
+    "choices": "one class per image or pixel",
+    "rows": "one row of outputs per image",
     "uncertainty": "an uncertainty to minimise",
 }
 

@@ -36,7 +36,7 @@ def read_parquet(path: Path) -> Raw:
         column = column or unique_key([f.name for f in schema if _is_text(f.type)], PATH_KEYS, "image", path)
         if column is None:
             raise InputError(
-                f"{path} needs a column of images or paths, or a column a pixel. It has {listing(schema.names)}."
+                f"{path} needs a column of images or paths, or one column per pixel. It has {listing(schema.names)}."
             )
         items = row_numbers(file.metadata.num_rows)
         kind = schema.field(column).type

@@ -67,7 +67,7 @@ def _taught(search: Search, teaching: Teaching) -> tuple[Candidate | None, Teach
     leader = teaching.leader
     start = min(search.candidates, key=disagreement) if search.classifies else leader
     if search.can_train():
-        taught = search.evaluated(Step.TEACHER, start, tuning.distil(search, start, images, monitored=True))
+        taught = search.evaluated(Step.TEACHER, start, tuning.distil(search, start, images))
     else:
         taught = with_new_head(search, start, torch.arange(len(images)), images.labels)
     if disagreement(taught) >= disagreement(leader):

@@ -5,7 +5,7 @@ from acclimate.methods.auto.search import Search
 from acclimate.methods.rehearse import RESIZE
 from acclimate.shift.camera_scale import estimate_zoom
 
-NO_SHIFT = "No shift was seen, so this adapter changes nothing. The base will do for this site."
+NO_SHIFT = "These images look like the source's to the network, so this adapter changes nothing. Keep using the base."
 NO_NORMS = "The network has no normalisation layers, so this adapter changes nothing. Try --kind transfer."
 NO_EVIDENCE = "Without labels, no candidate was shown to be safe, so this adapter changes nothing."
 UNCHANGED = (NO_SHIFT, NO_NORMS, NO_EVIDENCE)
@@ -17,7 +17,7 @@ SOURCE_MIX = "If the site has all of the source's classes in roughly similar sha
 TEACHER = (
     "If the photos show everyday things, a teacher can label them: add --teacher hf:google/siglip-base-patch16-224."
 )
-NO_PROFILE = "The model has no profile of its source images. With one, auto has more repairs to try: run `profile`."
+NO_PROFILE = "Run `profile` on some of the network's training images. auto can then try more candidates."
 LOST = "A candidate was rejected because it finds under half as many '{}'. Label some images that have that class."
 NO_GRADIENT = "The network's forward uses no_grad or detach, so no normalisation layer could be trained."
 MOSTLY = 0.75  # share of the predictions in one class

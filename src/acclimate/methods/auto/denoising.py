@@ -111,7 +111,8 @@ def behind(denoiser: Filter, site: Site, search: Callable[[Site], Fitted]) -> Fi
     noise = site.images.noise
     denoised = Denoised(NAME, 0.0, adapter=denoiser, earlier=noise)
     images, checked = (replace(own, noise=denoised) for own in (site.images, site.checked))
-    fitted = search(replace(site, adapter=site.unchanged(), images=images, checked=checked))
+    # A monitor would score these candidates without the filter that they need.
+    fitted = search(replace(site, adapter=site.unchanged(), images=images, checked=checked, monitor=None))
     assert fitted.domain.adapter is not None
     assert fitted.checked is not None
     assert fitted.sampled is not None

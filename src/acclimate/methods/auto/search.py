@@ -44,7 +44,7 @@ class Search:
     """The state of one `auto` run. `images` are the site's, labelled first; candidates run on the first, `sample`."""
 
     def __init__(self, site: Site) -> None:
-        self.site = replace(site, monitor=None)
+        self.site = site
         self.model = site.model
         shuffled = site.images.shuffled(site.given.seed)
         self.images = shuffled[(~shuffled.known).long().argsort(stable=True)]
@@ -53,7 +53,6 @@ class Search:
         self.sample = self.images.take_windows(size)
         self.labelled = self.images[:size].labelled()
         self.profile = _profile(site)
-        self._monitor = site.monitor
         self._runs = 0
 
         unchanged = align(self.model, site.unchanged(), self.sample, {}, (), site.runtime)
@@ -129,11 +128,8 @@ class Search:
         seen = Observation.of(self.model.task, Outputs(logits, candidate.seen.outputs.features), self.sample)
         return replace(seen, steadiness=candidate.seen.steadiness, taught=candidate.seen.taught)
 
-    def fit(
-        self, start: Adapter, objective: Objective, settings: Mapping[str, Any], images: Images, monitored: bool = False
-    ) -> Fitted:
-        site = replace(self.site, monitor=self._monitor) if monitored else self.site
-        return site.fit(start, [objective], settings, images, self.checkpoint())
+    def fit(self, start: Adapter, objective: Objective, settings: Mapping[str, Any], images: Images) -> Fitted:
+        return self.site.fit(start, [objective], settings, images, self.checkpoint())
 
     def for_training(self, adapter: Adapter, statistics: Statistics) -> tuple[Adapter, Statistics]:
         """Return an equivalent adapter and the statistics to train on: "batch" if wanted and possible, or "stored"."""

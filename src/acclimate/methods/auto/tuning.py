@@ -62,13 +62,13 @@ def tune(plan: Plan, start: Pick, share: float = 1.0) -> tuple[Fitted, Plan]:
         adapter = None if cautious else first.domain.adapter
     adapter = _trainable(search, start(plan)) if adapter is None else adapter
     statistics: Statistics = "stored" if cautious else "batch"
-    return _fit(search, adapter, plan.images, plan.trusted, statistics, share, monitored=share == 1), plan
+    return _fit(search, adapter, plan.images, plan.trusted, statistics, share), plan
 
 
-def distil(search: Search, start: Candidate, images: Images, share: float = 1.0, monitored: bool = False) -> Fitted:
+def distil(search: Search, start: Candidate, images: Images, share: float = 1.0) -> Fitted:
     """Train `start` on a teacher's pseudo-labels, as if they were the site's labels."""
     statistics: Statistics = "stored" if is_cautious(search, len(images)) else "batch"
-    return _fit(search, _trainable(search, start), images, len(images), statistics, share, monitored)
+    return _fit(search, _trainable(search, start), images, len(images), statistics, share)
 
 
 def _on_labels_alone(plan: Plan, share: float) -> Fitted | None:
@@ -80,7 +80,7 @@ def _on_labels_alone(plan: Plan, share: float) -> Fitted | None:
     suits = search.model.pretrained and search.has_batch_norm and len(plan.pseudo_labelled) > 0 and not plan.is_taught
     if not suits or share * search.site.settings.get("steps", _steps(search, plan.trusted)) < LEAST_FIRST_STEPS:
         return None
-    return _fit(search, _trainable(search, plan.start), plan.labelled, plan.trusted, "batch", share, monitored=False)
+    return _fit(search, _trainable(search, plan.start), plan.labelled, plan.trusted, "batch", share)
 
 
 def _revised(plan: Plan, tuned: Fitted) -> Plan:
@@ -99,15 +99,13 @@ def _trainable(search: Search, start: Candidate) -> Adapter:
     return adapter if head is None else owning(search, adapter, head)
 
 
-def _fit(
-    search: Search, adapter: Adapter, images: Images, labels: int, statistics: Statistics, share: float, monitored: bool
-) -> Fitted:
+def _fit(search: Search, adapter: Adapter, images: Images, labels: int, statistics: Statistics, share: float) -> Fitted:
     statistics = search.model.task.defaults.few_labels.get("statistics", statistics)
     adapter, statistics = search.for_training(adapter, statistics)
     settings = _settings(search, images, labels, statistics) | dict(search.site.settings)
     settings["steps"] = math.ceil(share * settings["steps"])
     objective = Supervised(search.site.name, augment=_augment(search, statistics))
-    return search.fit(adapter, objective, settings, images, monitored)
+    return search.fit(adapter, objective, settings, images)
 
 
 def _steps(search: Search, labels: int) -> int:

@@ -37,7 +37,7 @@ class Listed(NamedTuple):
 
 def list_photos(data: Data, request: Request, framing: Framing) -> Listing:
     if data.masks or data.mask_values:
-        raise InputError("Masks go with the task 'segmentation', and the model has another.")
+        raise InputError("Masks need the task 'segmentation', and the model has another task.")
     listed = _from_files(data, request) if data.in_files else _from_memory(data, request)
     if not listed.originals.items:
         raise InputError(f"{data.name} holds no images.")

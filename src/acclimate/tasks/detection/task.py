@@ -137,7 +137,7 @@ class BoxInference(parts.Inference):
 
 @cache
 def _note_limit(most: int) -> None:
-    progress.note(f"Note: the detector gives {most:,} boxes a photo at most, and some photos reach that limit.")
+    progress.note(f"Note: the detector gives {most:,} boxes per photo at most, and some photos reach that limit.")
 
 
 class BoxScoring(parts.Scoring):

@@ -43,7 +43,9 @@ def names_by_number(table: ClassTable, first: int) -> Names:
     """Return the table's class names by mask value. Entries without a number are counted from `first`."""
     if table.rivals:
         either = "', or '".join(table.rivals)
-        raise InputError(f"{table.path}: a mask's value could be '{either}'. Head that column 'Pixel Value'.")
+        raise InputError(
+            f"{table.path}: a mask's value could be '{either}'. Give that column the heading 'Pixel Value'."
+        )
     entries = enumerate(table.entries, first)
     return _distinct(((place if own.number is None else own.number, own.name) for place, own in entries), table.path)
 

@@ -47,7 +47,7 @@ class MaskWrapping(ClassWrapping):
     @torch.no_grad()
     def attach(self, net: nn.Module, example: Tensor, backbone: Backbone, preprocessing: Preprocessing | None) -> Setup:
         if not backbone.maps:
-            raise InputError("The task 'segmentation' needs maps N×K×H×W, and the network gives a row an image.")
+            raise InputError("The task 'segmentation' needs maps N×K×H×W, and the network gives one row per image.")
         if example.ndim != 4:
             raise InputError(f"Segmentation takes images N×C×H×W, and the example has {tuple(example.shape)}.")
         preprocessing = preprocessing and preprocessing.model_copy(update={"crop": None, "order": "crop"})

@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from acclimate.support.errors import listing
-
 if TYPE_CHECKING:
     from acclimate.tasks.records import Metric
 
@@ -23,6 +21,14 @@ def figure(name: str, value: float | None, digits: int = 1) -> str:
     if value is None:
         return "undefined"
     return f"{100 * value:.{digits}f} %" if metric(name).share else f"{value:.4g}"
+
+
+def metric_rows(metrics: Mapping[str, float | None]) -> dict[str, str]:
+    return {title(name): figure(name, value) for name, value in metrics.items()}
+
+
+def before_and_after(name: str, before: float | None, after: float | None) -> str:
+    return f"{figure(name, before)} before, {figure(name, after)} after"
 
 
 def in_sentence(name: str) -> str:
@@ -49,23 +55,10 @@ def gain_in_words(gain: float, interval: Sequence[float], unit: str) -> str:
 
 def teacher_in_words(trial: Mapping[str, Any]) -> str:
     """Describe a `TeacherTrial`, given as a dictionary, in one or two sentences."""
-    outcome = f"was passed over: {trial['objection']}" if trial["objection"] else "labelled the images"
+    outcome = f"was not used, because {trial['objection']}" if trial["objection"] else "labelled the images"
     sentence = f"The teacher {trial['name']} {outcome}."
     if trial["tested_on"] is None:
         return sentence
     score, base = (figure(trial["metric"], trial[side]) for side in ("score", "base"))
     images = f"{trial['images']:,} labelled {trial['tested_on']} images"
     return f"{sentence} {title(trial['metric'])} on {images}: {score} for the teacher, {base} for the base."
-
-
-def plain(value: object) -> str:
-    """Format a reading's JSON value as plain text."""
-    if isinstance(value, Mapping):
-        return listing(f"{name}: {plain(entry)}" for name, entry in value.items())
-    if isinstance(value, list | tuple):
-        return listing(map(plain, value))
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if isinstance(value, float):
-        return f"{value:.6g}"
-    return "none" if value is None else str(value)
