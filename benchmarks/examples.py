@@ -36,7 +36,7 @@ BLOCK = re.compile(r"^```(console|python)\n(.*?)^```\n(\n```text\n.*?^```\n)?", 
 COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*)\n", re.MULTILINE)
 WIDTH = 100
 ADDRESS = "127.0.0.1:8000"
-SHOWN = 11  # images in the picture
+SHOWN = 12  # images in the picture
 
 
 class Session(ExitStack):
@@ -120,7 +120,8 @@ def picture():
         return row
 
     for row, folder, caption in zip(grid, (source, test), ("Training images", "New laboratory"), strict=False):
-        shown = random.Random(0).sample(sorted(folder.glob("*/*")), SHOWN)
+        classes = [sorted(own.iterdir()) for own in sorted(folder.iterdir())]
+        shown = [file for files in classes for file in random.Random(0).sample(files, SHOWN // len(classes))]
         for axis, file in zip(fill(row, caption), shown, strict=True):
             axis.imshow(Image.open(file), interpolation="bicubic")
     for row, (domain, when) in zip(grid[2:], {"source": "Before", "site": "After"}.items(), strict=True):

@@ -394,7 +394,10 @@ def test_the_recommendation_says_how_far_the_site_is_behind():
 
 def test_a_large_change_in_calibration_is_named(tmp_path):
     acclimate.compare(shifted(), site(80, 20), report=tmp_path / "page.html")
-    assert "moved by +30 points, and the mean confidence from 100 % to 100 %" in (tmp_path / "page.html").read_text()
+    assert (
+        "by +30 points, but the mean confidence by +0 points, so it is now 100 %"
+        in (tmp_path / "page.html").read_text()
+    )
 
 
 def test_a_floor_alone_is_a_gate(cli, model, handwriting):
@@ -404,7 +407,7 @@ def test_a_floor_alone_is_a_gate(cli, model, handwriting):
     np.savez("all.npz", images=handwriting.test[0][:200], labels=handwriting.test[1][:200])
     line = "compare base all.npz --adapter idle --min"
     assert "Gate (the floors): passed" in cli(line, "accuracy=0.2").out
-    assert "at least 99.0 % is not met" in cli(line, "accuracy=0.99", code=3).out
+    assert "at least 99.0 % is not proven" in cli(line, "accuracy=0.99", code=3).out
     assert "such as accuracy=0.9" in cli(line, "accuracy", code=2).err
 
 

@@ -394,7 +394,7 @@ def test_the_four_jobs_run_as_the_guides_show(examples, model):
                 model.save("base.safetensors")
             elif words[0] == "adapt":
                 printed = super().acclimate([*words, "--steps", "2"])
-                acclimate.adapt(model, next_week, "pen", steps=40, batch_size=32)
+                acclimate.adapt(model, next_week, "pen", steps=40, batch_size=32, replace=True)
                 model.save_adapter("pen", "pen.safetensors")
             else:
                 printed = super().acclimate(words)

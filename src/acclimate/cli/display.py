@@ -124,13 +124,14 @@ def _measured(r: Result) -> Lines:
     for name, value in list(adapter["scores"]["metrics"].items())[:1] if adapter["at_site"] else ():
         scores = before_and_after(name, adapter["base"]["metrics"][name], value)
         yield f"{title(name)} on {adapter['scores']['images']:,} labelled images that were not trained on: {scores}."
-    yield f"Verdict: {adapter['verdict']}."
+    yield f"Verdict: {adapter['verdict']}. The gain below is an estimate for all {r['images']:,} images."
 
 
 def evaluate(r: Result) -> Lines:
     (first, value), *others = r["metrics"].items()
     heading = f"{title(first)} against predictions" if r["sample"] == "predicted" else title(first)
-    yield f"{heading}: {figure(first, value, 2)} on {r['images']:,} images, domain '{r['domain']}'."
+    adapter = "without an adapter" if r["domain"] == "source" else f"with the adapter '{r['domain']}'"
+    yield f"{heading}: {figure(first, value, 2)} on {r['images']:,} images, {adapter}."
     if r["interval"]:
         yield f"95 % interval: {' to '.join(figure(first, end) for end in r['interval'])}."
     if r["sample"] == "predicted":
@@ -161,7 +162,9 @@ def label(r: Result) -> Lines:
         yield f"Chose {r['chosen']:,} of {r['images']:,} images: {parts} to measure with."
     elif r["typed"] and r["sample"] == "disagreements":
         yield f"The adapter changes the prediction for {r['disagreements']:,} of {r['images']:,} images."
-        yield f"Chose {r['chosen']:,} of those at random."
+        yield (
+            "Chose all of those." if r["chosen"] == r["disagreements"] else f"Chose {r['chosen']:,} of those at random."
+        )
     else:
         yield f"Chose {r['chosen']:,} of {r['images']:,} images to label."
     if r["answered"]:
@@ -185,7 +188,7 @@ def compare(r: Result) -> Lines:
     gain = "Gain (points)" if r["unit"] == "points" else r["unit"].capitalize()
     yield _table([f"On all {r['images']:,} images", gain, "95 % interval", "Labelled disagreements", "Verdict"], rows)
     if r["units"] < r["images"]:
-        yield f"The images form {r['units']:,} videos, scenes or groups. The interval is wider to allow for that."
+        yield f"The images form {r['units']:,} videos, groups or scenes of similar images, which widens the interval."
     scored = [a for a in r["adapters"] if a["scores"]]
     # Adapters that learnt from some of the labels are scored on the rest, and so is the base beside them.
     for _, alike in groupby(scored, lambda a: a["base"]):
@@ -223,7 +226,11 @@ def _scores(adapters: list[Result], sample: str, against: str) -> Table:
     classes = [name for name in tables[0] if all(name in table for table in tables)]
     sign = metric(first).sign
     classes.sort(key=lambda name: min(sign * (table[name]["after"] - table[name]["before"]) for table in tables))
-    for name in classes[: MOST_CLASSES if adapters[0]["at_site"] else 0]:  # otherwise they would pass for the site's
+    shown = classes[: MOST_CLASSES if adapters[0]["at_site"] else 0]  # otherwise they would pass for the site's
+    if shown:
+        part = f", {len(shown)} of {len(classes):,}" if len(shown) < len(classes) else ""
+        rows.append([f"By {metric(first).each.lower()}, worst change first{part}:"])
+    for name in shown:
         values = [tables[0][name]["before"], *(table[name]["after"] for table in tables)]
         rows.append([f"  {name}", *(figure(first, value) for value in values)])
     kind = {"random": "labelled images", "disagreements": "labelled disagreements only"}.get(
@@ -273,7 +280,7 @@ def _sites(r: Result) -> Lines:
     headings = ["Site", "Status", "Verdict", "Method", "Before", "After", "Gate"]
     yield _table(headings[:width], [row[:width] for row in rows])
     yield from (f"'{site['site']}' failed: {site['note']}" for site in r["sites"] if site["status"] == "failed")
-    yield f"The adapters are in the same folder as {r['table']}, which has each site's notes."
+    yield f"Saved the adapters in {Path(r['table']).parent}. Each site's notes are in {r['table']}."
 
 
 def serve(r: Result) -> Lines:
@@ -282,7 +289,7 @@ def serve(r: Result) -> Lines:
 
 def drift(r: Result) -> Lines:
     yield _table(
-        [f"On {r['images']:,} images, against '{r['domain']}'", "Score (drift above 1)"],
+        [f"On {r['images']:,} images, against '{r['domain']}'", "Score (over 1 is drift)"],
         [(DRIFT_CAUSES[cause], f"{score:.2f}") for cause, score in r["scores"].items()],
     )
     yield r["advice"]
@@ -304,7 +311,7 @@ def study(r: Result) -> Lines:
 
 
 def _facts(file: Result) -> dict[str, str]:
-    facts = {"values": f"{file['parameters']:,}"}
+    facts = {"parameters": f"{file['parameters']:,}"}
     if file["format"] == "checkpoint":
         return facts | {"step": f"{file['step']:,} of {file['settings']['steps']:,}"}
     net = file["net"] or "custom"
@@ -312,7 +319,7 @@ def _facts(file: Result) -> dict[str, str]:
         facts |= {"net": net, "fingerprint": file["digest"][:12], "classes": listing(file["classes"])}
         facts |= {key: file[key] for key in ("task", "inputs", "features") if file[key]}
         if profiled := file["profile"]:
-            facts["profile"] = f"{profiled['images']:,} images in {profiled['groups']} groups"
+            facts["profile"] = f"{profiled['images']:,} images in {profiled['groups']} classes or clusters"
         facts["input"] = "×".join(map(str, file["input_shape"]))
         if scaling := file["preprocessing"]:
             facts["input"] += f", 0 to 1, then mean {listing(scaling['mean'])} and std {listing(scaling['std'])}"

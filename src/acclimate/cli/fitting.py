@@ -111,7 +111,7 @@ def adapt(
     method: Annotated[
         str | None,
         Option(
-            help="Default: auto. With labels: supervised. Without: adabn, tent, infomax, shot, consistency, match, "
+            help="Default: auto. Needs labels: supervised. Need none: adabn, tent, infomax, shot, consistency, match, "
             "infer. With --source: rehearse, dann, dann-logits, rman, coral, associative, self-ensembling, vada "
             "or dirt-t."
         ),
@@ -123,7 +123,7 @@ def adapt(
         str,
         Option(
             metavar="unknown|source",
-            help="source states that the site has all of the source's classes, in similar shares.",
+            help="Give `source` if the site has all of the source's classes, in similar shares.",
         ),
     ] = "unknown",
     teacher: Annotated[
@@ -137,7 +137,7 @@ def adapt(
         bool, Option("--sites", help="Adapt to each subfolder of DATA. --out is then a folder too.")
     ] = False,
     kind: Annotated[
-        str | None, Option(help="The kind of adapter: norm, transfer, residual or filter. Default: norm or filter.")
+        str | None, Option(help="norm, transfer, residual or filter. Default: norm, with a filter for grainy images.")
     ] = None,
     budget: Annotated[
         str | None, Option(metavar="SIZE", help="The size limit of a transfer adapter, such as 200KB.")
@@ -146,14 +146,14 @@ def adapt(
         str | None, Option(metavar="DATA", help="Labelled images that the network was trained on.")
     ] = None,
     backbone: Annotated[
-        str, Option(help="Whether the shared weights stay frozen, or train on the source, or on every loss.")
+        str, Option(help="frozen keeps the shared weights. source and joint train them, and need --out-model.")
     ] = "frozen",
     out_model: Annotated[
         Path | None, Option(metavar="MODEL", help="The model file to write, if the backbone trains.")
     ] = None,
     bank: Annotated[
         list[Path] | None,
-        Option("--from", metavar="ADAPTER", help="An adapter for the method infer to mix. Repeatable."),
+        Option("--from", metavar="ADAPTER", help="With --method infer: an adapter to blend. Repeatable."),
     ] = None,
     report: Annotated[Path | None, Option(metavar="FILE.html", help="Write an HTML report on what changed.")] = None,
 ) -> Result | None:

@@ -13,7 +13,7 @@ from acclimate.summaries.memory import memories_in
 SAMPLE = 512, 96  # images, for a cheap and for a costly network
 STATISTICS = {"steps": 0, "calibration": max(SAMPLE)}
 PASSED_OVER = (
-    "The adapter from --start does no better on this base than new statistics, so this run started from the base."
+    "The adapter from --start does not help on these images with this base, so this run started from the base."
 )
 
 

@@ -82,7 +82,7 @@ def _decision(result: "Comparison", labels: str) -> str:
     if best.warnings and best.stray + best.skipped >= best.labelled:
         return f"Do not ship {name} yet: these labels cannot show whether it helps."
     if best.more_labels is None:
-        return f"Do not ship {name} yet: {gain}, and these images are likely too few to settle that."
+        return f"Do not ship {name} yet: {gain}. These images are likely too few to settle that, so collect more."
     return f"Do not ship {name} yet: {gain}, and about {best.more_labels:,} more {labels} would likely settle it."
 
 
@@ -119,8 +119,9 @@ def calibration_in_words(adapter: Mapping[str, Any]) -> list[str]:
     if abs(new - old - adapter["gain"]) < RECALIBRATED:
         return []
     return [
-        f"Calibration changed: accuracy moved by {100 * adapter['gain']:+.0f} points, and the mean confidence from "
-        f"{100 * old:.0f} % to {100 * new:.0f} %. If you apply a threshold to the confidence, set it again."
+        f"Calibration changed: accuracy changed by {100 * adapter['gain']:+.0f} points, but the mean confidence by "
+        f"{round(100 * (new - old)):+} points, so it is now {100 * new:.0f} %. "
+        "If you apply a threshold to the confidence, set it again."
     ]
 
 
@@ -139,7 +140,7 @@ def _floor_in_words(floor: Mapping[str, Any]) -> str:
     if floor["value"] is None:
         return f"{wanted} could not be measured. It needs labels for a random sample of all images: `label --random`."
     worst = "anything" if floor["worst"] is None else figure(name, floor["worst"])
-    return f"{wanted} is not met: the estimate is {figure(name, floor['value'])}, and its interval reaches {worst}."
+    return f"{wanted} is not proven: the estimate is {figure(name, floor['value'])}, but it could be {worst}."
 
 
 def floors_in_words(floors: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -149,7 +150,7 @@ def floors_in_words(floors: Sequence[Mapping[str, Any]]) -> list[str]:
     missed = sorted((floor for floor in classes if not floor["met"]), key=lambda floor: -(floor["value"] or 0))
     sentences += map(_floor_in_words, missed[:MOST_NAMED])
     if len(missed) > MOST_NAMED:
-        sentences.append(f"Nor is it met for {len(missed) - MOST_NAMED:,} more classes.")
+        sentences.append(f"Nor is it proven for {len(missed) - MOST_NAMED:,} more classes.")
     if classes and not missed:
         limit = figure(classes[0]["metric"], classes[0]["required"])
         sentences.append(f"A loss of at most {limit} is met for each labelled class.")
