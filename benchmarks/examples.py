@@ -120,7 +120,7 @@ def picture():
         return row
 
     for row, folder, caption in zip(grid, (source, test), ("Training images", "New laboratory"), strict=False):
-        classes = [sorted(own.iterdir()) for own in sorted(folder.iterdir())]
+        classes = [sorted((folder / name).iterdir()) for name in ("red", "white")]  # 98 % of the site
         shown = [file for files in classes for file in random.Random(0).sample(files, SHOWN // len(classes))]
         for axis, file in zip(fill(row, caption), shown, strict=True):
             axis.imshow(Image.open(file), interpolation="bicubic")
