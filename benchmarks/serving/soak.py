@@ -302,7 +302,11 @@ def main(*parts):
         soak("`centernet`", model, [photo.read_bytes() for photo in sorted((cells / "images").iterdir())[:16]])
     if "large-detector" in parts or not parts:
         frames = [encoded(Image.open(io.BytesIO(photo)).convert("RGB").resize((640, 480)), "jpeg") for photo in photos]
-        soak("DETR, 640×480 photos", acclimate.load("hf:facebook/detr-resnet-50", size=256), frames)
+        model = acclimate.load("hf:facebook/detr-resnet-50", size=256)
+        acclimate.profile(
+            model, acclimate.Data(root / "imagenet-sample/images", limit=16)
+        )  # its batch norms are frozen
+        soak("DETR, 640×480 photos", model, frames)
     if "routing" in parts or not parts:
         routing()
     print(f"\nThe machine's load at the end: {os.getloadavg()[1]:.1f}, on {os.cpu_count()} cores.")
