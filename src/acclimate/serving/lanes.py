@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from PIL import Image
 from torch import Tensor
 
 from acclimate.data.preprocessing import to_unit
@@ -23,6 +24,7 @@ DECODERS = 2  # threads of a lane
 SMALL_PIXELS = 2**21  # the most that a small request decodes: a frame of 1920×1080
 SMALL_PASSES = 4  # the most that a small request runs, in inputs of the model's own size
 HUGE_PIXELS = 2**24  # above this, returning freed memory to the system costs comparatively no time
+BLOCK_BYTES = 2**28
 
 T = TypeVar("T")
 
@@ -82,6 +84,9 @@ class Lane:
 class Lanes:
     def __init__(self, model: Adaptable, runtime: Runtime, batch_size: int) -> None:
         self._model = model
+        # Pillow zeroes its usual blocks of 16 MB while it holds the GIL, which for a huge image stalls both lanes.
+        # A single large block comes from the system already zeroed.
+        Image.core.set_block_size(BLOCK_BYTES)
         # Enough to decode a few images while one batch runs and the next fills.
         self.small = Lane(model, runtime, batch_size, 3 * SMALL_PIXELS + 2 * batch_size * _input_pixels(model))
         self.large = Lane(model, runtime, batch_size, requests.MAX_PIXELS)
