@@ -150,8 +150,10 @@ def _write_images(page: Page, images: Images, drawn: Draw, spelling: Spelling, a
     items = images.items
     find = Finder(items)
     positions = {row.item: found[0] for row in answers if row.item and len(found := find(row.item)) == 1}
-    digests = photo_digests(images, positions.values())
-    earlier = {name: Row(items[position], digest=digests[position]) for name, position in positions.items()}
+    read = {photo.item: photo for photo in photos}
+    unread = photo_digests(images, (position for position in positions.values() if items[position] not in read))
+    read |= {items[position]: Row(items[position], digest=digest) for position, digest in unread.items()}
+    earlier = {name: read[items[position]] for name, position in positions.items()}
     rows = [replace(photo, sample=str(sample)) for photo, sample in zip(photos, drawn.samples, strict=True)]
     rows = with_answers(rows, answers, earlier.get, str(page.earlier))
     if _is_page(page.path):
