@@ -41,6 +41,8 @@ COMMANDS = {name: f"python -m benchmarks.{folder}.{name}" for folder, names in S
     "transfer-lenet": "python -m benchmarks.papers.transfer lenet",
     "transfer-svhnet": "python -m benchmarks.papers.transfer svhnet",
     "study-digits": "acclimate study digits",
+    "paper-digits": "acclimate study digits --profile paper --config benchmarks/papers/figure2.toml",
+    "paper-transfer": 'acclimate study transfer --profile paper --seeds 3 --cells "svhnet/*"',
     "study-noise": "acclimate study noise",
     "solvers": 'acclimate study unsupervised --cells "svhn to mnist/*" --cells "rendered to noisy rendered/*"',
     "solvers-noisy": "acclimate study unsupervised --config benchmarks/papers/noisy.toml",
