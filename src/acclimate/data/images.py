@@ -19,7 +19,7 @@ from acclimate.support.rows import Rows
 from acclimate.support.seeds import derive
 
 CPU = torch.device("cpu")
-ORIGINALS = 256  # in one batch
+ORIGINAL_VALUES = 2**20  # in one batch
 NOISE_BLOCK = 64
 
 
@@ -141,7 +141,8 @@ class Images:
 
     def originals(self) -> Iterator[Tensor]:
         """Every whole image without noise, in batches."""
-        return (self.stored(slice(start, start + ORIGINALS)) for start in range(0, len(self), ORIGINALS))
+        size = max(1, ORIGINAL_VALUES // math.prod(self.pixels.shape[1:]))
+        return (self.stored(slice(start, start + size)) for start in range(0, len(self), size))
 
     def sample(self, most: int = 64) -> Tensor:
         """Return the pixels of at most `most` evenly spaced images, as a cheap sample of a large data set."""

@@ -18,6 +18,7 @@ from acclimate.summaries.appearance import Appearance
 from acclimate.summaries.content import AXES, sketch
 from acclimate.summaries.signature import SAMPLE
 from acclimate.summaries.traits import TRAITS, traits
+from acclimate.support.rows import collect
 from acclimate.tasks import Task
 
 LEAST_IMAGES = 16
@@ -61,7 +62,7 @@ class Sample(NamedTuple):
 
 
 def traits_of(images: Images, seed: int = 0) -> Tensor:
-    return torch.cat([traits(batch) for batch in images.batches(32, seed=seed)])
+    return collect(([traits(batch)] for batch in images.batches(32, seed=seed)), len(images))[0]
 
 
 def appearance_of(model: Adaptable, images: Images, seen: Outputs) -> Appearance | None:

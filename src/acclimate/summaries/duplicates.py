@@ -16,6 +16,7 @@ from torch import Tensor
 from acclimate.data.images import Images, WholeImages
 from acclimate.data.preprocessing import to_unit
 from acclimate.summaries.gaussian import random_signs
+from acclimate.support.rows import collect
 
 SIDE = 8  # of a thumbnail
 SKETCH = 16  # projections of a thumbnail
@@ -40,7 +41,7 @@ def thumbnails(images: Images) -> Tensor:
     """N×C×SIDE×SIDE of the whole images, without noise."""
     if isinstance(images, WholeImages):
         return torch.tensor(np.array([thumbnail for thumbnail, _ in _looks(images)]))
-    return torch.cat(list(map(_thumbnail, images.originals())))
+    return collect(([_thumbnail(batch)] for batch in images.originals()), len(images))[0]
 
 
 def digests(images: Images) -> np.ndarray:
