@@ -14,7 +14,6 @@ from acclimate.data.store import ArrayFile
 from acclimate.tasks.detection.formats import Ids
 from acclimate.tasks.detection.framing import Framing, Size
 
-BATCH_PIXELS = 2**20  # of the network's inputs
 HELD_PIXELS = 2**23  # of the full-size photos in one batch
 
 
@@ -22,7 +21,7 @@ HELD_PIXELS = 2**23  # of the full-size photos in one batch
 class Photos(WholeImages):
     """Photos with boxes, loaded on demand. `labels` are the boxes in each photo's window, or NaN if unlabelled."""
 
-    batch_pixels = 2 * BATCH_PIXELS
+    batch_pixels = 2**21
 
     framing: Framing
     files: Sequence[Path]  # by row, unless they came from memory
@@ -34,7 +33,7 @@ class Photos(WholeImages):
     places: dict[int, int] = field(default_factory=dict)  # of each row's window in `cuts`
 
     def most_at_once(self, pixels: int) -> int:
-        return min(BATCH_PIXELS // math.prod(self.window), HELD_PIXELS // pixels)
+        return min(self.batch_pixels // math.prod(self.window), HELD_PIXELS // pixels)
 
     def whole_label(self, row: int) -> Tensor:
         return self.boxes[row]
