@@ -95,7 +95,8 @@ def channels_first(images: Array, where: str) -> tuple[Array, str]:
 
 
 def check_finite(batch: Tensor, name: str, items: Sequence[object]) -> None:
-    if batch.is_floating_point() and not batch.isfinite().all():
+    # The sum is the quickest test, but it can overflow.
+    if batch.is_floating_point() and not batch.sum().isfinite() and not batch.isfinite().all():
         item = items[int((~batch.isfinite()).reshape(len(batch), -1).any(1).nonzero()[0])]
         raise InputError(f"{name}: image {item} has NaN or infinite pixels. Repair or remove it.")
 

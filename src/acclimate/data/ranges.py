@@ -157,7 +157,7 @@ def scale_to_unit(deep: Deep, span: Range, clip: bool) -> Tensor:
     if span == BYTES and deep.values.dtype.kind in "ui" and not deep.inverted and deep.opacity is None:
         return torch.from_numpy(deep.values.clip(low, high).astype(np.uint8))
     images = torch.from_numpy(deep.values.astype(np.float32)).sub_(low).div_(high - low)
-    if clip and images.isfinite().all():  # or infinite pixels would pass for white
+    if clip and np.isfinite(images.numpy()).all():  # or infinite pixels would pass for white
         images.clamp_(0, 1)
     if deep.inverted:
         images = 1 - images

@@ -19,7 +19,7 @@ from acclimate.evaluation.pairing import mispairing
 from acclimate.model import Adaptable
 from acclimate.model.base import DUMMY
 from acclimate.shift.drift import DISTANCE
-from acclimate.shift.first_layer import expectation, misfit
+from acclimate.shift.first_layer import expectation, misfit_to
 from acclimate.summaries.traits import traits
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
@@ -105,12 +105,13 @@ def misread_inputs(model: Adaptable, images: Images, runtime: Runtime) -> str | 
     if not reference:
         return f"{others[0].cause} {images.name} looks like the model's own images only {others[0].how}."
 
+    misfit = misfit_to(reference, model, runtime)
     few = batch[:LEAST_IMAGES]  # enough to rule out the readings that fit no better, as most do
-    now = misfit(model, few, reference, runtime)
-    others = [other for other in others if misfit(model, other.undo(few), reference, runtime) < now]
-    if not others or (now := misfit(model, batch, reference, runtime)) < NOTICED:
+    now = misfit(few)
+    others = [other for other in others if misfit(other.undo(few)) < now]
+    if not others or (now := misfit(batch)) < NOTICED:
         return None
-    misfits = [misfit(model, other.undo(batch), reference, runtime) for other in others]
+    misfits = [misfit(other.undo(batch)) for other in others]
     for then, other in sorted(zip(misfits, others, strict=True), key=lambda pair: pair[0]):
         bound = now
         if appearance is None:

@@ -1,6 +1,7 @@
 """How well inputs fit what a network's first normalisation layer expects. Later ones also move with the content."""
 
 import contextlib
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -26,9 +27,11 @@ def expectation(model: Adaptable) -> Reference:
     return {path: layer for path, layer in as_stored(model.net).items() if layer.mean.any()}
 
 
-@torch.no_grad()
-def misfit(model: Adaptable, images: Tensor, reference: Reference, runtime: Runtime) -> float:
-    """Return a batch's shift at the first normalisation layer, in deviations. `model` is on the runtime's device."""
+def misfit_to(reference: Reference, model: Adaptable, runtime: Runtime) -> Callable[[Tensor], float]:
+    """Return a function that gives a batch's shift at the first normalisation layer, in deviations.
+
+    `model` is on the runtime's device.
+    """
 
     def stop(moments: Moments) -> bool:
         raise _MeasuredError
@@ -36,7 +39,15 @@ def misfit(model: Adaptable, images: Tensor, reference: Reference, runtime: Runt
     view = model.view(SOURCE)
     paths = [path for path in measurable_layers(view) if path in reference]
     recorders = {path: Recorder(view, path, model.backbone, then=stop) for path in paths}
-    with contextlib.suppress(_MeasuredError):
-        Network(view, model, runtime).outputs(images)
-    moments = {path: found for path, recorder in recorders.items() if (found := recorder.moments) is not None}
-    return mean_shift(moments, reference)
+    network = Network(view, model, runtime)
+
+    @torch.no_grad()
+    def misfit(images: Tensor) -> float:
+        for recorder in recorders.values():
+            recorder.clear()
+        with contextlib.suppress(_MeasuredError):
+            network.outputs(images)
+        moments = {path: found for path, recorder in recorders.items() if (found := recorder.moments) is not None}
+        return mean_shift(moments, reference)
+
+    return misfit
