@@ -146,9 +146,9 @@ def cell(number, interface, command, count, profiled):
         pstats.Stats(profile).sort_stats("cumulative").print_stats("acclimate", 40)
     if count != workload.usual:
         return first, None, peak[0]
-    # They take turns, and the faster run of each counts, since other work on the machine only ever slows one.
-    before, second, after = theirs(count), ours(count), theirs(count)
-    return min(first, second), min(before, after), peak[0]
+    # They take turns, and the fastest run of each counts, since other work on the machine only ever slows one.
+    times = [first, *(side(count) for side in (theirs, ours, theirs, ours, theirs))]
+    return min(times[::2]), min(times[1::2]), peak[0]
 
 
 def main(workloads, commands, interfaces, usual_only, profile):
