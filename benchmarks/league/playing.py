@@ -60,9 +60,10 @@ SHEETS = 60, 40  # labels, which both train and measure
 ALL_WAYS = WAYS | TEACHER_WAYS
 
 
-def code_digest(package=Path(acclimate.__file__).parent):
+def code_digest():
     """Results of `adapt` are kept under it, so they are measured again after any change."""
-    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(package.rglob("*.py")))).hexdigest()[:8]
+    files = sorted(Path(acclimate.__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]
 
 
 def applies(site, way):
@@ -121,7 +122,7 @@ def adapted(site, name):
     user, model = user_at(site)
     way = ALL_WAYS[name]
     model = model if way.profile else user.wrapped(site)
-    options = {"effort": way.effort} | ({"mix": way.mix} if way.mix == "source" else {})  # the release has no mix
+    options = {"effort": way.effort, "mix": way.mix}
     data, source = user.data(way.labels), user.source
     if way.teacher:
         options["teacher"] = user.untrained_teacher(site) if way.teacher == UNTRAINED else way.teacher
@@ -157,14 +158,13 @@ def keep(site, name, job, *arguments, wait):
         pass
 
 
-def play(sites, ways, theirs=True):
+def play(sites, ways):
     digest = code_digest()
     for wait in (False, True):
         for site in sites:
             for way in filter(lambda way: applies(site, way), ways):
-                if theirs:
-                    keep(site, "base", base, wait=wait)
-                    keep(site, f"scripts {ALL_WAYS[way].labels}", scripts, ALL_WAYS[way].labels, wait=wait)
+                keep(site, "base", base, wait=wait)
+                keep(site, f"scripts {ALL_WAYS[way].labels}", scripts, ALL_WAYS[way].labels, wait=wait)
                 keep(site, f"{digest} {way}", adapted, way, wait=wait)
 
 

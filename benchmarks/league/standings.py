@@ -86,14 +86,9 @@ def at_site(site, results):
     return [str(site).replace(">", " to "), f"{base:.1f}", *figures]
 
 
-def print_tables(sites, ways, digest, release_digest, release):
+def print_tables(sites, ways, digest):
     results = {way: found for way in ways if (found := outcomes(sites, way, digest))}
-    rows = []
-    for way, found in results.items():
-        rows.append(summary(title(way), found))
-        if result_file(found[0].site, f"{release_digest} {way}").exists():
-            rows.append(summary(f"{title(way)}, at {release}", outcomes(sites, way, release_digest)))
-    table(["`adapt`", *SUMMARY], rows)
+    table(["`adapt`", *SUMMARY], [summary(title(way), found) for way, found in results.items()])
 
     networks = list(dict.fromkeys(site.network for site in sites))
     for heading, cell in (("Lead by network", mean_lead), ("Time over the scripts' (passes)", time_ratio)):

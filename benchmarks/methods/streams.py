@@ -1,6 +1,6 @@
-"""The online methods on one stream of changing corruptions. Needs $ACCLIMATE_DATA and the extra `study`.
+"""The online methods on one stream of changing corruptions. Needs $ACCLIMATE_DATA and the extra `dev`.
 
-Prints the table in docs/results.md. A plain MNIST network from benchmarks.small/ meets 1,200 images of each
+Prints the table in docs/results.md. A plain MNIST network from benchmarks/small meets 1,200 images of each
 corruption in turn, then clean ones, and is never told of a change.
 """
 

@@ -1,4 +1,4 @@
-"""`drift` on 200 images of each site in the benchmark's reported half. Needs $ACCLIMATE_DATA and the extra `study`.
+"""`drift` on 200 images of each site in the benchmark's reported half. Needs $ACCLIMATE_DATA and the extra `dev`.
 
 Prints a table in docs/results-serving.md. With `cameras` it prints the other, on false alarms and faulty cameras.
 """

@@ -1,4 +1,4 @@
-"""What `adapt --start` saves after the base has changed. Needs $ACCLIMATE_DATA and the extra `study`.
+"""What `adapt --start` saves after the base has changed. Needs $ACCLIMATE_DATA and the extra `dev`.
 
 Prints the table in docs/results.md. A plain network learns SVHN and gets an adapter for USPS. It is then either trained
 further on other SVHN images, or trained anew.

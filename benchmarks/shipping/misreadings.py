@@ -1,4 +1,4 @@
-"""How many planted misreadings stop a run, and how many real shifts do. Needs $ACCLIMATE_DATA and the extra `study`.
+"""How many planted misreadings stop a run, and how many real shifts do. Needs $ACCLIMATE_DATA and the extra `dev`.
 
     python -m benchmarks.shipping.misreadings [report|tune]
 
