@@ -394,10 +394,7 @@ def test_the_recommendation_says_how_far_the_site_is_behind():
 
 def test_a_large_change_in_calibration_is_named(tmp_path):
     acclimate.compare(shifted(), site(80, 20), report=tmp_path / "page.html")
-    assert (
-        "by +30 points, but the mean confidence by +0 points, so it is now 100 %"
-        in (tmp_path / "page.html").read_text()
-    )
+    assert "by +30 points, but the mean confidence by +0 points, to 100 %" in (tmp_path / "page.html").read_text()
 
 
 def test_a_floor_alone_is_a_gate(cli, model, handwriting):

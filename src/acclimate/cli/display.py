@@ -186,9 +186,9 @@ def compare(r: Result) -> Lines:
             labelled += f", {a['skipped']:,} skipped"
         rows.append([a["domain"], change(a["gain"], r["unit"]), interval, labelled, a["verdict"]])
     gain = "Gain (points)" if r["unit"] == "points" else r["unit"].capitalize()
-    yield _table([f"On all {r['images']:,} images", gain, "95 % interval", "Labelled disagreements", "Verdict"], rows)
+    yield _table([f"Site ({r['images']:,} images)", gain, "95 % interval", "Labelled disagreements", "Verdict"], rows)
     if r["units"] < r["images"]:
-        yield f"The images form {r['units']:,} videos, groups or scenes of similar images, which widens the interval."
+        yield f"Related images, such as near-identical frames, form {r['units']:,} groups. This widens the interval."
     scored = [a for a in r["adapters"] if a["scores"]]
     # Adapters that learnt from some of the labels are scored on the rest, and so is the base beside them.
     for _, alike in groupby(scored, lambda a: a["base"]):

@@ -68,9 +68,7 @@ def _decision(result: "Comparison", labels: str) -> str:
     if best.verdict == "no-change" and not (unmet and result.met is False):
         return f"Keep {result.against}: {name} gives the same answers on these images."
     if ships(result) and best.verdict == "helped":
-        return (
-            f"Ship {name}{', if you accept the weaknesses that follow' if best.concerns or best.falls else ''}: {gain}."
-        )
+        return f"Ship {name}{', but note the weaknesses that follow' if best.concerns or best.falls else ''}: {gain}."
     if ships(result):
         return f"{name} meets what you required, but is not shown to be better: {gain}."
     if best.verdict == "hurt":
@@ -120,7 +118,7 @@ def calibration_in_words(adapter: Mapping[str, Any]) -> list[str]:
         return []
     return [
         f"Calibration changed: accuracy changed by {100 * adapter['gain']:+.0f} points, but the mean confidence by "
-        f"{round(100 * (new - old)):+} points, so it is now {100 * new:.0f} %. "
+        f"{round(100 * (new - old)):+} points, to {100 * new:.0f} %. "
         "If you apply a threshold to the confidence, set it again."
     ]
 
