@@ -30,3 +30,20 @@ def test_strips_make_up_the_upright_image(orientation, monkeypatch):
     Image.fromarray(pixels).save(file := io.BytesIO(), "png", exif=exif)
     found = decode.decode(file, "It")[0].permute(1, 2, 0)
     assert np.array_equal(found, ImageOps.exif_transpose(Image.open(file)))
+
+
+@pytest.mark.parametrize(
+    ("side", "statistics", "largest"),
+    [(32, "stored", 64), (224, "stored", 20), (400, "stored", 16), (224, "batch", 64)],
+)
+def test_large_images_pass_a_cpu_in_smaller_batches_unless_their_statistics_count(side, statistics, largest):
+    sizes = []
+    net = torch.nn.Sequential(
+        torch.nn.AdaptiveAvgPool2d(1), torch.nn.BatchNorm2d(3), torch.nn.Flatten(), torch.nn.Linear(3, 2)
+    )
+    net.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    images = torch.randint(256, (70, 3, side, side), dtype=torch.uint8)
+    model = acclimate.Adaptable(net, example=images[:2] / 255)
+    data = acclimate.Data((images, torch.arange(70) % 2), check=False)
+    acclimate.evaluate(model, data, statistics=statistics, device="cpu")
+    assert max(sizes) == largest
