@@ -62,6 +62,12 @@ def bare(model, folder, command):
         Image.open(mask).load()
 
 
+def bare_page(folder, count):
+    """Decode `count` photos again and encode them. A page shows them whole, and they are too large to keep."""
+    for picture in islice(pictures_in(folder), count):
+        picture.save(io.BytesIO(), "jpeg", quality=85)
+
+
 def bare_opening(path):
     """Build the network and load its weights, as a script must before its first image."""
     header, tensors = formats.read(path, formats.ModelHeader)
@@ -70,6 +76,14 @@ def bare_opening(path):
 
 def label_file(model, count, scratch):
     return scratch / f"{count}{'.csv' if model.task.name == 'segmentation' else '.html'}"
+
+
+def photos_on_page(workload, model):
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["ACCLIMATE_CACHE"] = scratch
+        out = label_file(model, workload.usual, Path(scratch))
+        chosen = acclimate.label(model, workload.folder(workload.usual), out, count=WARM_UP)["chosen"]
+        return chosen if out.suffix == ".html" else 0
 
 
 def in_python(workload, model, command, count, scratch):
@@ -137,7 +151,8 @@ def cell(number, interface, command, count, profiled):
 
     def theirs(count):
         opening = cpu_seconds(bare_opening, workload.base) if run is on_command_line else 0
-        return opening + cpu_seconds(bare, plain, workload.folder(count), command)
+        page = cpu_seconds(bare_page, workload.folder(count), shown)
+        return opening + cpu_seconds(bare, plain, workload.folder(count), command) + page
 
     ours(WARM_UP)
     with peak_memory() as peak, profile if profiled else contextlib.nullcontext():
@@ -146,6 +161,7 @@ def cell(number, interface, command, count, profiled):
         pstats.Stats(profile).sort_stats("cumulative").print_stats("acclimate", 40)
     if count != workload.usual:
         return first, None, peak[0]
+    shown = photos_on_page(workload, model) if command == "label" else 0
     # They take turns, and the fastest run of each counts, since other work on the machine only ever slows one.
     times = [first, *(side(count) for side in (theirs, ours, theirs, ours, theirs))]
     return min(times[::2]), min(times[1::2]), peak[0]
