@@ -7,6 +7,7 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
+import acclimate
 from acclimate.data.readers import decode
 from acclimate.tasks.classification import Classification
 
