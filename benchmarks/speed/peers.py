@@ -6,6 +6,7 @@ The peers are not dependencies. pytorch-adapt pins releases too old for today's 
 """
 
 import copy
+import re
 
 import torch
 import torch.nn.functional as F
@@ -42,7 +43,8 @@ def peft(net, by_hand=False):
     """peft leaves the loop to its user. `by_hand` adds bf16 and channels-last to it."""
     from peft import LNTuningConfig, inject_adapter_in_model
 
-    inject_adapter_in_model(LNTuningConfig(target_modules=list(norms(net))), net)
+    paths = "|".join(map(re.escape, norms(net)))  # a list would also match each path's namesakes in other blocks
+    inject_adapter_in_model(LNTuningConfig(target_modules=paths), net)
     net.to(memory_format=torch.channels_last if by_hand else torch.contiguous_format)
     return _supervised(net, [p for p in net.parameters() if p.requires_grad], by_hand)
 

@@ -19,6 +19,7 @@ from acclimate.model import Adaptable, formats
 from acclimate.reports.labelling.page import Page, Picture, write_labelling_page
 from acclimate.reports.labelling.sheet import BLANK_SHEET, read_answers, with_answers, write_sheet
 from acclimate.reports.labelling.spelling import Spelling
+from acclimate.summaries.duplicates import keeping_looks
 from acclimate.support import MAX_COUNT, progress
 from acclimate.support.errors import InputError
 from acclimate.support.files import PathLike
@@ -89,6 +90,8 @@ def label(
 
     if names:
         baseline = Baseline.of(model, against, data, seed)
+        if any(baseline.memories_with(model, name) for name in names):
+            images = keeping_looks(images)
         found = disputes.disputes_for(baseline, model, names, images, runtime, seed) if asks else {}
         bounds = {name: disputes.counts_of(own) for name, own in found.items()} or None
         drawn = draw_to_compare(baseline, model, names, images, count, runtime, seed, group, bounds, random)

@@ -19,6 +19,7 @@ from acclimate.evaluation.misreadings import stop_if_mispaired
 from acclimate.evaluation.sampling import informative, order_seed
 from acclimate.evaluation.units import Order, clusters_of, units_of
 from acclimate.model import Adaptable
+from acclimate.summaries.duplicates import keeping_looks
 from acclimate.summaries.memory import recognise
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
@@ -65,12 +66,12 @@ class Measurements:
         self.answered: dict[str, disputes.Answered] = {}  # by adapter, if the labels are answers about disputed boxes
         known = images.known.numpy()
         if answers is None:
-            self.results = side_by_side(baseline, model, names, images, runtime, seed)
+            self.results = side_by_side(baseline, model, names, keeping_looks(images), runtime, seed)
             if not known.any() and any(bound.any() for bound in self.results.bounds.values()):
                 raise InputError(f"{images.name} has no labels. {model.task.gain_scale.remedy}")
         else:
             given = disputes.answers_about(images, answers, Path(images.label_file or ""))
-            found = disputes.disputes_for(baseline, model, names, images, runtime, seed)
+            found = disputes.disputes_for(baseline, model, names, keeping_looks(images), runtime, seed)
             self.answered = {name: disputes.answered(found[name], given) for name in names}
             bounds = {name: torch.from_numpy(disputes.counts_of(found[name])) for name in names}
             self.results = SideBySide({name: {} for name in (SOURCE, *names)}, bounds, {}, {})

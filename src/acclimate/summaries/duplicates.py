@@ -6,7 +6,9 @@
 import hashlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -51,12 +53,26 @@ def digests(images: Images) -> np.ndarray:
     return np.array([_digest(image) for batch in images.originals() for image in batch], np.int64)
 
 
+def keeping_looks(images: Images) -> Images:
+    """Return images that keep each photo's thumbnail and digest as it is decoded, which saves decoding it again."""
+    if not isinstance(images, WholeImages):
+        return images
+
+    def reread(rows: Sequence[int]) -> Iterator[Tensor]:
+        for row, photo in zip(rows, images.reread(rows), strict=True):
+            if row not in images.looks:
+                images.looks[row] = _thumbnail(photo[None])[0].numpy().copy(), _digest(photo)
+            yield photo
+
+    return replace(images, reread=reread)
+
+
 def _looks(images: WholeImages) -> list[tuple[np.ndarray, int]]:
-    """Return each image's thumbnail and digest. Both are kept, so that the image is decoded for them only once."""
-    unseen = images[torch.tensor([row not in images.looks for row in images.rows.tolist()], dtype=torch.bool)]
-    for position, photo in unseen.photos():
-        images.looks[int(unseen.rows[position])] = _thumbnail(photo[None])[0].numpy().copy(), _digest(photo)
-    return [images.looks[row] for row in images.rows.tolist()]
+    """Return each image's thumbnail and digest."""
+    rows = (images.rows % len(images.names)).tolist()
+    unseen = images[torch.tensor([row not in images.looks for row in rows], dtype=torch.bool)]
+    deque(keeping_looks(unseen).photos(), maxlen=0)
+    return [images.looks[row] for row in rows]
 
 
 def _thumbnail(batch: Tensor) -> Tensor:
