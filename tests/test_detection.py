@@ -411,3 +411,9 @@ def test_scoring_decodes_each_photo_once_after_a_look_at_a_few(tmp_path, monkeyp
     monkeypatch.setattr(Photos, "range_sample", 1)
     assert acclimate.evaluate(own_detector(), tmp_path).images == 6
     assert [rows for rows in decoded if rows] == [[0], [0, 1, 2, 3, 4, 5]]
+
+    model = own_detector()
+    model.add("site")
+    decoded.clear()
+    acclimate.compare(model, tmp_path)
+    assert decoded.count([0, 1, 2, 3, 4, 5]) == 1
