@@ -205,7 +205,7 @@ class WholeImages(Images):
 
     window: tuple[int, int]
     reread: Callable[[Sequence[int]], Iterator[Tensor]] = field()  # uint8 or float32; raises if an image fails
-    looks: dict[int, Any] = field(default_factory=dict)  # what `duplicates` keeps of each row; subsets share it
+    looks: dict[str, Any] = field(default_factory=dict)  # what `duplicates` keeps of all rows; subsets share it
 
     def batches(self, size: int, device: torch.device = CPU, seed: int = 0) -> Iterator[Tensor]:
         return super().batches(min(size, self._block_size), device, seed)

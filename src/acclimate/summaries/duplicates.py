@@ -26,6 +26,7 @@ SIGNS = 56  # of projections of a sketch, which are hashed
 PROBED, CLOSELY_PROBED = 11, 3  # of those signs: the least certain ones, which are tried both ways
 LOOK_BITS = 29  # of a perceptual hash
 DIGEST_BITS = 32
+UNSEEN = -1  # in place of a digest
 MOST_COPIES = 3  # of one image
 MANY = 0.4  # share of the known images
 CHANCE = 0.01  # share of the known images that have a close match by accident
@@ -42,14 +43,14 @@ CROWD_GAP = 1.4
 def thumbnails(images: Images) -> Tensor:
     """N×C×SIDE×SIDE of the whole images, without noise."""
     if isinstance(images, WholeImages):
-        return torch.tensor(np.array([thumbnail for thumbnail, _ in _looks(images)]))
+        return torch.from_numpy(_looks(images, "thumbnails"))
     return collect(([_thumbnail(batch)] for batch in images.originals()), len(images))[0]
 
 
 def digests(images: Images) -> np.ndarray:
     """Return a hash of each image's exact values."""
     if isinstance(images, WholeImages):
-        return np.array([digest for _, digest in _looks(images)], np.int64)
+        return _looks(images, "digests")
     return np.array([_digest(image) for batch in images.originals() for image in batch], np.int64)
 
 
@@ -58,21 +59,30 @@ def keeping_looks(images: Images) -> Images:
     if not isinstance(images, WholeImages):
         return images
 
+    looks = images.looks
+    count = len(images.names)
+    # Both are allocated once, as small arrays kept between a network's activations fragment the heap.
+    found = looks.setdefault("digests", np.full(count, UNSEEN))
+
     def reread(rows: Sequence[int]) -> Iterator[Tensor]:
         for row, photo in zip(rows, images.reread(rows), strict=True):
-            if row not in images.looks:
-                images.looks[row] = _thumbnail(photo[None])[0].numpy().copy(), _digest(photo)
+            if "thumbnails" not in looks:
+                looks["thumbnails"] = np.zeros((count, len(photo), SIDE, SIDE), np.float32)
+            if found[row] == UNSEEN:
+                looks["thumbnails"][row] = _thumbnail(photo[None])[0].numpy()
+                found[row] = _digest(photo)
             yield photo
 
     return replace(images, reread=reread)
 
 
-def _looks(images: WholeImages) -> list[tuple[np.ndarray, int]]:
-    """Return each image's thumbnail and digest."""
-    rows = (images.rows % len(images.names)).tolist()
-    unseen = images[torch.tensor([row not in images.looks for row in rows], dtype=torch.bool)]
-    deque(keeping_looks(unseen).photos(), maxlen=0)
-    return [images.looks[row] for row in rows]
+def _looks(images: WholeImages, name: str) -> np.ndarray:
+    """Return the images' "thumbnails" or "digests", and decode only the photos that have none yet."""
+    rows = images.rows.numpy() % len(images.names)
+    keeping = keeping_looks(images)
+    deque(keeping[torch.from_numpy(images.looks["digests"][rows] == UNSEEN)].photos(), maxlen=0)
+    found: np.ndarray = images.looks[name][rows]
+    return found
 
 
 def _thumbnail(batch: Tensor) -> Tensor:
