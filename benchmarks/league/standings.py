@@ -91,7 +91,10 @@ def print_tables(sites, ways, digest):
     table(["`adapt`", *SUMMARY], [summary(title(way), found) for way, found in results.items()])
 
     networks = list(dict.fromkeys(site.network for site in sites))
-    for heading, cell in (("Lead by network", mean_lead), ("Time over the scripts' (passes)", time_ratio)):
+    for heading, cell in (
+        ("Lead by network", mean_lead),
+        ("Time, as a multiple of the scripts' (and of `predict`)", time_ratio),
+    ):
         row = partial(by_network, networks=networks, cell=cell)
         table([heading, "All", *networks], [row(title(way), found) for way, found in results.items()])
     if any("confidence" in own.base for found in results.values() for own in found):
@@ -113,9 +116,9 @@ def against_all_labels(name, found, everything):
 def print_teacher_tables(sites, ways, digest):
     results = {way: found for way in ways if (found := outcomes(sites, way, digest))}
     taught = {way: found for way, found in results.items() if ALL_WAYS[way].teacher}
-    passed_over = {way: sum(bool(own.ours["objection"]) for own in found) for way, found in taught.items()}
-    rows = [[*summary(title(way), found), str(passed_over[way])] for way, found in taught.items()]
-    table(["Teacher", *SUMMARY, "Passed over"], rows)
+    rejected = {way: sum(bool(own.ours["objection"]) for own in found) for way, found in taught.items()}
+    rows = [[*summary(title(way), found), str(rejected[way])] for way, found in taught.items()]
+    table(["Teacher", *SUMMARY, "Sites where it was rejected"], rows)
     if "all" in results:
         rows = [against_all_labels(title(way), found, results["all"]) for way, found in taught.items()]
         table(["PACS and Office-31", "Sites", "Gain", "Gain with all labels", "Share"], rows)
