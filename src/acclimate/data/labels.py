@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from types import MappingProxyType
 from typing import Any, Literal, Self
 
@@ -200,14 +200,13 @@ class NameFinder:
 
     def __init__(self, classes: Sequence[str]) -> None:
         self._exact = {_composed(name): position for position, name in enumerate(classes)}
-        self._loose = _by_spelling(classes, _loose)
-        self._joined = _by_spelling(classes, _joined)
+        self._by_spelling = cache(partial(_by_spelling, classes))  # most labels are exact, and never need it
 
     def __call__(self, label: object) -> int | None:
         text = _composed(str(label))
         if text in self._exact:
             return self._exact[text]
-        near = self._loose.get(_loose(text)) or self._joined.get(_joined(text), [])
+        near = self._by_spelling(_loose).get(_loose(text)) or self._by_spelling(_joined).get(_joined(text), [])
         return near[0] if len(near) == 1 else None
 
 

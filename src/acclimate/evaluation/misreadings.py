@@ -30,6 +30,7 @@ SAMPLE = 64, 32  # images, for a cheap and for a costly network
 PAIRED = 400, 128  # labelled images for the check of the class order, likewise
 SAMPLE_VALUES = 32 * 3 * 256 * 256
 LEAST_IMAGES = 8
+SCREENED = 4  # images: enough to rule out the readings that fit no better, as most do
 SMALL, STRIDE = 64 * 64, 5  # of an image with more pixels, every fifth row and column shows its range well enough
 NOTICED = 0.04  # deviations at the first layer: the least misfit that could matter
 # Stored statistics are of augmented images, or of other ones, so no reading fits them exactly. No real shift changes
@@ -106,7 +107,7 @@ def misread_inputs(model: Adaptable, images: Images, runtime: Runtime) -> str | 
         return f"{others[0].cause} {images.name} looks like the model's own images only {others[0].how}."
 
     misfit = misfit_to(reference, model, runtime)
-    few = batch[:LEAST_IMAGES]  # enough to rule out the readings that fit no better, as most do
+    few = batch[:SCREENED]
     now = misfit(few)
     others = [other for other in others if misfit(other.undo(few)) < now]
     if not others or (now := misfit(batch)) < NOTICED:
@@ -162,9 +163,10 @@ def rereadings(images: Tensor, wanted: Preprocessing) -> Iterator[Rereading]:
         yield Rereading(
             lambda x: x.flip(1), "with red and blue swapped", f"The channel order is wrong. {remedy}", False
         )
-    usual = {name: tuple(map(by_channel, constants)) for name, constants in USUAL.items()}
-    own_mean, own_std = by_channel(wanted.mean), by_channel(wanted.std)
-    normalises = (wanted.mean, wanted.std) != ((0.0,), (1.0,))
+    own = wanted.mean, wanted.std
+    usual = {name: tuple(map(by_channel, constants)) for name, constants in USUAL.items() if constants != own}
+    own_mean, own_std = map(by_channel, own)
+    normalises = own != ((0.0,), (1.0,))
     if low < 0 or high > 1:
         negative = is_normalised(images)  # noise, too, takes a few values out of range
         if normalises:
@@ -187,7 +189,7 @@ def rereadings(images: Tensor, wanted: Preprocessing) -> Iterator[Rereading]:
     for how, (mean, std) in options.items():
         values = (images - mean) / std
         if not torch.allclose(values, as_read, atol=0.05):
-            centres, spreads = ([float(f"{value:.4g}") for value in own.flatten().tolist()] for own in (mean, std))
+            centres, spreads = ([float(f"{value:.4g}") for value in one.flatten().tolist()] for one in (mean, std))
             cause = f"The normalisation is wrong. Give mean = {centres} and std = {spreads} in --preprocessing."
             undo = affine(own_std / std, own_mean - mean * own_std / std)
             yield Rereading(undo, how, cause, is_normalised(values) != is_normalised(as_read))
