@@ -19,6 +19,7 @@ from acclimate.support.rows import Rows
 from acclimate.support.seeds import derive
 
 CPU = torch.device("cpu")
+LEAST_BATCH = 16  # below this, PyTorch's 1×1 convolutions take a slower path on one thread
 ORIGINAL_VALUES = 2**20  # in one batch
 NOISE_BLOCK = 64
 
@@ -53,6 +54,7 @@ def stacked(images: list[Tensor]) -> Tensor:
 class Images:
     range_sample: ClassVar[int] = 64  # number of images sampled to check the pixel range
     windowed: ClassVar[bool] = False  # whether `batches` show a part of each image, where `full_images` show all of it
+    batch_pixels: ClassVar[int] = 2**20  # of the images, or of their windows, in one batch
 
     name: str
     pixels: Tensor  # uint8 or float32; subsets share it
@@ -161,6 +163,12 @@ class Images:
         images = to_unit(sent(self.stored(which), device))
         return self.noise(images, generator) if self.noise else images
 
+    def batch_size(self, most: int, device: torch.device) -> int:
+        """Return `most`, or fewer large images on a CPU, where a larger batch takes more memory and is no faster."""
+        if device.type != "cpu":
+            return most
+        return min(most, max(LEAST_BATCH, self.batch_pixels // math.prod(self.pixels.shape[2:])))
+
     def batches(self, size: int, device: torch.device = CPU, seed: int = 0) -> Iterator[Tensor]:
         """Every image once, in order. A last batch of one joins its neighbour, as batch statistics need two.
 
@@ -201,11 +209,13 @@ class WholeImages(Images):
 
     range_sample = 4  # each is decoded again
     windowed = True
-    batch_pixels: ClassVar[int] = 2**20  # of the windows in one batch
 
     window: tuple[int, int]
     reread: Callable[[Sequence[int]], Iterator[Tensor]] = field()  # uint8 or float32; raises if an image fails
     looks: dict[str, Any] = field(default_factory=dict)  # what `duplicates` keeps of all rows; subsets share it
+
+    def batch_size(self, most: int, device: torch.device) -> int:
+        return most  # their batches are limited as they are read, when the sizes are known
 
     def batches(self, size: int, device: torch.device = CPU, seed: int = 0) -> Iterator[Tensor]:
         return super().batches(min(size, self._block_size), device, seed)

@@ -1,6 +1,5 @@
 """Running a domain over a whole data set. Every task's predictions and scores come through here."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -22,8 +21,6 @@ from acclimate.tasks import Task
 from acclimate.tasks.parts import Net
 
 BATCH_SIZE = 64
-BATCH_PIXELS = 2**20
-LEAST_BATCH = 16  # below this, PyTorch's 1×1 convolutions take a slower path on one thread
 Predictor = Callable[[Tensor], Rows]  # from whole images to the task's results
 
 
@@ -72,13 +69,6 @@ def _infer(task: Task, net: Net, names: Sequence[str], images: Tensor) -> Rows:
     return task.inference.infer(checked, images)
 
 
-def batch_size_for(images: Images, device: torch.device, most: int = BATCH_SIZE) -> int:
-    """Return `most`, or fewer large images on a CPU, where a larger batch takes more memory and is no faster."""
-    if device.type != "cpu" or images.windowed:
-        return most
-    return min(most, max(LEAST_BATCH, BATCH_PIXELS // math.prod(images.pixels.shape[2:])))
-
-
 @contextmanager
 def full_images(
     title: str, images: Images, size: int, device: torch.device, seed: int, exact: bool = False
@@ -86,7 +76,7 @@ def full_images(
     """Batches of up to `size` whole images, under a progress bar. Batch statistics need that `exact` size."""
 
     def batches() -> Iterator[Batch]:
-        for batch in images.full_images(size if exact else batch_size_for(images, device, size), device, seed):
+        for batch in images.full_images(size if exact else images.batch_size(size, device), device, seed):
             yield batch
             advance(len(batch.images))
 
@@ -150,7 +140,7 @@ def features_and_counts(model: Adaptable, domain: str, images: Images, runtime: 
     network = Network(model.view(domain), model, runtime)
 
     def features() -> Iterator[list[Tensor]]:
-        for batch in images.batches(batch_size_for(images, runtime.device), runtime.device, seed):
+        for batch in images.batches(images.batch_size(BATCH_SIZE, runtime.device), runtime.device, seed):
             seen = network.summary(batch)
             check_outputs(seen.logits, [domain])
             counts = model.task.label_free.counts(seen.logits)
