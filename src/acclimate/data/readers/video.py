@@ -46,7 +46,7 @@ def frames_of(path: Path, check: Callable[[int, int], None]) -> Iterator[Frames]
     """Yield the frame count and a function from ascending numbers to upright frames. `check` may refuse their size."""
     seconds, stamps = _timeline(path, file_version(path))
     with _opened(path) as (container, stream):
-        check(stream.width, stream.height)
+        check(stream.codec_context.width, stream.codec_context.height)
         frames = container.decode(stream)
         reached = -1
         frame = None
