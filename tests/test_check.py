@@ -12,6 +12,7 @@ from torch import nn
 
 import acclimate
 from acclimate import Adaptable, Data, InputError
+from acclimate.data.preprocessing import conform
 from acclimate.datasets.rendered import render
 from acclimate.evaluation.pairing import mispairing
 from acclimate.support.readings import Reading
@@ -161,6 +162,26 @@ def test_a_wrong_normalisation_is_named_first_with_the_values_to_use(digits):
     net = nn.Sequential(nn.BatchNorm2d(3, momentum=None), nn.Flatten(), nn.Linear(192, 3))
     net((images - 0.5) / 0.5)
     (problem,) = acclimate.check(Adaptable(net.eval(), preprocessing=acclimate.Preprocessing(size=8)), images).problems
+    assert problem.startswith("The normalisation is wrong. Give mean = [0.5] and std = [0.5] in --preprocessing.")
+
+
+def test_a_mean_of_zero_for_each_channel_is_no_normalisation():
+    images = 0.6 + 0.2 * torch.rand(32, 3, 8, 8) * torch.rand(32, 3, 1, 1)
+    net = nn.Sequential(nn.BatchNorm2d(3, momentum=None), nn.Flatten(), nn.Linear(192, 3))
+    net((images - images.mean()) / images.std())
+    plain = acclimate.Preprocessing(size=8, mean=(0, 0, 0), std=(1, 1, 1))
+    (problem,) = acclimate.check(Adaptable(net.eval(), preprocessing=plain), images).problems
+    assert problem.endswith("when normalised by their own mean and std.")
+
+
+def test_a_wrong_normalisation_is_found_in_floats_that_bicubic_resizing_takes_out_of_range():
+    images = (torch.rand(32, 3, 4, 4) < 0.3).float()
+    bicubic = acclimate.Preprocessing(size=8, interpolation="bicubic")
+    resized = conform(images, bicubic)
+    assert resized.min() < 0
+    net = nn.Sequential(nn.BatchNorm2d(3, momentum=None), nn.Flatten(), nn.Linear(192, 3))
+    net((resized - 0.5) / 0.5)
+    (problem,) = acclimate.check(Adaptable(net.eval(), preprocessing=bicubic), images).problems
     assert problem.startswith("The normalisation is wrong. Give mean = [0.5] and std = [0.5] in --preprocessing.")
 
 

@@ -86,7 +86,7 @@ def main(half="report"):
                 print(kind, plan.name, stopped, file=sys.stderr, flush=True)
     real = found.pop(REAL)
     rows = found | {"All planted misreadings": [case for cases in found.values() for case in cases], REAL: real}
-    print("| Mistake | Cases | Stopped, with a profile | Stopped, without one |\n|---|---|---|---|")
+    print("| Data | Cases | Stopped, with a profile | Stopped, without one |\n|---|---|---|---|")
     for kind, cases in rows.items():
         print(f"| {kind} | {len(cases)} | {' | '.join(str(sum(column)) for column in zip(*cases, strict=True))} |")
 

@@ -38,6 +38,7 @@ NOTICED = 0.04  # deviations at the first layer: the least misfit that could mat
 NEAR, VERY_NEAR = 0.75, 0.15
 BETTER = 2.0  # how many times nearer to the source another reading must come
 NEGATIVE = 0.05  # the share of values well below 0 that only normalising gives
+OVERSHOOT = 0.3  # how far beyond 0 and 1 bicubic resizing can take an image of floats
 FAR_HIGHER = 0.03  # the gain that another reading's lower bound must exceed, where only labels can tell
 USUAL = {"ImageNet's mean and std": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), "0.5 and 0.5": ((0.5,), (0.5,))}
 ONCE_LESS = (
@@ -166,19 +167,18 @@ def rereadings(images: Tensor, wanted: Preprocessing) -> Iterator[Rereading]:
     own = wanted.mean, wanted.std
     usual = {name: tuple(map(by_channel, constants)) for name, constants in USUAL.items() if constants != own}
     own_mean, own_std = map(by_channel, own)
-    normalises = own != ((0.0,), (1.0,))
     if low < 0 or high > 1:
         negative = is_normalised(images)  # noise, too, takes a few values out of range
-        if normalises:
-            usual = {"the model's own mean and std": (own_mean, own_std)} | usual
-        for name, (mean, std) in usual.items():
+        applied = {"the model's own mean and std": (own_mean, own_std)} if wanted.normalises else {}
+        for name, (mean, std) in (applied | usual).items():
             yield Rereading(affine(std, mean), f"with a normalisation by {name} undone", ONCE_LESS, negative)
         stretch = affine(1 / (high - low), -low / (high - low))
         yield Rereading(stretch, "when not normalised, but from 0 to 1", ONCE_LESS, negative)
+    if low < -OVERSHOOT or high > 1 + OVERSHOOT:
         return
 
     options: dict[str, tuple[Tensor, ...]] = {}
-    if normalises:
+    if wanted.normalises:
         options["when not normalised"] = by_channel((0.0,)), by_channel((1.0,))
     else:
         deviation, centre = torch.std_mean(images, (0, 2, 3), keepdim=True)
