@@ -32,7 +32,7 @@ def parse_size(text: str) -> int:
 
 
 def check_writable(path: PathLike) -> Path:
-    """Refuse an output that cannot be written, before any time is deferred on its contents."""
+    """Refuse an output that cannot be written, before any time is spent on its contents."""
     path = Path(path)
     if path.is_dir():
         raise InputError(f"{path} is a folder; give a file name.")
