@@ -235,6 +235,16 @@ def write_dicom(path, stored, kind="MONOCHROME2", bits=12, **tags):
     file.save_as(path, enforce_file_format=True)
 
 
+@pytest.mark.parametrize("header", ["", "file,label\n"])
+def test_a_list_labels_dicom_files_that_are_named_by_bare_numbers(tmp_path, header):
+    (tmp_path / "scans").mkdir()
+    for name in ("000001", "000002", "000003"):
+        write_dicom(tmp_path / "scans" / name, TWELVE)
+    (tmp_path / "labels.csv").write_text(f"{header}000003,ill\n000001,well\n000002,ill\n")
+    images = read(tmp_path / "scans", labels=tmp_path / "labels.csv")
+    assert (images.classes, images.labels.tolist()) == (("ill", "well"), [1, 0, 0])
+
+
 def test_ct_is_read_in_its_own_units_at_every_site(tmp_path):
     units = np.stack([30 * RAMP - 1000, 20 * RAMP])
     write_dicom(tmp_path / "a.dcm", (units + 1024).astype(np.uint16), RescaleSlope=1, RescaleIntercept=-1024)

@@ -35,7 +35,7 @@ def labels_from(path: Path, raw: Raw, skip_missing: bool) -> list[Cell]:
     items = raw.items
     if is_label_array(path):
         return read_label_array(path, len(items))
-    if items[0].rpartition(":")[2].isdecimal():
+    if not raw.files and items[0].rpartition(":")[2].isdecimal():  # the rows of an array
         lines = _filled_lines(read_text(path, quiet=True))
         if not any(ITEM_HEADER.search(line.strip()) for line in lines[:SAMPLE]):
             return _in_order(path, len(items))
