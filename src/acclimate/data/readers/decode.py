@@ -124,10 +124,9 @@ def _open_frames(file: Path | BinaryIO, where: str, most: int | None, stack: Exi
         return dicom.frames_of(stream, where, check)
     if start.startswith(tiff.SIGNATURES):
         opened = stack.enter_context(tiff.opened(stream))
-        if (series := tiff.Stack.of(opened)) is not None:
-            uploaded = most and not isinstance(file, Path)  # then the limit is for the whole stack
-            check(series.width * (series.count if uploaded else 1), series.height)
-            return series.count, series.values_of
+        uploaded = bool(most) and not isinstance(file, Path)
+        if frames := tiff.stack_of(opened, check, as_a_whole=uploaded):
+            return frames
         pages = tiff.pages_of(opened)
         picture = cache(lambda: stack.enter_context(open_image(stream, most)))
         return len(pages), partial(_tiff_page, pages, picture, most)

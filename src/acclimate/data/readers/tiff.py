@@ -1,11 +1,12 @@
 """TIFF: its pages are images, and a band is alpha only where the file says so."""
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from acclimate.data.raw import Deep
+from acclimate.data.raw import Deep, Frames
 from acclimate.support.errors import InputError, require
 from acclimate.support.readings import settle
 
@@ -30,38 +31,32 @@ def pages_of(tiff: Any) -> list[Any]:
     return [page for page in pages if not (page.is_reduced or page.is_mask)] or pages[:1]
 
 
-class Stack:
-    """A series of ImageJ or OME-TIFF whose pages are not its images: they are channels, or only the first is listed."""
+def stack_of(tiff: Any, check: Callable[[int, int], None], as_a_whole: bool) -> Frames | None:
+    """Return the images of an ImageJ or OME-TIFF series whose pages are channels, or that lists only its first page.
 
-    def __init__(self, series: Any) -> None:
-        self._series = series
-        sizes = dict(zip(series.axes, series.shape, strict=True))
-        self.height, self.width = sizes["Y"], sizes["X"]
-        self.bands = sizes.get("C", 1) * sizes.get("S", 1)
-        self.count = series.size // (self.height * self.width * self.bands)
+    Return None for any other TIFF. `check` may refuse the size of one image, or of the stack `as_a_whole`.
+    """
+    if not (tiff.is_imagej or tiff.is_ome or tiff.is_shaped) or len(tiff.series) != 1:
+        return None
+    series = tiff.series[0]
+    if "C" not in series.axes and not series.is_truncated:
+        return None
+    sizes = dict(zip(series.axes, series.shape, strict=True))
+    height, width = sizes["Y"], sizes["X"]
+    bands = sizes.get("C", 1) * sizes.get("S", 1)
+    count = series.size // (height * width * bands)
+    check(width * (count if as_a_whole else 1), height)
+    mapped = cache(partial(series.asarray, out="memmap"))  # listing the images reads no pixels
 
-    @classmethod
-    def of(cls, tiff: Any) -> "Stack | None":
-        if not (tiff.is_imagej or tiff.is_ome or tiff.is_shaped) or len(tiff.series) != 1:
-            return None
-        series = tiff.series[0]
-        return cls(series) if "C" in series.axes or series.is_truncated else None
+    def image(number: int, where: str) -> Deep:
+        if bands not in (1, 3):
+            raise InputError(f"{where} has {bands} channels. A model takes 1 or 3: save those that it was trained on.")
+        last = [series.axes.index(axis) for axis in "CSYX" if axis in series.axes]
+        values = np.moveaxis(mapped(), last, range(-len(last), 0))
+        planes = values[np.unravel_index(number, values.shape[: -len(last)])]
+        return Deep(np.array(planes).reshape(1, bands, height, width), where)
 
-    @cached_property
-    def _values(self) -> np.ndarray:
-        """…×C×H×W, mapped from a file."""
-        axes = self._series.axes
-        last = [axes.index(axis) for axis in "CSYX" if axis in axes]
-        return np.moveaxis(self._series.asarray(out="memmap"), last, range(-len(last), 0))
-
-    def values_of(self, number: int, where: str) -> Deep:
-        if self.bands not in (1, 3):
-            raise InputError(
-                f"{where} has {self.bands} channels. A model takes 1 or 3: save those that it was trained on."
-            )
-        outer = [side for axis, side in zip(self._series.axes, self._series.shape, strict=True) if axis not in "CSYX"]
-        planes = self._values[np.unravel_index(number, outer) if outer else ()]
-        return Deep(np.array(planes).reshape(1, self.bands, self.height, self.width), where)
+    return count, image
 
 
 def values_of(page: Any, where: str) -> Deep | None:
