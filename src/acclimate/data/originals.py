@@ -12,9 +12,10 @@ from PIL import Image
 from torch import Tensor
 
 from acclimate.data.batches import WHERE, as_array, as_inputs, check_finite
+from acclimate.data.labels import numerals
 from acclimate.data.loading import Data, Request, scaled_array
 from acclimate.data.preprocessing import Preprocessing, at_own_size
-from acclimate.data.raw import Raw, Unreadable, row_numbers, skip_or_raise
+from acclimate.data.raw import Raw, Unreadable, skip_or_raise
 from acclimate.data.readers.decode import AXES, REDUCED_PIXELS, from_pil, open_image, tagged_turn
 from acclimate.data.readers.memory import samples_of
 from acclimate.data.store import ArrayFile
@@ -67,14 +68,15 @@ class Originals(NamedTuple):
         array = scaled_array(data, request)
         for image, label in _pairs(data.source, noun):
             if array is not None:
-                image = array.image(count)[0]
+                (batch,) = array.read(np.array([count]))
+                image = as_array(batch)[0]
             pixels = from_pil(image) if isinstance(image, Image.Image) else as_array(image)[None]
             whole = as_inputs(as_array(pixels), request.wanted, at_own_size)
             check_finite(whole, data.name, [count])
             images.add(whole[0].contiguous().numpy())
             take_label(label if request.reads_labels else None)
             count += 1
-        return cls(row_numbers(count), lambda rows: (torch.from_numpy(images[row]) for row in rows))
+        return cls(numerals(count), lambda rows: (torch.from_numpy(images[row]) for row in rows))
 
     def sizes(self, rows: Sequence[int], data: Data, request: Request) -> dict[int, Size]:
         """Return the size of each readable image among these rows.

@@ -67,12 +67,6 @@ class Raw:
     version: object | None = None
     files: Sequence[Path] = ()  # each item's, if they are image files. Pages and frames share theirs.
 
-    def image(self, row: int) -> Tensor | Unreadable:
-        """One image at its own size, as 1×C×H×W."""
-        (image,) = self.read(np.array([row]))
-        assert not isinstance(image, Deep)
-        return image
-
 
 def skip_or_raise(problem: str, skip: bool, remedy: str = "Repair or remove it") -> None:
     """Report an unreadable item: print a note if `skip`, and otherwise raise `InputError`."""
@@ -87,10 +81,6 @@ def file_version(path: Path) -> tuple[object, ...]:
     except OSError:
         return (str(path),)  # decoding will name the fault
     return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def row_numbers(count: int) -> list[str]:
-    return [str(row) for row in range(count)]
 
 
 def concatenate(parts: dict[str, Raw]) -> Raw:

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from acclimate.data.batches import channels_first
-from acclimate.data.labels import Cell, with_names
-from acclimate.data.raw import Deep, Raw, row_numbers
+from acclimate.data.labels import Cell, numerals, with_names
+from acclimate.data.raw import Deep, Raw
 from acclimate.data.readers.folders import SPLITS
 from acclimate.support.errors import InputError, brief, listing, require
 from acclimate.support.readings import ambiguous, settle
@@ -244,7 +244,7 @@ def from_array(
             else:
                 yield Deep(chunk, str(where), from_array=True)
 
-    return Raw(row_numbers(len(images)), labels or (lambda: [None] * len(images)), read)
+    return Raw(numerals(len(images)), labels or (lambda: [None] * len(images)), read)
 
 
 def _as_nchw(array: np.ndarray, where: str) -> np.ndarray:

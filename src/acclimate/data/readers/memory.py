@@ -22,7 +22,7 @@ from torch.utils.data import (
 from acclimate.data.batches import WHERE, as_array, as_inputs
 from acclimate.data.labels import Cell, are_numbers, numerals, with_names
 from acclimate.data.preprocessing import Preprocessing, conform
-from acclimate.data.raw import Raw, row_numbers
+from acclimate.data.raw import Raw
 from acclimate.data.readers.arrays import IMAGE_KEYS, LABEL_KEYS, chunks, label_array, pick
 from acclimate.data.readers.decode import from_pil
 from acclimate.data.store import spool
@@ -36,7 +36,7 @@ def read_object(source: Any, wanted: Preprocessing | None, classes: Sequence[str
     if isinstance(source, tuple) and len(source) == 2 and isinstance(source[0], Tensor | np.ndarray):
         array = as_array(source[0])
         values = source[1]
-        items = row_numbers(len(array))
+        items = numerals(len(array))
 
         def labels() -> list[Cell]:
             if isinstance(values, list) and len(values) == len(array):  # of any lengths, and perhaps with gaps
@@ -72,13 +72,13 @@ def _in_row_order(source: Any) -> tuple[Any, list[int] | None]:
     return loader, rows
 
 
-def _item_names(rows: Sequence[int] | None, count: int) -> list[str]:
+def _item_names(rows: Sequence[int] | None, count: int) -> tuple[str, ...]:
     """Names for the `count` images that came from these rows."""
     if rows is None:
-        return row_numbers(count)
+        return numerals(count)
     if len(rows) != count:  # the loader's own collation drops or adds some, so no image's row is known
-        return [f"sample {number}" for number in range(count)]
-    return list(map(str, rows))
+        return tuple(f"sample {number}" for number in range(count))
+    return tuple(map(str, rows))
 
 
 def _sampled_rows(loader: DataLoader) -> list[int] | None:

@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 import torch
 from torch import Tensor
 
-from acclimate.data.labels import Cell, distinct, with_names
-from acclimate.data.raw import Deep, Raw, Unreadable, file_version, row_numbers
+from acclimate.data.labels import Cell, distinct, numerals, with_names
+from acclimate.data.raw import Deep, Raw, Unreadable, file_version
 from acclimate.data.readers.arrays import CHUNK_VALUES, LABEL_KEYS, from_array, label_array, pick, reading, unique_key
 from acclimate.data.readers.decode import stored
 from acclimate.data.readers.tables import MIN_PIXELS, split_columns
@@ -38,7 +38,7 @@ def read_parquet(path: Path) -> Raw:
             raise InputError(
                 f"{path} needs a column of images or paths, or one column per pixel. It has {listing(schema.names)}."
             )
-        items = row_numbers(file.metadata.num_rows)
+        items = list(numerals(file.metadata.num_rows))
         kind = schema.field(column).type
         if _is_text(kind) or (pa.types.is_struct(kind) and kind.get_field_index("path") >= 0):
             names = file.read([column if _is_text(kind) else f"{column}.path"]).flatten().column(0).to_pylist()

@@ -6,7 +6,8 @@ from importlib.metadata import version
 import numpy as np
 from torch import Tensor
 
-from acclimate.data.raw import Raw, row_numbers
+from acclimate.data.labels import numerals
+from acclimate.data.raw import Raw
 from acclimate.datasets.rendered import GENERATOR, SPLITS, render
 from acclimate.support.errors import InputError
 
@@ -23,4 +24,4 @@ def read_split(split: str) -> Raw:
 
     count = SPLITS[split]
     made_with = ("rendered", split, GENERATOR, *map(version, ("matplotlib", "pillow", "torch")))
-    return Raw(row_numbers(count), lambda: [row % 10 for row in range(count)], read, made_with)
+    return Raw(numerals(count), lambda: [row % 10 for row in range(count)], read, made_with)
