@@ -1,6 +1,7 @@
 """Endless training batches. Each is a pure function of the seed and the step, so a run can resume anywhere."""
 
 from dataclasses import replace
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -27,8 +28,7 @@ class Stream:
         if device.type == "cuda" and images.pixels.nbytes < torch.cuda.mem_get_info(device)[0] // 8:
             images = replace(images, pixels=images.pixels.to(device))
         self._images, self._size, self._device, self._seed = images, size, device, seed
-        self._balanced = balanced
-        self._epoch, self._order = -1, torch.empty(0)
+        self._order_of = lru_cache(maxsize=1)(partial(_order, images, seed, balanced))
 
     def batch(self, step: int) -> tuple[Tensor, Tensor]:
         """Images from 0 to 1 with fresh noise, and their labels."""
@@ -42,14 +42,10 @@ class Stream:
         with seeded(self._device, "noise", *self._seed, step, own=True):
             return self._images.examples(which, self._device)
 
-    def _order_of(self, epoch: int) -> Tensor:
-        if epoch != self._epoch:
-            self._epoch = epoch
-            if self._balanced:
-                labels = self._images.labels
-                generator = torch.Generator().manual_seed(derive("balanced", *self._seed, epoch))
-                weights = 1 / labels.bincount()[labels]
-                self._order = torch.multinomial(weights, len(labels), replacement=True, generator=generator)
-            else:
-                self._order = self._images.permutation(*self._seed, epoch)
-        return self._order
+
+def _order(images: Images, seed: tuple[object, ...], balanced: bool, epoch: int) -> Tensor:
+    if not balanced:
+        return images.permutation(*seed, epoch)
+    generator = torch.Generator().manual_seed(derive("balanced", *seed, epoch))
+    weights = 1 / images.labels.bincount()[images.labels]
+    return torch.multinomial(weights, len(images), replacement=True, generator=generator)
