@@ -31,7 +31,7 @@ class PixelStats:
     """Pixel statistics of a file that tell a mask from a photo."""
 
     few_values: bool
-    flat: bool
+    like_a_mask: bool  # few values, in flat areas
     grey: bool
     marked: bool
     black_and_white: bool
@@ -48,17 +48,14 @@ class PixelStats:
         _, counts = np.unique(pixels @ 256.0 ** np.arange(pixels.shape[2]), return_counts=True)
         level = np.abs(np.diff(pixels, axis=1)).max(-1) <= step
         light = pixels >= 255 - 2 * FLAT
+        few_values = bool(np.sort(counts)[-32:].sum() >= 0.9 * counts.sum())
         return cls(
-            few_values=bool(np.sort(counts)[-32:].sum() >= 0.9 * counts.sum()),
-            flat=bool(len(counts) <= 8 or 2 * level.sum() > level.size),
+            few_values=few_values,
+            like_a_mask=few_values and bool(len(counts) <= 8 or 2 * level.sum() > level.size),
             grey=bool((pixels == pixels[..., :1]).all()),
             marked=marked,
             black_and_white=bool(light.any() and (light | (pixels <= 2 * FLAT)).mean() >= 0.9),
         )
-
-    @property
-    def like_a_mask(self) -> bool:
-        return self.few_values and self.flat
 
 
 def _pixels(image: Image.Image) -> np.ndarray:

@@ -53,7 +53,8 @@ def read_images(found: Found, every: float | None, classes: Sequence[str] | None
             stored(files[position], str(files[position]), [numbers[row] for row in own], found.most_pixels)
             for position, own in itertools.groupby(rows.tolist(), owners.__getitem__)
         )
-        return _read_ahead(each) if are_photos and len(rows) > 1 else itertools.chain.from_iterable(each)
+        threads = min(torch.get_num_threads(), MOST_THREADS) if are_photos and len(rows) > 1 else 1
+        return _read_ahead(each, threads) if threads > 1 else itertools.chain.from_iterable(each)
 
     # The cache key includes the frame numbers, since a file that briefly failed to open is listed as one image.
     version = [file_version(file) for file in files], numbers
@@ -66,11 +67,8 @@ def _typical_bytes(files: Sequence[Path]) -> int:
     return 0
 
 
-def _read_ahead(files: Iterator[Iterator[T]]) -> Iterator[T]:
+def _read_ahead(files: Iterator[Iterator[T]], threads: int) -> Iterator[T]:
     """Yield each file's images in order, while threads decode the next few files."""
-    if (threads := min(torch.get_num_threads(), MOST_THREADS)) == 1:
-        yield from itertools.chain.from_iterable(files)
-        return
     with ThreadPoolExecutor(threads) as pool:
         started = (pool.submit(list, file) for file in files)
         waiting = deque(itertools.islice(started, threads))
