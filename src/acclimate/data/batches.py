@@ -17,9 +17,9 @@ Array = TypeVar("Array", Tensor, np.ndarray)
 WHERE = "The data"
 # Limit on values, as a multiple of max(1, the example's magnitude). Standardised images pass; 0 to 255 ones do not.
 MOST_RATIO = 32
-# Noise of deviation 0.5 leaves the means of such blocks within this margin of 0 to 1. Its root mean square beyond
-# that range is at most 0.5/√2, on a black image.
+# Under Gaussian noise of σ = 0.5, the mean of each 8×8 block stays within this margin of the range 0 to 1.
 BLOCK, BLOCK_MARGIN = 8, 0.5
+# The same noise leaves that range by a root mean square of at most 0.5/√2, on a black image.
 MOST_EXCESS = 0.38
 
 

@@ -212,7 +212,7 @@ class WholeImages(Images):
 
     window: tuple[int, int]
     reread: Callable[[Sequence[int]], Iterator[Tensor]] = field()  # uint8 or float32; raises if an image fails
-    looks: dict[str, Any] = field(default_factory=dict)  # what `duplicates` keeps of all rows; subsets share it
+    looks: dict[str, Any] = field(default_factory=dict)  # cached thumbnails and digests; subsets share them
 
     def batch_size(self, most: int, device: torch.device) -> int:
         return most  # their batches are limited as they are read, when the sizes are known

@@ -35,8 +35,8 @@ from acclimate.support.readings import Reading, recording
 
 ONE_CLASS = OneClass()
 COUNTED_FROM_ONE = (
-    "Labels are read as they are written. Only under their own names are SVHN's 10 the digit 0 (test_32x32.mat), and "
-    "USPS's labels the digit + 1 (usps.t). Otherwise give --labels FILE."
+    "SVHN writes the digit 0 as 10, and USPS writes each digit + 1. That is corrected only in files with the official "
+    "names, such as test_32x32.mat or usps.t. Restore that name, or give --labels FILE."
 )
 
 

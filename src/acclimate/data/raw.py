@@ -53,7 +53,7 @@ class Found:
     class_depths: tuple[int, ...] = (0,)  # which folders below `root` may name an image's class
     label_list: Path | None = None  # lies beside the images, or named them
     listed: tuple[Cell, ...] | None = None  # the labels of `images`, if a list named them
-    most_pixels: int | None = None  # of one of `images`, if it must not be shrunk because its labels would not fit
+    most_pixels: int | None = None  # refuses a larger image, which would be shrunk and no longer fit its labels
 
 
 @dataclass(frozen=True)

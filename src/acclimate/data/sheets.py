@@ -80,7 +80,7 @@ def read_sheet(path: Path | None) -> list[Row] | None:
     for record in records:
         cells = dict(record)
         draw = DRAW.search(cells.get("sample", ""))
-        # A blank sheet has no column for the digest, which then follows the draw.
+        # A blank sheet has no "digest" column, and holds the digest at the end of the "sample" cell.
         digest = DIGEST.search(f"{cells.get('digest', '')} {cells.get('sample', '')}".lower())
         row = Row(
             item=unescaped(cells.get("item", record[0][1])),  # its heading may have been renamed

@@ -23,7 +23,7 @@ def of_planes(values: np.ndarray, where: str, **facts: Any) -> Deep:
 
 
 def from_memory(image: Image.Image, where: str) -> Deep | None:
-    """Return a Pillow image's raw values, or None if it has 8 bits, as every reader in this file does."""
+    """Return a Pillow image's raw values, or None if it has 8 bits."""
     if image.mode != "F" and not image.mode.startswith("I"):
         return None
     return of_planes(np.array(image), where)

@@ -133,7 +133,7 @@ def _unlike_a_pixel(rows: np.ndarray) -> int:
     pixels = rows[:, 1:-1]
     is_whole = (end == end.round()).all()
     margin = np.ptp(pixels) / 2
-    in_range = pixels.min() - margin <= end.min() and end.max() <= pixels.max() + margin  # not so an empty cell
+    in_range = pixels.min() - margin <= end.min() and end.max() <= pixels.max() + margin  # False for an empty cell
     if not in_range or (not is_whole and (pixels == pixels.round()).all()):
         return 3
     gaps = np.abs(end - beside)
