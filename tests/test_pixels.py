@@ -478,7 +478,7 @@ def test_every_file_that_pydicom_ships_and_decodes_is_read():
     assert set(unread) == {None}
 
 
-@pytest.mark.parametrize("options", [{"axes": "TCYX"}, {"axes": "TYX", "truncate": True}])
+@pytest.mark.parametrize("options", [{"axes": "TCYX"}, {"axes": "CYX"}, {"axes": "TYX", "truncate": True}])
 def test_a_stack_has_the_images_that_tifffile_finds(tmp_path, options):
     stack = np.random.default_rng(0).integers(256, size=(2, 3, 8, 8)[-len(options["axes"]) :], dtype=np.uint8)
     truncate = options.get("truncate", False)
