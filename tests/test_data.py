@@ -117,6 +117,19 @@ def test_named_splits(tmp_path, monkeypatch):
         load("pets:val")
 
 
+@pytest.mark.parametrize("shards", [[[0, 1, 0]], [[0, 1], [0]]])
+def test_parquet_rows_of_one_name_are_told_apart_by_their_numbers(tmp_path, shards):
+    (tmp_path / "rows").mkdir()
+    for number, rows in enumerate(shards):
+        write_parquet(tmp_path / "rows" / f"{number}.parquet", rows)
+    (tmp_path / "labels.csv").write_text("0.png,cat\n1.png,dog\n")
+    data = Data(tmp_path / "rows" / "*.parquet", labels=tmp_path / "labels.csv")
+    with pytest.raises(InputError, match=r"could be 0/0.png, 2/0.png"):
+        load(data)
+    (tmp_path / "labels.csv").write_text("2/0.png,ant\n0/0.png,cat\n1.png,dog\n")
+    assert names(load(data)) == ["cat", "dog", "ant"]
+
+
 def test_grey_and_any_size(tmp_path):
     Image.new("L", (31, 17), 51).save(tmp_path / "a.png")
     Image.new("RGB", (4, 4), (255, 0, 0)).save(tmp_path / "b.png")

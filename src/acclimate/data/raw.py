@@ -1,7 +1,8 @@
 """What a reader returns: names and labels at once, pixels on request."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -81,6 +82,12 @@ def file_version(path: Path) -> tuple[object, ...]:
     except OSError:
         return (str(path),)  # decoding will name the fault
     return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def with_distinct_items(raw: Raw) -> Raw:
+    """Put its row number in front of each repeated item, as in 7/a.jpg, since labels find their images by name."""
+    counts = Counter(raw.items)
+    return replace(raw, items=[item if counts[item] == 1 else f"{row}/{item}" for row, item in enumerate(raw.items)])
 
 
 def concatenate(parts: dict[str, Raw]) -> Raw:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from acclimate.data.raw import Found, Raw, concatenate
+from acclimate.data.raw import Found, Raw, concatenate, with_distinct_items
 from acclimate.data.readers import arrays, folders, rendered, tables
 from acclimate.datasets.downloads import known_set
 from acclimate.support.errors import require
@@ -24,7 +24,7 @@ def read(found: Found, usual_split: str, every: float | None = None, classes: Se
     if found.images:
         return folders.read_images(found, every, classes)
     parts = {str(path.relative_to(found.root)): _read_table(path, found, usual_split) for path in found.tables}
-    return concatenate(parts)
+    return with_distinct_items(concatenate(parts))
 
 
 def _read_table(path: Path, found: Found, usual_split: str) -> Raw:
