@@ -52,7 +52,8 @@ def test_metrics_and_loss_by_hand():
     answers, mask = torch.tensor([[[0, 0, 1], [1, 1, 2]]]), torch.tensor([[[0, 1, 1], [1, 255, 255]]])
     logits = nn.functional.one_hot(answers, 3).permute(0, 3, 1, 2) * np.log(2)
     # Class 0 has 1 of 2 pixels, class 1 has 2 of 3, and class 2 lies on void alone.
-    assert TASK.metrics(TASK.predict(logits), mask) == pytest.approx({"mean_iou": 7 / 12, "pixel_accuracy": 3 / 4})
+    stats = TASK.scoring.stats(TASK.predict(logits).argmax(1), mask)
+    assert TASK.scoring.score(stats) == pytest.approx({"mean_iou": 7 / 12, "pixel_accuracy": 3 / 4})
     # The right class has the probability 1/2 thrice and 1/4 once. Class 1 weighs 1/√3.
     weight = 3**-0.5
     assert float(TASK.loss(logits, mask)) == pytest.approx(np.log(2) * (1 + 4 * weight) / (1 + 3 * weight))

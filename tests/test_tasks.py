@@ -61,16 +61,20 @@ def test_equations_by_hand():
 
 
 def test_metrics_by_hand():
+    def metrics(task, outputs, labels):
+        scoring = task_for(task).scoring
+        return scoring.score(scoring.stats(outputs, labels))
+
     scores = torch.tensor([0.9, 0.6, 0.4, 0.2])
     labels = torch.tensor([1, 0, 1, 1])
-    found = task_for("binary").metrics(torch.stack([1 - scores, scores], 1), labels)
+    found = metrics("binary", scores.logit()[:, None], labels)
     assert found == pytest.approx({"accuracy": 0.25, "balanced_accuracy": 1 / 6, "auroc": 1 / 3})
-    found = task_for("multi-label").metrics(scores[:, None], labels[:, None].float())
+    found = metrics("multi-label", scores.logit()[:, None], labels[:, None].float())
     assert found == pytest.approx({"mean_average_precision": (1 + 2 / 3 + 3 / 4) / 3, "f1": 0.4})
     assert task_for("multi-label").scoring.leading_metric(
         {"outputs": scores[:, None], "labels": labels[:, None].float()}
     ) == pytest.approx(29 / 36)
-    found = task_for("regression").metrics(torch.tensor([[1.0], [2]]), torch.tensor([[4.0], [-2]]))
+    found = metrics("regression", torch.tensor([[1.0], [2]]), torch.tensor([[4.0], [-2]]))
     assert found == pytest.approx({"mae": 3.5, "rmse": 12.5**0.5})
 
 

@@ -23,27 +23,6 @@ LUCKY = 10  # close calls, which all come out right by chance in under 1 % of ca
 OR_REGRESSION = "One output could be a binary logit, or a number: for that, give --task regression."
 
 
-def recalls(answers: Tensor, labels: Tensor) -> dict[int, float]:
-    """Return the recall of each class that occurs in the labels."""
-    present, rows, counts = labels.unique(return_inverse=True, return_counts=True)
-    right = rows.bincount((answers == labels).double())
-    return dict(zip(present.tolist(), (right / counts).tolist(), strict=True))
-
-
-def accuracies(answers: Tensor, labels: Tensor) -> dict[str, float]:
-    return {
-        "accuracy": (answers == labels).double().mean().item(),
-        "balanced_accuracy": fmean(recalls(answers, labels).values()),
-    }
-
-
-def auroc(scores: Tensor, labels: Tensor) -> float:
-    from sklearn.metrics import roc_auc_score
-
-    both_occur = len(labels.unique()) == 2
-    return float(roc_auc_score(labels.numpy(), scores.numpy())) if both_occur else math.nan
-
-
 class ClassWrapping(LogitWrapping):
     def outputs_for(self, classes: Sequence[str]) -> int:
         if len(classes) < 2:
@@ -55,16 +34,14 @@ class ClassScoring(Scoring):
     def stats(self, results: Tensor, labels: Tensor) -> Stats:
         """Return each image's predicted class, confidence, label and margin between its two highest logits."""
         first, second = self.task.class_logits(results).topk(2).values.T
-        confidences = self.task.confidence(self.task.predict(results))
-        return {
-            "answers": self.task.classes_of(results),
-            "confidences": confidences,
-            "margins": first - second,
-            "labels": labels,
-        }
+        confidences, answers = self.answers(results)
+        return {"answers": answers, "confidences": confidences, "margins": first - second, "labels": labels}
 
     def score(self, stats: Stats) -> dict[str, float]:
-        return accuracies(stats["answers"], stats["labels"])
+        return {
+            "accuracy": (stats["answers"] == stats["labels"]).double().mean().item(),
+            "balanced_accuracy": fmean(self.per_class(stats).values()),
+        }
 
     def errors_in(self, stats: Stats) -> Tensor:
         return (stats["answers"] != stats["labels"]).float()
@@ -81,7 +58,10 @@ class ClassScoring(Scoring):
         return torch.full((len(stats["labels"]),), flawless)
 
     def per_class(self, stats: Stats) -> dict[int, float]:
-        return recalls(stats["answers"], stats["labels"])
+        """Return the recall of each class that occurs in the labels."""
+        present, rows, counts = stats["labels"].unique(return_inverse=True, return_counts=True)
+        right = rows.bincount((stats["answers"] == stats["labels"]).double())
+        return dict(zip(present.tolist(), (right / counts).tolist(), strict=True))
 
     def largest_change(self, first: Tensor, second: Tensor) -> Tensor:
         return (self.task.classes_of(first) != self.task.classes_of(second)).float()
@@ -146,9 +126,6 @@ class Classification(Task):
     def agreement(self, first: Tensor, second: Tensor) -> Tensor:
         return (first.argmax(1) == second.argmax(1)).float()
 
-    def metrics(self, predictions: Tensor, labels: Tensor) -> dict[str, float]:
-        return accuracies(predictions.argmax(1), labels)
-
     def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return (self.classes_of(outputs) != labels).float()
 
@@ -177,8 +154,12 @@ class BinaryWrapping(ClassWrapping):
 class BinaryScoring(ClassScoring):
     def score(self, stats: Stats) -> dict[str, float]:
         """Return the accuracies and AUROC. AUROC ranks logits, since large ones all round to a probability of 1."""
-        margins = stats["margins"].where(stats["answers"] == 1, -stats["margins"])
-        return super().score(stats) | {"auroc": auroc(margins.nan_to_num(), stats["labels"])}
+        from sklearn.metrics import roc_auc_score
+
+        logits = stats["margins"].where(stats["answers"] == 1, -stats["margins"]).nan_to_num()
+        both_occur = len(stats["labels"].unique()) == 2
+        auroc = float(roc_auc_score(stats["labels"].numpy(), logits.numpy())) if both_occur else math.nan
+        return super().score(stats) | {"auroc": auroc}
 
 
 class Binary(Classification):
@@ -195,9 +176,6 @@ class Binary(Classification):
 
     def class_logits(self, outputs: Tensor) -> Tensor:
         return torch.cat([torch.zeros_like(outputs), outputs], dim=1) if outputs.shape[1] == 1 else outputs
-
-    def metrics(self, predictions: Tensor, labels: Tensor) -> dict[str, float]:
-        return super().metrics(predictions, labels) | {"auroc": auroc(predictions[:, 1], labels)}
 
     def class_names(self, names: Sequence[str] | None, outputs: int) -> tuple[str, ...]:
         if outputs > 2:

@@ -16,26 +16,31 @@ from acclimate.tasks.parts import Annotations, Display, LogitWrapping, Scoring, 
 from acclimate.tasks.records import GainScale, Metric, entropy
 
 
-def average_precisions(predictions: Tensor, labels: Tensor) -> dict[int, float]:
-    """Return the average precision of each class that has a positive label."""
-    from sklearn.metrics import average_precision_score
-
-    precisions = {}
-    for position, (truth, scores) in enumerate(zip(labels.T, predictions.T, strict=True)):
-        known = ~truth.isnan()
-        if (truth == 1).any():
-            precisions[position] = float(average_precision_score(truth[known].numpy(), scores[known].numpy()))
-    return precisions
-
-
 class SetScoring(Scoring):
     def per_class(self, stats: Stats) -> dict[int, float]:
-        return average_precisions(stats["outputs"], stats["labels"])
+        """Return the average precision of each class that has a positive label.
+
+        It ranks logits, since large ones all round to a probability of 1.
+        """
+        from sklearn.metrics import average_precision_score
+
+        precisions = {}
+        for position, (truth, logits) in enumerate(zip(stats["labels"].T, stats["outputs"].T, strict=True)):
+            known = ~truth.isnan()
+            if (truth == 1).any():
+                precisions[position] = float(average_precision_score(truth[known].numpy(), logits[known].numpy()))
+        return precisions
 
     def score(self, stats: Stats) -> dict[str, float]:
-        """Return the metrics, with mAP ranked by logits, since large ones all round to a probability of 1."""
+        from sklearn.metrics import f1_score
+
         precisions = list(self.per_class(stats).values())
-        return super().score(stats) | {"mean_average_precision": fmean(precisions) if precisions else math.nan}
+        known = ~stats["labels"].isnan()
+        predicted = self.task.predict(stats["outputs"]) > 0.5
+        return {
+            "mean_average_precision": fmean(precisions) if precisions else math.nan,
+            "f1": float(f1_score(stats["labels"][known].numpy(), predicted[known].numpy(), zero_division=1)),
+        }
 
     def leading_metric(self, stats: Stats) -> float:
         """Return a fast mAP that ignores ties, since a confidence interval computes it about a hundred times."""
@@ -97,16 +102,6 @@ class MultiLabel(Task):
         first, second = first > 0.5, second > 0.5
         either = (first | second).sum(1)
         return torch.where(either > 0, (first & second).sum(1) / either, 1.0)
-
-    def metrics(self, predictions: Tensor, labels: Tensor) -> dict[str, float]:
-        from sklearn.metrics import f1_score
-
-        precisions = list(average_precisions(predictions, labels).values())
-        known = ~labels.isnan()
-        return {
-            "mean_average_precision": torch.tensor(precisions, dtype=torch.float64).mean().item(),
-            "f1": float(f1_score(labels[known].numpy(), (predictions[known] > 0.5).numpy(), zero_division=1)),
-        }
 
     def errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
         """The share of the K decisions that are known to be wrong."""

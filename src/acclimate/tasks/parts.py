@@ -156,6 +156,7 @@ class Scoring(Part):
         return {"outputs": results, "labels": labels}
 
     def score(self, stats: Stats) -> dict[str, float]:
+        """Return the named metrics. A task that overrides this needs no `metrics` of its own."""
         return self.task.metrics(self.task.predict(stats["outputs"]), stats["labels"])
 
     def leading_metric(self, stats: Stats) -> float:

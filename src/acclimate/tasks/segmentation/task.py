@@ -283,9 +283,6 @@ class Segmentation(Task):
         wrong = known & (self.maps(outputs).argmax(1) != labels)
         return wrong.sum((1, 2)) / known.sum((1, 2)).clamp(min=1)
 
-    def metrics(self, predictions: Tensor, labels: Tensor) -> dict[str, float]:
-        return self.scoring.score({"confusions": list(map(_confusion, predictions.argmax(1), labels))})
-
     def confidence(self, predictions: Tensor) -> Tensor:
         return predictions.amax(1).mean((1, 2))
 
