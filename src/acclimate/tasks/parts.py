@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -13,12 +14,13 @@ from acclimate.backbones.output_choice import Wanted
 from acclimate.backbones.outputs import Outputs, pooled
 from acclimate.backbones.parts import Parts
 from acclimate.backbones.probing import probe
+from acclimate.data.images import Images
 from acclimate.data.preprocessing import Preprocessing, conform
 from acclimate.support.errors import InputError
 from acclimate.support.readings import Reading
 from acclimate.support.rows import Rows, Stats, count_of
 from acclimate.tasks.answers import Answer
-from acclimate.tasks.questions import Labelling
+from acclimate.tasks.questions import Disputes
 from acclimate.tasks.records import Decisions, Drawing, Graph, Tensors
 
 if TYPE_CHECKING:
@@ -280,6 +282,15 @@ class Export(Part):
 
     def graph(self) -> Graph:
         return Graph()
+
+
+class Labelling(Part):
+    def disputes(self, first: Any, second: Any, classes: Sequence[str]) -> Disputes:
+        raise NotImplementedError
+
+    def write_archive(self, path: Path, images: Images, classes: Sequence[str]) -> None:
+        """Write the images to a .zip that a labelling tool can import."""
+        raise NotImplementedError
 
 
 class Annotations(Part):

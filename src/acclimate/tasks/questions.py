@@ -1,15 +1,12 @@
 """Yes/no questions on where two results disagree, for tasks whose full labels take long to draw."""
 
 import re
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from acclimate.backbones.detectors.boxes import iou
-from acclimate.data.images import Images
 
 NAME = re.compile(r"((?:-?\d+\.\d+ ){4})(.*)", re.DOTALL)
 UNCHANGED = 0.9  # the least IoU with the box that was asked about, since another device may compute it slightly off
@@ -42,12 +39,3 @@ class Disputes(NamedTuple):
 
     questions: list[Question]
     agreed: Tensor  # the class of each box that both hold
-
-
-class Labelling:
-    def disputes(self, first: Any, second: Any, classes: Sequence[str]) -> Disputes:
-        raise NotImplementedError
-
-    def write_archive(self, path: Path, images: Images, classes: Sequence[str]) -> None:
-        """Write the images to a .zip that a labelling tool can import."""
-        raise NotImplementedError

@@ -2,7 +2,7 @@
 
 import io
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -22,23 +22,21 @@ from acclimate.tasks.detection.matching import SAME, paired, unpaired
 from acclimate.tasks.detection.photos import Photos
 from acclimate.tasks.detection.writing import BACKGROUNDS, categories_of, coco_text, image_entry
 from acclimate.tasks.drawing import as_bytes, colour_of
-from acclimate.tasks.questions import Disputes, Labelling, Question
+from acclimate.tasks.parts import Labelling
+from acclimate.tasks.questions import Disputes, Question
 
 AGREED = 0.8  # the IoU from which two boxes are one. Of a looser pair, one may fit its object and the other not.
 AS_IT_IS = (".jpg", ".jpeg", ".png")
 
 
 class BoxLabelling(Labelling):
-    def __init__(self, shown: Callable[[Any], Tensor]) -> None:
-        self._shown = shown
-
     def disputes(self, first: Any, second: Any, classes: Sequence[str]) -> Disputes:
         """Return a question for each box that only one result has, from left to right, to hide which result it is.
 
         If one result has two boxes on one object, the second is false whatever the answer to the first. So the first
         is listed in the second's `settled`.
         """
-        sides = self._shown(first), self._shown(second)
+        sides = self.task.shown(first), self.task.shown(second)
         agreed = sides[0][paired(*sides, least=AGREED)[0]]
         questions = []
         for side, boxes in zip((-1, 1), unpaired(*sides, least=AGREED), strict=True):

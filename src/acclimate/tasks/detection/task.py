@@ -32,7 +32,6 @@ from acclimate.tasks.detection import matching, precision
 from acclimate.tasks.detection.framing import Framing, mirrored, moved
 from acclimate.tasks.detection.writing import BACKGROUNDS, BoxAnswer, BoxPredictions
 from acclimate.tasks.parts import Change, Net, Setup, named
-from acclimate.tasks.questions import Labelling
 from acclimate.tasks.records import Defaults, Drawing, GainScale, Graph, Length, Metric, Tensors
 
 if TYPE_CHECKING:
@@ -52,8 +51,6 @@ class Detections(NamedTuple):
 
 
 class BoxWrapping(parts.Wrapping):
-    takes_maps = False
-
     def published(self, net: nn.Module) -> dict[str, Any]:
         family = None if self.task.decode else family_of(net)
         return {} if family is None else family.preprocessing()
@@ -276,10 +273,10 @@ class BoxAnnotations(parts.Annotations):
         return label[rows].index_copy(1, torch.tensor([CLASS]), numbers[:, None].float())
 
     @property
-    def labelling(self) -> Labelling:
+    def labelling(self) -> parts.Labelling:
         from acclimate.tasks.detection.labelling import BoxLabelling
 
-        return BoxLabelling(self.task.shown)
+        return BoxLabelling(self.task)
 
 
 class BoxLabels(Codec):
