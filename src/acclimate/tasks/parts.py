@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 Net = Callable[[Tensor], Tensor]
 Change = Callable[[Tensor], Tensor]
-Setup = tuple[Any, Backbone, Preprocessing | None]  # the task, as attached to a network, and what it settled on
+Setup = tuple[Any, Backbone, Preprocessing | None]  # the attached task, its backbone and its preprocessing
 MAX_GUESSED_SIDE = 224
 
 

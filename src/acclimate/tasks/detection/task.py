@@ -37,9 +37,10 @@ from acclimate.tasks.records import Defaults, Drawing, GainScale, Graph, Length,
 if TYPE_CHECKING:
     from acclimate.data.loading import Data, Listing, Request
 
-BATCH, BATCH_PIXELS = 8, 2**20  # the most in a training step
+BATCH, BATCH_PIXELS = 8, 2**20  # the most photos, and the most pixels, in a training step
 CHECKED_BOXES = 10  # the top boxes that are compared to check an export
-ESTABLISHED, COVERED = 10, 5  # `lost_classes`: the least boxes to check a class, and objects for labels to judge it
+ESTABLISHED = 10  # the fewest detections of a class for `lost_classes` to check it
+COVERED = 5  # the labelled objects of a class from which `lost_classes` leaves it to the labels
 DRIFT = 2  # the most errors that small moves of matched boxes may count for: a false box and a miss
 
 
@@ -349,6 +350,7 @@ class Detection(Task):
         return super().class_names(names, outputs)
 
     def shown(self, result: Detections | Tensor) -> Tensor:
+        """Return the boxes whose score reaches the threshold."""
         boxes = _boxes_in(result)
         return boxes[boxes[:, SCORE] >= self.threshold]
 

@@ -50,7 +50,7 @@ class Tiler:
         return cast("tuple[int, int]", (high, wide))  # symbolic while an export traces them
 
     def run(self, net: Net, inputs: Tensor) -> Tensor:
-        """Net the network on inputs that fit one tile, and return outputs at the inputs' own resolution."""
+        """Run the network on inputs that fit one tile, and return outputs at the inputs' own resolution."""
         height, width = inputs.shape[2:]
         high, wide = self.padded(height, width)
         if torch.compiler.is_compiling() or (high, wide) != (height, width):

@@ -36,7 +36,7 @@ class Windows(WholeImages):
     sizes: Tensor  # a height and a width for each of `names`
     masked: Tensor  # whether each has a mask
     padded_pixels: int  # of the network's own input size, to which a smaller image may be padded or resized
-    shrink: Preprocessing | None = None  # if a window is the whole image, resized
+    shrink: Preprocessing | None = None  # how to resize, if a window is the whole image resized
 
     @property
     def items(self) -> list[str]:
