@@ -48,7 +48,6 @@ class Pass(NamedTuple):
 
 
 Reference = Mapping[str, Expected]
-Mover = Callable[[Moments], bool]
 
 
 def under_mix(profile: Profile, shares: Tensor) -> Reference:
@@ -108,29 +107,24 @@ def adjustable_layers(model: Adaptable, adapter: Adapter) -> list[str]:
     ]
 
 
+@torch.no_grad()
 def align(
     model: Adaptable, start: Adapter, images: Images, reference: Reference, layers: Collection[str], runtime: Runtime
 ) -> Pass:
     """Return a copy of `start` with `layers` aligned to `reference` in order, in one pass, with outputs and moments."""
-
-    def move(path: str, layer: nn.Module, own: Mapping[str, Tensor]) -> Mover | None:
-        if path not in layers or path not in reference:
-            return None
-        before = {name: tensor.detach().clone() for name, tensor in own_tensors(layer).items()}
-        return partial(_move, layer, before, reference[path], key(path, "running_mean") in own)
-
-    return _run(model, start, images, runtime, move)
-
-
-@torch.no_grad()
-def _run(model: Adaptable, start: Adapter, images: Images, runtime: Runtime, rule: Callable[..., Mover | None]) -> Pass:
     adapter = model.built(start)
     view = Domain(adapter).view(model.net)
     own = adapter.tensors()
-    recorders = {
-        path: Recorder(view, path, model.backbone, len(images), rule(path, view.get_submodule(path), own))
-        for path in measurable_layers(view)
-    }
+
+    def mover(path: str) -> Callable[[Moments], bool] | None:
+        if path not in layers or path not in reference:
+            return None
+        layer = view.get_submodule(path)
+        before = {name: tensor.detach().clone() for name, tensor in own_tensors(layer).items()}
+        return partial(_move, layer, before, reference[path], key(path, "running_mean") in own)
+
+    paths = measurable_layers(view)
+    recorders = {path: Recorder(view, path, model.backbone, len(images), mover(path)) for path in paths}
     # As many as fit, since a layer is set from the images seen so far before the next layer sees them.
     batch_size = max(16, min(512, BATCH_VALUES // math.prod(model.inputs.shape)))
     outputs = summarise("Measuring", Network(view, model, runtime), images, runtime.device, batch_size=batch_size)
