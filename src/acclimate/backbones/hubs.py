@@ -75,8 +75,7 @@ def fetch_zero_shot(name: str, prompts: zero_shot.Prompts | None) -> HubNetwork:
     repository = name.partition(":")[2]
     library = _transformers()
     with _explained(name):
-        towers, missing = _pretrained(library.AutoModel, repository)
-        _refuse_missing(repository, missing)
+        towers, _ = _pretrained(library.AutoModel, repository, needs_head=True)
         if prompts is None:
             net = zero_shot.ZeroShot(towers, 2)
         else:
@@ -248,33 +247,28 @@ def _torchvision(name: str, pretrained: bool, role: Role) -> HubNetwork:
 def _hugging_face(name: str, pretrained: bool, role: Role) -> HubNetwork:
     if name.startswith("timm/"):
         return _timm(name, pretrained, role)
-    library = _transformers()
-    config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    missing: list[str] = []
+    config = _published_config(f"hf:{name}")
+    headless = False
     if pretrained:
-        net, missing = _pretrained(_auto_class(role, config), name)
+        net, headless = _pretrained(_auto_class(role, config), name, needs_head=role == DETECTOR)
         net = queries.as_segmenter(net)
-        body = f"{net.base_model_prefix}."
-        _refuse_missing(name, [key for key in missing if key.startswith(body) and "pooler" not in key])
     else:
         net = from_config(config.to_dict(), None, role)
     classes = distinct([config.id2label[row] for row in range(config.num_labels)])
     rebuild = {k: v for k, v in config.to_dict().items() if k not in ("id2label", "label2id")}
     if role == DETECTOR:
-        _refuse_missing(name, missing)
         return HubNetwork(net, HuggingFace(net).preprocessing, HuggingFace(net).classes, rebuild)
-    return HubNetwork(net, partial(_processor_steps, name, config, role), classes, rebuild, headless=bool(missing))
+    return HubNetwork(net, partial(_processor_steps, name, config, role), classes, rebuild, headless)
 
 
-def _pretrained(kind: Any, name: str) -> tuple[Any, list[str]]:
-    """Load a pretrained network, and return it with the names of the weights that the repository lacks."""
+def _pretrained(kind: Any, name: str, needs_head: bool) -> tuple[Any, bool]:
+    """Load a pretrained network, and say whether the repository lacks its head. Other missing weights are refused."""
     net, loading = kind.from_pretrained(name, trust_remote_code=False, output_loading_info=True)
-    return net.float(), [key for key in sorted(loading["missing_keys"]) if not any(word in key for word in UNUSED)]
-
-
-def _refuse_missing(name: str, missing: Sequence[str]) -> None:
-    if missing:
-        raise InputError(f"{name} lacks the weights {listing(missing, most=3)}, which would stay random.")
+    missing = [key for key in sorted(loading["missing_keys"]) if not any(word in key for word in UNUSED)]
+    in_body = [key for key in missing if key.startswith(f"{net.base_model_prefix}.") and "pooler" not in key]
+    if refused := missing if needs_head else in_body:
+        raise InputError(f"{name} lacks the weights {listing(refused, most=3)}, which would stay random.")
+    return net.float(), bool(missing)
 
 
 def _processor_steps(name: str, config: Any, role: Role) -> dict[str, Any]:
