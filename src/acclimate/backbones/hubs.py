@@ -46,6 +46,7 @@ class HubNetwork(NamedTuple):
     classes: Sequence[str]
     config: dict[str, Any] | None = None  # what rebuilds the network without a download
     headless: bool = False  # whether its head is untrained, as the publisher gives features only
+    generic: bool = False  # whether its head is the hub's own, which training replaces
 
 
 def fetch(name: str, pretrained: bool, role: Role = CLASSIFIER) -> HubNetwork:
@@ -53,7 +54,9 @@ def fetch(name: str, pretrained: bool, role: Role = CLASSIFIER) -> HubNetwork:
     hub, _, model = name.partition(":")
     with _explained(name):
         found = HUBS[hub](model, pretrained, role)
-    return found._replace(preprocessing=_explained(name)(found.preprocessing))
+    generic = pretrained and role != DETECTOR  # a detector keeps its head, and is matched to the data by class names
+    steps = _explained(name)(found.preprocessing)
+    return found._replace(preprocessing=steps, headless=found.headless and generic, generic=generic)
 
 
 def fetch_detector_for(name: str, state: Mapping[str, Tensor]) -> HubNetwork:
@@ -82,7 +85,8 @@ def fetch_zero_shot(name: str, prompts: zero_shot.Prompts | None) -> HubNetwork:
             tokenizer = library.AutoTokenizer.from_pretrained(repository, trust_remote_code=False)
             net = zero_shot.with_text_head(towers, tokenizer, prompts)
     steps = _explained(name)(partial(_processor_steps, repository, towers.config.vision_config, CLASSIFIER))
-    return HubNetwork(net, steps, (), zero_shot.saved_config(towers.config.to_dict()), headless=prompts is None)
+    config = zero_shot.saved_config(towers.config.to_dict())
+    return HubNetwork(net, steps, (), config, headless=prompts is None, generic=prompts is None)
 
 
 def declared_task(name: str) -> str | None:

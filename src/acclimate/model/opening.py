@@ -117,12 +117,12 @@ def _from_name(name: str, given: Given, weights: Weights) -> Adaptable:
             settle("task", keywords["task"].name, "declared", name)
         task = task_for(keywords.get("task"))
         with seeded(CPU, "hub"):  # a new decoder or head is random, and must not differ between runs
-            (module, steps, known, config, headless), generic = _fetched(name, given, weights, task)
+            module, steps, known, config, headless, generic = _fetched(name, given, weights, task)
         declared = preparing.published(steps, given.preprocessing)
-        headless = headless and generic
         if "inputs" not in keywords and "size" in declared:
             keywords["inputs"] = settle("inputs", usual_inputs(declared["size"]), "default", f"the size of {name}")
-        if _load_and_resize(module, given, weights, renamed=config is not None):
+        states = {key: hubs.under_module_names(module, state) for key, state in weights.states.items()}
+        if _load_and_resize(module, given, weights._replace(states=states)):
             generic = headless = True
         # The publisher's preprocessing is that of its own weights, and only the usual one for any others.
         layers = [Layer(declared, "default" if given.weights else "declared", name), *_overrides(given, weights)]
@@ -155,20 +155,18 @@ def _recorded_classes(given: Given, weights: Weights) -> Readings:
     return readings_of({"classes": names}, "declared", "the checkpoint") if names and given.classes is None else {}
 
 
-def _fetched(name: str, given: Given, weights: Weights, task: Task) -> tuple[hubs.HubNetwork, bool]:
-    """Return the named network, and whether its head is a hub's own and not the user's."""
+def _fetched(name: str, given: Given, weights: Weights, task: Task) -> hubs.HubNetwork:
     if builtin.is_named(name):
-        return hubs.HubNetwork(builtin.build(name, 2), partial(builtin.input_of, name), ()), False
+        return hubs.HubNetwork(builtin.build(name, 2), partial(builtin.input_of, name), ())
+    role = task.defaults.role
     if given.task is not None:
-        hubs.check_role(name, task.defaults.role)
-    if task.defaults.role == hubs.DETECTOR:  # it keeps its head, and is matched to the data by its classes' names
-        if given.weights and name.startswith("torchvision:"):
-            return hubs.fetch_detector_for(name, next(iter(weights.states.values()))), False
-        return hubs.fetch(name, not given.weights, hubs.DETECTOR), False
-    if task.defaults.role != hubs.CLASSIFIER or not _is_zero_shot(name, given):
-        return hubs.fetch(name, not given.weights, task.defaults.role), not given.weights
+        hubs.check_role(name, role)
+    if role == hubs.DETECTOR and given.weights and name.startswith("torchvision:"):
+        return hubs.fetch_detector_for(name, next(iter(weights.states.values())))
+    if role != hubs.CLASSIFIER or not _is_zero_shot(name, given):
+        return hubs.fetch(name, not given.weights, role)
     if not given.classes:
-        return hubs.fetch_zero_shot(name, None), True
+        return hubs.fetch_zero_shot(name, None)
     if task.codec.form not in ("one", "many"):
         raise InputError(f"Names give {name} no head for the task '{task.name}'. Leave out --classes, and train one.")
     if task.codec.form == "one" and len(given.classes) < 2:
@@ -177,7 +175,7 @@ def _fetched(name: str, given: Given, weights: Weights, task: Task) -> tuple[hub
         template = settle("prompt", PROMPT, "default")
     else:
         template = settle("prompt", given.prompt, "given", "--prompt")
-    return hubs.fetch_zero_shot(name, Prompts(given.classes, template, task.codec.form == "many")), False
+    return hubs.fetch_zero_shot(name, Prompts(given.classes, template, task.codec.form == "many"))
 
 
 def _is_zero_shot(name: str, given: Given) -> bool:
@@ -219,16 +217,14 @@ def _from_factory(name: str, given: Given, weights: Weights, first_shape: prepar
     return model
 
 
-def _load_and_resize(module: nn.Module, given: Given, weights: Weights, renamed: bool = False) -> bool:
+def _load_and_resize(module: nn.Module, given: Given, weights: Weights) -> bool:
     """Load the checkpoint, fit the network to the input size, and return whether its trained head was lost."""
     headless = False
     fields = {**weights.preprocessing, **given.fields}
     size = Preprocessing.parse({"size": fields["size"]}, "The size").size if "size" in fields else ()
     if given.weights:
-        states = weights.states
-        if renamed:
-            states = {key: hubs.under_module_names(module, state) for key, state in states.items()}
-        state, headless = with_plain_head(module, select_state_dict(module, states, given.weights, given.weights_key))
+        state = select_state_dict(module, weights.states, given.weights, given.weights_key)
+        state, headless = with_plain_head(module, state)
         try:
             load_weights(module, state, given.weights, True)
         except InputError:
