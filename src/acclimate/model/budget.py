@@ -22,16 +22,13 @@ class Budget:
 
     @property
     def length(self) -> Length:
+        is_costly = self.cost > math.sqrt(CHEAP * COSTLY)
         return Length(
             epochs=self._between(LONG.epochs, SHORT.epochs),
             least=self._between(LONG.least, SHORT.least),
             share=self._between(LONG.share, SHORT.share),
-            batch_size=SHORT.batch_size if self.costly else LONG.batch_size,
+            batch_size=SHORT.batch_size if is_costly else LONG.batch_size,
         )
-
-    @property
-    def costly(self) -> bool:
-        return self.cost > math.sqrt(CHEAP * COSTLY)
 
     def _between(self, cheap: float, costly: float) -> float:
         """Interpolate geometrically from `cheap` to `costly`, by the logarithm of the network's cost."""

@@ -30,7 +30,7 @@ def processor_of(repository: str) -> Any:
 class HuggingFace(Family):
     publisher = "Hugging Face"
     clips = False
-    multiple = 1
+    multiple: int = 1
 
     @staticmethod
     def recognises(net: nn.Module) -> bool:
@@ -43,8 +43,7 @@ class HuggingFace(Family):
         if names != [f"LABEL_{number}" for number in numerals(self.width)]:
             self.classes = distinct(names)
         self._repository = config.name_or_path
-        self._in_patches = config.model_type == "yolos"
-        if self._in_patches:
+        if config.model_type == "yolos":
             self.multiple = PATCH
 
     def preprocessing(self) -> dict[str, Any]:
@@ -56,9 +55,6 @@ class HuggingFace(Family):
         except (OSError, ValueError) as error:
             remedy = "Give its size, mean and std with --preprocessing."
             raise InputError(f"{self._repository} has no image processor: {brief(error)} {remedy}") from error
-        return self.imitating(processor)
-
-    def imitating(self, processor: Any) -> dict[str, Any]:
         size = {name: side for name, side in dict(processor.size).items() if side}
         fields: dict[str, Any] = {"interpolation": FILTERS.get(int(processor.resample), "bilinear")}
         if "height" in size:
@@ -93,7 +89,7 @@ class HuggingFace(Family):
             high, wide = int(height * scale), int(width * scale)
         else:
             high, wide = steps.get_size_with_aspect_ratio((height, width), *sides_of(wanted))
-        patch = PATCH if self._in_patches else 1
+        patch = self.multiple
         return max(patch, high - high % patch), max(patch, wide - wide % patch)
 
     def graph_size_for(self, height: Side, width: Side, wanted: Preprocessing) -> list[Side]:
@@ -104,7 +100,7 @@ class HuggingFace(Family):
         sides = (
             least(side * shorter // short, rounded(side * longest, height + width - short)) for side in (height, width)
         )
-        return [side // PATCH * PATCH if self._in_patches else side for side in sides]
+        return [side // PATCH * PATCH if self.multiple == PATCH else side for side in sides]
 
     def border(self, height: int, width: int, wanted: Preprocessing) -> Border:
         return Border()
