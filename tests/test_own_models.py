@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import safetensors.torch
 import torch
 from helpers import identical, small_net, state, toy_data, write_images
 from helpers.networks import pretrained
+from torch import nn
 
 import acclimate
 from acclimate import Adaptable, Data, InputError
@@ -159,3 +161,38 @@ def test_head_only_keeps_a_head_that_knows_the_classes(model, handwriting):
         "high",
         "low",
     )
+
+
+class HeadFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(4, 2)
+        self.body = nn.Conv1d(2, 4, 3)
+        self.neck = nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.head(self.neck(self.body(x).mean(2)))
+
+
+def convolutional_head():
+    return nn.Sequential(nn.Conv1d(2, 4, 3), nn.AdaptiveAvgPool1d(1), nn.Conv1d(4, 2, 1), nn.Flatten())
+
+
+@pytest.fixture
+def factory(monkeypatch):
+    """Gives a function a name under which it can be imported."""
+
+    def named(function):
+        monkeypatch.setitem(sys.modules, "my_factories", SimpleNamespace(make=function))
+        return "my_factories:make"
+
+    return named
+
+
+@pytest.mark.parametrize("build", [HeadFirst, convolutional_head])
+def test_a_new_head_comes_back_wherever_the_factory_defines_it(build, factory, tmp_path):
+    x = torch.rand(30, 2, 16)
+    name = factory(lambda: Adaptable(build(), example=x, classes=["no", "yes"]))
+    model = acclimate.train((x, ["cat", "dog", "emu"] * 10), name, head_only=True, steps=2)
+    model.save(tmp_path / "model")
+    assert torch.equal(acclimate.load(tmp_path / "model", name).predict(x), model.predict(x))

@@ -4,7 +4,7 @@ import contextlib
 import pickle
 import re
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
+from acclimate.backbones.layers import weighted_layers
 from acclimate.backbones.parts import last_heads
 from acclimate.backbones.recorded import recorded_in
 from acclimate.support.errors import InputError, brief, listing
@@ -138,10 +139,13 @@ def with_plain_head(net: nn.Module, state: State) -> tuple[State, bool]:
     return rest | net.get_submodule(path).state_dict(prefix=f"{path}."), True
 
 
-def load_weights(net: nn.Module, state: State, where: PathLike, resize: bool) -> None:
-    """Load `state` strictly. With `resize`, first resize the input channels and the heads' outputs to match it."""
+def load_weights(net: nn.Module, state: State, where: PathLike, resize: bool, heads: Collection[str] = ()) -> None:
+    """Load `state` strictly. With `resize`, first resize the input channels and the heads' outputs to match it.
+
+    The heads are the layers that are as wide as the last one, and those named in `heads`.
+    """
     if resize:
-        _fit_ends(net, state)
+        _fit_ends(net, state, heads)
     mine, theirs = (
         {name: t.shape for name, t in tensors.items() if not name.endswith("num_batches_tracked")}
         for tensors in (net.state_dict(), state)
@@ -153,16 +157,17 @@ def load_weights(net: nn.Module, state: State, where: PathLike, resize: bool) ->
     net.load_state_dict(state, strict=False)
 
 
-def _fit_ends(net: nn.Module, state: State) -> None:
+def _fit_ends(net: nn.Module, state: State, heads: Collection[str]) -> None:
     layers = _weighted_layers(net)
     outputs = len(next(reversed(layers.values())).weight) if layers else 0
-    for number, (path, layer) in enumerate(layers.items()):
+    first = next(iter(layers), None)
+    for path, layer in weighted_layers(net).items():
         weight, mine = state.get(f"{path}.weight"), layer.weight
         if weight is None or weight.ndim != mine.ndim or weight.shape == mine.shape:
             continue
-        if len(mine) == outputs and weight.shape[1:] == mine.shape[1:]:
+        if (len(mine) == outputs or path in heads) and weight.shape[1:] == mine.shape[1:]:
             replace_head(net, path, len(weight))
-        elif number == 0 and isinstance(layer, nn.Conv2d) and layer.groups == 1 and weight.shape[1] in (1, 3):
+        elif path == first and isinstance(layer, nn.Conv2d) and layer.groups == 1 and weight.shape[1] in (1, 3):
             layer.in_channels = weight.shape[1]
             layer.weight = nn.Parameter(mine.new_zeros(len(mine), weight.shape[1], *mine.shape[2:]))
 

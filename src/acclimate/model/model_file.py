@@ -54,7 +54,8 @@ def read_model(path: str, net: nn.Module | str | None, given: Given) -> Adaptabl
     if tensors.keys() != module.state_dict().keys():
         tensors = dict(select_state_dict(module, {"": tensors}, path))
     fit_positions(module, header.input_shape[1:])
-    load_weights(module, tensors, path, resize=module is not net)
+    heads = readings["head"].value if "head" in readings else ()
+    load_weights(module, tensors, path, resize=module is not net, heads=heads)
     preprocessing = header.preprocessing
     shape = header.input_shape
     if given.size is not None:
@@ -66,8 +67,8 @@ def read_model(path: str, net: nn.Module | str | None, given: Given) -> Adaptabl
 
     origin = Origin(header.net, header.config, factory or header.factory, header.headless, header.headless)
     parts = None if factory or module is net else known_parts(module)
-    heads = readings["head"].value if "head" in readings and given.output is None else ()
-    description = Description(origin, readings, parts, given.threshold, header.version, heads)
+    own_heads = heads if given.output is None else ()  # another output has other heads
+    description = Description(origin, readings, parts, given.threshold, header.version, own_heads)
     example = torch.zeros(1, *shape)
     model = Adaptable(module, example=example, preprocessing=preprocessing, _description=description, **keywords)
 
