@@ -196,3 +196,15 @@ def test_a_new_head_comes_back_wherever_the_factory_defines_it(build, factory, t
     model = acclimate.train((x, ["cat", "dog", "emu"] * 10), name, head_only=True, steps=2)
     model.save(tmp_path / "model")
     assert torch.equal(acclimate.load(tmp_path / "model", name).predict(x), model.predict(x))
+
+
+@pytest.mark.parametrize("options", [{}, {"inputs": "photos"}])
+def test_a_factory_does_not_hide_an_untrained_head(options, factory, tmp_path):
+    from helpers.hub import IMAGES, TINY, publish, transformers
+
+    features_only = publish(tmp_path, transformers.ViTModel(transformers.ViTConfig(**TINY, **IMAGES)))
+    model = acclimate.load(factory(lambda: acclimate.load(features_only)), **options)
+    x = torch.rand(30, 3, 16, 16)
+    with pytest.raises(InputError, match="no trained head"):
+        model.predict(x)
+    assert acclimate.train((x, ["cat", "dog", "emu"] * 10), model, head_only=True, steps=2).predict(x).shape == (30, 3)

@@ -184,14 +184,15 @@ def _is_zero_shot(name: str, given: Given) -> bool:
 
 def _from_factory(name: str, given: Given, weights: Weights, first_shape: preparing.FirstShape | None) -> Adaptable:
     made = call_factory(name)
+    headless = isinstance(made, Adaptable) and made.origin.headless and not given.weights
     if isinstance(made, Adaptable) and given == Given():
-        made.origin = Origin(factory=name)
+        made.origin = Origin(factory=name, generic=headless, headless=headless)
         return made
     module = made.net if isinstance(made, Adaptable) else unwrapped(made)
     keywords = given.keywords
     example = preprocessing = None
     with recording() as readings:
-        headless = _load_and_resize(module, given, weights)
+        headless |= _load_and_resize(module, given, weights)
         layers = _overrides(given, weights)
         if not isinstance(made, Adaptable):
             task = task_for(task_of_module(module, keywords.get("task")))
