@@ -208,3 +208,9 @@ def test_a_factory_does_not_hide_an_untrained_head(options, factory, tmp_path):
     with pytest.raises(InputError, match="no trained head"):
         model.predict(x)
     assert acclimate.train((x, ["cat", "dog", "emu"] * 10), model, head_only=True, steps=2).predict(x).shape == (30, 3)
+
+
+def test_a_factorys_half_precision_survives_other_options(factory):
+    name = factory(lambda: Adaptable(small_net().half(), example=toy_data()[0]))
+    folded = acclimate.load(name, inputs="photos").fold("source")
+    assert {parameter.dtype for parameter in folded.parameters()} == {torch.float16}

@@ -203,13 +203,14 @@ def _from_factory(name: str, given: Given, weights: Weights, first_shape: prepar
             preprocessing = preparing.merge([Layer(declared, "declared", name), layers[-1]], module, name)
         else:
             example = torch.zeros(1, *made.inputs.shape)
+    dtypes = made.dtypes if isinstance(made, Adaptable) else {}
     if isinstance(made, Adaptable):
         keywords = _keywords(made) | keywords
         readings = {**made.readings, **readings}
     if "classes" not in readings:
         readings |= _recorded_classes(given, weights)
     origin = Origin(factory=name, generic=headless, headless=headless)
-    description = Description(origin, readings, threshold=given.threshold)
+    description = Description(origin, readings, threshold=given.threshold, dtypes=dtypes)
     keywords |= {"example": example, "classes": given.classes, "preprocessing": preprocessing}
     model = Adaptable(module, _description=description, **keywords)
     if isinstance(made, Adaptable) and given == Given(threshold=given.threshold):  # its profile and adapters still fit
