@@ -91,6 +91,14 @@ def test_torchvisions_frozen_norms_and_classes_come_back_from_weights_and_files(
     assert_same_boxes(again.predict([photo(50, 70)])[0], model.predict([photo(50, 70)])[0])
 
 
+def test_a_torchvision_detector_is_built_for_its_weights_and_not_for_the_loss_beside_them(tmp_path):
+    name = "fasterrcnn_mobilenet_v3_large_320_fpn"
+    torch.save({"loss": torch.tensor(0.3), "model": building.build(name, 3).state_dict()}, tmp_path / "last.pt")
+    model = acclimate.load(f"torchvision:{name}", weights=tmp_path / "last.pt", size=64)
+    assert model.backbone.width == 3
+    assert not any(map(is_frozen, model.net.modules()))
+
+
 def test_no_method_takes_a_sites_statistics_for_a_frozen_layers():
     """That takes DETR from an mAP50 of 46 to 3."""
     net = torchvision_detector("fcos", FrozenBatchNorm2d).eval()

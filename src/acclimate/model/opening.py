@@ -162,7 +162,7 @@ def _fetched(name: str, given: Given, weights: Weights, task: Task) -> hubs.HubN
     if given.task is not None:
         hubs.check_role(name, role)
     if role == hubs.DETECTOR and given.weights and name.startswith("torchvision:"):
-        return hubs.fetch_detector_for(name, next(iter(weights.states.values())))
+        return hubs.fetch_detector_for(name, max(weights.states.values(), key=len))  # not a loss or an optimiser's
     if role != hubs.CLASSIFIER or not _is_zero_shot(name, given):
         return hubs.fetch(name, not given.weights, role)
     if not given.classes:
