@@ -13,6 +13,7 @@ from torch import nn
 
 import acclimate
 from acclimate import Adaptable, InputError, Preprocessing
+from acclimate.backbones import hubs
 from acclimate.engine.inference import infer_mixed
 from acclimate.engine.runtime import Runtime
 
@@ -205,10 +206,16 @@ def test_a_grey_stem_needs_its_own_normalisation(tmp_path):
     )
 
 
-def test_googlenets_input_transform_is_asked_for():
+@pytest.mark.parametrize("name", ["googlenet", "GoogLeNet"])
+def test_googlenets_input_transform_is_asked_for(name):
     pytest.importorskip("torchvision")
     with pytest.raises(InputError, match=r"transform_input=true or .*transform_input=false"):
-        acclimate.load("torchvision:googlenet", weights="last.pt")
+        acclimate.load(f"torchvision:{name}", weights="last.pt")
+
+
+def test_a_torchvision_segmenter_is_known_in_capitals_too():
+    pytest.importorskip("torchvision")
+    assert hubs.declared_task("torchvision:DeepLabV3_ResNet50") == "segmentation"
 
 
 def test_a_whole_image_may_keep_its_proportions():

@@ -96,7 +96,7 @@ def declared_task(name: str) -> str | None:
         models = require("torchvision.models", "torchvision")
         if building.is_detector(model.lower()):
             return DETECTION
-        return "segmentation" if model in models.list_models(models.segmentation) else None
+        return "segmentation" if model.lower() in models.list_models(models.segmentation) else None
     if (config := _published_config(name)) is None:
         return None
     kinds = config.architectures or ()
@@ -126,7 +126,7 @@ def check_role(name: str, role: Role) -> None:
 
 def check_takes_weights(name: str) -> None:
     """Refuse a name that leaves open how the network for the user's own weights was built."""
-    if name in (f"torchvision:{model}" for model in TRANSFORM_INPUT):
+    if name.lower() in (f"torchvision:{model}" for model in TRANSFORM_INPUT):
         raise ambiguous(
             f"Your {name}",
             "fine-tuned from torchvision's weights, which sets transform_input",
