@@ -36,7 +36,7 @@ class Backbone:
     channels_last: bool = False
     edits_input: bool = False  # whether `forward` modifies its input in place
     gradient_through_input: bool = False  # whether gradients only flow if the input has `requires_grad`
-    ends_in_head: bool = True  # whether the `heads` have the answer's width, so that nothing later rounds it
+    ends_in_head: bool = True  # whether the `heads` compute the answer, so that bf16 can run the layers before them
     rivals: Mapping[Key, int] = field(default_factory=dict)  # each candidate output's width, until one is chosen
     detector: Family | None = None  # if the answer is boxes, which only its family can decode
 

@@ -121,11 +121,11 @@ def check_role(name: str, role: Role) -> None:
     if detects and role != DETECTOR:
         raise InputError(f"{name} is a detector, so its task is detection.")
     if role == DETECTOR and not detects:
-        raise InputError(f"{name} is no detector. Name one, such as hf:facebook/detr-resnet-50, or train a centernet.")
+        raise InputError(f"{name} is not a detector. Use one such as hf:facebook/detr-resnet-50, or train a centernet.")
 
 
 def check_takes_weights(name: str) -> None:
-    """Refuse a name that leaves open how the network for the user's own weights was built."""
+    """Refuse GoogLeNet and Inception without `transform_input`, which the user's weights do not record."""
     if name.lower() in (f"torchvision:{model}" for model in TRANSFORM_INPUT):
         raise ambiguous(
             f"Your {name}",

@@ -51,8 +51,7 @@ def has_statistics(layer: nn.Module) -> bool:
 def is_frozen(layer: nn.Module) -> bool:
     """Whether it is a batch norm that never tracks its inputs, as those of torchvision's detectors and DETR are.
 
-    Its statistics are those of the pretraining. Where the layers before it have trained since, they are not even near
-    those of the source.
+    Its statistics come from pretraining. If earlier layers were fine-tuned since, they may be far from the source's.
     """
     return has_statistics(layer) and not isinstance(layer, _NormBase)
 

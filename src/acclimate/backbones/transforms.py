@@ -64,7 +64,7 @@ def infer_preprocessing(transform: Callable[[Any], Tensor], name: str) -> dict[s
     best = min(({"crop": height / side, "order": order, "interpolation": f} for side, order, f in options), key=error)
     if error(best) > TOLERANCE:
         raise UnsupportedTransformError(
-            f"{name} turns or otherwise prepares its images in a way that acclimate cannot repeat. Give "
+            f"{name} rotates or otherwise prepares its images in a way that acclimate cannot repeat. Give "
             "--preprocessing for images that you have prepared yourself.",
             fields,
         )

@@ -83,7 +83,7 @@ def read_model(path: str, net: nn.Module | str | None, given: Given) -> Adaptabl
 
 
 def _readings(header: formats.ModelHeader, saved: dict[str, Any], given: Given, path: str) -> Readings:
-    """Return what the file declares, except for what the user gives anew. Formats 1 and 2 have only the values."""
+    """Return the file's readings, without those that the user overrides. Formats 1 and 2 store only plain values."""
     values = described(header.preprocessing) if header.preprocessing else {"input size": list(header.input_shape)}
     readings = readings_of(values | saved, "declared", FILE)
     readings |= {reading.name: reading for reading in header.readings}

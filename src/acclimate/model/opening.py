@@ -95,10 +95,10 @@ def open_model(
         )
     if Path(name).is_file() or not (_is_code(name) or (given.weights and builtin.is_named(name))):
         if given.weights or given.preprocessing:
-            raise InputError(f"Weights and preprocessing go with a net's name, and {name} is not one.")
+            raise InputError(f"--weights and --preprocessing apply only to a network's name, and {name} is not one.")
         return read_model(name, net, given)
     if net is not None:
-        raise InputError(f"{name} is a net already. A second one goes with a model's file only.")
+        raise InputError(f"{name} already names a network. Give --net only with a model's file.")
     weights = Weights({})
     if given.weights:
         hubs.check_takes_weights(name)
@@ -124,7 +124,7 @@ def _from_name(name: str, given: Given, weights: Weights) -> Adaptable:
         states = {key: hubs.under_module_names(module, state) for key, state in weights.states.items()}
         if _load_and_resize(module, given, weights._replace(states=states)):
             generic = headless = True
-        # The publisher's preprocessing is that of its own weights, and only the usual one for any others.
+        # The publisher's preprocessing is known to fit its own weights. For the user's, it is only a default.
         layers = [Layer(declared, "default" if given.weights else "declared", name), *_overrides(given, weights)]
         preprocessing = preparing.merge(layers, module, name)
     if generic and (width := task.wrapping.fixed_width()) and (headless or len(known) not in (1, 2)):
@@ -168,7 +168,7 @@ def _fetched(name: str, given: Given, weights: Weights, task: Task) -> hubs.HubN
     if not given.classes:
         return hubs.fetch_zero_shot(name, None)
     if task.codec.form not in ("one", "many"):
-        raise InputError(f"Names give {name} no head for the task '{task.name}'. Leave out --classes, and train one.")
+        raise InputError(f"{name} has no zero-shot head for '{task.name}'. Leave out --classes, and train one.")
     if task.codec.form == "one" and len(given.classes) < 2:
         raise InputError(f"{name} chooses among the classes that it is given, so it needs at least two.")
     if given.prompt is None:
@@ -260,7 +260,7 @@ def with_output(model: Adaptable, output: Key, basis: str) -> Adaptable:
 
 
 def _keywords(model: Adaptable) -> dict[str, Any]:
-    """The keywords that wrap its network in the same way again."""
+    """Return the arguments with which `Adaptable` wraps this model's network in the same way again."""
     keywords: dict[str, Any] = {"inputs": model.inputs.kind, "features": model.backbone.feature_layer}
     if not model.backbone.rivals:
         return keywords | {"task": model.task, "output": model.backbone.output}

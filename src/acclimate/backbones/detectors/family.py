@@ -33,7 +33,7 @@ class Family:
     width = 0  # classes
     classes: Sequence[str] = ()  # if the network names them
     has_background = False  # whether class 0 may stand for no object
-    sigmoids = False  # whether class 0 can be an object although it usually stands for none
+    sigmoids = False  # whether each class has its own sigmoid, so that class 0 need not be the background
     clips = True  # whether its publisher cuts boxes to the photo
     threshold = 0.5  # the score from which its publisher shows a box
     batches = True  # whether a graph of it takes several photos at once. NMS goes photo by photo.

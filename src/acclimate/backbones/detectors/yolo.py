@@ -41,7 +41,7 @@ class Yolo(Family):
     def __init__(self, net: Any) -> None:
         head = net.model[-1]
         if any(hasattr(head, part) for part in ("proto", "kpt_shape", "ne")):
-            raise InputError("This YOLO gives masks, keypoints or turned boxes. Only plain detectors can be adapted.")
+            raise InputError("This YOLO gives masks, keypoints or rotated boxes. Only plain detectors can be adapted.")
         self.width = head.nc
         self.multiple = int(max(head.stride))
         names = [str(net.names[row]) for row in range(self.width)]
