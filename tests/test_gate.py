@@ -392,6 +392,32 @@ def test_the_recommendation_says_how_far_the_site_is_behind():
     assert "is 90.0 %, against 99.0 % at the source" in acclimate.compare(model, site(80, 20)).recommendation
 
 
+@pytest.mark.parametrize("task", ["classification", "multi-label", "segmentation"])
+@pytest.mark.parametrize(("count", "is_named"), [(2, False), (20, True)])
+def test_a_weak_class_is_named_only_if_it_has_enough_labels_of_its_own(task, count, is_named):
+    model, (images, _) = shifted(task if task == "segmentation" else None), site(0, 0, 100)
+    images[:, 0, 0, 0] = torch.linspace(0.6, 0.9, 100)  # every image looks like the second class
+    labels = (torch.arange(100) >= count).long()
+    if task == "multi-label":
+        model = Adaptable(model.net, example=images[:2], classes=CLASSES, task=task)
+        model.add("site")
+        labels = torch.stack([1 - labels, torch.ones(100)], 1)
+    elif task == "segmentation":  # the first class is predicted in every image, and labelled in `count` of them
+        labels = labels[:, None, None].expand(-1, 8, 8)
+    result = acclimate.compare(model, Data((images, labels), check=False))
+    assert (f"'{CLASSES[0]}' reaches only" in result.recommendation) == is_named
+
+
+def test_rare_classes_do_not_hide_a_weak_class_that_has_many_labels():
+    net = nn.Sequential(nn.BatchNorm2d(1), nn.Flatten(), nn.Linear(64, 12))
+    net[2].bias.data[0] = 1000
+    model = Adaptable(net.eval(), example=torch.rand(2, 1, 8, 8), classes=list("abcdefghijkl"))
+    model.add("site")
+    labels = torch.tensor([0] * 40 + list(range(1, 11)) + [11] * 30)
+    result = acclimate.compare(model, Data((site(0, 0, 80)[0], labels), check=False))
+    assert result.best.concerns == ["'l' reaches only 0.0 %."]
+
+
 def test_a_large_change_in_calibration_is_named(tmp_path):
     acclimate.compare(shifted(), site(80, 20), report=tmp_path / "page.html")
     assert "by +30 points, but the mean confidence by +0 points, to 100 %" in (tmp_path / "page.html").read_text()

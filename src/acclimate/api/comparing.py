@@ -24,7 +24,7 @@ from acclimate.evaluation.intervals import ALPHA
 from acclimate.evaluation.measurements import Measurements, Selection, SiteTrial
 from acclimate.evaluation.misreadings import stop_if_misread
 from acclimate.evaluation.sampling import RESERVED, draw_digest
-from acclimate.evaluation.scores import Scores, confused_classes, per_class
+from acclimate.evaluation.scores import Scores, confused_classes, labels_per_class, per_class
 from acclimate.evaluation.tries import alpha_of_try, number_of_try
 from acclimate.evaluation.units import Order
 from acclimate.model import Adaptable, formats
@@ -246,9 +246,10 @@ def _scores(measured: Measurements, trial: Trial, gate: Gate, shown: list[int]) 
     if at_site := floors.site_stats(trial):
         name, value = next(iter(scores(task, at_site).items()))
         at_source = model.domain(SOURCE).training.get("held_out", {}).get("metrics", {}).get(name)
-        by_class = {model.classes[position]: own for position, own in task.scoring.per_class(at_site).items()}
-        enough = trial.trusted.sum() >= advice.LABELS_A_CLASS * len(by_class) or not images.labelled().by_class
-        concerns = advice.shortfalls(name, value, at_source, by_class if enough else {})
+        counts = labels_per_class(task, at_site, images[torch.from_numpy(trial.run[0].images)])
+        by_class = task.scoring.per_class(at_site)
+        judged = {model.classes[k]: score for k, score in by_class.items() if counts[k] >= advice.LABELS_A_CLASS}
+        concerns = advice.shortfalls(name, value, at_source, judged)
     return {
         "base": before,
         "scores": after,

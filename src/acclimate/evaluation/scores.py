@@ -1,9 +1,11 @@
 """Metrics, confusion matrices and calibration on labelled images, all computed from the task's stats."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from acclimate.data.images import Images
@@ -81,6 +83,21 @@ def per_class(task: Task, before: Stats, after: Stats, labelled: Images) -> PerC
             own = gains[labelled.labels == position]
             row |= {"images": len(own), "fixed": int((own > 0).sum()), "broken": int((own < 0).sum())}
     return {labelled.classes[position]: row for position, row in table.items()}
+
+
+def labels_per_class(task: Task, stats: Stats, labelled: Images) -> Counter[int]:
+    """Return how many of the `labelled` images hold each class. `stats` has a row for each of them."""
+    if task.codec.form == "one":
+        return Counter(labelled.labels.tolist())
+    if task.codec.form == "many":
+        return Counter((labelled.labels == 1).nonzero()[:, 1].tolist())
+    counts: Counter[int] = Counter()
+    for row in torch.arange(len(labelled))[:, None]:
+        own = select(stats, row)
+        pairs = task.scoring.confusion(own)
+        only_predicted = {answer for _, answer in pairs} - {true for true, _ in pairs}  # these have an IoU too
+        counts.update(task.scoring.per_class(own).keys() - only_predicted)
+    return counts
 
 
 def confused_classes(task: Task, sides: list[Stats]) -> list[int]:
