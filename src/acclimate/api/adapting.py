@@ -10,9 +10,8 @@ from typing import Any, get_args
 import torch
 
 from acclimate.adapters import Adapter, make_adapter
-from acclimate.api.measuring import Measuring
+from acclimate.api.measuring import split_for_measuring
 from acclimate.data.images import Images
-from acclimate.data.loading import Data
 from acclimate.engine.checks import check_adaptable
 from acclimate.engine.inputs import load_inputs
 from acclimate.engine.loop import Monitor, rolled_back_on_failure
@@ -118,7 +117,8 @@ def adapt(
     elif method is None and (effort == "quick" or teacher is not None):
         method = "auto"
     gate = Gate(require, margin, minimum or {}, max_class_loss, accept_loss)
-    images, measuring = _split(model, data, method, unlabelled, gate, against, Selection(random, group, given.seed))
+    selection = Selection(random, group, given.seed)
+    images, measuring = split_for_measuring(model, data, method, unlabelled, gate, against, selection)
     if measuring and backbone != "frozen":
         raise InputError("A run that trains the backbone cannot measure its gain. Run `compare --against` later.")
     method, images = _method_for(images, method, backbone)
@@ -196,34 +196,6 @@ def adapter_for(kind: str | None, options: Mapping[str, Any], method: str | None
     # As published, methods that train jointly on source and target share the norm layers' scales and offsets.
     published = backbone == "joint" and method in METHODS and METHODS[method].source == "required"
     return make_adapter("norm" if kind is None else kind, {"affine": not published, **options})
-
-
-def _split(
-    model: Adaptable,
-    data: Any,
-    method: str | None,
-    unlabelled: bool,
-    gate: Gate,
-    against: Against,
-    selection: Selection,
-) -> tuple[Images, Measuring | None]:
-    """Return the images to train on, and a `Measuring` if some labels are kept out of training to measure with."""
-    labels = method_named(method or "auto").labels
-    needed = gate.decides or against is not None
-    if unlabelled and labels == "required":
-        raise InputError(f"The method '{method}' needs labels, so it cannot run unlabelled.")
-    if unlabelled and needed:
-        raise InputError("--require, --min and --against need labels to measure with. Leave out --unlabelled.")
-    gate.check(model)
-    load = partial(load_inputs, model, data, seed=selection.seed)
-    has_list = isinstance(data, Data) and data.labels is not None
-    if unlabelled or (labels == "never" and not needed and not has_list):
-        return load(labelled=False), None
-    if labels == "required" and not needed and not (images := load(labelled=True)).measuring:
-        return images, None
-    measuring = Measuring.of(model, data, load(labelled=None), gate, against, selection, needed)
-    images = measuring.training
-    return images.without_labels() if labels == "never" else images, measuring if measuring.has_labels else None
 
 
 def _method_for(images: Images, method: str | None, backbone: str) -> tuple[str, Images]:

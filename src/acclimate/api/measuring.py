@@ -10,7 +10,9 @@ import torch
 
 from acclimate.api.comparing import judge, write_report
 from acclimate.data.images import Images
+from acclimate.data.loading import Data
 from acclimate.engine.inference import measure
+from acclimate.engine.inputs import load_inputs
 from acclimate.engine.runtime import Runtime
 from acclimate.evaluation.adaptation import Adaptation
 from acclimate.evaluation.baseline import Against, Baseline
@@ -19,6 +21,7 @@ from acclimate.evaluation.floors import check_metric_names
 from acclimate.evaluation.measurements import Measurements, Selection
 from acclimate.evaluation.sampling import RESERVED, with_measuring_part
 from acclimate.evaluation.units import units_of
+from acclimate.methods import method_named
 from acclimate.model import Adaptable, Domain
 from acclimate.support import SOURCE
 from acclimate.support.errors import InputError
@@ -35,36 +38,6 @@ class Measuring:
     baseline: Baseline
     gate: Gate
     selection: Selection
-
-    @classmethod
-    def of(
-        cls,
-        model: Adaptable,
-        data: Any,
-        images: Images,
-        gate: Gate,
-        against: Against,
-        selection: Selection,
-        needed: bool,
-    ) -> "Measuring":
-        images = with_measuring_part(images, selection.seed, selection.group, needed, selection.random)
-        kept = images.among(images.measuring) & images.known
-        if needed and not kept.any():
-            raise InputError(
-                f"None of the labels of {images.name} was drawn for measuring. Run `label` without an adapter, and "
-                "label from the top. If you drew the labelled images at random yourself, say so with --random."
-            )
-        return cls(images, kept, Baseline.of(model, against, data, selection.seed, "train"), gate, selection)
-
-    @property
-    def has_labels(self) -> bool:
-        return bool(self.kept.any())
-
-    @property
-    def training(self) -> Images:
-        """The training images: all but the measuring ones and their groups, which could be memorised unlabelled."""
-        units = units_of(self.images, self.selection.group)
-        return self.images[torch.from_numpy(~np.isin(units, units[self.kept.numpy()]))]
 
     def check(self, model: Adaptable, runtime: Runtime) -> None:
         """Check a custom task's errors and metric names now, so that the comparison cannot fail on them later."""
@@ -89,3 +62,44 @@ class Measuring:
         )
         write = partial(write_report, measured=measured, result=comparison, made=result)
         return replace(model.domain(name), training=training | {"verdict": best.verdict}), result, write
+
+
+def split_for_measuring(
+    model: Adaptable,
+    data: Any,
+    method: str | None,
+    unlabelled: bool,
+    gate: Gate,
+    against: Against,
+    selection: Selection,
+) -> tuple[Images, Measuring | None]:
+    """Return the images to train on, and a `Measuring` if some labels are kept out of training to measure with."""
+    labels = method_named(method or "auto").labels
+    needed = gate.decides or against is not None
+    if unlabelled and labels == "required":
+        raise InputError(f"The method '{method}' needs labels, so it cannot run unlabelled.")
+    if unlabelled and needed:
+        raise InputError("--require, --min and --against need labels to measure with. Leave out --unlabelled.")
+    gate.check(model)
+    random, group, seed = selection
+    load = partial(load_inputs, model, data, seed=seed)
+    has_list = isinstance(data, Data) and data.labels is not None
+    if unlabelled or (labels == "never" and not needed and not has_list):
+        return load(labelled=False), None
+    if labels == "required" and not needed and not (images := load(labelled=True)).measuring:
+        return images, None
+
+    images = with_measuring_part(load(labelled=None), seed, group, needed, random)
+    kept = images.among(images.measuring) & images.known
+    measuring = None
+    if kept.any():
+        measuring = Measuring(images, kept, Baseline.of(model, against, data, seed, "train"), gate, selection)
+    elif needed:
+        raise InputError(
+            f"None of the labels of {images.name} was drawn for measuring. Run `label` without an adapter, and "
+            "label from the top. If you drew the labelled images at random yourself, say so with --random."
+        )
+    # The other images of a measuring image's group stay out too, since they could be memorised without labels.
+    units = units_of(images, group)
+    training = images[torch.from_numpy(~np.isin(units, units[kept.numpy()]))]
+    return training.without_labels() if labels == "never" else training, measuring
