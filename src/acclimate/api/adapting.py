@@ -31,6 +31,7 @@ from acclimate.methods.teacher.opening import open_teacher, teacher_for
 from acclimate.methods.warm_start import PASSED_OVER, warm_started
 from acclimate.model import Adaptable, Domain
 from acclimate.model.saving import read_adapter
+from acclimate.reports.advice import advise
 from acclimate.support import SOURCE, parallel
 from acclimate.support.errors import InputError, listing
 from acclimate.support.files import PathLike
@@ -272,8 +273,8 @@ def _exposing_domain(monitor: Monitor, model: Adaptable, snapshot: Adaptable, na
 
 
 def _write_report(site: Site, conclusion: Conclusion, path: PathLike) -> None:
-    from acclimate.reports.pages import write_adaptation
+    from acclimate.reports.pages import write_page
 
     _, result, checked, before, after = conclusion
     details = details_of(site.model, site.name, checked, before, after, site.runtime, site.given.seed)
-    write_adaptation(path, result, details)
+    write_page(path, "adaptation.html", r=result, recommendation=advise(result), **details)

@@ -23,7 +23,7 @@ class Snapshot:
     accuracy: Any
     confidence: Any
     commonest: Any  # the share of the most predicted class
-    metrics: dict[str, float | None] = field(default_factory=dict)
+    metrics: dict[str, float | None]
 
     @classmethod
     def of(cls, seen: Observation, final: Outputs | None = None) -> "Snapshot":

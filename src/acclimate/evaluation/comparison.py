@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, get_args
 
 from acclimate.evaluation.falls import Fall
@@ -21,11 +21,11 @@ Requirement = Literal["helped", "no-harm"]
 class Gate:
     """What the user requires of an adapter. The fields are `compare`'s arguments."""
 
-    require: Requirement | None = None
-    margin: float = 0.0
-    minimum: Mapping[str, float] = field(default_factory=dict)
-    max_class_loss: float | None = None
-    accept_loss: Sequence[str] = ()
+    require: Requirement | None
+    margin: float
+    minimum: Mapping[str, float]
+    max_class_loss: float | None
+    accept_loss: Sequence[str]
 
     @property
     def decides(self) -> bool:

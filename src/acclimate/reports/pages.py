@@ -1,9 +1,8 @@
-"""The pages of `adapt` and `compare`, and what all pages share."""
+"""The page of `compare`, and what all pages share."""
 
 import base64
 import io
 import re
-from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -23,10 +22,6 @@ from acclimate.reports.readings import reading_in_words
 from acclimate.support.files import PathLike, write_text
 
 JOINTS = re.compile(r"(?<=[_/;])|(?<=[a-z])(?=[A-Z])")  # between the words of a name
-
-
-def write_adaptation(path: PathLike, result: Adaptation, details: Mapping[str, Any]) -> None:
-    write_page(path, "adaptation.html", r=result, recommendation=advice.advise(result), **details)
 
 
 def write_comparison(path: PathLike, result: Comparison, galleries: Galleries, made: Adaptation | None) -> None:
