@@ -160,3 +160,8 @@ def test_every_task_is_compared(case, tmp_path):
     assert low < next(iter(acclimate.evaluate(model, (x, y)).metrics.values())) < high
     with pytest.raises(InputError, match="has no labels"):
         acclimate.compare(model, hazy(x))
+
+
+def test_batch_statistics_of_single_images_are_refused_for_that_reason(model, handwriting):
+    with pytest.raises(InputError, match="at least 2 images in a batch"):
+        acclimate.evaluate(model, handwriting.test, statistics="batch", batch_size=1)

@@ -86,10 +86,12 @@ def evaluate(
         sample = "confirmed"
         images = images[~predicted]
     by_batch = statistics == "batch"
-    if by_batch and (images.windowed or min(batch_size, len(images)) < 2):
+    if by_batch and images.windowed:
         raise InputError(
             "--statistics batch does not work for segmenters or detectors. Run `adapt --method adabn` instead."
         )
+    if by_batch and min(batch_size, len(images)) < 2:
+        raise InputError("--statistics batch needs at least 2 images in a batch.")
     if by_batch:
         images = images.shuffled(seed)  # folders come sorted by class, and one class's statistics are not the domain's
     stats = measure(model, domain, images, runtime, seed, batch_size, by_batch)
