@@ -89,6 +89,13 @@ def test_resume(cli, monkeypatch):
 
 
 @pytest.mark.usefixtures("files")
+@pytest.mark.parametrize("number", [3, 12])
+def test_a_candidates_checkpoint_is_not_resumed_unasked(cli, number):
+    Path(f"a.safetensors.{number}.checkpoint").touch()
+    assert "--resume" in cli("adapt base.safetensors train.npz --out a.safetensors", code=2).err
+
+
+@pytest.mark.usefixtures("files")
 def test_a_failed_gate_leaves_no_checkpoint(cli, monkeypatch):
     monkeypatch.setattr(checkpoint, "INTERVAL", 0)
     cli("label base.safetensors train.npz --count 20 --out sheet.csv")

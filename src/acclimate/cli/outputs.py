@@ -84,7 +84,8 @@ def checkpoint_of(out: Path, resume: bool) -> Iterator[Path]:
 
     def saved() -> list[Path]:
         """Return the existing checkpoints, including the numbered ones of `auto`'s candidates."""
-        return [*out.parent.glob(f"{name}.checkpoint"), *out.parent.glob(f"{name}.[0-9].checkpoint")]
+        numbers = "", ".[0-9]", ".[0-9][0-9]"
+        return [path for number in numbers for path in out.parent.glob(f"{name}{number}.checkpoint")]
 
     if saved() and not resume:
         raise InputError(f"{saved()[0]} holds an interrupted run. Add --resume to continue it, or delete the file.")
