@@ -238,7 +238,12 @@ def test_an_output_replaces_only_its_own_kind(cli, model, handwriting):
 
 
 @pytest.mark.parametrize(
-    "change", [lambda text: text.replace(",source,", ",source,1", 1), lambda text: f"confirmed,{text}"]
+    "change",
+    [
+        lambda text: text.replace(",source,", ",source,1", 1),
+        lambda text: f"confirmed,{text}",
+        lambda text: "x" * 2**18 + text,  # longer than a cell that the csv module reads
+    ],
 )
 def test_corrected_predictions_are_kept(model, handwriting, tmp_path, change):
     predictions = acclimate.predict(model, handwriting.test[0][:4])

@@ -1,5 +1,6 @@
 """The overwrite guard: an output file may replace only a file of the same kind that acclimate wrote."""
 
+import csv
 import mmap
 from collections.abc import Callable
 from pathlib import Path
@@ -25,7 +26,7 @@ class Output(NamedTuple):
     def _owns(self, path: Path) -> bool:
         try:
             return self.is_own(path)
-        except (OSError, ValueError):
+        except (OSError, ValueError, csv.Error):
             return False
 
 
