@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 MOST_NAMED = 3  # classes, in a recommendation
 NOTABLE = 0.02  # the relative shortfall from the source's metric that is reported
 WEAK = 0.5  # a class's score below this is reported
-LABELS_A_CLASS = 15  # labelled images that must hold a class before it is called weak
+LABELS_A_CLASS = 10  # labelled images that must hold a class before it is called weak
 RECALIBRATED = 0.15  # the change in the gap between confidence and accuracy that is named
 WITHOUT_LABELS = {
     "unsure": "Do not ship yet: without labels, there is no telling whether the adapter is better than the base.",
