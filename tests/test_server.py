@@ -161,6 +161,22 @@ def test_sigterm_finishes_the_requests_that_fill_the_queue():
             process.kill()
 
 
+def test_the_protocol_describes_the_server_and_each_version_behind_the_token(pens, folder, serve):
+    served = serve(acclimate.load(PRINTED), folder, token="open-sesame")
+    digest = pens[0].digest("pen")
+    pen = f"/v2/models/pen/versions/{digest}"
+    image = tensor(pens[2][:1, None], "UINT8")
+    assert served.ask("/v2")[1]["extensions"] == ["binary_tensor_data"]
+    assert served.ask("/v2/repository/index", b"")[1][1] == {"name": "pen", "version": digest, "state": "READY"}
+    assert served.ask(pen)[1]["versions"] == [digest]
+    assert served.ask(f"{pen}/infer", image)[1]["model_version"] == digest
+    assert served.ask("/v2/models/pen/versions/0/ready")[0] == 404
+    assert served.ask("/predict")[0] == served.ask("/v2", b"")[0] == 405
+    private = {"/v2": None, "/v2/repository/index": b"", pen: None, f"{pen}/ready": None, f"{pen}/infer": image}
+    assert {served.ask(path, body, {})[0] for path, body in private.items()} == {401}
+    assert {served.ask(path, None, {})[0] for path in ("/health", "/v2/health/live", "/v2/health/ready")} == {200}
+
+
 def test_an_open_address_needs_a_token(model):
     with pytest.raises(acclimate.InputError, match="needs a token"):
         acclimate.serve(model, host="0.0.0.0")

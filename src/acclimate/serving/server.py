@@ -48,7 +48,7 @@ def serve(
     uvicorn, *_ = (require(name, "serve") for name in ("uvicorn", "httptools", "starlette", "prometheus_client"))
     from acclimate.serving.connections import KEEP_ALIVE_SECONDS, Connection
     from acclimate.serving.lanes import Lanes
-    from acclimate.serving.routes import Service
+    from acclimate.serving.routes import make_app
 
     if min(batch_size, queue) < 1:
         raise InputError("The batch size and the queue must be at least 1.")
@@ -65,7 +65,7 @@ def serve(
     lanes.small.batcher.warm_up(fleet.now.deployed[SOURCE])
 
     config = uvicorn.Config(
-        Service(fleet, lanes, token, queue).app(),
+        make_app(fleet, lanes, token, queue),
         http=Connection,
         ws="none",
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
