@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,7 +49,7 @@ class Snapshot(NamedTuple):
 
     deployed: Mapping[str, Deployed]
     router: Router
-    unreadable: frozenset[str]  # names without an adapter, whose files may be sound: the fault is the machine's
+    unreadable: frozenset[str]  # names not served because of an OS error or a lack of memory, which may pass
 
 
 Target = Deployed | Snapshot  # what a request names: one domain, or for "auto" all of them
@@ -62,7 +62,7 @@ class _Attempt:
     version: object
     problem: str | None = None
     transient: bool = False  # whether the fault was an OS error or a lack of memory
-    pause: int = 0  # in polls
+    pause: int = 0  # the polls between this attempt and the next
     due: float = float("inf")  # the poll at which to try again
 
 
@@ -152,12 +152,9 @@ class Fleet:
             return _Attempt(version, problem, transient, pause, self._polls + pause)
         digest = self._digest(domain)
         old = deployed.get(name)
-        if old is None:
-            deployed[name] = Deployed(name, domain, digest)
-        elif old.digest == digest:  # same weights: keep the drift window and counts, but take the new metadata
-            deployed[name] = replace(old, domain=domain)
-        else:
-            deployed[name] = Deployed(name, domain, digest, counters=old.counters)
+        counters = old.counters if old else Counters()
+        window = old.window if old and old.digest == digest else Window()  # it lasts as long as the weights do
+        deployed[name] = Deployed(name, domain, digest, window, counters)
         log.info("Serving '%s' with the adapter %s.", name, digest[:12])
         return _Attempt(version)
 
