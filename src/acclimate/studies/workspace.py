@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
 
 from acclimate.api.scoring import evaluate
 from acclimate.api.training import STEPS, train
@@ -29,6 +28,7 @@ from acclimate.engine.settings import Settings
 from acclimate.model import Adaptable, formats
 from acclimate.model.opening import load, resolve_net
 from acclimate.objectives import Supervised
+from acclimate.reports.pages import to_pil
 from acclimate.studies.config import Config, Domain
 from acclimate.studies.jobs import Job
 from acclimate.studies.records import Cell, DomainSummary, Record
@@ -86,9 +86,8 @@ class Workspace:
     def summary(self, name: str) -> DomainSummary:
         """Return the domain's sizes, a digest of its labels, and a strip of its images."""
         train, test = self.train[name], self.test[name]
-        images = next(train.shuffled("samples")[:SAMPLES].batches(SAMPLES, CPU)).clamp(0, 1).expand(-1, 3, -1, -1)
-        pixels = (torch.cat(list(images), dim=2).permute(1, 2, 0) * 255).round().byte()
-        strip = Image.fromarray(pixels.numpy())
+        images = next(train.shuffled("samples")[:SAMPLES].batches(SAMPLES, CPU)).clamp(0, 1)
+        strip = to_pil(torch.cat(list(images), dim=2))
         png = io.BytesIO()
         strip.thumbnail((strip.width, SAMPLE_HEIGHT))
         strip.save(png, "PNG")
