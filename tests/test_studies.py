@@ -315,6 +315,13 @@ def test_the_estimate_gives_each_job_to_the_first_free_process(processes, second
     assert _wall_time([9, 4, 4, 3], processes) == seconds
 
 
+def test_a_transfer_study_without_its_nets_says_why_its_claims_are_not_tested():
+    config = Config(tasks=("sizes on mnist",))
+    manifest = Manifest(study="transfer", profile="cpu", config=config, grids=transfer.layout(config)[1], machine="")
+    judged = transfer.STUDY.describe(manifest, []).claims
+    assert [claim[1:] for claim in judged] == [("not tested", "This needs the task svhnet or lenet.")] * 2
+
+
 def test_a_lead_is_paired_by_seed():
     """The gaps are 1, 2 and 3, and t is 4.30 at two degrees of freedom: 2 ± 4.30 / √3."""
     assert paired_lead([11, 52, 93], [10, 50, 90]) == "+2.0 (-0.5 to +4.5)"

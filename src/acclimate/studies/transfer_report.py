@@ -52,6 +52,8 @@ def _rank_sum(runs: Runs) -> float:
 
 
 def _claims(tasks: Sequence[TaskResults]) -> list[claims.Claim]:
+    if not tasks:
+        return [claims.judge(claim, [], "This needs the task svhnet or lenet.") for claim in (BETTER, SMALLER)]
     leads, kept, costs = {}, {}, {}
     for task in tasks:
         name = task.grid.name
@@ -60,13 +62,18 @@ def _claims(tasks: Sequence[TaskResults]) -> list[claims.Claim]:
         costs[name] = unpruned.accuracy - pruned.accuracy
         kept[name] = _rank_sum(pruned) / max(1, _rank_sum(unpruned))
     gains = "; ".join(f"{name}: {lead:+.1f}" for name, lead in leads.items())
-    shrunk = "; ".join(f"{name} keeps {kept[name]:.0%} of its ranks and gives up {costs[name]:+.1f}" for name in kept)
+    shrunk = "; ".join(f"{name}: {kept[name]:.0%} and {costs[name]:+.1f}" for name in kept)
     return [
-        claims.judge(BETTER, [v > claims.MARGIN for v in leads.values()], f"{gains}. Rule: more than a point."),
+        claims.judge(
+            BETTER,
+            [lead > claims.MARGIN for lead in leads.values()],
+            f"Transfer's lead over shared weights, in points: {gains}. Rule: more than a point on each net.",
+        ),
         claims.judge(
             SMALLER,
             [kept[name] <= 0.5 and costs[name] <= claims.MARGIN for name in kept],
-            f"{shrunk}. Rule: at most half, for at most a point.",
+            f"The share of the ranks that pruning keeps, and the points of accuracy that it costs: {shrunk}. "
+            "Rule: at most half, for at most a point.",
         ),
     ]
 

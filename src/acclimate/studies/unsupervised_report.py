@@ -61,7 +61,7 @@ def _consistency(tasks: Sequence[TaskResults]) -> claims.Claim:
         if np.isfinite(scores).all():
             leads[task.grid.name] = scores[:2].min() - scores[2:].max()
     figures = "; ".join(f"{name}: {lead:+.1f}" for name, lead in leads.items()) or "no noisy task ran all four"
-    evidence = f"The worse of the first two less the better of the others, in points: {figures}."
+    evidence = f"The worse of self-ensembling and VADA minus the better of the other two, in points: {figures}."
     return claims.judge(CONSISTENCY, [lead > 0 for lead in leads.values()], evidence)
 
 
