@@ -69,10 +69,10 @@ class Lane:
 
     def _prepared(self, given: requests.Given, sizes: list[int], domain: Target) -> tuple[list[Tensor], list[Deployed]]:
         if sum(sizes) > HUGE_PIXELS:
-            release_freed()  # of the last huge image
+            release_freed()  # the memory that the last huge image left behind
         images = requests.images_of(self._model, given, sizes)
         if sum(sizes) > HUGE_PIXELS:
-            release_freed()  # of the decoder
+            release_freed()  # the decoder's working memory
         if isinstance(domain, Deployed):
             return images, [domain] * len(images)
         if not self._model.has_traits:

@@ -27,7 +27,7 @@ class Metrics(Collector):
         for module in ("scipy.optimize", "scipy.stats"):
             import_module(module)
         self.unnamed = Counters()  # requests for no known domain
-        self.routed = Counters()  # those for "auto" that did not end in one domain
+        self.routed = Counters()  # requests for "auto" that failed, or held several images
         self._fleet = fleet
         self._batchers = batchers
         self._process = ProcessCollector(registry=None)
