@@ -268,6 +268,12 @@ def test_every_solver_on_your_own_domains(cli, own):
     assert "no 'magic'" in cli(own.replace("digits", "unsupervised"), "other", code=2).err
 
 
+@pytest.mark.usefixtures("no_figures")
+def test_further_seeds_repeat_your_own_domains_under_the_default_profile(own):
+    acclimate.study("unsupervised", "out", config="own.toml", seeds=2, cells=["*/adabn/*"])
+    assert [record["seed"] for record in records("out")] == [0, 1]
+
+
 @pytest.mark.parametrize(("name", "folder", "count"), [("digits", "study", 6), ("unsupervised", "trials", 2)])
 def test_a_format_1_study_gives_its_report_without_data_or_models(cli, name, folder, count):
     shutil.copytree(FIXTURES / "v1" / folder, "out")

@@ -66,9 +66,10 @@ class TrialStudy(Study):
 
     def cells(self, manifest: Manifest, seed: int) -> Iterator[Cell]:
         config = manifest.config
-        for grid in manifest.grids:
-            if seed == 0 or not config.repeated or grid.name in config.repeated:
-                yield from (trial.cell(grid, seed) for trial in self.trials(grid) if trial.is_chosen(config))
+        # A profile names built-in tasks, which a study of the user's own domains lacks.
+        repeated = [grid for grid in manifest.grids if grid.name in config.repeated] or manifest.grids
+        for grid in repeated if seed else manifest.grids:
+            yield from (trial.cell(grid, seed) for trial in self.trials(grid) if trial.is_chosen(config))
 
     def name_of(self, cell: Cell) -> str:
         how = () if cell.method == SOURCE_ONLY else (cell.backbone, cell.kind, cell.variant)
