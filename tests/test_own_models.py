@@ -214,3 +214,10 @@ def test_a_factorys_half_precision_survives_other_options(factory):
     name = factory(lambda: Adaptable(small_net().half(), example=toy_data()[0]))
     folded = acclimate.load(name, inputs="photos").fold("source")
     assert {parameter.dtype for parameter in folded.parameters()} == {torch.float16}
+
+
+def test_a_factorys_half_precision_survives_saving(factory, tmp_path):
+    name = factory(lambda: Adaptable(small_net().half(), example=toy_data()[0]))
+    acclimate.load(name).save(tmp_path / "model")
+    folded = acclimate.load(tmp_path / "model", name).fold("source")
+    assert {parameter.dtype for parameter in folded.parameters()} == {torch.float16}

@@ -1,6 +1,6 @@
 """Loading a model from its saved file."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -36,10 +36,12 @@ def read_model(path: str, net: nn.Module | str | None, given: Given) -> Adaptabl
     saved = Given(task=header.task, inputs=header.inputs, features=header.features, output=output).keywords
     readings = _readings(header, saved, given, path)
     factory = net if isinstance(net, str) and net != header.net else None
+    dtypes: Mapping[str, torch.dtype] = {}
     with torch.random.fork_rng(devices=[]):
         if factory:
             made = call_factory(factory)
             module = made.net if isinstance(made, Adaptable) else unwrapped(made)
+            dtypes = made.dtypes if isinstance(made, Adaptable) else {}
             if isinstance(made, Adaptable) and (header.task not in TASKS or header.task == made.task.name):
                 saved["task"] = made.task
         else:
@@ -68,7 +70,7 @@ def read_model(path: str, net: nn.Module | str | None, given: Given) -> Adaptabl
     origin = Origin(header.net, header.config, factory or header.factory, header.headless, header.headless)
     parts = None if factory or module is net else known_parts(module)
     own_heads = heads if given.output is None else ()  # another output has other heads
-    description = Description(origin, readings, parts, given.threshold, header.version, own_heads)
+    description = Description(origin, readings, parts, given.threshold, header.version, own_heads, dtypes)
     example = torch.zeros(1, *shape)
     model = Adaptable(module, example=example, preprocessing=preprocessing, _description=description, **keywords)
 
