@@ -130,6 +130,17 @@ def test_parquet_rows_of_one_name_are_told_apart_by_their_numbers(tmp_path, shar
     assert names(load(data)) == ["cat", "dog", "ant"]
 
 
+def test_an_unreadable_row_is_skipped_among_files_of_arrays(tmp_path):
+    white = io.BytesIO()
+    Image.new("RGB", (4, 4), "white").save(white, "PNG")
+    cells = [{"bytes": b"damaged", "path": "bad.png"}, {"bytes": white.getvalue(), "path": "good.png"}]
+    pq.write_table(pa.table({"image": cells}), tmp_path / "a.parquet")
+    for level in (51, 102):  # the second run must not find the first one's pixels in the cache
+        np.save(tmp_path / "b.npy", np.full((2, 5, 5, 3), level, np.uint8))
+        images = load(Data(tmp_path / "[ab].*", skip_unreadable=True), labelled=False)
+        assert pixels(images).mean((1, 2, 3)).tolist() == pytest.approx([1, level / 255, level / 255])
+
+
 def test_grey_and_any_size(tmp_path):
     Image.new("L", (31, 17), 51).save(tmp_path / "a.png")
     Image.new("RGB", (4, 4), (255, 0, 0)).save(tmp_path / "b.png")

@@ -1,9 +1,10 @@
 """Decoding: a reader for each format, which gives a `Raw`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from acclimate.data.raw import Found, Raw, concatenate, with_distinct_items
+from acclimate.data.raw import Found, Raw, concatenate, file_version, with_distinct_items
 from acclimate.data.readers import arrays, folders, rendered, tables
 from acclimate.datasets.downloads import known_set
 from acclimate.support.errors import require
@@ -24,6 +25,10 @@ def read(found: Found, usual_split: str, every: float | None = None, classes: Se
     if found.images:
         return folders.read_images(found, every, classes)
     parts = {str(path.relative_to(found.root)): _read_table(path, found, usual_split) for path in found.tables}
+    if any(part.version for part in parts.values()):
+        # Arrays are cached along with encoded images, since only the cache can leave out an unreadable one.
+        for name, part in parts.items():
+            parts[name] = replace(part, version=part.version or (file_version(found.root / name), usual_split))
     return with_distinct_items(concatenate(parts))
 
 
