@@ -13,9 +13,7 @@ from torch import nn
 
 import acclimate
 from acclimate import Adaptable, InputError, Preprocessing
-from acclimate.methods.auto.teaching import trials
-from acclimate.methods.auto.teaching.classes import support
-from acclimate.methods.auto.teaching.trials import is_above_chance
+from acclimate.methods.auto.teaching import agreement, trials
 from acclimate.methods.teacher.running import _as_maps
 from acclimate.tasks import task_for
 
@@ -264,9 +262,62 @@ def test_sites_are_made_again_for_another_teacher(pen, tmp_path):
     assert [row["status"] for row in rows] == ["adapted", "kept", "adapted"]
 
 
+def objection(classes, logits, colours=None, sureness=9):
+    probabilities = (sureness * nn.functional.one_hot(classes, logits.shape[1]).float()).softmax(1)
+    return agreement.objection(probabilities, [logits], torch.empty(len(logits), 0) if colours is None else colours)
+
+
 def test_a_model_that_gives_every_image_one_class_can_still_support_a_teacher():
     """Each class's log-probability takes two values equally often, so they stand at +1 and −1."""
     logits, classes = torch.tensor([[5.0, 0], [3.0, 0]]).repeat(4, 1), torch.tensor([0, 1]).repeat(4)
-    assert support(logits, classes).tolist() == pytest.approx([1] * 8, abs=1e-4)
-    assert support(logits, 1 - classes).tolist() == pytest.approx([-1] * 8, abs=1e-4)
-    assert not is_above_chance(support(logits, torch.zeros(8).long()))
+    assert agreement.support(logits, torch.empty(8, 0)).flatten().tolist() == pytest.approx(
+        [1, -1, -1, 1] * 4, abs=1e-4
+    )
+    assert objection(classes, logits) is None
+    assert objection(1 - classes, logits) == trials.BY_CHANCE
+    assert objection(torch.zeros(8).long(), logits) == trials.UNINFORMATIVE
+
+
+def test_a_teacher_that_hardly_tells_images_apart_is_passed_over():
+    """H(0.7, 0.3) = 0.611 and H(0.75, 0.25) = 0.562, which leave 12 % and 19 % of ln 2 as information."""
+    assert not agreement.is_informative(torch.tensor([[0.7, 0.3], [0.3, 0.7]]))
+    assert agreement.is_informative(torch.tensor([[0.75, 0.25], [0.25, 0.75]]))
+    classes = torch.arange(40) % 2
+    assert objection(classes, nn.functional.one_hot(classes).float(), sureness=0.2) == trials.UNINFORMATIVE
+
+
+def test_a_teacher_that_shares_only_the_models_response_to_brightness_is_passed_over():
+    brightness = torch.linspace(0, 1, 200)[:, None]
+    logits = brightness * torch.tensor([-1, 1]) + 0.3 * torch.randn(200, 2)
+    classes = (brightness[:, 0] > 0.5).long()
+    assert objection(classes, logits) is None
+    assert objection(classes, logits, brightness.repeat(1, 3)) == trials.BY_CHANCE
+
+
+def test_a_teacher_that_swaps_similar_classes_is_passed_over():
+    """The model knows ten pairs of classes, and ranks each image's twin class second."""
+    classes = torch.arange(400) % 20
+    own, twin = (nn.functional.one_hot(names).float() for names in (classes, classes ^ 1))
+    assert objection(classes, 3 * own + twin) is None
+    assert objection(classes ^ 1, 3 * own + twin) == trials.OTHER_NAMES
+    assert agreement.under_best_names(torch.tensor([[1.0, 2], [1, 3], [4, 0]]), torch.tensor([0, 0, 1])) == 3
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_an_untrained_teacher_is_passed_over(pen, seed):
+    model, x, _ = pen
+    torch.manual_seed(seed)
+    untrained = Adaptable(nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10)), example=x)
+    result = acclimate.adapt(model, uneven(x), teacher=untrained, effort="quick")
+    assert result.teacher.objection == trials.UNINFORMATIVE
+
+
+def test_a_teacher_of_inputs_that_are_not_images_needs_no_colours(pen):
+    model, x, _ = pen
+    rows = x.flatten(1)
+    student, teacher = (
+        Adaptable(nn.Sequential(nn.Unflatten(1, (1, 8, 8)), net), example=rows)
+        for net in (model.net, robust(model, x).net)
+    )
+    result = acclimate.adapt(student, uneven(x[:400]).flatten(1), teacher=teacher, steps=60)
+    assert result.teacher.objection is None

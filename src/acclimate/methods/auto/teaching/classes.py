@@ -14,7 +14,7 @@ from acclimate.methods.auto.head import linear_probe
 from acclimate.methods.auto.neighbours import nearest, propagate
 from acclimate.methods.auto.pseudo_labels import SHARING, Ballot, Voter, most_confident
 from acclimate.methods.auto.search import Search
-from acclimate.methods.auto.teaching import trials
+from acclimate.methods.auto.teaching import agreement, trials
 from acclimate.methods.teacher.running import Teacher
 from acclimate.support.rows import select
 
@@ -23,16 +23,6 @@ OWN_SHARING = 0.85  # for the model's own answers among the teacher's neighbours
 LEADER_SHARE = 0.3  # the leader's weight in the pseudo-labels, since its errors differ from the teacher's
 SUREST = 0.3  # the share of each class's answers
 KAPPA_SLACK = 0.1
-
-
-def support(logits: Tensor, classes: Tensor) -> Tensor:
-    """Each image's log-probability of its class, standardised over all images. By chance, the mean is zero.
-
-    The surest answers weigh most, and a model that gives most images one class still shows what it knows.
-    """
-    scores = logits.log_softmax(1)
-    standardised = (scores - scores.mean(0)) / scores.std(0, correction=0).clamp(min=1e-6)
-    return standardised.gather(1, classes[:, None])[:, 0]
 
 
 class ClassTeaching:
@@ -63,7 +53,7 @@ class ClassTeaching:
         if trials.only_echoes(self._search):
             trial = TeacherTrial(self.name, None if self._has_useful_features() else trials.POOR_FEATURES)
         else:
-            trial = TeacherTrial(self.name) if self._source is None else self._on_source(self._source, classes)
+            trial = self._on_candidates() if self._source is None else self._on_source(self._source, classes)
             trial = trial.unless(self._objection(classes))
             both = voter.probabilities.lerp(self.leader.seen.decisions.probabilities, LEADER_SHARE)
             classes = propagate(both, voter.neighbours, sharing=SHARING).argmax(1)
@@ -84,6 +74,11 @@ class ClassTeaching:
         learnt = self._teacher.outputs(self._teacher.at_source(source)).features
         return linear_probe(learnt, source.labels, len(self._search.model.classes))(features)
 
+    def _on_candidates(self) -> TeacherTrial:
+        answers = (candidate.seen.decisions.logits for candidate in evidence.eligible(self._search))
+        colours = agreement.colours_of(self._search.sample)
+        return TeacherTrial(self.name, agreement.objection(self.voter.probabilities, answers, colours))
+
     def _on_source(self, source: Images, at_site: Tensor) -> TeacherTrial:
         tested = source[: min(TESTED, len(source) // 4)] if self._teacher.classes is None else source
         logits, features = self._teacher.outputs(self._teacher.at_source(tested))
@@ -98,9 +93,6 @@ class ClassTeaching:
         The more consistent the model is among the teacher's neighbours, the more the teacher must agree with it. A
         model that is always wrong still reaches a kappa of one half there, so only the excess counts.
         """
-        answers = (candidate.seen.decisions.logits for candidate in evidence.eligible(self._search))
-        if self._source is None and not any(trials.is_above_chance(support(logits, classes)) for logits in answers):
-            return trials.BY_CHANCE
         own = self.leader.seen.decisions
         surest = most_confident(own.probabilities, SUREST)
         reliability = evidence.neighbour_kappa(own.classes, self.voter.neighbours)
