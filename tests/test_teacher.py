@@ -321,3 +321,15 @@ def test_a_teacher_of_inputs_that_are_not_images_needs_no_colours(pen):
     )
     result = acclimate.adapt(student, uneven(x[:400]).flatten(1), teacher=teacher, steps=60)
     assert result.teacher.objection is None
+
+
+def test_a_regressor_passes_over_a_teacher_that_only_slightly_follows_it():
+    """Their values have a correlation of 0.2, which a t-test finds. Errors fall by 1 − √0.8 = 11 %."""
+    x = torch.randn(2000, 2)
+    nets = [nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 1, bias=False)).eval() for _ in range(2)]
+    nets[0][1].weight.data = torch.tensor([[1.0, 0]])
+    nets[1][1].weight.data = torch.tensor([[0.2, 0.98]])
+    model, teacher = (Adaptable(net, example=x, task="regression") for net in nets)
+    result = acclimate.adapt(model, x, teacher=teacher, steps=60, precision="fp32")
+    assert result.teacher.objection == trials.BY_CHANCE
+    assert (model.predict(x, "target") - x[:, :1]).abs().mean() < 0.1

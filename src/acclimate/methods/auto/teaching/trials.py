@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from acclimate.data.images import Images
@@ -16,10 +17,11 @@ from acclimate.tasks import scores
 
 LEAST_SOURCE = 16  # labelled images
 ABOVE_CHANCE = 2.5  # standard errors
+LEAST_KAPPA = 0.15
 
 ON_SOURCE = "the source's images do not show it to be better than the model"
 ON_LABELS = "the site's labels do not show it to be better than the model"
-BY_CHANCE = "it agrees with the model's most confident answers little more often than by chance"
+BY_CHANCE = "it agrees with the model little more than by chance"
 UNINFORMATIVE = "it gives every image nearly the same probabilities"
 OTHER_NAMES = "it groups the images as the model does, but gives the groups other classes"
 INCONSISTENT = "it gives similar images the same class less often than the model does"
@@ -74,10 +76,14 @@ def disagreement(seen: Observation, labels: Tensor) -> Tensor:
 
 
 def agrees_above_chance(seen: Observation, labels: Tensor) -> bool:
-    """Return whether outputs match their own pseudo-labels better than other images', by a paired t-test."""
+    """Return whether outputs match their own pseudo-labels better than other images', by a paired t-test.
+
+    The gap must also be a share of the errors by chance, since the test finds even an untrained teacher's slight one.
+    """
     outputs = seen.outputs.logits[: len(labels)]
     own, *others = (seen.task.errors(outputs, labels.roll(shift, 0)).float() for shift in range(9))
-    return is_above_chance(sum(others) / len(others) - own)
+    by_chance = torch.stack(others).mean(0)
+    return is_above_chance(by_chance - own) and bool(own.mean() < (1 - LEAST_KAPPA) * by_chance.mean())
 
 
 def is_above_chance(gaps: Tensor) -> bool:
