@@ -147,6 +147,17 @@ def test_rebasing_stores_the_true_statistics_and_keeps_the_outputs():
     assert torch.allclose(model["same"](x), model["source"](x), atol=1e-5)
 
 
+@pytest.mark.parametrize(("last", "mean", "variance"), [(7, 7 / 21, 69 / 21 - 1 / 9), (1000, 0, 1)])
+def test_rebasing_leaves_out_an_image_only_if_its_activations_explode(last, mean, variance):
+    model = Adaptable(nn.Sequential(nn.BatchNorm1d(1), nn.Linear(1, 2)).eval(), example=torch.zeros(2, 1))
+    x = torch.tensor([-1.0, 1.0] * 10 + [last])[:, None]
+    adapter = rebased(model, Norm(), images_of(x), Runtime.choose("cpu", "fp32"), 0)
+    assert adapter.tensors()["0.running_mean"].item() == pytest.approx(mean, abs=1e-5)
+    assert adapter.tensors()["0.running_var"].item() == pytest.approx(variance, abs=1e-5)
+    model.put("same", Domain(adapter))
+    assert torch.allclose(model["same"](x), model["source"](x), atol=1e-3)
+
+
 def test_rehearsal_helps_on_dim_and_noisy_handwriting(model, handwriting, monkeypatch, tmp_path):
     shorten(monkeypatch, 10)
     x, y = handwriting.train

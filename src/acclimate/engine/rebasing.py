@@ -10,13 +10,16 @@ import torch
 
 from acclimate.adapters import Adapter
 from acclimate.backbones.layers import AFFINE, STATISTICS, key
-from acclimate.backbones.moments import Recorder, measurable_layers
+from acclimate.backbones.moments import Moments, Recorder, measurable_layers
 from acclimate.data.images import Images
 from acclimate.engine.inference import summarise
 from acclimate.engine.runtime import Network, Runtime
 from acclimate.engine.statistics import trainable
 from acclimate.model import Adaptable, Domain
 from acclimate.support import parallel
+
+USUAL = 0.9  # a quantile of the images' spreads at a layer
+OUTLYING = 100  # times that
 
 
 def owns_batch_norms(model: Adaptable, adapter: Adapter) -> bool:
@@ -42,7 +45,7 @@ def rebased(model: Adaptable, adapter: Adapter, images: Images, runtime: Runtime
         if (moments := recorder.moments) is None:
             continue
         scale, offset, mean, variance = (own[key(path, name)] for name in names)
-        true_mean, true_variance = moments.pooled()
+        true_mean, true_variance = _without_outliers(moments).pooled()
         epsilon = getattr(view.get_submodule(path), "eps", 1e-5)
         slope = scale * (variance + epsilon).rsqrt()
         offset.add_(slope * (true_mean - mean))
@@ -51,3 +54,13 @@ def rebased(model: Adaptable, adapter: Adapter, images: Images, runtime: Runtime
         variance.copy_(true_variance)
     parallel.follow_leader(own.values())
     return adapter
+
+
+def _without_outliers(moments: Moments) -> Moments:
+    """Leave out the rare images whose activations explode, as they can in a MobileNet that is far from its source.
+
+    One of them would set the variance, and so γ. Every batch without it would then be amplified as much.
+    """
+    spreads = moments.spreads(moments.means.median(0).values).mean(1)
+    outlying = spreads > OUTLYING * spreads.quantile(USUAL)
+    return Moments(*(part[~outlying] for part in moments))
