@@ -13,6 +13,8 @@ from torch import nn
 
 import acclimate
 from acclimate import Adaptable, InputError, Preprocessing
+from acclimate.methods.auto import evidence
+from acclimate.methods.auto.candidate import Step
 from acclimate.methods.auto.teaching import agreement, trials
 from acclimate.methods.teacher.running import _as_maps
 from acclimate.tasks import task_for
@@ -193,6 +195,16 @@ def test_a_teacher_that_fails_only_at_the_site_is_passed_over():
     result = acclimate.adapt(model, images // 2, teacher=teacher, source=detection.scenes(24, seed=1), steps=30)
     assert result.teacher.objection == trials.LOSES_ANSWERS
     assert acclimate.evaluate(model, (images // 2, targets), "target").metrics["map_50"] > 0.9
+
+
+def test_a_taught_detector_that_scores_only_slightly_lower_is_passed_over(monkeypatch):
+    monkeypatch.setattr(evidence, "score", lambda _, candidate: 0.69 if candidate.step is Step.TEACHER else 0.7)
+    images, _ = detection.scenes(24)
+    images[:, 1] //= 2
+    teacher = detection.own_detector(size=64)
+    teacher.net.norm.weight.data[1] = 2
+    result = acclimate.adapt(detection.own_detector(), images, teacher=teacher, steps=30, statistics="stored")
+    assert result.teacher.objection == trials.LOSES_ANSWERS
 
 
 def test_a_regressor_learns_a_teachers_values():

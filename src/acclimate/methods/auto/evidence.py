@@ -161,7 +161,7 @@ def falls_behind(search: Search, taught: Candidate, best: Candidate) -> bool:
     new, old = score(search, taught), score(search, best)
     if new is None or old is None:
         return False
-    return collapses(search, taught) or new < old - BONUS
+    return collapses(search, taught) or new < old
 
 
 def _beats(search: Search, challenger: Candidate, best: Candidate) -> bool:
