@@ -5,7 +5,7 @@
 growth  SigLIP teaches on 100, 400 and 1,000 paintings, and the same 200 others are scored. Also draws docs/teacher.png.
 times   Milliseconds for one photo, in batches of 16.
 memory  The most anonymous memory of the command, on 200, 2,000 and 20,000 photos. The last repeat 2,817 files.
-dense   The league's segmenter and detector, beside AdaBN.
+dense   The league's reported sites of the segmenter and the detector, beside AdaBN.
 office  Office-31 under the published protocol: a ResNet-50 adapts to all of a domain's photos, and is scored on them.
 """
 
@@ -22,7 +22,7 @@ from statistics import fmean
 import torch
 from classifiers import ORIGINAL
 from playing import DINO, FOLDER, SIGLIP, code_digest, timed, user_at
-from sites import ROOT, Site, cell_photos, class_names, decoded, shuffled_files
+from sites import DENSE, ROOT, Site, cell_photos, class_names, decoded, shuffled_files
 from standings import table
 
 import acclimate
@@ -123,7 +123,7 @@ def larger_detector():
 
 
 def dense_scores(*fields):
-    site = Site("reported", *fields, "even")
+    site = Site("reported", *fields)
     user, model = user_at(site)
     adabn = user.script_score(user.scripts(0)["AdaBN"]())
     teacher = DINO if site.network == "segmenter" else larger_detector()
@@ -133,8 +133,8 @@ def dense_scores(*fields):
 
 
 def dense():
-    sites = [("segmenter", "day", "dusk", ""), *(("detector", lab, "raabin", "") for lab in ("pbc", "bccd"))]
-    rows = [[f"{site[0]}, {site[1]} to {site[2]}", *kept(dense_scores, *site)] for site in sites]
+    sites = [Site("reported", *fields, "even") for fields in DENSE["reported"]]
+    rows = [[str(site).replace(">", " to "), *kept(dense_scores, *site[1:])] for site in sites]
     table(["Masks and boxes", "Base", "AdaBN", "With a teacher", "The teacher was used"], rows)
 
 
