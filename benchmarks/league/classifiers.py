@@ -30,6 +30,7 @@ class Classifier:
     def __init__(self, site, folder):
         self.source = source_images(site.source, self.side)
         self.pool, self.test = site_images(site, self.side)
+        torch.manual_seed(0)  # for the new head
         self.net = self.build(len(class_names(site.source))).eval()
         config = self.net.pretrained_cfg
         self.preprocessing = acclimate.Preprocessing(size=self.side, mean=config["mean"], std=config["std"])
