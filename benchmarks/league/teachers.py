@@ -134,8 +134,11 @@ def dense_scores(*fields):
 
 def dense():
     sites = [Site("reported", *fields, "even") for fields in DENSE["reported"]]
-    rows = [[str(site).replace(">", " to "), *kept(dense_scores, *site[1:])] for site in sites]
-    table(["Masks and boxes", "Base", "AdaBN", "With a teacher", "The teacher was used"], rows)
+    rows = [
+        [site.network, f"{site.source} to {site.target}", f"`{site.corruption}`", *kept(dense_scores, *site[1:])]
+        for site in sites
+    ]
+    table(["Network", "Data", "Corruption", "Base", "AdaBN", "With a teacher", "The teacher was used"], rows)
 
 
 def office_scores(source, target):
